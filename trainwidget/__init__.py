@@ -1,0 +1,1 @@
+"""Steer PyTorch training from a Jupyter notebook."""

@@ -1,0 +1,1 @@
+"""Run, commands, journal and history. No torch, no widgets."""

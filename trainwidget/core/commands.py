@@ -1,0 +1,82 @@
+"""Commands: what a button, a method call and a replay all send to a loop."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+from . import checks
+
+
+class CommandError(RuntimeError):
+    """A command cannot apply to the run as it is now."""
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: str
+    args: Mapping[str, Any]
+    source: str
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # What is not data, such as a phase's on_begin. It never leaves the process.
+    attachment: Any = None
+
+
+class Link(Protocol):
+    """Carries commands to a loop, wherever it runs."""
+
+    def submit(self, command: Command) -> Future[Any]:
+        """Queue the command. The future is its acknowledgement. Never blocks."""
+
+    def can_block(self) -> bool:
+        """False where waiting for the loop would mean waiting for oneself."""
+
+    def hold(self) -> AbstractContextManager[None]:
+        """Keep the loop away from the model for the length of the block."""
+
+
+def _phase(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
+        raise TypeError(f"phase={value!r} does not describe a phase. Give a tw.Phase.")
+    return dict(value)
+
+
+_step = partial(checks.whole, "step", least=0)
+_steps = partial(checks.whole, "steps")
+_epochs = partial(checks.whole, "epochs")
+
+# Each command's arguments, with the check that turns each into JSON-ready data.
+ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "pause": {},
+    "resume": {},
+    "stop": {},
+    "advance": {"steps": _steps, "epochs": _epochs},
+    "set_lr": {"lr": checks.rate},
+    "set_knob": {"name": str, "value": checks.scalar},
+    "set_speed_limit": {"limit": checks.speed_limit},
+    "next_phase": {},
+    "add_epochs": {"epochs": _epochs},
+    "add_phase": {"phase": _phase},
+    "undo": {},
+    "rewind": {"step": _step},
+    "rescue": {"step": _step, "lr": checks.rate},
+    "find_lr": {},
+    "save": {"folder": str},
+    "reset_memory_counters": {},
+}
+
+
+def command(kind: str, source: str, *, attachment: Any = None, **args: Any) -> Command:
+    """Build a command, refusing bad arguments at the call."""
+    checks.choice("kind", kind, ARGUMENTS)
+    wanted = ARGUMENTS[kind]
+    if kind == "advance":
+        if len(args) != 1 or not args.keys() <= wanted.keys():
+            raise ValueError("advance takes one of steps and epochs, as in advance(steps=10).")
+    elif args.keys() != wanted.keys():
+        raise TypeError(f"{kind} takes {list(wanted)}, but was given {list(args)}.")
+    checked = {name: wanted[name](value) for name, value in args.items()}
+    return Command(kind, checked, source, attachment=attachment)

@@ -1,0 +1,54 @@
+"""How a run is shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from . import checks
+
+CONTROLS = ("pause", "step", "next_phase", "undo", "reset", "stop", "lr", "knobs", "speed", "more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Display:
+    """The dashboard's shape, for ``show=``.
+
+    ``controls`` names the ones to show; None is the usual set. ``large`` is type for a projector.
+    ``reference`` draws named levels on a chart: ``{"accuracy": {"chance": 0.1}}``.
+    ``speed_limit`` is in steps a second.
+    """
+
+    controls: Sequence[str] | None = None
+    large: bool = False
+    reference: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    speed_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.controls is not None:
+            names = (self.controls,) if isinstance(self.controls, str) else tuple(self.controls)
+            for name in names:
+                checks.choice("controls", name, CONTROLS)
+            object.__setattr__(self, "controls", names)
+        object.__setattr__(self, "speed_limit", checks.speed_limit(self.speed_limit))
+        object.__setattr__(self, "reference", _levels(self.reference))
+
+
+def _levels(reference: object) -> dict[str, dict[str, float]]:
+    if not isinstance(reference, Mapping) or not all(
+        isinstance(levels, Mapping) for levels in reference.values()
+    ):
+        raise TypeError(
+            f"reference={reference!r} does not name a chart and a level. "
+            'Write reference={"accuracy": {"chance": 0.1}}.'
+        )
+    return {
+        str(chart): {str(label): checks.finite(label, level) for label, level in levels.items()}
+        for chart, levels in reference.items()
+    }
+
+
+def display_of(show: object) -> Display:
+    if isinstance(show, Display):
+        return show
+    if not isinstance(show, bool):
+        raise TypeError(f"show={show!r} is unknown. Use True, False or tw.Display(...).")
+    return Display()

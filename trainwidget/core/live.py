@@ -1,0 +1,28 @@
+"""The runs of this process that have not ended."""
+
+import atexit
+import multiprocessing.util  # noqa: F401  (its exit handler kills loader workers; ours goes first)
+import weakref
+from concurrent.futures import wait
+
+from .commands import command
+from .run import Run, record_of, send
+
+# A live run is kept alive by its own thread.
+_started: list[weakref.ref[Run]] = []
+
+
+def track(run: Run) -> None:
+    _started[:] = [ref for ref in _started if ref() is not None] + [weakref.ref(run)]
+
+
+def runs() -> list[Run]:
+    """The runs that are running or paused, oldest first."""
+    alive = (ref() for ref in _started[:])
+    return [run for run in alive if run is not None and not record_of(run).ended]
+
+
+@atexit.register
+def stop_all(timeout: float = 10) -> None:
+    """A thread that is still inside torch when the interpreter exits can abort the process."""
+    wait([send(run, command("stop", "system")) for run in runs()], timeout)

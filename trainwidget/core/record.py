@@ -1,0 +1,198 @@
+"""All that is known about a run. The loop writes it; handles, screens and files read it."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .checks import Scalar
+from .commands import Command
+from .display import Display
+from .history import History
+from .journal import Event
+from .output import Output
+
+State = Literal["running", "paused", "finished", "stopped", "failed"]
+ENDED: tuple[State, ...] = ("finished", "stopped", "failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Where a run is. ``step``, ``epoch`` and ``epoch_in_phase`` count completed ones."""
+
+    step: int = 0
+    epoch: int = 0
+    phase: str = ""
+    epoch_in_phase: int = 0
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best value of the monitored metric. ``epoch`` counts from 1, as the epoch rows do."""
+
+    epoch: int
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class PhaseView:
+    """A phase as planned or, once it is over, as it went. None is a length that is not known."""
+
+    name: str
+    epochs: int | None
+    steps: int | None
+    lr: float | None
+    trainable: int
+    start: int | None = None  # the step at which it began
+    over: bool = False
+
+
+@dataclass(frozen=True)
+class KnobView:
+    """A value under the user's hand. A "rate" is a further optimizer's learning rate."""
+
+    name: str
+    kind: Literal["slider", "switch", "menu", "rate"]
+    value: Scalar
+    low: float = 0.0
+    high: float = 1.0
+    log: bool = False
+    options: tuple[Scalar, ...] = ()
+    note: str = ""  # when a turn takes effect, if not at the next step
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something the user should read. ``offer`` is the command behind its one button."""
+
+    level: Literal["info", "warning", "alarm"]
+    text: str
+    offer: Command | None = None
+    offer_label: str = ""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """What a rewind to ``step`` abandoned: the curves and events from there on."""
+
+    step: int
+    history: History
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A learning-rate sweep made at ``step``. ``lr`` is the rate it offers, if any helped."""
+
+    step: int
+    lr: float | None
+    rates: tuple[float, ...] = field(repr=False)
+    losses: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """Samples of one quantity since the counters were last reset."""
+
+    samples: int = 0
+    total: int = 0
+    peak: int = 0
+    last: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.samples if self.samples else 0.0
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Autograd graph nodes, and bytes of process memory or, on CUDA, of allocated memory."""
+
+    nodes: Gauge = Gauge()
+    bytes: Gauge = Gauge()
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds without the pauses: in all, and the mean for an epoch and for a training batch."""
+
+    total: float = 0.0
+    epoch: float = 0.0
+    batch: float = 0.0
+
+
+class Record:
+    """Each attribute is replaced whole or only appended to, so reading needs no lock."""
+
+    def __init__(self) -> None:
+        self.name = "run"
+        self.state: State = "running"
+        self.error: BaseException | None = None
+        self.error_text = ""  # the traceback, cut to the user's own frames
+        self.activity = ""  # "validating", "retraining", "sweeping the rate" or nothing
+        self.notice: Notice | None = None
+        self.progress = Progress()
+        self.plan: tuple[PhaseView, ...] = ()
+        self.endless = False  # nothing but a command from outside can end the plan
+        self.lr = 0.0  # the largest group's rate for the next step
+        self.lr_ahead: tuple[tuple[int, float], ...] = ()  # (step, rate) to the phase's end
+        self.speed = 0.0  # recent steps a second
+        self.speed_limit: float | None = None
+        self.knobs: tuple[KnobView, ...] = ()
+        self.display = Display()
+        self.times = Times()
+        self.memory = Memory()
+        self.monitor = "valid/loss"
+        self.best: Best | None = None
+        self.sweep: Sweep | None = None
+        self.earliest: int | None = None  # how far back a rewind can go; None is not at all
+        self.history = History()  # replaced by another object when the run branches
+        self.events: list[Event] = []  # likewise
+        self.branches: tuple[Branch, ...] = ()
+        self.output = Output()
+        # The commands that the run supports, each with the reason why it cannot apply now.
+        self.commands: Mapping[str, str | None] = {}
+        self.version = 0  # grows with every announcement
+        self.changed = threading.Condition()
+        self._listeners: tuple[Callable[[], None], ...] = ()
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
+        """Call ``listener`` after each announcement, until the returned function is called.
+
+        It runs on the loop's thread, so it should only set a flag.
+        """
+
+        def unsubscribe() -> None:
+            with self.changed:
+                self._listeners = tuple(each for each in self._listeners if each is not listener)
+
+        with self.changed:
+            self._listeners += (listener,)
+        return unsubscribe
+
+    def announce(self) -> None:
+        """Say that something is new: after a command, an epoch or about 40 ms of steps."""
+        self.version += 1
+        for listener in self._listeners:
+            listener()
+
+    def set_state(self, state: State) -> None:
+        if state != self.state:
+            with self.changed:
+                self.state = state
+                self.changed.notify_all()
+
+    def note(self, kind: str, source: str, /, **details: Any) -> None:
+        """Add an event to the journal, at the present step."""
+        self.events.append({**details, "step": self.progress.step, "kind": kind, "source": source})
+
+    def warn(self, text: str) -> None:
+        self.notice = Notice("warning", text)
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        self.announce()

@@ -1,0 +1,219 @@
+"""The handle that users hold: a way to send commands, and a view of what has happened."""
+
+import copy
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from . import script, text, waiting
+from .checks import Scalar
+from .commands import Command, CommandError, Link, command
+from .history import History
+from .host import Host
+from .journal import Event
+from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class ModelAccess(Protocol):
+    """The part of a run that needs the model in this process."""
+
+    @property
+    def model(self) -> Any: ...
+
+    def hold(self) -> AbstractContextManager[None]: ...
+
+    def predict(self, inputs: Any) -> Any: ...
+
+    def evaluate(self, data: Any) -> dict[str, float]: ...
+
+
+class Run:
+    """A training run. A command returns once it has taken effect."""
+
+    def __init__(self, record: Record, link: Link, host: Host, access: ModelAccess | None) -> None:
+        self._record, self._link, self._host, self._access = record, link, host, access
+
+    @property
+    def state(self) -> State:
+        """One of "running", "paused", "finished", "stopped" and "failed"."""
+        return self._record.state
+
+    @property
+    def error(self) -> BaseException | None:
+        """What made the run fail."""
+        return self._record.error
+
+    @property
+    def progress(self) -> Progress:
+        return self._record.progress
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next step, in the group with the largest one."""
+        return self._record.lr
+
+    @property
+    def knobs(self) -> dict[str, Scalar]:
+        """Each knob's present value."""
+        return {knob.name: knob.value for knob in self._record.knobs}
+
+    @property
+    def history(self) -> History:
+        """The curves and epoch rows of the current branch."""
+        return self._record.history
+
+    @property
+    def events(self) -> list[Event]:
+        """The journal of the current branch, as JSON-ready dicts."""
+        return copy.deepcopy(self._record.events[:])
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        """What each undo, rewind or rescue abandoned, oldest first."""
+        return self._record.branches
+
+    @property
+    def best(self) -> Best | None:
+        return self._record.best
+
+    @property
+    def plan(self) -> text.Plan:
+        """The phases. It prints as a table."""
+        return text.Plan(self._record.plan)
+
+    @property
+    def times(self) -> Times:
+        return self._record.times
+
+    @property
+    def memory(self) -> Memory:
+        return self._record.memory
+
+    @property
+    def model(self) -> Any:
+        return self._model_access().model
+
+    def pause(self) -> None:
+        self._do(command("pause", "code"))
+
+    def resume(self) -> None:
+        self._do(command("resume", "code"))
+
+    def stop(self) -> None:
+        """End the run. The weights and the history are kept."""
+        self._do(command("stop", "code"))
+
+    def advance(self, steps: int | None = None, *, epochs: int | None = None) -> None:
+        """Go on that far, by default one step, then pause."""
+        given = {"steps": steps, "epochs": epochs}
+        distance: dict[str, Any] = {unit: n for unit, n in given.items() if n is not None}
+        self._do(command("advance", "code", **(distance or {"steps": 1})))
+
+    def set_lr(self, lr: float | Sequence[float]) -> None:
+        """Set the largest group's rate and keep the ratios, or give one rate per group."""
+        self._do(command("set_lr", "code", lr=lr))
+
+    def set_knob(self, name: str, value: Scalar) -> None:
+        self._do(command("set_knob", "code", name=name, value=value))
+
+    def set_speed_limit(self, limit: float | None) -> None:
+        """Take at most ``limit`` steps a second, so that a quick run can be watched."""
+        self._do(command("set_speed_limit", "code", limit=limit))
+
+    def next_phase(self) -> None:
+        """End this phase now. The next starts with a new epoch."""
+        self._do(command("next_phase", "code"))
+
+    def add_epochs(self, n: int) -> None:
+        """Lengthen the current phase. An ended run goes on for ``n`` more epochs."""
+        self._do(command("add_epochs", "code", epochs=n))
+
+    def add_phase(self, phase: script.PhaseLike) -> None:
+        """Append a phase to the plan. An ended run goes on with it."""
+        self._do(script.add_phase_command(phase, "code"))
+
+    def undo(self) -> None:
+        """Go back to just before the last intervention that changed the training, and pause."""
+        self._do(command("undo", "code"))
+
+    def rewind(self, step: int) -> None:
+        """Go back to ``step``, before any intervention made there, and pause."""
+        self._do(command("rewind", "code", step=step))
+
+    def find_lr(self) -> Sweep | None:
+        """Sweep the rate from the present weights and leave no trace. ``.lr`` is the offer.
+
+        From a callback the sweep is queued, and None is returned.
+        """
+        sweep: Sweep | None = self._do(command("find_lr", "code"))
+        return sweep
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the run to a new folder, and keep it up to date there from now on."""
+        self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))
+
+    def reset_memory_counters(self) -> None:
+        self._do(command("reset_memory_counters", "code"))
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Return the run once it has ended, or raise its error, or ``TimeoutError``."""
+        waiting.until_ended(self._record, self._link, self._host, timeout)
+        return self
+
+    def hold(self) -> AbstractContextManager[None]:
+        """``with run.hold():`` keeps the model still for the block, then goes on as before."""
+        return self._model_access().hold()
+
+    def predict(self, X: Any) -> Any:
+        """The model's output for ``X``, in eval mode. Safe while training."""
+        return self._model_access().predict(X)
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """The loss and each metric over ``data``. Safe while training."""
+        return self._model_access().evaluate(data)
+
+    def summary(self) -> str:
+        return text.summary(self._record)
+
+    def as_code(self) -> str:
+        """The interventions as a ``replay=[...]`` argument that repeats them."""
+        return text.Summary(script.as_code(self.events))
+
+    def plot(self, *others: "Run", log: bool = False, smooth: bool = True) -> "Figure":
+        """The chart as a matplotlib figure, with any other runs laid over it."""
+        figure: Figure = self._host.plot([self, *others], log=log, smooth=smooth)
+        return figure
+
+    def __repr__(self) -> str:
+        return f"<Run {text.headline(self._record)}>"
+
+    def _ipython_display_(self) -> None:
+        self._host.display(self)
+
+    def _do(self, command: Command) -> Any:
+        return waiting.until_applied(self._link, command)
+
+    def _model_access(self) -> ModelAccess:
+        if self._access is None:
+            raise CommandError(
+                "This run was opened without its model. Load the weights from its folder, or "
+                'resume it with trainer.start(..., folder=..., if_exists="resume").'
+            )
+        return self._access
+
+
+# For the dashboard and the other layers. They stay off Run, whose names are a promise to users.
+
+
+def record_of(run: Run) -> Record:
+    return run._record
+
+
+def send(run: Run, command: Command) -> Future[Any]:
+    """Queue a command without blocking. A refusal arrives as the future's exception."""
+    return run._link.submit(command)

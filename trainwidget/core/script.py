@@ -1,0 +1,114 @@
+"""Commands planned for given steps: a replay, written by hand or read from a journal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from . import checks
+from .commands import ARGUMENTS, Command, command
+from .journal import Event, must_repeat
+
+
+@runtime_checkable
+class PhaseLike(Protocol):
+    def _describe(self) -> dict[str, Any]: ...
+
+
+def add_phase_command(phase: object, source: str) -> Command:
+    if not isinstance(phase, PhaseLike):
+        raise TypeError(f'add_phase takes a phase, such as tw.Phase("more", epochs=5): {phase!r}')
+    return command("add_phase", source, attachment=phase, phase=phase._describe())
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A command and the step at which it is due."""
+
+    step: int
+    command: Command
+
+
+def _skip_batch(step: int, source: str) -> Cue:
+    # Not sent to the loop: later cues wait behind it until the non-finite batch has come.
+    return Cue(step, Command("skip_batch", {}, source))
+
+
+class at:
+    """An intervention for ``replay=``, made after ``step`` steps: ``at(210).set_lr(3e-4)``."""
+
+    def __init__(self, step: int) -> None:
+        self._step = checks.whole("step", step, least=0)
+
+    def set_lr(self, lr: float | Sequence[float]) -> Cue:
+        return Cue(self._step, command("set_lr", "replay", lr=lr))
+
+    def set_knob(self, name: str, value: checks.Scalar) -> Cue:
+        return Cue(self._step, command("set_knob", "replay", name=name, value=value))
+
+    def next_phase(self) -> Cue:
+        return Cue(self._step, command("next_phase", "replay"))
+
+    def add_epochs(self, n: int) -> Cue:
+        return Cue(self._step, command("add_epochs", "replay", epochs=n))
+
+    def add_phase(self, phase: PhaseLike) -> Cue:
+        return Cue(self._step, add_phase_command(phase, "replay"))
+
+    def stop(self) -> Cue:
+        return Cue(self._step, command("stop", "replay"))
+
+    def skip_batch(self) -> Cue:
+        """Expect a non-finite batch here: leave it out and go on without an alarm."""
+        return _skip_batch(self._step, "replay")
+
+
+def cue_of(event: Event, source: str) -> Cue:
+    step, kind = checks.whole("step", event["step"], least=0), event["kind"]
+    if kind == "skip_batch":
+        return _skip_batch(step, source)
+    args = {name: event[name] for name in ARGUMENTS[kind] if name in event}
+    return Cue(step, command(kind, source, **args))
+
+
+def read_replay(replay: Iterable[Cue | Mapping[str, Any]]) -> list[Cue]:
+    """The cues of ``replay=``, in the order of their steps."""
+    items = list(replay)
+    for item in items:
+        is_event = isinstance(item, Mapping) and {"step", "kind", "source"} <= item.keys()
+        if not is_event and not isinstance(item, Cue):
+            raise TypeError(
+                f"replay holds {item!r}. Give it run.events, or a list such as "
+                "[tw.at(210).set_lr(3e-4)]."
+            )
+    events = [dict(item) for item in items if not isinstance(item, Cue)]
+    for event in events:
+        known = [*ARGUMENTS, "skip_batch", "alarm", "reopen"]
+        checks.choice("replay: kind", event["kind"], known)
+    cues = [cue_of(e, "replay") for i, e in enumerate(events) if must_repeat(events, i)]
+    cues += [item for item in items if isinstance(item, Cue)]
+    return sorted(cues, key=lambda cue: cue.step)
+
+
+def as_code(events: Sequence[Event]) -> str:
+    """The journal as an argument for ``fit``."""
+    lines = [
+        f"    tw.at({cue.step}).{cue.command.kind}({_arguments(cue.command)}),\n"
+        for cue in read_replay(events)
+    ]
+    return f"replay=[\n{''.join(lines)}]" if lines else "replay=[]"
+
+
+def _arguments(command: Command) -> str:
+    if command.kind != "add_phase":
+        return ", ".join(map(repr, command.args.values()))
+    fields = dict(command.args["phase"])
+    parts = [repr(fields.pop("name"))]
+    # A function or a dataset cannot be written out. The reader fills in the dots.
+    parts += [f"{name}=..." for name in fields.pop("code", []) if name.isidentifier()]
+    if until := fields.pop("until", None):
+        parts.append(f"until=tw.Plateau({', '.join(_keywords(until))})")
+    return f"tw.Phase({', '.join(parts + _keywords(fields))})"
+
+
+def _keywords(fields: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in fields.items() if name.isidentifier()]
