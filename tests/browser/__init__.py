@@ -1,0 +1,1 @@
+"""Tests in real Jupyter front ends, in Chromium."""

@@ -1,0 +1,40 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import Error, expect, sync_playwright
+
+from tests.browser.harness import PATIENCE, Notebook, Server, launch_chromium
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+# Not for the whole session: Playwright's event loop would be in the way of later tests.
+@pytest.fixture(scope="package")
+def browser():
+    with sync_playwright() as playwright:
+        try:
+            chromium = launch_chromium(playwright)
+        except Error as error:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(
+                "THE BROWSER TESTS DID NOT RUN. Put Chromium on PATH, or run "
+                f"`playwright install chromium`. {error.message.splitlines()[0]}"
+            )
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture(scope="package")
+def lab(browser, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("lab")) as server:
+        yield server
+
+
+@pytest.fixture
+def open_notebook(browser, lab):
+    """Opens a notebook with the given cells, on a fresh kernel in the shared JupyterLab."""
+    with ExitStack() as stack:
+        yield lambda *cells, **options: stack.enter_context(
+            Notebook(browser, lab, cells, **options)
+        )
