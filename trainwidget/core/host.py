@@ -14,8 +14,11 @@ class Host:
     # Someone is there who could resume a paused run.
     attended = False
 
-    def adopt(self, run: "Run", *, show: bool) -> None:
-        """Called once, on the thread that starts the run, before training begins."""
+    def adopt(self, run: "Run", *, show: bool, owned: bool = True) -> None:
+        """Called once, on the thread that starts the run, before training begins.
+
+        A run that is not ``owned`` is only looked at from here, so the host never stops it.
+        """
 
     def display(self, run: "Run") -> None:
         """The run is the value of a cell, or was passed to ``display``."""

@@ -1,0 +1,40 @@
+"""What scripts and notebooks have in common."""
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..core.host import Host
+from ..core.run import Run, record_of
+
+
+class PlottingHost(Host):
+    def plot(self, runs: Sequence[Run], **options: Any) -> Any:
+        from .. import figures
+
+        for run in runs:
+            if not isinstance(run, Run):
+                raise TypeError(f"plot() lays other runs over this one, but was given {run!r}.")
+        return figures.plot([record_of(run) for run in runs], **options)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def deaf_to_interrupts() -> Iterator[None]:
+    """An interrupt goes to the whole process group, and would kill this thread's loader workers.
+
+    They inherit its signal mask. Python handles signals on the main thread, so nothing is lost.
+    """
+    if on_main_thread() or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,137 @@
+"""A run in a notebook: its dashboards, its saved picture, and its ties to the cell that began it."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+from .. import notebook
+from ..core.commands import command
+from ..core.record import Record
+from ..core.run import Run, record_of, send
+from ..notebook import cells, inbox, outputs, streams
+from .base import PlottingHost, deaf_to_interrupts, on_main_thread
+from .picture import Picture
+from .starvation import watching_for_starvation
+
+if TYPE_CHECKING:
+    from ..ui import Dashboard
+
+NO_LIVE_CONTROLS = (
+    "On this kernel the controls answer only while no cell is running. "
+    "Use start() in place of fit() to steer the run."
+)
+WITHOUT_WIDGETS = "trainwidget dashboard (live only while its kernel runs)"
+STOP_SECONDS = 10
+
+
+class NotebookHost(PlottingHost):
+    _record: Record
+
+    def __init__(self) -> None:
+        cells.follow()
+        streams.prepare()
+        self._origin = notebook.request()
+        self.attended = self._origin.interactive or notebook.in_voila()
+        self._dashboards: list[Dashboard] = []
+        self._picture: Picture | None = None
+        self._showings = 0
+        self._last_shown_by: object = None
+
+    def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
+        self._record = record_of(run)
+        if owned:
+            cells.on_rerun(self._origin.cell, partial(_stop, weakref.ref(run)))
+        if show:
+            self.display(run)
+
+    def display(self, run: Run) -> None:
+        request = notebook.request()
+        if request.header == self._last_shown_by:  # fit() as the last line of a cell
+            return
+        self._last_shown_by = request.header
+        # Voilà saves no notebook.
+        if self._picture is None and not notebook.in_voila():
+            self._picture = Picture(record_of(run), headless=not request.interactive)
+        # A headless notebook would save the widget's state, and show that in place of the picture.
+        if request.interactive or notebook.in_voila():
+            self._show_dashboard(run, request)
+        if self._picture is not None:
+            self._picture.output.show()
+        self._showings += 1
+        cells.on_rerun(request.cell, partial(self._end_showing, weakref.ref(run)))
+
+    def has_controls(self, *, if_shown: bool = False) -> bool:
+        shown = if_shown or bool(self._dashboards)
+        return shown and notebook.request().interactive and inbox.install()
+
+    @contextmanager
+    def waiting(self) -> Iterator[Callable[[], float]]:
+        needs_pump, in_cell = inbox.needs_pump(), on_main_thread()
+
+        def tick() -> float:
+            if in_cell and notebook.shutting_down():
+                raise KeyboardInterrupt
+            if needs_pump:
+                inbox.pump()
+            return 0.02 if needs_pump else 0.1
+
+        with inbox.blocking_the_cell() if in_cell else nullcontext():
+            yield tick
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        if on_main_thread():  # the user's own loop, whose prints belong to its cell
+            with inbox.blocking_the_cell():
+                yield
+            return
+        with (
+            deaf_to_interrupts(),
+            streams.diverted(self._record.output.write, self._origin),
+            watching_for_starvation(self._record, self._warn),
+        ):
+            yield
+
+    def _show_dashboard(self, run: Run, request: notebook.Request) -> None:
+        from ..ui import Dashboard
+
+        picture_id = self._picture.output.id if self._picture is not None else ""
+        dashboard = Dashboard(run, picture_id=picture_id)
+        if not inbox.install():
+            dashboard.warn(NO_LIVE_CONTROLS)
+        stop_serving = inbox.serve(dashboard.widgets)
+        self._dashboards.append(dashboard)
+
+        def close() -> None:
+            stop_serving()
+            self._dashboards.remove(dashboard)
+            dashboard.close()
+
+        cells.on_rerun(request.cell, close)
+        outputs.show_widget(dashboard.widget, WITHOUT_WIDGETS)
+
+    def _end_showing(self, reference: weakref.ref[Run]) -> None:
+        _forget(reference)
+        self._showings -= 1
+        if not self._showings and self._picture is not None:
+            self._picture.close()
+            self._picture = None
+
+    def _warn(self, text: str) -> None:
+        for dashboard in self._dashboards[:]:
+            dashboard.warn(text)
+
+
+def _stop(reference: weakref.ref[Run]) -> None:
+    run = reference()
+    if run is not None and not record_of(run).ended:
+        # The cell is about to seed the random generators, which the old run still draws from.
+        wait([send(run, command("stop", "system"))], STOP_SECONDS)
+    _forget(reference)
+
+
+def _forget(reference: weakref.ref[Run]) -> None:
+    if (run := reference()) is not None:
+        cells.forget_result(run)

@@ -1,0 +1,110 @@
+"""Keeps the picture in the saved notebook current, at little cost to the training."""
+
+import atexit
+import logging
+import threading
+import time
+
+from ..core.history import epoch_count
+from ..core.record import Record
+from ..core.text import headline
+from ..notebook import cells, outputs
+
+SHARE_OF_TIME = 0.01
+FIRST_AFTER_SECONDS = 10.0
+# A drawing holds the interpreter, so it waits until the dashboard has shown the pause.
+SETTLE_SECONDS = 0.3
+
+
+class Picture:
+    """Redraws once the run stands still, as a cell ends, and now and then while it runs."""
+
+    def __init__(self, record: Record, *, headless: bool) -> None:
+        self.output = outputs.PictureOutput()
+        self._record, self._headless = record, headless
+        self._png = b""
+        self._drawn: object = None
+        self._sent_between_cells = False
+        self._due = time.monotonic() + FIRST_AFTER_SECONDS
+        self._drawing = threading.Lock()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._closed = threading.Event()
+        self._cancels = [record.subscribe(self._wake), cells.after_each(self._as_cell_ends)]
+        atexit.register(self._finish)
+        self._wake()
+
+    def close(self) -> None:
+        for cancel in self._cancels:
+            cancel()
+        atexit.unregister(self._finish)
+        self._finish()
+
+    def _finish(self) -> None:
+        with self._starting:
+            self._closed.set()
+            thread = self._thread
+        if thread is not None:
+            thread.join()
+
+    def _content(self) -> object:
+        """Changes whenever the picture would."""
+        record = self._record
+        history = record.history
+        points = sum(len(series) for series in history.values())
+        return record.state, history, points, epoch_count(history), len(record.events), record.plan
+
+    def _wake(self) -> None:
+        with self._starting:
+            if self._thread is None and not self._closed.is_set():
+                self._thread = threading.Thread(
+                    target=self._follow, name="trainwidget-picture", daemon=True
+                )
+                self._thread.start()
+
+    def _follow(self) -> None:
+        seen = self._content()
+        while not self._closed.wait(SETTLE_SECONDS):
+            if self._record.state == "running":
+                if time.monotonic() >= self._due:
+                    self._refresh(in_cell=False)
+                continue
+            before, seen = seen, self._content()
+            if seen == before:
+                self._refresh(in_cell=False)
+                with self._starting:
+                    if self._content() == self._drawn:
+                        self._thread = None
+                        return
+
+    def _as_cell_ends(self) -> None:
+        # Any cell may be a headless notebook's last, but a running run is drawn for it only once.
+        if self._record.state != "running" or (self._headless and not self._png):
+            self._refresh(in_cell=True)
+        # nbclient drops what arrives while no cell is running.
+        if self._headless and self._sent_between_cells:
+            with self._drawing:
+                self._send(in_cell=True)
+
+    def _refresh(self, *, in_cell: bool) -> None:
+        with self._drawing:
+            content = self._content()
+            if content == self._drawn:
+                return
+            self._drawn = content
+            try:
+                from .. import figures
+
+                began = time.thread_time()
+                self._png = figures.picture(self._record)
+                cost = time.thread_time() - began
+            except Exception:
+                logging.getLogger("trainwidget").exception("The chart could not be drawn.")
+                self._due = float("inf")
+                return
+            self._due = time.monotonic() + max(cost / SHARE_OF_TIME, FIRST_AFTER_SECONDS)
+            self._send(in_cell=in_cell)
+
+    def _send(self, *, in_cell: bool) -> None:
+        self._sent_between_cells = not in_cell
+        self.output.update(self._png, f"Chart of a run {headline(self._record)}")

@@ -1,0 +1,16 @@
+"""All knowledge of IPython and ipykernel. Nothing here imports them: the kernel already has."""
+
+from . import cells, inbox, outputs, streams
+from .kernel import Request, in_kernel, in_voila, request, shutting_down
+
+__all__ = [
+    "Request",
+    "cells",
+    "in_kernel",
+    "in_voila",
+    "inbox",
+    "outputs",
+    "request",
+    "shutting_down",
+    "streams",
+]

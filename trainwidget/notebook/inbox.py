@@ -1,0 +1,167 @@
+"""Takes our widgets' messages ahead of the kernel's queue, where they would wait for the cell.
+
+It wraps the receive callback of the kernel's shell stream. On ipykernel 7 that stream has a thread
+of its own. On ipykernel 6 the main thread reads it, so a cell that waits has to call ``pump``.
+This is the one module that rests on private attributes of ipykernel, pyzmq and comm.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+from . import cells
+from .kernel import Message, kernel
+
+Widgets = Callable[[], Iterable[Any]]
+Handler = Callable[[Any, Message], None]
+
+# The comm through which a freshly loaded page asks for the state of all widgets.
+RESTORE_TARGET = "jupyter.widget.control"
+
+_sources: list[Widgets] = []
+_comm_ids: set[str] = set()
+_blocks: list[object] = []
+
+
+@cache
+def install() -> bool:
+    """Whether controls can be served while a cell runs."""
+    stream = getattr(kernel(), "shell_stream", None)
+    usual = getattr(stream, "_recv_callback", None)
+    if stream is None or usual is None or not hasattr(kernel(), "_publish_status"):
+        return False
+    wrap = partial(stream.on_recv, partial(_receive, usual), copy=False)
+    if _has_own_thread():
+        stream.io_loop.add_callback(wrap)
+    else:
+        wrap()
+    return True
+
+
+def serve(widgets: Widgets) -> Callable[[], None]:
+    """Serve these widgets until the returned function is called. Their handlers must not block."""
+
+    def cancel() -> None:
+        _sources.remove(widgets)
+        _comm_ids.clear()
+
+    _sources.append(widgets)
+    return cancel
+
+
+@contextmanager
+def blocking_the_cell() -> Iterator[None]:
+    """For the length of the block, also answer what a reloaded page asks before it shows widgets."""
+    token = object()
+    _blocks.append(token)
+    try:
+        yield
+    finally:
+        _blocks.remove(token)
+
+
+def is_blocking() -> bool:
+    return bool(_blocks)
+
+
+def needs_pump() -> bool:
+    on_main = threading.current_thread() is threading.main_thread()
+    return on_main and install() and not _has_own_thread()
+
+
+def pump() -> None:
+    """Serve what has arrived for us. All else joins the kernel's queue, in order."""
+    kernel().shell_stream.flush()
+
+
+def _has_own_thread() -> bool:
+    return kernel().shell_stream.io_loop is not kernel().io_loop
+
+
+def _receive(usual: Callable[[Any], Any], frames: list[Any]) -> Any:
+    session = kernel().session
+    try:
+        identities, parts = session.feed_identities(frames, copy=False)
+        handler = _handler_for(session.unpack(parts[1].bytes)["msg_type"], parts[4])
+        # Nothing is acted on before this call has checked the signature.
+        message = handler and session.deserialize(parts, content=True, copy=False)
+    except Exception:
+        handler = None  # the kernel refuses a bad message in its own way
+    if handler is None:
+        return usual(frames)
+    try:
+        handler(identities, message)
+    except Exception:
+        kernel().log.exception("trainwidget could not handle a %s", message["msg_type"])
+    _acknowledge(message)
+    return None
+
+
+def _handler_for(kind: str, packed_content: Any) -> Handler | None:
+    if kind in ("kernel_info_request", "comm_info_request"):
+        return _as_the_kernel_would if _blocks else None
+    if kind not in ("comm_msg", "comm_open"):
+        return None
+    content = kernel().session.unpack(packed_content.bytes)
+    if kind == "comm_open":
+        restoring = _blocks and content["target_name"] == RESTORE_TARGET
+        return _as_the_kernel_would if restoring else None
+    if _is_ours(content["comm_id"]):
+        return _to_comm
+    # ipywidgets 7 restores a page by asking each widget in turn, and waits for them all.
+    asks_for_state = content["data"].get("method") in ("request_state", "request_states")
+    known = content["comm_id"] in kernel().comm_manager.comms
+    return _to_comm if _blocks and asks_for_state and known else None
+
+
+def _is_ours(comm_id: str) -> bool:
+    if comm_id not in _comm_ids:  # a dashboard can gain widgets
+        comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
+        _comm_ids.update(comm.comm_id for comm in comms if comm is not None)
+    return comm_id in _comm_ids
+
+
+def _to_comm(_identities: Any, message: Message) -> None:
+    # comm.handle_msg would fire post_execute, which closes the user's open pyplot figures.
+    comm = kernel().comm_manager.comms.get(message["content"]["comm_id"])
+    if comm is None or comm._msg_callback is None:
+        return
+    with _as_parent(message):
+        comm._msg_callback(message)
+
+
+@contextmanager
+def _as_parent(message: Message) -> Iterator[None]:
+    """The browser matches a widget's replies to its requests by their parent."""
+    if hasattr(kernel(), "_shell_parent"):
+        token = kernel()._shell_parent.set(message)
+        try:
+            yield
+        finally:
+            kernel()._shell_parent.reset(token)
+    else:
+        parents = kernel()._parents
+        before, parents["shell"] = parents["shell"], message
+        try:
+            yield
+        finally:
+            parents["shell"] = before
+
+
+def _as_the_kernel_would(identities: Any, message: Message) -> None:
+    handler = kernel().shell_handlers[message["msg_type"]]
+    result = handler(kernel().shell_stream, identities, message)
+    if inspect.iscoroutine(result):  # in name only: these handlers await nothing
+        with suppress(StopIteration):
+            result.send(None)
+
+
+def _acknowledge(message: Message) -> None:
+    # The browser holds back a slider's next value until it sees "idle" for the last one.
+    with cells.executing() as cell:
+        kernel()._publish_status("idle", "shell", message)
+        if cell is not None:
+            kernel()._publish_status("busy", "shell", cell)

@@ -1,0 +1,51 @@
+"""The two outputs of a shown run: its widget, and a picture that is saved with the notebook."""
+
+import base64
+import struct
+import uuid
+import zlib
+from typing import Any
+
+from .kernel import shell
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+PNG_HEADER_BYTES = 33
+
+
+def show_widget(widget: Any, text: str) -> None:
+    """``text`` is what remains of it where widgets do not run."""
+    view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
+    shell().display_pub.publish({WIDGET: view, "text/plain": text})
+
+
+class PictureOutput:
+    """A PNG that can be replaced from any thread, in every cell that shows it."""
+
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self._data: dict[str, str] = {"text/plain": ""}
+
+    def show(self) -> None:
+        self._publish(update=False)
+
+    def update(self, png: bytes, text: str) -> None:
+        encoded = base64.b64encode(_tagged(png, self.id)).decode()
+        self._data = {"image/png": encoded, "text/plain": text}
+        self._publish(update=True)
+
+    def _publish(self, *, update: bool) -> None:
+        metadata = {"image/png": {"alt": f"trainwidget chart {self.id}"}}
+        shell().display_pub.publish(
+            self._data, metadata, transient={"display_id": self.id}, update=update
+        )
+
+
+def _tagged(png: bytes, tag: str) -> bytes:
+    """Add a private chunk that makes ``tag`` appear, letter for letter, in the PNG's base64.
+
+    A live dashboard hides its picture, and JupyterLab gives an image no mark but its data URL.
+    """
+    body = b"\0" + base64.b64decode(tag)  # the zero moves the tag to a multiple of three bytes
+    named = b"twId" + body
+    chunk = struct.pack(">I", len(body)) + named + struct.pack(">I", zlib.crc32(named))
+    return png[:PNG_HEADER_BYTES] + chunk + png[PNG_HEADER_BYTES:]
