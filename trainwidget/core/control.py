@@ -1,0 +1,381 @@
+"""The one command path: what every loop calls between two steps.
+
+A loop registers its handlers, calls ``boundary()`` before each step and ``finish()`` at its end.
+Pause, resume, advance, stop and the speed limit are the same for all loops, and are handled here.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from .commands import Command, CommandError
+from .handlers import Handler, Steered
+from .journal import CHANGES
+from .mailbox import Hold, Item, Mailbox, Request
+from .record import Record
+from .script import Cue
+
+Ending = Literal["finished", "stopped", "failed"]
+Answer = tuple[Future[Any], Any]
+
+# Repeating these on an ended run is harmless.
+_HARMLESS = ("pause", "stop")
+# What a callback sends takes effect as its hook returns, if it is one of these.
+_PROMPT = CHANGES | {"pause", "stop"}
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Train until ``done``, then pause and call ``then``. Only a stop interrupts a sealed one."""
+
+    done: Callable[[], bool]
+    then: Callable[[], None] = lambda: None
+    sealed: bool = False
+
+
+class Control:
+    def __init__(self, record: Record, loop: Steered, *, paused: bool = False) -> None:
+        self.record, self.paused = record, paused
+        self.ending: Ending | None = None  # a handler that clears it makes the run go on
+        self.errand: Errand | None = None
+        self.cues: deque[Cue] = deque()
+        self.mailbox = Mailbox(self._live)
+        self._loop = loop
+        self._queue: deque[Item] = deque()
+        self._own: deque[Request] = deque()  # sent from the loop's thread
+        self._answers: list[Answer] = []  # given once the record shows the effect
+        self._errand_answers: list[Answer] = []
+        self._last_step_at = 0.0
+        self._handlers = {
+            "pause": Handler(self._pause),
+            "resume": Handler(self._resume),
+            "advance": Handler(self._advance),
+            "stop": Handler(self._stop),
+            "set_speed_limit": Handler(self._set_speed_limit),
+        }
+
+    def register(self, kind: str, handler: Handler) -> None:
+        self._handlers[kind] = handler
+
+    def note(self, command: Command, **details: Any) -> None:
+        self.record.note(command.kind, command.source, **{**command.args, **details})
+
+    # The link, for any thread.
+
+    def submit(self, command: Command) -> Future[Any]:
+        own = self.mailbox.on_reader() and command.source == "code"
+        request = Request(replace(command, source="callback") if own else command)
+        try:
+            if command.kind not in self._handlers:
+                raise CommandError(self._loop.unsupported(command.kind))
+            if not self.can_block():
+                # This sender will not wait for the answer.
+                self._handlers[command.kind].check(command)
+        except Exception as refusal:
+            request.answer.set_exception(refusal)
+        else:
+            if command.source == "code" and not self.can_block():
+                request.answer.add_done_callback(self._report_refusal)
+            (self._own.append if own else self.mailbox.post)(request)
+        return request.answer
+
+    def can_block(self) -> bool:
+        return self.mailbox.can_block()
+
+    def hold(self) -> AbstractContextManager[None]:
+        return self.mailbox.hold()
+
+    # For the loop's thread.
+
+    def boundary(self) -> bool:
+        """Serve commands and sit out a pause. False means that the run is to end."""
+        waiting = self.mailbox.items or self._queue or self._own or self.cues or self.errand
+        if waiting or self.paused or self.ending or self.record.speed_limit:
+            return self.attend()
+        return True
+
+    def attend(self) -> bool:
+        """``boundary`` without its shortcut. A loop calls it first, to announce that it runs."""
+        # Collected once, so that a flood of commands cannot starve the training.
+        self.collect(0)
+        while True:
+            if self._serve_next():
+                continue
+            if self.ending:
+                return False
+            if self.paused:
+                with self._resting():
+                    while not self._queue and not self._own:
+                        self.collect(self._loop.idle())
+                continue
+            self._show()
+            if (delay := self._delay()) <= 0:
+                self._last_step_at = time.perf_counter()
+                return True
+            self.collect(delay)
+
+    def collect(self, timeout: float | None) -> None:
+        """Move the mail to the queue. A transport between processes overrides this."""
+        self._queue += self.mailbox.take(timeout)
+
+    def serve_callbacks(self) -> None:
+        """Apply what the hooks just sent, before the loop decides what comes next."""
+        while self._own and self._own[0].command.kind in _PROMPT:
+            self._serve(self._own.popleft())
+
+    def interlude(self) -> bool:
+        """Answer pause, hold and stop inside long work, such as validation. False: abandon it.
+
+        Other commands wait for the work to end, so that their effect does not depend on timing.
+        """
+        self.collect(0)
+        halted = False
+        while not self._stop_is_queued():
+            if item := self._take_light_item():
+                if isinstance(item, Hold):
+                    with self._aside():
+                        item.grant()
+                else:
+                    self._serve(item)
+                    halted = self.paused
+            elif halted:
+                halted = self._halt()
+            else:
+                if not self.paused:
+                    self._show()
+                return True
+        return False
+
+    def finish(self) -> None:
+        """The loop has ended and has put everything back. ``ending`` says how."""
+        assert self.ending is not None
+        self.errand, self.paused = None, False
+        self._announce(self.ending)
+
+    def release(self) -> None:
+        """For a loop on the user's thread: after ``finish``, answer what is left and let go."""
+        self._await_work()
+
+    def refresh(self) -> None:
+        """Say which commands could apply now."""
+        self.record.commands = {kind: self._refusal(kind) for kind in self._handlers}
+
+    def apply(self, command: Command) -> None:
+        """Serve a command that the loop itself decided on."""
+        request = Request(command)
+        request.answer.add_done_callback(self._report_refusal)
+        self._serve(request)
+
+    # Serving.
+
+    def _serve_next(self) -> bool:
+        errand = self.errand
+        sealed = errand is not None and errand.sealed
+        if self._own:
+            self._serve(self._own.popleft())
+        elif errand and (errand.done() or (sealed and self._stop_is_queued())):
+            self._end_errand(errand)
+        elif self._queue and not sealed:
+            item = self._queue.popleft()
+            if isinstance(item, Hold):
+                with self._resting():
+                    item.grant()
+                return True
+            self._serve(item)
+        elif (self.ending or not self.paused) and (cue := self._take_due_cue()):
+            self.apply(cue.command)
+        elif errand and self.ending:
+            self._end_errand(errand)
+        else:
+            return False
+        self._loop.settle()
+        return True
+
+    def _end_errand(self, errand: Errand) -> None:
+        self.errand, self.paused = None, True
+        errand.then()
+
+    def _take_due_cue(self) -> Cue | None:
+        step = self.record.progress.step
+        while self.cues and self.cues[0].step <= step:
+            if self.cues[0].command.kind != "skip_batch":
+                return self.cues.popleft()
+            if self.cues[0].step == step:
+                break
+            self.cues.popleft()  # the batch that it expected was sound this time
+        return None
+
+    def _serve(self, request: Request) -> None:
+        command, errand = request.command, self.errand
+        if not self._admit(request):
+            return
+        try:
+            self._loop.publish()
+            if command.kind in CHANGES:
+                self._loop.before_change(command)
+            result = self._handlers[command.kind].apply(command)
+        except CommandError as refusal:
+            request.answer.set_exception(refusal)
+        except BaseException as error:
+            request.answer.set_exception(error)
+            raise
+        else:
+            set_out = self.errand is not None and self.errand is not errand
+            (self._errand_answers if set_out else self._answers).append((request.answer, result))
+
+    def _admit(self, request: Request) -> bool:
+        """Answer the request now if there is nothing to apply."""
+        command = request.command
+        if self.ending and command.kind in _HARMLESS:
+            self._answers.append((request.answer, None))
+            return False
+        try:
+            if reason := self._refusal(command.kind):
+                raise CommandError(reason)
+            self._handlers[command.kind].check(command)
+        except Exception as refusal:
+            request.answer.set_exception(refusal)
+            return False
+        return True
+
+    def _refusal(self, kind: str) -> str | None:
+        handler = self._handlers[kind]
+        if self.ending and not handler.after_end:
+            more = " add_epochs() makes it go on." if self._can_lengthen() else ""
+            return f"The run has {self.ending}.{more}"
+        return handler.refusal()
+
+    def _can_lengthen(self) -> bool:
+        handler = self._handlers.get("add_epochs")
+        return handler is not None and handler.after_end and handler.refusal() is None
+
+    def _report_refusal(self, answer: Future[Any]) -> None:
+        if refusal := answer.exception():
+            self.record.warn(f"A command was not applied. {refusal}")
+
+    def _stop_is_queued(self) -> bool:
+        return any(isinstance(i, Request) and i.command.kind == "stop" for i in self._queue)
+
+    def _take_light_item(self) -> Item | None:
+        for item in () if self.errand and self.errand.sealed else self._queue:
+            if isinstance(item, Hold) or item.command.kind in ("pause", "resume"):
+                self._queue.remove(item)
+                return item
+            if item.command.source != "control" or item.command.kind not in CHANGES:
+                break  # someone is blocked on it, or its order matters
+        return None
+
+    def _halt(self) -> bool:
+        """Sit out a pause inside long work. False if what came needs that work to end first."""
+        waiting = len(self._queue)
+        with self._resting():
+            while len(self._queue) == waiting:
+                self.collect(self._loop.idle())
+        fresh = list(self._queue)[waiting:]
+        return all(isinstance(i, Hold) or i.command.kind in ("pause", "resume") for i in fresh)
+
+    # Showing the effect.
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self._loop.publish()
+        self._loop.park()
+        try:
+            yield
+        finally:
+            self._loop.unpark()
+
+    @contextmanager
+    def _resting(self) -> Iterator[None]:
+        with self._aside():
+            if not self.ending:
+                self._announce("paused" if self.paused else "running")
+            yield
+
+    def _show(self) -> None:
+        if self._answers or self.record.state != "running" or not self.record.commands:
+            self._loop.publish()
+            self._announce("running")
+
+    def _announce(self, state: Literal["running", "paused"] | Ending) -> None:
+        self.refresh()
+        self.record.set_state(state)
+        self.record.announce()
+        answers, self._answers = self._answers, []
+        if self.errand is None:
+            answers, self._errand_answers = answers + self._errand_answers, []
+        for answer, result in answers:
+            answer.set_result(result)
+
+    def _delay(self) -> float:
+        limit = self.record.speed_limit
+        if not limit or (self.errand and self.errand.sealed):
+            return 0
+        return min(self._last_step_at + 1 / limit - time.perf_counter(), 0.1)
+
+    # The thread of a loop that we drive. It exits when the run ends, and mail starts another.
+
+    def _live(self) -> None:
+        self.mailbox.become_reader()
+        while not self.ending or self._await_work():
+            self._loop.run()
+
+    def _await_work(self) -> bool:
+        """Answer what an ended run can. True if a command needs the loop again."""
+        assert self.ending is not None
+        while True:
+            self._queue += [*self._own, *self.mailbox.take(0)]
+            self._own.clear()
+            while self._queue:
+                item = self._queue.popleft()
+                if isinstance(item, Hold):
+                    item.grant()
+                elif item.command.kind in _HARMLESS:
+                    item.answer.set_result(None)
+                elif self._admit(item):
+                    self._queue.appendleft(item)
+                    return True
+            if self.mailbox.retire_reader():
+                return False
+
+    # The commands that every loop has.
+
+    def _pause(self, command: Command) -> None:
+        if self.errand and self.errand.sealed:
+            return  # a callback is repeating itself while the run retrains
+        if not self.paused:
+            self.note(command)
+        self.paused, self.errand = True, None
+
+    def _resume(self, command: Command) -> None:
+        if self.errand and self.errand.sealed:
+            return
+        if self.paused or self.errand:
+            self.note(command)
+        self._set_out(None)
+
+    def _advance(self, command: Command) -> None:
+        if self.errand and self.errand.sealed:
+            return
+        ((unit, distance),) = command.args.items()
+        counter = unit.removesuffix("s")
+        goal = getattr(self.record.progress, counter) + distance
+        self.note(command)
+        self._set_out(Errand(lambda: getattr(self.record.progress, counter) >= goal))
+
+    def _set_out(self, errand: Errand | None) -> None:
+        self.paused, self.errand = False, errand
+        if self.record.notice and self.record.notice.level == "alarm":
+            self.record.notice = None
+
+    def _stop(self, command: Command) -> None:
+        self.note(command)
+        self.ending = "stopped"
+
+    def _set_speed_limit(self, command: Command) -> None:
+        self.record.speed_limit = command.args["limit"]
+        self.note(command)
