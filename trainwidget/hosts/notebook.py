@@ -1,4 +1,4 @@
-"""A run in a notebook: its dashboards, its saved picture, and its ties to the cell that began it."""
+"""A run in a notebook: its dashboards, its saved picture, and its ties to its cell."""
 
 import weakref
 from collections.abc import Callable, Iterator

@@ -54,7 +54,7 @@ def serve(widgets: Widgets) -> Callable[[], None]:
 
 @contextmanager
 def blocking_the_cell() -> Iterator[None]:
-    """For the length of the block, also answer what a reloaded page asks before it shows widgets."""
+    """During the block, also answer what a reloaded page asks before it shows widgets."""
     token = object()
     _blocks.append(token)
     try:

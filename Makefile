@@ -1,0 +1,62 @@
+# Everything is installed into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+TYPESCRIPT := typescript@7.1.2
+NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
+# Older Jupyter stacks for the tests, each laid over .venv so that torch is installed once.
+STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
+	$(wildcard tests/notebook/stacks/*.txt))
+
+.PHONY: lab test notebooks lint images pins dev chromium
+
+lab: $(VENV)/.lab
+	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb --ServerApp.root_dir=. \
+		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
+
+test: dev chromium $(STACKS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# Runs each notebook headless and saves nothing. `make -j2 notebooks` runs two at a time.
+notebooks: $(NOTEBOOKS:%=run/%)
+
+run/%.ipynb: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/jupyter execute --timeout=600 $*.ipynb
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	npx --yes --package $(TYPESCRIPT) tsc --checkJs --noEmit --project tsconfig.json
+
+images: dev chromium
+	$(BIN)/python -m scripts.record_quickstart
+
+# Rewrites constraints.txt from what is installed.
+pins:
+	{ echo "# The versions that the Makefile installs. \`make pins\` writes this file."; \
+		$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+
+dev: $(VENV)/.dev
+
+chromium: dev
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| $(BIN)/playwright install chromium \
+		|| echo "No Chromium could be found or fetched, so the browser tests will not run."
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo \
+		"The pinned versions need Python 3.11 or later: make PYTHON=python3.11." \
+		"On 3.10, use: pip install '.[lab]'"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lab $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+$(VENV)/stacks/%/.done: tests/notebook/stacks/%.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(INSTALL) --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
