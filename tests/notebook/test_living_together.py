@@ -1,0 +1,126 @@
+"""A run shares its kernel with the user's other work, and harms none of it."""
+
+import psutil
+import pytest
+
+from tests.notebook.client import PATIENCE, Kernel
+
+WITH_WORKERS = """
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 1, num_workers=2)
+run = make().start(loader, epochs=FOREVER, paused=True)
+run.advance(steps=5)
+"""
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(started):
+    started.reset()
+    return started
+
+
+def test_pyplot_is_never_imported_and_open_figures_survive_clicks(kernel):
+    kernel.run("run = make().fit(data, epochs=1)")
+    (plot,) = kernel.published("execute_result", kernel.run("run.plot()"))
+    assert "image/png" in plot["data"]
+    assert kernel.value("'matplotlib.pyplot' in sys.modules") is False
+
+    cell = kernel.submit(
+        "import matplotlib, matplotlib.pyplot as plt\n"
+        "plt.plot([1, 2])\n"
+        "look = lambda: (plt.get_fignums(), plt.gcf(), dict(matplotlib.rcParams))\n"
+        "before = look()\n"
+        "make().fit(data, epochs=FOREVER, paused=True).plot()\n"
+        "assert look() == before"
+    )
+    kernel.click("Step")
+    kernel.until(lambda: kernel.published("update_display_data", cell))
+    kernel.click("Stop")
+    kernel.finish(cell)
+
+
+def test_fifty_reruns_leave_no_thread_widget_or_model_behind(kernel):
+    kernel.run("models = weakref.WeakSet()")
+    code = "run = make().start(data, epochs=FOREVER); models.add(run.model); run"
+    ours = "[t for t in threading.enumerate() if t.name.startswith('trainwidget')]"
+    kernel.run(code, "training")
+    widgets = len(kernel.widgets)
+    comms = kernel.value("len(get_ipython().kernel.comm_manager.comms)")
+    for _ in range(50):
+        kernel.run(code, "training")
+    assert len(kernel.widgets) == widgets > 10
+    assert kernel.value("len(get_ipython().kernel.comm_manager.comms)") == comms
+    assert kernel.value("len(tw.runs())") == 1
+    assert kernel.value(f"len({ours})") > 0
+
+    kernel.run("del run", "training")
+    kernel.run(f"until(lambda: not {ours}); gc.collect()")
+    assert kernel.value("len(models)") == 0
+    assert not kernel.widgets
+
+
+def test_interrupting_another_cell_spares_the_run_and_its_workers(kernel):
+    kernel.run(WITH_WORKERS)
+    workers = psutil.Process(kernel.process.pid).children()
+    assert len(workers) == 2
+    cell = kernel.submit("print('asleep', flush=True); time.sleep(600)")
+    kernel.until(lambda: kernel.text(cell))
+    kernel.manager.interrupt_kernel()
+    assert kernel.reply(cell)["ename"] == "KeyboardInterrupt"
+    kernel.run("run.advance(steps=100)")
+    assert kernel.value("run.state, run.progress.step") == ("paused", 105)
+
+
+def test_the_dashboard_says_when_a_busy_cell_starves_the_run(kernel):
+    kernel.run("run = make().start(data, epochs=FOREVER)")
+    cell = kernel.submit("while True: pass")
+    kernel.until(lambda: kernel.says("A busy cell is slowing this run"))
+    kernel.manager.interrupt_kernel()
+    kernel.reply(cell)
+    kernel.until(lambda: not kernel.says("A busy cell is slowing this run"))
+
+
+def test_a_loop_on_the_main_thread_keeps_its_prints_and_its_controls(kernel):
+    cell = kernel.submit(
+        "optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)\n"
+        "with tw.watch(optimizer) as run:\n"
+        "    print('in the cell')\n"
+        "    while True:\n"
+        "        optimizer.step()\n"
+        "        run.log(loss=1.0)"
+    )
+    kernel.click("Stop")
+    kernel.finish(cell)
+    assert kernel.text(cell) == "in the cell\n"
+
+
+def test_a_kernel_whose_messages_cannot_be_taken_says_so_and_does_not_hang(kernel):
+    cell = kernel.submit(
+        "from unittest import mock\n"
+        "with mock.patch('trainwidget.notebook.inbox.install', return_value=False):\n"
+        "    make().fit(data, epochs=1, paused=True)"
+    )
+    assert "no control can reach it" in kernel.reply(cell)["evalue"]
+    assert kernel.says("only while no cell is running")
+
+
+@pytest.mark.parametrize("ending", ["run.resume()", "run.resume(); run.wait()"])
+def test_a_kernel_in_mid_training_shuts_down_by_itself_and_cleanly(tmp_path, ending):
+    kernel = Kernel(tmp_path)
+    try:
+        kernel.run(WITH_WORKERS)
+        workers = psutil.Process(kernel.process.pid).children()
+        kernel.submit(ending)
+        kernel.button("Pause")
+        kernel.client.shutdown()
+        assert kernel.process.wait(PATIENCE) == 0
+        assert psutil.wait_procs(workers, PATIENCE)[1] == []
+        assert "Fatal" not in kernel.log.read_text()
+    finally:
+        kernel.close()

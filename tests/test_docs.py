@@ -1,0 +1,56 @@
+"""Every ```python block of the README and the docs runs, top to bottom, page by page."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+
+import trainwidget as tw
+
+REPO = Path(__file__).resolve().parents[1]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\((?!\w+:|#)([^)#\s]+)")
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def name_of(path):
+    return path.name
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=name_of)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    text, main = text_of(page), types.ModuleType("__main__")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    torch.manual_seed(0)
+    try:
+        for block in BLOCK.finditer(text):
+            # Blank lines in front give a traceback the page's own line numbers.
+            source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+            exec(compile(source, str(page), "exec"), vars(main))
+    finally:
+        for run in tw.runs():
+            run.stop()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_links_lead_somewhere(page):
+    targets = LINK.findall(FENCED.sub("", text_of(page)))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted((REPO / "notebooks").glob("*.ipynb")), ids=name_of)
+def test_the_notebooks_are_valid_and_stored_without_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    assert "widgets" not in notebook.metadata
