@@ -1,0 +1,297 @@
+"""The chart in matplotlib, for all that lasts: ``run.plot()`` and a saved notebook's picture.
+
+Nothing here touches pyplot or math text: the first is the user's, and the second is not safe on
+two threads.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from PIL import Image
+
+from .core import charts
+from .core.charts import Chart, Line
+from .core.history import History, Values
+from .core.record import Record
+from .core.text import event_text, rate_text, value_text
+from .core.thinning import Thinner, smoothed
+
+INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
+MARKERS = {"change": "D", "back": "<", "alarm": "X"}
+RUN_MARKERS = "os^vDP"
+MAX_DOTS = 60
+MAX_CAPTIONED = 6
+PICTURE_BYTES = 140_000
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+class RunFigure(Figure):
+    """Shows as a cell's value though pyplot, which would otherwise see to that, is not loaded."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=self.dpi)
+        return file.getvalue()
+
+
+def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -> Figure:
+    """One run with its phases, marks and ghosts, or several laid over each other."""
+    first = records[0]
+    names = dict.fromkeys(name for record in records for name in charts.names_of(record))
+    shown = charts.charts_of(names or ["train/loss"], first.display.reference)
+    figure, all_axes = _lay_out(shown)
+    last_step = max(max(map(_reach, records)), 1)
+    for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
+        panel = _Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
+        if len(records) == 1:
+            panel.draw_alone(first, name_phases=index == 0)
+        else:
+            panel.draw_together(records)
+        panel.finish(last_step)
+    if len(records) == 1 and (caption := _caption(first)):
+        figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
+    return figure
+
+
+def picture(record: Record) -> bytes:
+    """The chart as a PNG that is small enough to keep in a notebook."""
+    canvas: Any = plot([record]).canvas
+    # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
+    # catch_warnings would not be safe here, off the main thread.
+    warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)
+    canvas.draw()
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    while True:
+        file = io.BytesIO()
+        image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "PNG")
+        if file.tell() < PICTURE_BYTES:
+            return file.getvalue()
+        image = image.resize((image.width * 4 // 5, image.height * 4 // 5))
+
+
+def _lay_out(shown: Sequence[Chart]) -> tuple[Figure, list[Axes]]:
+    count = sum(not chart.strip for chart in shown)
+    columns = 2 if count == 4 else min(max(count, 1), 3)
+    rows = math.ceil(count / columns)
+    heights = [3.0] * rows + [1.0] * (len(shown) - count)
+    size = (7.0 if columns == 1 else 10.0, sum(heights) + 0.7)
+    figure = RunFigure(figsize=size, dpi=100, layout="constrained", facecolor="white")
+    FigureCanvasAgg(figure)
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    cells = [grid[divmod(index, columns)] for index in range(count)] + [grid[-1, :]]
+    all_axes = [figure.add_subplot(cell, facecolor="white") for cell in cells[: len(shown)]]
+    all_axes[-1].set_xlabel("step", fontsize=9, color=MUTED)
+    return figure, all_axes
+
+
+def _reach(record: Record) -> int:
+    histories = [record.history, *(branch.history for branch in charts.ghosts_of(record))]
+    ends = [int(s.steps[-1]) for history in histories for s in history.values() if len(s)]
+    return max([record.progress.step, *ends])
+
+
+def _caption(record: Record) -> str:
+    marked = [e for e in record.events[:] if charts.mark_of(e) in MARKERS]
+    notes = [f"step {e['step']:,}: {event_text(e)[:44]}" for e in marked[:MAX_CAPTIONED]]
+    if len(marked) > MAX_CAPTIONED:
+        notes[-1] = f"and {len(marked) - MAX_CAPTIONED + 1:,} more"
+    return "\n".join("   ·   ".join(notes[i : i + 2]) for i in range(0, len(notes), 2))
+
+
+class _Panel:
+    """One chart on its axes."""
+
+    def __init__(self, axes: Axes, chart: Chart, *, log: bool, smooth: bool) -> None:
+        self._axes, self._chart, self._log, self._smooth = axes, chart, log, smooth
+        self._curves: list[tuple[Any, Values, str]] = []
+        self._ghosts: list[Values] = []
+        self._legend: list[tuple[Any, str]] = []
+
+    def draw_alone(self, record: Record, *, name_phases: bool) -> None:
+        self._bands(record, name_phases)
+        ghost = None
+        for branch in charts.ghosts_of(record):
+            for line in self._chart.lines:
+                ghost = self._ghost(branch.history, record.history, line) or ghost
+        for line in self._chart.lines:
+            self._line(record.history, line, line.label, line.color, "o")
+        if ghost:
+            self._legend.append((ghost, "abandoned"))
+        self._marks(record)
+        self._best(record, named=True)
+
+    def draw_together(self, records: Sequence[Record]) -> None:
+        names = [record.name for record in records]
+        for index, record in enumerate(records):
+            name = record.name if names.count(record.name) == 1 else f"{record.name} {index + 1}"
+            color = charts.COLORS[index % len(charts.COLORS)]
+            marker = RUN_MARKERS[index % len(RUN_MARKERS)]
+            for line in self._chart.lines:
+                self._line(record.history, line, f"{name} {line.label}".strip(), color, marker)
+            self._marks(record, color)
+            self._best(record, named=False)
+
+    def _points(self, history: History, line: Line, lead: int = 0) -> tuple[Any, Values, Values]:
+        series = history[line.name]
+        at = Thinner().pick(series.values, 0, len(series))
+        raw = series.values[at]
+        calm = smoothed(series.values, at, lead=lead) if line.noisy and self._smooth else raw
+        return series.steps[at], raw, calm
+
+    def _line(self, history: History, line: Line, label: str, color: str, marker: str) -> None:
+        if line.name not in history:
+            return
+        steps, raw, calm = self._points(history, line)
+        if calm is not raw:
+            self._axes.plot(steps, raw, color=color, alpha=0.2, linewidth=0.7)
+        dotted = (line.dots and len(steps) <= MAX_DOTS) or len(steps) == 1
+        (drawn,) = self._axes.plot(
+            steps,
+            calm,
+            color=color,
+            linewidth=1.5,
+            linestyle=(0, line.dash) if line.dash else "-",
+            marker=marker if dotted else "",
+            markersize=3.5,
+            drawstyle="steps-pre" if self._chart.strip else "default",
+        )
+        self._curves.append((steps, raw, color))
+        self._legend += [(drawn, label)] if label else []
+
+    def _ghost(self, ghost: History, history: History, line: Line) -> Any:
+        if line.name not in ghost:
+            return None
+        steps, _, calm = self._points(ghost, line, charts.lead_of(ghost, history, line.name))
+        self._ghosts.append(calm)
+        style = (0, line.dash) if line.dash else "-"
+        return self._axes.plot(steps, calm, color="#aaaaaa", linewidth=1, linestyle=style)[0]
+
+    def _bands(self, record: Record, named: bool) -> None:
+        reach = _reach(record)
+        bands = [band for band in charts.bands_of(record) if band.start < reach]
+        for index, band in enumerate(bands if len(record.plan) > 1 else []):
+            end = reach if band.end is None else min(band.end, reach)
+            if index % 2:
+                self._axes.axvspan(band.start, end, color="#f2f2f2", linewidth=0, zorder=0)
+            if named and (letters := int(50 * (end - band.start) / reach)) > 1:
+                name = band.name if len(band.name) <= letters else band.name[: letters - 1] + "…"
+                self._note(name, (band.start, 1), self._axes.get_xaxis_transform(), (3, -11))
+
+    def _note(self, text: str, at: tuple[float, float], axis: Any, offset: tuple[int, int]) -> None:
+        style = {"fontsize": 8, "color": MUTED, "ha": "right" if offset[0] < 0 else "left"}
+        self._axes.annotate(
+            text, at, offset, xycoords=axis, textcoords="offset points", **style, **PLAIN
+        ).set_in_layout(False)
+
+    def _on_edge(self, steps: Any, height: float, marker: Any, color: str) -> None:
+        if len(steps):
+            self._axes.plot(
+                steps,
+                np.full(len(steps), height),
+                linestyle="",
+                marker=marker,
+                markersize=4.5,
+                color=color,
+                transform=self._axes.get_xaxis_transform(),
+                clip_on=False,
+                in_layout=False,
+            )
+
+    def _marks(self, record: Record, color: str = MUTED) -> None:
+        steps: dict[str | None, set[int]] = {}
+        for event in record.events[:]:
+            steps.setdefault(charts.mark_of(event), set()).add(event["step"])
+        self._on_edge(sorted(steps.get("tick", ())), 0, 2, color)  # 2 is an upward tick
+        along = self._axes.get_xaxis_transform()
+        for kind, marker in MARKERS.items():
+            if at := sorted(steps.get(kind, ())):
+                ink = ALARM if kind == "alarm" else color
+                self._axes.vlines(at, 0, 1, ink, "dotted", linewidth=0.8, transform=along)
+                self._on_edge(at, 0, marker, ink)
+
+    def _best(self, record: Record, *, named: bool) -> None:
+        if (best := record.best) and any(line.name == record.monitor for line in self._chart.lines):
+            (star,) = self._axes.plot(
+                best.step, best.value, "*", markersize=11, color="#f5c518", mec=INK, mew=0.6
+            )
+            star.set(clip_on=False, in_layout=False)
+            if named:
+                value = value_text(record.monitor, best.value)
+                self._legend.append((star, f"best: {value}, epoch {best.epoch}"))
+
+    def finish(self, last_step: int) -> None:
+        axes, chart = self._axes, self._chart
+        for name, level in chart.levels.items():
+            axes.axhline(level, color=MUTED, linewidth=0.8, linestyle=(0, (6, 3)))
+            self._note(name, (1, level), axes.get_yaxis_transform(), (-3, 3))
+        self._log = self._log and any((raw > 0).any() for _, raw, _ in self._curves)
+        if self._log:
+            axes.set_yscale("log", nonpositive="mask")
+        axes.set_xlim(0, last_step * 1.01)
+        self._fit_values()
+        self._label_axes()
+        if self._legend:
+            handles, labels = zip(*self._legend, strict=True)
+            place = "lower right" if chart.percent else "upper right"
+            legend = axes.legend(
+                handles, ["x"] * len(handles), loc=place, fontsize=8, borderaxespad=1.6
+            )
+            legend.get_frame().set(linewidth=0, facecolor="white", alpha=0.8)
+            legend.set_in_layout(False)
+            # Set afterwards, since a legend drops labels that start with an underscore.
+            for entry, label in zip(legend.get_texts(), labels, strict=True):
+                entry.set(text=label, color=INK, **PLAIN)
+
+    def _fit_values(self) -> None:
+        """Keep spikes from flattening the rest, and flag on the edge what is left out."""
+        chart, axes = self._chart, self._axes
+        curves = [raw for _, raw, _ in self._curves] or self._ghosts
+        curves = [*curves, *(np.array([level]) for level in chart.levels.values())]
+        with np.errstate(all="ignore"):
+            limits = charts.calm_range([np.log10(c) for c in curves] if self._log else curves)
+        if limits and limits[0] < limits[1] and not chart.strip and not chart.percent:
+            margin = (limits[1] - limits[0]) * 0.06
+            low, high = limits[0] - margin, limits[1] + margin
+            axes.set_ylim((10**low, 10**high) if self._log else (low, high))
+        elif chart.strip and not self._log:
+            axes.set_ylim(bottom=0, top=axes.get_ylim()[1] * 1.05)
+        low, high = axes.get_ylim()
+        for steps, raw, color in self._curves:
+            finite = np.isfinite(raw)
+            self._on_edge(steps[finite & (raw > high)], 1, "^", color)
+            self._on_edge(steps[finite & (raw < low)], 0, "v", color)
+            self._on_edge(steps[~finite], 1, "x", ALARM)
+
+    def _label_axes(self) -> None:
+        axes, chart = self._axes, self._chart
+        axes.set_title(chart.title, loc="left", fontsize=10, color=INK, weight="bold", **PLAIN)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+        low, high = axes.get_ylim()
+        if self._log and high / low > 4:
+            multiples = (1.0,) if high / low > 50 or chart.strip else (1.0, 2.0, 5.0)
+            axes.yaxis.set_major_locator(LogLocator(subs=multiples))
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(2 if chart.strip else 5, steps=[1, 2, 5, 10]))
+        percent = chart.percent and high <= 1.1
+
+        def tick(value: float, _: object) -> str:
+            if chart.strip:
+                return rate_text(value)
+            return f"{value * 100:.4g}%" if percent else f"{value:.6g}"
+
+        axes.yaxis.set_major_formatter(FuncFormatter(tick))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.tick_params(which="both", labelsize=8, colors=MUTED, length=0, pad=5)
+        axes.grid(axis="y", color=FAINT, linewidth=0.5)
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.spines["bottom"].set_color("#999999")

@@ -1,0 +1,158 @@
+"""The buttons and fields. Only those appear that the run supports and the display asks for."""
+
+import time
+from collections.abc import Callable, Set
+from functools import partial
+
+import ipywidgets
+
+from ..core.record import Record
+from .fields import Field, RateField, knob_field, speed_field
+from .kit import Kit, Widget, set_class, set_usable
+from .sender import Sender
+
+# Reset and the speed limit are under More unless they are asked for.
+USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
+FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
+
+HINTS = {
+    "pause": "Pause after this step",
+    "resume": "Go on training",
+    "advance": "Go on by one batch or epoch, then pause",
+    "next_phase": "End this phase now",
+    "undo": "Go back to just before the last change",
+    "rewind": "Go back to step 0",
+    "stop": "End the run, and keep the weights",
+    "find_lr": "Try a range of rates from the present weights, and leave no trace",
+    "add_epochs": "Train for longer",
+}
+
+
+def wanted_controls(record: Record) -> Set[str]:
+    display = record.display
+    if display.controls is not None:
+        return set(display.controls)
+    return {*USUAL, *(["speed"] if display.speed_limit else [])}
+
+
+class Controls:
+    """``bar`` goes above the charts and ``more`` under them. One thread at a time may refresh."""
+
+    def __init__(self, kit: Kit, record: Record, sender: Sender) -> None:
+        self._kit, self._record, self._send = kit, record, sender
+        self._wanted = wanted_controls(record)
+        self._by_command: list[tuple[str, Widget]] = []  # shown if the run has the command
+        self._usable: list[tuple[str, Widget]] = []  # enabled if it can apply
+        self._knobs: dict[str, Field] = {}
+        self._buttons_for: object = None
+        self._fields_for: object = None
+        self._followed = 0.0
+
+        self._toggle = kit.button("Pause", self._pause_or_resume, "tw-toggle")
+        self._by_command.append(("pause", self._toggle))
+        self._rate = RateField(
+            kit, "Learning rate", lambda lr: sender("set_lr", lr=lr), lambda: record.lr, sender
+        )
+        self._speed = speed_field(kit, sender)
+        self._by_command += [("set_lr", self._rate.box), ("set_speed_limit", self._speed.box)]
+        buttons = {
+            "pause": self._toggle,
+            "step": self._step(),
+            "next_phase": self._button("Next phase", "next_phase"),
+            "undo": self._button("Undo", "undo"),
+            "reset": self._button("Reset", "rewind", lambda: sender("rewind", step=0)),
+            "stop": self._button("Stop", "stop"),
+        }
+        self._knob_row = kit.box("tw-knobs")
+        row = kit.box("tw-buttons", [buttons[name] for name in buttons if name in self._wanted])
+        fields = {"speed": self._speed.box, "lr": self._rate.box}
+        shown = [field for name, field in fields.items() if name in self._wanted]
+        self.bar = kit.box("tw-controls", [row, *shown, self._knob_row])
+        spare = {"reset": buttons["reset"], "speed": self._speed.box}
+        more = [self._button("Find rate", "find_lr"), self._add_epochs()]
+        more += [widget for name, widget in spare.items() if name not in self._wanted]
+        self.more = kit.box("tw-more-controls", more if "more" in self._wanted else [])
+
+    def _button(self, name: str, kind: str, click: Callable[[], object] | None = None) -> Widget:
+        button = self._kit.button(name, click or partial(self._send, kind))
+        self._by_command.append((kind, button))
+        self._usable.append((kind, button))
+        return button
+
+    def _pair(self, kind: str, button: Widget, label: str, choice: Widget) -> Widget:
+        """A button joined to the input that says how far it goes."""
+        pair = self._kit.box(
+            "tw-field tw-pair", [button, self._kit.text("tw-label", label), choice]
+        )
+        self._by_command.append((kind, pair))
+        self._usable.append((kind, choice))
+        return pair
+
+    def _step(self) -> Widget:
+        units = {"batch": "steps", "epoch": "epochs"}
+        unit = self._kit.make(ipywidgets.Dropdown, "tw-menu", options=list(units))
+        button = self._button(
+            "Step", "advance", lambda: self._send("advance", **{units[unit.value]: 1})
+        )
+        return self._pair("advance", button, "Step by", unit)
+
+    def _add_epochs(self) -> Widget:
+        count = self._kit.make(ipywidgets.BoundedIntText, "tw-number", value=5, min=1, max=10**6)
+        button = self._button(
+            "Add epochs", "add_epochs", lambda: self._send("add_epochs", epochs=count.value)
+        )
+        return self._pair("add_epochs", button, "Epochs to add", count)
+
+    def _pause_or_resume(self) -> None:
+        # By the label, not the state: a run that has just paused itself must not be resumed.
+        self._send(self._toggle.description.lower())
+
+    def refresh(self, hands: Set[str], *, urgent: bool) -> None:
+        record = self._record
+        situation = (record.state, dict(record.commands), record.earliest)
+        if situation != self._buttons_for:
+            self._buttons_for = situation
+            self._refresh_buttons()
+        moment = (situation, len(record.events), record.progress.phase, hands)
+        due = time.monotonic() - self._followed >= FOLLOW_SECONDS
+        if urgent or due or moment != self._fields_for or record.state != "running":
+            self._fields_for, self._followed = moment, time.monotonic()
+            self._refresh_fields(hands)
+
+    def _obstacle(self, kind: str) -> str | None:
+        record = self._record
+        obstacle = record.commands.get(kind, "This run does not support it.")
+        if kind == "rewind" and obstacle is None and record.earliest:
+            return f"This run can go back only as far as step {record.earliest:,}."
+        return obstacle
+
+    def _refresh_buttons(self) -> None:
+        toggle = "resume" if self._record.state == "paused" else "pause"
+        with self._toggle.hold_sync():
+            self._toggle.description = toggle.capitalize()
+            set_class(self._toggle, "tw-primary", toggle == "resume")
+            set_usable(self._toggle, self._obstacle(toggle), HINTS[toggle])
+        for kind, widget in self._by_command:
+            set_class(widget, "tw-hidden", kind not in self._record.commands)
+        for kind, widget in self._usable:
+            set_usable(widget, self._obstacle(kind), HINTS[kind])
+
+    def _refresh_fields(self, hands: Set[str]) -> None:
+        record = self._record
+        self._rate.show(record.lr, self._obstacle("set_lr"), hands)
+        self._speed.show(record.speed_limit, self._obstacle("set_speed_limit"), hands)
+        knobs = [
+            knob
+            for knob in record.knobs
+            if "set_knob" in record.commands
+            and ("lr" if knob.kind == "rate" else "knobs") in self._wanted
+        ]
+        for knob in knobs:
+            if knob.name not in self._knobs:
+                now = partial(self._knob_value, knob.name)
+                self._knobs[knob.name] = knob_field(self._kit, knob, now, self._send)
+            self._knobs[knob.name].show(knob.value, self._obstacle("set_knob"), hands)
+        self._knob_row.children = tuple(self._knobs[knob.name].box for knob in knobs)
+
+    def _knob_value(self, name: str) -> object:
+        return next(knob.value for knob in self._record.knobs if knob.name == name)

@@ -1,0 +1,72 @@
+"""Puts the dashboard together."""
+
+from collections.abc import Set
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ..core.run import Run, record_of
+from . import bundle
+from .controls import Controls, wanted_controls
+from .kit import Kit, Widget
+from .messages import Messages
+from .publisher import Publisher
+from .sender import Sender
+
+
+class LiveChart(anywidget.AnyWidget):
+    """All that changes with each frame: the status, the phase bar, the charts and the panes."""
+
+    _esm = bundle.script("main.js")
+    _css = bundle.styles("dashboard.css", "controls.css", "charts.css")
+    options = traitlets.Dict().tag(sync=True)
+
+
+class Dashboard:
+    """The widgets for one run. They can be shown any number of times."""
+
+    def __init__(self, run: Run, *, picture_id: str = "") -> None:
+        record = record_of(run)
+        wanted = wanted_controls(record)
+        self._kit = kit = Kit()
+        self._send = Sender(run, lambda: self._publisher.hurry())
+        self._controls = Controls(kit, record, self._send)
+        self._messages = Messages(kit, record, self._send)
+        options = {
+            "pictureId": picture_id,
+            "more": "more" in wanted,
+            "rewind": bool({"undo", "reset"} & wanted),
+        }
+        self._chart = kit.make(LiveChart, "tw-live", options=options)
+        self._chart.on_msg(self._received)
+        # The style sheet slots the live chart's header and panes in around the other parts.
+        parts = [self._controls.bar, self._messages.box, self._chart, self._controls.more]
+        self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
+        self._publisher = Publisher(record, self._chart.send, self._refresh)
+        self._publisher.publish()
+
+    def widgets(self) -> list[Widget]:
+        """Every widget whose messages must be served while a cell blocks. Knobs can add more."""
+        return self._kit.widgets[:]
+
+    def warn(self, text: str) -> None:
+        """Show a warning of the host's, or with no text take it down."""
+        self._messages.warn(text)
+
+    def close(self) -> None:
+        self._publisher.close()
+        self._kit.close()
+
+    def _refresh(self, hands: Set[str], urgent: bool) -> None:
+        self._controls.refresh(hands, urgent=urgent)
+        self._messages.refresh()
+
+    def _received(self, _widget: Widget, message: Any, _buffers: Any) -> None:
+        match message:
+            case {"type": "ask" | "sleep" | "leave"}:
+                self._publisher.request(message)
+            case {"type": "rewind", "step": step}:
+                self._send("rewind", step=step)
+            case {"type": "set_lr", "lr": lr}:
+                self._send("set_lr", lr=lr)

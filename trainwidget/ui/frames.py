@@ -1,0 +1,154 @@
+"""A frame: all that has changed since a view's last one. ``js/types.d.ts`` has its shape."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from ..core import text
+from ..core.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
+from ..core.history import EPOCH_COLUMNS, EpochRow, epoch_count, epochs_since
+from ..core.journal import Event
+from ..core.record import Record
+from ..core.script import as_code
+from . import status
+from .curves import Curves, Window
+
+Frame = dict[str, Any]
+
+MAX_EVENTS = 2000
+MAX_EPOCHS = 500
+
+
+class Framer:
+    """Remembers what one view has been sent."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._curves = Curves()
+        self._sources: dict[str, Any] = {}
+        self._charts: list[Chart] = []
+        self._events: tuple[list[Event] | None, int] = (None, 0)
+        self._epochs: tuple[object, int] = (None, 0)
+        self._output = 0
+
+    def news(self, window: Window, pane: str | None) -> tuple[Frame, bytes]:
+        """The frame and its points. Both are empty if nothing is new."""
+        frame: Frame = {}
+        self._add_status(frame)
+        self._add_overlays(frame)
+        self._add_events(frame)
+        if pane == "Epochs":
+            self._add_epochs(frame)
+        elif pane == "Output":
+            self._add_output(frame)
+        elif pane == "More":
+            self._add_more(frame)
+        return frame, self._add_curves(frame, window)
+
+    def _is_new(self, key: str, source: Any) -> bool:
+        is_new = key not in self._sources or self._sources[key] != source
+        self._sources[key] = source
+        return is_new
+
+    def _put(self, frame: Frame, key: str, value: Any) -> None:
+        if self._is_new(key, value):
+            frame[key] = value
+
+    def _add_status(self, frame: Frame) -> None:
+        record = self._record
+        # Read first: all that came before the state is then in this frame too.
+        state, bands = record.state, bands_of(record)
+        self._put(frame, "state", state)
+        self._put(frame, "step", record.progress.step)
+        self._put(frame, "position", status.position_text(record))
+        self._put(frame, "pace", status.pace_text(record, bands))
+        self._put(frame, "notice", record.notice.text if record.notice else "")
+        self._put(frame, "printed", record.output.written)
+        if self._is_new("plan", (record.plan, bands, state)):
+            frame["bands"] = [asdict(band) for band in bands]
+            frame["phases"] = status.phase_bar(record, bands)
+
+    def _add_overlays(self, frame: Frame) -> None:
+        record = self._record
+        best, sweep, commands = record.best, record.sweep, record.commands
+        if self._is_new("best", best):
+            frame["best"] = best and {"name": record.monitor, **_finite(asdict(best))}
+        ahead = () if record.ended else record.lr_ahead
+        self._put(frame, "ahead", [point for point in ahead if math.isfinite(point[1])])
+        self._put(frame, "earliest", record.earliest)
+        kinds = [kind for kind in ("rewind", "set_lr") if kind in commands]
+        self._put(frame, "obstacles", {kind: commands[kind] for kind in kinds})
+        if self._is_new("sweep", sweep):
+            frame["sweep"] = sweep and {
+                "step": sweep.step,
+                "lr": sweep.lr,
+                "rates": sweep.rates,
+                "losses": [loss if math.isfinite(loss) else None for loss in sweep.losses],
+            }
+
+    def _add_events(self, frame: Frame) -> None:
+        events, (known, sent) = self._record.events, self._events
+        count, reset = len(events), events is not known
+        if reset or count != sent:
+            self._events = (events, count)
+            start = max(0 if reset else sent, count - MAX_EVENTS)
+            frame["events"] = {"reset": reset, "rows": list(map(_event, events[start:count]))}
+
+    def _add_epochs(self, frame: Frame) -> None:
+        history, (known, sent) = self._record.history, self._epochs
+        reset = history is not known
+        start = max(0 if reset else sent, epoch_count(history) - MAX_EPOCHS)
+        rows = epochs_since(history, start)
+        if reset or rows:
+            self._epochs = (history, start + len(rows))
+            frame["epochs"] = {"reset": reset, "rows": list(map(_epoch, rows))}
+
+    def _add_output(self, frame: Frame) -> None:
+        printed, self._output = self._record.output.since(self._output)
+        if printed:
+            frame["output"] = printed
+
+    def _add_more(self, frame: Frame) -> None:
+        self._put(frame, "facts", status.facts(self._record))
+        events = self._record.events
+        if self._is_new("journal", (self._record.history, len(events))):
+            frame["code"] = as_code(events[:])
+
+    def _add_curves(self, frame: Frame, window: Window) -> bytes:
+        record = self._record
+        names = names_of(record) or ["train/loss", "lr"]
+        if self._is_new("names", names):
+            self._charts = charts_of(names, record.display.reference)
+            frame["charts"] = [asdict(chart) for chart in self._charts]
+            drawn = sum(len(chart.lines) for chart in self._charts)
+            frame["undrawn"] = len(names) - drawn
+        reset, pieces = self._curves.news(record, self._charts, window)
+        if reset:
+            frame["window"] = window
+        if pieces:
+            frame["curves"] = [{**header, "count": len(rows)} for header, rows in pieces]
+        # Binary, because JSON has no NaN or infinity.
+        return b"".join(rows.astype("<f8", copy=False).tobytes() for _, rows in pieces)
+
+
+def _finite(numbers: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+
+
+def _event(event: Event) -> dict[str, Any]:
+    mark = mark_of(event)
+    return {
+        "step": event["step"],
+        "text": text.event_text(event),
+        "source": event["source"],
+        "mark": mark,
+        "symbol": SYMBOLS[mark] if mark else "",
+    }
+
+
+def _epoch(row: EpochRow) -> dict[str, Any]:
+    cells = {"phase": row["phase"], "step": f"{row['step']:,}"}
+    for name, value in row.items():
+        if name not in EPOCH_COLUMNS:
+            cells[name] = text.value_text(name, value)
+    return {"epoch": row["epoch"], "cells": {**cells, "seconds": f"{row['seconds']:.2f}"}}

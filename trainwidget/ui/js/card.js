@@ -1,0 +1,126 @@
+import { element, setShown, setText } from "./dom.js";
+import { stepText, valueText } from "./format.js";
+import { paintChart } from "./paint.js";
+import { nearest } from "./scale.js";
+import { Surface } from "./sheet.js";
+import { Store } from "./store.js";
+
+const KEYS = "Arrow keys read values, plus and minus zoom, Escape shows all.";
+const MARK_PIXELS = 6;
+
+/** A sample of a line for a legend: its dashes tell it apart as well as its colour. @param {Line} line */
+function swatch({ color, dash }) {
+  const made = element("span", dash.length ? "tw-swatch tw-dashed" : "tw-swatch");
+  made.style.color = color;
+  return made;
+}
+
+/** One chart: its title and latest values, its canvas, and the values under the cursor. */
+export class Card {
+  tip = element("div", "tw-tip tw-hidden");
+  best = element("span", "tw-key tw-best tw-hidden");
+  ghost = element("span", "tw-key tw-ghost tw-hidden", element("span", "tw-swatch"), "abandoned");
+  /** @type {Axis | null} */
+  x = null;
+
+  /** @param {Chart} chart @param {() => void} stale */
+  constructor(chart, stale) {
+    this.chart = chart;
+    this.surface = new Surface(stale);
+    this.canvas = this.surface.canvas;
+    this.canvas.tabIndex = 0;
+    this.canvas.setAttribute("role", "img");
+    this.canvas.setAttribute("aria-label", `Chart of ${chart.title}. ${KEYS}`);
+    this.values = chart.lines.map(() => element("span", "tw-value"));
+    const keys = chart.lines.map((line, i) =>
+      element("span", "tw-key", swatch(line), line.label, this.values[i]),
+    );
+    const title = element("span", "tw-title", chart.title);
+    title.title = chart.title;
+    this.plot = element("div", "tw-plot", this.canvas, this.tip);
+    const head = element("div", "tw-card-head", title, this.ghost, this.best, ...keys);
+    this.root = element("div", chart.strip ? "tw-card tw-strip" : "tw-card", head, this.plot);
+  }
+
+  /** @param {Store} store @param {Lens} lens @param {boolean} pointed whether the cursor is on this card */
+  show(store, lens, pointed) {
+    const { chart } = this;
+    const sheet = this.surface.begin();
+    if (!sheet) return;
+    this.x = paintChart(sheet, chart, store, lens);
+    chart.lines.forEach((line, i) => {
+      const curve = store.curve(line.name);
+      const latest = (
+        lens.smooth && Number.isFinite(curve?.values.at(-1)) ? curve?.smooth : curve?.values
+      )?.at(-1);
+      setText(this.values[i], latest === undefined ? "–" : valueText(chart, latest));
+    });
+    setShown(this.ghost, chart.strip && store.curves.some((curve) => curve.age));
+    const { best } = store.run;
+    setShown(this.best, chart.strip && best !== null);
+    if (chart.strip && best) setText(this.best, `best ${best.name}: epoch ${stepText(best.epoch)}`);
+    const { cursor } = lens;
+    const reading = pointed && cursor !== null && !lens.drag && lens.rewind === null;
+    setShown(this.tip, reading);
+    if (reading) this.read(store, lens, cursor, this.x);
+  }
+
+  /** @param {Store} store @param {Lens} lens @param {number} cursor @param {Axis} x */
+  read(store, lens, cursor, x) {
+    const { chart } = this;
+    const rows = [element("div", "tw-tip-step", `step ${stepText(cursor)}`)];
+    for (const line of chart.lines) {
+      const live = cursor <= store.run.step ? store.curve(line.name) : undefined;
+      const ghost = store
+        .ghosts(line.name)
+        .filter((g) => g.steps[0] < cursor && cursor <= g.steps[g.steps.length - 1]);
+      for (const curve of [live, ghost.at(-1)]) {
+        const i = curve ? nearest(curve.steps, cursor) : -1;
+        if (!curve || i < 0) continue;
+        const asides =
+          line.noisy && lens.smooth ? [`smoothed ${valueText(chart, curve.smooth[i])}`] : [];
+        if (curve.steps[i] !== cursor) asides.push(`step ${stepText(curve.steps[i])}`);
+        const name = `${curve.age ? "abandoned " : ""}${line.label}`;
+        const sample = swatch(curve.age ? { ...line, color: "var(--tw-muted)" } : line);
+        const value = element("span", "tw-value", valueText(chart, curve.values[i]));
+        rows.push(
+          element(
+            "div",
+            "tw-key",
+            sample,
+            name,
+            value,
+            element("span", "tw-aside", asides.join(", ")),
+          ),
+        );
+      }
+    }
+    const { ahead, best } = store.run;
+    if (chart.strip && cursor > store.run.step && cursor <= (ahead.at(-1)?.[0] ?? 0)) {
+      const [step, rate] =
+        ahead[
+          nearest(
+            ahead.map(([each]) => each),
+            cursor,
+          )
+        ];
+      rows.push(element("div", "", `planned ${valueText(chart, rate)} at step ${stepText(step)}`));
+    }
+    /** @param {{step: number}} marked */
+    const isNear = ({ step }) => Math.abs(x.at(step) - x.at(cursor)) <= MARK_PIXELS;
+    if (best && isNear(best))
+      rows.push(element("div", "", `★ best ${best.name}, epoch ${stepText(best.epoch)}`));
+    for (const event of store.events.filter((each) => each.mark && isNear(each)).slice(-3)) {
+      rows.push(element("div", "", `${event.symbol} ${event.text}`));
+    }
+    this.tip.replaceChildren(...rows);
+    this.place(this.tip, x.at(cursor));
+  }
+
+  /** Puts a box beside a pixel, on the side with more room. @param {HTMLElement} box @param {number} pixel */
+  place(box, pixel) {
+    const { width } = this.surface;
+    const left = pixel > width / 2 ? pixel - 12 - box.offsetWidth : pixel + 12;
+    box.style.left = `${Math.max(0, Math.min(left, width - box.offsetWidth))}px`;
+  }
+}

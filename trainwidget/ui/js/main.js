@@ -1,0 +1,148 @@
+import { Charts } from "./charts.js";
+import { button, element, setShown, setText } from "./dom.js";
+import { Hands } from "./hands.js";
+import { Header } from "./header.js";
+import { Link } from "./link.js";
+import { Panes } from "./panes.js";
+import { Store } from "./store.js";
+
+/** One showing of a run. A run that is shown twice has two, each with its own zoom and panes. */
+class LiveView {
+  store = new Store();
+  /** @type {Lens} */
+  lens = { window: null, log: false, smooth: true, cursor: null, drag: null, rewind: null };
+  header = new Header();
+  pictureStyle = element("style");
+  closing = new AbortController();
+  /** @type {"" | "silent" | "gone"} */
+  trouble = "";
+  /** @type {Hands | null} */
+  hands = null;
+  /** @type {Set<Element>} */
+  onScreen = new Set();
+  drawing = 0;
+
+  /** @param {Model} model @param {HTMLElement} el */
+  constructor(model, el) {
+    this.el = el;
+    /** @type {Options} */
+    this.options = model.get("options");
+    this.link = new Link(model, {
+      wishes: () => ({
+        window: this.lens.window,
+        pane: this.panes.open,
+        hands: this.hands?.names() ?? [],
+      }),
+      state: () => this.store.run.state,
+      ended: () => this.store.ended,
+      receive: (frame, bytes) => this.receive(frame, bytes),
+      trouble: (trouble) => {
+        if (trouble !== this.trouble) this.redraw();
+        this.trouble = trouble;
+      },
+    });
+    const changed = () => {
+      this.link.ask();
+      this.redraw();
+    };
+    this.charts = new Charts(this.store, this.lens, this.options, {
+      redraw: () => this.redraw(),
+      zoomed: changed,
+      send: (message) => this.link.send(message),
+      announce: (text) => setText(this.header.announcer, text),
+    });
+    this.unzoom = button("Show all", "tw-switch-button tw-hidden", () => this.charts.zoom(null));
+    const switches = [
+      this.unzoom,
+      this.toggle("Log scale", "log"),
+      this.toggle("Smooth", "smooth"),
+    ];
+    /** @type {Panes} */
+    this.panes = new Panes(this.options, switches, changed);
+    el.append(
+      this.header.root,
+      this.charts.root,
+      this.panes.footer,
+      this.panes.root,
+      this.pictureStyle,
+    );
+    this.observer = new IntersectionObserver((entries) => this.intersect(entries));
+    for (const part of [this.header.root, this.charts.root]) this.observer.observe(part);
+    document.addEventListener("visibilitychange", () => this.intersect([]), {
+      signal: this.closing.signal,
+    });
+  }
+
+  /** @param {string} name @param {"log" | "smooth"} key */
+  toggle(name, key) {
+    const made = button(name, "tw-switch-button", () => {
+      this.lens[key] = !this.lens[key];
+      made.setAttribute("aria-pressed", String(this.lens[key]));
+      this.redraw();
+    });
+    made.setAttribute("aria-pressed", String(this.lens[key]));
+    return made;
+  }
+
+  /** @param {IntersectionObserverEntry[]} entries */
+  intersect(entries) {
+    for (const { target, isIntersecting } of entries)
+      this.onScreen[isIntersecting ? "add" : "delete"](target);
+    // The box that also holds the ipywidgets is not there yet when we are rendered.
+    const root = this.el.closest(".tw-dashboard");
+    if (!this.hands && root instanceof HTMLElement) {
+      this.hands = new Hands(root, () => this.link.ask(), this.closing.signal);
+      this.observer.observe(root);
+    }
+    this.link.setVisible(this.onScreen.size > 0 && !document.hidden);
+  }
+
+  /** @param {Frame} frame @param {Bytes} [bytes] */
+  receive(frame, bytes) {
+    this.store.apply(frame, bytes);
+    this.panes.apply(frame);
+    if (frame.answer) this.hands?.label();
+    // Only a view that has something to show takes the place of the saved picture.
+    if (frame.number === 0) this.hidePicture();
+    const isBareAnswer = Object.keys(frame).length === 3;
+    if (!isBareAnswer) this.redraw();
+  }
+
+  /** JupyterLab drops an image's alt text, so the picture also has its id in its data. */
+  hidePicture() {
+    const id = CSS.escape(this.options.pictureId);
+    const picture = `img:is([src*="${id}"], [alt="trainwidget chart ${id}"])`;
+    const rules = [picture, `.jp-OutputArea-child:has(${picture})`];
+    if (id)
+      setText(
+        this.pictureStyle,
+        rules.map((rule) => `${rule} {display: none !important}`).join("\n"),
+      );
+  }
+
+  redraw() {
+    this.drawing ||= requestAnimationFrame(() => {
+      this.drawing = 0;
+      this.charts.show();
+      this.header.show(this.store.run, this.trouble);
+      this.panes.show(this.store);
+      setShown(this.unzoom, this.lens.window !== null);
+    });
+  }
+
+  close() {
+    this.closing.abort();
+    this.observer.disconnect();
+    this.link.close();
+    cancelAnimationFrame(this.drawing);
+    this.el.replaceChildren();
+  }
+}
+
+export default {
+  /** @param {{model: Model, el: HTMLElement}} context */
+  render({ model, el }) {
+    const view = new LiveView(model, el);
+    return () => view.close();
+  },
+};

@@ -1,0 +1,280 @@
+import { rateText, stepTick, tickText } from "./format.js";
+import { axisOf, calmRange, clamp, fullRange, nearest, padded, ticksOf } from "./scale.js";
+import {
+  drawAxes,
+  drawDense,
+  drawDots,
+  drawPath,
+  drawStar,
+  fill,
+  horizontals,
+  verticals,
+  write,
+} from "./sheet.js";
+import { Store } from "./store.js";
+
+/** @typedef {{sheet: Sheet, chart: Chart, store: Store, lens: Lens, x: Axis, y: Axis}} Scene */
+
+/**
+ * Draws one chart, and returns its step axis.
+ * @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens
+ */
+export function paintChart(sheet, chart, store, lens) {
+  const x = axisOf(lens.window ?? store.extent(), [sheet.left, sheet.right], false);
+  const scene = { sheet, chart, store, lens, x, y: valueAxis(sheet, chart, store, lens, x) };
+  paintBands(scene);
+  paintAxes(scene);
+  const { pen, left, right, top, bottom } = sheet;
+  pen.save();
+  pen.beginPath();
+  pen.rect(left - 3, top, right - left + 7, bottom - top + 1);
+  pen.clip();
+  paintLevels(scene);
+  for (const line of chart.lines) paintGhosts(scene, line);
+  for (const line of chart.lines) paintLine(scene, line);
+  if (chart.strip) paintAhead(scene);
+  pen.restore();
+  for (const line of chart.lines) paintOutliers(scene, line);
+  paintMarks(scene);
+  paintBest(scene);
+  paintPointer(scene);
+  return x;
+}
+
+/** @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens @param {Axis} x */
+function valueAxis(sheet, chart, store, lens, x) {
+  const names = chart.lines.map((line) => line.name);
+  const curves = store.curves.filter((curve) => names.includes(curve.name));
+  /** @param {Curve} curve */
+  const inView = ({ steps, values }) => {
+    const kept = lens.window
+      ? values.filter((_, i) => steps[i] >= x.low && steps[i] <= x.high)
+      : values;
+    return kept.length ? kept : values;
+  };
+  const live = curves.filter((curve) => !curve.age).map(inView);
+  const ghosts = curves.filter((curve) => curve.age).map(inView);
+  const ahead = chart.strip
+    ? store.run.ahead.filter(([step]) => step <= x.high && step >= x.low)
+    : [];
+  const extras = [
+    ...Object.values(chart.levels).map((level) => [level]),
+    ahead.map(([, rate]) => rate),
+  ];
+  const log =
+    lens.log && !chart.percent && [...live, ...ghosts].some((values) => values.some((v) => v > 0));
+  /** @param {number[][]} all */
+  const scaled = (all) => (log ? all.map((values) => values.map(Math.log10)) : all);
+  // Whoever zooms in on a spike wants to see all of it.
+  const rangeOf = chart.strip || chart.percent || lens.window ? fullRange : calmRange;
+  const own = rangeOf(scaled([...live, ...extras]));
+  const all = ghosts.length ? rangeOf(scaled([...live, ...ghosts, ...extras])) : own;
+  // A ghost is often a run that blew up. It may stretch the axis, but not flatten the curve.
+  const spread =
+    own && live.length && !chart.percent ? own[1] - own[0] || Math.abs(own[1]) : Infinity;
+  /** @type {Span} */
+  const range =
+    own && all
+      ? [Math.max(all[0], own[0] - spread), Math.min(all[1], own[1] + spread)]
+      : (all ?? [0, 1]);
+  if (own && all) [range[0], range[1]] = [Math.min(range[0], own[0]), Math.max(range[1], own[1])];
+  let [low, high] = padded(range);
+  if (!log && range[0] >= 0) low = chart.strip ? 0 : Math.max(low, 0);
+  if (chart.percent && range[1] <= 1) high = Math.min(high, 1 + (1 - low) * 0.03);
+  return axisOf(log ? [10 ** low, 10 ** high] : [low, high], [sheet.bottom, sheet.top], log);
+}
+
+/** @param {Scene} scene */
+function paintAxes({ sheet, chart, x, y }) {
+  const em = sheet.theme.size;
+  const percent = chart.percent && y.high < 1.5;
+  /** @param {number} value */
+  const label = (value) =>
+    percent ? `${tickText(100 * value)}%` : (chart.strip ? rateText : tickText)(value);
+  const [columns, rows] = [
+    (sheet.right - sheet.left) / (5.5 * em),
+    (sheet.bottom - sheet.top) / (2.4 * em),
+  ];
+  drawAxes(
+    sheet,
+    ticksOf(x, clamp(columns, 2, 10), 1).map((step) => [x.at(step), stepTick(step, x)]),
+    ticksOf(y, clamp(rows, 2.7, 7)).map((value) => [y.at(value), label(value)]),
+  );
+}
+
+/** @param {Scene} scene */
+function paintBands({ sheet, chart, store, x }) {
+  const { pen, theme, left, right, top, bottom } = sheet;
+  if (store.run.phases.length < 2) return;
+  store.run.bands.forEach((band, index) => {
+    const [from, to] = [band.start, band.end ?? Infinity].map((step) =>
+      clamp(x.at(step), left, right),
+    );
+    if (index % 2)
+      fill(sheet, { color: theme.ink, alpha: 0.05 }, () =>
+        pen.rect(from, top, to - from, bottom - top),
+      );
+    if (
+      chart === store.run.charts[0] &&
+      pen.measureText(band.name).width + theme.size < to - from
+    ) {
+      write(sheet, band.name, (from + to) / 2, top + 0.9 * theme.size, "center");
+    }
+  });
+}
+
+/** @param {Scene} scene */
+function paintLevels({ sheet, chart, y }) {
+  const em = sheet.theme.size;
+  for (const [name, level] of Object.entries(chart.levels)) {
+    const height = y.at(level);
+    horizontals(sheet, { color: sheet.theme.muted, dash: [7, 4] }, [height]);
+    write(
+      sheet,
+      name,
+      sheet.right - 0.3 * em,
+      height + (height < sheet.top + 1.5 * em ? 0.9 : -0.7) * em,
+      "right",
+    );
+  }
+}
+
+/** @param {Scene} scene @param {Line} line */
+function paintGhosts({ sheet, chart, store, lens, x, y }, line) {
+  for (const { steps, values, smooth, age } of store.ghosts(line.name)) {
+    const ink = {
+      color: sheet.theme.muted,
+      width: 1.2,
+      alpha: age === 1 ? 0.75 : 0.4,
+      dash: line.dash,
+    };
+    drawPath(sheet, ink, steps.map(x.at), (lens.smooth ? smooth : values).map(y.at), chart.strip);
+  }
+}
+
+/** @param {Scene} scene @param {Line} line */
+function paintLine({ sheet, chart, store, lens, x, y }, line) {
+  const curve = store.curve(line.name);
+  if (!curve?.steps.length) return;
+  const { color, dash } = line;
+  const [xs, ys] = [curve.steps.map(x.at), curve.values.map(y.at)];
+  const gap = (xs[xs.length - 1] - xs[0]) / (xs.length - 1);
+  const smoothed = line.noisy && lens.smooth;
+  if (line.noisy) {
+    const ink = { color, alpha: smoothed ? 0.25 : 0.9 };
+    (gap < 0.9 ? drawDense : drawPath)(sheet, ink, xs, ys);
+  }
+  if (smoothed || !line.noisy) {
+    drawPath(
+      sheet,
+      { color, dash, width: 1.7 },
+      xs,
+      smoothed ? curve.smooth.map(y.at) : ys,
+      chart.strip,
+    );
+  }
+  if (
+    xs.length === 1 ||
+    (line.dots && gap > 0.7 * sheet.theme.size) ||
+    (line.noisy && !smoothed && gap > 12)
+  ) {
+    drawDots(
+      sheet,
+      color,
+      xs.map((pixel, i) => [pixel, ys[i]]),
+      0.22,
+    );
+  }
+}
+
+/** Where the schedule will take the rate. @param {Scene} scene */
+function paintAhead({ sheet, chart, store, x, y }) {
+  const ahead = store.run.ahead.filter(([step]) => step >= store.run.step);
+  const ink = { color: chart.lines[0].color, width: 1.4, alpha: 0.75, dash: [1.5, 2.5] };
+  drawPath(
+    sheet,
+    ink,
+    ahead.map(([step]) => x.at(step)),
+    ahead.map(([, rate]) => y.at(rate)),
+  );
+}
+
+/** Flags on the edge for what the axis leaves out. @param {Scene} scene @param {Line} line */
+function paintOutliers({ sheet, store, x, y }, line) {
+  const { steps, values } = store.curve(line.name) ?? { steps: [], values: [] };
+  /** @type {Record<string, number>} */
+  const last = {};
+  values.forEach((value, i) => {
+    const sign = !Number.isFinite(value) ? "✕" : value > y.high ? "▲" : value < y.low ? "▼" : "";
+    if (!sign || steps[i] < x.low || steps[i] > x.high) return;
+    const pixel = x.at(steps[i]);
+    if (pixel - (last[sign] ?? -Infinity) < sheet.theme.size) return;
+    last[sign] = pixel;
+    const color = sign === "✕" ? sheet.theme.alarm : line.color;
+    write(sheet, sign, pixel, sign === "▼" ? sheet.bottom : sheet.top, "center", color);
+  });
+}
+
+/** @param {Scene} scene */
+function paintMarks({ sheet, store, x }) {
+  const { theme, bottom } = sheet;
+  const taken = new Set();
+  const ticks = [];
+  // Newest first: of two marks on one pixel, the later one is drawn.
+  for (let i = store.events.length - 1; i >= 0; i--) {
+    const { step, mark, symbol } = store.events[i];
+    const pixel = Math.floor(x.at(step));
+    if (!mark || step < x.low || step > x.high) continue;
+    if (mark === "tick") {
+      ticks.push(pixel);
+    } else if (!taken.has(pixel)) {
+      taken.add(pixel);
+      const color = mark === "alarm" ? theme.alarm : theme.muted;
+      verticals(sheet, { color, dash: [2, 3] }, [pixel]);
+      drawDots(sheet, theme.paper, [[pixel + 0.5, bottom]], 0.5);
+      write(
+        sheet,
+        symbol,
+        pixel + 0.5,
+        bottom + 0.5,
+        "center",
+        mark === "alarm" ? color : theme.ink,
+      );
+    }
+  }
+  const free = [...new Set(ticks)].filter((pixel) => !taken.has(pixel));
+  verticals(sheet, { color: theme.muted }, free, bottom - 0.5 * theme.size);
+}
+
+/** @param {Scene} scene */
+function paintBest({ sheet, chart, store, x, y }) {
+  const { best } = store.run;
+  if (best?.value == null || !chart.lines.some((line) => line.name === best.name)) return;
+  if (best.step >= x.low && best.step <= x.high && best.value >= y.low && best.value <= y.high) {
+    drawStar(sheet, x.at(best.step), y.at(best.value));
+  }
+}
+
+/** The cursor, the range being dragged, and what a rewind would abandon. @param {Scene} scene */
+function paintPointer({ sheet, chart, store, lens, x, y }) {
+  const { pen, theme, left, right, top, bottom } = sheet;
+  const shaded = lens.drag ?? (lens.rewind === null ? null : [lens.rewind, store.run.step]);
+  if (shaded) {
+    const [from, to] = shaded.map((step) => clamp(x.at(step), left, right));
+    fill(sheet, { color: theme.ink, alpha: 0.12 }, () =>
+      pen.rect(from, top, to - from, bottom - top),
+    );
+    verticals(sheet, { color: theme.ink }, [from]);
+  } else if (lens.cursor !== null && lens.cursor >= x.low && lens.cursor <= x.high) {
+    verticals(sheet, { color: theme.muted }, [x.at(lens.cursor)]);
+    for (const line of chart.lines) {
+      const curve = store.curve(line.name);
+      const i = curve && lens.cursor <= store.run.step ? nearest(curve.steps, lens.cursor) : -1;
+      if (!curve || i < 0 || curve.steps[i] < x.low || curve.steps[i] > x.high) continue;
+      /** @type {Span} */
+      const centre = [x.at(curve.steps[i]), clamp(y.at(curve.values[i]), top, bottom)];
+      drawDots(sheet, theme.paper, [centre], 0.45);
+      drawDots(sheet, line.color, [centre], 0.32);
+    }
+  }
+}

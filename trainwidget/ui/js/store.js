@@ -1,0 +1,96 @@
+import { roundUp } from "./scale.js";
+
+export const KEPT_EVENTS = 2000;
+const ENDED = ["finished", "stopped", "failed"];
+
+/** What this view knows of the run. */
+export class Store {
+  /** @type {Facts} */
+  run = {
+    state: "",
+    step: 0,
+    position: "",
+    pace: "",
+    notice: "",
+    printed: 0,
+    bands: [],
+    phases: [],
+    best: null,
+    ahead: [],
+    earliest: null,
+    obstacles: {},
+    sweep: null,
+    charts: [],
+    undrawn: 0,
+    facts: [],
+    code: "",
+  };
+  /** @type {Curve[]} */
+  curves = [];
+  /** @type {RunEvent[]} */
+  events = [];
+
+  get ended() {
+    return ENDED.includes(this.run.state);
+  }
+
+  /** @param {Frame} frame @param {Bytes} [bytes] */
+  apply(frame, bytes) {
+    Object.assign(
+      this.run,
+      Object.fromEntries(Object.entries(frame).filter(([key]) => key in this.run)),
+    );
+    if (frame.events) {
+      this.events = [...(frame.events.reset ? [] : this.events), ...frame.events.rows].slice(
+        -KEPT_EVENTS,
+      );
+    }
+    if ("window" in frame) this.curves = [];
+    if (!frame.curves || !bytes) return;
+    // Front ends differ in the kind of buffer they hand over, and it need not be aligned.
+    const data = ArrayBuffer.isView(bytes)
+      ? new DataView(bytes.buffer, bytes.byteOffset, bytes.byteLength)
+      : new DataView(bytes);
+    let offset = 0;
+    for (const { name, age, append, count } of frame.curves) {
+      let curve = this.curve(name, age);
+      if (!curve) this.curves.push((curve = { name, age, steps: [], values: [], smooth: [] }));
+      if (!append) Object.assign(curve, { steps: [], values: [], smooth: [] });
+      for (let point = 0; point < count; point++, offset += 24) {
+        curve.steps.push(data.getFloat64(offset, true));
+        curve.values.push(data.getFloat64(offset + 8, true));
+        curve.smooth.push(data.getFloat64(offset + 16, true));
+      }
+    }
+  }
+
+  /** @param {string} name */
+  curve(name, age = 0) {
+    return this.curves.find((curve) => curve.name === name && curve.age === age);
+  }
+
+  /** @param {string} name */
+  ghosts(name) {
+    return this.curves.filter((curve) => curve.name === name && curve.age > 0);
+  }
+
+  /**
+   * The steps to show without a zoom. The plan's end keeps the axis still; failing that, or while
+   * that end is too far to see the curve, the axis grows in a few jumps.
+   * @returns {Span}
+   */
+  extent() {
+    const reach = Math.max(this.run.step, ...this.curves.map((curve) => curve.steps.at(-1) ?? 0));
+    if (this.ended) return [0, Math.max(reach, 1)];
+    const { bands, ahead } = this.run;
+    const planned = Math.max(
+      0,
+      ...bands.map((band) => band.end ?? band.start),
+      ahead.at(-1)?.[0] ?? 0,
+    );
+    if (planned > 0 && planned >= reach) {
+      return [0, Math.min(planned, roundUp(Math.max(reach * 10, 1000), [1]))];
+    }
+    return [0, roundUp(Math.max(reach * 1.05, 10), [1, 1.5, 2, 3, 4, 5, 7.5])];
+  }
+}

@@ -1,0 +1,153 @@
+// The shapes that cross the wire (frames.py writes them) and those that the files share.
+
+interface Model {
+  get(name: string): any;
+  on(event: string, listener: (...args: any[]) => void): void;
+  off(event: string, listener: (...args: any[]) => void): void;
+  send(message: object): void;
+}
+
+interface Options {
+  pictureId: string;
+  more: boolean;
+  rewind: boolean;
+}
+
+type Span = [number, number];
+type Bytes = DataView | Uint8Array | ArrayBuffer;
+
+interface Line {
+  name: string;
+  label: string;
+  color: string;
+  dash: number[];
+  noisy: boolean;
+  dots: boolean;
+}
+interface Chart {
+  title: string;
+  lines: Line[];
+  levels: Record<string, number>;
+  percent: boolean;
+  strip: boolean;
+}
+interface Band {
+  name: string;
+  start: number;
+  end: number | null;
+}
+interface Phase {
+  name: string;
+  start: number | null;
+  steps: number | null;
+  over: boolean;
+  hint: string;
+}
+interface Best {
+  name: string;
+  epoch: number;
+  step: number;
+  value: number | null;
+}
+interface Sweep {
+  step: number;
+  lr: number | null;
+  rates: number[];
+  losses: (number | null)[];
+}
+interface RunEvent {
+  step: number;
+  text: string;
+  source: string;
+  mark: string | null;
+  symbol: string;
+}
+interface Epoch {
+  epoch: number;
+  cells: Record<string, string>;
+}
+interface Rows<Row> {
+  reset: boolean;
+  rows: Row[];
+}
+
+/** What a frame replaces whole. */
+interface Facts {
+  state: string;
+  step: number;
+  position: string;
+  pace: string;
+  notice: string;
+  printed: number;
+  bands: Band[];
+  phases: Phase[];
+  best: Best | null;
+  ahead: Span[];
+  earliest: number | null;
+  obstacles: { rewind?: string | null; set_lr?: string | null };
+  sweep: Sweep | null;
+  charts: Chart[];
+  undrawn: number;
+  facts: string[];
+  code: string;
+}
+
+interface Frame extends Partial<Facts> {
+  view: string;
+  number: number;
+  answer: boolean;
+  /** Present when the curves start afresh. */
+  window?: Span | null;
+  curves?: { name: string; age: number; append: boolean; count: number }[];
+  events?: Rows<RunEvent>;
+  epochs?: Rows<Epoch>;
+  output?: string;
+}
+
+/** `age` is 0 for the current branch, and counts back through the abandoned ones. */
+interface Curve {
+  name: string;
+  age: number;
+  steps: number[];
+  values: number[];
+  smooth: number[];
+}
+
+/** How one view looks at the run. */
+interface Lens {
+  window: Span | null;
+  log: boolean;
+  smooth: boolean;
+  cursor: number | null;
+  drag: Span | null;
+  rewind: number | null;
+}
+
+interface Theme {
+  ink: string;
+  muted: string;
+  grid: string;
+  paper: string;
+  alarm: string;
+  font: string;
+  size: number;
+}
+
+/** Between values and pixels. */
+interface Axis {
+  low: number;
+  high: number;
+  log: boolean;
+  at(value: number): number;
+  from(pixel: number): number;
+}
+
+/** A canvas that is ready to draw on, with the edges of its plot. */
+interface Sheet {
+  pen: CanvasRenderingContext2D;
+  theme: Theme;
+  left: number;
+  right: number;
+  top: number;
+  bottom: number;
+}

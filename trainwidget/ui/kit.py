@@ -1,0 +1,62 @@
+"""Makes a dashboard's ipywidgets, alike on versions 7 and 8, and closes them all at its end."""
+
+import html
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets
+
+Widget = Any  # ipywidgets has no types
+
+
+class Kit:
+    def __init__(self) -> None:
+        self.widgets: list[Widget] = []
+        # Every widget would otherwise open a comm for a layout of its own.
+        self._layout = ipywidgets.Layout()
+
+    def make(self, kind: Callable[..., Widget], classes: str = "", /, **traits: Any) -> Widget:
+        widget = kind(layout=self._layout, _dom_classes=classes.split(), **traits)
+        self.widgets.append(widget)
+        return widget
+
+    def box(self, classes: str, children: Sequence[Widget] = ()) -> Widget:
+        return self.make(ipywidgets.Box, classes, children=tuple(children))
+
+    def text(self, classes: str, text: str = "") -> Widget:
+        """Not a Label or a description: those would typeset a ``$`` or, on version 7, markup."""
+        return self.make(ipywidgets.HTML, classes, value=html.escape(text))
+
+    def button(self, name: str, click: Callable[[], object], classes: str = "") -> Widget:
+        button = self.make(ipywidgets.Button, classes, description=name)
+        button.on_click(lambda _: click())
+        return button
+
+    def close(self) -> None:
+        for widget in reversed(self.widgets):
+            widget.close()
+            if style := getattr(widget, "style", None):
+                style.close()
+        self._layout.close()
+        self.widgets = []
+
+
+def set_text(widget: Widget, text: str) -> None:
+    """Show text in one of ``Kit.text``, which takes no room while it is empty."""
+    widget.value = html.escape(text)
+    set_class(widget, "tw-hidden", not text)
+
+
+def set_class(widget: Widget, name: str, on: bool) -> None:
+    if on:
+        widget.add_class(name)
+    else:
+        widget.remove_class(name)
+
+
+def set_usable(widget: Widget, obstacle: str | None, hint: str) -> None:
+    """Disable a control if there is an obstacle, and put that or the hint in its tooltip."""
+    tooltip = "tooltip" if widget.has_trait("tooltip") else "description_tooltip"
+    with widget.hold_sync():
+        widget.disabled = obstacle is not None
+        setattr(widget, tooltip, obstacle or hint)

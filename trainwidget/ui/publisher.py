@@ -1,0 +1,158 @@
+"""Sends frames to the views that have asked for them.
+
+A visible view grants credit for some frames and renews it as they arrive. So a hidden or closed
+page is sent next to nothing, an idle run sends nothing, and the kernel handles one request a
+second instead of one a frame. The thread that sends lives only while there is something to send.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.record import Record
+from .curves import Window
+from .frames import Frame, Framer
+
+FRAME_SECONDS = 0.05
+LINGER_SECONDS = 0.5
+HAND_SECONDS = 8.0  # a page that was closed under the user's hand does not hold a control for good
+MAX_CREDIT = 40
+MAX_VIEWS = 16
+
+Message = Mapping[str, Any]
+
+
+@dataclass
+class _View:
+    framer: Framer
+    credit: int = 0
+    owed: bool = False  # its request has not been answered
+    number: int = 0
+    window: Window = None
+    pane: str | None = None
+    hands: frozenset[str] = frozenset()
+    asked: float = 0.0
+
+
+class Publisher:
+    """``refresh(hands, urgent)`` updates the ipywidgets. It is called by one thread at a time."""
+
+    def __init__(
+        self,
+        record: Record,
+        send: Callable[[Frame, list[bytes]], None],
+        refresh: Callable[[Set[str], bool], None],
+    ) -> None:
+        self._record, self._send, self._refresh = record, send, refresh
+        self._views: dict[str, _View] = {}
+        self._requests: deque[Message] = deque(maxlen=256)
+        self._publishing = threading.Lock()
+        self._thread_alive = threading.Lock()
+        self._news, self._hurry = threading.Event(), threading.Event()
+        self._state = record.state
+        self._watched = self._polled = self._closed = False
+        self._unsubscribe = record.subscribe(self._announced)
+
+    def request(self, message: Message) -> None:
+        """Take a view's "ask", "sleep" or "leave"."""
+        self._requests.append(message)
+        # Colab delivers only what is sent in answer to the page, so there the handler publishes.
+        self._polled = message.get("poll") is True
+        if self._polled:
+            self.publish()
+        else:
+            self.hurry()
+
+    def publish(self) -> None:
+        """Publish on this thread, unless another is at it."""
+        if self._publishing.acquire(blocking=False):
+            try:
+                self._publish(urgent=True)
+            finally:
+                self._publishing.release()
+
+    def hurry(self) -> None:
+        """Publish now, without waiting for the next frame's turn."""
+        self._hurry.set()
+        self._wake()
+
+    def close(self) -> None:
+        self._closed = True
+        self._unsubscribe()
+        self._hurry.set()
+        self._news.set()
+        with self._publishing:
+            self._views.clear()
+
+    def _announced(self) -> None:
+        if self._record.state != self._state:
+            self.hurry()
+        elif self._watched:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._news.set()
+        if not self._polled and not self._closed and self._thread_alive.acquire(blocking=False):
+            # No thread can start while the interpreter exits, which must not fail the run.
+            with suppress(RuntimeError):
+                threading.Thread(target=self._work, name="trainwidget-frames", daemon=True).start()
+
+    def _work(self) -> None:
+        try:
+            while self._news.wait(LINGER_SECONDS) and not self._closed:
+                started, urgent = time.monotonic(), self._hurry.is_set()
+                self._news.clear()
+                self._hurry.clear()
+                with self._publishing:
+                    self._publish(urgent=urgent)
+                self._hurry.wait(started + FRAME_SECONDS - time.monotonic())
+        finally:
+            self._thread_alive.release()
+        if self._news.is_set():
+            self._wake()
+
+    def _publish(self, *, urgent: bool) -> None:
+        if self._closed:
+            return
+        while self._requests:
+            self._take(self._requests.popleft())
+        self._state, now, views = self._record.state, time.monotonic(), self._views
+        # Before the record is read, so that an announcement in between is not missed.
+        self._watched = any(view.credit for view in views.values())
+        recent = (view for view in views.values() if now - view.asked < HAND_SECONDS)
+        self._refresh({hand for view in recent for hand in view.hands}, urgent)
+        for name, view in views.items():
+            if view.credit:
+                self._send_frame(name, view)
+
+    def _send_frame(self, name: str, view: _View) -> None:
+        frame, points = view.framer.news(view.window, view.pane)
+        if frame or view.owed:
+            frame.update(view=name, number=view.number, answer=view.owed)
+            view.number, view.credit, view.owed = view.number + 1, view.credit - 1, False
+            self._send(frame, [points] if points else [])
+
+    def _take(self, message: Message) -> None:
+        name = str(message.get("view"))
+        view = self._views.pop(name, None)
+        if message["type"] == "ask":
+            if view is None or message.get("fresh"):
+                view = _View(Framer(self._record))
+            match message.get("window"):
+                case [int() | float() as low, int() | float() as high]:
+                    view.window = (low, high)
+                case _:
+                    view.window = None
+            view.credit = max(1, min(int(message.get("credit", 1)), MAX_CREDIT))
+            view.pane, view.hands = message.get("pane"), frozenset(message.get("hands", ()))
+            view.owed, view.asked = True, time.monotonic()
+        elif view is not None:
+            view.credit, view.hands = 0, frozenset()
+        if view is not None and message["type"] != "leave":
+            self._views[name] = view
+        if len(self._views) > MAX_VIEWS:
+            del self._views[next(iter(self._views))]

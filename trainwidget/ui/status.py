@@ -1,0 +1,92 @@
+"""The words and numbers above the charts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.charts import Band
+from ..core.record import Record
+from ..core.text import count_text, duration_text
+
+
+def position_text(record: Record) -> str:
+    """Such as "fine-tune · epoch 7/23 · step 315"."""
+    progress, parts = record.progress, []
+    if len(record.plan) > 1 and progress.phase:
+        parts.append(progress.phase)
+    lengths = [phase.epochs for phase in record.plan]
+    total = sum(length or 0 for length in lengths) if None not in lengths else 0
+    if record.ended:
+        parts += [count_text(progress.epoch, "epoch")] if progress.epoch else []
+    elif total:
+        parts.append(f"epoch {min(progress.epoch + 1, total):,}/{total:,}")
+    elif progress.epoch or any(lengths):
+        parts.append(f"epoch {progress.epoch + 1:,}")
+    parts.append(f"step {progress.step:,}")
+    if record.activity and not record.ended:
+        parts.append(f"{record.activity}…")
+    return " · ".join(parts)
+
+
+def pace_text(record: Record, bands: Sequence[Band]) -> str:
+    """Speed and time left, or once the run is still, the time that it has taken."""
+    speed, spent = record.speed, record.times.total
+    if record.state != "running":
+        took = f"{spent:.1f} s" if spent < 60 else duration_text(spent)
+        return f"{took} of training" if spent else ""
+    if not speed > 0:
+        return ""
+    digits = 0 if speed >= 10 else 1
+    text = f"{speed:,.{digits}f} steps/s" if speed >= 1 else f"{1 / speed:,.1f} s a step"
+    ends = [band.end for band in bands if band.end is not None]
+    if not ends or ends[-1] < record.progress.step:
+        return text
+    left = duration_text((ends[-1] - record.progress.step) / speed)
+    if len(ends) == len(record.plan):
+        return f"{text} · {left} left"
+    if record.progress.phase == record.plan[len(ends)].name:
+        return text
+    return f"{text} · {left} until {record.plan[len(ends)].name}"
+
+
+def phase_bar(record: Record, bands: Sequence[Band]) -> list[dict[str, Any]]:
+    """A segment for each phase. ``steps`` is None where the length is open."""
+    segments = []
+    for index, phase in enumerate(record.plan):
+        band = bands[index] if index < len(bands) else None
+        steps = phase.steps if band is None or band.end is None else band.end - band.start
+        size = [count_text(phase.epochs, "epoch")] if phase.epochs is not None else []
+        size += [] if phase.steps is None else [count_text(phase.steps, "step")]
+        segments.append(
+            {
+                "name": phase.name,
+                "start": phase.start,
+                # A run that was cut short shows how much of its phase was left.
+                "steps": phase.steps if record.state in ("stopped", "failed") else steps,
+                "over": phase.over,
+                "hint": f"{phase.name}: {', '.join(size) or 'no set length'}",
+            }
+        )
+    return segments
+
+
+def facts(record: Record) -> list[str]:
+    """The lines under More."""
+    lines = []
+    if "rewind" in record.commands:
+        if record.earliest is None:
+            lines.append("No snapshot is kept, so the run cannot go back.")
+        else:
+            reach = f"step {record.earliest:,}" if record.earliest else "its start"
+            lines.append(f"The run can go back as far as {reach}.")
+    times, memory = record.times, record.memory
+    if times.total:
+        lines.append(
+            f"Time: {duration_text(times.total)} in all · {times.epoch:.2g} s an epoch"
+            f" · {times.batch * 1000:,.1f} ms a batch"
+        )
+    if memory.nodes.samples:
+        lines.append(
+            f"Memory: peak {memory.bytes.peak / 2**20:,.0f} MB"
+            f" · graph nodes peak {memory.nodes.peak:,}"
+        )
+    return lines
