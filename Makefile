@@ -3,7 +3,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
-TYPESCRIPT := typescript@7.1.2
 NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 # Older Jupyter stacks for the tests, each laid over .venv so that torch is installed once.
 STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
@@ -24,12 +23,12 @@ notebooks: $(NOTEBOOKS:%=run/%)
 run/%.ipynb: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/jupyter execute --timeout=600 $*.ipynb
 
-lint: dev
+lint: dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	npx --yes --package $(TYPESCRIPT) tsc --checkJs --noEmit --project tsconfig.json
+	npx tsc --checkJs
 
 images: dev chromium
 	$(BIN)/python -m scripts.record_quickstart
@@ -60,3 +59,6 @@ $(VENV)/stacks/%/.done: tests/notebook/stacks/%.txt | $(BIN)/python
 	rm -rf $(@D)
 	$(INSTALL) --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
+
+node_modules/.package-lock.json: package-lock.json
+	npm ci --no-audit --no-fund

@@ -1,0 +1,118 @@
+"""Steers the quickstart in real JupyterLab, and writes the README's picture and animation.
+
+Run it with `make images`.
+"""
+
+import io
+import re
+import shutil
+import tempfile
+import time
+
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from tests.browser.harness import PATIENCE, REPO, Notebook, Server, launch_chromium
+
+QUICKSTART = REPO / "notebooks/01-quickstart.ipynb"
+IMAGES = REPO / "docs/images"
+GIF_WIDTH, GIF_BYTES = 900, 2_000_000
+FRAME_MS, HOLD_MS = 110, 900
+
+
+class Camera:
+    """Takes a frame every few steps, so that the film is the same on a slow machine."""
+
+    def __init__(self, notebook):
+        self.notebook, self.dashboard = notebook, notebook.dashboard()
+        self.frames, self.durations = [], []
+
+    def shoot(self, duration=FRAME_MS):
+        self.frames.append(Image.open(io.BytesIO(self.dashboard.screenshot())).convert("RGB"))
+        self.durations.append(duration)
+
+    def step(self):
+        found = re.search(r"step ([\d,]+)", self.dashboard.locator(".tw-position").inner_text())
+        return int(found[1].replace(",", "")) if found else 0
+
+    def film(self, steps, every=20):
+        due = self.step()
+        end = due + steps
+        while (step := self.step()) < end and "Running" in self.state().inner_text():
+            if step >= due:
+                self.shoot()
+                due = step + every
+            time.sleep(0.02)
+
+    def state(self):
+        return self.dashboard.locator(".tw-state")
+
+    def press(self, name, then=None):
+        button = self.notebook.button(name)
+        outline = button.element_handle()
+        outline.evaluate("element => element.style.outline = '3px solid #e69f00'")
+        self.shoot(HOLD_MS // 2)
+        button.click()
+        outline.evaluate("element => { element.style.outline = ''; element.blur(); }")
+        if then:
+            expect(self.state()).to_contain_text(then)
+
+    def save(self, path):
+        width, height = self.frames[0].width, max(frame.height for frame in self.frames)
+        size = GIF_WIDTH, round(height * GIF_WIDTH / width)
+        frames = []
+        for frame in self.frames:
+            sheet = Image.new("RGB", (width, height), "white")
+            sheet.paste(frame)
+            frames.append(sheet.resize(size, Image.Resampling.LANCZOS))
+        # One palette for all, so that a frame stores only what changed.
+        sample = Image.new("RGB", (size[0], size[1] * len(frames[::8])))
+        for row, frame in enumerate(frames[::8]):
+            sample.paste(frame, (0, row * size[1]))
+        palette = sample.quantize(128, Image.Quantize.FASTOCTREE)
+        first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in frames)
+        first.save(path, save_all=True, append_images=rest, duration=self.durations, loop=0)
+        assert path.stat().st_size < GIF_BYTES, f"{path} is too large: film fewer frames."
+
+
+def steer(notebook):
+    notebook.command("notebook:run-all-cells", wait=False)
+    camera = Camera(notebook)
+    camera.dashboard.scroll_into_view_if_needed()
+    expect(camera.state()).to_contain_text("Running")
+    camera.film(200)
+    camera.press("Pause", then="Paused")
+    camera.press("×2")
+    camera.press("×2")
+    camera.press("Resume", then="Running")
+    camera.film(250)
+    camera.press("Next phase")
+    camera.film(500, every=25)
+    camera.press("÷2")
+    camera.film(500, every=30)
+    camera.press("Next phase")
+    camera.film(700, every=45)
+    notebook.page.mouse.move(0, 0)
+    camera.dashboard.screenshot(path=IMAGES / "dashboard.png")
+    camera.film(1000, every=45)
+    expect(camera.state()).to_contain_text("Finished")
+    camera.shoot(3 * HOLD_MS)
+    camera.save(IMAGES / "steering.gif")
+    print(notebook.value("run.summary()"))
+    print(f"Test accuracy: {notebook.value('float(accuracy)'):.1%}")
+
+
+def main():
+    expect.set_options(timeout=PATIENCE * 1000)
+    IMAGES.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+        shutil.copy(QUICKSTART, server.root)
+        with sync_playwright() as playwright:
+            browser = launch_chromium(playwright)
+            options = {"name": QUICKSTART.name, "size": (1500, 2600), "scale": 1.5}
+            with Notebook(browser, server, **options) as notebook:
+                steer(notebook)
+
+
+if __name__ == "__main__":
+    main()
