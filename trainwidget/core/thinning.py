@@ -11,6 +11,7 @@ BUCKETS = 600  # about one for each pixel of a chart's width
 WIDEST_MEAN = 128
 _SMALLEST_BLOCK = 32
 _FAN = 8
+_FEW = 7  # among fewer points, one that outweighs the rest is no surprise
 _BLOCKS_AT_ONCE = 1 << 13  # bounds the temporary arrays when a long history is first read
 
 
@@ -79,7 +80,7 @@ def _extremes(values: Values, rows: Indices) -> Indices:
 
 
 def smoothed(values: Values, at: Indices, *, lead: int = 0) -> Values:
-    """The mean of the finite values that lead up to each index.
+    """The mean of the finite values that lead up to each index, less one that outweighs the rest.
 
     The window grows with the index alone, so a smoothed point never moves once it is drawn, and a
     spike leaves no trace once it has left the window. ``lead`` counts the points that came before
@@ -92,7 +93,10 @@ def smoothed(values: Values, at: Indices, *, lead: int = 0) -> Values:
     back = np.arange(int(reach[-1]) + 1)
     table = values.take(at[:, None] - back, mode="clip")
     counted = (back <= reach[:, None]) & np.isfinite(table)
+    sizes = np.where(counted, np.abs(table), 0)
     with np.errstate(all="ignore"):
+        # Averaged in, one spike would be drawn as a plateau of the window's width.
+        counted &= (2 * sizes <= sizes.sum(1, keepdims=True)) | (reach[:, None] < _FEW)
         means: Values = table.sum(1, where=counted) / counted.sum(1)
     return means
 

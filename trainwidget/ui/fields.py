@@ -162,7 +162,7 @@ class SliderField(Field):
             min=low,
             max=high,
             step=step,
-            readout_format=".0f" if self._whole else ".3~g",
+            readout_format=".0f" if self._whole else ".1e" if knob.log else ".3g",
             continuous_update=False,
         )
         self._slider = Input(slider, self._dragged)

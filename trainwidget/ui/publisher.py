@@ -46,8 +46,9 @@ class Publisher:
         record: Record,
         send: Callable[[Frame, list[bytes]], None],
         refresh: Callable[[Set[str], bool], None],
+        warn: Callable[[str], None],
     ) -> None:
-        self._record, self._send, self._refresh = record, send, refresh
+        self._record, self._send, self._refresh, self._warn = record, send, refresh, warn
         self._views: dict[str, _View] = {}
         self._requests: deque[Message] = deque(maxlen=256)
         self._publishing = threading.Lock()
@@ -116,8 +117,16 @@ class Publisher:
             self._wake()
 
     def _publish(self, *, urgent: bool) -> None:
-        if self._closed:
-            return
+        try:
+            if not self._closed:
+                self._update(urgent=urgent)
+        except Exception as error:
+            # A traceback from this thread would land in some cell, twenty times a second.
+            self._views.clear()
+            self._watched = False
+            self._warn(f"The dashboard could not be updated; the run is not affected. {error!r}")
+
+    def _update(self, *, urgent: bool) -> None:
         while self._requests:
             self._take(self._requests.popleft())
         self._state, now, views = self._record.state, time.monotonic(), self._views

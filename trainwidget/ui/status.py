@@ -14,10 +14,12 @@ def position_text(record: Record) -> str:
     if len(record.plan) > 1 and progress.phase:
         parts.append(progress.phase)
     lengths = [phase.epochs for phase in record.plan]
-    total = sum(length or 0 for length in lengths) if None not in lengths else 0
+    # The total counts the phases before the first one of open length.
+    known = record.plan[: [*lengths, None].index(None)]
+    total = sum(phase.epochs or 0 for phase in known)
     if record.ended:
         parts += [count_text(progress.epoch, "epoch")] if progress.epoch else []
-    elif total:
+    elif any(phase.name == progress.phase for phase in known):
         parts.append(f"epoch {min(progress.epoch + 1, total):,}/{total:,}")
     elif progress.epoch or any(lengths):
         parts.append(f"epoch {progress.epoch + 1:,}")

@@ -23,6 +23,7 @@ export class Link {
   expected = 0;
   spent = 0;
   heard = 0;
+  lastAsked = 0;
   /** When the unanswered request was sent. @type {number | null} */
   asked = null;
   again = false;
@@ -63,7 +64,7 @@ export class Link {
     if (!this.visible) return;
     this.again = this.asked !== null;
     if (this.again) return;
-    this.asked = performance.now();
+    this.asked = this.lastAsked = performance.now();
     this.spent = 0;
     const terms = { fresh: this.fresh, poll: MUST_POLL, credit: MUST_POLL ? 1 : CREDIT };
     this.send({ type: "ask", ...terms, ...this.listener.wishes() });
@@ -107,7 +108,7 @@ export class Link {
     if (this.asked === null) {
       const polling = this.listener.state() === "running" ? 0 : 400;
       const wait = MUST_POLL ? polling : this.listener.ended() ? Infinity : HEARTBEAT_MS;
-      if (now - this.heard >= wait) this.ask();
+      if (now - this.lastAsked >= wait) this.ask();
     } else if (now - Math.max(this.asked, this.heard) > SILENCE_MS) {
       // An ended run has nothing to tell, so a cell that keeps the kernel busy is no news.
       if (!this.gone && !this.listener.ended()) this.listener.trouble("silent");

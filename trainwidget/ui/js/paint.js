@@ -1,6 +1,7 @@
 import { rateText, stepTick, tickText } from "./format.js";
 import { axisOf, calmRange, clamp, fullRange, nearest, padded, ticksOf } from "./scale.js";
 import {
+  clipped,
   drawAxes,
   drawDense,
   drawDots,
@@ -24,16 +25,12 @@ export function paintChart(sheet, chart, store, lens) {
   const scene = { sheet, chart, store, lens, x, y: valueAxis(sheet, chart, store, lens, x) };
   paintBands(scene);
   paintAxes(scene);
-  const { pen, left, right, top, bottom } = sheet;
-  pen.save();
-  pen.beginPath();
-  pen.rect(left - 3, top, right - left + 7, bottom - top + 1);
-  pen.clip();
-  paintLevels(scene);
-  for (const line of chart.lines) paintGhosts(scene, line);
-  for (const line of chart.lines) paintLine(scene, line);
-  if (chart.strip) paintAhead(scene);
-  pen.restore();
+  clipped(sheet, () => {
+    paintLevels(scene);
+    for (const line of chart.lines) paintGhosts(scene, line);
+    for (const line of chart.lines) paintLine(scene, line);
+    if (chart.strip) paintAhead(scene);
+  });
   for (const line of chart.lines) paintOutliers(scene, line);
   paintMarks(scene);
   paintBest(scene);
@@ -111,7 +108,7 @@ function paintBands({ sheet, chart, store, x }) {
       clamp(x.at(step), left, right),
     );
     if (index % 2)
-      fill(sheet, { color: theme.ink, alpha: 0.05 }, () =>
+      fill(sheet, { color: theme.ink, alpha: 0.04 }, () =>
         pen.rect(from, top, to - from, bottom - top),
       );
     if (

@@ -107,6 +107,16 @@ export function write({ pen, theme }, text, x, y, align, color = theme.muted) {
   pen.fillText(text, x, y);
 }
 
+/** Keeps a drawing within the plot. @param {Sheet} sheet @param {() => void} draw */
+export function clipped({ pen, left, right, top, bottom }, draw) {
+  pen.save();
+  pen.beginPath();
+  pen.rect(left - 3, top, right - left + 7, bottom - top + 1);
+  pen.clip();
+  draw();
+  pen.restore();
+}
+
 /** @typedef {[pixel: number, text: string]} Tick */
 
 /** Grid lines and the labels of both axes. @param {Sheet} sheet @param {Tick[]} across @param {Tick[]} up */

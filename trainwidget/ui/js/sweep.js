@@ -1,7 +1,7 @@
 import { button, element, setShown, setText } from "./dom.js";
 import { rateText, stepText, tickText } from "./format.js";
 import { axisOf, fullRange, nearest, padded, ticksOf } from "./scale.js";
-import { Surface, drawAxes, drawDots, drawPath, verticals } from "./sheet.js";
+import { Surface, clipped, drawAxes, drawDots, drawPath, verticals } from "./sheet.js";
 
 /** The result of Find rate: the loss against the rate, and a button for the rate it offers. */
 export class SweepCard {
@@ -70,7 +70,9 @@ export class SweepCard {
       across.map((rate) => [x.at(rate), rateText(rate)]),
       ticksOf(y, 5).map((v) => [y.at(v), tickText(v)]),
     );
-    drawPath(sheet, { color: sheet.theme.ink, width: 1.7 }, rates.map(x.at), values.map(y.at));
+    clipped(sheet, () =>
+      drawPath(sheet, { color: sheet.theme.ink, width: 1.7 }, rates.map(x.at), values.map(y.at)),
+    );
     if (lr === null) return;
     verticals(sheet, { color: sheet.theme.muted, dash: [2, 3] }, [x.at(lr)]);
     drawDots(sheet, sheet.theme.ink, [[x.at(lr), y.at(values[nearest(rates, lr)])]], 0.36);

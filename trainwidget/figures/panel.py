@@ -1,114 +1,33 @@
-"""The chart in matplotlib, for all that lasts: ``run.plot()`` and a saved notebook's picture.
+"""One chart on its axes."""
 
-Nothing here touches pyplot or math text: the first is the user's, and the second is not safe on
-two threads.
-"""
-
-import io
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-from PIL import Image
 
-from .core import charts
-from .core.charts import Chart, Line
-from .core.history import History, Values
-from .core.record import Record
-from .core.text import event_text, rate_text, value_text
-from .core.thinning import Thinner, smoothed
+from ..core import charts
+from ..core.charts import Chart, Line
+from ..core.history import History, Values
+from ..core.record import Record
+from ..core.text import rate_text, value_text
+from ..core.thinning import Thinner, smoothed
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}
 RUN_MARKERS = "os^vDP"
 MAX_DOTS = 60
-MAX_CAPTIONED = 6
-PICTURE_BYTES = 140_000
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-class RunFigure(Figure):
-    """Shows as a cell's value though pyplot, which would otherwise see to that, is not loaded."""
-
-    def _repr_png_(self) -> bytes:
-        file = io.BytesIO()
-        self.savefig(file, format="png", dpi=self.dpi)
-        return file.getvalue()
-
-
-def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -> Figure:
-    """One run with its phases, marks and ghosts, or several laid over each other."""
-    first = records[0]
-    names = dict.fromkeys(name for record in records for name in charts.names_of(record))
-    shown = charts.charts_of(names or ["train/loss"], first.display.reference)
-    figure, all_axes = _lay_out(shown)
-    last_step = max(max(map(_reach, records)), 1)
-    for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
-        panel = _Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
-        if len(records) == 1:
-            panel.draw_alone(first, name_phases=index == 0)
-        else:
-            panel.draw_together(records)
-        panel.finish(last_step)
-    if len(records) == 1 and (caption := _caption(first)):
-        figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
-    return figure
-
-
-def picture(record: Record) -> bytes:
-    """The chart as a PNG that is small enough to keep in a notebook."""
-    canvas: Any = plot([record]).canvas
-    # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
-    # catch_warnings would not be safe here, off the main thread.
-    warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)
-    canvas.draw()
-    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    while True:
-        file = io.BytesIO()
-        image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "PNG")
-        if file.tell() < PICTURE_BYTES:
-            return file.getvalue()
-        image = image.resize((image.width * 4 // 5, image.height * 4 // 5))
-
-
-def _lay_out(shown: Sequence[Chart]) -> tuple[Figure, list[Axes]]:
-    count = sum(not chart.strip for chart in shown)
-    columns = 2 if count == 4 else min(max(count, 1), 3)
-    rows = math.ceil(count / columns)
-    heights = [3.0] * rows + [1.0] * (len(shown) - count)
-    size = (7.0 if columns == 1 else 10.0, sum(heights) + 0.7)
-    figure = RunFigure(figsize=size, dpi=100, layout="constrained", facecolor="white")
-    FigureCanvasAgg(figure)
-    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
-    cells = [grid[divmod(index, columns)] for index in range(count)] + [grid[-1, :]]
-    all_axes = [figure.add_subplot(cell, facecolor="white") for cell in cells[: len(shown)]]
-    all_axes[-1].set_xlabel("step", fontsize=9, color=MUTED)
-    return figure, all_axes
-
-
-def _reach(record: Record) -> int:
+def reach_of(record: Record) -> int:
     histories = [record.history, *(branch.history for branch in charts.ghosts_of(record))]
     ends = [int(s.steps[-1]) for history in histories for s in history.values() if len(s)]
     return max([record.progress.step, *ends])
 
 
-def _caption(record: Record) -> str:
-    marked = [e for e in record.events[:] if charts.mark_of(e) in MARKERS]
-    notes = [f"step {e['step']:,}: {event_text(e)[:44]}" for e in marked[:MAX_CAPTIONED]]
-    if len(marked) > MAX_CAPTIONED:
-        notes[-1] = f"and {len(marked) - MAX_CAPTIONED + 1:,} more"
-    return "\n".join("   ·   ".join(notes[i : i + 2]) for i in range(0, len(notes), 2))
-
-
-class _Panel:
-    """One chart on its axes."""
-
+class Panel:
     def __init__(self, axes: Axes, chart: Chart, *, log: bool, smooth: bool) -> None:
         self._axes, self._chart, self._log, self._smooth = axes, chart, log, smooth
         self._curves: list[tuple[Any, Values, str]] = []
@@ -175,7 +94,7 @@ class _Panel:
         return self._axes.plot(steps, calm, color="#aaaaaa", linewidth=1, linestyle=style)[0]
 
     def _bands(self, record: Record, named: bool) -> None:
-        reach = _reach(record)
+        reach = reach_of(record)
         bands = [band for band in charts.bands_of(record) if band.start < reach]
         for index, band in enumerate(bands if len(record.plan) > 1 else []):
             end = reach if band.end is None else min(band.end, reach)
@@ -240,9 +159,13 @@ class _Panel:
         self._label_axes()
         if self._legend:
             handles, labels = zip(*self._legend, strict=True)
-            place = "lower right" if chart.percent else "upper right"
             legend = axes.legend(
-                handles, ["x"] * len(handles), loc=place, fontsize=8, borderaxespad=1.6
+                handles,
+                ["x" * len(label) for label in labels],
+                loc="best",
+                bbox_to_anchor=(0, 0, 1, 0.93),
+                fontsize=8,
+                ncols=len(labels) if chart.strip else 1,
             )
             legend.get_frame().set(linewidth=0, facecolor="white", alpha=0.8)
             legend.set_in_layout(False)
@@ -277,10 +200,10 @@ class _Panel:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
         low, high = axes.get_ylim()
         if self._log and high / low > 4:
-            multiples = (1.0,) if high / low > 50 or chart.strip else (1.0, 2.0, 5.0)
+            multiples = (1.0,) if high / low > (30 if chart.strip else 300) else (1.0, 3.0)
             axes.yaxis.set_major_locator(LogLocator(subs=multiples))
         else:
-            axes.yaxis.set_major_locator(MaxNLocator(2 if chart.strip else 5, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(3 if chart.strip else 7, steps=[1, 2, 5, 10]))
         percent = chart.percent and high <= 1.1
 
         def tick(value: float, _: object) -> str:

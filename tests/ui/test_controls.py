@@ -1,0 +1,152 @@
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+from tests.support import wait_until
+
+from tests.ui.made_up import blank_record, run_of
+from trainwidget.core.commands import CommandError, command
+from trainwidget.core.display import Display
+from trainwidget.core.record import KnobView, Notice
+from trainwidget.ui import Dashboard
+
+
+def hand_on(widget):
+    return [name for name in widget._dom_classes if name.startswith("tw-hand-")]
+
+
+def test_only_supported_commands_have_controls(show):
+    record = blank_record()
+    record.commands = dict.fromkeys(["pause", "resume", "stop"])
+    assert list(show(record).buttons()) == ["Pause", "Stop"]
+
+
+def test_the_display_picks_the_controls(show):
+    record = blank_record()
+    record.display = Display(controls=["reset", "pause", "speed"])
+    page = show(record)
+    assert list(page.buttons()) == ["Pause", "Reset"]
+    assert page.texts() == ["Speed limit"]
+
+
+def test_a_control_that_cannot_apply_is_disabled_with_the_reason(show):
+    record = blank_record()
+    record.commands["undo"], record.earliest = "Nothing to undo.", 1200
+    buttons = show(record).buttons()
+    assert (buttons["Undo"].disabled, buttons["Undo"].tooltip) == (True, "Nothing to undo.")
+    assert buttons["Reset"].disabled and "step 1,200" in buttons["Reset"].tooltip
+    assert not buttons["Stop"].disabled
+
+
+def test_pause_becomes_resume_with_no_browser_there(show):
+    page = show(record := blank_record())
+    record.set_state("paused")
+    record.announce()
+    wait_until(lambda: "Resume" in page.buttons())
+    page.buttons()["Resume"].click()
+    assert page.link.sent == [("resume", {})]
+
+
+def test_following_the_run_sends_no_command(show):
+    page = show(record := blank_record())
+    slider, box, *_ = page.field("Learning rate")
+    for rate, text in [(1e-9, "1e-9"), (0.0, "0"), (35.0, "35"), (1 / 3, "0.333")]:
+        record.lr = record.speed_limit = rate
+        page.poll()
+        assert box.value == text
+    assert slider.value == pytest.approx(1 / 3, rel=0.06)
+    assert page.link.sent == []
+
+
+def test_a_typed_rate_is_exact_and_stays_as_typed(show):
+    page = show(record := blank_record())
+    page.poll()
+    _, box, *_ = page.field("Learning rate")
+    box.value = " 0.00012345 "
+    page.poll()
+    assert box.value == " 0.00012345 "  # not put back while the command is on its way
+    assert page.link.sent == [("set_lr", {"lr": 0.00012345})]
+    record.lr = 0.00012345
+    page.link.answer_all()
+    page.poll()
+    assert box.value == "1.2345e-4"
+
+
+@pytest.mark.parametrize("typed", ["fast", "", "-1", "nan", "inf", "<b>1</b>"])
+def test_a_bad_typed_rate_is_explained_and_put_back(show, typed):
+    page = show(blank_record())
+    page.poll()
+    _, box, *_ = page.field("Learning rate")
+    box.value = typed
+    page.poll()
+    assert (page.link.sent, box.value) == ([], "1e-3")
+    (complaint,) = [text for text in page.texts() if "number" in text]
+    assert "<" not in complaint
+
+
+def test_quick_clicks_on_double_all_count(show):
+    page = show(blank_record())
+    for name in ("×2", "×2", "÷2"):
+        page.buttons()[name].click()
+    assert [args["lr"] for _, args in page.link.sent] == [2e-3, 4e-3, 2e-3]
+
+
+def test_the_slider_is_left_alone_under_the_hand(show):
+    page = show(record := blank_record())
+    slider, box, *_ = page.field("Learning rate")
+    record.lr = 1e-8
+    page.poll(hands=hand_on(slider))
+    assert (slider.value, slider.min, box.value) == (pytest.approx(1e-3), -6, "1e-8")
+    page.poll()
+    assert slider.value == pytest.approx(1e-8)
+
+
+def test_each_kind_of_knob_sends_its_value_and_follows_the_run(show):
+    record = blank_record()
+    record.knobs = (
+        KnobView("decay", "slider", 0.0, 1e-5, 0.1, log=True),
+        KnobView("layers", "slider", 2, 1, 8),
+        KnobView("flip", "switch", False),
+        KnobView("batch", "menu", 32, options=(16, 32)),
+        KnobView("critic", "rate", 1e-4),
+    )
+    page = show(record)
+    page.poll()
+    inputs = [page.field(knob.name)[0] for knob in record.knobs]
+    for widget, value in zip(inputs, [0.0100001, 3.0, True, 0, 0.0031623], strict=True):
+        widget.value = value
+    values = [args["value"] for _, args in page.link.sent]
+    assert values == [0.01, 3, True, 16, 0.0032] and type(values[1]) is int
+    page.link.answer_all()
+    record.knobs = (*record.knobs[:3], replace(record.knobs[3], value=48), record.knobs[4])
+    page.poll()
+    assert (inputs[2].value, inputs[3].label, len(page.link.sent)) == (False, "48", 5)
+
+
+def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):
+    page = show(record := blank_record())
+    offer = command("rescue", "guard", step=10, lr=1e-4)
+    record.notice = Notice("alarm", "It <exploded>.", offer, "Go back")
+    page.poll()
+    page.buttons()["Go back"].click()
+    assert page.link.sent == [("rescue", {"step": 10, "lr": 1e-4})]
+    page.link.answers[0].set_exception(CommandError("Too late."))
+    page.poll()
+    assert {"It &lt;exploded&gt;.", "Too late."} <= set(page.texts())
+
+
+def test_a_closed_dashboard_leaves_no_comm_and_lets_go_of_the_run():
+    import comm
+
+    before = set(comm.get_comm_manager().comms)
+    record = blank_record()
+    record.knobs = (KnobView("dropout", "slider", 0.1),)
+    dashboard = Dashboard(run_of(record)[0])
+    assert set(comm.get_comm_manager().comms) > before
+    dashboard.close()
+    assert set(comm.get_comm_manager().comms) == before
+    watched = weakref.ref(record)
+    del record, dashboard
+    gc.collect()
+    assert watched() is None

@@ -1,0 +1,100 @@
+"""The chart in matplotlib, for all that lasts: ``run.plot()`` and a saved notebook's picture.
+
+Nothing here touches pyplot or math text: the first is the user's, and the second is not safe on
+two threads.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from PIL import Image
+
+from ..core import charts
+from ..core.charts import Chart, Line
+from ..core.history import History, Values
+from ..core.record import Record
+from ..core.text import event_text, rate_text, value_text
+from ..core.thinning import Thinner, smoothed
+from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
+
+MAX_CAPTIONED = 6
+PICTURE_BYTES = 140_000
+
+
+class RunFigure(Figure):
+    """Shows as a cell's value though pyplot, which would otherwise see to that, is not loaded."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=self.dpi)
+        return file.getvalue()
+
+
+def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -> Figure:
+    """One run with its phases, marks and ghosts, or several laid over each other."""
+    first = records[0]
+    names = dict.fromkeys(name for record in records for name in charts.names_of(record))
+    shown = charts.charts_of(names or ["train/loss"], first.display.reference)
+    figure, all_axes = _lay_out(shown)
+    last_step = max(max(map(reach_of, records)), 1)
+    for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
+        panel = Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
+        if len(records) == 1:
+            panel.draw_alone(first, name_phases=index == 0)
+        else:
+            panel.draw_together(records)
+        panel.finish(last_step)
+    if len(records) == 1 and (caption := _caption(first)):
+        figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
+    return figure
+
+
+def picture(record: Record) -> bytes:
+    """The chart as a PNG that is small enough to keep in a notebook."""
+    canvas: Any = plot([record]).canvas
+    # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
+    # catch_warnings would not be safe here, off the main thread.
+    warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)
+    canvas.draw()
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    colors = 256
+    while True:
+        file = io.BytesIO()
+        image.quantize(colors, dither=Image.Dither.NONE).save(file, "PNG")
+        if file.tell() < PICTURE_BYTES:
+            return file.getvalue()
+        if colors > 16:
+            colors //= 4
+        else:
+            image = image.resize((image.width * 4 // 5, image.height * 4 // 5))
+
+
+def _lay_out(shown: Sequence[Chart]) -> tuple[Figure, list[Axes]]:
+    count = sum(not chart.strip for chart in shown)
+    columns = 2 if count == 4 else min(max(count, 1), 3)
+    rows = math.ceil(count / columns)
+    heights = [3.0] * rows + [1.0] * (len(shown) - count)
+    size = (7.0 if columns == 1 else 10.0, sum(heights) + 0.7)
+    figure = RunFigure(figsize=size, dpi=100, layout="constrained", facecolor="white")
+    FigureCanvasAgg(figure)
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    cells = [grid[divmod(index, columns)] for index in range(count)] + [grid[-1, :]]
+    all_axes = [figure.add_subplot(cell, facecolor="white") for cell in cells[: len(shown)]]
+    all_axes[-1].set_xlabel("step", fontsize=9, color=MUTED)
+    return figure, all_axes
+
+
+def _caption(record: Record) -> str:
+    marked = [e for e in record.events[:] if charts.mark_of(e) in MARKERS]
+    notes = [f"step {e['step']:,}: {event_text(e)[:44]}" for e in marked[:MAX_CAPTIONED]]
+    if len(marked) > MAX_CAPTIONED:
+        notes[-1] = f"and {len(marked) - MAX_CAPTIONED + 1:,} more"
+    return "\n".join("   ·   ".join(notes[i : i + 2]) for i in range(0, len(notes), 2))
