@@ -86,7 +86,8 @@ def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]
 
 
 def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
-    lines, spare = [], len(_USUAL)
+    lines: list[Line] = []
+    spare = len(_USUAL)
     for name, label in sorted(labels.items(), key=lambda item: _USUAL.get(item[1], 2)):
         look = _USUAL.get(label, spare) % len(COLORS)
         spare += label not in _USUAL

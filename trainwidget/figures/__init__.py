@@ -14,15 +14,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
 from ..core import charts
-from ..core.charts import Chart, Line
-from ..core.history import History, Values
+from ..core.charts import Chart
 from ..core.record import Record
-from ..core.text import event_text, rate_text, value_text
-from ..core.thinning import Thinner, smoothed
+from ..core.text import event_text
 from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
 
 MAX_CAPTIONED = 6

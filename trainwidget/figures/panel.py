@@ -105,9 +105,9 @@ class Panel:
                 self._note(name, (band.start, 1), self._axes.get_xaxis_transform(), (3, -11))
 
     def _note(self, text: str, at: tuple[float, float], axis: Any, offset: tuple[int, int]) -> None:
-        style = {"fontsize": 8, "color": MUTED, "ha": "right" if offset[0] < 0 else "left"}
+        style = {**PLAIN, "fontsize": 8, "color": MUTED, "ha": "right" if offset[0] < 0 else "left"}
         self._axes.annotate(
-            text, at, offset, xycoords=axis, textcoords="offset points", **style, **PLAIN
+            text, at, offset, xycoords=axis, textcoords="offset points", **style
         ).set_in_layout(False)
 
     def _on_edge(self, steps: Any, height: float, marker: Any, color: str) -> None:
