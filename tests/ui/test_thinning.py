@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,14 @@ def test_a_ghost_is_smoothed_like_its_sibling():
     values = np.random.default_rng(0).normal(size=2000)
     ghost = smoothed(values[1000:], np.arange(100, 1000), lead=1000)
     np.testing.assert_allclose(ghost, smoothed(values, np.arange(1100, 2000)))
+
+
+def test_a_pick_after_new_points_copies_nothing_of_the_length_of_the_series():
+    values, thinner = np.zeros(10_001_000), Thinner()
+    thinner.pick(values[:10_000_000], 0, 10_000_000)
+    tracemalloc.start()
+    thinner.pick(values, 10_000_000, 10_001_000, 1)
+    thinner.pick(values, 0, 10_001_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 500_000

@@ -24,14 +24,15 @@ class Thinner:
     """
 
     def __init__(self) -> None:
-        self._levels: dict[int, NDArray[np.int32]] = {}
+        self._levels: dict[int, tuple[NDArray[np.int32], int]] = {}
 
     def pick(self, values: Values, start: int, stop: int, buckets: int = BUCKETS) -> Indices:
         """Ascending indices in ``start:stop``: both ends, and all of them if they are few."""
         if stop - start <= 2 * buckets:
             return np.arange(start, stop)
         block = 1
-        while (larger := max(block * _FAN, _SMALLEST_BLOCK)) * buckets <= stop - start:
+        # A short range is cheaper to read whole than to bring the blocks up to date for.
+        while (larger := max(block * _FAN, _SMALLEST_BLOCK)) * BUCKETS <= stop - start:
             block = larger
         candidates = self._candidates(values, start, stop, block)
         width = -(-len(candidates) // buckets)
@@ -51,17 +52,17 @@ class Thinner:
         return np.concatenate([before, self._level(values, block)[first:last].ravel(), after])
 
     def _level(self, values: Values, block: int) -> NDArray[np.int32]:
-        parts = [self._levels.get(block, np.empty((0, 3), np.int32))]
+        table, filled = self._levels.get(block) or (np.empty((0, 3), np.int32), 0)
         count = len(values) // block
-        for first in range(len(parts[0]), count, _BLOCKS_AT_ONCE):
+        if count > len(table):
+            table, old = np.empty((count + count // 4, 3), np.int32), table
+            table[:filled] = old[:filled]
+        for first in range(filled, count, _BLOCKS_AT_ONCE):
             last = min(first + _BLOCKS_AT_ONCE, count)
             rows = self._candidates(values, first * block, last * block, block // _FAN)
-            extremes = _extremes(values, rows.reshape(last - first, -1))
-            parts.append(np.sort(extremes).astype(np.int32))
-        if len(parts) > 1:
-            parts = [np.concatenate(parts)]
-            self._levels[block] = parts[0]
-        return parts[0]
+            table[first:last] = np.sort(_extremes(values, rows.reshape(last - first, -1)))
+            self._levels[block] = (table, last)
+        return table
 
 
 def _extremes(values: Values, rows: Indices) -> Indices:
