@@ -12,7 +12,7 @@ export function element(tag, classes = "", ...children) {
   return made;
 }
 
-/** @param {string} name @param {string} classes @param {() => void} click */
+/** @param {string} name @param {string} classes @param {(event: MouseEvent) => void} click */
 export function button(name, classes, click) {
   const made = element("button", classes, name);
   made.type = "button";
