@@ -1,1 +1,34 @@
 """Steer PyTorch training from a Jupyter notebook."""
+
+from .core.commands import CommandError
+from .core.display import Display
+from .core.every import Every
+from .core.host import Hosts as _Hosts
+from .core.live import runs
+from .core.run import Run
+from .core.script import at
+from .engine.callback import Callback, Context
+from .engine.job import MemoryWatch, Snapshots
+from .engine.phase import Phase, Plateau
+from .engine.schedule import Schedule
+from .engine.trainer import Trainer
+from .hosts import make_host as _make_host
+
+_Hosts.make = _make_host
+
+__all__ = [
+    "Callback",
+    "CommandError",
+    "Context",
+    "Display",
+    "Every",
+    "MemoryWatch",
+    "Phase",
+    "Plateau",
+    "Run",
+    "Schedule",
+    "Snapshots",
+    "Trainer",
+    "at",
+    "runs",
+]

@@ -49,6 +49,7 @@ class Control:
         self._own: deque[Request] = deque()  # sent from the loop's thread
         self._answers: list[Answer] = []  # given once the record shows the effect
         self._errand_answers: list[Answer] = []
+        self._revived_for: Request | None = None
         self._last_step_at = 0.0
         self._handlers = {
             "pause": Handler(self._pause),
@@ -94,7 +95,7 @@ class Control:
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
         waiting = self.mailbox.items or self._queue or self._own or self.cues or self.errand
-        if waiting or self.paused or self.ending or self.record.speed_limit:
+        if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
             return self.attend()
         return True
 
@@ -134,7 +135,7 @@ class Control:
         """
         self.collect(0)
         halted = False
-        while not self._stop_is_queued():
+        while not self.stop_is_queued():
             if item := self._take_light_item():
                 if isinstance(item, Hold):
                     with self._aside():
@@ -170,15 +171,24 @@ class Control:
         request.answer.add_done_callback(self._report_refusal)
         self._serve(request)
 
+    def pause_now(self) -> None:
+        """Pause for a reason of the loop's own. An errand ends where it is."""
+        errand, self.errand, self.paused = self.errand, None, True
+        if errand:
+            errand.then()
+
+    @property
+    def sealed(self) -> bool:
+        return self.errand is not None and self.errand.sealed
+
     # Serving.
 
     def _serve_next(self) -> bool:
-        errand = self.errand
-        sealed = errand is not None and errand.sealed
+        errand, sealed = self.errand, self.sealed
         if self._own:
             self._serve(self._own.popleft())
-        elif errand and (errand.done() or (sealed and self._stop_is_queued())):
-            self._end_errand(errand)
+        elif errand and (errand.done() or (sealed and self.stop_is_queued())):
+            self.pause_now()
         elif self._queue and not sealed:
             item = self._queue.popleft()
             if isinstance(item, Hold):
@@ -189,15 +199,11 @@ class Control:
         elif (self.ending or not self.paused) and (cue := self._take_due_cue()):
             self.apply(cue.command)
         elif errand and self.ending:
-            self._end_errand(errand)
+            self.pause_now()
         else:
             return False
         self._loop.settle()
         return True
-
-    def _end_errand(self, errand: Errand) -> None:
-        self.errand, self.paused = None, True
-        errand.then()
 
     def _take_due_cue(self) -> Cue | None:
         step = self.record.progress.step
@@ -230,7 +236,9 @@ class Control:
     def _admit(self, request: Request) -> bool:
         """Answer the request now if there is nothing to apply."""
         command = request.command
-        if self.ending and command.kind in _HARMLESS:
+        # While the run retrains, its callbacks repeat themselves. Only their changes count.
+        repeated = self.sealed and command.kind not in CHANGES | {"stop"}
+        if repeated or (self.ending and command.kind in _HARMLESS):
             self._answers.append((request.answer, None))
             return False
         try:
@@ -257,11 +265,11 @@ class Control:
         if refusal := answer.exception():
             self.record.warn(f"A command was not applied. {refusal}")
 
-    def _stop_is_queued(self) -> bool:
+    def stop_is_queued(self) -> bool:
         return any(isinstance(i, Request) and i.command.kind == "stop" for i in self._queue)
 
     def _take_light_item(self) -> Item | None:
-        for item in () if self.errand and self.errand.sealed else self._queue:
+        for item in () if self.sealed else self._queue:
             if isinstance(item, Hold) or item.command.kind in ("pause", "resume"):
                 self._queue.remove(item)
                 return item
@@ -313,7 +321,7 @@ class Control:
 
     def _delay(self) -> float:
         limit = self.record.speed_limit
-        if not limit or (self.errand and self.errand.sealed):
+        if not limit or self.sealed:
             return 0
         return min(self._last_step_at + 1 / limit - time.perf_counter(), 0.1)
 
@@ -336,7 +344,10 @@ class Control:
                     item.grant()
                 elif item.command.kind in _HARMLESS:
                     item.answer.set_result(None)
+                elif item is self._revived_for:
+                    item.answer.set_exception(CommandError(f"The run failed: {self.record.error}"))
                 elif self._admit(item):
+                    self._revived_for = item
                     self._queue.appendleft(item)
                     return True
             if self.mailbox.retire_reader():
@@ -345,22 +356,16 @@ class Control:
     # The commands that every loop has.
 
     def _pause(self, command: Command) -> None:
-        if self.errand and self.errand.sealed:
-            return  # a callback is repeating itself while the run retrains
         if not self.paused:
             self.note(command)
         self.paused, self.errand = True, None
 
     def _resume(self, command: Command) -> None:
-        if self.errand and self.errand.sealed:
-            return
         if self.paused or self.errand:
             self.note(command)
         self._set_out(None)
 
     def _advance(self, command: Command) -> None:
-        if self.errand and self.errand.sealed:
-            return
         ((unit, distance),) = command.args.items()
         counter = unit.removesuffix("s")
         goal = getattr(self.record.progress, counter) + distance

@@ -38,3 +38,32 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
         return next(later, None) in (None, "add_epochs", "add_phase")
     return event["kind"] == "skip_batch" or is_undoable(event)
+
+
+def cut_at(events: Sequence[Event], step: int, *, keep_plan: bool = False) -> int:
+    """How many events stay in a rewind to ``step``: those before any intervention made there.
+
+    With ``keep_plan``, those made there stay up to the last one that is not a change of rate.
+    """
+    cut = next((i for i, e in enumerate(events) if e["step"] > step), len(events))
+    there = [i for i in range(cut) if events[i]["step"] == step and _decides(events[i])]
+    planned = [i for i in there if events[i]["kind"] in CHANGES - {"set_lr"}]
+    if keep_plan and planned:
+        there = [i for i in there if i > planned[-1]]
+    return there[0] if there else cut
+
+
+def _decides(event: Event) -> bool:
+    by_hand = event["source"] not in AUTOMATIC_SOURCES
+    return by_hand and event["kind"] in CHANGES | {"stop", "skip_batch", "alarm"}
+
+
+def as_retraced(kept: Sequence[Event], retraced: Sequence[Event]) -> list[Event]:
+    """The kept journal, less the changes that callbacks have yet to make again at its last step."""
+
+    def is_automatic(event: Event) -> bool:
+        return event["source"] in AUTOMATIC_SOURCES and event["kind"] in CHANGES
+
+    made = sum(map(is_automatic, retraced))
+    to_come = set([i for i, event in enumerate(kept) if is_automatic(event)][made:])
+    return [event for i, event in enumerate(kept) if i not in to_come]

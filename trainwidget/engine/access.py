@@ -1,0 +1,101 @@
+"""Using a run's model from a cell: hold, predict and evaluate."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.commands import Link
+from . import owners
+from .arrays import as_tensors, common_length, is_array, is_numbers
+from .calling import TARGET_KEYS, logits_of
+from .evaluation import evaluate, looking
+from .machine import Machine
+from .snapshots import SnapshotKeeper
+from .sources import Batching, source_of
+from .tensors import map_leaves, tensors_in, to_device
+
+_VALUES_A_BATCH = 2**18
+
+
+class Access:
+    def __init__(self, loop: Machine, snapshots: SnapshotKeeper) -> None:
+        self._loop, self._snapshots = loop, snapshots
+
+    @property
+    def model(self) -> nn.Module:
+        return self._loop.setup.model
+
+    @property
+    def link(self) -> Link:
+        return self._loop.control
+
+    def supersede(self) -> None:
+        self._loop.superseded = True
+        self._snapshots.clear()
+        self._loop.control.refresh()
+        self._loop.record.announce()
+
+    def hold(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        loop, setup = self._loop, self._loop.setup
+        source = source_of("data", data, self._in_order(), setup.home, setup.dtype)
+        with self.hold():
+            return evaluate(setup, loop.objective, loop.new_meter(), source) or {}
+
+    def predict(self, inputs: Any) -> Any:
+        objective, setup = self._loop.objective, self._loop.setup
+        given = next(tensors_in(inputs), None) if isinstance(inputs, Tensor | Mapping) else None
+        home = torch.device("cpu") if given is None else given.device
+        outputs = []
+        with self.hold(), looking(setup), objective.autocast():
+            for batch in self._input_batches(inputs):
+                output = objective.caller.output(setup.model, to_device(batch, setup.home))
+                outputs.append(to_device(logits_of(output), home))
+        return _joined(outputs)
+
+    def _in_order(self) -> Batching:
+        return replace(self._loop.batching, shuffle=False)
+
+    def _input_batches(self, inputs: Any) -> Iterator[Any]:
+        setup = self._loop.setup
+        if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
+            for batch in source_of("X", inputs, self._in_order(), setup.home, setup.dtype):
+                yield _without_target(batch)
+            return
+        columns = as_tensors("X", inputs, setup.dtype)
+        count = common_length("X", columns)
+        if isinstance(inputs, Tensor) and inputs.ndim == 1:
+            yield columns  # it may be one sample
+            return
+        # A row of token numbers is small, but stands for far more work than its size.
+        dense = isinstance(columns, Tensor) and columns.is_floating_point()
+        rows = _VALUES_A_BATCH * count // max(columns.numel(), 1) if dense else 0
+        size = max(rows, self._loop.batching.size)
+        for start in range(0, max(count, 1), size):
+            yield map_leaves(lambda column: column[start : start + size], columns)  # noqa: B023
+
+
+def _without_target(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: value for key, value in batch.items() if key not in TARGET_KEYS}
+    if isinstance(batch, tuple | list):
+        return batch[0] if len(batch) <= 2 else tuple(batch[:-1])
+    return batch
+
+
+def _joined(outputs: list[Any]) -> Any:
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        joined = torch.cat(outputs) if len(outputs) > 1 else first
+        return joined.float() if joined.dtype == torch.bfloat16 else joined
+    if isinstance(first, Mapping):
+        return {key: _joined([each[key] for each in outputs]) for key in first}
+    if isinstance(first, tuple | list):
+        return tuple(_joined(list(parts)) for parts in zip(*outputs, strict=True))
+    return first

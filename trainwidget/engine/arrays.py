@@ -1,0 +1,58 @@
+"""Tensors from the forms in which people hold their data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tensors import tensors_in
+
+
+def is_array(value: Any) -> bool:
+    """A tensor, a NumPy array, or a pandas frame or series."""
+    return isinstance(value, Tensor) or hasattr(value, "__array__")
+
+
+def is_numbers(value: Any) -> bool:
+    """A list of numbers, or of such lists."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, int | float | np.number | np.bool_)
+
+
+def as_tensors(name: str, value: Any, dtype: torch.dtype) -> Any:
+    """Columns of samples as tensors, with doubles cut to the model's ``dtype``."""
+    if isinstance(value, Mapping):
+        return {key: as_tensors(f"{name}[{key!r}]", each, dtype) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_tensors(f"{name}[{i}]", each, dtype) for i, each in enumerate(value))
+    tensor = value if isinstance(value, Tensor) else _from_array(name, value)
+    if tensor.ndim == 0:
+        raise ValueError(f"{name} is a single number. Give one row for each sample.")
+    return tensor.to(dtype) if tensor.dtype == torch.float64 else tensor
+
+
+def _from_array(name: str, value: Any) -> Tensor:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O":  # a frame that mixes bools and numbers
+            array = array.astype(np.float64)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a regular array of numbers ({error}). Encode text as numbers, "
+            "or use tw.train_classifier, which takes text labels."
+        ) from None
+
+
+def common_length(name: str, columns: Any) -> int:
+    lengths = [len(tensor) for tensor in tensors_in(columns)]
+    if len(set(lengths)) > 1:
+        what = "X and y" if len(lengths) == 2 else "Its arrays"
+        raise ValueError(
+            f"{name}: {what} have different lengths, {' and '.join(map(str, lengths))}. "
+            "Give each one row for each sample."
+        )
+    return lengths[0] if lengths else 0

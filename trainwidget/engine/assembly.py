@@ -1,0 +1,84 @@
+"""Putting a run together: the loop, its parts and its handle."""
+
+import itertools
+from collections.abc import Callable
+
+from ..core import live, waiting
+from ..core.commands import Link
+from ..core.display import display_of
+from ..core.host import Host, Hosts
+from ..core.record import Record
+from ..core.run import ModelAccess, Run
+from ..core.script import read_replay
+from . import owners
+from .access import Access
+from .alarms import Alarms
+from .callback import Callback
+from .job import Job
+from .loop import Loop
+from .memory import MemoryWatcher
+from .phase import described_phase
+from .plan_commands import PlanCommands
+from .randomness import take_seed
+from .rates import check_plateau_mode
+from .schedule import ready_scheduler
+from .setup import Setup
+from .snapshots import SnapshotKeeper
+from .sweep import Sweeper
+from .timeline import Timeline
+
+MakeRun = Callable[[Record, Link, Host, ModelAccess], Run]
+_numbers = itertools.count(1)
+
+
+def launch(
+    setup: Setup, job: Job, callbacks: list[Callback], make_run: MakeRun, *, will_wait: bool
+) -> Run:
+    """Check everything, take the model from any earlier run, and start the thread."""
+    host = Hosts.make()
+    loop = Loop(setup, job, callbacks, host)
+    script = read_replay(job.replay or ())
+    for cue in script:
+        if cue.command.kind == "add_phase" and cue.command.attachment is None:
+            described_phase(cue.command.args["phase"])
+    check_plateau_mode(ready_scheduler(loop.leg.phase.scheduler), loop.goal.mode)  # type: ignore[arg-type]
+
+    owners.stop_runs_on(setup.model)
+    loop.mount()
+    snapshots = SnapshotKeeper(loop)
+    timeline = Timeline(loop, snapshots, script)
+    PlanCommands(loop)
+    Sweeper(loop)
+    loop.parts += [Alarms(loop), MemoryWatcher(loop), snapshots, timeline]
+
+    record = loop.record
+    record.name = str(job.name or f"run {next(_numbers)}")
+    record.display = display_of(job.show)
+    record.speed_limit = record.display.speed_limit
+    loop.publish()
+    loop.control.refresh()
+    if will_wait and not host.has_controls(if_shown=bool(job.show)):
+        _refuse_to_hang(job, record)
+
+    access = Access(loop, snapshots)
+    run = loop.handle = make_run(record, loop.control, host, access)
+    owners.claim(access)
+    with loop.randomness.untouched():
+        host.adopt(run, show=bool(job.show))
+    loop.batching.seed = take_seed(job.seed)
+    live.track(run)
+    loop.control.mailbox.start_reader()
+    if job.paused or job.folder is not None:
+        with loop.control.hold():  # granted once the run stands where it begins
+            pass
+    return run
+
+
+def _refuse_to_hang(job: Job, record: Record) -> None:
+    if job.paused:
+        raise RuntimeError(
+            "fit(paused=True) would never return, since no control can reach the run here. "
+            "Use start(paused=True), and then resume() or advance()."
+        )
+    if record.endless:
+        raise RuntimeError(waiting.ENDLESS)

@@ -1,0 +1,84 @@
+"""The user's hooks around the loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..core.record import Progress
+from ..core.run import Run
+from .phase import Phase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a hook or a phase's ``on_begin`` is given.
+
+    ``metrics`` has names such as "train/loss". In ``on_batch_end`` it holds that batch's values;
+    elsewhere those of the last epoch and validation. Commands sent to ``run`` do not block.
+    """
+
+    run: Run
+    model: nn.Module
+    optimizer: Optimizer
+    phase: Phase
+    phase_index: int
+    progress: Progress
+    metrics: Mapping[str, float]
+
+
+class Callback:
+    """Override the hooks that you need. They run on the training thread."""
+
+    def __init_subclass__(cls) -> None:
+        hooks = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, value in vars(cls).items():
+            if name.startswith("on_") and callable(value) and name not in hooks:
+                raise TypeError(
+                    f"{cls.__name__}.{name} is not a hook and would never be called. "
+                    f"The hooks are {', '.join(hooks)}."
+                )
+
+    def on_run_begin(self, context: Context) -> None:
+        pass
+
+    def on_run_end(self, context: Context) -> None:
+        """However the run ends, and after the best weights were restored."""
+
+    def on_phase_begin(self, context: Context) -> None:
+        pass
+
+    def on_phase_end(self, context: Context) -> None:
+        pass
+
+    def on_epoch_begin(self, context: Context) -> None:
+        pass
+
+    def on_epoch_end(self, context: Context) -> None:
+        """After the epoch's validation."""
+
+    def on_batch_begin(self, context: Context) -> None:
+        pass
+
+    def on_batch_end(self, context: Context) -> None:
+        """After each training batch, and after the optimizer's step if the batch led to one."""
+
+    def on_validation_end(self, context: Context) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        """What undo and resume should restore: numbers, text, tensors, lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def checked_callback(callback: object) -> Callback:
+    if not isinstance(callback, Callback):
+        raise TypeError(
+            f"callbacks holds {callback!r}. Give an instance of a tw.Callback subclass."
+        )
+    return callback

@@ -1,0 +1,55 @@
+"""Keeping a non-finite batch out of the weights and the buffers."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+
+class NonFiniteError(FloatingPointError):
+    """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
+
+
+def witness(tensors: list[Tensor]) -> float | Tensor:
+    """One number that is finite if they all are. Off the CPU it is not fetched."""
+    if not tensors:
+        return 0.0
+    if tensors[0].is_cpu:
+        return sum(abs((t.float() if t.dtype == torch.half else t).sum().item()) for t in tensors)
+    dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
+    return torch.stack(torch._foreach_norm(dense)).float().sum()
+
+
+def is_finite(value: float | Tensor) -> bool:
+    return math.isfinite(value)
+
+
+class BufferBackup:
+    """A forward pass writes to buffers, such as BatchNorm's, before the loss is known."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        self._live: list[Tensor | None] = []
+        # Copied a type at a time, which is one kernel on a GPU.
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+
+    def save(self) -> None:
+        if not self._slots:
+            return
+        live = [buffers[name] for buffers, name in self._slots]
+        if list(map(id, live)) != list(map(id, self._live)):
+            self._live, by_type = live, defaultdict(list)
+            for buffer in live:
+                if buffer is not None:
+                    by_type[buffer.dtype].append(buffer.detach())
+            self._groups = [(same, [b.clone() for b in same]) for same in by_type.values()]
+            return
+        for buffers, copies in self._groups:
+            torch._foreach_copy_(copies, buffers)
+
+    def restore(self) -> None:
+        for (slots, name), buffer in zip(self._slots, self._live, strict=True):
+            slots[name] = buffer
+        for buffers, copies in self._groups:
+            torch._foreach_copy_(buffers, copies)

@@ -1,0 +1,52 @@
+"""Measuring autograd graphs, and finding the attributes of a model that keep them alive."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .tensors import map_leaves, tensors_in
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+def count_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> int:
+    """The nodes behind these tensors that are not yet in ``seen``."""
+    before = len(seen)
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return len(seen) - before
+
+
+def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[Tensor]]]:
+    """Each attribute that holds a graph: its path, the dict and key it is under, its tensors."""
+    for path, module in model.named_modules(prefix="model"):
+        own = vars(module)
+        slots = [(own, key) for key in own.keys() - _TORCHS_OWN]
+        for home, key in sorted(slots + [(module._buffers, k) for k in module._buffers], key=_key):
+            value = list(home[key]) if isinstance(home[key], deque) else home[key]
+            if held := [tensor for tensor in tensors_in(value) if tensor.grad_fn is not None]:
+                yield f"{path}.{key}", home, key, held
+
+
+def _key(slot: tuple[Any, str]) -> str:
+    return slot[1]
+
+
+def detach_held(model: nn.Module) -> None:
+    def cut(leaf: Any) -> Any:
+        return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
+
+    for _, home, key, _ in list(holders(model)):
+        value = home[key]
+        if isinstance(value, list | deque):  # in place: the user may hold it too
+            items = map_leaves(cut, list(value))
+            value.clear()
+            value.extend(items)
+        else:
+            home[key] = map_leaves(cut, value)

@@ -1,0 +1,92 @@
+"""Calling the user's callbacks."""
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .callback import Callback, Context
+from .metrics import Reading
+
+if TYPE_CHECKING:
+    from .machine import Machine
+
+
+class Hooks:
+    def __init__(self, loop: "Machine", callbacks: list[Callback]) -> None:
+        self._loop = loop
+        self.callbacks = callbacks  # the trainer's own list, so that later additions count
+        self._in_run = self._in_phase = False
+
+    def context(self, metrics: Mapping[str, float] | None = None) -> Context:
+        loop = self._loop
+        index = max(loop.position.phase, 0)
+        return Context(
+            run=loop.handle,
+            model=loop.setup.model,
+            optimizer=loop.setup.optimizer,
+            phase=loop.plan.legs[index].phase,
+            phase_index=index,
+            progress=loop.record.progress,
+            metrics=dict(loop.recorder.latest if metrics is None else metrics),
+        )
+
+    def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
+        if listeners := self._listeners(hook):
+            if hook != "on_batch_begin":
+                self._loop.publish()
+            context = self.context(metrics)
+            for callback in listeners:
+                getattr(callback, hook)(context)
+            self._loop.control.serve_callbacks()
+
+    def _listeners(self, hook: str) -> list[Callback]:
+        unused = getattr(Callback, hook)
+        return [c for c in self.callbacks if getattr(getattr(c, hook), "__func__", 0) is not unused]
+
+    def before_batch(self) -> None:
+        if self.callbacks:
+            self.call("on_batch_begin")
+
+    def after_batch(self, readings: list[Reading]) -> None:
+        if self.callbacks and self._listeners("on_batch_end"):
+            self.call("on_batch_end", self._loop.recorder.values_of(readings))
+
+    def begin_phase(self) -> None:
+        self._in_phase = True
+        self.call("on_phase_begin")
+
+    def end_phase(self) -> None:
+        if self._in_phase:
+            self._in_phase = False
+            self.call("on_phase_end")
+
+    def end_run(self) -> None:
+        if self._in_run:
+            self._in_run = False
+            self.call("on_run_end")
+
+    def catch_up(self) -> None:
+        """Begin the run. After an end or a resume, pair the hooks again, leaving no trace."""
+        at = self._loop.position
+        if self._in_run and (self._in_phase or not at.phase_open):
+            return
+        if at.phase < 0:
+            self._in_run = True
+            self.call("on_run_begin")
+            return
+        state = copy.deepcopy(self.state_dict())
+        with self._loop.randomness.untouched():
+            if not self._in_run:
+                self._in_run = True
+                self.call("on_run_begin")
+            if at.phase_open:
+                self.begin_phase()
+        self.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {f"{i} {type(c).__name__}": c.state_dict() for i, c in enumerate(self.callbacks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for index, callback in enumerate(self.callbacks):
+            if saved := state.get(f"{index} {type(callback).__name__}"):
+                callback.load_state_dict(copy.deepcopy(saved))

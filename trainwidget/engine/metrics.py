@@ -1,0 +1,215 @@
+"""What is measured on each batch, and its exact mean over many."""
+
+import copy
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import checks
+from .losses import LossFacts, Number, number, quick, same_shape
+from .objective import Outcome
+
+NAMED = ("accuracy", "mae", "mse", "rmse")
+# A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
+Reading = tuple[str, Number, Number, bool]
+
+
+def named_metrics(metrics: Any) -> dict[str, Any]:
+    """``metrics=`` as a mapping from each chart's name to a name, a function or an object."""
+    if hasattr(metrics, "items"):
+        pairs = list(metrics.items())
+    else:
+        alone = isinstance(metrics, str) or callable(metrics)
+        pairs = [(_name_of(metric), metric) for metric in ([metrics] if alone else metrics)]
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        if isinstance(metric, str):
+            checks.choice("metrics", metric, NAMED)
+        elif not callable(metric) or isinstance(metric, type):
+            raise TypeError(
+                f"metrics holds {metric!r}. Give a name, a function of (output, target) or a "
+                "torchmetrics object."
+            )
+        if not isinstance(name, str) or name in ("", "<lambda>", "loss", "grad_norm", *named):
+            raise ValueError(
+                f"metrics: the name {name!r} is missing or taken. Name each metric with a "
+                'mapping: metrics={"top-3": ...}.'
+            )
+        named[name] = metric
+    return named
+
+
+def _name_of(metric: Any) -> str:
+    if isinstance(metric, str):
+        return metric
+    function = getattr(metric, "func", metric)  # of a partial
+    kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
+    return getattr(function, "__name__", kind)
+
+
+def _keeps_state(metric: Any) -> bool:
+    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
+
+
+class Meter:
+    """Measures the batches of one split, and keeps their means until it is reset."""
+
+    def __init__(self, metrics: Mapping[str, Any], facts: LossFacts, device: torch.device) -> None:
+        self._facts = facts
+        self._plain = {name: each for name, each in metrics.items() if not _keeps_state(each)}
+        self._objects = {
+            name: copy.deepcopy(each).to(device)
+            for name, each in metrics.items()
+            if _keeps_state(each)
+        }
+        self._roots = {name for name, each in self._plain.items() if each == "rmse"}
+        self._asked_accuracy = "accuracy" in metrics
+        self._sums: dict[str, list[float]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums = {}
+        for metric in self._objects.values():
+            metric.reset()
+
+    def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
+        """The batch's readings. Without ``curve``, only the means will be asked for."""
+        count = outcome.count
+        readings = [("loss", number(outcome.loss.detach()), count, outcome.summed)]
+        if not self._asked_accuracy and self._is_classification(outcome):
+            readings.append(("accuracy", *self._accuracy(outcome), True))
+        if outcome.extras:
+            readings = [each for each in readings if each[0] not in outcome.extras]
+            readings += [(name, value, count, False) for name, value in outcome.extras.items()]
+        if self._plain or self._objects:
+            readings += self._read_asked(outcome, curve)
+        return readings
+
+    def _is_classification(self, outcome: Outcome) -> bool:
+        binary = self._facts.task in ("logits", "probabilities")
+        return outcome.classes or (binary and isinstance(outcome.output, Tensor))
+
+    @torch.no_grad()
+    def _read_asked(self, outcome: Outcome, curve: bool) -> list[Reading]:
+        output, target = outcome.output, outcome.target
+        if output is None:
+            raise ValueError(
+                "metrics need the model's output, but forward gave only a loss. Return "
+                '{"loss": ..., "output": ..., "target": ...}.'
+            )
+        if isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
+            output = output.float()
+        # Class weights belong to the loss alone.
+        count = outcome.count if self._facts.class_weights is None else self._counted(target)
+        readings: list[Reading] = []
+        for name, metric in self._plain.items():
+            if metric == "accuracy":
+                readings.append((name, *self._accuracy(outcome), True))
+            elif isinstance(metric, str):
+                errors = output - same_shape(output, target).to(output.dtype)
+                sizes = errors.abs() if metric == "mae" else errors.square()
+                readings.append((name, number(sizes.sum()), errors.numel(), True))
+            else:
+                readings.append((name, _one_number(name, metric(output, target)), count, False))
+        if self._objects and not (curve and not math.isfinite(outcome.loss.item())):
+            for name, metric in self._objects.items():
+                value = metric(output, target) if curve else metric.update(output, target)
+                readings.append((name, _one_number(name, value) if curve else 0.0, count, False))
+        return readings
+
+    def _counted(self, target: Tensor) -> Number:
+        return number((target != self._facts.ignore_index).sum())
+
+    def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
+        output, target = outcome.output, outcome.target
+        binary = self._facts.task in ("logits", "probabilities")
+        if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
+            threshold = 0.5 if self._facts.task == "probabilities" else 0.0
+            hits = (quick(output) > threshold) == (quick(same_shape(output, target)) > 0.5)
+            return number(hits.sum()), output.numel()
+        chosen, labels = quick(output).argmax(1), quick(target.detach())
+        if target.shape == output.shape:  # soft or one-hot
+            return number((chosen == labels.argmax(1)).sum()), output.numel() // output.shape[1]
+        labels = labels.reshape(chosen.shape)
+        counted = labels != self._facts.ignore_index
+        return number(((chosen == labels) & counted).sum()), number(counted.sum())
+
+    def add(self, readings: list[Reading]) -> dict[str, float]:
+        """Count readings that are plain numbers, and return their own means."""
+        _add_up(readings, self._sums)
+        return self.finish(means_of(readings))
+
+    def means(self) -> dict[str, float]:
+        means = self.finish({name: total / n for name, (total, n) in self._sums.items()})
+        for name in self._objects.keys() & means.keys():
+            means[name] = float(_one_number(name, self._objects[name].compute()))
+        return means
+
+    def finish(self, means: dict[str, float]) -> dict[str, float]:
+        for name in self._roots:
+            if name in means:
+                means[name] = math.sqrt(means[name])
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        objects = {
+            name: [{**part.metric_state, "_update_count": part.update_count} for part in parts]
+            for name, parts in self._stateful_parts().items()
+        }
+        return {"sums": self._sums, "objects": objects}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self._sums = copy.deepcopy(state["sums"])
+        for name, parts in self._stateful_parts().items():
+            for part, saved in zip(parts, state["objects"].get(name, ()), strict=False):
+                for attribute, value in copy.deepcopy(saved).items():
+                    setattr(part, attribute, value)
+                part.to(part.device)
+
+    def _stateful_parts(self) -> dict[str, list[Any]]:
+        return {
+            name: [part for part in metric.modules() if hasattr(part, "metric_state")]
+            for name, metric in self._objects.items()
+        }
+
+
+def _add_up(readings: Iterable[Any], sums: dict[str, list[float]]) -> None:
+    for name, value, weight, summed in readings:
+        if weight:  # a batch whose targets are all ignored has a loss of NaN
+            pair = sums.setdefault(name, [0.0, 0.0])
+            pair[0] += value if summed else value * weight
+            pair[1] += weight
+
+
+def means_of(readings: list[Reading]) -> dict[str, float]:
+    sums: dict[str, list[float]] = {}
+    _add_up(readings, sums)
+    return {name: total / weight for name, (total, weight) in sums.items()}
+
+
+def _one_number(name: str, value: Any) -> Number:
+    if value is None or math.prod(getattr(value, "shape", ())) != 1:
+        raise TypeError(
+            f"The metric {name!r} gave {getattr(value, 'shape', value)}, not one number. "
+            "Average it over the batch and the classes."
+        )
+    return number(value)
+
+
+def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
+    """The same readings as plain numbers, with one transfer from the device for them all."""
+    tensors = [x for each in batches for r in each for x in r[1:3] if isinstance(x, Tensor)]
+    if not tensors:
+        return batches
+    wide = torch.float32 if tensors[0].device.type == "mps" else torch.float64
+    values = iter(torch.stack([tensor.reshape(()).to(wide) for tensor in tensors]).tolist())
+
+    def plain(x: Number) -> Number:
+        return next(values) if isinstance(x, Tensor) else x
+
+    return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]

@@ -1,0 +1,85 @@
+"""Which weights train, and which modules are in training mode."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .weights import plain_name
+
+
+def modes_of(model: nn.Module) -> list[bool]:
+    return [module.training for module in model.modules()]
+
+
+def set_modes(model: nn.Module, modes: list[bool]) -> None:
+    if modes_of(model) == modes:
+        return
+    model.train(modes[0])  # some modules do more in train() than set the flag
+    for module, mode in zip(model.modules(), modes, strict=False):
+        if module.training != mode:
+            module.train(mode)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = modes_of(model)
+    model.eval()
+    try:
+        yield
+    finally:
+        set_modes(model, modes)
+
+
+class Freezer:
+    """Sets ``requires_grad`` and the modes for each phase, and puts back what it found."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._found = self.state_dict()
+        self.at_start = frozenset(self._found["trainable"])
+        modes = self._found["modes"]
+        # A model in eval mode as a whole was last evaluated. A part in eval mode is meant so.
+        self._training_modes = modes if modes[0] else None
+
+    def open(self) -> None:
+        self._found = self.state_dict()
+
+    def put_back(self) -> None:
+        self.load_state_dict(self._found)
+
+    def train_only(self, names: Collection[str] | None) -> None:
+        self._set_trainable(self.at_start if names is None else names)
+        if self._training_modes is None:
+            self._model.train()
+        else:
+            set_modes(self._model, self._training_modes)
+        if names is not None:
+            self._freeze_statistics(self._model, frozen=False)
+
+    def _freeze_statistics(self, module: nn.Module, *, frozen: bool) -> None:
+        """A norm layer without weights of its own follows the block that it is in."""
+        if parameters := list(module.parameters()):
+            frozen = not any(each.requires_grad for each in parameters)
+        if frozen and getattr(module, "track_running_stats", False):
+            module.eval()
+        for child in module.children():
+            self._freeze_statistics(child, frozen=frozen)
+
+    def _set_trainable(self, names: Collection[str]) -> None:
+        wanted = set(names)
+        for name, parameter in self._model.named_parameters():
+            trains = plain_name(name) in wanted
+            if parameter.requires_grad != trains:
+                parameter.requires_grad_(trains)
+                parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        named = self._model.named_parameters()
+        trainable = [plain_name(name) for name, each in named if each.requires_grad]
+        return {"trainable": trainable, "modes": modes_of(self._model)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_trainable(state["trainable"])
+        set_modes(self._model, state["modes"])

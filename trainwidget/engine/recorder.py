@@ -1,0 +1,111 @@
+"""From readings to the history: curves, epoch rows and log lines."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core import history, text
+from ..core.every import Every, due
+from ..core.record import Record
+from .metrics import Meter, Reading, fetched, means_of
+from .stepper import Step
+
+logger = logging.getLogger("trainwidget")
+
+
+class Recorder:
+    def __init__(self, record: Record, meter: Meter, log_every: Every | None, on_cpu: bool) -> None:
+        self.meter = meter
+        self.latest: dict[str, float] = {}  # of the last epoch and the last validation
+        self.on_loss: Callable[[int, float], None] = lambda step, loss: None
+        self._record, self._log_every, self._on_cpu = record, log_every, on_cpu
+        self._on_device: list[tuple[int, float, list[Reading]]] = []
+        self._points: list[tuple[int, float, dict[str, float]]] = []
+        self._validated: dict[str, float] = {}  # in this epoch
+
+    def add_step(self, number: int, lr: float, step: Step) -> None:
+        readings = step.readings
+        if step.grad_norm is not None:
+            readings = [*readings, ("grad_norm", step.grad_norm, 1, False)]
+        if self._on_cpu:
+            self._count(number, lr, readings)
+        else:
+            self._on_device.append((number, lr, readings))
+        if self._log_every and due(self._log_every, step=number):
+            self._fetch()
+            values = {**_named("train", self._points[-1][2]), "lr": lr}
+            self._log(f"step {number:,} · {text.values_text(values)}")
+
+    def _count(self, number: int, lr: float, readings: list[Reading]) -> None:
+        values = self.meter.add(readings)
+        self._points.append((number, lr, values))
+        if "loss" in values:
+            self.on_loss(number, values["loss"])
+
+    def _fetch(self) -> None:
+        waiting, self._on_device = self._on_device, []
+        plain = fetched([readings for _, _, readings in waiting])
+        for (number, lr, _), readings in zip(waiting, plain, strict=True):
+            self._count(number, lr, readings)
+
+    def flush(self) -> None:
+        self._fetch()
+        points, self._points = self._points, []
+        if not points:
+            return
+        steps, rates, _ = zip(*points, strict=True)
+        curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        for number, _, values in points:
+            for name, value in values.items():
+                at, curve = curves[name]
+                at.append(number)
+                curve.append(value)
+        history.extend(self._record.history, "lr", steps, rates)
+        for name, (at, curve) in curves.items():
+            history.extend(self._record.history, f"train/{name}", at, curve)
+
+    def values_of(self, readings: list[Reading]) -> dict[str, float]:
+        return _named("train", self.meter.finish(means_of(fetched([readings])[0])))
+
+    def train_means(self) -> dict[str, float]:
+        self.flush()
+        means = self.meter.means()
+        means.pop("grad_norm", None)
+        return _named("train", means)
+
+    def add_validation(self, step: int, means: Mapping[str, float]) -> None:
+        self.flush()
+        self._validated = _named("valid", means)
+        self.latest = {**self.latest, **self.train_means(), **self._validated}
+        for name, value in self._validated.items():
+            history.extend(self._record.history, name, [step], [value])
+
+    def add_epoch(self, **columns: Any) -> None:
+        means = self.train_means()
+        self.latest = {**self.latest, **means}
+        row = {**columns, **means, **self._validated}
+        history.add_epoch(self._record.history, row)
+        self.meter.reset()
+        self._validated = {}
+        if due(self._log_every, epoch=row["epoch"]):
+            self._record.output.write(text.epoch_line(row) + "\n")
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s", text.epoch_line(row))
+
+    def _log(self, line: str) -> None:
+        self._record.output.write(line + "\n")
+        logger.info("%s", line)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.flush()
+        return {"meter": self.meter.state_dict(), "latest": self.latest, "valid": self._validated}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._on_device, self._points = [], []
+        self.meter.load_state_dict(state["meter"])
+        self.latest, self._validated = dict(state["latest"]), dict(state["valid"])
+
+
+def _named(split: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {f"{split}/{name}": value for name, value in values.items()}

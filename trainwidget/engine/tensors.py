@@ -1,0 +1,86 @@
+"""Nested batches and states: tensors inside tuples, lists and mappings."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
+    """The same nest with each leaf changed."""
+    if isinstance(nest, Tensor | PackedSequence):
+        return change(nest)
+    if isinstance(nest, tuple | list):
+        items = [map_leaves(change, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if isinstance(nest, Mapping):
+        changed = {key: map_leaves(change, item) for key, item in nest.items()}
+        if type(nest) is dict or not hasattr(nest, "__setitem__"):
+            return changed
+        same_kind: Any = copy.copy(nest)  # such as a tokenizer's BatchEncoding
+        for key, item in changed.items():
+            same_kind[key] = item
+        return same_kind
+    return change(nest)
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, tuple | list | Mapping):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from tensors_in(item)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if type(batch) in (tuple, list) and all(
+        type(item) is Tensor and item.device == device for item in batch
+    ):
+        return batch
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.tensor(leaf)
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_leaves(move, batch)
+
+
+def detached(nest: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, nest)
+
+
+class Frozen(dict[str, Any]):
+    """Weights that nothing writes to, so that snapshots can share them."""
+
+
+def copied(state: Any) -> Any:
+    """A copy on the CPU. Tied tensors stay tied."""
+    copies: dict[Any, Tensor] = {}
+
+    def visit(item: Any) -> Any:
+        if item is None or isinstance(item, str | int | float | Frozen):
+            return item
+        if isinstance(item, Tensor):
+            dense = item.layout == torch.strided
+            key = (item.data_ptr(), item.shape, item.stride(), item.dtype) if dense else id(item)
+            if key not in copies:
+                copies[key] = item.detach().to("cpu", copy=True)
+            return copies[key]
+        if type(item) is dict:
+            return {key: visit(value) for key, value in item.items()}
+        if type(item) in (list, tuple):
+            return type(item)(map(visit, item))
+        return copy.deepcopy(item)
+
+    return visit(state)
+
+
+def size_of(nest: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(nest))
