@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
+from tests.browser.desk import Desk
 from tests.browser.harness import PATIENCE, Notebook, Server, launch_chromium
 
 expect.set_options(timeout=PATIENCE * 1000)
@@ -38,3 +39,18 @@ def open_notebook(browser, lab):
         yield lambda *cells, **options: stack.enter_context(
             Notebook(browser, lab, cells, **options)
         )
+
+
+@pytest.fixture(scope="package")
+def shared_desk(browser, lab):
+    with Desk(browser, lab) as desk:
+        yield desk
+
+
+@pytest.fixture
+def desk(shared_desk):
+    yield shared_desk
+    shared_desk.execute("for each in tw.runs(): each.stop()")
+    errors, shared_desk.errors[:] = shared_desk.errors[:], []
+    # anywidget loads our script from a blob. Other errors are the front end's own.
+    assert not [error for error in errors if "blob:" in error]

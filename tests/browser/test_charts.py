@@ -1,0 +1,140 @@
+"""What the canvas draws, and what it asks of the kernel."""
+
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from trainwidget.core.charts import COLORS, calm_range
+from trainwidget.ui import bundle
+
+TRAIN, VALID = COLORS[:2]
+SHOW = "from trainwidget.ui import Dashboard; run, link = run_of(record); Dashboard(run).widget"
+LONG = f"""
+record = blank_record()
+values = 1 + np.arange(1, 1_000_001) % 7 / 10
+values[499_999], values[749_999] = 1e6, np.nan
+add_points(record, "train/loss", values)
+record.state = "finished"
+{SHOW}"""
+
+COUNT_FRAMES = """() => {
+    window.frames_seen = 0;
+    const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+    window.count ??= (_, {content}) => window.frames_seen += "step" in (content.data?.content ?? {});
+    kernel.iopubMessage.connect(window.count);
+}"""
+
+
+def read_at(desk, share):
+    """Hover, and return the step and the training loss that the chart gives."""
+    desk.page.mouse.move(0, 0)
+    tip = desk.part(".tw-tip").first
+    expect(tip).to_be_hidden()
+    desk.page.mouse.move(*desk.point(share))
+    expect(tip).to_be_visible()
+    step = tip.locator(".tw-tip-step").text_content().removeprefix("step ").replace(",", "")
+    return int(step), float(tip.locator(".tw-value").first.text_content())
+
+
+def test_the_curves_are_drawn_and_hover_reads_the_history(desk):
+    desk.show("run = start(epochs=8)", "Finished")
+    expect(desk.part(".tw-card:visible .tw-title")).to_have_text(
+        ["loss", "accuracy", "learning rate"]
+    )
+    desk.eventually(lambda: len(desk.inked(TRAIN)) > 200 and len(desk.inked(VALID)) > 100)
+    assert desk.inked("#f5c518")  # the star
+    step, loss = read_at(desk, 0.6)
+    assert 30 < step < 60
+    truth = desk.value(f"run.history['train/loss'].values[{step - 1}]")
+    assert loss == pytest.approx(truth, rel=0.005)
+
+
+def test_log_scale_and_smoothing_change_the_drawing(desk):
+    desk.show(f"record = steered_record(); {SHOW}", "Running")
+    desk.eventually(lambda: desk.inked(TRAIN))
+    smooth, depth = len(desk.inked(TRAIN)), np.median(desk.inked(VALID))
+    desk.click("Smooth")
+    desk.eventually(lambda: len(desk.inked(TRAIN)) > 1.5 * smooth)
+    desk.click("Log scale")
+    desk.eventually(lambda: np.median(desk.inked(VALID)) < depth - 0.05)
+
+
+def test_a_long_curve_shows_its_spike_and_nan_and_zooms_to_every_point(desk):
+    desk.show(LONG, "Finished")
+    desk.click("Smooth")
+    desk.eventually(lambda: len(desk.inked(TRAIN)) > 5000)  # not flattened by the spike
+    assert desk.inked("#d32f2f")  # the cross for the NaN
+    for _ in range(4):
+        desk.drag(desk.point(0.3), desk.point(0.35))
+    desk.eventually(lambda: 0 < read_at(desk, 0.9)[0] - read_at(desk, 0.2)[0] < 30)
+    readings = lambda: [read_at(desk, share) for share in (0.3, 0.5, 0.7)]  # noqa: E731
+    desk.eventually(lambda: all(v == pytest.approx(1 + s % 7 / 10) for s, v in readings()))
+    desk.click("Show all")
+    desk.eventually(lambda: read_at(desk, 0.9)[0] > 800_000)
+
+
+def test_the_canvas_and_matplotlib_choose_the_same_range(desk):
+    random, cases = np.random.default_rng(0), []
+    for _ in range(60):
+        lengths = random.integers(1, 200, random.integers(1, 4))
+        cases.append([random.standard_cauchy(length) for length in lengths])
+    script = f"cases => {{ {bundle.script('scale.js')}; return cases.map(calmRange) }}"
+    drawn = desk.page.evaluate(script, [[curve.tolist() for curve in case] for case in cases])
+    np.testing.assert_allclose(drawn, [calm_range(case) for case in cases])
+
+
+def test_no_frames_come_while_the_dashboard_is_out_of_sight(desk):
+    desk.show("run = start(show=tw.Display(speed_limit=200))", "Running")
+    desk.page.evaluate(COUNT_FRAMES)
+    desk.page.wait_for_function("window.frames_seen > 45")  # more than one grant of credit
+
+    def frames_during_steps():
+        before = desk.page.evaluate("window.frames_seen")
+        desk.until(f"run.progress.step > {desk.value('run.progress.step') + 100}")
+        return desk.page.evaluate("window.frames_seen") - before
+
+    desk.dashboard().evaluate("box => box.parentElement.style.display = 'none'")
+    desk.eventually(lambda: frames_during_steps() == 0)
+    desk.execute("run.pause()")
+    desk.dashboard().evaluate("box => box.parentElement.style.display = ''")
+    desk.expect_step(desk.value("run.progress.step"))
+
+
+def test_a_display_gives_large_type_chosen_controls_and_a_reference_line(desk):
+    reference = "{'accuracy': {'chance': 0.5}}"
+    display = f"tw.Display(large=True, controls=['pause', 'step'], reference={reference})"
+    desk.show(f"run = start(paused=True, show={display}); run.advance(20)", "Paused")
+    expect(desk.part(".jupyter-button:visible")).to_have_text(["Resume", "Step"])
+    expect(desk.button("Step")).to_have_css("font-size", "19px")
+    written = """canvas => new Promise(resolve => {
+        const pen = canvas.getContext("2d"), texts = [];
+        pen.fillText = text => texts.push(text);
+        canvas.dispatchEvent(new Event("transitionend"));
+        requestAnimationFrame(() => resolve(texts));
+    })"""
+    assert "chance" in desk.canvas("accuracy").evaluate(written)
+
+
+def test_everything_fits_in_500_pixels(desk):
+    desk.show("run = start(epochs=3)", "Finished")
+    desk.dashboard().evaluate("box => box.style.width = '500px'")
+    desk.click("More")
+    expect(desk.part(".tw-code")).to_have_text(re.compile("replay"))
+    overhanging = """box => [...box.querySelectorAll("button, input, select, canvas, pre, .tw-key")]
+        .filter(part => part.getBoundingClientRect().right > box.getBoundingClientRect().right)
+        .map(part => part.outerHTML)"""
+    assert desk.dashboard().evaluate(overhanging) == []
+
+
+def test_the_canvas_follows_the_theme(desk):
+    desk.show(f"record = steered_record(); {SHOW}", "Running")
+    desk.eventually(lambda: desk.inked("#ffffff"))  # the paper behind a mark
+    desk.command("apputils:change-theme", {"theme": "JupyterLab Dark"})
+    try:
+        desk.eventually(lambda: desk.inked("#111111") and not desk.inked("#000000"))
+    finally:
+        desk.command("apputils:change-theme", {"theme": "JupyterLab Light"})
+        expect(desk.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
+        desk.page.locator("#jupyterlab-splash").wait_for(state="detached")
