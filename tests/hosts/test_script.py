@@ -33,6 +33,12 @@ def test_a_script_gets_a_full_bar_under_one_line_for_each_epoch(capsys):
     assert out == ""
 
 
+def test_log_lines_every_few_steps_are_printed_too(capsys):
+    make().fit(DATA, epochs=3, log_every=tw.Every(steps=3))
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split(" · ")[0] for line in lines if line.startswith("step")] == ["step 3", "step 6"]
+
+
 def test_show_false_is_silent(capsys):
     make().fit(DATA, epochs=1, show=False)
     assert capsys.readouterr() == ("", "")

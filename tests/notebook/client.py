@@ -12,7 +12,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 REPO = Path(__file__).resolve().parents[2]
-PATIENCE = 90
+PATIENCE = int(os.environ.get("NBP", 90))
 STACKS = ["current", *sorted(p.stem for p in Path(__file__).with_name("stacks").glob("*.txt"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -114,7 +114,7 @@ class Kernel:
         return self.finish(self.submit(code, cell, **options))
 
     def value(self, expression):
-        request = self.submit("", silent=True, user_expressions={"it": f"repr({expression})"})
+        request = self.submit("", silent=True, user_expressions={"it": f"repr(({expression}))"})
         result = self.reply(request)["user_expressions"]["it"]
         assert result["status"] == "ok", "\n".join(result["traceback"])
         return ast.literal_eval(ast.literal_eval(result["data"]["text/plain"]))

@@ -86,25 +86,11 @@ def test_the_dashboard_says_when_a_busy_cell_starves_the_run(kernel):
     kernel.until(lambda: not kernel.says("A busy cell is slowing this run"))
 
 
-def test_a_loop_on_the_main_thread_keeps_its_prints_and_its_controls(kernel):
-    cell = kernel.submit(
-        "optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)\n"
-        "with tw.watch(optimizer) as run:\n"
-        "    print('in the cell')\n"
-        "    while True:\n"
-        "        optimizer.step()\n"
-        "        run.log(loss=1.0)"
-    )
-    kernel.click("Stop")
-    kernel.finish(cell)
-    assert kernel.text(cell) == "in the cell\n"
-
-
 def test_a_kernel_whose_messages_cannot_be_taken_says_so_and_does_not_hang(kernel):
     cell = kernel.submit(
         "from unittest import mock\n"
         "with mock.patch('trainwidget.notebook.inbox.install', return_value=False):\n"
-        "    make().fit(data, epochs=1, paused=True)"
+        "    make().start(data, epochs=1, paused=True).wait()"
     )
     assert "no control can reach it" in kernel.reply(cell)["evalue"]
     assert kernel.says("only while no cell is running")

@@ -98,10 +98,12 @@ class NotebookHost(PlottingHost):
         from ..ui import Dashboard
 
         picture_id = self._picture.output.id if self._picture is not None else ""
-        dashboard = Dashboard(run, picture_id=picture_id)
-        if not inbox.install():
+        installed = inbox.install()
+        with inbox.opening:
+            dashboard = Dashboard(run, picture_id=picture_id)
+            stop_serving = inbox.serve(dashboard.widgets)
+        if not installed:
             dashboard.warn(NO_LIVE_CONTROLS)
-        stop_serving = inbox.serve(dashboard.widgets)
         self._dashboards.append(dashboard)
 
         def close() -> None:

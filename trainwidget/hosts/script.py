@@ -1,4 +1,4 @@
-"""A run in a script or a terminal: a tqdm bar, with a line for each epoch above it."""
+"""A run in a script or a terminal: a tqdm bar, with the run's log lines above it."""
 
 import sys
 import threading
@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any
 
 from ..core import text
-from ..core.history import epoch_count, epochs_since
 from ..core.record import Record
 from ..core.run import Run, record_of
 from .base import PlottingHost, deaf_to_interrupts
@@ -50,7 +49,7 @@ class Bar:
         self._record = record
         self._lock = threading.Lock()
         self._tqdm: Any = None
-        self._epochs_told = epoch_count(record.history)
+        self._printed = record.output.written
         self._state = record.state
 
     def refresh(self) -> None:
@@ -58,7 +57,7 @@ class Bar:
         with self._lock, suppress(OSError, ValueError):
             if self._tqdm is None and not self._record.ended:
                 self._tqdm = self._open()
-            self._tell_epochs()
+            self._print_lines()
             if self._tqdm is not None:
                 self._advance()
 
@@ -78,13 +77,10 @@ class Bar:
         lengths = [phase.steps for phase in self._record.plan]
         return None if None in lengths else sum(length or 0 for length in lengths) or None
 
-    def _tell_epochs(self) -> None:
-        history = self._record.history
-        rows = epochs_since(history, self._epochs_told)
-        # After a rewind there are fewer epochs than were told.
-        self._epochs_told = min(self._epochs_told + len(rows), epoch_count(history))
-        if rows and sys.stderr is not None:
-            _bar_class().write("\n".join(map(text.epoch_line, rows)), file=sys.stderr)
+    def _print_lines(self) -> None:
+        lines, self._printed = self._record.output.since(self._printed)
+        if lines and sys.stderr is not None:
+            _bar_class().write(lines.removesuffix("\n"), file=sys.stderr)
 
     def _advance(self) -> None:
         record, bar = self._record, self._tqdm

@@ -53,13 +53,19 @@ def executing() -> Iterator[Message | None]:
 
 
 def forget_result(value: object) -> None:
-    """Drop ``value`` from IPython's ``Out``, which would keep it alive for good."""
-    namespace = shell().user_ns
+    """Drop ``value`` from IPython's ``Out`` and ``_``, which would keep it alive."""
+    namespace, hidden = shell().user_ns, shell().user_ns_hidden
     results = namespace.get("_oh", {})
     for number in [number for number, result in results.items() if result is value]:
         del results[number]
         namespace.pop(f"_{number}", None)
-        shell().user_ns_hidden.pop(f"_{number}", None)
+        hidden.pop(f"_{number}", None)
+    for name in ("_", "__", "___"):
+        if getattr(shell().displayhook, name, None) is value:
+            setattr(shell().displayhook, name, "")
+            for names in (namespace, hidden):
+                if names.get(name) is value:
+                    names[name] = ""
 
 
 def _note_executing() -> bool:

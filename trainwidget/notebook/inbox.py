@@ -24,6 +24,8 @@ RESTORE_TARGET = "jupyter.widget.control"
 _sources: list[Widgets] = []
 _comm_ids: set[str] = set()
 _blocks: list[object] = []
+# Held from making widgets until they are served: the page can answer one before that.
+opening = threading.RLock()
 
 
 @cache
@@ -119,7 +121,8 @@ def _handler_for(kind: str, packed_content: Any) -> Handler | None:
 
 def _is_ours(comm_id: str) -> bool:
     if comm_id not in _comm_ids:  # a dashboard can gain widgets
-        comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
+        with opening:
+            comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
         _comm_ids.update(comm.comm_id for comm in comms if comm is not None)
     return comm_id in _comm_ids
 
