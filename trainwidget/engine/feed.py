@@ -1,6 +1,5 @@
 """One pass over the training data, as a position that can be saved and gone back to."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.dials import KnobSet
 from .randomness import Randomness, RandomState
 from .sources import Batches, Samples, Source
 from .tensors import tensors_in
@@ -30,14 +30,14 @@ class SamplePass:
 
     @property
     def left(self) -> int | None:
-        return math.ceil((self._source.count - self._offset) / self._source.batching.size)
+        return self._source.batching.batches_in(self._source.count - self._offset)
 
     def exhausted(self) -> bool:
         return self._offset >= self._source.count
 
     def next(self) -> Any:
         start = self._offset
-        self._offset = min(start + self._source.batching.size, self._source.count)
+        self._offset = start + self._source.batching.size if self.left != 1 else self._source.count
         return self._source.fetch(self._order[start : self._offset])
 
     def close(self) -> None:
@@ -54,8 +54,15 @@ class BatchPass:
     """An iterator cannot be saved. It is made again from the random state of its start."""
 
     def __init__(
-        self, source: Batches, epoch: int, randomness: Randomness, warn: Callable[[str], None]
+        self,
+        source: Batches,
+        epoch: int,
+        randomness: Randomness,
+        warn: Callable[[str], None],
+        knobs: KnobSet,
     ) -> None:
+        self._knobs = knobs
+        self._knobs_at_start: dict[str, Any] = {}  # workers copy them as the pass begins
         self._source, self._epoch, self._randomness, self._warn = source, epoch, randomness, warn
         self._iterator: Iterator[Any] | None = None
         self._start: RandomState | None = None
@@ -109,11 +116,12 @@ class BatchPass:
 
     def _begin(self) -> Iterator[Any]:
         self._start = self._randomness.capture()
+        self._knobs_at_start = self._knobs.user_values()
         return iter(self._source)
 
     def _seek(self, count: int | None = None) -> Iterator[Any]:
         assert self._start is not None
-        with self._randomness.untouched():
+        with self._randomness.untouched(), self._knobs.as_of(self._knobs_at_start):
             self._randomness.restore(self._start)
             iterator = iter(self._source)
             for index, batch in enumerate(islice(iterator, count or self._fetched)):
@@ -140,12 +148,14 @@ class BatchPass:
             "fetched": self._fetched,
             "ahead": self._lost_ahead or bool(self._ahead),
             "done": self._done,
+            "knobs": self._knobs_at_start,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start = state["start"] and RandomState.from_state_dict(state["start"])
         self._fingerprint, self._fetched = state["fingerprint"], state["fetched"]
         self._lost_ahead, self._done = state["ahead"], state["done"]
+        self._knobs_at_start = state.get("knobs", {})
         if self._is_persistent():
             self._warn(PERSISTENT)
         elif self._fetched and self._done:
@@ -158,11 +168,11 @@ Pass = SamplePass | BatchPass
 
 
 def pass_over(
-    source: Source, epoch: int, randomness: Randomness, warn: Callable[[str], None]
+    source: Source, epoch: int, randomness: Randomness, warn: Callable[[str], None], knobs: KnobSet
 ) -> Pass:
     if isinstance(source, Samples):
         return SamplePass(source, epoch)
-    return BatchPass(source, epoch, randomness, warn)
+    return BatchPass(source, epoch, randomness, warn, knobs)
 
 
 def empty_pass(name: str, source: Source) -> str:
@@ -182,5 +192,5 @@ def _fingerprint(batch: Any) -> int:
             spaced = (
                 flat[:: len(flat) // 4096 + 1].cpu().clone(memory_format=torch.contiguous_format)
             )
-            checksum = zlib.crc32(spaced.view(torch.uint8).numpy(), checksum)
+            checksum = zlib.crc32(spaced.view(torch.uint8).numpy().tobytes(), checksum)
     return checksum

@@ -1,5 +1,6 @@
 """What the loop works with: its pieces, their joint state, and setting up and putting back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from ..core.commands import Command
 from ..core.control import Control
+from ..core.dials import KnobSet
 from ..core.failure import record_failure
 from ..core.handlers import Steered
 from ..core.host import Host
@@ -45,6 +47,7 @@ class Machine(Steered):
     """Building one checks the job and changes nothing. ``mount`` takes over the model."""
 
     handle: Run
+    knobs: KnobSet
     on_bad_batch: Callable[[str], None]
 
     def __init__(self, setup: Setup, job: Job, callbacks: list[Callback], host: Host) -> None:
@@ -54,8 +57,9 @@ class Machine(Steered):
         self.hooks = Hooks(self, callbacks)
         self.parts: list[Part] = []
         self.data: Pass | None = None
+        self.closing = False
         self.superseded = False  # a later run has trained the model
-        self.batching = Batching(job.batch_size, job.shuffle)
+        self.batching = Batching(job.batch_size, job.shuffle, join_single=setup.join_single)
         self._generators: list[torch.Generator] = []
         self.randomness = Randomness(setup.home, self._generators)
         self.parking = Parking(setup.model, self.randomness)
@@ -70,6 +74,7 @@ class Machine(Steered):
     def mount(self) -> None:
         setup, job, record = self.setup, self.job, self.record
         setup.move()
+        self.plan.recount()
         self.weights = Weights(setup.model, setup.optimizer, setup.loss)
         self.freezer = Freezer(setup.model)
         self.rates = Rates(setup.optimizer, record.warn)
@@ -99,7 +104,7 @@ class Machine(Steered):
         return Meter(self.setup.metrics, self.objective.facts, self.setup.home)
 
     def pass_over(self, epoch: int) -> Pass:
-        return pass_over(self.leg.source, epoch, self.randomness, self.record.warn)
+        return pass_over(self.leg.source, epoch, self.randomness, self.record.warn, self.knobs)
 
     @property
     def leg(self) -> Leg:
@@ -112,7 +117,10 @@ class Machine(Steered):
             return leg.steps - at.step_in_phase
         if leg.epochs is None or per_epoch is None:
             return None
-        return max((leg.epochs - at.epoch_in_phase) * per_epoch - at.step_in_epoch, 0)
+        done = at.step_in_epoch
+        if at.epoch_open and self.data and (batches := self.data.left) is not None:
+            done = per_epoch - math.ceil(batches / self.setup.accumulate)  # its size may change
+        return max((leg.epochs - at.epoch_in_phase) * per_epoch - done, 0)
 
     # Keeping the record current.
 
@@ -128,6 +136,7 @@ class Machine(Steered):
     def publish(self) -> None:
         record, at = self.record, self.position
         self.recorder.flush()
+        self.knobs.show()
         views = list(self.plan.views(at.phase, at.phase_open))
         if at.phase_open and (left := self.steps_left()) is not None:
             views[at.phase] = replace(views[at.phase], steps=at.step_in_phase + left)
@@ -184,7 +193,7 @@ class Machine(Steered):
         self.stepper.clear_gradients()
 
     def close(self) -> None:
-        self.record.activity, self.record.lr_ahead = "", ()
+        self.record.activity, self.record.lr_ahead, self.closing = "", (), True
         # Each stage runs whatever became of the one before it.
         stages = [self.hooks.end_phase, self.publish, *(part.closing for part in self.parts)]
         stages += [self._put_back, self.hooks.end_run, *(part.closed for part in self.parts)]
@@ -194,6 +203,7 @@ class Machine(Steered):
                     stage()
             except BaseException as error:
                 self.fail(error)
+        self.closing = False
         self.timing.clock.stop()
         self.parking.park()
         self.control.finish()

@@ -1,12 +1,13 @@
 """How to take a step: the checked arguments of ``Trainer``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..core import checks
+from .meaning import Meaning
 from .objective import HALF_TYPES, Forward, Loss
 
 
@@ -22,6 +23,8 @@ class Setup:
     device: torch.device | None
     forward: Forward | None
     valid_forward: Forward | None
+    meaning: Meaning = field(default_factory=Meaning, kw_only=True)
+    join_single: bool = field(default=False, kw_only=True)  # see Batching
 
     def __post_init__(self) -> None:
         _check_model(self.model)

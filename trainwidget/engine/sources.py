@@ -1,7 +1,7 @@
 """Where batches come from: samples that we batch, or the user's own batches."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,11 @@ class Batching:
     size: int
     shuffle: bool
     seed: int = 0
+    join_single: bool = False  # a last sample joins the batch before it, for BatchNorm's sake
+
+    def batches_in(self, count: int) -> int:
+        alone = self.join_single and count > 1 and count % self.size == 1
+        return math.ceil(count / self.size) - alone
 
 
 class Samples:
@@ -34,7 +39,7 @@ class Samples:
 
     @property
     def length(self) -> int:
-        return math.ceil(self.count / self.batching.size)
+        return self.batching.batches_in(self.count)
 
     def order(self, epoch: int) -> Tensor:
         if not self.batching.shuffle:
@@ -45,7 +50,7 @@ class Samples:
     def __iter__(self) -> Iterator[Any]:
         """In order, for validation."""
         indices = torch.arange(self.count, device=self.index_device)
-        return map(self.fetch, indices.split(self.batching.size))
+        return map(self.fetch, torch.split(indices, self.batching.size))
 
 
 class Batches:
@@ -55,8 +60,8 @@ class Batches:
         self.iterable = iterable
         self.repeatable = not isinstance(iterable, Iterator)
         try:
-            self.length: int | None = len(iterable)  # type: ignore[arg-type]
-        except TypeError:
+            self.length = len(iterable) if isinstance(iterable, Sized) else None
+        except TypeError:  # a DataLoader whose dataset has no length
             self.length = None
         batcher = getattr(iterable, "batch_sampler", None)
         samplers = [getattr(owner, "sampler", None) for owner in (iterable, batcher)]
@@ -96,8 +101,8 @@ def _recognise(
     if isinstance(data, torch_data.IterableDataset):
         # With a generator of its own, the loader draws no seed from the global one.
         return Batches(torch_data.DataLoader(data, batching.size, generator=torch.Generator()))
-    if isinstance(data, torch_data.Dataset) or _is_dataset_like(data):
-        return Samples(len(data), lambda rows: _collate(data, rows.tolist()), batching)  # type: ignore[arg-type]
+    if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
+        return Samples(len(data), lambda rows: _collate(data, rows.tolist()), batching)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return Batches(data)
     raise TypeError(
@@ -118,6 +123,14 @@ def _is_columns(data: Any) -> bool:
 def _is_dataset_like(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     return indexed and (hasattr(data, "__getitems__") or not isinstance(data, Iterable))
+
+
+def _is_samples(data: Any) -> bool:
+    """A list such as ``list(zip(X, y))``. No batch has a single number for its targets."""
+    first = data[0] if isinstance(data, list) and data else None
+    if not isinstance(first, tuple | list) or len(first) != 2:
+        return False
+    return isinstance(first[1], int | float) or getattr(first[1], "ndim", None) == 0
 
 
 def _collate(dataset: Any, rows: list[int]) -> Any:
