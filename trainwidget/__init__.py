@@ -4,6 +4,7 @@ from .core.commands import CommandError
 from .core.display import Display
 from .core.every import Every
 from .core.host import Hosts as _Hosts
+from .core.knob import Knob
 from .core.live import runs
 from .core.run import Run
 from .core.script import at
@@ -13,6 +14,8 @@ from .engine.phase import Phase, Plateau
 from .engine.schedule import Schedule
 from .engine.trainer import Trainer
 from .hosts import make_host as _make_host
+from .recipes import train_classifier, train_forecaster, train_regressor
+from .storage import FolderError, open_run
 
 _Hosts.make = _make_host
 
@@ -22,6 +25,8 @@ __all__ = [
     "Context",
     "Display",
     "Every",
+    "FolderError",
+    "Knob",
     "MemoryWatch",
     "Phase",
     "Plateau",
@@ -30,5 +35,9 @@ __all__ = [
     "Snapshots",
     "Trainer",
     "at",
+    "open_run",
     "runs",
+    "train_classifier",
+    "train_forecaster",
+    "train_regressor",
 ]

@@ -15,6 +15,8 @@ from .access import Access
 from .alarms import Alarms
 from .callback import Callback
 from .job import Job
+from .keeping import Keeper
+from .knobs import Knobs, wire_knobs
 from .loop import Loop
 from .memory import MemoryWatcher
 from .phase import described_phase
@@ -41,15 +43,18 @@ def launch(
     for cue in script:
         if cue.command.kind == "add_phase" and cue.command.attachment is None:
             described_phase(cue.command.args["phase"])
-    check_plateau_mode(ready_scheduler(loop.leg.phase.scheduler), loop.goal.mode)  # type: ignore[arg-type]
+    check_plateau_mode(ready_scheduler(loop.leg.phase._schedule), loop.goal.mode)
+    dials = wire_knobs(loop, script)
+    keeper = Keeper(loop, script)
 
     owners.stop_runs_on(setup.model)
     loop.mount()
+    loop.parts.append(Knobs(loop, dials))
     snapshots = SnapshotKeeper(loop)
     timeline = Timeline(loop, snapshots, script)
     PlanCommands(loop)
     Sweeper(loop)
-    loop.parts += [Alarms(loop), MemoryWatcher(loop), snapshots, timeline]
+    loop.parts += [Alarms(loop), MemoryWatcher(loop), snapshots, timeline, keeper]
 
     record = loop.record
     record.name = str(job.name or f"run {next(_numbers)}")
@@ -61,10 +66,15 @@ def launch(
         _refuse_to_hang(job, record)
 
     access = Access(loop, snapshots)
-    run = loop.handle = make_run(record, loop.control, host, access)
-    owners.claim(access)
-    with loop.randomness.untouched():
-        host.adopt(run, show=bool(job.show))
+    keeper.attach(timeline)
+    try:
+        run = loop.handle = make_run(record, loop.control, host, access)
+        owners.claim(access)
+        with loop.randomness.untouched():
+            host.adopt(run, show=bool(job.show))
+    except BaseException:
+        keeper.abandon()
+        raise
     loop.batching.seed = take_seed(job.seed)
     live.track(run)
     loop.control.mailbox.start_reader()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ..core import checks
 from ..core.display import Display, display_of
 from ..core.every import Every, interval
+from ..core.knob import Knob
 from ..core.script import Cue
 from .phase import Mode, Phase, Plateau
 from .schedule import SchedulerLike
@@ -67,8 +68,10 @@ class Job:
     name: str | None = None
     folder: str | os.PathLike[str] | None = None
     if_exists: Literal["error", "resume", "new"] = "error"
+    checkpoint_every: Every | None = None
     replay: Iterable[Cue | Mapping[str, Any]] | None = None
     rescue: bool | int = False
+    knobs: Sequence[Knob | str] = ()
     snapshots: Snapshots = Snapshots()
     memory: MemoryWatch = MemoryWatch()
 
@@ -79,6 +82,10 @@ class Job:
         interval("validate_every", self.validate_every)
         if self.log_every is not None:
             interval("log_every", self.log_every)
+        if self.checkpoint_every is not None:
+            interval("checkpoint_every", self.checkpoint_every)
+        if self.folder is None and self.if_exists in ("resume", "new"):
+            raise ValueError(f"if_exists={self.if_exists!r} needs a folder. Give folder=... too.")
         checks.choice("monitor_mode", self.monitor_mode, (None, "min", "max"))
         checks.choice("if_exists", self.if_exists, ("error", "resume", "new"))
         display_of(self.show)
@@ -97,7 +104,8 @@ class Job:
         for name, value in single.items():
             if value is not None:
                 raise ValueError(f"With phases, {name} belongs to a phase: tw.Phase(..., {name}=).")
-        phases = [self.phases] if isinstance(self.phases, Phase) else list(self.phases)
+        given: Any = self.phases
+        phases = list(given) if isinstance(given, Iterable) else [given]
         if not phases or not all(isinstance(phase, Phase) for phase in phases):
             raise ValueError(f"phases={phases!r} cannot be used. Give a list of tw.Phase.")
         return phases

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,7 +27,7 @@ from .part import Part
 from .phase import Phase, Plateau
 from .plan import Leg, Plan
 from .position import Position
-from .randomness import Randomness
+from .randomness import Randomness, take_seed
 from .rates import Rates
 from .recorder import Recorder
 from .scores import Goal, Scores, goal_of
@@ -39,6 +39,7 @@ from .timing import Timing
 from .validator import Validator
 from .weights import Weights
 
+T = TypeVar("T")
 # Up to this size the best weights are always kept, in case the run is saved later.
 _SMALL_MODEL_BYTES = 64 * 2**20
 
@@ -46,6 +47,7 @@ _SMALL_MODEL_BYTES = 64 * 2**20
 class Machine(Steered):
     """Building one checks the job and changes nothing. ``mount`` takes over the model."""
 
+    rank, ranks = 0, 1
     handle: Run
     knobs: KnobSet
     on_bad_batch: Callable[[str], None]
@@ -53,7 +55,7 @@ class Machine(Steered):
     def __init__(self, setup: Setup, job: Job, callbacks: list[Callback], host: Host) -> None:
         self.setup, self.job, self.host = setup, job, host
         self.record, self.position, self.timing = Record(), Position(), Timing()
-        self.control = Control(self.record, self, paused=job.paused)
+        self.control = self._new_control()
         self.hooks = Hooks(self, callbacks)
         self.parts: list[Part] = []
         self.data: Pass | None = None
@@ -70,6 +72,16 @@ class Machine(Steered):
         self.goal = goal_of("monitor", job.monitored(), job.monitor_mode, setup, bool(self.valid))
         self.record.monitor = self.goal.name
         self._suspended: dict[str, Any] | None = None
+
+    def _new_control(self) -> Control:
+        return Control(self.record, self, paused=self.job.paused)
+
+    def agree(self, value: T) -> T:
+        """Rank 0's value. What rests on a clock must pass through here before it steers the loop."""
+        return value
+
+    def take_seed(self) -> None:
+        self.batching.seed = take_seed(self.job.seed)
 
     def mount(self) -> None:
         setup, job, record = self.setup, self.job, self.record
@@ -195,7 +207,8 @@ class Machine(Steered):
     def close(self) -> None:
         self.record.activity, self.record.lr_ahead, self.closing = "", (), True
         # Each stage runs whatever became of the one before it.
-        stages = [self.hooks.end_phase, self.publish, *(part.closing for part in self.parts)]
+        stages = [part.ending for part in self.parts]
+        stages += [self.hooks.end_phase, self.publish, *(part.closing for part in self.parts)]
         stages += [self._put_back, self.hooks.end_run, *(part.closed for part in self.parts)]
         for stage in stages:
             try:
@@ -239,7 +252,7 @@ class Machine(Steered):
 
     def state_dict(self) -> dict[str, Any]:
         """It refers to live tensors: copy it, or write it out, before the next step."""
-        return {
+        state = {
             **{key: piece.state_dict() for key, piece in self._pieces().items()},
             "position": asdict(self.position),
             "batching": asdict(self.batching),
@@ -247,6 +260,13 @@ class Machine(Steered):
             "data": self.data and self.data.state_dict(),
             "random": self.randomness.state_dict(),
         }
+        if before := self.validator.before:  # a validation under way is begun again
+            state["random"], state["freezer"]["modes"] = before[0].state_dict(), before[1]
+        return state
+
+    def whole_state(self) -> dict[str, Any]:
+        """For a checkpoint: the state of every rank, all of which must ask for it together."""
+        return self.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state is left as it is, and can be loaded again."""

@@ -29,6 +29,9 @@ class Part:
     def resting(self) -> None:
         """A pause or a hold begins, or a command was served during one. It may be in validation."""
 
+    def ending(self) -> None:
+        """The run has ended, and neither a callback nor another part has heard of it yet."""
+
     def closing(self) -> None:
         """The run has ended, and the state is still as training left it."""
 

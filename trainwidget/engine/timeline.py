@@ -30,6 +30,7 @@ class Timeline(Part):
     def __init__(self, loop: Machine, snapshots: SnapshotKeeper, script: list[Cue]) -> None:
         self._loop, self._snapshots, self._script = loop, snapshots, script
         self._record, self._control = loop.record, loop.control
+        self._undoable = journal.Undoable()
         register, blocked = loop.control.register, self._cannot_go_back
         register("undo", Handler(self._undo, self._cannot_undo, after_end=True))
         register("rewind", Handler(self._rewind, blocked, self._check_step, after_end=True))
@@ -48,7 +49,7 @@ class Timeline(Part):
         return self._snapshots.why_none if self._record.earliest is None else None
 
     def _cannot_undo(self) -> str | None:
-        index = journal.last_undoable(self._record.events)
+        index = self._undoable.last_in(self._record.events)
         if index is None:
             return "There is nothing to undo: no intervention has changed the training."
         return self._cannot_go_back() or self._out_of_reach(
@@ -58,6 +59,11 @@ class Timeline(Part):
     def _out_of_reach(self, step: int, cut: int) -> str | None:
         if self._snapshots.latest(step, cut):
             return None
+        if any(event["kind"] == "reopen" for event in self._record.events[cut:]):
+            return (
+                "That was before the run was resumed from its folder, which keeps no snapshots. "
+                f"It can go back to step {self._record.earliest:,}."
+            )
         return (
             f"The snapshots reach back to step {self._record.earliest:,}, and not to before the "
             f"changes at step {step:,}. A larger tw.Snapshots(megabytes=...) keeps more."
@@ -81,7 +87,7 @@ class Timeline(Part):
         return journal.cut_at(self._record.events, sent.args["step"], keep_plan=keeps_plan)
 
     def _undo(self, sent: Command) -> None:
-        cut = journal.last_undoable(self._record.events)
+        cut = self._undoable.last_in(self._record.events)
         assert cut is not None
         undone = self._record.events[cut]
         if undone["source"] == "replay":
@@ -156,6 +162,7 @@ class Timeline(Part):
             return
         again = new["train/loss"].values
         first = old["train/loss"].values[: len(again)]
-        tolerance = 0 if self._loop.setup.home.type == "cpu" else 1e-2
+        # A sum over more than two ranks depends on how DDP has bucketed the gradients.
+        tolerance = 0 if self._loop.setup.home.type == "cpu" and self._loop.ranks <= 2 else 1e-2
         if first.shape != again.shape or not np.allclose(first, again, tolerance, tolerance / 10):
             self._record.warn(INEXACT.format(step=step))

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .evaluation import evaluate
+from .modes import modes_of
+from .randomness import RandomState
 
 if TYPE_CHECKING:
     from .machine import Machine
@@ -13,8 +15,10 @@ _QUICK_SECONDS = 0.05
 
 class Validator:
     def __init__(self, loop: "Machine") -> None:
-        self._loop, self._meter = loop, loop.new_meter()
+        self._loop, self.meter = loop, loop.new_meter()
         self._was_quick = False
+        # While it runs: the random state and the modes that training will get back.
+        self.before: tuple[RandomState, list[bool]] | None = None
 
     def run(self) -> dict[str, float] | None:
         loop, clock = self._loop, self._loop.timing.clock
@@ -22,7 +26,7 @@ class Validator:
         assert loop.valid is not None
 
         def go_on() -> bool:
-            if self._was_quick and clock.now() - began < _QUICK_SECONDS:
+            if loop.agree(self._was_quick and clock.now() - began < _QUICK_SECONDS):
                 return True
             if not record.activity:
                 record.activity = "validating"
@@ -30,9 +34,11 @@ class Validator:
                 record.announce()
             return loop.control.interlude()
 
+        self.before = loop.randomness.capture(), modes_of(loop.setup.model)
         try:
-            return evaluate(loop.setup, loop.objective, self._meter, loop.valid, go_on)
+            return evaluate(loop.setup, loop.objective, self.meter, loop.valid, go_on)
         finally:
+            self.before = None
             self._was_quick = clock.now() - began < _QUICK_SECONDS
             if record.activity == "validating":
                 record.activity = ""

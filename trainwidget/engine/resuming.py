@@ -1,0 +1,195 @@
+"""Whether a checkpoint fits the job that would go on from it, and what that job asks beyond it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.commands import Command, command
+from ..core.script import Cue, add_phase_command
+from ..storage import FolderError
+from ..storage.files import LATEST
+from .machine import Machine
+from .plan import Leg
+from .sources import Samples
+from .weights import Weights, plain_name, weights_of
+
+_ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
+
+
+def description_of(loop: Machine) -> dict[str, Any]:
+    """What a resume compares. It is read before any command has changed the plan."""
+    setup, job, train = loop.setup, loop.job, loop.train
+    batched_here = isinstance(train, Samples)
+    return {
+        "modules": [plain_name(f"{name}.").strip(".") for name, _ in setup.model.named_modules()],
+        "optimizer": type(setup.optimizer).__name__,
+        "monitor": [loop.goal.name, loop.goal.mode],
+        "phases": [leg.described for leg in loop.plan.legs],
+        "epochs": {leg.phase.name: leg.phase.epochs for leg in loop.plan.legs},  # the most asked
+        "settings": {
+            "accumulate": setup.accumulate,
+            "clip_norm": setup.clip_norm,
+            "precision": setup.precision,
+            "the device": setup.home.type,
+            "the version of torch": str(torch.__version__),
+            "the length of the training data": getattr(train, "count", train.length),
+            "batch_size": job.batch_size if batched_here else None,
+            "shuffle": job.shuffle if batched_here else None,
+        },
+    }
+
+
+class Resumption:
+    """Building one checks the checkpoint and changes nothing."""
+
+    def __init__(
+        self, loop: Machine, script: Sequence[Cue], folder: Path, checkpoint: dict[str, Any]
+    ) -> None:
+        self._loop, self._file, self.checkpoint = loop, folder / LATEST, checkpoint
+        self._state, self._now = checkpoint["state"], description_of(loop)
+        self._then = checkpoint["job"]
+        self._commands: list[Command] = []  # for what is asked beyond the saved plan
+        self._check_model()
+        self._check_optimizer()
+        if self._then["monitor"] != self._now["monitor"]:
+            name, mode = self._then["monitor"]
+            raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
+        self._legs = self._merged_plan(script)
+
+    def description(self) -> dict[str, Any]:
+        asked = self._then["epochs"]
+        more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
+        return self._now | {"phases": self._then["phases"], "epochs": asked | more}
+
+    def load(self) -> None:
+        """On the loop's thread."""
+        loop, state = self._loop, self._state
+        # The rest is found again by name: the saved lengths are not the ones that were asked for.
+        loop.plan.known |= {leg.phase.name: replace(leg) for leg in self._legs}
+        legs = [{name: getattr(leg, name) for name in _LEG_FIELDS} for leg in self._legs]
+        # The model may be compiled now and not then, or the other way round.
+        modes = dict(zip(self._then["modules"], state["freezer"]["modes"], strict=False))
+        freezer = state["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
+        loop.load_state_dict(state | {"plan": state["plan"] | {"legs": legs}, "freezer": freezer})
+        loop.record.note("reopen", "system")
+        if self.checkpoint.get("stopped_itself"):
+            loop.control.ending = "stopped"
+        if causes := self._differences():
+            loop.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
+
+    def lengthen(self) -> None:
+        for each in self._commands:
+            self._loop.control.apply(each)
+
+    def _refusal(self, what: str, cure: str = _ANOTHER) -> FolderError:
+        return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
+
+    def _check_model(self) -> None:
+        setup, saved = self._loop.setup, self._state["weights"]
+        ours, theirs = weights_of(setup.model), saved["model"]
+        for name in [*ours, *theirs]:
+            here, there = _form(ours, name), _form(theirs, name)
+            if here != there:
+                raise self._refusal(f"of another model: {name} is {there} there and {here} here")
+        if set(self._then["modules"]) != set(self._now["modules"]):
+            raise self._refusal("of another model: the weights fit, but the layers differ")
+
+    def _check_optimizer(self) -> None:
+        setup, saved = self._loop.setup, self._state["weights"]["groups"]
+        if (kind := self._then["optimizer"]) != self._now["optimizer"]:
+            raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
+        parameters = Weights(setup.model, setup.optimizer, setup.loss).parameters()
+        names = {id(each): name for name, each in parameters.items()}
+        groups = [[names[id(p)] for p in group["params"]] for group in setup.optimizer.param_groups]
+        # A phase's on_begin may have added groups, to this optimizer or to that one.
+        differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
+        if differs or any(name not in parameters for group in saved for name in group):
+            raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _merged_plan(self, script: Sequence[Cue]) -> list[Leg]:
+        """The saved plan, with this job's functions and data in its phases."""
+        plan, at = self._loop.plan, self._state["position"]
+        given = {leg.phase.name: leg for leg in plan.legs}
+        first = {each["name"]: each for each in self._then["phases"]}
+        if list(given)[: len(first)] != list(first):
+            raise self._refusal(f"of another plan: its phases are {list(first)}, not {list(given)}")
+        added = [cue.command.attachment for cue in script if cue.command.attachment]
+        legs: list[Leg] = []
+        for index, saved in enumerate(self._state["plan"]["legs"]):
+            name = saved["described"]["name"]
+            if name in given:
+                leg = given.pop(name)
+                self._check_phase(first.get(name, saved["described"]), leg.described)
+            elif phase := next((each for each in added if each.name == name), None):
+                leg = plan.fit(phase, after=legs)
+            elif code := saved["described"].get("code"):
+                raise self._refusal(
+                    f'of a run to which phase "{name}" was added with {" and ".join(code)}',
+                    "A file cannot hold that. Put the phase at the end of phases=[...].",
+                )
+            else:
+                leg = plan.leg_for(saved["described"], legs)
+            epochs = leg.phase.epochs or 0
+            longer = epochs > (
+                self._then["epochs"].get(name) or saved["described"].get("epochs", 0)
+            )
+            if longer and index > at["phase"]:
+                legs.append(leg)
+                continue
+            legs.append(replace(leg, **(saved | {"described": leg.described})))
+            if longer:
+                self._ask_for(epochs, index, saved)
+        self._commands += [
+            add_phase_command(leg.phase, "system") for n, leg in given.items() if n not in first
+        ]
+        return legs
+
+    def _check_phase(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        for field in sorted(then.keys() | now.keys()):
+            old, new = then.get(field), now.get(field)
+            if old != new and not (field == "epochs" and old and new and new > old):
+                raise self._refusal(
+                    f'of another plan: phase "{now["name"]}" had {field}={old!r}, and now has '
+                    f"{field}={new!r}",
+                    f"Only epochs may grow, and phases be added at the end. {_ANOTHER}",
+                )
+
+    def _ask_for(self, epochs: int, index: int, saved: Mapping[str, Any]) -> None:
+        at = self._state["position"]
+        if index < at["phase"]:
+            name = saved["described"]["name"]
+            raise self._refusal(f'of a run whose phase "{name}" is over, and cannot grow')
+        under_way = at["phase_open"] and not self.checkpoint.get("stopped_itself")
+        planned = (saved["epochs"] or 0) if under_way else at["epoch_in_phase"]
+        if epochs > planned:
+            self._commands.append(command("add_epochs", "system", epochs=epochs - planned))
+
+    def _differences(self) -> list[str]:
+        then, now = self._then["settings"], self._now["settings"]
+        causes = [
+            f"{name} was {then[name]!r} and is {value!r}"
+            for name, value in now.items()
+            if then.get(name, value) != value and name not in _FROM_THE_CHECKPOINT
+        ]
+        for name in _FROM_THE_CHECKPOINT:
+            if None not in (then[name], now[name]) and then[name] != now[name]:
+                self._loop.record.warn(f"The run goes on with the {name} of its checkpoint.")
+        present = self._loop.hooks.state_dict()
+        for key, state in self._state["callbacks"].items():
+            if state and key not in present:
+                causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
+        return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
+
+
+_LEG_FIELDS = ("described", "epochs", "steps", "start", "lr")
+_FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
+
+
+def _form(weights: Mapping[str, Any], name: str) -> str:
+    if name not in weights:
+        return "missing"
+    value = weights[name]
+    return f"{tuple(value.shape)} {value.dtype}" if isinstance(value, torch.Tensor) else "present"

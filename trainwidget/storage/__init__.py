@@ -1,0 +1,19 @@
+"""A run's folder: what keeps it on disk, and the transport between processes."""
+
+from .checkpoints import read_checkpoint
+from .claims import Claim, check_folder, claim
+from .files import FolderError, holds_run
+from .reader import Reader, open_run
+from .writer import Writer
+
+__all__ = [
+    "Claim",
+    "FolderError",
+    "Reader",
+    "Writer",
+    "check_folder",
+    "claim",
+    "holds_run",
+    "open_run",
+    "read_checkpoint",
+]

@@ -1,0 +1,84 @@
+"""The names in a run's folder, the format's version, and writing a file whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+VERSION = 1
+STAMP = {"format": "trainwidget", "version": VERSION}
+
+STATUS = "status.json"
+LOG = "log.jsonl"
+LATEST = "latest.pt"
+BEST = "best.pt"
+COMMANDS = "commands"
+LOCK = "writer.lock"
+SIGNATURE = "writer.id"
+PARTIAL = ".partial"
+
+Folder = str | os.PathLike[str]
+
+
+class FolderError(RuntimeError):
+    """A run's folder cannot be used: it is damaged, in use, too new, or of another run."""
+
+
+def path_of(folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise TypeError(f'folder={folder!r} is not a path. Give one, such as "runs/first".')
+    return Path(os.path.abspath(os.path.expanduser(folder)))
+
+
+def holds_run(folder: Folder) -> bool:
+    return any((path_of(folder) / name).exists() for name in (STATUS, LATEST))
+
+
+def damaged(file: Path, cause: object) -> FolderError:
+    return FolderError(
+        f"{file} is damaged ({cause}). Restore it from a copy, or start again in another folder."
+    )
+
+
+def check_stamp(file: Path, content: Any) -> None:
+    if not isinstance(content, dict) or content.get("format") != STAMP["format"]:
+        raise FolderError(f"{file} was not written by trainwidget. Give the folder of a run.")
+    if not isinstance(version := content.get("version"), int):
+        raise damaged(file, "it has no version")
+    if version > VERSION:
+        raise FolderError(
+            f"{file} has format version {version}, and this trainwidget reads up to {VERSION}. "
+            "Upgrade trainwidget."
+        )
+
+
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, separators=(",", ":"), default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    if fields := getattr(value, "__dataclass_fields__", None):
+        return {name: getattr(value, name) for name in fields if name != "attachment"}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if hasattr(value, "keys") else str(value)
+
+
+@contextmanager
+def replacing(file: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Readers see the old file or the new one. A ``durable`` one also outlasts a power cut."""
+    partial = file.with_name(file.name + PARTIAL)
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        os.replace(partial, file)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise

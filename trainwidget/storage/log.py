@@ -1,0 +1,163 @@
+"""The history, the journal and the branches, as lines that are only ever appended.
+
+A rewind is a line too. So any earlier length of the file is the run as it stood then, and a
+checkpoint needs to hold only a ``Mark``.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core import history
+from ..core.history import History
+from ..core.journal import Event
+from ..core.record import Branch, Record
+from . import files
+
+Answers = dict[str, dict[str, Any]]
+_NOWHERE: dict[str, Any] = {"points": {}, "epochs": 0}
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How many bytes of the log count, and their CRC-32."""
+
+    length: int = 0
+    crc: int = 0
+
+    def after(self, data: bytes) -> "Mark":
+        return Mark(self.length + len(data), zlib.crc32(data, self.crc))
+
+
+class LogWriter:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / files.LOG
+        self.go_on_from(Mark(), Record())
+
+    def go_on_from(self, mark: Mark, record: Record) -> None:
+        """The file holds the record up to ``mark``. The next append drops what is beyond."""
+        self.mark, self._history, self._reach = mark, record.history, history.cursor(record.history)
+        self._events, self._branches = record.events[:], record.branches
+        self._journal = record.events
+
+    def append(self, record: Record, answers: Answers, *, durable: bool = False) -> None:
+        """Write what is new. After an error, the next call writes it again."""
+        curves, journal, branches = record.history, record.events, record.branches
+        reach, known = self._reach, len(self._events)
+        line: dict[str, Any] = {}
+        if curves is not self._history:
+            line["keep"] = reach = _shared_reach(self._history, reach, curves)
+        if journal is not self._journal:
+            line["keep_events"] = known = _shared_length(self._events, journal)
+        old_branches = _shared_length(self._branches, branches)
+        if old_branches < len(self._branches):
+            line["keep_branches"] = old_branches
+        fresh, reach = _since(curves, reach)
+        events = journal[known:]
+        more = {"events": events, "branches": [*map(_branch, branches[old_branches:])]}
+        line |= {
+            key: value for key, value in (fresh | more | {"answers": answers}).items() if value
+        }
+        if line or durable:
+            self._write(files.as_json(line) + b"\n" if line else b"", durable)
+        self._history, self._reach, self._journal, self._branches = curves, reach, journal, branches
+        self._events[known:] = events
+
+    def _write(self, data: bytes, durable: bool) -> None:
+        with self._file.open("r+b" if self.mark.length else "wb") as stream:
+            stream.seek(self.mark.length)
+            stream.write(data)
+            stream.truncate()
+            if durable:
+                os.fsync(stream.fileno())
+        self.mark = self.mark.after(data)
+
+
+def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
+    """Bring a record from one mark to a later one, and return the answers between them."""
+    file, answers = folder / files.LOG, {}
+    if end == start:
+        return {}
+    try:
+        with file.open("rb") as stream:
+            stream.seek(start.length)
+            data = stream.read(max(min(end.length, file.stat().st_size) - start.length, 0))
+    except FileNotFoundError:
+        raise files.damaged(file, "it is missing") from None
+    if start.after(data) != end:
+        raise files.damaged(file, "it is cut short or its checksum is wrong")
+    try:
+        for line in map(json.loads, data.splitlines()):
+            _apply(line, record)
+            answers |= line.get("answers", {})
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise files.damaged(file, repr(error)) from None
+    return answers
+
+
+def restored(folder: Path, mark: Mark) -> Record:
+    """A record with the history, the journal and the branches as they stood at the mark."""
+    record = Record()
+    read(folder, record, Mark(), mark)
+    return record
+
+
+def _apply(line: Mapping[str, Any], record: Record) -> None:
+    if "keep" in line:
+        record.history = history.head(record.history, line["keep"])
+    if "keep_events" in line:
+        record.events = record.events[: line["keep_events"]]
+    if "keep_branches" in line:
+        record.branches = record.branches[: line["keep_branches"]]
+    _fill(record.history, line)
+    record.events += line.get("events", ())
+    for branch in line.get("branches", ()):
+        record.branches += (Branch(branch["step"], _fill(History(), branch), branch["events"]),)
+
+
+def _fill(curves: History, line: Mapping[str, Any]) -> History:
+    for name, (steps, values) in line.get("points", {}).items():
+        history.extend(curves, name, steps, values)
+    for row in line.get("epochs", ()):
+        history.add_epoch(curves, row)
+    return curves
+
+
+def _since(curves: History, reach: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What lies beyond a cursor, and the cursor after it."""
+    # The rows first: the loop adds an epoch's points before its row.
+    rows = history.epochs_since(curves, reach["epochs"])
+    lengths, points = history.cursor(curves)["points"], {}
+    for name, end in lengths.items():
+        if (start := reach["points"].get(name, 0)) < end:
+            series = curves[name]
+            points[name] = [series.steps[start:end].tolist(), series.values[start:end].tolist()]
+    now = {"points": lengths, "epochs": reach["epochs"] + len(rows)}
+    return {"points": points, "epochs": rows}, now
+
+
+def _branch(branch: Branch) -> dict[str, Any]:
+    return {"step": branch.step, **_since(branch.history, _NOWHERE)[0], "events": branch.events}
+
+
+def _shared_reach(old: History, reach: Mapping[str, Any], new: History) -> dict[str, Any]:
+    points = {}
+    for name, length in reach["points"].items():
+        if name in new:
+            was, now = old[name], new[name]
+            end = min(length, len(now))
+            differs = was.steps[:end] != now.steps[:end]
+            differs |= was.values[:end].view(np.int64) != now.values[:end].view(np.int64)
+            points[name] = int(differs.argmax()) if differs.any() else end
+    return {"points": points, "epochs": _shared_length(old.epochs[: reach["epochs"]], new.epochs)}
+
+
+def _shared_length(old: Sequence[Event | Branch], new: Sequence[Event | Branch]) -> int:
+    pairs = list(zip(old, new, strict=False))
+    return next((i for i, (a, b) in enumerate(pairs) if a is not b and a != b), len(pairs))

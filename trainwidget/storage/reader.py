@@ -1,0 +1,257 @@
+"""Following a run through its folder, from any process: a record, and a link for commands."""
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core.commands import Command, CommandError
+from ..core.host import Hosts
+from ..core.record import Notice, Record
+from ..core.run import Run
+from . import claims, files, log, requests, status
+from .files import Folder, FolderError
+from .log import Answers
+from .status import Status
+
+_POLL_SECONDS = 0.05
+_AWAITING_SECONDS = 0.01
+# Seconds without a heartbeat. A job whose lock is still held may only be stalled.
+_SUSPECT, _SILENT, _HOPELESS = 1.5, 5.0, 60.0
+_HARMLESS = ("pause", "stop")
+
+_RESUME = 'Start it again with if_exists="resume".'
+_DIED = f"The job has died: its process ended without closing its folder. {_RESUME}"
+_STALLED = Notice("warning", "The job is not answering. It is stalled, or its disk is full.")
+
+
+class Reader:
+    """It is the ``Link``. Its thread ends when the run does, or when nobody holds the reader."""
+
+    def __init__(self, folder: Folder, *, record: Record | None = None) -> None:
+        self.path, self.record = files.path_of(folder), record or Record()
+        self.writer = ""
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._seen: Status | None = None
+        self._heard_at = self._probed_at = 0.0
+        self._given_up = False
+        self._may_steer = False
+        self._outbox: deque[tuple[Command, Future[Any]]] = deque()
+        self._pending: dict[str, tuple[Command, Future[Any]]] = {}
+        self._last_sent = 0
+        self.follow()
+
+    def follow(self) -> None:
+        """Read the folder as it is now, and go on reading for as long as a job writes to it."""
+        with self._lock:
+            self._look()
+            if self._is_alive() and self._thread is None:
+                self._thread = threading.Thread(
+                    target=_follow,
+                    args=(weakref.ref(self), self._wake),
+                    name="trainwidget-reader",
+                    daemon=True,
+                )
+                self._thread.start()
+
+    def give_up(self, text: str) -> None:
+        """Show the job as failed, unless it has ended in good order."""
+        with self._lock:
+            with suppress(FolderError, OSError):
+                self._read()
+            if self._is_alive():
+                self._fail(text)
+
+    # The link.
+
+    def submit(self, command: Command) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._outbox.append((command, future))
+        self._wake.set()
+        if self._thread is None:
+            with self._lock:
+                with suppress(FolderError, OSError):
+                    self.follow()  # a new job may have taken the folder
+                self._send()
+        return future
+
+    def can_block(self) -> bool:
+        return threading.current_thread() is not self._thread
+
+    def hold(self) -> AbstractContextManager[None]:
+        raise CommandError("The model is in another process. Pause the run, and load its weights.")
+
+    # Reading.
+
+    def _is_alive(self) -> bool:
+        return self._seen is not None and self._seen.open and not self._given_up
+
+    def _tick(self) -> float | None:
+        """How long to sleep, or None at the end."""
+        with self._lock:
+            try:
+                self._look()
+            except (FolderError, OSError) as error:
+                # A new writer may be between two files. Only trouble that lasts is damage.
+                if time.monotonic() - self._heard_at > _SUSPECT and self._is_alive():
+                    self._fail(f"The run cannot be followed. {error}")
+            if not self._is_alive():
+                self._thread = None
+            self._send()
+            if self._thread is None:
+                return None
+            return _AWAITING_SECONDS if self._pending else _POLL_SECONDS
+
+    def _look(self) -> None:
+        self._read()
+        now = time.monotonic()
+        silence = now - self._heard_at
+        if not self._is_alive() or silence < _SUSPECT or now - self._probed_at < 0.5:
+            return
+        self._probed_at = now
+        abandoned = claims.is_abandoned(self.path) if self._may_steer else None
+        if self._read():
+            return
+        if abandoned:
+            self._fail(_DIED)
+        elif silence > (_HOPELESS if abandoned is False else _SILENT):
+            self._fail(
+                f"The job seems to have died: no sign of life for {silence:.0f} s. {_RESUME}"
+            )
+        elif silence > _SILENT and self.record.notice is not _STALLED:
+            self.record.notice = _STALLED
+            self.record.announce()
+
+    def _read(self) -> bool:
+        """Whether there was anything new."""
+        seen, now, record = self._seen, status.read(self.path), self.record
+        if seen and (seen.writer, seen.beat) == (now.writer, now.beat):
+            return False
+        same = seen if seen and seen.writer == now.writer else None
+        overwritten = self._given_up or record.notice is _STALLED
+        changes = now.changes_since(self.path, None if overwritten else same)
+        answers = self._read_log(same, now)
+        # Clocks differ between machines, so an old status is at first only suspect.
+        age = 0.0 if seen else max(time.time() - now.time, 0.0)
+        self._heard_at = time.monotonic() - (age if age > _HOPELESS else min(age, _SUSPECT))
+        self._seen, self.writer, self._given_up = now, now.writer, False
+        if not same:
+            self._may_steer = os.access(self.path / files.COMMANDS, os.W_OK | os.X_OK)
+        text, written = now.output
+        if (fresh := written - (same.output[1] if same else 0)) > 0:
+            record.output.write(text[-fresh:])
+        state = changes.pop("state", record.state)
+        vars(record).update(changes | {"commands": self._commands(now)})
+        record.set_state(state)
+        if overwritten or not same or (same.mark, same.fields) != (now.mark, now.fields):
+            record.announce()
+        for name, answer in answers.items():
+            if name in self._pending:
+                requests.resolve(self._pending.pop(name)[1], answer)
+        if not same or not now.open:
+            self._drop_pending()
+        return True
+
+    def _read_log(self, before: Status | None, now: Status) -> Answers:
+        record = self.record
+        if before:
+            return log.read(self.path, record, before.mark, now.mark)
+        whole = log.restored(self.path, now.mark)
+        record.history, record.events, record.branches = whole.history, whole.events, whole.branches
+        return {}
+
+    def _commands(self, now: Status) -> dict[str, str | None]:
+        offered = now.fields.get("commands", {}) if self._may_steer else {}
+        over = None if self._is_alive() else self._why_over(now.fields["state"])
+        return {k: over or why for k, why in offered.items() if k not in requests.LOCAL_ONLY}
+
+    def _why_over(self, state: str) -> str:
+        if self._given_up:
+            return f"The job is gone. {_RESUME}"
+        return f'The run has {state}. To go on with it, start it with if_exists="resume".'
+
+    def _fail(self, text: str) -> None:
+        assert self._seen is not None
+        record, self._given_up = self.record, True
+        record.error, record.error_text = RuntimeError(text), text
+        record.activity, record.notice, record.speed, record.lr_ahead = "", None, 0.0, ()
+        record.commands = self._commands(self._seen)
+        record.set_state("failed")
+        record.announce()
+        self._drop_pending()
+
+    # Sending.
+
+    def _send(self) -> None:
+        while self._outbox:
+            sent, future = self._outbox.popleft()
+            if not self._is_alive():
+                self._answer_unheard(sent, future, self._why_over(self.record.state))
+                continue
+            try:
+                self._pending[self._post(sent)] = sent, future
+            except CommandError as refusal:
+                future.set_exception(refusal)
+
+    def _post(self, sent: Command) -> str:
+        requests.check_can_travel(sent)
+        if not self._may_steer:
+            raise CommandError(
+                f"This is only a view: steering needs write access to {self.path / files.COMMANDS}."
+            )
+        # The job takes the files in the order of their names.
+        self._last_sent = max(time.time_ns(), self._last_sent + 1)
+        name = f"{self._last_sent:020}-{sent.id}"
+        source = sent.source if sent.source in requests.SOURCES else "code"
+        try:
+            requests.write(self._file_of(name), replace(sent, source=source), self.writer)
+        except OSError as error:
+            raise CommandError(f"The command could not be written: {error}") from None
+        return name
+
+    def _file_of(self, name: str) -> Path:
+        return self.path / files.COMMANDS / (name + requests.SUFFIX)
+
+    def _drop_pending(self) -> None:
+        pending, self._pending = self._pending, {}
+        for name, (sent, future) in pending.items():
+            with suppress(OSError):
+                self._file_of(name).unlink()
+            if self._given_up:
+                future.set_exception(CommandError(self.record.error_text))
+            else:
+                self._answer_unheard(sent, future, f"The job ended before it took {sent.kind}.")
+
+    def _answer_unheard(self, sent: Command, future: Future[Any], reason: str) -> None:
+        if sent.kind in _HARMLESS and self.record.ended:
+            future.set_result(None)
+        else:
+            future.set_exception(CommandError(reason))
+
+
+def _follow(reference: weakref.ref[Reader], wake: threading.Event) -> None:
+    while (reader := reference()) and (nap := reader._tick()) is not None:
+        # A command that was sent and forgotten is still seen through.
+        if not reader._pending:
+            del reader
+        wake.wait(nap)
+        wake.clear()
+
+
+def open_run(folder: Folder, *, show: bool = True) -> Run:
+    """The run that is kept in ``folder``, without its model.
+
+    If it is still training, in any process, it is live and can be steered from here.
+    """
+    reader, host = Reader(folder), Hosts.make()
+    run = Run(reader.record, reader, host, None)
+    host.adopt(run, show=show, owned=False)
+    return run

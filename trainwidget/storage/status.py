@@ -1,0 +1,154 @@
+"""The small part of a record, which is written whole each time, with the writer's heartbeat."""
+
+import builtins
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core import checks
+from ..core.commands import command
+from ..core.display import Display
+from ..core.record import (
+    ENDED,
+    Best,
+    Gauge,
+    KnobView,
+    Memory,
+    Notice,
+    PhaseView,
+    Progress,
+    Record,
+    Sweep,
+    Times,
+)
+from . import files
+from .log import Mark
+
+Decode = Callable[[Any], Any]
+
+
+def _optional(decode: Decode) -> Decode:
+    return lambda data: None if data is None else decode(data)
+
+
+def _each(decode: Decode) -> Decode:
+    return lambda items: tuple(map(decode, items))
+
+
+def _built(kind: Any, **inner: Decode) -> Decode:
+    def decode(data: dict[str, Any]) -> Any:
+        known = data.keys() & kind.__dataclass_fields__.keys()
+        return kind(**{n: inner[n](data[n]) if n in inner else data[n] for n in known})
+
+    return decode
+
+
+def _state(state: str) -> str:
+    checks.choice("state", state, ("running", "paused", *ENDED))
+    return state
+
+
+def _error(data: dict[str, str]) -> Exception:
+    """Only Python's own types are made again: importing another would run its code."""
+    kind = getattr(builtins, data["type"], None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(TypeError):  # a few need more than a text
+            return kind(data["text"])
+    return RuntimeError(f"{data['type']}: {data['text']}")
+
+
+sweep_of = _built(Sweep, rates=tuple, losses=tuple)
+_offer = _optional(lambda data: command(data["kind"], "control", **data["args"]))
+
+# The record's attributes, each with what turns its JSON back. The state is read first and set
+# last, so that nothing else is older than it.
+FIELDS: dict[str, Decode] = {
+    "state": _state,
+    "name": str,
+    "error": _optional(_error),
+    "error_text": str,
+    "activity": str,
+    "notice": _optional(_built(Notice, offer=_offer)),
+    "progress": _built(Progress, step=int, epoch=int),
+    "plan": _each(_built(PhaseView)),
+    "endless": bool,
+    "lr": float,
+    "lr_ahead": _each(tuple),
+    "speed": float,
+    "speed_limit": _optional(float),
+    "knobs": _each(_built(KnobView, options=tuple)),
+    "display": _built(Display),
+    "times": _built(Times),
+    "memory": _built(Memory, nodes=_built(Gauge), bytes=_built(Gauge)),
+    "monitor": str,
+    "best": _optional(_built(Best)),
+    "sweep": _optional(sweep_of),
+    "earliest": _optional(int),
+    "commands": dict,
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    writer: str
+    beat: int
+    time: float
+    open: bool  # its writer has not said goodbye
+    mark: Mark
+    output: tuple[str, int]
+    fields: dict[str, Any]  # as JSON
+
+    def changes_since(self, folder: Path, before: "Status | None") -> dict[str, Any]:
+        """Decoded. What is as before is left out, since the screen knows things by identity."""
+        old = before.fields if before else {}
+        try:
+            return {
+                name: decode(self.fields[name])
+                for name, decode in FIELDS.items()
+                if name in self.fields and (name not in old or old[name] != self.fields[name])
+            }
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            raise files.damaged(folder / files.STATUS, repr(error)) from None
+
+
+def fields_of(record: Record) -> dict[str, Any]:
+    fields = {name: getattr(record, name) for name in FIELDS}
+    if (error := fields["error"]) is not None:
+        fields["error"] = {"type": type(error).__name__, "text": str(error)}
+    return fields | {"output": record.output.since(0)}
+
+
+def write(
+    folder: Path, fields: dict[str, Any], writer: str, beat: int, mark: Mark, is_open: bool
+) -> None:
+    head = {"writer": writer, "beat": beat, "time": time.time(), "open": is_open, "log": mark}
+    with files.replacing(folder / files.STATUS, durable=not is_open) as stream:
+        stream.write(files.as_json(files.STAMP | head | {"run": fields}))
+
+
+def read(folder: Path) -> Status:
+    file = folder / files.STATUS
+    try:
+        data = json.loads(file.read_bytes())
+        files.check_stamp(file, data)
+        text, written = data["run"]["output"]
+        _state(data["run"]["state"])
+        return Status(
+            writer=str(data["writer"]),
+            beat=int(data["beat"]),
+            time=float(data["time"]),
+            open=bool(data["open"]),
+            mark=Mark(int(data["log"]["length"]), int(data["log"]["crc"])),
+            output=(str(text), int(written)),
+            fields=data["run"],
+        )
+    except (FileNotFoundError, NotADirectoryError):
+        raise files.FolderError(
+            f"{folder} holds no run: it has no {files.STATUS}. Give the folder= of a run."
+        ) from None
+    except (ValueError, TypeError, LookupError) as error:
+        raise files.damaged(file, repr(error)) from None
