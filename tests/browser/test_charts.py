@@ -1,12 +1,17 @@
 """What the canvas draws, and what it asks of the kernel."""
 
+import base64
+import json
 import re
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.ui.made_up import add_points, blank_record
+from tests.ui.page import Page
 from trainwidget.core.charts import COLORS, calm_range
+from trainwidget.core.thinning import smoothed
 from trainwidget.ui import bundle
 
 TRAIN, VALID = COLORS[:2]
@@ -22,7 +27,7 @@ record.state = "finished"
 COUNT_FRAMES = """() => {
     window.frames_seen = 0;
     const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
-    window.count ??= (_, {content}) => window.frames_seen += "step" in (content.data?.content ?? {});
+    window.count ??= (_, {content}) => window.frames_seen += !!content.data?.content?.step;
     kernel.iopubMessage.connect(window.count);
 }"""
 
@@ -83,6 +88,37 @@ def test_the_canvas_and_matplotlib_choose_the_same_range(desk):
     script = f"cases => {{ {bundle.script('scale.js')}; return cases.map(calmRange) }}"
     drawn = desk.page.evaluate(script, [[curve.tolist() for curve in case] for case in cases])
     np.testing.assert_allclose(drawn, [calm_range(case) for case in cases])
+
+
+def test_a_curve_that_streams_in_stays_small_and_true_to_the_history(desk):
+    page, random = Page(record := blank_record()), np.random.default_rng(0)
+    for piece in range(750):
+        values = random.normal(size=40)
+        if piece == 700:
+            values[10], values[30] = 1e9, np.nan
+        add_points(record, "train/loss", values)
+        page.poll()
+    page.dashboard.close()
+    script = f"""text => {{
+        const [frames, buffers] = JSON.parse(text);
+        {bundle.script("store.js")}
+        const store = new Store();
+        return frames.map((frame, i) => {{
+            const bytes = Uint8Array.from(atob(buffers[i]), letter => letter.charCodeAt(0));
+            store.apply(frame, new Uint8Array([0, ...bytes]).subarray(1));
+            const curve = store.curve("train/loss");
+            return i === 20 || i === 749 ? structuredClone(curve) : null;
+        }}).filter(Boolean);
+    }}"""
+    buffers = [base64.b64encode(buffer).decode() for buffer in page.buffers]
+    early, late = desk.page.evaluate(script, json.dumps([page.frames, buffers]))
+    assert early["steps"] == list(range(1, 841))
+    assert len(late["steps"]) < 4000 and {28_011, 28_031, 30_000} <= set(late["steps"])
+    values = record.history["train/loss"].values
+    for curve in (early, late):
+        at = np.array(curve["steps"]) - 1
+        np.testing.assert_equal(curve["values"], values[at])
+        np.testing.assert_allclose(curve["smooth"], smoothed(values, at), atol=1e-12)
 
 
 def test_no_frames_come_while_the_dashboard_is_out_of_sight(desk):

@@ -6,7 +6,6 @@ from tests.support import wait_until
 from tests.ui.made_up import add_points, blank_record, steered_record
 from trainwidget.core.history import History
 from trainwidget.core.record import Best, Sweep
-from trainwidget.ui.curves import MAX_POINTS
 
 
 def no_thread_is_sending():
@@ -21,23 +20,8 @@ def test_a_first_frame_has_everything_and_the_next_only_what_is_new(show):
     assert page.curves["train/loss", 1][0, 0] == 300
     assert page.poll() == {"view": "a", "number": 1, "answer": True}
     add_points(record, "train/loss", [0.5, np.nan])
-    assert page.poll()["curves"] == [{"name": "train/loss", "age": 0, "append": True, "count": 2}]
+    assert [curve["count"] for curve in page.poll()["curves"]] == [2]
     np.testing.assert_equal(page.curves["train/loss", 0][:, 1], record.history["train/loss"].values)
-
-
-def test_a_curve_that_streams_in_stays_small_and_keeps_its_spike_and_nan(show):
-    page, random = show(record := blank_record()), np.random.default_rng(0)
-    for piece in range(1500):
-        values = random.normal(size=200)
-        if piece == 700:
-            values[50], values[150] = 99, np.nan
-        add_points(record, "train/loss", values)
-        page.poll()
-        steps, shown, _ = page.curves["train/loss", 0].T
-        assert len(steps) < 1.5 * MAX_POINTS
-        assert steps[-1] == record.progress.step
-        if piece >= 700:
-            assert steps[(shown == 99) | np.isnan(shown)].tolist() == [140_051, 140_151]
 
 
 def test_a_frame_is_no_larger_after_ten_million_steps_and_a_zoom_has_every_point(show):
@@ -46,10 +30,9 @@ def test_a_frame_is_no_larger_after_ten_million_steps_and_a_zoom_has_every_point
         page, random = show(record := blank_record()), np.random.default_rng(0)
         add_points(record, "train/loss", random.random(length))
         page.poll()
-        whole = page.bytes
         add_points(record, "train/loss", random.random(100))
         page.poll()
-        sizes.append(np.array([whole, page.bytes]))
+        sizes.append(np.array([len(buffer) for buffer in page.buffers]))
     assert (sizes[1] <= 1.2 * sizes[0]).all()
     page.poll(window=[7_000_000, 7_001_000])
     assert page.curves["train/loss", 0][:, 0].tolist() == list(range(7_000_000, 7_001_002))

@@ -80,7 +80,6 @@ def test_a_pick_after_new_points_copies_nothing_of_the_length_of_the_series():
     values, thinner = np.zeros(10_001_000), Thinner()
     thinner.pick(values[:10_000_000], 0, 10_000_000)
     tracemalloc.start()
-    thinner.pick(values, 10_000_000, 10_001_000, 1)
     thinner.pick(values, 0, 10_001_000)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

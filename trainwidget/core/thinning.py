@@ -26,16 +26,15 @@ class Thinner:
     def __init__(self) -> None:
         self._levels: dict[int, tuple[NDArray[np.int32], int]] = {}
 
-    def pick(self, values: Values, start: int, stop: int, buckets: int = BUCKETS) -> Indices:
+    def pick(self, values: Values, start: int, stop: int) -> Indices:
         """Ascending indices in ``start:stop``: both ends, and all of them if they are few."""
-        if stop - start <= 2 * buckets:
+        if stop - start <= 2 * BUCKETS:
             return np.arange(start, stop)
         block = 1
-        # A short range is cheaper to read whole than to bring the blocks up to date for.
         while (larger := max(block * _FAN, _SMALLEST_BLOCK)) * BUCKETS <= stop - start:
             block = larger
         candidates = self._candidates(values, start, stop, block)
-        width = -(-len(candidates) // buckets)
+        width = -(-len(candidates) // BUCKETS)
         padding = np.full(-len(candidates) % width, stop - 1)
         rows = np.concatenate([candidates, padding]).reshape(-1, width)
         return np.unique(np.concatenate([[start, stop - 1], _extremes(values, rows).ravel()]))

@@ -1,4 +1,8 @@
-"""The points of a frame. A view is sent each curve once, thinned, and then only what is new."""
+"""The points of a frame.
+
+A view is sent each curve thinned and smoothed, and after that the new points as they are. It thins
+and smooths those itself (``js/curve.js``), which halves what a frame costs the kernel.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +11,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..core.charts import Chart, Line, ghosts_of, lead_of
-from ..core.history import History, Series, Values
+from ..core.history import History, Series
 from ..core.record import Record
-from ..core.thinning import BUCKETS, Thinner, index_range, smoothed
+from ..core.thinning import BUCKETS, WIDEST_MEAN, Thinner, index_range, smoothed
 
 Window = tuple[float, float] | None
-Piece = tuple[dict[str, Any], Values]  # a header, and rows of step, value and smoothed value
+Piece = tuple[dict[str, Any], bytes]  # ``Piece`` in js/types.d.ts, and its numbers
 
-MAX_POINTS = 5 * BUCKETS  # a curve that has grown past this in a view is thinned afresh
+# Past these limits, or at twice its length, a curve is sent whole again.
+MAX_NEW_POINTS = 2000
+MAX_ADDITIONS = 600
 
 _thinners: WeakKeyDictionary[History, dict[str, Thinner]] = WeakKeyDictionary()
 
@@ -22,7 +28,15 @@ _thinners: WeakKeyDictionary[History, dict[str, Thinner]] = WeakKeyDictionary()
 @dataclass
 class _Sent:
     stop: int
-    points: int
+    whole: int  # how many points it stood for when it was last sent whole
+    additions: int = 0
+
+    def can_add(self, start: int, stop: int) -> bool:
+        return (
+            stop - self.stop <= MAX_NEW_POINTS
+            and self.additions < MAX_ADDITIONS
+            and stop - start <= 2 * max(self.whole, 2 * BUCKETS)
+        )
 
 
 class Curves:
@@ -40,11 +54,9 @@ class Curves:
         if reset := (history, ghosts, window) != self._source:
             self._source, self._sent = (history, ghosts, window), {}
             for age, ghost in enumerate(reversed(ghosts), start=1):
-                pieces += [
-                    _ghost(ghost, history, line, window, age)
-                    for line in lines
-                    if line.name in ghost
-                ]
+                for line in (line for line in lines if line.name in ghost):
+                    series, lead = ghost[line.name], lead_of(ghost, history, line.name)
+                    pieces.append(_whole(ghost, series, line, window, age, lead))
         for line in lines:
             if line.name in history and (piece := self._live(history, line, window)):
                 pieces.append(piece)
@@ -55,30 +67,28 @@ class Curves:
         start, stop = index_range(series, window)
         if sent and sent.stop == stop:
             return None
-        if sent is None or sent.points > MAX_POINTS or 2 * (stop - sent.stop) > stop - start:
-            rows = _rows(history, series, line, start, stop, BUCKETS)
-            self._sent[line.name] = _Sent(stop, len(rows))
-            return {"name": line.name, "age": 0, "append": False}, rows
-        buckets = -(-BUCKETS * (stop - sent.stop) // (stop - start))
-        rows = _rows(history, series, line, sent.stop, stop, buckets)
-        sent.stop, sent.points = stop, sent.points + len(rows)
-        return {"name": line.name, "age": 0, "append": True}, rows
+        if sent is None or not sent.can_add(start, stop):
+            self._sent[line.name] = _Sent(stop, stop - start)
+            return _whole(history, series, line, window)
+        first, sent.stop, sent.additions = sent.stop, stop, sent.additions + 1
+        buckets = -(-BUCKETS * (stop - first) // (stop - start))
+        return _addition(series, line, first, stop, buckets)
 
 
-def _ghost(ghost: History, history: History, line: Line, window: Window, age: int) -> Piece:
-    series, lead = ghost[line.name], lead_of(ghost, history, line.name)
-    rows = _rows(ghost, series, line, *index_range(series, window), BUCKETS, lead)
-    return {"name": line.name, "age": age, "append": False}, rows
+def _whole(
+    history: History, series: Series, line: Line, window: Window, age: int = 0, lead: int = 0
+) -> Piece:
+    thinner = _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
+    at = thinner.pick(series.values, *index_range(series, window))
+    values = series.values[at]
+    smooth = smoothed(series.values, at, lead=lead) if line.noisy else values
+    numbers = np.concatenate([series.steps[at], values, smooth], dtype="<f8")
+    return {"name": line.name, "age": age, "count": len(at)}, numbers.tobytes()
 
 
-def _rows(
-    history: History, series: Series, line: Line, start: int, stop: int, buckets: int, lead: int = 0
-) -> Values:
-    thinners = _thinners.setdefault(history, {})
-    if line.name not in thinners:
-        thinners[line.name] = Thinner()
-    at = thinners[line.name].pick(series.values, start, stop, buckets)
-    rows = np.empty((len(at), 3))
-    rows[:, 0], rows[:, 1] = series.steps[at], series.values[at]
-    rows[:, 2] = smoothed(series.values, at, lead=lead) if line.noisy else rows[:, 1]
-    return rows
+def _addition(series: Series, line: Line, first: int, stop: int, buckets: int) -> Piece:
+    before = min(first, WIDEST_MEAN - 1) if line.noisy else 0
+    steps, values = series.steps[first:stop], series.values[first - before : stop]
+    added = {"first": first, "before": before, "buckets": buckets, "noisy": line.noisy}
+    header = {"name": line.name, "age": 0, "count": stop - first, "added": added}
+    return header, steps.astype("<f8").tobytes() + values.astype("<f8", copy=False).tobytes()

@@ -126,9 +126,9 @@ class Framer:
         if reset:
             frame["window"] = window
         if pieces:
-            frame["curves"] = [{**header, "count": len(rows)} for header, rows in pieces]
+            frame["curves"] = [header for header, _ in pieces]
         # Binary, because JSON has no NaN or infinity.
-        return b"".join(rows.astype("<f8", copy=False).tobytes() for _, rows in pieces)
+        return b"".join(numbers for _, numbers in pieces)
 
 
 def _finite(numbers: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,10 @@ export class Card {
   tip = element("div", "tw-tip tw-hidden");
   best = element("span", "tw-key tw-best tw-hidden");
   ghost = element("span", "tw-key tw-ghost tw-hidden", element("span", "tw-swatch"), "abandoned");
+  peak = element("span", "tw-key tw-peak tw-hidden");
   /** @type {Axis | null} */
   x = null;
+  painted = 0;
 
   /** @param {Chart} chart @param {() => void} stale */
   constructor(chart, stale) {
@@ -38,31 +40,53 @@ export class Card {
     const title = element("span", "tw-title", chart.title);
     title.title = chart.title;
     this.plot = element("div", "tw-plot", this.canvas, this.tip);
-    const head = element("div", "tw-card-head", title, this.ghost, this.best, ...keys);
+    const head = element("div", "tw-card-head", title, this.ghost, this.best, this.peak, ...keys);
     this.root = element("div", chart.strip ? "tw-card tw-strip" : "tw-card", head, this.plot);
+  }
+
+  /** @param {Store} store @param {Lens} lens */
+  paint(store, lens) {
+    const sheet = this.surface.begin();
+    if (sheet)
+      [this.x, this.painted] = [paintChart(sheet, this.chart, store, lens), store.run.step];
+  }
+
+  /** Paints only if the curves have grown by enough to see. @param {Store} store @param {Lens} lens */
+  follow(store, lens) {
+    const { x } = this;
+    if (x && this.painted < x.high && x.at(store.run.step) - x.at(this.painted) >= 0.5)
+      this.paint(store, lens);
   }
 
   /** @param {Store} store @param {Lens} lens @param {boolean} pointed whether the cursor is on this card */
   show(store, lens, pointed) {
     const { chart } = this;
-    const sheet = this.surface.begin();
-    if (!sheet) return;
-    this.x = paintChart(sheet, chart, store, lens);
+    this.paint(store, lens);
     chart.lines.forEach((line, i) => {
-      const curve = store.curve(line.name);
-      const latest = (
-        lens.smooth && Number.isFinite(curve?.values.at(-1)) ? curve?.smooth : curve?.values
-      )?.at(-1);
+      const { values, smooth } = store.curve(line.name) ?? { values: [], smooth: [] };
+      const latest = (lens.smooth && Number.isFinite(values.at(-1)) ? smooth : values).at(-1);
       setText(this.values[i], latest === undefined ? "–" : valueText(chart, latest));
     });
-    setShown(this.ghost, chart.strip && store.curves.some((curve) => curve.age));
-    const { best } = store.run;
-    setShown(this.best, chart.strip && best !== null);
-    if (chart.strip && best) setText(this.best, `best ${best.name}: epoch ${stepText(best.epoch)}`);
+    if (chart.strip) this.showKeys(store);
     const { cursor } = lens;
     const reading = pointed && cursor !== null && !lens.drag && lens.rewind === null;
     setShown(this.tip, reading);
-    if (reading) this.read(store, lens, cursor, this.x);
+    if (reading && this.x) this.read(store, lens, cursor, this.x);
+  }
+
+  /** The strip has room for the keys that all charts share. @param {Store} store */
+  showKeys({ run: { best, ahead }, curves }) {
+    setShown(
+      this.ghost,
+      curves.some((curve) => curve.age),
+    );
+    setShown(this.best, best !== null);
+    if (best) setText(this.best, `best ${best.name}: epoch ${stepText(best.epoch)}`);
+    // The peak may lie beyond the axis, and a rate that is typed in a warm-up moves it.
+    const peak = Math.max(...ahead.map(([, rate]) => rate));
+    const rises = ahead.length > 0 && peak > 1.05 * ahead[0][1];
+    setShown(this.peak, rises);
+    if (rises) setText(this.peak, `will rise to ${valueText(this.chart, peak)}`);
   }
 
   /** @param {Store} store @param {Lens} lens @param {number} cursor @param {Axis} x */

@@ -65,6 +65,10 @@ export class Charts {
     setText(this.undrawn, `${run.undrawn} more series are in run.history.`);
   }
 
+  follow() {
+    for (const card of this.cards) card.follow(this.store, this.lens);
+  }
+
   /** @param {Chart[]} charts */
   build(charts) {
     const kept = new Map(this.cards.map((card) => [JSON.stringify(card.chart), card]));

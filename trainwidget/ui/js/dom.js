@@ -25,7 +25,10 @@ export function button(name, classes, click) {
  * @param {HTMLElement} target @param {string} text
  */
 export function setText(target, text) {
-  if (target.textContent !== text) target.textContent = text;
+  if (target.textContent === text) return;
+  // A new node would make the browser match style rules again.
+  if (target.firstChild instanceof Text && text) target.firstChild.data = text;
+  else target.textContent = text;
 }
 
 /** @param {HTMLElement} target @param {boolean} shown */

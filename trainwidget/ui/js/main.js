@@ -6,6 +6,23 @@ import { Link } from "./link.js";
 import { Panes } from "./panes.js";
 import { Store } from "./store.js";
 
+const ENVELOPE = ["view", "number", "answer"];
+// What changes all the time while a run trains. Its text can wait: nobody reads that fast.
+const ROUTINE = [
+  "step",
+  "position",
+  "pace",
+  "curves",
+  "ahead",
+  "best",
+  "earliest",
+  "printed",
+  "epochs",
+  "output",
+  "facts",
+];
+const TEXT_MS = 200;
+
 /** One showing of a run. A run that is shown twice has two, each with its own zoom and panes. */
 class LiveView {
   store = new Store();
@@ -21,6 +38,8 @@ class LiveView {
   /** @type {Set<Element>} */
   onScreen = new Set();
   drawing = 0;
+  catchUp = 0;
+  stale = false;
 
   /** @param {Model} model @param {HTMLElement} el */
   constructor(model, el) {
@@ -104,8 +123,10 @@ class LiveView {
     if (frame.answer) this.hands?.label();
     // Only a view that has something to show takes the place of the saved picture.
     if (frame.number === 0) this.hidePicture();
-    const isBareAnswer = Object.keys(frame).length === 3;
-    if (!isBareAnswer) this.redraw();
+    const news = Object.keys(frame).filter((key) => !ENVELOPE.includes(key));
+    if (!news.length) return;
+    this.redraw(this.store.run.state !== "running" || news.some((key) => !ROUTINE.includes(key)));
+    this.catchUp ||= setTimeout(() => this.redraw(), TEXT_MS);
   }
 
   /** JupyterLab drops an image's alt text, so the picture also has its id in its data. */
@@ -120,11 +141,16 @@ class LiveView {
       );
   }
 
-  redraw() {
+  /** With `whole` false only the curves move on, which spares the page a layout. */
+  redraw(whole = true) {
+    this.stale ||= whole;
     this.drawing ||= requestAnimationFrame(() => {
       this.drawing = 0;
-      this.charts.show();
+      if (!this.stale) return this.charts.follow();
+      clearTimeout(this.catchUp);
+      [this.stale, this.catchUp] = [false, 0];
       this.header.show(this.store.run, this.trouble);
+      this.charts.show();
       this.panes.show(this.store);
       setShown(this.unzoom, this.lens.window !== null);
     });
@@ -135,6 +161,7 @@ class LiveView {
     this.observer.disconnect();
     this.link.close();
     cancelAnimationFrame(this.drawing);
+    clearTimeout(this.catchUp);
     this.el.replaceChildren();
   }
 }

@@ -6,6 +6,7 @@ import {
   drawDense,
   drawDots,
   drawPath,
+  drawSmooth,
   drawStar,
   fill,
   horizontals,
@@ -145,7 +146,8 @@ function paintGhosts({ sheet, chart, store, lens, x, y }, line) {
       alpha: age === 1 ? 0.75 : 0.4,
       dash: line.dash,
     };
-    drawPath(sheet, ink, steps.map(x.at), (lens.smooth ? smooth : values).map(y.at), chart.strip);
+    if (line.noisy && lens.smooth) drawSmooth(sheet, ink, steps.map(x.at), smooth.map(y.at));
+    else drawPath(sheet, ink, steps.map(x.at), values.map(y.at), chart.strip);
   }
 }
 
@@ -161,15 +163,8 @@ function paintLine({ sheet, chart, store, lens, x, y }, line) {
     const ink = { color, alpha: smoothed ? 0.25 : 0.9 };
     (gap < 0.9 ? drawDense : drawPath)(sheet, ink, xs, ys);
   }
-  if (smoothed || !line.noisy) {
-    drawPath(
-      sheet,
-      { color, dash, width: 1.7 },
-      xs,
-      smoothed ? curve.smooth.map(y.at) : ys,
-      chart.strip,
-    );
-  }
+  if (smoothed) drawSmooth(sheet, { color, dash, width: 1.7 }, xs, curve.smooth.map(y.at));
+  if (!line.noisy) drawPath(sheet, { color, dash, width: 1.7 }, xs, ys, chart.strip);
   if (
     xs.length === 1 ||
     (line.dots && gap > 0.7 * sheet.theme.size) ||

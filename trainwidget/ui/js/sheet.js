@@ -35,7 +35,7 @@ export class Surface {
     pen.setTransform(across / width, 0, 0, down / height, 0, 0);
     pen.clearRect(0, 0, width, height);
     pen.font = theme.font;
-    pen.lineJoin = "round";
+    pen.lineJoin = "bevel";
     const em = theme.size;
     const [left, right, top, bottom] = [4.2 * em, width - 1.2 * em, 0.7 * em, height - 2 * em].map(
       Math.round,
@@ -146,15 +146,38 @@ export function drawPath(sheet, ink, xs, ys, stepped = false) {
         continue;
       }
       // A canvas drops a path whose coordinates are huge.
-      const [x, y] = [clamp(xs[i], -1e5, 1e5), clamp(ys[i], -1e4, 1e4)];
+      const x = clamp(xs[i], -1e5, 1e5);
+      const y = clamp(ys[i], -1e4, 1e4);
       // Points within a pixel of each other cost time and show nothing.
       if (down && i + 1 < xs.length && x - lastX < 1 && Math.abs(y - lastY) < 1.5) continue;
       if (!down) pen.moveTo(x, y);
       else if (stepped) pen.lineTo(lastX, y);
       pen.lineTo(x, y);
-      [down, lastX, lastY] = [true, x, y];
+      down = true;
+      lastX = x;
+      lastY = y;
     }
   });
+}
+
+/**
+ * A smooth curve as one mean for each stretch of a few pixels, which is far cheaper to stroke.
+ * @param {Sheet} sheet @param {Ink} ink @param {number[]} xs @param {number[]} ys
+ */
+export function drawSmooth(sheet, ink, xs, ys) {
+  /** @type {[number[], number[]]} */
+  const [acrosses, downs] = [[xs[0]], [ys[0]]];
+  for (let start = 1, end = 1; start < xs.length; start = end) {
+    const stretch = Math.floor(xs[start] / 2);
+    let [sumX, sumY] = [0, 0];
+    for (; end === start || (end < xs.length - 1 && Math.floor(xs[end] / 2) === stretch); end++) {
+      sumX += xs[end];
+      sumY += ys[end];
+    }
+    acrosses.push(sumX / (end - start));
+    downs.push(sumY / (end - start));
+  }
+  drawPath(sheet, ink, acrosses, downs);
 }
 
 /**
@@ -162,21 +185,25 @@ export function drawPath(sheet, ink, xs, ys, stepped = false) {
  * the zigzag through them all, and is several times cheaper.
  * @param {Sheet} sheet @param {Ink} ink @param {number[]} xs @param {number[]} ys
  */
-export function drawDense(sheet, ink, xs, ys) {
-  fill(sheet, ink, () => {
-    let [column, low, high, last] = [NaN, NaN, NaN, NaN];
-    for (let i = 0; i <= xs.length; i++) {
-      if (i < xs.length && !Number.isFinite(ys[i])) continue;
-      const [x, y] = [Math.floor(xs[i]), clamp(ys[i], -10, 1e4)];
-      if (x !== column) {
-        if (!Number.isNaN(column))
-          sheet.pen.rect(column, low - 0.5, Math.min(x - column || 1, 2), high - low + 1);
-        low = high = Number.isNaN(last) ? y : last;
-        column = x;
-      }
-      [low, high, last] = [Math.min(low, y), Math.max(high, y), y];
+export function drawDense({ pen }, { color, alpha = 1 }, xs, ys) {
+  Object.assign(pen, { fillStyle: color, globalAlpha: alpha });
+  let [column, low, high, last] = [NaN, NaN, NaN, NaN];
+  // One turn past the end draws the last column.
+  for (let i = 0; i <= xs.length; i++) {
+    if (i < xs.length && !Number.isFinite(ys[i])) continue;
+    const x = Math.floor(xs[i]);
+    const y = Math.round(clamp(ys[i], -10, 1e4));
+    if (x !== column) {
+      if (!Number.isNaN(column))
+        pen.fillRect(column, low, Math.min(x - column || 1, 2), high - low + 1);
+      low = high = Number.isNaN(last) ? y : last;
+      column = x;
     }
-  });
+    low = Math.min(low, y);
+    high = Math.max(high, y);
+    last = y;
+  }
+  pen.globalAlpha = 1;
 }
 
 /** @param {Sheet} sheet @param {string} color @param {Span[]} centres @param {number} radius in em */

@@ -1,3 +1,4 @@
+import { addPoints } from "./curve.js";
 import { roundUp } from "./scale.js";
 
 export const KEPT_EVENTS = 2000;
@@ -48,19 +49,24 @@ export class Store {
     if ("window" in frame) this.curves = [];
     if (!frame.curves || !bytes) return;
     // Front ends differ in the kind of buffer they hand over, and it need not be aligned.
-    const data = ArrayBuffer.isView(bytes)
-      ? new DataView(bytes.buffer, bytes.byteOffset, bytes.byteLength)
-      : new DataView(bytes);
-    let offset = 0;
-    for (const { name, age, append, count } of frame.curves) {
+    const numbers = new Float64Array(
+      ArrayBuffer.isView(bytes)
+        ? bytes.buffer.slice(bytes.byteOffset, bytes.byteOffset + bytes.byteLength)
+        : bytes,
+    );
+    let read = 0;
+    /** @param {number} count */
+    const take = (count) => numbers.subarray(read, (read += count));
+    for (const { name, age, count, added } of frame.curves) {
       let curve = this.curve(name, age);
       if (!curve) this.curves.push((curve = { name, age, steps: [], values: [], smooth: [] }));
-      if (!append) Object.assign(curve, { steps: [], values: [], smooth: [] });
-      for (let point = 0; point < count; point++, offset += 24) {
-        curve.steps.push(data.getFloat64(offset, true));
-        curve.values.push(data.getFloat64(offset + 8, true));
-        curve.smooth.push(data.getFloat64(offset + 16, true));
-      }
+      if (added) addPoints(curve, take(count), take(added.before + count), added);
+      else
+        [curve.steps, curve.values, curve.smooth] = [
+          [...take(count)],
+          [...take(count)],
+          [...take(count)],
+        ];
     }
   }
 
@@ -89,7 +95,8 @@ export class Store {
       ahead.at(-1)?.[0] ?? 0,
     );
     if (planned > 0 && planned >= reach) {
-      return [0, Math.min(planned, roundUp(Math.max(reach * 10, 1000), [1]))];
+      const roomy = roundUp(Math.max(reach * 1.2, 200), [1, 2, 5]);
+      return [0, planned <= 1.5 * roomy ? planned : roomy];
     }
     return [0, roundUp(Math.max(reach * 1.05, 10), [1, 1.5, 2, 3, 4, 5, 7.5])];
   }

@@ -71,6 +71,23 @@ interface Rows<Row> {
   rows: Row[];
 }
 
+/**
+ * Heads a run of 64-bit floats in a frame's buffer. A whole curve has `count` steps, values and
+ * smoothed values. An addition has `count` steps, then `before` earlier values and `count` new ones.
+ */
+interface Piece {
+  name: string;
+  age: number;
+  count: number;
+  added?: Addition;
+}
+interface Addition {
+  first: number;
+  before: number;
+  buckets: number;
+  noisy: boolean;
+}
+
 /** What a frame replaces whole. */
 interface Facts {
   state: string;
@@ -98,7 +115,7 @@ interface Frame extends Partial<Facts> {
   answer: boolean;
   /** Present when the curves start afresh. */
   window?: Span | null;
-  curves?: { name: string; age: number; append: boolean; count: number }[];
+  curves?: Piece[];
   events?: Rows<RunEvent>;
   epochs?: Rows<Epoch>;
   output?: string;

@@ -1,0 +1,50 @@
+// New points are thinned and smoothed here as core/thinning.py does it for whole curves.
+
+const WIDEST_MEAN = 128;
+const FEW = 7;
+
+/**
+ * @param {Curve} curve
+ * @param {Float64Array} steps
+ * @param {Float64Array} values those of the steps, after `before` earlier ones
+ * @param {Addition} addition
+ */
+export function addPoints(curve, steps, values, { first, before, buckets, noisy }) {
+  for (const i of keptIndices(values.subarray(before), buckets)) {
+    curve.steps.push(steps[i]);
+    curve.values.push(values[before + i]);
+    curve.smooth.push(noisy ? smoothedAt(values, before + i, first + i) : values[before + i]);
+  }
+}
+
+/**
+ * Of each bucket the lowest, the highest and a non-finite value, and the last of all.
+ * @param {Float64Array} values @param {number} buckets
+ */
+function keptIndices(values, buckets) {
+  if (values.length <= 2 * buckets) return [...values.keys()];
+  const kept = new Set([values.length - 1]);
+  const width = Math.ceil(values.length / buckets);
+  for (let start = 0; start < values.length; start += width) {
+    let [lowest, highest, odd] = [-1, -1, -1];
+    for (let i = start; i < Math.min(start + width, values.length); i++) {
+      if (!Number.isFinite(values[i])) {
+        odd = i;
+      } else {
+        if (lowest < 0 || values[i] < values[lowest]) lowest = i;
+        if (highest < 0 || values[i] > values[highest]) highest = i;
+      }
+    }
+    for (const i of [lowest, highest, odd]) if (i >= 0) kept.add(i);
+  }
+  return [...kept].sort((a, b) => a - b);
+}
+
+/** @param {Float64Array} values @param {number} at @param {number} place its index in the series */
+function smoothedAt(values, at, place) {
+  const reach = Math.floor(Math.min(place / 8, Math.sqrt(place), WIDEST_MEAN - 1));
+  const finite = values.subarray(at - reach, at + 1).filter(Number.isFinite);
+  const size = finite.reduce((sum, value) => sum + Math.abs(value), 0);
+  const counted = reach < FEW ? finite : finite.filter((value) => 2 * Math.abs(value) <= size);
+  return counted.reduce((sum, value) => sum + value, 0) / counted.length;
+}
