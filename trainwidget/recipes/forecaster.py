@@ -1,0 +1,234 @@
+"""Forecasting: from a series to a task, and a run that continues the series."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from ..core import checks, text
+from ..core.run import Run
+from ..engine.meaning import Meaning
+from ..engine.objective import Loss
+from . import models
+from .inputs import answer
+from .recipe import Pair, Recipe, Task
+from .scaling import RelativeSquaredError, Scale
+from .series import Series, continuation, series_of, target_channels
+from .splits import share_of
+from .tables import names_of, number_table
+from .windows import Windowing
+
+
+@dataclass(frozen=True)
+class _Coding:
+    """Between a series and the tensors that the model has."""
+
+    series: Series
+    windowing: Windowing
+    targets: list[int]
+    flat: bool  # the forecast is one column, without a second axis
+    scale: Scale
+    dtype: torch.dtype
+    output_shape: tuple[int, ...]
+
+    def read(self, name: str, data: Any) -> Series:
+        return series_of(name, data, self.windowing.missing, self.series)
+
+    def with_context(self, later: Series) -> Series:
+        """Data that goes on where the series ended is forecast from its first row."""
+        if self.series.is_followed_by(later):
+            later = self.series.rows(-self.windowing.window).joined(later)
+        self.windowing.check_length(later)
+        return later
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self.scale.apply(values).to(self.dtype)
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        shaped = outputs.reshape(-1, len(self.targets), self.windowing.horizon)
+        return self.scale.pick(self.targets).undo(shaped)
+
+    def pair(self, series: Series, rows: slice | Tensor = slice(None)) -> Pair:
+        values = self.encode(torch.tensor(series.values.T))
+        inputs, outputs = self.windowing.pair(values, self.targets)
+        if not len(inputs[rows]):
+            raise ValueError(f"{series.name} has only gaps to be judged on. Give it more rows.")
+        return inputs[rows], outputs[rows].reshape(-1, *self.output_shape)
+
+    def naive_errors(self, series: Series) -> dict[str, Tensor]:
+        """The mean absolute error of each naive forecast, for each target."""
+        values, rows = torch.tensor(series.values.T)[self.targets], self.windowing.fair(series)
+        inputs, truth = self.windowing.pair(values, list(range(len(self.targets))))
+        return {
+            name: (forecast[rows] - truth[rows]).abs().mean((0, 2))
+            for name, forecast in self.windowing.naive_forecasts(inputs).items()
+        }
+
+    def mae(self, output: Tensor, target: Tensor) -> Tensor:
+        """In the series' units."""
+        errors = (output - target).abs().reshape(len(output), len(self.targets), -1).mean((0, 2))
+        return (errors.cpu().double() * self.scale.spread[self.targets, 0]).mean()
+
+
+class ForecasterRun(Run):
+    """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
+
+    def __init__(self, coding: _Coding, valid: Series | None, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._coding, self._valid = coding, valid
+
+    def forecast(self, series: Any = None, *, steps: int | None = None) -> Any:
+        """What follows ``series``, by default the one that was trained on, with its index.
+
+        More ``steps`` than the horizon are reached by forecasting from the forecast.
+        """
+        coding, windowing = self._coding, self._coding.windowing
+        past = coding.series if series is None else coding.read("series", series)
+        steps = windowing.horizon if steps is None else checks.whole("steps", steps)
+        if len(past) < windowing.window:
+            raise ValueError(f"series has {len(past)} rows. Give a window of {windowing.window}.")
+        values = torch.tensor(past.values[-windowing.window :].T)
+        if steps > windowing.horizon and len(set(coding.targets)) < len(values):
+            raise ValueError(
+                f"steps={steps} is beyond horizon={windowing.horizon}, and the other columns are "
+                "not forecast. Train with a longer horizon, or with every column as a target."
+            )
+        with self.hold():
+            while values.shape[1] < windowing.window + steps:
+                ahead = values.new_zeros(len(values), windowing.horizon)
+                ahead[coding.targets] = self._ahead(values[None, :, -windowing.window :])[0]
+                values = torch.cat([values, ahead], 1)
+        future = values[coding.targets, windowing.window :][:, :steps].T.numpy()
+        return continuation(past, future, coding.targets, flat=coding.flat)
+
+    def predict(self, X: Any) -> Any:
+        """From windows ``(N, channels, window)`` to ``(N, targets, horizon)``, in their units.
+
+        For a series it is ``forecast(X)``.
+        """
+        channels, window = self._coding.series.values.shape[1], self._coding.windowing.window
+        if isinstance(X, pd.Series | pd.DataFrame) or np.ndim(X) < 3:
+            return self.forecast(X)
+        table = number_table("X", X)
+        if table.values.shape[1:] != (channels, window):
+            raise ValueError(
+                f"X has shape {table.values.shape}. Give windows of shape (N, {channels}, {window})."
+            )
+        table.check_finite()
+        return answer(self._ahead(table.tensor(torch.float64)), X)
+
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The errors over every window of a series, by default the validation data.
+
+        "mae" and "naive_mae" are in the series' units. With several targets each also has its own.
+        """
+        coding = self._coding
+        if data is None and self._valid is None:
+            raise ValueError("This run had no validation data. Give a series to evaluate.")
+        series = self._valid if data is None else coding.with_context(coding.read("data", data))
+        assert series is not None
+        inputs, truth = coding.pair(series, coding.windowing.fair(series))
+        naive = {f"{name}_mae": errors for name, errors in coding.naive_errors(series).items()}
+        with self.hold():
+            report = super().evaluate((inputs, truth))
+            report |= {name: float(errors.mean()) for name, errors in naive.items()}
+            if len(coding.targets) > 1:
+                misses = coding.decode(super().predict(inputs)) - coding.decode(truth)
+                for name, errors in {"mae": misses.abs().mean((0, 2)), **naive}.items():
+                    for column, error in zip(_names(coding), errors.tolist(), strict=True):
+                        report[f"{name}/{column}"] = error
+        return report
+
+    def summary(self) -> str:
+        lines = [super().summary()]
+        if self._valid is not None:
+            report = self.evaluate()
+            columns = _names(self._coding) if len(self._coding.targets) > 1 else [""]
+            kinds = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_naive_mae"}
+            for column in columns:
+                keys = {kind: f"{key}/{column}" if column else key for kind, key in kinds.items()}
+                errors = {kind: report[key] for kind, key in keys.items() if key in report}
+                of = f" of {column}" if column else ""
+                lines.append(f"Mean absolute error{of} in validation: {text.values_text(errors)}")
+        return text.Summary("\n".join(lines))
+
+    def _ahead(self, windows: Tensor) -> Tensor:
+        return self._coding.decode(super().predict(self._coding.encode(windows)))
+
+
+def _names(coding: _Coding) -> list[str]:
+    names = names_of(coding.series.columns)
+    return [names[each] if names else str(each) for each in coding.targets]
+
+
+def forecasting(
+    recipe: Recipe,
+    model: nn.Module | None,
+    data: Any,
+    valid: Any,
+    target: Any,
+    windowing: Windowing,
+) -> Task[ForecasterRun]:
+    models.check_model(model)
+    series, share = series_of("series", data, windowing.missing), share_of(valid)
+    targets = target_channels(series, target)
+    train, held = windowing.split(series, share) if share else (series, None)
+    windowing.check_length(train)
+    scale, wanted = Scale.of(train.values, trailing=1), (len(targets), windowing.horizon)
+    loss: Loss = nn.MSELoss()
+    with recipe.seeded():
+        if model is None:
+            model, loss = _small_model(recipe, train, scale, targets, windowing)
+            scale = scale.identity()
+        dtype = models.dtype_of(model)
+        first = scale.apply(torch.tensor(train.values[: windowing.window].T)).to(dtype)
+        given = models.output_shape(model, first[None])
+    models.check_output(given, wanted, "a forecaster gives (N, targets, horizon)")
+    flat = series.flat or (
+        target is not None and len(targets) == 1 and not isinstance(target, list)
+    )
+    coding = _Coding(series, windowing, targets, flat, scale, dtype, given)
+    if share is None:
+        later = coding.read("valid", valid)
+        if series.overlaps(later):
+            raise ValueError("valid has times that series has too. Give it only later ones.")
+        held = coding.with_context(later)
+    naive = {} if held is None else coding.naive_errors(held)
+    levels = {name.replace("_", " "): float(errors.mean()) for name, errors in naive.items()}
+    return Task(
+        model=model,
+        loss=loss,
+        train=coding.pair(train),
+        valid=None if held is None else coding.pair(held, windowing.fair(held)),
+        meaning=Meaning(
+            features=names_of(series.columns),
+            targets=tuple(_names(coding)) if series.columns else (),
+            target_channels=tuple(targets),
+            input_units=scale.undo,
+            target_units=coding.decode,
+        ),
+        make_run=partial(ForecasterRun, coding, held),
+        metrics={"mae": coding.mae},
+        reference={"mae": levels} if levels else {},
+    )
+
+
+def _small_model(
+    recipe: Recipe, train: Series, scale: Scale, targets: list[int], windowing: Windowing
+) -> tuple[nn.Module, Loss]:
+    scores = scale.apply(torch.tensor(train.values.T))
+
+    def usual_change(longest: int) -> Tensor:
+        lags = np.unique(np.linspace(1, longest, 16).round().astype(int)).tolist()
+        squares = [(scores[:, lag:] - scores[:, :-lag]).square().mean(1) for lag in lags]
+        change = torch.stack(squares).mean(0).sqrt()[:, None]
+        return torch.where(change > 1e-9, change, 1.0) * scale.spread
+
+    pace, unit = usual_change(windowing.window), usual_change(windowing.horizon)
+    dtype = models.dtype_for(recipe.allows_double, scale, Scale(scale.mean, unit))
+    model = models.SmallForecaster(scale, pace, windowing.window, windowing.horizon, targets)
+    return model.to(dtype), RelativeSquaredError(unit[targets].to(dtype))

@@ -1,0 +1,144 @@
+"""What the three calls share: the optimizer, the schedule, and the way to the trainer."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..core import checks
+from ..core.commands import Link
+from ..core.display import display_of
+from ..core.host import Host
+from ..core.record import Record
+from ..core.run import ModelAccess, Run
+from ..engine.meaning import Meaning
+from ..engine.metrics import named_metrics
+from ..engine.objective import Loss
+from ..engine.phase import Plateau
+from ..engine.setup import device_of
+from ..engine.trainer import Trainer
+
+R = TypeVar("R", bound=Run)
+Pair = tuple[Tensor, Tensor]
+EPOCHS = 25
+_FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Generic[R]):
+    """The user's problem as a model, a loss and tensors."""
+
+    model: nn.Module
+    loss: Loss
+    train: Pair
+    valid: Pair | None
+    meaning: Meaning
+    make_run: Callable[[Record, Link, Host, ModelAccess], R]
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    stop_by: str = "loss"
+    reference: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+
+class _TaskTrainer(Trainer):
+    def __init__(self, task: Task[Any], optimizer: torch.optim.Optimizer, **options: Any) -> None:
+        super().__init__(task.model, optimizer, **options)
+        normalises = any(
+            isinstance(each, nn.modules.batchnorm._BatchNorm) for each in task.model.modules()
+        )
+        self._setup = replace(self._setup, meaning=task.meaning, join_single=normalises)
+        self._task = task
+
+    def _make_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:
+        run: Run = self._task.make_run(record, link, host, access)
+        return run
+
+
+def _keywords(function: Callable[..., Any]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The checked keywords of a call."""
+
+    epochs: int | None
+    lr: float
+    weight_decay: float
+    clip_norm: float | None
+    patience: int | None
+    device: str | torch.device | None
+    seed: int | None
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        checks.amount("lr", self.lr)
+        checks.amount("weight_decay", self.weight_decay)
+        if self.seed is not None:
+            checks.whole("seed", self.seed, least=0)
+        known = {"loss", *_keywords(Trainer.__init__), *_keywords(Trainer.fit)}
+        for name in sorted(self.options.keys() - known):
+            own = [*vars(self), "valid"]
+            near = difflib.get_close_matches(name, [*known, *own], 1)
+            cure = f"Did you mean {near[0]}?" if near else "Give a keyword of Trainer or of fit."
+            raise TypeError(f"{name} is not an option. {cure}")
+        for name in ("phases", "until"):
+            if self.patience is not None and self.options.get(name) is not None:
+                raise ValueError(f"patience cannot go with {name}. Use until=tw.Plateau(...).")
+
+    @property
+    def allows_double(self) -> bool:
+        device = device_of(self.device)
+        return not self.options.get("precision") and (device is None or device.type != "mps")
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """For making weights. Without a seed they follow the global generator, as a user's do."""
+        with torch.random.fork_rng(devices=[], enabled=self.seed is not None):
+            if self.seed is not None:
+                torch.default_generator.manual_seed(int(self.seed))
+            yield
+
+    def fit(self, task: Task[R]) -> R:
+        for_trainer = {"loss", *_keywords(Trainer.__init__)}
+        how = {name: value for name, value in self.options.items() if name in for_trainer}
+        what = {name: value for name, value in self.options.items() if name not in for_trainer}
+        how["metrics"] = {**task.metrics, **named_metrics(how.get("metrics") or ())}
+        how = {"loss": task.loss, "clip_norm": self.clip_norm, "device": self.device, **how}
+        trainer = _TaskTrainer(task, self._optimizer(task.model), **how)
+        job = {**self._plan(task), "restore_best": task.valid is not None, **what}
+        if task.reference and (show := job.get("show", True)):
+            given = display_of(show).reference
+            levels = {
+                chart: {**task.reference.get(chart, {}), **given.get(chart, {})}
+                for chart in [*task.reference, *given]
+            }
+            job["show"] = replace(display_of(show), reference=levels)
+        return cast(R, trainer.fit(task.train, task.valid, seed=self.seed, **job))
+
+    def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        parameters, device = list(model.parameters()), device_of(self.device)
+        fused = all(
+            each.is_floating_point() and (device or each.device).type in _FUSED_DEVICES
+            for each in parameters
+        )
+        lr, decay = float(self.lr), float(self.weight_decay)
+        return torch.optim.AdamW(parameters, lr, weight_decay=decay, fused=fused or None)
+
+    def _plan(self, task: Task[Any]) -> dict[str, Any]:
+        if self.options.get("phases") is not None:
+            return {"epochs": self.epochs}
+        plan = {"epochs": EPOCHS if self.epochs is None else self.epochs, "scheduler": "one_cycle"}
+        if self.patience is None:
+            return plan
+        if task.valid is None:
+            raise ValueError("patience needs validation data. Leave valid out, or give a pair.")
+        metric = self.options.get("monitor", f"valid/{task.stop_by}")
+        margin = 1e-3 if str(metric).endswith("accuracy") else 1e-4
+        until = Plateau(metric, self.patience, margin, mode=self.options.get("monitor_mode"))
+        return {**plan, "monitor": metric, "until": until}

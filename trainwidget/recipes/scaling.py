@@ -1,0 +1,85 @@
+"""Standard scores for each column or channel, and a loss that does not depend on the units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .tables import Array
+
+
+@dataclass(frozen=True)
+class Scale:
+    """In float64, shaped to meet a batch with its channels second."""
+
+    mean: Tensor
+    spread: Tensor
+
+    @classmethod
+    def of(cls, values: Array, *, trailing: int | None = None) -> "Scale":
+        """``trailing`` counts a batch's axes after the channels; by default as in ``values``."""
+        shape = (-1, *[1] * (values.ndim - 2 if trailing is None else trailing))
+        means, spreads = [], []
+        for channel in np.moveaxis(values, 1, 0):
+            low, high = float(channel.min()), float(channel.max())
+            size = max(-low, high) or 1.0
+            small = channel.astype(float) / size  # so that no square overflows or vanishes
+            spread = float(small.std())
+            means.append(float(small.mean()) * size)
+            # What varies only by rounding is constant, and must not be blown up.
+            spreads.append(spread * size if spread > 1e-14 else size)
+        mean, spread_ = (torch.tensor(each, dtype=torch.float64) for each in (means, spreads))
+        return cls(mean.reshape(shape), spread_.reshape(shape))
+
+    def pick(self, channels: list[int]) -> "Scale":
+        return Scale(self.mean[channels], self.spread[channels])
+
+    def identity(self) -> "Scale":
+        return Scale(torch.zeros_like(self.mean), torch.ones_like(self.spread))
+
+    def apply(self, values: Tensor) -> Tensor:
+        return (values.cpu().double() - self.mean) / self.spread
+
+    def undo(self, scores: Tensor) -> Tensor:
+        return scores.cpu().double() * self.spread + self.mean
+
+    @property
+    def needs_double(self) -> bool:
+        """Whether float32 would blur the differences between values, or overflow their squares."""
+        blurred = self.mean.abs() > 1e4 * self.spread
+        return bool((blurred | (self.spread.log10().abs() > 15)).any())
+
+
+class Standardise(nn.Module):
+    """Its numbers are buffers, so they are saved with the weights."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, scale: Scale) -> None:
+        super().__init__()
+        self.register_buffer("mean", scale.mean.clone())
+        self.register_buffer("spread", scale.spread.clone())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.spread
+
+
+class ToUnits(Standardise):
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, values, self.spread)
+
+
+class RelativeSquaredError(nn.Module):
+    """The mean squared error, with each target counted in its own ``unit``."""
+
+    unit: Tensor
+
+    def __init__(self, unit: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("unit", unit, persistent=False)
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(output / self.unit, target / self.unit)

@@ -1,0 +1,110 @@
+"""A series as an even table of times and channels, with its gaps refused or filled."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .tables import Array, in_order, listed, number_table, shown
+from .times import Grid, grid_of
+
+_FILL = 'Give missing="interpolate" to fill gaps with straight lines.'
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    values: Array  # (time, channels), in float64
+    observed: Array  # for each time, whether no channel was filled in
+    columns: tuple[Hashable, ...] | None
+    grid: Grid | None  # if it came from pandas
+    flat: bool  # it came as one column, without a second axis
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def rows(self, start: int, stop: int | None = None) -> "Series":
+        part = slice(start, stop)
+        return replace(self, values=self.values[part], observed=self.observed[part], grid=None)
+
+    def joined(self, later: "Series") -> "Series":
+        values = np.concatenate([self.values, later.values])
+        return replace(later, values=values, observed=np.r_[self.observed, later.observed])
+
+    def is_followed_by(self, later: "Series") -> bool:
+        if not (self.grid and later.grid):
+            return False
+        return bool(self.grid.after(1)[0] == later.grid.times[0])
+
+    def overlaps(self, other: "Series") -> bool:
+        """Row numbers start again in every frame, so only real times count."""
+        if not (self.grid and other.grid) or self.grid.times.dtype.kind in "iuf":
+            return False
+        return bool(other.grid.times.isin(self.grid.times).any())
+
+
+def series_of(name: str, data: Any, missing: str, like: Series | None = None) -> Series:
+    table = number_table(name, in_order(name, data, like.columns if like is not None else None))
+    if table.values.ndim > 2:
+        raise ValueError(
+            f"{name} has shape {table.values.shape}. Give (time,) or (time, channels)."
+        )
+    grid = None if table.rows is None else grid_of(name, table.rows)
+    table.check_finite(_FILL if missing == "error" else None)
+    values = table.values.astype(float).reshape(len(table.values), -1)
+    if like is not None and values.shape[1] != like.values.shape[1]:
+        raise ValueError(
+            f"{name} has shape {table.values.shape}. Give it the channels of the training data, "
+            f"(time, {like.values.shape[1]})."
+        )
+    if grid and len(grid.times) > len(values):
+        if missing == "error":
+            absent = np.setdiff1d(np.arange(len(grid.times)), grid.places)
+            raise ValueError(
+                f"{name} has a gap: no row for {listed(grid.times[absent], 3)}. {_FILL}"
+            )
+        given, values = values, np.full((len(grid.times), values.shape[1]), np.nan)
+        values[grid.places] = given
+    known = ~np.isnan(values)
+    for channel in np.flatnonzero(~known.all(0)):
+        if not len(rows := np.flatnonzero(known[:, channel])):
+            label = table.columns[channel] if table.columns else channel
+            raise ValueError(f"{name} has no values in column {shown(label)}. Drop that column.")
+        values[:, channel] = np.interp(np.arange(len(values)), rows, values[rows, channel])
+    start = known.argmax(0).max()  # before it, some channel had not begun
+    flat = table.values.ndim == 1
+    return Series(name, values[start:], known.all(1)[start:], table.columns, grid, flat)
+
+
+def target_channels(series: Series, target: Any) -> list[int]:
+    count = series.values.shape[1]
+    if target is None:
+        return list(range(count))
+    columns = list(series.columns or range(count))
+    several = isinstance(target, Iterable) and not isinstance(target, str | tuple)
+    several = several or (isinstance(target, tuple) and target not in columns)
+    channels = []
+    for each in target if several else [target]:
+        if each in columns:
+            channels.append(columns.index(each))
+        elif isinstance(each, Integral) and -count <= int(each) < count:
+            channels.append(int(each) % count)
+        else:
+            raise ValueError(f"target={each!r} is not a column. Use one of {listed(columns)}.")
+    if not channels:
+        raise ValueError(f"target is empty. Name one or more of {listed(columns)}.")
+    return channels
+
+
+def continuation(series: Series, values: Array, targets: list[int], *, flat: bool) -> Any:
+    """``values``, of shape (time, targets), in the form that the series came in."""
+    if series.grid is None:
+        return values[:, 0] if flat else values
+    index = series.grid.after(len(values))
+    names = [series.columns[each] for each in targets] if series.columns else None
+    if flat:
+        return pd.Series(values[:, 0], index, name=names[0] if names else None)
+    return pd.DataFrame(values, index, names)

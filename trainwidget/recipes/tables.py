@@ -1,0 +1,152 @@
+"""Arrays of finite numbers from frames, arrays and lists, or an error with the row and column."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+_TEXT_CURE = "Drop that column or encode it as numbers, for example with pandas.get_dummies."
+
+
+def shown(label: Any) -> str:
+    """A row's, a column's or a class's label as its user wrote it."""
+    if isinstance(label, pd.Timestamp):
+        return str(label.date() if label == label.normalize() else label)
+    plain = label.item() if isinstance(label, np.generic) else label
+    return repr(str(plain)) if isinstance(plain, str) else str(plain)
+
+
+def listed(labels: Sequence[Any], most: int = 8) -> str:
+    rest = f" and {len(labels) - most:,} more" if len(labels) > most else ""
+    return ", ".join(map(shown, labels[:most])) + rest
+
+
+@dataclass(frozen=True)
+class Table:
+    """Values with a row for each sample, and the labels that pandas had for them."""
+
+    name: str
+    values: Array
+    rows: "pd.Index[Any] | None" = None
+    columns: tuple[Hashable, ...] | None = None
+
+    def refuse(self, wrong: Array, what: str, cure: str) -> NoReturn:
+        """Name the first cell that is ``wrong``."""
+        row, *rest = np.unravel_index(int(np.argmax(wrong)), wrong.shape)
+        place = f"row {shown(row if self.rows is None else self.rows[int(row)])}"
+        if self.columns is not None:
+            place += f", column {shown(self.columns[rest[0] if rest else 0])}"
+        elif len(rest) == 1:
+            place += f", column {rest[0]}"
+        elif rest:
+            place += f", position {tuple(map(int, rest))}"
+        more = f" (and {count - 1:,} more)" if (count := int(wrong.sum())) > 1 else ""
+        raise ValueError(f"{self.name} has {what} in {place}{more}. {cure}")
+
+    def check_finite(self, cure: str | None = "Fill it in, or drop the row.") -> None:
+        """With no ``cure``, missing values may stay."""
+        if self.values.dtype.kind != "f" or np.isfinite(self.values).all():
+            return
+        if (infinite := np.isinf(self.values)).any():
+            self.refuse(infinite, "an infinite value", "Replace it, or drop the row.")
+        if cure:
+            self.refuse(np.isnan(self.values), "a missing value", cure)
+
+    def tensor(self, dtype: torch.dtype) -> Tensor:
+        if self.values.dtype.kind == "f" and self.values.size:
+            largest = torch.finfo(dtype).max if dtype.is_floating_point else np.inf
+            if float(max(self.values.max(), -self.values.min())) > largest:
+                self.refuse(abs(self.values) > largest, f"a value beyond {dtype}", "Scale it down.")
+        native = self.values.dtype.newbyteorder("=")
+        return torch.from_numpy(np.array(self.values, native, order="C")).to(dtype)
+
+
+def raw_table(name: str, data: Any) -> Table:
+    """Whatever ``data`` holds, text too."""
+    if isinstance(data, pd.DataFrame):
+        return Table(name, data.to_numpy(), data.index, tuple(data.columns))
+    if isinstance(data, pd.Series):
+        columns = None if data.name is None else (data.name,)
+        return Table(name, data.to_numpy(), data.index, columns)
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor):
+        data = [each.detach().cpu().numpy() for each in data]
+    if isinstance(data, Tensor):
+        data = data.detach().cpu()
+        data = data.float() if data.dtype == torch.bfloat16 else data
+    try:
+        values = np.asarray(data)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths. Pad or cut them to one.") from None
+    if values.ndim == 0:
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Give an array, a tensor, a list or a pandas "
+            "object, with a row for each sample. For a Dataset or a DataLoader, use tw.Trainer."
+        )
+    if values.dtype.kind in "US" and isinstance(data, list | tuple):
+        values = np.asarray(data, object)  # NumPy made text of the numbers beside the text
+    if np.ma.is_masked(data):
+        values = np.where(np.ma.getmaskarray(data), np.nan, values)
+    return Table(name, values)
+
+
+def number_table(name: str, data: Any) -> Table:
+    """Bools, whole numbers or floats, with NaN for what is missing."""
+    if isinstance(data, pd.DataFrame) and data.size and data.dtypes.nunique() > 1:
+        # By column, or a single bool among floats would turn every cell into an object.
+        parts = [number_table(name, data.iloc[:, [i]]).values for i in range(data.shape[1])]
+        return Table(name, np.hstack(parts), data.index, tuple(data.columns))
+    table = raw_table(name, data)
+    values = table.values
+    if not values.size:
+        raise ValueError(f"{name} is empty: its shape is {values.shape}. Give it some data.")
+    if values.dtype.kind in "biuf":
+        return table
+    if values.dtype.kind in "mM":
+        cure = "Turn times into numbers, or make a series' times its index with set_index."
+        table.refuse(np.ones(values.shape, bool), "a time", cure)
+    absent = np.asarray(pd.isna(values))
+    is_number = np.frompyfunc(lambda cell: isinstance(cell, Real | Decimal | np.bool_), 1, 1)
+    if (wrong := ~(is_number(values).astype(bool) | absent)).any():
+        first = values[wrong][0]
+        kind = "text" if isinstance(first, str | bytes) else f"a {type(first).__name__}"
+        table.refuse(wrong, f"{kind}, {shown(first)[:40]},", _TEXT_CURE)
+    return Table(name, np.where(absent, np.nan, values).astype(float), table.rows, table.columns)
+
+
+def in_order(name: str, data: Any, columns: tuple[Hashable, ...] | None) -> Any:
+    """A frame's ``columns`` alone, in that order. Other data goes by position."""
+    if columns is None or not isinstance(data, pd.DataFrame) or tuple(data.columns) == columns:
+        return data
+    if absent := [each for each in columns if each not in data.columns]:
+        raise ValueError(
+            f"{name} lacks the column {listed(absent)}. Give it those of the training data: "
+            f"{listed(columns)}."
+        )
+    return data[list(columns)]
+
+
+def check_paired(X: Table, y: Table) -> None:
+    if len(X.values) != len(y.values):
+        raise ValueError(
+            f"{X.name} has {len(X.values):,} rows and {y.name} has {len(y.values):,}. "
+            "Give each one row for each sample."
+        )
+    if X.rows is None or y.rows is None or X.rows.equals(y.rows):
+        return
+    if X.rows.is_unique and X.rows.nlevels == y.rows.nlevels and X.rows.isin(y.rows).all():
+        raise ValueError(
+            f"{X.name} and {y.name} have the same index in different orders. Give y.loc[X.index] "
+            "to pair the rows by label, or y.to_numpy() to pair them by position."
+        )
+
+
+def names_of(columns: Sequence[Hashable] | None) -> tuple[str, ...]:
+    return tuple(map(str, columns or ()))

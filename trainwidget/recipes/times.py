@@ -1,0 +1,125 @@
+"""The even steps of a series' index: what is missing from it, and what comes next."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .tables import Array, shown
+
+_SPARSEST = 10  # steps for each row. Beyond it the times are uneven, not a series with gaps
+_BY_ROW = "reset_index(drop=True) to count in rows"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Evenly spaced ``times``, and the places in them of the rows that were given."""
+
+    times: "pd.Index[Any]"
+    step: Any
+    places: Array
+
+    def after(self, count: int) -> "pd.Index[Any]":
+        return _range(self.times, self.times[-1], self.step, count + 1)[1:]
+
+
+def _range(like: "pd.Index[Any]", start: Any, step: Any, count: int) -> "pd.Index[Any]":
+    if isinstance(like, pd.DatetimeIndex):
+        return pd.date_range(start, periods=count, freq=step, name=like.name, unit=like.unit)
+    if isinstance(like, pd.PeriodIndex):
+        ordinals = start.ordinal + step * np.arange(count)
+        periods = pd.arrays.PeriodArray(ordinals, dtype=like.dtype)  # type: ignore[attr-defined]
+        return pd.Index(periods, name=like.name)
+    return pd.Index(start + step * np.arange(count), name=like.name)
+
+
+def grid_of(name: str, index: "pd.Index[Any]") -> Grid:
+    if index.dtype == object and index.inferred_type in ("date", "datetime"):
+        index = pd.DatetimeIndex(index)
+    if not isinstance(index, pd.PeriodIndex) and index.dtype.kind not in "iufmM":
+        raise TypeError(
+            f"{name} has an index that is not times or numbers: it begins with {shown(index[0])}. "
+            f"Convert it with pandas.to_datetime, or use {_BY_ROW}."
+        )
+    _check_order(name, index)
+    if isinstance(index, pd.DatetimeIndex):
+        return _calendar_grid(name, index)
+    periods = isinstance(index, pd.PeriodIndex)
+    values = index.asi8 if periods else index.to_numpy()  # type: ignore[attr-defined]
+    values = values.astype(np.int64) if values.dtype.kind == "u" else values
+    gaps = np.diff(values)
+    step = gaps.min() if len(gaps) else 1
+    ratios = gaps / step if len(gaps) else np.zeros(0)
+    if values.dtype.kind == "f" and len(gaps):  # such as years, rounded to a few digits
+        ratios = gaps / gaps[ratios < 1.5].mean()
+        step = gaps.sum() / ratios.round().sum()
+    places = np.concatenate([[0], ratios.round().cumsum()]).astype(int)
+    uneven = abs(ratios - ratios.round()) > (0.15 if values.dtype.kind == "f" else 1e-9)
+    if uneven.any() or places[-1] >= _SPARSEST * len(index):
+        raise _uneven(name, index, gaps)
+    return Grid(_range(index, index[0], step, places[-1] + 1), step, places)
+
+
+def _check_order(name: str, index: "pd.Index[Any]") -> None:
+    if index.hasnans:
+        raise ValueError(f"{name} has no time in row {index.isna().argmax()}. Drop that row.")
+    if (repeated := index.duplicated()).any():
+        raise ValueError(
+            f"{name} repeats the time {shown(index[int(repeated.argmax())])}. Keep one row for "
+            "each time, for example with groupby(level=0).mean()."
+        )
+    if not index.is_monotonic_increasing:
+        at = int(np.argmax(index[1:] < index[:-1]))
+        raise ValueError(
+            f"{name} is not sorted by time: {shown(index[at + 1])} comes after "
+            f"{shown(index[at])}. Sort it with sort_index()."
+        )
+
+
+def _uneven(name: str, index: "pd.Index[Any]", gaps: Array) -> ValueError:
+    sizes, counts = np.unique(gaps, return_counts=True)
+    at = int(np.argmax(gaps != sizes[counts.argmax()]))
+    return ValueError(
+        f"{name} is not evenly spaced: the step from {shown(index[at])} to {shown(index[at + 1])} "
+        f"is not its usual one. Resample it, or use {_BY_ROW}."
+    )
+
+
+def _calendar_grid(name: str, index: pd.DatetimeIndex) -> Grid:
+    """The sparsest calendar that holds every time."""
+    if step := index.freq or (pd.infer_freq(index) if len(index) > 2 else None):
+        times = _range(index, index[0], step, len(index))
+        if times.equals(index):
+            return Grid(times, step, np.arange(len(index)))
+    if len(index) == 1:
+        return Grid(index, pd.offsets.Day(), np.arange(1))
+    grids = []
+    for step in _possible_steps(index):
+        times = pd.date_range(index[0], index[-1], freq=step, name=index.name, unit=index.unit)
+        if (places := times.get_indexer(index)).min() >= 0:
+            grids.append(Grid(times, step, places))
+    grid = min(grids, key=lambda each: len(each.times), default=None)
+    if grid is None or len(grid.times) > _SPARSEST * len(index):
+        raise _uneven(name, index, (index[1:] - index[:-1]).to_numpy())
+    return grid
+
+
+def _possible_steps(index: pd.DatetimeIndex) -> Iterator[Any]:
+    offsets, wall = pd.offsets, index.tz_localize(None)
+    month_gaps = np.diff(wall.year * 12 + wall.month)
+    if month_gaps.min() > 0:
+        months = math.gcd(*month_gaps.tolist())
+        kinds = (offsets.MonthBegin, offsets.MonthEnd, offsets.BMonthBegin, offsets.BMonthEnd)
+        yield from (kind(months) for kind in kinds)
+        yield pd.DateOffset(months=months)
+    least = (index[1:] - index[:-1]).min()
+    if (index[-1] - index[0]) / least < _SPARSEST * len(index):
+        days = (wall[1:] - wall[:-1]).min().days
+        if days:  # by the wall clock, which daylight saving moves
+            yield pd.DateOffset(days=days) if index.tz else offsets.Day(days)
+        if days == 1:
+            yield offsets.BDay()
+        yield least
