@@ -136,6 +136,7 @@ class Record:
         self.progress = Progress()
         self.plan: tuple[PhaseView, ...] = ()
         self.endless = False  # nothing but a command from outside can end the plan
+        self.attachable = False  # a control in another process can reach it through its folder
         self.lr = 0.0  # the largest group's rate for the next step
         self.lr_ahead: tuple[tuple[int, float], ...] = ()  # (step, rate) to the phase's end
         self.speed = 0.0  # recent steps a second
@@ -152,6 +153,7 @@ class Record:
         self.events: list[Event] = []  # likewise
         self.branches: tuple[Branch, ...] = ()
         self.output = Output()
+        self.logs_itself = False  # the loop writes log lines to the output, at the user's interval
         # The commands that the run supports, each with the reason why it cannot apply now.
         self.commands: Mapping[str, str | None] = {}
         self.version = 0  # grows with every announcement

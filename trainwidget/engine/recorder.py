@@ -18,8 +18,8 @@ class Recorder:
     def __init__(self, record: Record, meter: Meter, log_every: Every | None, on_cpu: bool) -> None:
         self.meter = meter
         self.latest: dict[str, float] = {}  # of the last epoch and the last validation
-        self.on_loss: Callable[[int, float], None] = lambda step, loss: None
-        self._record, self._log_every, self._on_cpu = record, log_every, on_cpu
+        self.on_loss: Callable[[int, float, float], None] = lambda step, loss, targets: None
+        self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         self._on_device: list[tuple[int, float, list[Reading]]] = []
         self._points: list[tuple[int, float, dict[str, float]]] = []
         self._validated: dict[str, float] = {}  # in this epoch
@@ -28,7 +28,7 @@ class Recorder:
         readings = step.readings
         if step.grad_norm is not None:
             readings = [*readings, ("grad_norm", step.grad_norm, 1, False)]
-        if self._on_cpu:
+        if self.on_cpu:
             self._count(number, lr, readings)
         else:
             self._on_device.append((number, lr, readings))
@@ -41,7 +41,8 @@ class Recorder:
         values = self.meter.add(readings)
         self._points.append((number, lr, values))
         if "loss" in values:
-            self.on_loss(number, values["loss"])
+            targets = sum(float(weight) for name, _, weight, _ in readings if name == "loss")
+            self.on_loss(number, values["loss"], targets)
 
     def _fetch(self) -> None:
         waiting, self._on_device = self._on_device, []
