@@ -16,7 +16,7 @@ from .commands import Command, CommandError
 from .handlers import Handler, Steered
 from .journal import CHANGES
 from .mailbox import Hold, Item, Mailbox, Request
-from .record import Record
+from .record import Record, State
 from .script import Cue
 
 Ending = Literal["finished", "stopped", "failed"]
@@ -81,8 +81,11 @@ class Control:
         else:
             if command.source == "code" and not self.can_block():
                 request.answer.add_done_callback(self._report_refusal)
-            (self._own.append if own else self.mailbox.post)(request)
+            (self._post_own if own else self.mailbox.post)(request)
         return request.answer
+
+    def _post_own(self, request: Request) -> None:
+        self._own.append(request)
 
     def can_block(self) -> bool:
         return self.mailbox.can_block()
@@ -94,10 +97,13 @@ class Control:
 
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
-        waiting = self.mailbox.items or self._queue or self._own or self.cues or self.errand
+        waiting = self._has_mail() or self._queue or self._own or self.cues or self.errand
         if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
             return self.attend()
         return True
+
+    def _has_mail(self) -> bool:
+        return bool(self.mailbox.items)
 
     def attend(self) -> bool:
         """``boundary`` without its shortcut. A loop calls it first, to announce that it runs."""
@@ -142,13 +148,16 @@ class Control:
                         item.grant()
                 else:
                     self._serve(item)
-                    halted = self.paused
+                    if not (halted := self.paused):
+                        self._show()
             elif halted:
                 halted = self._halt()
             else:
-                if not self.paused:
-                    self._show()
+                # The command that led to this work is answered after it.
+                if not self.paused and self.record.state != "running":
+                    self._announce("running", answering=False)
                 return True
+        self._refuse_changes_before_stop()
         return False
 
     def finish(self) -> None:
@@ -159,7 +168,8 @@ class Control:
 
     def release(self) -> None:
         """For a loop on the user's thread: after ``finish``, answer what is left and let go."""
-        self._await_work()
+        while self._await_work():
+            self._loop.run()
 
     def refresh(self) -> None:
         """Say which commands could apply now."""
@@ -251,7 +261,8 @@ class Control:
         return True
 
     def _refusal(self, kind: str) -> str | None:
-        handler = self._handlers[kind]
+        if (handler := self._handlers.get(kind)) is None:  # a replay can ask for anything
+            return self._loop.unsupported(kind)
         if self.ending and not handler.after_end:
             more = " add_epochs() makes it go on." if self._can_lengthen() else ""
             return f"The run has {self.ending}.{more}"
@@ -267,6 +278,15 @@ class Control:
 
     def stop_is_queued(self) -> bool:
         return any(isinstance(i, Request) and i.command.kind == "stop" for i in self._queue)
+
+    def _refuse_changes_before_stop(self) -> None:
+        """They waited for work that is now abandoned, and no replay could meet that state."""
+        for item in [each for each in self._queue if isinstance(each, Request)]:
+            if item.command.kind == "stop":
+                return
+            if item.command.kind in CHANGES:
+                self._queue.remove(item)
+                item.answer.set_exception(CommandError("The run was stopped first."))
 
     def _take_light_item(self) -> Item | None:
         for item in () if self.sealed else self._queue:
@@ -309,10 +329,12 @@ class Control:
             self._loop.publish()
             self._announce("running")
 
-    def _announce(self, state: Literal["running", "paused"] | Ending) -> None:
+    def _announce(self, state: State, *, answering: bool = True) -> None:
         self.refresh()
         self.record.set_state(state)
         self.record.announce()
+        if not answering:
+            return
         answers, self._answers = self._answers, []
         if self.errand is None:
             answers, self._errand_answers = answers + self._errand_answers, []

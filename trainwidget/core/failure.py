@@ -8,11 +8,13 @@ from .record import Record
 _OURS = Path(__file__).parent.parent
 
 
-def record_failure(record: Record, error: BaseException) -> None:
+def record_failure(record: Record, error: BaseException, *, keep_frames: bool = False) -> None:
+    """``keep_frames`` is for an error that goes on up the user's own stack, to be debugged there."""
     report = traceback.TracebackException.from_exception(error)
     _keep_users_frames(report)
     record.error, record.error_text = error, "".join(report.format())
-    _release_frames(error, set())
+    if not keep_frames:
+        _release_frames(error, set())
 
 
 def _keep_users_frames(report: traceback.TracebackException | None) -> None:
@@ -33,5 +35,7 @@ def _release_frames(error: BaseException | None, seen: set[int]) -> None:
     if error is not None and id(error) not in seen:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
+        if isinstance(error, AttributeError):
+            error.obj = None  # it may be a tensor
         _release_frames(error.__cause__, seen)
         _release_frames(error.__context__, seen)

@@ -25,8 +25,20 @@ def is_undoable(event: Event) -> bool:
     return event["kind"] in CHANGES and event["source"] not in AUTOMATIC_SOURCES
 
 
-def last_undoable(events: Sequence[Event]) -> int | None:
-    return next((i for i in reversed(range(len(events))) if is_undoable(events[i])), None)
+class Undoable:
+    """Finds the last undoable event, reading each once: a callback may add one at every step."""
+
+    def __init__(self) -> None:
+        self._found: tuple[Sequence[Event], int, int | None] = ((), 0, None)
+
+    def last_in(self, events: Sequence[Event]) -> int | None:
+        journal, read, index = self._found
+        if journal is not events:
+            read, index = 0, None
+        fresh = range(read, len(events))
+        index = next((i for i in reversed(fresh) if is_undoable(events[i])), index)
+        self._found = events, fresh.stop, index
+        return index
 
 
 def must_repeat(events: Sequence[Event], index: int) -> bool:

@@ -10,9 +10,12 @@ from .run import Run, record_of, send
 
 # A live run is kept alive by its own thread.
 _started: list[weakref.ref[Run]] = []
+_outliving: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
-def track(run: Run) -> None:
+def track(run: Run, *, stop_at_exit: bool = True) -> None:
+    if not stop_at_exit:
+        _outliving.add(run)
     _started[:] = [ref for ref in _started if ref() is not None] + [weakref.ref(run)]
 
 
@@ -25,4 +28,5 @@ def runs() -> list[Run]:
 @atexit.register
 def stop_all(timeout: float = 10) -> None:
     """A thread that is still inside torch when the interpreter exits can abort the process."""
-    wait([send(run, command("stop", "system")) for run in runs()], timeout)
+    ours = [run for run in runs() if run not in _outliving]
+    wait([send(run, command("stop", "system")) for run in ours], timeout)

@@ -66,7 +66,7 @@ def _sleep_until_ended(record: Record, host: Host, timeout: float | None) -> Non
                 nap = min(nap, deadline - time.monotonic())
                 if nap <= 0 and not record.ended:
                     raise TimeoutError(f"After {timeout} s the run is still {headline(record)}.")
-            elif not host.has_controls():
+            elif not (record.attachable or host.has_controls()):
                 _refuse_to_hang(record)
             with record.changed:
                 if not record.ended:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..core.commands import Command, command
+from ..core.journal import AUTOMATIC_SOURCES
 from ..core.record import Notice
 from ..core.text import rate_text
 from .finite import NonFiniteError
@@ -12,7 +13,10 @@ from .machine import Machine
 from .part import Part
 
 _OPENING_STEPS = 10  # they set the level that later losses are held against
-_STREAK = 8  # steps over the threshold; one that is ten times over counts for half of them
+_FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
+_STREAK = 8  # steps over the threshold, less those under it; one far over counts for several
+_WARY_STEPS = 100  # after a raised rate, the threshold comes from the losses of the last steps
+_LATELY = 20
 _LOOK_BACK = 200
 _MARGIN = 10
 
@@ -24,31 +28,48 @@ class Alarms(Part):
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._rescues_left = loop.job.rescues()
         self._level = 0.0
-        self._opening: list[float] = []
-        self._streak = 0
+        self.phase_began()
         self._armed = True
         self._trouble: tuple[str, bool] | None = None  # what happened, and whether it is fatal
         loop.recorder.on_loss, loop.on_bad_batch = self._see, self._bad_batch
 
     def phase_began(self) -> None:
-        self._opening, self._streak = [], 0
+        self._steps, self._targets, self._first = 0, 0.0, 0.0  # of the phase's opening
+        self._streak, self._wary_until, self._wary_of = 0, 0, 0.0
 
     def before_change(self, command: Command) -> None:
         if command.kind == "set_knob":  # it may scale the loss
             self.phase_began()
+        elif command.kind == "set_lr" and command.source not in AUTOMATIC_SOURCES:
+            self._grow_wary(float(np.max(command.args["lr"])))
 
-    def _see(self, step: int, loss: float) -> None:
-        opening = self._opening
-        if len(opening) < _OPENING_STEPS:
-            opening.append(abs(loss))
+    def _grow_wary(self, lr: float) -> None:
+        """A raised rate often wrecks a network by sending its loss back to where it began."""
+        record = self._record
+        if lr <= record.lr or self._steps < _OPENING_STEPS or "train/loss" not in record.history:
+            return
+        step, lately = record.progress.step, record.history["train/loss"].values[-_LATELY:]
+        threshold = max(3 * float(np.abs(lately).max()), self._level / 2)
+        self._wary_of = min(threshold, self._wary_of) if step <= self._wary_until else threshold
+        self._wary_until = step + _WARY_STEPS
+
+    def _see(self, step: int, loss: float, targets: float) -> None:
+        if self._targets < _FIRST_TARGETS:
+            self._first = max(self._first, abs(loss))
+        if self._steps < _OPENING_STEPS or self._targets < _FIRST_TARGETS:
+            self._steps, self._targets = self._steps + 1, self._targets + targets
             # A rate that is too high shows at once, and must not pass for the usual level.
-            if abs(loss) <= 10 * max(opening[0], self._level if len(opening) == 2 else 0, 0.1):
+            if abs(loss) <= 4 * max(self._first, 0.25):
                 self._level = max(self._level, abs(loss))
         threshold = max(1.0, 4 * self._level)
+        if step <= self._wary_until:
+            threshold = min(threshold, self._wary_of)
         if loss <= threshold:
-            self._streak, self._armed = 0, True
+            self._streak = max(self._streak - 1, 0)
+            self._armed = self._armed or not self._streak
             return
-        self._streak += _STREAK // 2 if loss > 10 * threshold else 1
+        weight = 4 if loss > 10 * threshold else 2 if loss > 3 * threshold else 1
+        self._streak = min(self._streak + weight, _STREAK)
         if self._streak >= _STREAK and self._armed:
             self._armed = False
             self._trouble = f"The loss exploded to {loss:.3g} at step {step:,}.", False
@@ -135,10 +156,17 @@ class Alarms(Part):
         return int(calm[-1] if len(calm) else steps[0]) - 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level": self._level, "opening": self._opening, "armed": self._armed}
+        return {
+            "level": self._level,
+            "opening": [self._steps, self._targets, self._first],
+            "wary": [self._wary_until, self._wary_of],
+            "armed": self._armed,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._level, self._opening = state["level"], list(state["opening"])
+        self._level = state["level"]
+        self._steps, self._targets, self._first = state["opening"]
+        self._wary_until, self._wary_of = state["wary"]
         self._armed, self._streak, self._trouble = state["armed"], 0, None
 
 

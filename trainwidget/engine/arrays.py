@@ -27,7 +27,8 @@ def as_tensors(name: str, value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, Mapping):
         return {key: as_tensors(f"{name}[{key!r}]", each, dtype) for key, each in value.items()}
     if isinstance(value, tuple):
-        return tuple(as_tensors(f"{name}[{i}]", each, dtype) for i, each in enumerate(value))
+        items = [as_tensors(f"{name}[{i}]", each, dtype) for i, each in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     tensor = value if isinstance(value, Tensor) else _from_array(name, value)
     if tensor.ndim == 0:
         raise ValueError(f"{name} is a single number. Give one row for each sample.")

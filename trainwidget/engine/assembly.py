@@ -9,7 +9,7 @@ from ..core.display import display_of
 from ..core.host import Host, Hosts
 from ..core.record import Record
 from ..core.run import ModelAccess, Run
-from ..core.script import read_replay
+from ..core.script import Cue, read_replay
 from . import owners
 from .access import Access
 from .alarms import Alarms
@@ -21,7 +21,9 @@ from .loop import Loop
 from .memory import MemoryWatcher
 from .phase import described_phase
 from .plan_commands import PlanCommands
-from .randomness import take_seed
+from .ranks.keeping import SharedKeeper
+from .ranks.loop import SharedLoop
+from .ranks.peers import is_one_of_several
 from .rates import check_plateau_mode
 from .schedule import ready_scheduler
 from .setup import Setup
@@ -34,18 +36,19 @@ _numbers = itertools.count(1)
 
 
 def launch(
-    setup: Setup, job: Job, callbacks: list[Callback], make_run: MakeRun, *, will_wait: bool
+    setup: Setup,
+    job: Job,
+    callbacks: list[Callback],
+    make_run: MakeRun,
+    *,
+    will_wait: bool,
+    prepare: Callable[[Loop], None] = lambda loop: None,
 ) -> Run:
     """Check everything, take the model from any earlier run, and start the thread."""
-    host = Hosts.make()
-    loop = Loop(setup, job, callbacks, host)
-    script = read_replay(job.replay or ())
-    for cue in script:
-        if cue.command.kind == "add_phase" and cue.command.attachment is None:
-            described_phase(cue.command.args["phase"])
-    check_plateau_mode(ready_scheduler(loop.leg.phase._schedule), loop.goal.mode)
+    loop = (SharedLoop if is_one_of_several() else Loop)(setup, job, callbacks, Hosts.make())
+    host, script = loop.host, checked_script(loop)
     dials = wire_knobs(loop, script)
-    keeper = Keeper(loop, script)
+    keeper = SharedKeeper(loop, script) if isinstance(loop, SharedLoop) else Keeper(loop, script)
 
     owners.stop_runs_on(setup.model)
     loop.mount()
@@ -57,13 +60,13 @@ def launch(
     loop.parts += [Alarms(loop), MemoryWatcher(loop), snapshots, timeline, keeper]
 
     record = loop.record
-    record.name = str(job.name or f"run {next(_numbers)}")
+    record.name = name_of(job)
     record.display = display_of(job.show)
     record.speed_limit = record.display.speed_limit
     loop.publish()
     loop.control.refresh()
-    if will_wait and not host.has_controls(if_shown=bool(job.show)):
-        _refuse_to_hang(job, record)
+    if will_wait:
+        refuse_to_hang(loop)
 
     access = Access(loop, snapshots)
     keeper.attach(timeline)
@@ -75,7 +78,8 @@ def launch(
     except BaseException:
         keeper.abandon()
         raise
-    loop.batching.seed = take_seed(job.seed)
+    loop.take_seed()
+    prepare(loop)
     live.track(run)
     loop.control.mailbox.start_reader()
     if job.paused or job.folder is not None:
@@ -84,7 +88,24 @@ def launch(
     return run
 
 
-def _refuse_to_hang(job: Job, record: Record) -> None:
+def checked_script(loop: Loop) -> list[Cue]:
+    """The cues of ``replay=``. It also makes the checks that span the job's options."""
+    script = read_replay(loop.job.replay or ())
+    for cue in script:
+        if cue.command.kind == "add_phase" and cue.command.attachment is None:
+            described_phase(cue.command.args["phase"])
+    check_plateau_mode(ready_scheduler(loop.leg.phase._schedule), loop.goal.mode)
+    return script
+
+
+def name_of(job: Job) -> str:
+    return str(job.name or f"run {next(_numbers)}")
+
+
+def refuse_to_hang(loop: Loop) -> None:
+    job, record = loop.job, loop.record
+    if record.attachable or loop.host.has_controls(if_shown=bool(job.show)):
+        return
     if job.paused:
         raise RuntimeError(
             "fit(paused=True) would never return, since no control can reach the run here. "

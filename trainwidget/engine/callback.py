@@ -32,7 +32,8 @@ class Context:
 class Callback:
     """Override the hooks that you need. They run on the training thread."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         hooks = [name for name in vars(Callback) if name.startswith("on_")]
         for name, value in vars(cls).items():
             if name.startswith("on_") and callable(value) and name not in hooks:

@@ -111,7 +111,7 @@ class BatchPass:
                 raise ValueError(empty_pass("train", self._source)) from None
             return
         if not self._fetched:
-            self._fingerprint = _fingerprint(self._ahead[0])
+            self._fingerprint = fingerprint(self._ahead[0])
         self._fetched += 1
 
     def _begin(self) -> Iterator[Any]:
@@ -125,7 +125,7 @@ class BatchPass:
             self._randomness.restore(self._start)
             iterator = iter(self._source)
             for index, batch in enumerate(islice(iterator, count or self._fetched)):
-                if index == 0 and _fingerprint(batch) != self._fingerprint:
+                if index == 0 and fingerprint(batch) != self._fingerprint:
                     self._warn(PERSISTENT if self._is_persistent() else INEXACT)
                 if self._lost_ahead and index == self._fetched - 1:
                     self._ahead, self._lost_ahead = [batch], False
@@ -184,7 +184,7 @@ def empty_pass(name: str, source: Source) -> str:
     )
 
 
-def _fingerprint(batch: Any) -> int:
+def fingerprint(batch: Any) -> int:
     checksum = 0
     for tensor in tensors_in(batch):
         if tensor.layout == torch.strided and tensor.numel():

@@ -32,7 +32,7 @@ class Hooks:
 
     def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
         if listeners := self._listeners(hook):
-            if hook != "on_batch_begin":
+            if hook != "on_run_end":  # by then the optimizer has its own rates back
                 self._loop.publish()
             context = self.context(metrics)
             for callback in listeners:
@@ -88,5 +88,5 @@ class Hooks:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, callback in enumerate(self.callbacks):
-            if saved := state.get(f"{index} {type(callback).__name__}"):
+            if (saved := state.get(f"{index} {type(callback).__name__}")) is not None:
                 callback.load_state_dict(copy.deepcopy(saved))

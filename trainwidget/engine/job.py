@@ -72,11 +72,14 @@ class Job:
     replay: Iterable[Cue | Mapping[str, Any]] | None = None
     rescue: bool | int = False
     knobs: Sequence[Knob | str] = ()
+    processes: int | None = None
     snapshots: Snapshots = Snapshots()
     memory: MemoryWatch = MemoryWatch()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", checks.whole("batch_size", self.batch_size))
+        if self.processes is not None:
+            checks.whole("processes", self.processes)
         if self.seed is not None:
             object.__setattr__(self, "seed", checks.whole("seed", self.seed, least=0))
         interval("validate_every", self.validate_every)

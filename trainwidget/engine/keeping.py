@@ -12,6 +12,7 @@ from ..core.every import due
 from ..core.handlers import Handler
 from ..core.record import Best, Progress
 from ..core.script import Cue
+from ..core.text import count_text
 from ..storage import checkpoints, claims, files, log, status
 from ..storage.checkpoints import NotPlain, plain
 from ..storage.log import Mark
@@ -79,6 +80,10 @@ class Keeper(Part):
                 claim.release()
             raise
 
+    @property
+    def folder(self) -> Path | None:
+        return self._writer and self._writer.path
+
     def abandon(self) -> None:
         """The run will not start after all."""
         if self._writer:
@@ -100,6 +105,11 @@ class Keeper(Part):
             return
         self._resumption = None  # so that two checkpoints are never in memory
         checkpoint = storage.read_checkpoint(self._path)
+        if (ranks := len(checkpoint["state"].get("ranks", [0]))) != self._loop.ranks:
+            raise storage.FolderError(
+                f"The run in {self._path} was trained on {count_text(ranks, 'rank')}, and this one "
+                f"has {self._loop.ranks}. Resume it on as many, or load its weights into a new run."
+            )
         self._resumption = Resumption(self._loop, self._script, self._path, checkpoint)
         self._past = log.restored(self._path, Mark(**checkpoint["log"]))
         self._read_as = read_as
@@ -181,15 +191,14 @@ class Keeper(Part):
             return
         began = time.perf_counter()
         loop.publish()
-        state = loop.whole_state()
-        if writer is None:
-            return
-        with writer.forgiving("a checkpoint"):
-            try:
-                self._write(writer, state)
-            except NotPlain as obstacle:
-                self._tell(f"No checkpoint can be written: {obstacle}. {_PLAIN}")
-            self._saved = now
+        try:
+            state, left_out = self._plain_state()  # every rank comes this far
+            if writer:
+                with writer.forgiving("a checkpoint"):
+                    self._write(writer, state, left_out)
+                    self._saved = now
+        except NotPlain as obstacle:
+            self._tell(f"No checkpoint can be written: {obstacle}. {_PLAIN}")
         self._saved_at, self._cost = loop.timing.clock.now(), time.perf_counter() - began
 
     def _situation(self) -> object:
@@ -199,9 +208,8 @@ class Keeper(Part):
         journal = len(loop.record.events), len(loop.record.branches)
         return asdict(loop.position), journal, loop.control.ending, edits
 
-    def _write(self, writer: storage.Writer, whole: dict[str, Any]) -> None:
+    def _write(self, writer: storage.Writer, state: dict[str, Any], left_out: list[str]) -> None:
         loop, record = self._loop, self._loop.record
-        state, left_out = self._plain_state(whole)
         stopped = loop.control.ending == "stopped"
         content = {
             "model": state["weights"]["model"],
@@ -225,7 +233,8 @@ class Keeper(Part):
             checkpoints.write(folder / files.BEST, content | scores["best"])
         self._saved_best = best
 
-    def _plain_state(self, state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    def _plain_state(self) -> tuple[dict[str, Any], list[str]]:
+        state = self._loop.state_dict()
         left_out: list[str] = []
 
         def leave_out(obstacle: NotPlain, what: str) -> None:

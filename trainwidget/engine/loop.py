@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from time import perf_counter
 
-from ..core.commands import command
+from ..core.commands import Command, command
 from ..core.every import due
 from .machine import Machine
 
 
 class Loop(Machine):
+    _left_validation = False  # a stop cut it short
+
     def run(self) -> None:
         with self.host.training():
             try:
@@ -76,6 +78,14 @@ class Loop(Machine):
                 self._end_phase()
             else:
                 return
+
+    def before_change(self, command: Command) -> None:
+        if self._left_validation and self.control.ending == "stopped":
+            # The run goes on from where a replay of that stop would stand.
+            self.control.ending = None
+            self.settle()
+            self.control.ending = self.control.ending or "stopped"
+        super().before_change(command)
 
     def _phase_is_over(self) -> bool:
         at, leg = self.position, self.leg
@@ -148,6 +158,7 @@ class Loop(Machine):
     def _validate(self) -> bool:
         """False if a stop cut it short."""
         means = self.validator.run()
+        self._left_validation = means is None
         if means is None:
             return False
         self.position.validation_due = False

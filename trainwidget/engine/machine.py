@@ -70,7 +70,7 @@ class Machine(Steered):
         self.valid = None if job.valid is None else self._source("valid", job.valid, in_order)
         self.plan = Plan(setup, job.plan(), self._source_for)
         self.goal = goal_of("monitor", job.monitored(), job.monitor_mode, setup, bool(self.valid))
-        self.record.monitor = self.goal.name
+        self.record.monitor, self.record.attachable = self.goal.name, job.folder is not None
         self._suspended: dict[str, Any] | None = None
 
     def _new_control(self) -> Control:
@@ -263,10 +263,6 @@ class Machine(Steered):
         if before := self.validator.before:  # a validation under way is begun again
             state["random"], state["freezer"]["modes"] = before[0].state_dict(), before[1]
         return state
-
-    def whole_state(self) -> dict[str, Any]:
-        """For a checkpoint: the state of every rank, all of which must ask for it together."""
-        return self.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state is left as it is, and can be loaded again."""

@@ -39,6 +39,7 @@ class MemoryWatcher(Part):
         model, record = self._loop.setup.model, self._loop.record
         held = {path: count_nodes(tensors, seen) for path, _, _, tensors in holders(model)}
         nodes = sum(held.values()) + count_nodes([] if step.loss is None else [step.loss], seen)
+        nodes, held = self._loop.agree((nodes, held))
         memory = record.memory
         record.memory = Memory(_with(memory.nodes, nodes), _with(memory.bytes, self._bytes()))
         self._recent.append((self._steps, nodes))

@@ -116,6 +116,8 @@ class Meter:
             else:
                 readings.append((name, _one_number(name, metric(output, target)), count, False))
         if self._objects and not (curve and not math.isfinite(outcome.loss.item())):
+            if self._facts.task in ("logits", "probabilities") and target.equal(target.round()):
+                target = target.long()  # the loss needs floats, and torchmetrics' AUROC labels
             for name, metric in self._objects.items():
                 value = metric(output, target) if curve else metric.update(output, target)
                 readings.append((name, _one_number(name, value) if curve else 0.0, count, False))

@@ -59,13 +59,15 @@ class Freezer:
             self._freeze_statistics(self._model, frozen=False)
 
     def _freeze_statistics(self, module: nn.Module, *, frozen: bool) -> None:
-        """A norm layer without weights of its own follows the block that it is in."""
-        if parameters := list(module.parameters()):
-            frozen = not any(each.requires_grad for each in parameters)
-        if frozen and getattr(module, "track_running_stats", False):
+        """A layer with buffers and no weights trains only in a block that trains as a whole."""
+        trains = [each.requires_grad for each in module.parameters()]
+        children = list(module.children())
+        learns_buffers = module._buffers.keys() - module._non_persistent_buffers_set
+        keeps_statistics = getattr(module, "track_running_stats", not children and learns_buffers)
+        if keeps_statistics and (not any(trains) if trains else frozen):
             module.eval()
-        for child in module.children():
-            self._freeze_statistics(child, frozen=frozen)
+        for child in children:
+            self._freeze_statistics(child, frozen=not all(trains) if trains else frozen)
 
     def _set_trainable(self, names: Collection[str]) -> None:
         wanted = set(names)

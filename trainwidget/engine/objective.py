@@ -1,5 +1,6 @@
 """From a batch to its loss, and to what the metrics need."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -45,16 +46,16 @@ class Objective:
             given = (forward or self.caller.forward)(model, batch)
             parts = given if isinstance(given, Mapping) else {"loss": given}
             loss, output, target = parts.get("loss"), parts.get("output"), parts.get("target")
-            plain = isinstance(output, Tensor) and isinstance(target, Tensor)
             own = loss is not None
             if loss is None:
                 if self._loss is None or output is None:
                     raise ValueError(_no_loss(parts, self._loss))
-                target = self.facts.align(output, target) if plain else target  # type: ignore[arg-type]
+                if isinstance(output, Tensor) and isinstance(target, Tensor):
+                    target = self.facts.align(output, target)
                 loss = self._loss(output, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError(_not_one_number(loss))
-        classes = plain and self._has_classes(output, target, own)
+        classes = self._has_classes(output, target, own)
         if "count" in parts:
             count = number(parts["count"])
         elif isinstance(target, Tensor) and target.ndim:
@@ -65,7 +66,9 @@ class Objective:
         summed = self.facts.summed and not own
         return Outcome(loss, count, summed, detached(output), target, classes, extras)
 
-    def _has_classes(self, output: Any, target: Any, own_loss: bool) -> bool:
+    def _has_classes(self, output: object, target: object, own_loss: bool) -> bool:
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            return False
         if self.facts.task == "classes" and not own_loss:
             return True
         return (
@@ -86,15 +89,17 @@ def _extras(parts: Mapping[str, Any]) -> dict[str, Number]:
         str(name): number(detached(value))
         for name, value in parts.items()
         if name not in _ROLES
-        and (value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__"))
+        and hasattr(value, "__float__")
+        and math.prod(getattr(value, "shape", ())) == 1
     }
 
 
 def _no_loss(parts: Mapping[str, Any], loss: Loss | None) -> str:
     if loss is None:
         return "The model returned no loss, and the trainer has none. Give Trainer a loss."
+    given = [name for name, value in parts.items() if value is not None]
     return (
-        f"forward returned {list(parts) if any(parts.values()) else None}. Return the loss, "
+        f"forward returned {given or None}. Return the loss, "
         'or a mapping with "loss", or with "output" and "target".'
     )
 

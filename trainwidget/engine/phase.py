@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor, nn
 
 from ..core import checks
-from .schedule import SchedulerLike, schedule_of
+from .schedule import Schedule, SchedulerLike, schedule_of
 
 if TYPE_CHECKING:
     from .callback import Context
@@ -80,12 +80,16 @@ class Phase:
         if self.on_begin is not None and not callable(self.on_begin):
             raise TypeError(f"on_begin={self.on_begin!r} cannot be called. Give a function.")
 
+    @property
+    def _schedule(self) -> str | Schedule | None:
+        return schedule_of(self.scheduler)
+
     def _describe(self) -> dict[str, Any]:
         """For the journal. ``code`` names the fields that are not data."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         if self.until:
             given["until"] = asdict(self.until)
-        code = [name for name in ("on_begin", "data") if name in given]
+        code: list[str] = [name for name in ("on_begin", "data") if name in given]
         if not isinstance(self.scheduler, str | None):
             code.append("scheduler")
         if self.trainable is not None:

@@ -46,6 +46,13 @@ class Plan:
                 refuse_ready_scheduler(phase)
             self.append(self.fit(phase))
 
+    def recount(self) -> None:
+        """An earlier run may have had weights frozen while this plan was being checked."""
+        self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
+        for leg in [*self.legs, *self.known.values()]:
+            if leg.trainable is None:
+                leg.size = sum(self._parameters[name].numel() for name in self._at_start)
+
     def append(self, leg: Leg) -> None:
         self.known[leg.phase.name] = replace(leg)
         self.legs.append(leg)
@@ -135,7 +142,7 @@ class Plan:
             raise ValueError(f"{what} needs to know how long the phase is. {cure}")
         if steps and phase.warmup and phase.warmup > steps:
             raise ValueError(f"warmup={phase.warmup} is longer than its {steps} steps. Shorten it.")
-        ready = ready_scheduler(phase.scheduler)  # type: ignore[arg-type]
+        ready = ready_scheduler(phase._schedule)
         if ready is not None and ready.optimizer is not self._setup.optimizer:
             raise ValueError("scheduler belongs to another optimizer. Build it on the trainer's.")
 
@@ -186,7 +193,7 @@ class Plan:
 
 
 def refuse_ready_scheduler(phase: Phase) -> None:
-    if ready_scheduler(phase.scheduler) is not None:  # type: ignore[arg-type]
+    if ready_scheduler(phase._schedule) is not None:
         raise ValueError(
             f'Phase "{phase.name}": a ready scheduler serves a single phase, since building it set '
             "the rates. Use scheduler=tw.Schedule(lambda optimizer, total: ...)."

@@ -38,6 +38,8 @@ class PlanCommands:
     def _cannot_grow(self) -> str | None:
         if self._loop.superseded:
             return SUPERSEDED
+        if self._loop.closing:
+            return "The run is ending. A callback can lengthen it until its last on_phase_end."
         if self._loop.control.ending == "failed":
             return "The run has failed. Rewind it, or start a new run."
         return None

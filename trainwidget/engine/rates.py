@@ -37,6 +37,7 @@ class _Course:
     warmup: int = 0  # steps
     rise: int = 0  # one-cycle's own warm-up
     delay: int = 0  # steps before its first tick
+    shift: int = 0  # ticks skipped, or taken back, when the batch size changed
     outlasted: bool = False  # the phase is longer than the schedule
 
 
@@ -80,11 +81,11 @@ class Rates:
             self._write(self._steering.typed or course.base)
         self._steering.let_go()
         self._scheduler, self._written = None, []
-        if isinstance(phase.lr, float) and ready_scheduler(_schedule(phase)) is None:
+        if isinstance(phase.lr, float) and ready_scheduler(phase._schedule) is None:
             self._write(self._steering.spread(phase.lr, self.present))
 
     def begin(self, phase: Phase, epochs: int | None, steps: int | None) -> None:
-        schedule = self._schedule = _schedule(phase)
+        schedule = self._schedule = phase._schedule
         ready, by_step = ready_scheduler(schedule), unit_of(schedule) == "step"
         if isinstance(phase.lr, list) and ready is None:
             self._write(self._steering.spread(phase.lr, self.present))
@@ -106,8 +107,10 @@ class Rates:
                 if course.total is None or course.total > left:
                     course.total, course.outlasted = left, True
         course.scheduled = self.present
-        if ready is not None and phase.lr is not None:
-            typed = self._steering.spread(phase.lr, self.present)  # type: ignore[arg-type]
+        if isinstance(schedule, Schedule) and schedule._gives_rates:
+            course.base = self.present
+        if ready is not None and isinstance(phase.lr, float | list):
+            typed = self._steering.spread(phase.lr, self.present)
             self._steering.take(typed, course.scheduled)
         self._steer()
 
@@ -200,14 +203,35 @@ class Rates:
                 self._warn_if_near_zero()
             return
         ended, steered = course.ticks >= (course.total or 0), self.present
-        course.total = max(steps - course.delay, course.ticks + 1)
+        course.total = max(steps - course.delay + course.shift, course.ticks + 1)
         self._rebuild()
         self._scheduler.last_epoch = course.ticks
         self._apply(_managed(groups_at(self._scheduler, course.ticks)))
         course.scheduled = self.present
-        if self._steering.typed is not None and not ended:
+        if (typed := self._steering.typed) is not None:
+            if ended:  # a rate typed near the schedule's zero must not rise with the schedule
+                steered = list(map(min, self._rates_at(course.scheduled, course.steps), typed))
             self._steering.take(steered, self._warmed(course.scheduled, course.steps))
         self._steer()
+
+    def refit(self, left: int) -> None:
+        """The rest of the phase now takes ``left`` steps. A named schedule goes on at that pace."""
+        course = self._course
+        if not self._ticks_on("step") or course.total is None or course.ticks >= course.total:
+            return
+        if not isinstance(self._schedule, str):
+            course.outlasted = True
+            self._warn(
+                "The schedule counts steps, and keeps its length though the phase's has changed. "
+                'A named one, such as scheduler="cosine", follows the batch size.'
+            )
+            return
+        ahead = left - max(course.delay - course.steps, 0)
+        pace = max(ahead, 1) / (course.total - course.ticks)
+        ticks = round(course.ticks * pace)
+        course.shift, course.ticks = course.shift + ticks - course.ticks, ticks
+        course.rise, course.total = course.rise and max(round(course.rise * pace), 1), ticks + 1
+        self.lengthen(course.steps + left)
 
     def _warn_if_near_zero(self) -> None:
         if (
@@ -253,7 +277,7 @@ class Rates:
         points = []
         for offset in sorted({round(i * (steps - 1) / 63) for i in range(64)}):
             scheduled, at = course.scheduled, course.steps + offset
-            tick = at - course.delay if by_step else course.ticks
+            tick = at - course.delay + course.shift if by_step else course.ticks
             tick += 0 if by_step else (into_epoch + offset) // (per_epoch or 1)
             if course.total is not None:
                 tick = min(tick, course.total - 1)
@@ -288,7 +312,7 @@ class Rates:
 
     def load_state_dict(self, state: dict[str, Any], phase: Phase) -> None:
         state = copy.deepcopy(state)
-        self._schedule, self._course = _schedule(phase), _Course(**state["course"])
+        self._schedule, self._course = phase._schedule, _Course(**state["course"])
         self._rebuild()
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
@@ -303,11 +327,6 @@ def check_plateau_mode(scheduler: object, mode: str) -> None:
             f"scheduler: ReduceLROnPlateau has mode={scheduler.mode!r}, but the monitored metric "
             f"is best at its {mode}. Change its mode, or monitor=."
         )
-
-
-def _schedule(phase: Phase) -> str | Schedule | None:
-    assert isinstance(phase.scheduler, str | Schedule | None)
-    return phase.scheduler
 
 
 def _managed(groups: Settings) -> Settings:

@@ -28,6 +28,7 @@ class Schedule:
                 "lambda optimizer, total: StepLR(optimizer, total // 3)."
             )
         self._make, self._every = make, every
+        self._gives_rates = False  # it does not start from the phase's rate
 
     @classmethod
     def by_epoch(cls, rate: Callable[[int], float]) -> "Schedule":
@@ -43,7 +44,9 @@ class Schedule:
                 optimizer, lambda epoch: checks.amount(f"by_epoch({epoch})", rate(epoch))
             )
 
-        return cls(make, "epoch")
+        schedule = cls(make, "epoch")
+        schedule._gives_rates = True
+        return schedule
 
     def __repr__(self) -> str:
         return f"Schedule({self._make!r}, every={self._every!r})"

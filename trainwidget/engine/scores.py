@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from ..core.record import Best, Record
-from .metrics import NAMED
 from .phase import Mode, Plateau
 from .setup import Setup
 from .tensors import Frozen, copied
@@ -56,7 +55,7 @@ def goal_of(argument: str, name: str, mode: Mode | None, setup: Setup, validates
 def _direction(argument: str, name: str, metric: Any) -> Mode:
     if (higher := getattr(metric, "higher_is_better", None)) is not None:
         return "max" if higher else "min"
-    words = set(re.split(r"[^a-z0-9]+", (metric if metric in NAMED else name).lower()))
+    words = set(re.split(r"[^a-z0-9]+", (metric if isinstance(metric, str) else name).lower()))
     if words & set(_LOWER.split()):
         return "min"
     if words & set(_HIGHER.split()):
@@ -81,7 +80,7 @@ class Scores:
 
     def judge(self, values: Mapping[str, float], *, epoch: int, step: int) -> float:
         value, best = self.goal.value(values), self._record.best
-        if self.goal.beats(value, best and best.value):
+        if self.goal.beats(value, best.value if best else None):
             self._record.best = Best(epoch, step, value)
             if self.keep_weights:
                 self.best_weights = Frozen(copied(weights_of(self._model)))

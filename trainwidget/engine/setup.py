@@ -9,6 +9,7 @@ from torch import nn
 from ..core import checks
 from .meaning import Meaning
 from .objective import HALF_TYPES, Forward, Loss
+from .ranks.peers import is_one_of_several, local_rank
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def device_of(device: str | torch.device | None) -> torch.device | None:
         device = torch.accelerator.current_accelerator() or "cpu"
         if not torch.accelerator.is_available():
             device = "cpu"
+    if str(device) == "cuda" and is_one_of_several():
+        device = torch.device("cuda", local_rank())
     try:
         return torch.empty(0, device=device).device  # with its index
     except (RuntimeError, AssertionError, TypeError) as error:

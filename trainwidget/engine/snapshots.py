@@ -40,10 +40,13 @@ class SnapshotKeeper(Part):
             return
         if not self._begun:
             self.take()
-        elif not loop.control.ending and self._spent <= _SHARE_OF_TIME * loop.timing.clock.now():
+        elif not loop.control.ending and loop.agree(self._has_time()):
             began = perf_counter()
             self.take()
             self._spent += perf_counter() - began
+
+    def _has_time(self) -> bool:
+        return self._spent <= _SHARE_OF_TIME * self._loop.timing.clock.now()
 
     def before_change(self, command: Command) -> None:
         if command.source not in AUTOMATIC_SOURCES:
@@ -65,7 +68,7 @@ class SnapshotKeeper(Part):
         ):
             return
         state = loop.state_dict()
-        if self._make_room(size := size_of(state)):
+        if self._make_room(size := loop.agree(size_of(state))):
             reach = history.cursor(record.history)
             self._kept.append(Snapshot(step, len(record.events), reach, copied(state), size))
         self._tell()

@@ -33,7 +33,6 @@ def _nothing() -> None:
 
 class Stepper:
     def __init__(self, setup: Setup, objective: Objective, weights: Weights) -> None:
-        self.executed: Callable[..., Any] = setup.model  # the model, or a wrapper around it
         self._setup, self._objective, self._weights = setup, objective, weights
         self._optimizer = setup.optimizer
         half = setup.precision == "fp16"
@@ -59,12 +58,13 @@ class Stepper:
     ) -> Step:
         self.clear_gradients()
         self._buffers.save()
-        step, window = Step([]), _Window(min(self._setup.accumulate, data.left or 2**31))
+        step, window = Step([]), self._new_window(min(self._setup.accumulate, data.left or 2**31))
         try:
             while True:
                 before_batch()
                 step.batches += 1
-                outcome = self._objective(self.executed, data.next(), self._setup.forward)
+                may_be_last = step.batches == window.size or data.left is None
+                outcome = self._forward(data.next(), may_be_last=may_be_last)
                 readings = meter.read(outcome)
                 self._backward(window.share(outcome))
                 step.readings += readings
@@ -73,7 +73,7 @@ class Stepper:
                 if between_batches:
                     between_batches(readings)
             step.loss, step.last_readings = outcome.loss, readings
-            self._update(step, window.correction())
+            self._update(step, window)
         except BaseException:
             self._buffers.restore()
             raise
@@ -82,6 +82,12 @@ class Stepper:
             self.clear_gradients()
         return step
 
+    def _new_window(self, size: int) -> "Window":
+        return Window(size)
+
+    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+        return self._objective(self._setup.model, batch, self._setup.forward)
+
     def clear_gradients(self) -> None:
         if self._own_zero_grad:
             self._optimizer.zero_grad()
@@ -89,15 +95,15 @@ class Stepper:
             parameter.grad = None
 
     def _backward(self, loss: Tensor) -> None:
-        (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
+        torch.autograd.backward(self._scaler.scale(loss) if self._scaler else loss)
 
-    def _update(self, step: Step, correction: float) -> None:
+    def _update(self, step: Step, window: "Window") -> None:
         if self._groups != len(self._optimizer.param_groups):
             buffers = self._buffers
             self.refresh()
             self._buffers = buffers
         gradients = [g for each in self._optimized if (g := each.grad) is not None]
-        if correction != 1:
+        if (correction := window.correction()) != 1:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
@@ -152,7 +158,7 @@ def _counted_losses(readings: list[Reading]) -> Number:
     return total
 
 
-class _Window:
+class Window:
     """Weighs the batches of one step so that their gradient is that of one large batch.
 
     A count is known only after its forward pass. So each batch is weighed against the first, and

@@ -1,6 +1,7 @@
 """Finding a learning rate: train at rising rates from the present weights, then put all back."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Sweeper:
 
     def _find_lr(self, command: Command) -> Sweep:
         loop, record = self._loop, self._loop.record
-        pieces = (loop.weights, loop.stepper, loop.randomness)
+        pieces: tuple[Any, ...] = (loop.weights, loop.stepper, loop.randomness)
         saved = [copied(piece.state_dict()) for piece in pieces]
         record.activity = "sweeping the rate"
         record.announce()
@@ -84,9 +85,13 @@ class Sweeper:
 
 
 def _offer(losses: list[float]) -> float | None:
-    """A tenth of the rate at the lowest loss, where training is about to break down."""
+    """A tenth of the highest rate whose loss is as good as the lowest: training breaks down there.
+
+    From trained weights the curve is flat until then, and its lowest point is only noise.
+    """
     settled = 10
     if len(losses) <= settled:
         return None
-    lowest = settled + int(np.argmin(losses[settled:]))
-    return float(f"{RATES[lowest] / 10:.1e}")
+    noise = np.ptp(losses[settled // 2 : 3 * settled])  # at rates too small to matter
+    good = np.flatnonzero(np.array(losses) <= min(losses[settled:]) + noise)
+    return float(f"{RATES[good[-1]] / 10:.1e}")

@@ -37,7 +37,7 @@ def _takes(
             signature.bind(self, *args, **kwargs)  # so that an error does not speak of Job
             return method(self, make_job(*args, **kwargs))
 
-        call.__signature__ = signature  # type: ignore[attr-defined]
+        vars(call)["__signature__"] = signature
         return call
 
     return decorate
@@ -114,7 +114,10 @@ class Trainer:
         return self._launch(job, will_wait=True).wait()
 
     def _launch(self, job: Job, *, will_wait: bool) -> Run:
-        return launch(self._setup, job, self._callbacks, self._keep_run, will_wait=will_wait)
+        starter: Callable[..., Run] = launch
+        if job.processes:
+            from .processes.launching import launch_processes as starter  # it is slow to import
+        return starter(self._setup, job, self._callbacks, self._keep_run, will_wait=will_wait)
 
     def _keep_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:
         # Before the thread starts, so that an interrupt at any later moment finds it.

@@ -1,0 +1,1 @@
+"""``processes=``: a run in processes of its own, followed through its folder."""

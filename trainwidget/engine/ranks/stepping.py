@@ -1,0 +1,132 @@
+"""One optimizer step under DistributedDataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..objective import Objective, Outcome
+from ..setup import Setup
+from ..stepper import Step, Stepper, Window
+from ..weights import Weights
+from .control import SharedControl
+from .measuring import FillerOutcome, exchange
+from .peers import Peers
+
+# Looking for unused parameters costs a collective a step. It ends if these steps find none.
+_PROBING_STEPS = 20
+
+
+class _Learner(nn.Module):
+    """What DDP wraps. The user's forward goes on seeing the user's own model."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.model = setup.model
+        if isinstance(setup.loss, nn.Module) and list(setup.loss.parameters()):
+            self.loss = setup.loss
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class _SharedWindow(Window):
+    """Weighs each batch against a count that all ranks know, so that uneven ones mix rightly."""
+
+    def __init__(self, size: int, ranks: int, usual: Callable[[float], float]) -> None:
+        super().__init__(size)
+        self._ranks, self._usual, self.counted, self._scale = ranks, usual, 0.0, 0.0
+
+    def share(self, outcome: Outcome) -> Tensor:
+        if outcome.summed:  # DDP takes the mean over the ranks
+            return outcome.loss * (0 if isinstance(outcome, FillerOutcome) else self._ranks)
+        count = float(outcome.count)
+        usual = self._usual(count)
+        self.counted, self._scale = self.counted + count, usual * self.size * self._ranks
+        if count != usual:
+            return outcome.loss * (count / usual / self.size)
+        return outcome.loss if self.size == 1 else outcome.loss / self.size
+
+    def correction(self) -> float:
+        """Once ``counted`` is that of all ranks."""
+        return self._scale / self.counted if self.counted else 1.0
+
+
+class SharedStepper(Stepper):
+    def __init__(
+        self,
+        setup: Setup,
+        objective: Objective,
+        weights: Weights,
+        peers: Peers,
+        control: SharedControl,
+    ) -> None:
+        super().__init__(setup, objective, weights)
+        self._peers, self._control = peers, control
+        self._learner = _Learner(setup)
+        self._parameters = list(self._learner.parameters())
+        self._wrapper: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+        self._probes_left: int | None = None  # None once a parameter was found unused
+        self._usual_count = 0.0
+
+    def unwrap(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+        self._wrapper = None
+
+    def _wrapped(self) -> DistributedDataParallel:
+        """DDP averages only what was trainable when it was built, and says nothing of the rest."""
+        trainable = [each.requires_grad for each in self._parameters]
+        if trainable != self._trainable:
+            self._trainable, self._probes_left = trainable, _PROBING_STEPS
+            self.unwrap()
+        probing = self._probes_left != 0
+        if self._wrapper is None or self._wrapper.find_unused_parameters != probing:
+            self.unwrap()
+            self._wrapper = DistributedDataParallel(
+                self._learner, process_group=self._peers.group, find_unused_parameters=probing
+            )
+        return self._wrapper
+
+    def _new_window(self, size: int) -> Window:
+        return _SharedWindow(size, self._peers.size, self._usual)
+
+    def _usual(self, count: float) -> float:
+        self._usual_count = self._usual_count or self._peers.agree(count) or 1.0
+        return self._usual_count
+
+    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        def work() -> Tensor:
+            outcomes.append(self._objective(self._setup.model, batch, self._setup.forward))
+            return outcomes[0].loss
+
+        wrapper = self._wrapped()
+        wrapper.require_backward_grad_sync = may_be_last
+        loss = wrapper(work)
+        outcomes[0].loss = loss
+        return outcomes[0]
+
+    def _update(self, step: Step, window: Window) -> None:
+        assert isinstance(window, _SharedWindow)
+        mail = self._control.has_own_mail()
+        step.readings, (window.counted, letters) = exchange(
+            self._peers, step.readings, window.counted, mail
+        )
+        step.last_readings, self._control.anyone_has_mail = step.readings, bool(letters)
+        if self._probes_left:
+            unused = any(each.requires_grad and each.grad is None for each in self._parameters)
+            self._probes_left = None if unused else self._probes_left - 1
+        super()._update(step, window)
+        if step.grad_norm is not None:
+            step.grad_norm = float(step.grad_norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "usual_count": self._usual_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._usual_count = state.get("usual_count", 0.0)
