@@ -59,6 +59,9 @@ def cut_at(events: Sequence[Event], step: int, *, keep_plan: bool = False) -> in
     """
     cut = next((i for i, e in enumerate(events) if e["step"] > step), len(events))
     there = [i for i in range(cut) if events[i]["step"] == step and _decides(events[i])]
+    # A resume begins from a checkpoint, which has in it whatever was done at its step.
+    reopened = max((i for i in range(cut) if events[i]["kind"] == "reopen"), default=-1)
+    there = [i for i in there if i > reopened]
     planned = [i for i in there if events[i]["kind"] in CHANGES - {"set_lr"}]
     if keep_plan and planned:
         there = [i for i in there if i > planned[-1]]

@@ -44,9 +44,9 @@ class LogWriter:
         """The file holds the record up to ``mark``. The next append drops what is beyond."""
         self.mark, self._history, self._reach = mark, record.history, history.cursor(record.history)
         self._events, self._branches = record.events[:], record.branches
-        self._journal = record.events
+        self._journal, self._is_cut = record.events, False
 
-    def append(self, record: Record, answers: Answers, *, durable: bool = False) -> None:
+    def append(self, record: Record, answers: Answers) -> None:
         """Write what is new. After an error, the next call writes it again."""
         curves, journal, branches = record.history, record.events, record.branches
         reach, known = self._reach, len(self._events)
@@ -64,19 +64,21 @@ class LogWriter:
         line |= {
             key: value for key, value in (fresh | more | {"answers": answers}).items() if value
         }
-        if line or durable:
-            self._write(files.as_json(line) + b"\n" if line else b"", durable)
+        if line or not self._is_cut:
+            self._write(files.as_json(line) + b"\n" if line else b"")
         self._history, self._reach, self._journal, self._branches = curves, reach, journal, branches
         self._events[known:] = events
 
-    def _write(self, data: bytes, durable: bool) -> None:
+    def make_durable(self) -> None:
+        with self._file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+
+    def _write(self, data: bytes) -> None:
         with self._file.open("r+b" if self.mark.length else "wb") as stream:
             stream.seek(self.mark.length)
             stream.write(data)
             stream.truncate()
-            if durable:
-                os.fsync(stream.fileno())
-        self.mark = self.mark.after(data)
+        self.mark, self._is_cut = self.mark.after(data), True
 
 
 def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:

@@ -252,6 +252,7 @@ def open_run(folder: Folder, *, show: bool = True) -> Run:
     If it is still training, in any process, it is live and can be steered from here.
     """
     reader, host = Reader(folder), Hosts.make()
+    reader.record.attachable = True
     run = Run(reader.record, reader, host, None)
     host.adopt(run, show=show, owned=False)
     return run

@@ -126,7 +126,7 @@ def write(
     folder: Path, fields: dict[str, Any], writer: str, beat: int, mark: Mark, is_open: bool
 ) -> None:
     head = {"writer": writer, "beat": beat, "time": time.time(), "open": is_open, "log": mark}
-    with files.replacing(folder / files.STATUS, durable=not is_open) as stream:
+    with files.replacing(folder / files.STATUS) as stream:
         stream.write(files.as_json(files.STAMP | head | {"run": fields}))
 
 

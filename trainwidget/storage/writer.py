@@ -87,8 +87,10 @@ class Writer:
         """For a checkpoint, on the loop's thread: put the log on disk, up to this moment."""
         with self._lock:
             self.claim.verify()
-            self._log.append(self._record, {}, durable=True)
-            return self._log.mark
+            self._log.append(self._record, {})
+            mark = self._log.mark
+        self._log.make_durable()  # outside the lock: a slow disk must not stop the heartbeat
+        return mark
 
     @contextmanager
     def forgiving(self, what: str) -> Iterator[None]:
@@ -170,7 +172,7 @@ class Writer:
         answers: Answers = {name: requests.answer_of(each) for name, each in done.items()}
         fields = status.fields_of(self._record)
         self.claim.verify()
-        self._log.append(self._record, answers, durable=not is_open)
+        self._log.append(self._record, answers)
         for name in done:
             del self._pending[name]
         self._write_status(fields, is_open)
