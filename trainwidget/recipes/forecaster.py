@@ -116,7 +116,7 @@ class ForecasterRun(Run):
         table = number_table("X", X)
         if table.values.shape[1:] != (channels, window):
             raise ValueError(
-                f"X has shape {table.values.shape}. Give windows of shape (N, {channels}, {window})."
+                f"X has shape {table.values.shape}. Give windows, (N, {channels}, {window})."
             )
         table.check_finite()
         return answer(self._ahead(table.tensor(torch.float64)), X)
