@@ -20,6 +20,7 @@ class Recorder:
         self.latest: dict[str, float] = {}  # of the last epoch and the last validation
         self.on_loss: Callable[[int, float, float], None] = lambda step, loss, targets: None
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
+        record.logs_itself = log_every is not None
         self._on_device: list[tuple[int, float, list[Reading]]] = []
         self._points: list[tuple[int, float, dict[str, float]]] = []
         self._validated: dict[str, float] = {}  # in this epoch

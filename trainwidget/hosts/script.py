@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from ..core import text
+from ..core.history import epoch_count, epochs_since
 from ..core.record import Record
 from ..core.run import Run, record_of
 from .base import PlottingHost, deaf_to_interrupts
@@ -49,7 +50,7 @@ class Bar:
         self._record = record
         self._lock = threading.Lock()
         self._tqdm: Any = None
-        self._printed = record.output.written
+        self._printed, self._epochs_seen = record.output.written, epoch_count(record.history)
         self._state = record.state
 
     def refresh(self) -> None:
@@ -79,6 +80,12 @@ class Bar:
 
     def _print_lines(self) -> None:
         lines, self._printed = self._record.output.since(self._printed)
+        history = self._record.history
+        rows = epochs_since(history, self._epochs_seen)
+        # After a rewind there are fewer epochs than were seen.
+        self._epochs_seen = min(self._epochs_seen + len(rows), epoch_count(history))
+        if not self._record.logs_itself:
+            lines += "".join(text.epoch_line(row) + "\n" for row in rows)
         if lines and sys.stderr is not None:
             _bar_class().write(lines.removesuffix("\n"), file=sys.stderr)
 
