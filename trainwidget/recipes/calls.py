@@ -95,9 +95,12 @@ def train_forecaster(
     all. ``season``, in rows, adds the seasonal-naive forecast to the report. ``valid`` is a later
     series, or the share to hold out: the last fifth by default. The rest is as for the regressor.
     """
-    from .forecaster import forecasting
+    from .forecaster import error_lines, forecasting
     from .windows import Windowing
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     windowing = Windowing(window, horizon, season, missing)
-    return recipe.fit(forecasting(recipe, model, series, valid, target, windowing))
+    run = recipe.fit(forecasting(recipe, model, series, valid, target, windowing))
+    for line in error_lines(run) if options.get("show", True) else ():
+        print(line)
+    return run

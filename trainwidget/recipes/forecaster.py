@@ -22,6 +22,8 @@ from .splits import share_of
 from .tables import names_of, number_table
 from .windows import Windowing
 
+_ERRORS = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_naive_mae"}
+
 
 @dataclass(frozen=True)
 class _Coding:
@@ -144,20 +146,22 @@ class ForecasterRun(Run):
         return report
 
     def summary(self) -> str:
-        lines = [super().summary()]
-        if self._valid is not None:
-            report = self.evaluate()
-            columns = _names(self._coding) if len(self._coding.targets) > 1 else [""]
-            kinds = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_naive_mae"}
-            for column in columns:
-                keys = {kind: f"{key}/{column}" if column else key for kind, key in kinds.items()}
-                errors = {kind: report[key] for kind, key in keys.items() if key in report}
-                of = f" of {column}" if column else ""
-                lines.append(f"Mean absolute error{of} in validation: {text.values_text(errors)}")
-        return text.Summary("\n".join(lines))
+        return text.Summary("\n".join([super().summary(), *error_lines(self)]))
 
     def _ahead(self, windows: Tensor) -> Tensor:
         return self._coding.decode(super().predict(self._coding.encode(windows)))
+
+
+def error_lines(run: ForecasterRun) -> list[str]:
+    """For each target, the model's error beside the naive ones."""
+    if run._valid is None or run.state == "failed":
+        return []
+    report, lines = run.evaluate(), []
+    for column in _names(run._coding) if len(run._coding.targets) > 1 else [None]:
+        end, of = ("", "") if column is None else (f"/{column}", f" of {column}")
+        errors = {kind: report[key + end] for kind, key in _ERRORS.items() if key + end in report}
+        lines.append(f"Mean absolute error{of} in validation: {text.values_text(errors)}")
+    return lines
 
 
 def _names(coding: _Coding) -> list[str]:

@@ -52,7 +52,7 @@ def series_of(name: str, data: Any, missing: str, like: Series | None = None) ->
         raise ValueError(
             f"{name} has shape {table.values.shape}. Give (time,) or (time, channels)."
         )
-    grid = None if table.rows is None else grid_of(name, table.rows)
+    grid = None if table.rows is None else grid_of(name, table.rows, like.grid if like else None)
     table.check_finite(_FILL if missing == "error" else None)
     values = table.values.astype(float).reshape(len(table.values), -1)
     if like is not None and values.shape[1] != like.values.shape[1]:

@@ -36,7 +36,7 @@ def _range(like: "pd.Index[Any]", start: Any, step: Any, count: int) -> "pd.Inde
     return pd.Index(start + step * np.arange(count), name=like.name)
 
 
-def grid_of(name: str, index: "pd.Index[Any]") -> Grid:
+def grid_of(name: str, index: "pd.Index[Any]", like: Grid | None = None) -> Grid:
     if index.dtype == object and index.inferred_type in ("date", "datetime"):
         index = pd.DatetimeIndex(index)
     if not isinstance(index, pd.PeriodIndex) and index.dtype.kind not in "iufmM":
@@ -46,7 +46,7 @@ def grid_of(name: str, index: "pd.Index[Any]") -> Grid:
         )
     _check_order(name, index)
     if isinstance(index, pd.DatetimeIndex):
-        return _calendar_grid(name, index)
+        return _calendar_grid(name, index, like)
     periods = isinstance(index, pd.PeriodIndex)
     values = index.asi8 if periods else index.to_numpy()  # type: ignore[attr-defined]
     values = values.astype(np.int64) if values.dtype.kind == "u" else values
@@ -75,7 +75,7 @@ def _check_order(name: str, index: "pd.Index[Any]") -> None:
         at = int(np.argmax(index[1:] < index[:-1]))
         raise ValueError(
             f"{name} is not sorted by time: {shown(index[at + 1])} comes after "
-            f"{shown(index[at])}. Sort it with sort_index()."
+            f"{shown(index[at])}. Sort it with sort_index(), or use {_BY_ROW}."
         )
 
 
@@ -88,26 +88,31 @@ def _uneven(name: str, index: "pd.Index[Any]", gaps: Array) -> ValueError:
     )
 
 
-def _calendar_grid(name: str, index: pd.DatetimeIndex) -> Grid:
-    """The sparsest calendar that holds every time."""
-    if step := index.freq or (pd.infer_freq(index) if len(index) > 2 else None):
-        times = _range(index, index[0], step, len(index))
-        if times.equals(index):
-            return Grid(times, step, np.arange(len(index)))
-    if len(index) == 1:
-        return Grid(index, pd.offsets.Day(), np.arange(1))
-    grids = []
-    for step in _possible_steps(index):
-        times = pd.date_range(index[0], index[-1], freq=step, name=index.name, unit=index.unit)
-        if (places := times.get_indexer(index)).min() >= 0:
-            grids.append(Grid(times, step, places))
+def _calendar_grid(name: str, index: pd.DatetimeIndex, like: Grid | None) -> Grid:
+    """The calendar of ``like``, or else the sparsest one that holds every time."""
+    if like and isinstance(like.times, pd.DatetimeIndex):
+        if grid := _on_calendar(index, like.step):
+            return grid
+        raise ValueError(
+            f"{name} does not keep the step of the training data, {like.step}. Resample it."
+        )
+    if index.freq or len(index) == 1:
+        return Grid(index, index.freq or pd.offsets.Day(), np.arange(len(index)))
+    grids = filter(None, (_on_calendar(index, step) for step in _possible_steps(index)))
     grid = min(grids, key=lambda each: len(each.times), default=None)
     if grid is None or len(grid.times) > _SPARSEST * len(index):
         raise _uneven(name, index, (index[1:] - index[:-1]).to_numpy())
     return grid
 
 
+def _on_calendar(index: pd.DatetimeIndex, step: Any) -> Grid | None:
+    times = pd.date_range(index[0], index[-1], freq=step, name=index.name, unit=index.unit)
+    places = times.get_indexer(index)
+    return Grid(times, step, places) if places.min() >= 0 else None
+
+
 def _possible_steps(index: pd.DatetimeIndex) -> Iterator[Any]:
+    """Among those that fit equally well, the first is taken."""
     offsets, wall = pd.offsets, index.tz_localize(None)
     month_gaps = np.diff(wall.year * 12 + wall.month)
     if month_gaps.min() > 0:
@@ -116,10 +121,17 @@ def _possible_steps(index: pd.DatetimeIndex) -> Iterator[Any]:
         yield from (kind(months) for kind in kinds)
         yield pd.DateOffset(months=months)
     least = (index[1:] - index[:-1]).min()
-    if (index[-1] - index[0]) / least < _SPARSEST * len(index):
-        days = (wall[1:] - wall[:-1]).min().days
-        if days:  # by the wall clock, which daylight saving moves
-            yield pd.DateOffset(days=days) if index.tz else offsets.Day(days)
-        if days == 1:
-            yield offsets.BDay()
-        yield least
+    if (index[-1] - index[0]) / least >= _SPARSEST * len(index):
+        return
+    days = (wall[1:] - wall[:-1]).min().days  # by the wall clock, which daylight saving moves
+    if days and days % 7 == 0:
+        yield offsets.Week(days // 7, weekday=index[0].weekday())
+    if days:
+        yield pd.DateOffset(days=days) if index.tz else offsets.Day(days)
+    yield least
+    if days == 1:
+        yield offsets.BDay()
+    if 13 <= days <= 17:
+        yield from (offsets.SemiMonthBegin(), offsets.SemiMonthEnd())
+    if least == pd.Timedelta(hours=1) and wall.hour.min() >= 9 and wall.hour.max() < 17:
+        yield offsets.BusinessHour()
