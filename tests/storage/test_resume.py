@@ -113,22 +113,30 @@ def test_mid_epoch_batches_are_neither_repeated_nor_reshuffled(tmp_path, kind):
     assert_resumes_exactly(make, 6, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("step", [4, 6])
-@pytest.mark.parametrize(
-    ("data", "why"),
-    [
-        (lambda: DataLoader(Private(1), 16), "generator inside the dataset"),
-        (lambda: DataLoader(Augmented(), 16, num_workers=1, persistent_workers=True), "persistent"),
-    ],
-)
-def test_data_that_cannot_repeat_says_so(tmp_path, data, why, step):
+@pytest.mark.parametrize(("batched", "step"), [(True, 4), (True, 6), (True, 8), (False, 6)])
+def test_a_generator_inside_the_dataset_is_noticed(tmp_path, batched, step):
     def make():
-        return trainer(), {"train": data(), "epochs": 3}
+        data = DataLoader(Private(1), 16) if batched else Private(1)
+        return trainer(), {"train": data, "epochs": 3, "batch_size": 16}
 
-    folder = copy_at(make, step + 4, tmp_path)
-    with pytest.warns(RuntimeWarning, match=why):
+    folder = copy_at(make, step, tmp_path)
+    with pytest.warns(RuntimeWarning, match="not exact.*generator inside"):
         assert start(make, folder).wait().progress.step == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_persistent_workers_are_named(tmp_path):
+    loaders = []
+
+    def make():
+        loaders.append(DataLoader(Augmented(), 16, num_workers=1, persistent_workers=True))
+        return trainer(), {"train": loaders[-1], "epochs": 3}
+
+    folder = copy_at(make, 6, tmp_path)
+    with pytest.warns(RuntimeWarning, match="not exact: persistent"):
+        assert start(make, folder).wait().progress.step == 12
+    for each in loaders:  # left to the garbage collector, each would take five seconds
+        each._iterator._shutdown_workers()
 
 
 SCHEDULES = {

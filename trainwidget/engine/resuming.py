@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..core.commands import Command, command
 from ..core.script import Cue, add_phase_command
 from ..storage import FolderError
 from ..storage.files import LATEST
+from .feed import fingerprint
 from .machine import Machine
 from .plan import Leg
 from .sources import Samples
@@ -177,15 +180,40 @@ class Resumption:
         for name in _FROM_THE_CHECKPOINT:
             if None not in (then[name], now[name]) and then[name] != now[name]:
                 self._loop.record.warn(f"The run goes on with the {name} of its checkpoint.")
+        if self._loop.position.step and self._has_private_randomness():
+            causes.append("the dataset has a random generator inside it, which cannot be saved")
         present = self._loop.hooks.state_dict()
         for key, state in self._state["callbacks"].items():
             if state and key not in present:
                 causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
         return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
 
+    def _has_private_randomness(self) -> bool:
+        """A loader's pass checks itself by its first batch, which says nothing of the first pass."""
+        loop, source, data = self._loop, self._loop.leg.source, self._state["data"] or {}
+        loader = getattr(source, "iterable", None)
+        if isinstance(source, Samples):
+            read = partial(
+                source.fetch, torch.zeros(1, dtype=torch.long, device=source.index_device)
+            )
+        elif isinstance(loader, DataLoader) and not loader.num_workers and source.length_is_exact:
+            if data.get("epoch") != 0 or not data["done"]:
+                return False
+            read = partial(_first_batch, loader)
+        else:
+            return False
+        with loop.randomness.untouched():
+            once = fingerprint(read())
+        with loop.randomness.untouched():
+            return fingerprint(read()) != once
+
 
 _LEG_FIELDS = ("described", "epochs", "steps", "start", "lr")
 _FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
+
+
+def _first_batch(loader: DataLoader[Any]) -> Any:
+    return next(iter(loader))
 
 
 def _form(weights: Mapping[str, Any], name: str) -> str:
