@@ -1,5 +1,8 @@
 """Steer PyTorch training from a Jupyter notebook."""
 
+import importlib as _importlib
+import typing as _typing
+
 from .core.commands import CommandError
 from .core.display import Display
 from .core.every import Every
@@ -16,6 +19,7 @@ from .engine.trainer import Trainer
 from .hosts import make_host as _make_host
 from .recipes import train_classifier, train_forecaster, train_regressor
 from .storage import FolderError, open_run
+from .watching import WatchedRun, watch
 
 _Hosts.make = _make_host
 
@@ -34,10 +38,23 @@ __all__ = [
     "Schedule",
     "Snapshots",
     "Trainer",
+    "WatchedRun",
     "at",
     "open_run",
     "runs",
     "train_classifier",
     "train_forecaster",
     "train_regressor",
+    "watch",
 ]
+
+if _typing.TYPE_CHECKING:
+    from . import lightning as lightning
+    from . import transformers as transformers
+else:
+
+    def __getattr__(name):
+        """The adapters load on first use, with their frameworks."""
+        if name in ("lightning", "transformers"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

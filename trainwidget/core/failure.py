@@ -9,7 +9,7 @@ _OURS = Path(__file__).parent.parent
 
 
 def record_failure(record: Record, error: BaseException, *, keep_frames: bool = False) -> None:
-    """``keep_frames`` is for an error that goes on up the user's own stack, to be debugged there."""
+    """``keep_frames`` is for an error that goes up the user's own stack, to be debugged there."""
     report = traceback.TracebackException.from_exception(error)
     _keep_users_frames(report)
     record.error, record.error_text = error, "".join(report.format())

@@ -1,6 +1,7 @@
 """The runs of this process that have not ended."""
 
 import atexit
+import itertools
 import multiprocessing.util  # noqa: F401  (its exit handler kills loader workers; ours goes first)
 import weakref
 from concurrent.futures import wait
@@ -11,6 +12,11 @@ from .run import Run, record_of, send
 # A live run is kept alive by its own thread.
 _started: list[weakref.ref[Run]] = []
 _outliving: weakref.WeakSet[Run] = weakref.WeakSet()
+_numbers = itertools.count(1)
+
+
+def next_name() -> str:
+    return f"run {next(_numbers)}"
 
 
 def track(run: Run, *, stop_at_exit: bool = True) -> None:

@@ -1,6 +1,5 @@
 """Putting a run together: the loop, its parts and its handle."""
 
-import itertools
 from collections.abc import Callable
 
 from ..core import live, waiting
@@ -32,7 +31,6 @@ from .sweep import Sweeper
 from .timeline import Timeline
 
 MakeRun = Callable[[Record, Link, Host, ModelAccess], Run]
-_numbers = itertools.count(1)
 
 
 def launch(
@@ -99,7 +97,7 @@ def checked_script(loop: Loop) -> list[Cue]:
 
 
 def name_of(job: Job) -> str:
-    return str(job.name or f"run {next(_numbers)}")
+    return str(job.name or live.next_name())
 
 
 def refuse_to_hang(loop: Loop) -> None:

@@ -1,0 +1,32 @@
+"""The command path of a loop that blocks its thread, and must know if a pause could ever end."""
+
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from ..core.commands import Command
+from ..core.control import Control
+from ..core.handlers import Steered
+from ..core.record import Record
+
+# They are older than this package in the process, as a kernel's own threads are.
+_STRANGERS = frozenset(threading.enumerate())
+
+
+class WatchedControl(Control):
+    def __init__(self, record: Record, loop: Steered) -> None:
+        super().__init__(record, loop)
+        self._senders: set[threading.Thread] = set()
+
+    def submit(self, command: Command) -> Future[Any]:
+        self._senders.add(threading.current_thread())
+        return super().submit(command)
+
+    def may_get_mail(self) -> bool:
+        """Whether another thread lives that has sent commands, or that the user has started.
+
+        The threads of libraries are daemons.
+        """
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        users = {thread for thread in others if not thread.daemon} - _STRANGERS
+        return bool(users or others & self._senders or self.mailbox.items)

@@ -1,0 +1,96 @@
+"""What the Lightning and Hugging Face callbacks share."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+
+from ..core.display import Display
+from ..core.record import Progress
+from ..core.run import Run
+from .assembly import assemble
+from .handle import FrameworkRun
+from .loop import WatchedLoop
+from .options import Folder, IfExists, Knobs, Options, Replay
+
+_SPLIT = "train|training|val|valid|validation|eval"
+_SPLIT_IN_NAME = re.compile(rf"^(?:{_SPLIT})[_/](?=.)|(?<=.)[_/](?:{_SPLIT})$")
+
+
+@lru_cache(maxsize=1024)
+def series_of(split: str, name: str) -> str:
+    """Both "val_loss" and "loss/val" become "valid/loss", on one chart with "train/loss"."""
+    return f"{split}/{_SPLIT_IN_NAME.sub('', name, count=1)}"
+
+
+class FrameworkWatch:
+    def __init__(
+        self,
+        *,
+        knobs: Knobs = (),
+        paused: bool = False,
+        show: bool | Display = True,
+        name: str | None = None,
+        folder: Folder | None = None,
+        if_exists: IfExists = "error",
+        replay: Replay | None = None,
+    ) -> None:
+        self._options = Options(knobs, paused, show, name, folder, if_exists, replay)
+        self._run: Run | None = None
+        self._loop: WatchedLoop | None = None  # while it trains
+        self._refused = False
+
+    @property
+    def run(self) -> Run | None:
+        """The latest run. There is one as soon as training has begun."""
+        return self._run
+
+    def _assemble(
+        self,
+        optimizer: object,
+        model: nn.Module,
+        *,
+        processes: int,
+        begun: Progress,
+        epochs: int | None,
+        steps: int | None,
+        data: object,
+    ) -> WatchedLoop:
+        if processes > 1:
+            raise RuntimeError(
+                f"Watch steers one process, and this trainer has {processes}: a command would "
+                "reach only one of them. Train on one device, or use tw.Trainer with processes=."
+            )
+        self._run, self._loop = assemble(
+            FrameworkRun,
+            optimizer,
+            model,
+            self._options,
+            blocks=True,
+            begun=begun,
+            epochs=epochs,
+            steps=steps,
+            data=data,
+        )
+        self._refused = False
+        return self._loop
+
+    def _log(self, values: Mapping[str, Any]) -> None:
+        """What cannot be charted is no reason to end a training that would go on without us."""
+        assert self._loop is not None
+        for series, value in values.items():
+            try:
+                with suppress(TypeError):
+                    self._loop.logbook.add(self._loop.course.step, series, value)
+            except ValueError as refusal:
+                if not self._refused:
+                    self._refused = True
+                    self._loop.record.warn(f"A metric is not charted. {refusal}")
+
+    def _close(self, error: BaseException | None = None) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close(error)

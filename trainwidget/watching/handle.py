@@ -1,0 +1,222 @@
+"""The handle of a watched loop: a ``Run`` that the loop also reports to."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..core import checks
+from ..core.commands import Command, CommandError, Link
+from ..core.handlers import Handler
+from ..core.history import History
+from ..core.run import Run
+from ..engine import owners
+from ..engine.arrays import as_tensors
+from ..engine.calling import Caller, logits_of
+from ..engine.modes import evaluating
+from ..engine.tensors import tensors_in, to_device
+from . import refusals
+from .logbook import checked_count
+from .loop import WatchedLoop
+
+T = TypeVar("T")
+
+
+class Stopped(BaseException):
+    """Carries a stop out of the user's loop, past any ``except Exception``."""
+
+
+class Access:
+    def __init__(self, loop: WatchedLoop, model: nn.Module | None) -> None:
+        self._loop, self._given = loop, model
+
+    @property
+    def model(self) -> nn.Module:
+        """Without the user's own, a module that holds the optimizers' parameters."""
+        return self._loop.model
+
+    @property
+    def link(self) -> Link:
+        return self._loop.control
+
+    def supersede(self) -> None:
+        """An ended loop cannot go on anyway."""
+
+    def given_model(self) -> nn.Module:
+        if self._given is None:
+            raise CommandError(refusals.NO_MODEL)
+        return self._given
+
+    def hold(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        raise CommandError(refusals.NO_LOSS)
+
+    def predict(self, inputs: Any) -> Any:
+        model = self.given_model()
+        given = next(tensors_in(inputs), None)
+        with self.hold(), self._loop.randomness.untouched(), evaluating(model), torch.no_grad():
+            weight: Tensor = next(model.parameters())
+            batch = to_device(as_tensors("X", inputs, weight.dtype), weight.device)
+            output = logits_of(Caller(model).output(model, batch))
+            return to_device(output, torch.device("cpu") if given is None else given.device)
+
+
+class FrameworkRun(Run):
+    """Read on the loop's own thread, it is always up to date."""
+
+    def __init__(self, loop: WatchedLoop, access: Access) -> None:
+        super().__init__(loop.record, loop.control, loop.host, access)
+        self._loop, self._own_access = loop, access
+
+    @property
+    def model(self) -> Any:
+        return self._own_access.given_model()
+
+    @property
+    def history(self) -> History:
+        if self._on_loop():
+            self._loop.logbook.flush(whole=True)
+        return super().history
+
+    @property
+    def lr(self) -> float:
+        if self._on_loop():
+            self._loop.publish()
+        return super().lr
+
+    def _on_loop(self) -> bool:
+        return self._loop.control.mailbox.on_reader() and not self._record.ended
+
+    def _do(self, command: Command) -> Any:
+        result = super()._do(command)
+        if self._on_loop():
+            # The next boundary may lie beyond the next step.
+            self._loop.control.serve_callbacks()
+            self._loop.notice_stop()
+        return result
+
+
+class WatchedRun(FrameworkRun):
+    """The run of ``tw.watch``. Commands take effect in ``log`` and in the iterators."""
+
+    _can_cut = False
+
+    def log(
+        self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any
+    ) -> None:
+        """Chart numbers or one-element tensors, and let commands in. Call it after the step.
+
+        A bare name is a ``train/`` series; for others write ``log({"valid/loss": value})``.
+        ``count`` is the number of samples behind the values: their weight in a mean.
+        """
+        loop = self._live_loop("log")
+        if values is not None:
+            if not isinstance(values, Mapping):
+                raise TypeError('log needs a name for each value: log(loss=x) or log({"loss": x}).')
+            named = {**values, **named}
+        step, weight = loop.course.step, checked_count(count)
+        for name, value in named.items():
+            loop.logbook.add(step, name, value, weight)
+        if not loop.boundary():
+            raise Stopped(self._loop)
+
+    def phases(self, phases: Sequence[str] | Mapping[str, int | None]) -> Iterator[str]:
+        """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""
+        loop, lengths = self._live_loop("phases"), _lengths(phases)
+        loop.control.register("next_phase", Handler(self._next_phase, self._cannot_cut))
+        for phase in loop.course.plan(lengths):
+            self._go_on()
+            loop.course.begin_phase(phase)
+            self._allow_cut(False)
+            yield phase.name
+        self._go_on()
+        loop.course.end_phase()
+        self._allow_cut(False)
+
+    def epochs(self, count: int | None = None) -> Iterator[int]:
+        """Like ``range(count)``, with a row for each epoch, and an end at Next phase.
+
+        Without ``count`` it has the length given in ``phases``, or else no end of its own.
+        """
+        loop = self._live_loop("epochs")
+        left = loop.course.expect_epochs(None if count is None else checks.whole("count", count))
+        self._allow_cut(True)
+        for epoch in itertools.count() if left is None else range(left):
+            if not self._go_on():
+                return
+            loop.course.begin_epoch()
+            yield epoch
+            if not loop.end_epoch():
+                raise Stopped(self._loop)
+
+    def batches(self, data: Iterable[T]) -> Iterator[T]:
+        """Yield the training batches, and end at Next phase without finishing the epoch."""
+        loop = self._live_loop("batches")
+        total = _length(data)
+        self._allow_cut(True)
+        if not self._go_on():
+            return
+        for done, batch in enumerate(data, 1):
+            step = loop.course.step
+            yield batch
+            if total and loop.course.step != step:
+                loop.course.expect_batches(done, total)
+            if not self._go_on():
+                return
+
+    def _go_on(self) -> bool:
+        """False if the phase is to end."""
+        if not self._live_loop("An iterator of the run").boundary():
+            raise Stopped(self._loop)
+        return not self._loop.course.cut
+
+    def _live_loop(self, what: str) -> WatchedLoop:
+        if not self._on_loop():
+            raise CommandError(
+                f"{what} belongs inside the watched loop, on its thread. To report on a later "
+                "loop, put that in a tw.watch of its own."
+            )
+        return self._loop
+
+    def _allow_cut(self, allowed: bool) -> None:
+        self._can_cut = allowed
+        self._loop.control.refresh()
+
+    def _cannot_cut(self) -> str | None:
+        course = self._loop.course
+        if course.phase.over:
+            return "No phase is under way."
+        if course.cut:
+            return "The phase is ending already. The next begins when the loop goes on."
+        if not self._can_cut:
+            return "The phase has no run.epochs() or run.batches() that could end it early."
+        return None
+
+    def _next_phase(self, command: Command) -> None:
+        self._loop.course.cut = True
+        self._loop.control.note(command, phase=self._loop.course.phase.name)
+
+
+def _length(data: object) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # a DataLoader over a dataset without a length
+        return None
+
+
+def _lengths(phases: Any) -> dict[str, int | None]:
+    names = list(phases) if isinstance(phases, Mapping | list | tuple) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError(
+            f'phases={phases!r} cannot be used. Give names, as in ["head", "all"], or names with '
+            'their epochs, as in {"head": 3, "all": 10}.'
+        )
+    if len(set(names)) < len(names):
+        raise ValueError(f"phases={names} repeats a name. Give each phase its own.")
+    lengths = phases if isinstance(phases, Mapping) else dict.fromkeys(names)
+    return {name: n if n is None else checks.whole(name, n) for name, n in lengths.items()}

@@ -1,0 +1,156 @@
+"""From logged values to the history, however often they are logged.
+
+A train series gets a point at its first value after a step: the mean of its values since its last
+point, which are those of the accumulated batches. Any other series, such as "valid/loss", gets the
+mean of the values that were logged between two steps.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import checks, history
+from ..core.record import Best, Record
+
+Entry = tuple[int, str, float | Tensor, float]  # step, series, value, count
+_NUMBER = "Log one number under each name, such as a loss or a mean."
+
+
+@dataclass(slots=True)
+class _Mean:
+    total: float = 0.0
+    count: float = 0.0
+
+    def add(self, value: float, count: float) -> None:
+        self.total += value * count
+        self.count += count
+
+    @property
+    def value(self) -> float:
+        return self.total / self.count
+
+
+class Logbook:
+    def __init__(self, record: Record, rate_names: list[str]) -> None:
+        self._record = record
+        self._series: dict[str, str] = {}  # by the name that it is logged under
+        self._known = {*rate_names, *record.history}
+        self._entries: list[Entry] = []
+        self._on_device = False
+        self._waiting: dict[str, list[tuple[float, float]]] = defaultdict(list)  # for their point
+        self._last_step: dict[str, int] = {}
+        self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        self._first_step = record.progress.step
+        self._epoch = 0  # the one that began last, counted from 1
+        self._train_means: dict[str, _Mean] = defaultdict(_Mean)  # in this epoch
+        self._latest: dict[str, float] = {}  # likewise, of the other series
+
+    def add(self, step: int, name: str, value: Any, count: float = 1) -> None:
+        series = self._series.get(name) or self._admit(name)
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"{name} has the shape {tuple(value.shape)}. {_NUMBER}")
+            if value.is_cpu:
+                value = value.item()
+            else:
+                # A copy, because the loop may go on to change it in place.
+                value, self._on_device = value.detach().clone(), True
+        elif type(value) is not float:
+            value = _number(name, value)
+        self._entries.append((step, series, value, count))
+
+    def add_point(self, step: int, series: str, value: float) -> None:
+        steps, values = self._points[series]
+        steps.append(step)
+        values.append(value)
+
+    def _admit(self, name: str) -> str:
+        if not isinstance(name, str) or not all(name.split("/")):
+            raise ValueError(f'{name!r} cannot name a series. Use "loss" or "valid/loss".')
+        if name.startswith("lr/"):
+            raise ValueError(f"{name!r} is kept for an optimizer's rate, which is charted already.")
+        series = name if "/" in name else f"train/{name}"
+        if series not in self._known:
+            history.check_room(series, len(self._known))
+        self._known.add(series)
+        self._series[name] = series
+        return series
+
+    def flush(self, *, whole: bool = False) -> None:
+        """Write out the points that are complete. ``whole``: so is this step's validation."""
+        entries, self._entries = self._entries, []
+        if self._on_device:
+            entries, self._on_device = _fetched(entries), False
+        for step, series, value, count in entries:
+            self._take(step, series, float(value), count)
+        now = self._record.progress.step
+        for series in [name for name in self._waiting if not name.startswith("train/")]:
+            if whole or self._last_step[series] < now:
+                self._close(series)
+        points, self._points = self._points, defaultdict(lambda: ([], []))
+        for series, (steps, values) in points.items():
+            history.extend(self._record.history, series, steps, values)
+
+    def _take(self, step: int, series: str, value: float, count: float) -> None:
+        is_new = step > self._last_step.get(series, self._first_step)
+        is_train = series.startswith("train/")
+        if is_new and not is_train and series in self._waiting:
+            self._close(series)
+        self._last_step[series] = step
+        self._waiting[series].append((value, count))
+        if is_train:
+            self._train_means[series].add(value, count)
+            if is_new:
+                self._close(series)
+
+    def _close(self, series: str) -> None:
+        step, logged = self._last_step[series], self._waiting.pop(series)
+        value = logged[0][0]
+        if len(logged) > 1:
+            value = sum(v * count for v, count in logged) / sum(count for _, count in logged)
+        self.add_point(step, series, value)
+        if not series.startswith("train/"):
+            self._latest[series] = value
+        record = self._record
+        if series == record.monitor and value < (record.best.value if record.best else math.inf):
+            record.best = Best(self._epoch, step, value)
+
+    def begin_epoch(self, number: int) -> None:
+        """What was logged outside any epoch is on its curve, but in no row."""
+        self.flush(whole=True)
+        self._epoch = number
+        self._train_means.clear()
+        self._latest.clear()
+
+    def epoch_values(self) -> Mapping[str, float]:
+        self.flush(whole=True)
+        return {**{name: mean.value for name, mean in self._train_means.items()}, **self._latest}
+
+
+def _number(name: str, value: Any) -> float:
+    if getattr(value, "size", 1) != 1:
+        raise ValueError(f"{name} has the shape {getattr(value, 'shape', '?')}. {_NUMBER}")
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is a {type(value).__name__}. {_NUMBER}")
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def checked_count(count: Any) -> float:
+    return count if type(count) is int and count > 0 else checks.amount("count", count, zero=False)
+
+
+def _fetched(entries: list[Entry]) -> list[Entry]:
+    """The same entries as plain numbers, with one transfer for each device and dtype."""
+    places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for index, (_, _, value, _) in enumerate(entries):
+        if isinstance(value, Tensor):
+            places[value.device, value.dtype][index] = value.reshape(())
+    numbers: dict[int, float] = {}
+    for tensors in places.values():
+        numbers.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    return [(s, name, numbers.get(i, v), n) for i, (s, name, v, n) in enumerate(entries)]

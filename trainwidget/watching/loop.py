@@ -1,0 +1,207 @@
+"""Somebody else's loop, as the command path sees it. All three adapters drive this one class.
+
+Optimizer hooks only apply rates and count steps: one that blocked or raised could leave a gradient
+scaler, or an accumulation window, half done. Commands are served in ``boundary``.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from time import perf_counter
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..core.clock import PUBLISH_SECONDS
+from ..core.commands import Command, command
+from ..core.dials import Dial, KnobSet
+from ..core.failure import record_failure
+from ..core.handlers import Handler, Steered
+from ..core.host import Host
+from ..core.record import Record
+from ..core.script import Cue
+from ..core.steering import check_groups
+from ..engine.parking import Parking
+from ..engine.randomness import Randomness
+from ..engine.timing import Timing
+from . import refusals
+from .archive import Archive
+from .control import WatchedControl
+from .course import Course
+from .logbook import Logbook
+from .rates import SteeredRate
+
+# When no step has come for this long, Stop no longer waits for one.
+STALL_SECONDS = 2.0
+
+
+class WatchedLoop(Steered):
+    """Building one changes nothing. Then come ``mount``, ``open``, boundaries and ``close``."""
+
+    def __init__(self, optimizers: Mapping[str, Optimizer], model: nn.Module, host: Host) -> None:
+        self.record, self.host, self.model = Record(), host, model
+        self.control = WatchedControl(self.record, self)
+        self.rates = [SteeredRate(name, o, self._count_step) for name, o in optimizers.items()]
+        self.device = optimizers["lr"].param_groups[0]["params"][0].device
+        self.randomness = Randomness(self.device)
+        self.archive = Archive(self.control)
+        self._parking, self._timing = Parking(model, self.randomness), Timing()
+        self._stepped: set[SteeredRate] = set(self.rates)  # in this step
+        self._attached = ExitStack()
+        self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
+        self._served_step, self._served_at = 0, perf_counter()
+        self.control.register("set_lr", Handler(self._set_lr, check=self.check_lr))
+
+    def mount(self, dials: Mapping[str, Dial], cues: Iterable[Cue]) -> None:
+        """Take up the record where it stands."""
+        self.logbook = Logbook(self.record, [rate.name for rate in self.rates])
+        self.course = Course(self.record, self.logbook, self._timing, self._count_trainable)
+        self._knobs, self.control.cues = KnobSet(self.control, dials), deque(cues)
+        self._served_step = self._timed_step = self.course.step
+        self._timed_seconds = 0.0
+
+    def open(self) -> None:
+        """On the thread that runs the loop. A run that begins paused waits here."""
+        self.control.mailbox.become_reader()
+        self._attached.callback(self._knobs.put_back)
+        self._tick = self._attached.enter_context(self.host.waiting())
+        for rate in self.rates:
+            self._attached.callback(rate.detach)
+            rate.attach()
+        self._timing.clock.start()
+        self.control.attend()
+        self.notice_stop()
+
+    def _count_step(self, rate: SteeredRate, lr: float) -> None:
+        """With several optimizers, a new step begins when one of them makes a second update."""
+        if self.control.ending:
+            return
+        if rate in self._stepped:
+            self._stepped.clear()
+            self.course.add_step(lr)
+        self._stepped.add(rate)
+        self.logbook.add_point(self.course.step, rate.name, lr)
+
+    def boundary(self, *, epoch_ended: bool = False) -> bool:
+        """Call it as often as you like. False means that the loop is to end.
+
+        Only the first call after a step serves commands, so that they never fall inside an
+        accumulation window, and a replay applies them at the very same place.
+        """
+        control, clock = self.control, self._timing.clock
+        due = epoch_ended or self.course.step != self._served_step
+        if clock.publish_is_due() or epoch_ended:
+            self._tick()
+            self.publish()
+            self.record.announce()
+            due = due or self._stop_has_waited()
+        if due or control.paused:
+            self._parking.moved_on()
+            control.boundary()
+            self._served_step, self._served_at = self.course.step, perf_counter()
+        return control.ending is None
+
+    def end_epoch(self) -> bool:
+        if self.control.ending is None:
+            self.course.end_epoch()
+        return self.boundary(epoch_ended=True)
+
+    def _stop_has_waited(self) -> bool:
+        if perf_counter() - self._served_at < STALL_SECONDS:
+            return False
+        self.control.collect(0)
+        return self.control.stop_is_queued()
+
+    def notice_stop(self) -> None:
+        """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
+        if self.control.ending:
+            for rate in self.rates:
+                rate.set(0.0)
+
+    def close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
+        """The loop has been left, perhaps by ``error``. Take away all that we added."""
+        control = self.control
+        control.mailbox.become_reader()
+        try:
+            with self._attached:
+                self._conclude(error, keep_frames)
+        finally:
+            control.ending = control.ending or "failed"
+            self._timing.clock.stop()
+            self._finish()
+            control.release()
+
+    def _conclude(self, error: BaseException | None, keep_frames: bool) -> None:
+        control = self.control
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            if control.ending is None:
+                source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
+                control.apply(command("stop", source))
+        elif error is not None:
+            record_failure(self.record, error, keep_frames=keep_frames)
+            control.ending = "failed"
+        elif control.ending is None:
+            control.ending = "finished"
+            self.course.end_phase()
+            if self.course.step == self.course.first_step:
+                self.record.warn(refusals.NO_STEP)
+        self.logbook.flush(whole=True)
+        self.publish()
+
+    def _finish(self) -> None:
+        self.archive.end()
+        self.control.finish()
+
+    def run(self) -> None:
+        """For a command that an ended run still takes."""
+        self.control.attend()
+        self._finish()
+
+    def check_lr(self, command: Command) -> None:
+        check_groups(command.args["lr"], len(self.rates[0].optimizer.param_groups))
+
+    def _set_lr(self, command: Command) -> None:
+        previous = self.rates[0].read()
+        self.rates[0].set(command.args["lr"])
+        self.control.note(command, previous=previous)
+
+    def _count_trainable(self) -> int:
+        return sum(each.numel() for each in self.model.parameters() if each.requires_grad)
+
+    # What the control calls.
+
+    def publish(self) -> None:
+        record, clock, step = self.record, self._timing.clock, self.course.step
+        if record.ended:
+            return
+        self.logbook.flush()
+        if step > self._timed_step:
+            now = clock.now()
+            self._timing.add_batches(step - self._timed_step, now - self._timed_seconds)
+            self._timed_step, self._timed_seconds = step, now
+        record.plan, record.times = self.course.views(), self._timing.times()
+        record.speed = clock.speed(step)
+        if self.control.ending is None or self.control.ending == "finished":
+            record.lr = self.rates[0].read()
+            self._knobs.show()
+
+    def park(self) -> None:
+        self._timing.clock.stop()
+        if not self.record.ended:
+            self._parking.park()
+
+    def unpark(self) -> None:
+        self._parking.unpark()
+        self._timing.clock.start()
+
+    def idle(self) -> float | None:
+        if threading.current_thread() is not threading.main_thread():
+            return None
+        # The loop blocks the main thread, so only a control or another thread can resume it.
+        if not (self.host.has_controls() or self.control.may_get_mail()):
+            raise RuntimeError(refusals.STUCK)
+        return self._tick()
+
+    def unsupported(self, kind: str) -> str:
+        return refusals.unsupported(kind)

@@ -1,0 +1,111 @@
+"""``tw.watch``: the user's own loop, in a ``with`` block or in the background."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+
+import torch
+from torch import nn
+
+from ..core import checks
+from ..core.display import Display
+from .assembly import assemble
+from .handle import Stopped, WatchedRun
+from .loop import WatchedLoop
+from .options import Folder, IfExists, Knobs, Options, Replay
+from .rates import Optimizers, named_optimizers
+
+
+def watch(
+    optimizer: Optimizers,
+    *,
+    model: nn.Module | None = None,
+    steps: int | None = None,
+    knobs: Knobs = (),
+    paused: bool = False,
+    show: bool | Display = True,
+    name: str | None = None,
+    folder: Folder | None = None,
+    if_exists: IfExists = "error",
+    replay: Replay | None = None,
+) -> "Watch":
+    """Give your own training loop the dashboard and the commands of a ``Run``::
+
+        with tw.watch(optimizer, model=model) as run:
+            for x, y in loader:
+                ...
+                optimizer.step()
+                run.log(loss=loss)
+
+    ``tw.watch(...).start(loop)`` calls ``loop(run)`` in the background instead. A list or dict of
+    optimizers gives each a rate control. ``steps`` is the planned length, for the progress bar.
+    """
+    named_optimizers(optimizer)
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model is a {type(model).__name__}. Give a module, or several in an nn.ModuleList."
+        )
+    length = None if steps is None else checks.whole("steps", steps)
+    options = Options(knobs, paused, show, name, folder, if_exists, replay)
+    return Watch(optimizer, model, length, options)
+
+
+class Watch:
+    """What ``watch`` returns. Nothing happens until it is entered or started."""
+
+    def __init__(
+        self, optimizer: Optimizers, model: nn.Module | None, steps: int | None, options: Options
+    ) -> None:
+        self._optimizer, self._model, self._steps, self._options = optimizer, model, steps, options
+
+    def __enter__(self) -> WatchedRun:
+        run, self._loop = self._assemble(blocks=True)
+        try:
+            self._loop.open()
+        except BaseException as error:
+            self._loop.close(error)
+            raise
+        return run
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        stopped = isinstance(error, Stopped) and error.args == (self._loop,)
+        self._loop.close(None if stopped else error)
+        return stopped
+
+    def start(self, loop: Callable[[WatchedRun], object]) -> WatchedRun:
+        """Call ``loop(run)`` on a thread of its own, and return the run at once."""
+        if not callable(loop):
+            raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
+        run, watched = self._assemble(blocks=False)
+        threading.Thread(
+            target=_train, args=(loop, run, watched), name="trainwidget", daemon=True
+        ).start()
+        if self._options.paused:
+            with watched.control.hold():  # granted once the run stands where it begins
+                pass
+        return run
+
+    def _assemble(self, *, blocks: bool) -> tuple[WatchedRun, WatchedLoop]:
+        optimizer, model, options = self._optimizer, self._model, self._options
+        return assemble(WatchedRun, optimizer, model, options, blocks=blocks, steps=self._steps)
+
+    def __repr__(self) -> str:
+        return "<Watch: use it in `with ... as run:`, or call its start(loop)>"
+
+
+def _train(function: Callable[[WatchedRun], object], run: WatchedRun, loop: WatchedLoop) -> None:
+    with loop.host.training():
+        try:
+            if loop.device.type == "cuda":
+                torch.cuda.set_device(loop.device)  # it is set for each thread
+            loop.open()
+            with suppress(Stopped):
+                if loop.control.ending is None:
+                    function(run)
+        except BaseException as error:
+            loop.close(error, keep_frames=False)
+        else:
+            loop.close()

@@ -1,0 +1,131 @@
+"""The rates of optimizers that somebody else steps.
+
+A steered rate is in the groups only for the length of ``optimizer.step()``. So schedulers and
+checkpoints never see it, and a rate that nobody has touched is never written at all.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..core import checks
+from ..core.checks import Rate, Scalar
+from ..core.dials import Dial
+from ..core.record import KnobView
+from ..core.steering import Steering
+
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+
+
+def named_optimizers(given: object) -> dict[str, Optimizer]:
+    """By the name of each one's rate: "lr" for the first, "lr/<name>" for the others."""
+    if isinstance(given, Mapping):
+        items = list(given.items())
+    else:
+        items = list(enumerate(given if isinstance(given, list | tuple) else [given], 1))
+    if not items:
+        raise ValueError("optimizer is empty. Give an optimizer, or a list or dict of them.")
+    named = {"lr" if not i else f"lr/{name}": _unwrapped(o) for i, (name, o) in enumerate(items)}
+    if len(set(map(id, named.values()))) < len(items):
+        raise ValueError("An optimizer was given twice. Give each one once, under its own name.")
+    return named
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """accelerate's and Lightning's wrappers take no hooks."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}. Give a torch optimizer, or a list or "
+            "dict of them, as in tw.watch(optimizer, model=model)."
+        )
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        raise ValueError(f"{type(optimizer).__name__} has no learning rate to steer. Give it lr=.")
+    return optimizer
+
+
+class SteeredRate(Dial):
+    """One optimizer's rate. ``on_step(self, rate)`` is called after each of its updates."""
+
+    def __init__(
+        self, name: str, optimizer: Optimizer, on_step: Callable[["SteeredRate", float], None]
+    ) -> None:
+        self.name, self.optimizer, self.view = name, optimizer, KnobView(name, "rate", 0.0)
+        self._on_step, self._steering = on_step, Steering()
+        # It meets the schedule at the next step, so it is exact wherever the scheduler is called.
+        self._typed: list[float] | None = None
+        self._scheduled: list[float] | None = None  # during a step
+        self._in_use: list[float] = []
+        self._hooks: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        # A compiled step would trace the hooks, and be compiled again as their state changes.
+        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
+        self._hooks = [
+            self.optimizer.register_step_pre_hook(before),
+            self.optimizer.register_step_post_hook(after),
+        ]
+
+    def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._leave_step()
+
+    def set(self, rate: Rate) -> None:
+        self._typed = self._steering.spread(rate, self._present())
+
+    def _present(self) -> list[float]:
+        scheduled = self._scheduled or self._in_groups()
+        if self._typed is not None:
+            return self._typed + scheduled[len(self._typed) :]
+        return self._steering.rates(scheduled)
+
+    def _in_groups(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _before_step(self, *_: object) -> None:
+        if self._scheduled is not None:
+            return  # a subclass's step has called its parent's
+        scheduled = self._scheduled = self._in_use = self._in_groups()
+        if self._typed is not None:
+            self._steering.take(self._typed, scheduled)
+            self._typed = None
+        if self._steering.typed is not None:
+            self._in_use = self._steering.rates(scheduled)
+            self._put(self._in_use)
+
+    def _after_step(self, *_: object) -> None:
+        if self._scheduled is not None:
+            self._leave_step()
+            self._on_step(self, max(self._in_use))
+
+    def _leave_step(self) -> None:
+        scheduled, self._scheduled = self._scheduled, None
+        if scheduled is not None and scheduled is not self._in_use:
+            self._put(scheduled)
+
+    def _put(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+    # As a knob, which the rate of each optimizer after the first is.
+
+    def checked(self, value: Scalar) -> Scalar:
+        return checks.amount(self.name, value)
+
+    def read(self) -> float:
+        return max(self._present())
+
+    def write(self, value: Scalar) -> None:
+        self.set(float(value))
+
+    def put_back(self) -> None:
+        """The groups have held their own rates all along."""

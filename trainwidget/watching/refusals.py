@@ -1,0 +1,33 @@
+"""Why a watched loop cannot do what a Trainer can."""
+
+STUCK = (
+    "The run is paused and no control can reach it, so the loop would never go on. Pause only "
+    "where the dashboard shows, or run the loop in the background with tw.watch(...).start(loop)."
+)
+NO_STEP = (
+    "The loop ended without one step of the watched optimizer, so nothing was charted. "
+    "Watch the optimizer that the loop steps."
+)
+NO_MODEL = "The run was not told of its model. Give it with tw.watch(optimizer, model=model)."
+NO_LOSS = (
+    "A watched loop keeps its loss to itself, so the run cannot evaluate. "
+    "Call your own evaluation inside `with run.hold():`."
+)
+
+_BACK = "cannot take a watched loop back, since its place in the data is its own. Use tw.Trainer."
+_PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
+_WHY = {
+    "undo": _BACK,
+    "rewind": _BACK,
+    "rescue": _BACK,
+    "add_epochs": _PLAN,
+    "add_phase": _PLAN,
+    "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
+    "find_lr": "has to take steps of its own, which a watched loop does not allow. Use tw.Trainer.",
+    "reset_memory_counters": "has nothing to reset: only tw.Trainer samples the memory.",
+    "skip_batch": "cannot leave a batch out of a watched loop. Use tw.Trainer.",
+}
+
+
+def unsupported(kind: str) -> str:
+    return f"{kind} {_WHY.get(kind, 'does not work with a watched loop.')}"
