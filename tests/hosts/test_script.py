@@ -36,7 +36,10 @@ def test_a_script_gets_a_full_bar_under_one_line_for_each_epoch(capsys):
 def test_log_lines_every_few_steps_are_printed_too(capsys):
     make().fit(DATA, epochs=3, log_every=tw.Every(steps=3))
     lines = capsys.readouterr().err.splitlines()
-    assert [line.split(" · ")[0] for line in lines if line.startswith("step")] == ["step 3", "step 6"]
+    assert [line.split(" · ")[0] for line in lines if line.startswith("step")] == [
+        "step 3",
+        "step 6",
+    ]
 
 
 def test_show_false_is_silent(capsys):
@@ -70,7 +73,9 @@ def test_plot_names_what_is_not_a_run():
 
 
 INTERRUPTED = """
-loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 1, num_workers=2)
+torch.multiprocessing.set_start_method(sys.argv[1])
+samples = torch.utils.data.TensorDataset(*data)
+loader = torch.utils.data.DataLoader(samples, 1, num_workers=1, persistent_workers=True)
 run = make().start(loader, epochs=FOREVER)
 until(lambda: run.progress.step > 2)
 try:
@@ -84,10 +89,11 @@ print(run.state, [name for name in ("IPython", "ipywidgets", "matplotlib") if na
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs process groups and forked workers")
-def test_ctrl_c_pauses_a_script_and_it_exits_cleanly_in_mid_training():
+@pytest.mark.skipif(sys.platform != "linux", reason="needs process groups and fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ctrl_c_pauses_a_script_and_it_exits_cleanly_in_mid_training(method):
     with subprocess.Popen(
-        [sys.executable, "-c", SETUP + INTERRUPTED],
+        [sys.executable, "-c", SETUP + INTERRUPTED, method],
         cwd=REPO,
         text=True,
         stdout=subprocess.PIPE,

@@ -114,6 +114,11 @@ def test_waiting_on_a_pause_that_no_control_can_end_raises(kernel, show, interac
     assert "paused" in kernel.reply(kernel.submit(code, interactive=interactive))["evalue"]
 
 
+def test_a_dashboard_that_is_captured_counts_as_no_control(kernel):
+    kernel.run("%%capture\nrun = make().start(data, epochs=1, paused=True)")
+    assert "no control can reach it" in kernel.reply(kernel.submit("run.wait()"))["evalue"]
+
+
 def test_rerunning_a_cell_stops_its_runs_and_no_others(kernel):
     kernel.run("kept = []; other = make().start(data, epochs=FOREVER, paused=True)")
     code = "states = [r.state for r in kept]; kept.append(make().start(data, epochs=FOREVER))"

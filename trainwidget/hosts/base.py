@@ -1,9 +1,11 @@
 """What scripts and notebooks have in common."""
 
+import multiprocessing
 import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
 from ..core.host import Host
@@ -33,6 +35,10 @@ def deaf_to_interrupts() -> Iterator[None]:
     if on_main_thread() or not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    method = multiprocessing.get_start_method(allow_none=True)
+    if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+        # Spawning the first worker would start this process, and that clears the mask.
+        resource_tracker.ensure_running()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield

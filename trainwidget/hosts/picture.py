@@ -91,7 +91,6 @@ class Picture:
             content = self._content()
             if content == self._drawn:
                 return
-            self._drawn = content
             try:
                 from .. import figures
 
@@ -100,10 +99,11 @@ class Picture:
                 cost = time.thread_time() - began
             except Exception:
                 logging.getLogger("trainwidget").exception("The chart could not be drawn.")
-                self._due = float("inf")
+                self._drawn, self._due = content, float("inf")
                 return
             self._due = time.monotonic() + max(cost / SHARE_OF_TIME, FIRST_AFTER_SECONDS)
             self._send(in_cell=in_cell)
+            self._drawn = content
 
     def _send(self, *, in_cell: bool) -> None:
         self._sent_between_cells = not in_cell

@@ -39,7 +39,7 @@ class Request:
     header: Message
     # What stays the same when the cell is run again. None where there is no cell.
     cell: str | None
-    # A browser is connected now. Voilà connects one only after the last cell.
+    # Its output is on a screen now. Voilà connects the page only after the last cell.
     interactive: bool
 
 
@@ -49,7 +49,13 @@ def request() -> Request:
     if header.get("msg_type") != "execute_request":
         return Request(header, None, interactive=True)
     content, metadata = message["content"], message.get("metadata") or {}
-    interactive = bool(content.get("allow_stdin"))
+    has_user = bool(content.get("allow_stdin"))
     cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     # Some front ends name no cells. There, the same code once more is a re-run.
-    return Request(header, cell or (content["code"] if interactive else None), interactive)
+    cell = cell or (content["code"] if has_user else None)
+    return Request(header, cell, interactive=has_user and not is_capturing())
+
+
+def is_capturing() -> bool:
+    """Under %%capture nothing that is displayed reaches the screen."""
+    return type(shell().display_pub).__name__ == "CapturingDisplayPublisher"

@@ -23,21 +23,20 @@ class PictureOutput:
 
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
+        self._publisher = shell().display_pub  # %%capture swaps it for the length of a cell
         self._data: dict[str, str] = {"text/plain": ""}
 
     def show(self) -> None:
-        self._publish(update=False)
+        self._publish(shell().display_pub, update=False)
 
     def update(self, png: bytes, text: str) -> None:
         encoded = base64.b64encode(_tagged(png, self.id)).decode()
         self._data = {"image/png": encoded, "text/plain": text}
-        self._publish(update=True)
+        self._publish(self._publisher, update=True)
 
-    def _publish(self, *, update: bool) -> None:
+    def _publish(self, publisher: Any, *, update: bool) -> None:
         metadata = {"image/png": {"alt": f"trainwidget chart {self.id}"}}
-        shell().display_pub.publish(
-            self._data, metadata, transient={"display_id": self.id}, update=update
-        )
+        publisher.publish(self._data, metadata, transient={"display_id": self.id}, update=update)
 
 
 def _tagged(png: bytes, tag: str) -> bytes:
