@@ -47,7 +47,7 @@ class _GatedRecord(Record):
 
 
 class Remote:
-    """The link to the processes. ``local`` is a loop that never runs: it holds this side's model."""
+    """The link to the processes. ``local`` is a loop that never runs, for this side's model."""
 
     def __init__(self, setup: Setup, local: Loop, callbacks: list[Callback], waits: bool) -> None:
         self._setup, self._local, self._callbacks, self._waits = setup, local, callbacks, waits

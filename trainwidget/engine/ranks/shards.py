@@ -51,14 +51,26 @@ class _RoundBatching:
     def __init__(self, batching: Batching, ranks: int) -> None:
         self._batching, self._ranks = batching, ranks
 
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._batching, name)
-        return value * self._ranks if name == "size" else value
+    @property
+    def size(self) -> int:
+        return self._batching.size * self._ranks
+
+    @property
+    def shuffle(self) -> bool:
+        return self._batching.shuffle
+
+    @property
+    def seed(self) -> int:
+        return self._batching.seed
+
+    def batches_in(self, count: int) -> int:
+        return math.ceil(self._batching.batches_in(count) / self._ranks)
 
 
 def _shard_of_samples(source: Samples, peers: Peers) -> Samples:
     def fetch(rows: Tensor) -> Any:
-        batches = rows.split(source.batching.size)
+        size, count = source.batching.size, source.batching.batches_in(len(rows))
+        batches = rows.tensor_split(list(range(size, count * size, size)))
         if peers.rank < len(batches):
             return source.fetch(batches[peers.rank])
         return Filler(source.fetch(batches[0]))
@@ -77,7 +89,7 @@ class _Shard(Batches):
 
 
 class _RankBatches:
-    """A batch sampler. Rank 0 draws the epoch's batches, so any sampler gives all ranks the same."""
+    """A batch sampler. Rank 0 draws the epoch's batches, so that any sampler will do."""
 
     def __init__(self, batches: Any, peers: Peers) -> None:
         self._batches, self._peers = batches, peers
