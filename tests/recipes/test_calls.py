@@ -37,16 +37,18 @@ def test_an_interrupt_leaves_a_paused_run_that_knows_its_labels():
 
 @pytest.mark.parametrize("kind", CALLS)
 def test_a_run_resumes_from_its_folder_exactly(kind, tmp_path):
-    class Stop(tw.Callback):
+    class Crash(tw.Callback):
         def on_epoch_end(self, context):
-            if context.progress.epoch == 1 and stopping:
-                context.run.stop()
+            if context.progress.epoch == 2 and crashing:
+                raise RuntimeError("the power went")
 
-    options = {"epochs": 3, "seed": 1, "show": False, "batch_size": 8, "callbacks": [Stop()]}
-    stopping = True
-    assert CALLS[kind](**options, folder=tmp_path / "run").progress.epoch == 1
-    stopping = False
+    options = {"epochs": 3, "seed": 1, "show": False, "batch_size": 8, "callbacks": [Crash()]}
+    crashing = True
+    with pytest.raises(RuntimeError, match="power"):
+        CALLS[kind](**options, folder=tmp_path / "run")
+    crashing = False
     resumed = CALLS[kind](**options, folder=tmp_path / "run", if_exists="resume")
+    assert [event["step"] > 0 for event in resumed.events if event["kind"] == "reopen"] == [True]
     support.assert_same_weights(resumed.model, CALLS[kind](**options).model)
 
 

@@ -76,7 +76,7 @@ class SmallForecaster(nn.Module):
         # A trend takes the level out of the range that training saw. It stops counting there.
         level = self.level(last).clamp(-3, 3)
         features = torch.cat([(windows[..., :-1] - last) / self.pace, level], -1).flatten(1)
-        change = (self.linear(features) + self.dense(features)).unflatten(
+        change: Tensor = (self.linear(features) + self.dense(features)).unflatten(
             1, (len(self.targets), -1)
         )
         return last[:, self.targets] + change * self.pace[self.targets]

@@ -24,7 +24,7 @@ def shown(label: Any) -> str:
     return repr(str(plain)) if isinstance(plain, str) else str(plain)
 
 
-def listed(labels: Sequence[Any], most: int = 8) -> str:
+def listed(labels: "Sequence[Any] | pd.Index[Any]", most: int = 8) -> str:
     rest = f" and {len(labels) - most:,} more" if len(labels) > most else ""
     return ", ".join(map(shown, labels[:most])) + rest
 

@@ -31,9 +31,10 @@ def _range(like: "pd.Index[Any]", start: Any, step: Any, count: int) -> "pd.Inde
         return pd.date_range(start, periods=count, freq=step, name=like.name, unit=like.unit)
     if isinstance(like, pd.PeriodIndex):
         ordinals = start.ordinal + step * np.arange(count)
-        periods = pd.arrays.PeriodArray(ordinals, dtype=like.dtype)  # type: ignore[attr-defined]
+        periods = pd.arrays.PeriodArray(ordinals, dtype=like.dtype)  # type: ignore[arg-type]
         return pd.Index(periods, name=like.name)
-    return pd.Index(start + step * np.arange(count), name=like.name)
+    values: Array = start + step * np.arange(count)
+    return pd.Index(values, name=like.name)
 
 
 def grid_of(name: str, index: "pd.Index[Any]", like: Grid | None = None) -> Grid:
