@@ -1,8 +1,10 @@
 """One notebook that the dashboard's tests share. Each starts its own run in the first cell."""
 
+import time
+
 from playwright.sync_api import expect
 
-from tests.browser.harness import Notebook
+from tests.browser.harness import PATIENCE, Notebook
 
 SETUP = """
 import torch, trainwidget as tw
@@ -90,8 +92,7 @@ class Desk(Notebook):
         return self.canvas(title).evaluate(INKED, list(bytes.fromhex(color[1:])))
 
     def eventually(self, condition):
-        for _ in range(2000):
-            if condition():
-                return
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, "The page never met the condition."
             self.page.wait_for_timeout(30)
-        raise AssertionError("The page never met the condition.")

@@ -174,3 +174,18 @@ def test_the_canvas_follows_the_theme(desk):
         desk.command("apputils:change-theme", {"theme": "JupyterLab Light"})
         expect(desk.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
         desk.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def test_where_only_answers_arrive_the_page_asks_for_each_frame(desk):
+    desk.page.evaluate("window.google = {colab: {}}")
+    try:
+        desk.show("run = start(show=tw.Display(speed_limit=50))", "Running")
+    finally:
+        desk.page.evaluate("delete window.google")
+    desk.eventually(lambda: desk.inked(VALID))
+    threads = "[thread.name for thread in __import__('threading').enumerate()]"
+    desk.until(f"'trainwidget-frames' not in {threads}")
+    desk.click("Pause")
+    desk.expect_state("Paused")
+    desk.expect_step(desk.value("run.progress.step"))
+    expect(desk.button("Resume")).to_be_enabled()

@@ -108,6 +108,23 @@ def test_the_speed_limit(desk):
     desk.until("record_of(run).speed_limit is None")
 
 
+def test_knobs_reach_the_model_and_the_users_function(desk):
+    flip = "tw.Knob('$flip$', False, on_change=seen.append)"
+    knobs = f"['dropout', 'batch_size', {flip}]"
+    desk.show(f"seen = []; run = start(paused=True, knobs={knobs})", "Paused")
+    x, y = centre(desk.dashboard().get_by_role("slider", name="dropout"))
+    desk.drag((x, y), (x + 40, y))
+    desk.until("model[2].p > 0.1")
+    desk.dashboard().get_by_role("checkbox", name="$flip$").check()
+    desk.until("seen[-1:] == [True]")
+    desk.dashboard().get_by_role("combobox", name=re.compile("batch.size")).select_option("64")
+    desk.until("len(events('set_knob')) == 3")
+    desk.execute("run.advance(epochs=1)")
+    assert desk.value("run.progress.step") == 5
+    desk.execute("run.set_knob('$flip$', False)")
+    expect(desk.dashboard().get_by_role("checkbox")).not_to_be_checked()
+
+
 def test_the_controls_work_by_keyboard(desk):
     desk.show("run = start(paused=True)", "Paused")
     keys = desk.page.keyboard

@@ -1,0 +1,78 @@
+"""Undo, reset, a click on the chart, the rescue offer and the rate sweep."""
+
+import re
+
+from playwright.sync_api import expect
+
+EXPLODING = """
+def loss(out, y):
+    return torch.nn.functional.mse_loss(out, torch.nn.functional.one_hot(y, 2).float())
+run = start(loss, paused=True, epochs=30)
+run.advance(100)
+run.set_lr(1000.0)
+run.resume()
+"""
+
+
+def test_undo_and_reset_go_back_and_leave_a_ghost(desk):
+    desk.show("run = start(paused=True); first = weights(); run.advance(12)", "Paused")
+    expect(desk.button("Undo")).to_be_disabled()
+    before = desk.value("weights()")
+    desk.click("×2")
+    desk.until("run.lr == 0.1")
+    desk.execute("run.advance(20)")
+    desk.expect_step(32)
+    desk.click("Undo")
+    desk.expect_step(12)
+    assert desk.value("[run.lr, weights()]") == [0.05, before]
+    expect(desk.part(".tw-ghost:visible")).to_have_text("abandoned")
+    desk.page.mouse.move(*desk.point(0.22))
+    expect(desk.part(".tw-tip:visible")).to_contain_text("abandoned train")
+    desk.click("More")
+    expect(desk.part(".tw-facts")).to_contain_text("can go back as far as its start")
+    desk.click("Reset")
+    desk.expect_step(0)
+    assert desk.value("weights() == first")
+
+
+def test_a_click_on_the_chart_rewinds_only_once_it_is_confirmed(desk):
+    desk.show("run = start(epochs=8)", "Finished")
+    dialog = desk.dashboard().get_by_role("dialog", name="Rewind")
+    desk.eventually(lambda: desk.inked("#f5c518"))
+    desk.page.mouse.click(*desk.point(0.5))
+    desk.click("Cancel")
+    desk.page.mouse.dblclick(*desk.point(0.5))
+    expect(dialog).to_have_count(0)
+    assert desk.value("[run.state, run.progress.step]") == ["finished", 80]
+    desk.page.mouse.click(*desk.point(0.3))
+    step = int(re.search(r"step (\d+)", dialog.text_content())[1])
+    assert 5 < step < 30
+    desk.click("Rewind")
+    desk.expect_state("Paused")
+    assert desk.value("[run.progress.step, len(run.history['lr'])]") == [step, step]
+
+
+def test_the_offer_after_an_explosion_rescues_the_run(desk):
+    desk.show(EXPLODING, "Paused")
+    offer = desk.part(".tw-notice.tw-alarm").get_by_role("button")
+    expect(offer).to_be_enabled()
+    expect(desk.part("[aria-live]")).to_contain_text(desk.value("record_of(run).notice.text"))
+    offer.click()
+    desk.expect_state("Finished")
+    assert desk.value("[e['source'] for e in events('rescue')]") == ["control"]
+    assert desk.value("run.history['train/loss'].values.max()") < 10
+
+
+def test_find_rate_plots_its_sweep_and_offers_a_rate(desk):
+    desk.show("run = start(paused=True); first = weights()", "Paused")
+    desk.click("More")
+    desk.click("Find rate")
+    use = desk.part(".tw-sweep").get_by_role("button", name="Use")
+    expect(use).to_be_visible()
+    found = desk.value("float(f'{record_of(run).sweep.lr:.3g}')")
+    assert float(use.text_content().removeprefix("Use ")) == found
+    use.click()
+    desk.until(f"run.lr == {found}")
+    assert desk.value("weights() == first")
+    desk.click("Close")
+    expect(desk.part(".tw-sweep")).to_be_hidden()
