@@ -70,3 +70,23 @@ def assert_same_weights(one, other):
     """Bit for bit. Each is a model or its ``weights``."""
     one, other = (weights(each) if isinstance(each, nn.Module) else each for each in (one, other))
     torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def hooks(**functions):
+    """A callback from functions of the context: ``hooks(on_epoch_end=print)``."""
+    methods = {name: staticmethod(function) for name, function in functions.items()}
+    return type("Hooks", (tw.Callback,), methods)()
+
+
+def batches(count=96, size=16):
+    """A list of batches, which is the same in every epoch."""
+    x, y = blobs(count)
+    return list(zip(x.clone().split(size), y.split(size), strict=True))
+
+
+def rates(run):
+    return run.history["lr"].values.tolist()
+
+
+def kinds(run):
+    return [event["kind"] for event in run.events]

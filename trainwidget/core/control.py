@@ -129,6 +129,10 @@ class Control:
         """Move the mail to the queue. A transport between processes overrides this."""
         self._queue += self.mailbox.take(timeout)
 
+    def _collect_after_hold(self) -> None:
+        """What the holder sent applies before the next step. Its next hold waits for that step."""
+        self._queue += self.mailbox.take_requests()
+
     def serve_callbacks(self) -> None:
         """Apply what the hooks just sent, before the loop decides what comes next."""
         while self._own and self._own[0].command.kind in _PROMPT:
@@ -204,6 +208,7 @@ class Control:
             if isinstance(item, Hold):
                 with self._resting():
                     item.grant()
+                self._collect_after_hold()
                 return True
             self._serve(item)
         elif (self.ending or not self.paused) and (cue := self._take_due_cue()):

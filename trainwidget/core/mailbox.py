@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from .commands import Command
@@ -75,6 +76,12 @@ class Mailbox:
             if not self.items and timeout != 0:
                 self._arrived.wait(timeout)
             return [self.items.popleft() for _ in range(len(self.items))]
+
+    def take_requests(self) -> list[Item]:
+        """The mail ahead of the next hold."""
+        with self._arrived:
+            count = len(list(takewhile(lambda item: isinstance(item, Request), self.items)))
+            return [self.items.popleft() for _ in range(count)]
 
     @contextmanager
     def hold(self) -> Iterator[None]:

@@ -97,6 +97,9 @@ class SharedControl(Control):
                 else:
                     self._queue.append(item or Request(command))
 
+    def _collect_after_hold(self) -> None:
+        pass  # the ranks share their mail only in collect
+
     def _delay(self) -> float:
         return self._peers.agree(super()._delay()) if self.record.speed_limit else 0
 
