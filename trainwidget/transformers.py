@@ -43,7 +43,6 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        Sentry.check_all()
         begun = Progress(state.global_step, int(state.epoch or 0))
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         loop = self._assemble(

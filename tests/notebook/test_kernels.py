@@ -49,6 +49,32 @@ def test_controls_steer_while_fit_blocks_and_queued_cells_keep_their_order(kerne
     assert kernel.value("run.events[1]['lr']") == 0.05
 
 
+def test_controls_steer_the_users_own_loop_while_it_blocks_its_cell(kernel):
+    cell = kernel.submit(OWN_LOOP)
+    kernel.click("Pause")
+    kernel.button("Resume")
+    kernel.click("÷2")
+    kernel.click("Resume")
+    kernel.button("Pause")
+    assert not kernel.is_done(cell)
+    kernel.click("Stop")
+    kernel.finish(cell)
+    assert kernel.text(cell) == "inside\nafter stopped 0.05\n"
+    assert kernel.value("[(e['kind'], e['source']) for e in run.events]") == [
+        (kind, "control") for kind in ("pause", "set_lr", "resume", "stop")
+    ]
+
+    cell = kernel.submit(OWN_LOOP.replace("paused=False", "paused=True"))
+    kernel.click("Step")
+    kernel.until(lambda: kernel.text(cell))
+    kernel.manager.interrupt_kernel()
+    assert kernel.reply(cell)["ename"] == "KeyboardInterrupt"
+    assert kernel.value("run.state, run.events[-1]['source']") == ("stopped", "interrupt")
+
+    headless = kernel.submit(OWN_LOOP.replace('print("inside")', "run.pause()"), interactive=False)
+    assert "no control can reach it" in kernel.reply(headless)["evalue"]
+
+
 def test_a_click_is_acknowledged_and_the_kernel_still_shows_as_busy(kernel):
     cell = kernel.submit(FIT_PAUSED)
     click = kernel.click("Step")

@@ -3,6 +3,8 @@
 import atexit
 import itertools
 import multiprocessing.util  # noqa: F401  (its exit handler kills loader workers; ours goes first)
+import threading
+import time
 import weakref
 from concurrent.futures import wait
 
@@ -34,5 +36,10 @@ def runs() -> list[Run]:
 @atexit.register
 def stop_all(timeout: float = 10) -> None:
     """A thread that is still inside torch when the interpreter exits can abort the process."""
+    deadline = time.monotonic() + timeout
     ours = [run for run in runs() if run not in _outliving]
     wait([send(run, command("stop", "system")) for run in ours], timeout)
+    # A run that has ended may still be freeing its tensors.
+    for thread in threading.enumerate():
+        if thread.name == "trainwidget" and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -13,6 +13,11 @@ class Archive:
         self._writer: storage.Writer | None = None
         control.register("save", Handler(self._save, check=self._check, after_end=True))
 
+    @property
+    def is_kept(self) -> bool:
+        """Then another process can send commands."""
+        return self._writer is not None
+
     def claim(self, folder: Folder, if_exists: IfExists) -> None:
         """Take the folder. If it holds a run, the record goes on from that."""
         record, claim = self._control.record, storage.claim(folder, if_exists)

@@ -18,6 +18,7 @@ from .handle import Access, FrameworkRun, WatchedRun
 from .loop import WatchedLoop
 from .options import Options
 from .rates import named_optimizers
+from .sentry import Sentry
 
 R = TypeVar("R", bound=FrameworkRun)
 
@@ -45,13 +46,15 @@ def assemble(
     knobs = dials_of(options.knobs, model, optimizers["lr"], data=[data])
     dials = by_name([*loop.rates[1:], *knobs.values()])
     _check_replay(loop, options, dials, has_phases=kind is WatchedRun)
-    if options.paused and blocks and not host.has_controls(if_shown=bool(options.show)):
+    reachable = options.folder is not None or host.has_controls(if_shown=bool(options.show))
+    if options.paused and blocks and not reachable:
         raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
 
     record, control = loop.record, loop.control
     if options.folder is not None:
         storage.check_folder(options.folder, options.if_exists)
     access = Access(loop, model)
+    Sentry.check_all()
     owners.claim(access)
     if options.folder is not None:
         loop.archive.claim(options.folder, options.if_exists)

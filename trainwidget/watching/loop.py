@@ -134,7 +134,7 @@ class WatchedLoop(Steered):
 
     def _conclude(self, error: BaseException | None, keep_frames: bool) -> None:
         control = self.control
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        if error is not None and not isinstance(error, Exception):  # an interrupt, or an exit
             if control.ending is None:
                 source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
                 control.apply(command("stop", source))
@@ -198,8 +198,8 @@ class WatchedLoop(Steered):
     def idle(self) -> float | None:
         if threading.current_thread() is not threading.main_thread():
             return None
-        # The loop blocks the main thread, so only a control or another thread can resume it.
-        if not (self.host.has_controls() or self.control.may_get_mail()):
+        # The loop blocks the main thread, so it has to be resumed from somewhere else.
+        if not (self.host.has_controls() or self.archive.is_kept or self.control.may_get_mail()):
             raise RuntimeError(refusals.STUCK)
         return self._tick()
 
