@@ -1,0 +1,13 @@
+"""``python -m benchmarks [name ...]`` runs the named benchmarks, or all, each in a fresh process."""
+
+import os
+import subprocess
+import sys
+
+NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "lessons")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"There is no benchmark {unknown.pop()!r}. Name some of: {', '.join(NAMES)}.")
+for name in sys.argv[1:] or NAMES:
+    one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True, env=one_thread)
