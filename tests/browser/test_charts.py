@@ -147,7 +147,7 @@ def test_a_display_gives_large_type_chosen_controls_and_a_reference_line(desk):
     written = """canvas => new Promise(resolve => {
         const pen = canvas.getContext("2d"), texts = [];
         pen.fillText = text => texts.push(text);
-        canvas.dispatchEvent(new Event("transitionend"));
+        canvas.dispatchEvent(new Event("pointerleave"));
         requestAnimationFrame(() => resolve(texts));
     })"""
     assert "chance" in desk.canvas("accuracy").evaluate(written)

@@ -65,6 +65,10 @@ export class Charts {
     setText(this.undrawn, `${run.undrawn} more series are in run.history.`);
   }
 
+  close() {
+    for (const card of [...this.cards, this.sweep]) card.surface.close();
+  }
+
   follow() {
     for (const card of this.cards) card.follow(this.store, this.lens);
   }
@@ -74,6 +78,7 @@ export class Charts {
     const kept = new Map(this.cards.map((card) => [JSON.stringify(card.chart), card]));
     this.charts = charts;
     this.cards = charts.map((chart) => kept.get(JSON.stringify(chart)) ?? this.card(chart));
+    for (const card of kept.values()) if (!this.cards.includes(card)) card.surface.close();
     this.cards.forEach((card, index) => (card.chart = charts[index]));
     this.root.replaceChildren(
       ...this.cards.map((card) => card.root),

@@ -5,6 +5,7 @@ import { Header } from "./header.js";
 import { Link } from "./link.js";
 import { Panes } from "./panes.js";
 import { Store } from "./store.js";
+import { Views } from "./views.js";
 
 const ENVELOPE = ["view", "number", "answer"];
 // What changes all the time while a run trains. Its text can wait: nobody reads that fast.
@@ -70,6 +71,7 @@ class LiveView {
       send: (message) => this.link.send(message),
       announce: (text) => setText(this.header.announcer, text),
     });
+    this.views = new Views(this.options.palette, () => this.redraw());
     this.unzoom = button("Show all", "tw-switch-button tw-hidden", () => this.charts.zoom(null));
     const switches = [
       this.unzoom,
@@ -81,6 +83,8 @@ class LiveView {
     el.append(
       this.header.root,
       this.charts.root,
+      this.views.first,
+      this.views.rest,
       this.panes.footer,
       this.panes.root,
       this.pictureStyle,
@@ -120,6 +124,7 @@ class LiveView {
   receive(frame, bytes) {
     this.store.apply(frame, bytes);
     this.panes.apply(frame);
+    this.views.apply(frame.scenes ?? []);
     if (frame.answer) this.hands?.label();
     // Only a view that has something to show takes the place of the saved picture.
     if (frame.number === 0) this.hidePicture();
@@ -151,6 +156,7 @@ class LiveView {
       [this.stale, this.catchUp] = [false, 0];
       this.header.show(this.store.run, this.trouble);
       this.charts.show();
+      this.views.show();
       this.panes.show(this.store);
       setShown(this.unzoom, this.lens.window !== null);
     });
@@ -160,6 +166,7 @@ class LiveView {
     this.closing.abort();
     this.observer.disconnect();
     this.link.close();
+    this.charts.close();
     cancelAnimationFrame(this.drawing);
     clearTimeout(this.catchUp);
     this.el.replaceChildren();

@@ -16,11 +16,18 @@ export class Surface {
       stale();
     });
     this.observer.observe(this.canvas);
-    // The style sheet gives the colour a transition, whose end is our sign of a new theme.
-    this.canvas.addEventListener("transitionend", () => {
+    this.themes = new MutationObserver(() => {
       this.theme = null;
-      stale();
+      if (this.canvas.isConnected) stale();
     });
+    for (const host of [document.documentElement, document.body]) {
+      this.themes.observe(host, { attributeFilter: ["data-jp-theme-name", "theme", "class"] });
+    }
+  }
+
+  close() {
+    this.observer.disconnect();
+    this.themes.disconnect();
   }
 
   /** Clears the canvas. It gives nothing while the canvas has no room. @returns {Sheet | null} */
