@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from . import views
 from .core.commands import CommandError
 from .core.display import Display
 from .core.every import Every
@@ -45,6 +46,7 @@ __all__ = [
     "train_classifier",
     "train_forecaster",
     "train_regressor",
+    "views",
     "watch",
 ]
 

@@ -10,11 +10,15 @@ _OURS = Path(__file__).parent.parent
 
 def record_failure(record: Record, error: BaseException, *, keep_frames: bool = False) -> None:
     """``keep_frames`` is for an error that goes up the user's own stack, to be debugged there."""
-    report = traceback.TracebackException.from_exception(error)
-    _keep_users_frames(report)
-    record.error, record.error_text = error, "".join(report.format())
+    record.error, record.error_text = error, users_traceback(error)
     if not keep_frames:
         _release_frames(error, set())
+
+
+def users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    _keep_users_frames(report)
+    return "".join(report.format())
 
 
 def _keep_users_frames(report: traceback.TracebackException | None) -> None:

@@ -1,6 +1,7 @@
 """All that is known about a run. The loop writes it; handles, screens and files read it."""
 
 import threading
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from .display import Display
 from .history import History
 from .journal import Event
 from .output import Output
+from .scene import Scene
 
 State = Literal["running", "paused", "finished", "stopped", "failed"]
 ENDED: tuple[State, ...] = ("finished", "stopped", "failed")
@@ -142,6 +144,8 @@ class Record:
         self.speed = 0.0  # recent steps a second
         self.speed_limit: float | None = None
         self.knobs: tuple[KnobView, ...] = ()
+        self.views: tuple[Scene, ...] = ()
+        self.watched_until = 0.0  # a visible page moves it on; the one field that a screen writes
         self.display = Display()
         self.times = Times()
         self.memory = Memory()
@@ -163,6 +167,10 @@ class Record:
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def watched(self) -> bool:
+        return time.monotonic() < self.watched_until
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call ``listener`` after each announcement, until the returned function is called.

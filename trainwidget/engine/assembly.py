@@ -29,6 +29,7 @@ from .setup import Setup
 from .snapshots import SnapshotKeeper
 from .sweep import Sweeper
 from .timeline import Timeline
+from .viewing import Viewer
 
 MakeRun = Callable[[Record, Link, Host, ModelAccess], Run]
 
@@ -45,12 +46,12 @@ def launch(
     """Check everything, take the model from any earlier run, and start the thread."""
     loop = (SharedLoop if is_one_of_several() else Loop)(setup, job, callbacks, Hosts.make())
     host, script = loop.host, checked_script(loop)
-    dials = wire_knobs(loop, script)
+    dials, viewer = wire_knobs(loop, script), Viewer(loop)
     keeper = SharedKeeper(loop, script) if isinstance(loop, SharedLoop) else Keeper(loop, script)
 
     owners.stop_runs_on(setup.model)
     loop.mount()
-    loop.parts.append(Knobs(loop, dials))
+    loop.parts += [Knobs(loop, dials), *([viewer] if loop.record.views else [])]
     snapshots = SnapshotKeeper(loop)
     timeline = Timeline(loop, snapshots, script)
     PlanCommands(loop)

@@ -71,6 +71,7 @@ class Job:
     checkpoint_every: Every | None = None
     replay: Iterable[Cue | Mapping[str, Any]] | None = None
     rescue: bool | int = False
+    views: Sequence[Any] = ()
     knobs: Sequence[Knob | str] = ()
     processes: int | None = None
     snapshots: Snapshots = Snapshots()
@@ -80,6 +81,10 @@ class Job:
         object.__setattr__(self, "batch_size", checks.whole("batch_size", self.batch_size))
         if self.processes is not None:
             checks.whole("processes", self.processes)
+            if self.views:
+                raise ValueError(
+                    "views need the model in this process. Leave out views or processes."
+                )
         if self.seed is not None:
             object.__setattr__(self, "seed", checks.whole("seed", self.seed, least=0))
         interval("validate_every", self.validate_every)

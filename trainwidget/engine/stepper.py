@@ -32,6 +32,8 @@ def _nothing() -> None:
 
 
 class Stepper:
+    overhear: Callable[[Any], None] | None = None  # is shown each batch before the model is
+
     def __init__(self, setup: Setup, objective: Objective, weights: Weights) -> None:
         self._setup, self._objective, self._weights = setup, objective, weights
         self._optimizer = setup.optimizer
@@ -64,7 +66,10 @@ class Stepper:
                 before_batch()
                 step.batches += 1
                 may_be_last = step.batches == window.size or data.left is None
-                outcome = self._forward(data.next(), may_be_last=may_be_last)
+                batch = data.next()
+                if self.overhear:
+                    self.overhear(batch)
+                outcome = self._forward(batch, may_be_last=may_be_last)
                 readings = meter.read(outcome)
                 self._backward(window.share(outcome))
                 step.readings += readings

@@ -13,13 +13,14 @@ from .kit import Kit, Widget
 from .messages import Messages
 from .publisher import Publisher
 from .sender import Sender
+from .views import PALETTE
 
 
 class LiveChart(anywidget.AnyWidget):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
-    _css = bundle.styles("dashboard.css", "controls.css", "charts.css")
+    _css = bundle.styles("dashboard.css", "controls.css", "charts.css", "views.css")
     options = traitlets.Dict().tag(sync=True)
 
 
@@ -35,6 +36,7 @@ class Dashboard:
         self._messages = Messages(kit, record, self._send)
         options = {
             "pictureId": picture_id,
+            "palette": PALETTE,
             "more": "more" in wanted,
             "rewind": bool({"undo", "reset"} & wanted),
         }

@@ -12,6 +12,7 @@ from ..core.record import Record
 from ..core.script import as_code
 from . import status
 from .curves import Curves, Window
+from .views import Scenes
 
 Frame = dict[str, Any]
 
@@ -24,7 +25,7 @@ class Framer:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._curves = Curves()
+        self._curves, self._scenes = Curves(), Scenes(record)
         self._sources: dict[str, Any] = {}
         self._charts: list[Chart] = []
         self._events: tuple[list[Event] | None, int] = (None, 0)
@@ -37,6 +38,8 @@ class Framer:
         self._add_status(frame)
         self._add_overlays(frame)
         self._add_events(frame)
+        if scenes := self._scenes.news():
+            frame["scenes"] = scenes
         if pane == "Epochs":
             self._add_epochs(frame)
         elif pane == "Output":

@@ -16,6 +16,7 @@ from typing import Any
 from ..core.record import Record
 from .curves import Window
 from .frames import Frame, Framer
+from .views import WATCH_SECONDS
 
 FRAME_SECONDS = 0.05
 LINGER_SECONDS = 0.5
@@ -159,6 +160,7 @@ class Publisher:
             view.credit = max(1, min(int(message.get("credit", 1)), MAX_CREDIT))
             view.pane, view.hands = message.get("pane"), frozenset(message.get("hands", ()))
             view.owed, view.asked = True, time.monotonic()
+            self._record.watched_until = view.asked + WATCH_SECONDS
         elif view is not None:
             view.credit, view.hands = 0, frozenset()
         if view is not None and message["type"] != "leave":

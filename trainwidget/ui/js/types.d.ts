@@ -9,6 +9,7 @@ interface Model {
 
 interface Options {
   pictureId: string;
+  palette: string[];
   more: boolean;
   rewind: boolean;
 }
@@ -119,6 +120,7 @@ interface Frame extends Partial<Facts> {
   events?: Rows<RunEvent>;
   epochs?: Rows<Epoch>;
   output?: string;
+  scenes?: ViewScene[];
 }
 
 /** `age` is 0 for the current branch, and counts back through the abandoned ones. */

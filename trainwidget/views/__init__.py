@@ -1,0 +1,13 @@
+"""Live views of a model, for ``views=[...]``. They leave the training's numbers unchanged."""
+
+from ..engine.stage import View as _View
+from ._boundary import Boundary
+from ._confusion import Confusion
+from ._curves import Fit, Forecast
+from ._layers import Layers
+from ._plot import Plot
+from ._worst import Worst
+
+_View._of_function = Plot
+
+__all__ = ["Boundary", "Confusion", "Fit", "Forecast", "Layers", "Plot", "Worst"]

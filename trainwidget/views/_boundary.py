@@ -1,0 +1,93 @@
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.scene import Scene
+from ..engine.exhibits import Exhibit
+from ..engine.stage import Stage, ViewError
+from ._reading import (
+    DataView,
+    class_scores,
+    classified,
+    name_at,
+    numbers,
+    packed,
+    predictions,
+    span,
+)
+
+GRID = 48
+MOST_CLASSES = 10
+MOST_POINTS = 1000
+
+
+class Boundary(DataView):
+    """The class that the model gives to each point of the plane, for inputs with two features.
+
+    ``data`` is drawn on top, by default the training data.
+    """
+
+    _prefers_training_data = True
+    _laid_out: tuple[Exhibit, int] | None = None
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        classes: Iterable[object] | None = None,
+        title: str = "decision boundary",
+    ) -> None:
+        super().__init__(data, title, classes)
+
+    def _draw(self, stage: Stage) -> Scene:
+        exhibit = stage.exhibit(self)
+        if self._laid_out != (exhibit, exhibit.count):
+            self._lay_out(stage, exhibit)
+        scores = class_scores(stage, stage.output(self._grid).float().cpu())
+        if not scores.isfinite().all():
+            raise ViewError("The model's output is not finite, so there is no boundary to draw.")
+        # How far each class is behind the leader. The page finds the border between grid points.
+        behind = scores.amax(1, keepdim=True) - scores
+        steps = 65535 / max(float(behind.max()), 1e-6)
+        content = {"size": GRID, "behind": packed((behind * steps).round(), "<u2"), "steps": steps}
+        return Scene("boundary", content, exhibit.describe(), self._backdrop)
+
+    def _lay_out(self, stage: Stage, exhibit: Exhibit) -> None:
+        inputs, labels, count = [], [], 0
+        for given, output, target in predictions(stage, exhibit):
+            if given.shape[1:] != (2,):
+                raise ViewError(
+                    f"A decision boundary needs inputs with two features, and a batch has shape "
+                    f"{tuple(given.shape)}. tw.views.Confusion() suits any classifier."
+                )
+            scores, truth = classified(stage, output, target)
+            inputs.append(given)
+            labels.append(truth)
+            count = scores.shape[1]
+        if count > MOST_CLASSES:
+            raise ViewError(
+                f"A boundary shows up to {MOST_CLASSES} classes, and the model has {count}. "
+                "Use tw.views.Confusion()."
+            )
+        points, classes = torch.cat(inputs), torch.cat(labels)
+        spans = [span(column) for column in points.unbind(1)]
+        across, up = (torch.linspace(*each, GRID, dtype=points.dtype) for each in spans)
+        self._grid: Tensor = torch.cartesian_prod(up.flip(0), across).flip(1)
+        known = (classes >= 0) & (classes < count) & points.isfinite().all(1)
+        points, classes = points[known], classes[known]
+        shown = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+        shown = shown[:MOST_POINTS]
+        units, features = stage.meaning.input_units, stage.meaning.features
+        x, y = units(points[shown]).unbind(1)
+        corners = units(torch.tensor(spans, dtype=points.dtype).T)
+        self._backdrop = {
+            "classes": self._names(stage, count),
+            "x": numbers(x),
+            "y": numbers(y),
+            "labels": classes[shown].tolist(),
+            "spans": corners.T.tolist(),
+            "axes": [name_at(features, axis, "") for axis in (0, 1)],
+        }
+        self._laid_out = exhibit, exhibit.count

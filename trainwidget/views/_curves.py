@@ -1,0 +1,140 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import checks
+from ..core.scene import Scene
+from ..engine.exhibits import Exhibit
+from ..engine.stage import Stage, ViewError
+from ._panels import Panel, trace
+from ._reading import DataView, is_classifier, name_at, predictions, span
+
+CURVE_POINTS = 200
+MOST_WINDOWS = 6
+
+
+class _ValuesView(DataView):
+    def __init__(self, data: Any, title: str, target: int) -> None:
+        super().__init__(data, title)
+        self._target = checks.whole("target", target, least=0)
+
+    def _check(self, stage: Stage, output: Tensor, target: Tensor) -> None:
+        if is_classifier(stage, output, target) or output.numel() != target.numel():
+            raise ViewError(
+                "This view needs an output with a value for each value of the target. For "
+                "classes, use tw.views.Confusion()."
+            )
+
+    def _chosen(self, values: Tensor) -> Tensor:
+        if self._target >= values.shape[1]:
+            raise ViewError(f"target={self._target}, but the last one is {values.shape[1] - 1}.")
+        return values[:, self._target]
+
+
+class Fit(_ValuesView):
+    """A regression against the truth, by default on the validation data.
+
+    With one input feature it draws the fitted curve through the data, and with more the
+    predictions against the true values. ``target`` picks one of several outputs.
+    """
+
+    def __init__(self, data: Any = None, *, target: int = 0, title: str = "fit") -> None:
+        super().__init__(data, title, target)
+
+    def _draw(self, stage: Stage) -> Scene:
+        exhibit, meaning = stage.exhibit(self), stage.meaning
+        inputs, outputs, targets = zip(*predictions(stage, exhibit), strict=True)
+        self._check(stage, outputs[0], targets[0])
+        said = self._values(stage, torch.cat(outputs))
+        true = self._values(stage, torch.cat(targets).reshape(torch.cat(outputs).shape))
+        name = name_at(meaning.targets, self._target, "")
+        if inputs[0][0].numel() == 1 and inputs[0].is_floating_point():
+            panel = self._curve(stage, torch.cat(inputs), true)
+            panel["axes"] = [name_at(meaning.features, 0, "input"), name]
+        else:
+            ends = torch.tensor(span(true))
+            traces = [
+                trace(ends, ends, color=None, name="perfect", style="dashed"),
+                trace(true, said, color=0, name="sample", style="dots"),
+            ]
+            axes = [f"true {name}".strip(), f"predicted {name}".strip()]
+            panel = {"traces": traces, "span": span(true, 0.15), "axes": axes}
+        error = float((said - true).abs().mean())
+        caption = f"mean error {error:.3g} on {exhibit.describe()}"
+        return Scene("panels", {"panels": [panel]}, caption)
+
+    def _values(self, stage: Stage, values: Tensor) -> Tensor:
+        return self._chosen(stage.meaning.target_units(values.float()).reshape(len(values), -1))
+
+    def _curve(self, stage: Stage, inputs: Tensor, true: Tensor) -> Panel:
+        grid = torch.linspace(*span(inputs, 0.04), CURVE_POINTS, dtype=inputs.dtype)
+        grid = grid.reshape(-1, *inputs.shape[1:])
+        x, along = (stage.meaning.input_units(each).reshape(-1) for each in (inputs, grid))
+        traces = [
+            trace(x, true, color=0, name="data", style="dots"),
+            trace(along, self._values(stage, stage.output(grid).cpu()), color=1, name="model"),
+        ]
+        return {"traces": traces, "span": span(true, 0.15)}
+
+
+class Forecast(_ValuesView):
+    """``count`` windows, spread over the validation data, each with its forecast and the truth.
+
+    Inputs are (batch, channels, time) or (batch, time), and forecasts likewise. ``target`` picks
+    one of several forecast series, and ``channel`` is the input channel that it continues.
+    """
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        count: int = 2,
+        target: int = 0,
+        channel: int | None = None,
+        title: str = "forecast",
+    ) -> None:
+        super().__init__(data, title, target)
+        self._count = checks.whole("count", count)
+        if count > MOST_WINDOWS:
+            raise ValueError(f"count={count} would not fit the page. Give {MOST_WINDOWS} or fewer.")
+        self._channel = None if channel is None else checks.whole("channel", channel, least=0)
+
+    def _draw(self, stage: Stage) -> Scene:
+        exhibit = stage.exhibit(self)
+        places = torch.linspace(exhibit.count - 1, 0, self._count).round().long().unique()
+        panels = [self._window(stage, exhibit, place) for place in places.tolist()]
+        name = name_at(stage.meaning.targets, self._target, "")
+        caption = f"{len(panels)} of {exhibit.describe().split(' of ')[-1]}"
+        return Scene("panels", {"panels": panels}, f"{name} in {caption}" if name else caption)
+
+    def _window(self, stage: Stage, exhibit: Exhibit, place: int) -> Panel:
+        meaning, (one, row) = stage.meaning, exhibit.around(place)
+        inputs, output, target = next(predictions(stage, one))
+        self._check(stage, output, target)
+        said, true = (
+            self._chosen(_channels(meaning.target_units(each.float().reshape(output.shape))))[row]
+            for each in (output, target)
+        )
+        known = _channels(meaning.input_units(inputs).float())[row]
+        channel = self._channel
+        if channel is None:
+            channel = (meaning.target_channels or range(self._target + 1))[self._target]
+        if channel >= len(known):
+            raise ViewError(f"channel={channel}, but the inputs' last one is {len(known) - 1}.")
+        past = known[channel][-max(4 * len(true), 24) :]
+        # Both lines set out from the last known value, so that a single step shows as well.
+        ahead, last = torch.arange(len(true) + 1), past[-1:]
+        traces = [
+            trace(torch.arange(1 - len(past), 1), past, color=None, name="known"),
+            trace(ahead, torch.cat([last, true]), color=0, name="truth"),
+            trace(ahead, torch.cat([last, said]), color=1, name="forecast", style="dashed"),
+        ]
+        limits = span(torch.cat([past, true]), 0.2)
+        return {"traces": traces, "span": limits, "axes": ["steps ahead", ""]}
+
+
+def _channels(batch: Tensor) -> Tensor:
+    if batch.ndim > 3:
+        raise ViewError(f"A batch of shape {tuple(batch.shape)} is not (batch, channels, time).")
+    return batch if batch.ndim == 3 else batch.reshape(len(batch), 1, -1)

@@ -1,0 +1,133 @@
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.scene import Scene
+from ..engine.exhibits import Exhibit
+from ..engine.stage import Stage
+from ._reading import DataView
+
+MOST_ROWS = 24
+SAMPLES = 256
+_VALUES = 4096  # of each weight, spread evenly: enough for a size, with no copy of the model
+_RECTIFIERS = (nn.ReLU, nn.ReLU6)
+
+
+class Layers(DataView):
+    """For each layer: the size of its gradient, of its update, and its share of dead units.
+
+    The gradient is a root mean square. The update is a share of the weights' size. A unit is dead
+    if the ``nn.ReLU`` after its layer gives zero for each of a few hundred samples of ``data``.
+    """
+
+    _needs_a_step = True
+    _prefers_training_data = True
+    _before: dict[str, Tensor] | None = None
+    _measured: tuple[object, int, dict[str, tuple[Tensor | None, Tensor]]] | None = None
+
+    def __init__(self, data: Any = None, *, title: str = "layers") -> None:
+        super().__init__(data, title)
+
+    def _before_step(self, stage: Stage) -> None:
+        self._before = {name: _spread(weight) for name, _, weight in _layers(stage.model)}
+        self._taken = stage.loop.record.history, stage.loop.position.step
+
+    def _after_step(self, stage: Stage) -> None:
+        before, self._before = self._before, None
+        history, step = stage.loop.record.history, stage.loop.position.step
+        if before is None or self._taken[0] is not history or self._taken[1] != step - 1:
+            return
+        sizes = {}
+        for name, _, weight in _layers(stage.model):
+            gradient, old = weight.grad, before[name]
+            if gradient is not None and gradient.is_sparse:
+                gradient = gradient.coalesce().values()
+            update = (_spread(weight) - old).norm() / old.norm()
+            sizes[name] = None if gradient is None else _root_mean_square(gradient), update
+        self._measured = history, step, sizes
+
+    def _draw(self, stage: Stage) -> Scene:
+        history, step, sizes = self._measured or (None, 0, {})
+        now = stage.loop.position.step
+        if history is not stage.loop.record.history:
+            sizes = {}
+        layers = list(_layers(stage.model))
+        dead, rows = _dead_units(stage, stage.exhibit(self), layers), []
+        places = torch.linspace(0, len(layers) - 1, min(len(layers), MOST_ROWS)).round().long()
+        for name, module, weight in (layers[place] for place in places.tolist()):
+            gradient, update = sizes.get(name, (None, None))
+            rows.append(
+                {
+                    "name": name,
+                    "kind": type(module).__name__,
+                    "frozen": not stage.trains(weight),
+                    "gradient": _finite(gradient),
+                    "update": _finite(update),
+                    "dead": dead.get(name),
+                }
+            )
+        notes = [f"{len(rows)} of {len(layers)} layers"] if len(rows) < len(layers) else []
+        if not sizes:
+            notes.append("gradients and updates come with the next step")
+        elif step != now:
+            notes.append(f"gradients and updates are those of step {step:,}")
+        return Scene("layers", {"rows": rows}, " · ".join(notes) or "the bars are on a log scale")
+
+
+def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """Each module with weights of its own, and the largest of them."""
+    for name, module in model.named_modules():
+        own = [each for each in module._parameters.values() if each is not None and each.numel()]
+        if own:
+            yield name or "model", module, max(own, key=torch.numel)
+
+
+def _spread(weight: Tensor) -> Tensor:
+    flat = weight.detach().reshape(-1)
+    kept = flat[:: (len(flat) // _VALUES) | 1]  # odd, so that it does not stay in one column
+    return kept.to(torch.promote_types(kept.dtype, torch.float32), copy=True)
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    size: Tensor = torch.linalg.vector_norm(values.detach())
+    return size / math.sqrt(max(values.numel(), 1))
+
+
+def _finite(value: Tensor | None) -> float | None:
+    return float(value) if value is not None and value.isfinite() else None
+
+
+def _dead_units(
+    stage: Stage, exhibit: Exhibit, layers: list[tuple[str, nn.Module, Tensor]]
+) -> dict[str, float]:
+    """A rectifier counts for the layer that ran last before it, so one may serve many."""
+    alive: dict[str, Tensor] = {}
+    latest: list[tuple[str, nn.Module]] = []
+
+    def ran(name: str, module: nn.Module, *_: Any) -> None:
+        latest[:] = [(name, module)]
+
+    def rectified(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        if latest and output.ndim > 1:
+            name, layer = latest.pop()
+            units = -1 if isinstance(layer, nn.Linear | nn.LayerNorm | nn.Embedding) else 1
+            fired = output.movedim(units, -1).flatten(0, -2).amax(0) > 0
+            alive[name] = fired | alive[name] if name in alive else fired
+
+    rectifiers = [each for each in stage.model.modules() if isinstance(each, _RECTIFIERS)]
+    if not rectifiers or isinstance(stage.model, torch.jit.ScriptModule):
+        return {}
+    with ExitStack() as hooks:
+        for name, module, _ in layers:
+            hooks.enter_context(module.register_forward_hook(partial(ran, name)))
+        for module in rectifiers:
+            hooks.enter_context(module.register_forward_hook(rectified))
+        # Spread over the data, which may be sorted by class.
+        for batch in exhibit.batches[:: max(exhibit.count // SAMPLES, 1)]:
+            stage.outcome(batch)
+    return {name: 1 - float(fired.float().mean()) for name, fired in alive.items()}
