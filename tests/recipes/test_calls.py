@@ -4,6 +4,7 @@ import _thread
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import trainwidget as tw
@@ -19,15 +20,26 @@ CALLS = {
 }
 
 
-def test_an_interrupt_leaves_a_paused_run_that_knows_its_labels():
-    class Interrupt(tw.Callback):
-        def on_epoch_end(self, context):
-            if context.progress.epoch == 3:
-                _thread.interrupt_main()
+class Interrupt(tw.Callback):
+    """The user presses Ctrl+C after the first epoch."""
 
+    def __init__(self, armed=True):
+        self.armed = armed
+
+    def on_epoch_end(self, context):
+        if self.armed and context.progress.epoch == 1:
+            context.run.set_speed_limit(0.01)
+            _thread.interrupt_main()
+
+
+def interrupted(kind, **options):
     with pytest.raises(KeyboardInterrupt):
-        CALLS["classifier"](epochs=10**5, callbacks=[Interrupt()], show=False)
-    run = tw.runs()[-1]
+        CALLS[kind](callbacks=[Interrupt()], **options)
+    return tw.runs()[-1]
+
+
+def test_an_interrupt_leaves_a_paused_run_that_knows_its_labels():
+    run = interrupted("classifier", show=False)
     try:
         support.wait_until(lambda: run.state == "paused")
         assert set(run.predict(X)) <= {"a", "b"}
@@ -37,17 +49,10 @@ def test_an_interrupt_leaves_a_paused_run_that_knows_its_labels():
 
 @pytest.mark.parametrize("kind", CALLS)
 def test_a_run_resumes_from_its_folder_exactly(kind, tmp_path):
-    class Crash(tw.Callback):
-        def on_epoch_end(self, context):
-            if context.progress.epoch == 2 and crashing:
-                raise RuntimeError("the power went")
-
-    options = {"epochs": 3, "seed": 1, "show": False, "batch_size": 8, "callbacks": [Crash()]}
-    crashing = True
-    with pytest.raises(RuntimeError, match="power"):
-        CALLS[kind](**options, folder=tmp_path / "run")
-    crashing = False
-    resumed = CALLS[kind](**options, folder=tmp_path / "run", if_exists="resume")
+    options = {"epochs": 3, "seed": 1, "show": False, "batch_size": 8}
+    interrupted(kind, **options, folder=tmp_path / "run").stop()
+    again = {"folder": tmp_path / "run", "if_exists": "resume", "callbacks": [Interrupt(False)]}
+    resumed = CALLS[kind](**options, **again)
     assert [event["step"] > 0 for event in resumed.events if event["kind"] == "reopen"] == [True]
     support.assert_same_weights(resumed.model, CALLS[kind](**options).model)
 
@@ -70,3 +75,10 @@ def test_a_refused_call_leaves_the_model_as_it_was():
         tw.train_classifier(model, X, X[:, 0] > 0)
     support.assert_same_weights(model, before)
     assert model.training
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_a_scripted_model_trains():
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    run = tw.train_classifier(model, X, X[:, 0] > 0, epochs=2, show=False)
+    assert run.progress.step == 2

@@ -64,11 +64,13 @@ def test_a_gap_across_the_split_lets_no_later_value_into_training():
 
 def test_errors_are_in_the_series_units_beside_the_naive_ones(capsys):
     series = 500 + 40 * np.random.default_rng(0).normal(size=50)
-    run = train(Line(), series, season=3, show=True)
+    run = train(Line(), series, season=3, metrics=["rmse"], show=True)
     starts, ahead = np.arange(40, 49)[:, None], np.arange(2)
     truth, last = series[starts + ahead], series[starts - 1]
+    misses = last + (last - series[starts - 2]) * (ahead + 1) - truth
     expected = {
-        "mae": abs(last + (last - series[starts - 2]) * (ahead + 1) - truth).mean(),
+        "mae": abs(misses).mean(),
+        "rmse": np.sqrt((misses**2).mean()),
         "naive_mae": abs(last - truth).mean(),
         "seasonal_naive_mae": abs(series[starts + ahead - 3] - truth).mean(),
     }
@@ -116,7 +118,7 @@ def test_more_steps_are_forecast_from_the_forecast():
 
 def test_a_model_of_one_target_may_leave_that_axis_out():
     run = train(nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), RAMP)
-    assert run.predict(torch.ones(7, 1, 4)).shape == (7, 1, 2)
+    assert run.predict(torch.ones(7, 1, 4)).shape == run.predict(np.ones((7, 4))).shape == (7, 1, 2)
 
 
 def dates(start, freq, **options):

@@ -29,7 +29,8 @@ class BufferBackup:
     """A forward pass writes to buffers, such as BatchNorm's, before the loss is known."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        # A TorchScript module's buffers have items(), but cannot be iterated.
+        self._slots = [(m._buffers, n) for m in model.modules() for n, _ in m._buffers.items()]
         self._live: list[Tensor | None] = []
         # Copied a type at a time, which is one kernel on a GPU.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []

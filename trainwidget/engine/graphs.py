@@ -28,7 +28,8 @@ def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[T
     for path, module in model.named_modules(prefix="model"):
         own = vars(module)
         slots = [(own, key) for key in own.keys() - _TORCHS_OWN]
-        for home, key in sorted(slots + [(module._buffers, k) for k in module._buffers], key=_key):
+        slots += [(module._buffers, key) for key, _ in module._buffers.items()]
+        for home, key in sorted(slots, key=_key):
             value = list(home[key]) if isinstance(home[key], deque) else home[key]
             if held := [tensor for tensor in tensors_in(value) if tensor.grad_fn is not None]:
                 yield f"{path}.{key}", home, key, held

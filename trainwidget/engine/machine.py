@@ -113,7 +113,9 @@ class Machine(Steered):
         return goal_of("until", until.metric, until.mode, self.setup, bool(self.valid))
 
     def new_meter(self) -> Meter:
-        return Meter(self.setup.metrics, self.objective.facts, self.setup.home)
+        meter = Meter(self.setup.metrics, self.objective.facts, self.setup.home)
+        meter.units = self.setup.meaning.target_units
+        return meter
 
     def pass_over(self, epoch: int) -> Pass:
         return pass_over(self.leg.source, epoch, self.randomness, self.record.warn, self.knobs)

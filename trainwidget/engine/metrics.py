@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import checks
 from .losses import LossFacts, Number, number, quick, same_shape
+from .meaning import Meaning
 from .objective import Outcome
 
 NAMED = ("accuracy", "mae", "mse", "rmse")
@@ -60,6 +61,7 @@ class Meter:
 
     def __init__(self, metrics: Mapping[str, Any], facts: LossFacts, device: torch.device) -> None:
         self._facts = facts
+        self.units = Meaning().target_units  # what asked-for metrics are measured in
         self._plain = {name: each for name, each in metrics.items() if not _keeps_state(each)}
         self._objects = {
             name: copy.deepcopy(each).to(device)
@@ -103,6 +105,7 @@ class Meter:
             )
         if isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
+        output, target = self.units(output), self.units(target)
         # Class weights belong to the loss alone.
         count = outcome.count if self._facts.class_weights is None else self._counted(target)
         readings: list[Reading] = []

@@ -64,7 +64,7 @@ class ClassifierRun(Run):
         logits: Tensor = super().predict(self._coding.inputs.tensor("X", X)).float()
         if self._coding.one_logit:
             return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-        return logits
+        return logits.reshape(-1, len(self._coding.classes))
 
 
 def classification(

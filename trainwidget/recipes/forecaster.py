@@ -1,6 +1,6 @@
 """Forecasting: from a series to a task, and a run that continues the series."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -70,11 +70,6 @@ class _Coding:
             for name, forecast in self.windowing.naive_forecasts(inputs).items()
         }
 
-    def mae(self, output: Tensor, target: Tensor) -> Tensor:
-        """In the series' units."""
-        errors = (output - target).abs().reshape(len(output), len(self.targets), -1).mean((0, 2))
-        return (errors.cpu().double() * self.scale.spread[self.targets, 0]).mean()
-
 
 class ForecasterRun(Run):
     """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
@@ -113,9 +108,13 @@ class ForecasterRun(Run):
         For a series it is ``forecast(X)``.
         """
         channels, window = self._coding.series.values.shape[1], self._coding.windowing.window
-        if isinstance(X, pd.Series | pd.DataFrame) or np.ndim(X) < 3:
+        if isinstance(X, pd.Series | pd.DataFrame):
             return self.forecast(X)
         table = number_table("X", X)
+        if channels == 1 < window and table.values.shape[1:] == (window,):
+            table = replace(table, values=table.values[:, None])
+        if table.values.ndim < 3:
+            return self.forecast(X)
         if table.values.shape[1:] != (channels, window):
             raise ValueError(
                 f"X has shape {table.values.shape}. Give windows, (N, {channels}, {window})."
@@ -216,7 +215,7 @@ def forecasting(
             target_units=coding.decode,
         ),
         make_run=partial(ForecasterRun, coding, held),
-        metrics={"mae": coding.mae},
+        metrics={"mae": "mae"},
         reference={"mae": levels} if levels else {},
     )
 

@@ -43,7 +43,8 @@ class Scale:
         return (values.cpu().double() - self.mean) / self.spread
 
     def undo(self, scores: Tensor) -> Tensor:
-        return scores.cpu().double() * self.spread + self.mean
+        scores = scores.cpu() if scores.is_mps else scores  # which has no float64
+        return scores.double() * self.spread.to(scores.device) + self.mean.to(scores.device)
 
     @property
     def needs_double(self) -> bool:

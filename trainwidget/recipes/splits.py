@@ -22,6 +22,8 @@ def share_of(valid: Any) -> float | None:
 
 
 def pair_of(name: str, data: Any) -> tuple[Any, Any]:
+    if data is None:
+        raise ValueError("This run had no validation data. Give an (X, y) pair to evaluate.")
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(f"{name} is a {type(data).__name__}. Give an (X, y) pair.")
     return data[0], data[1]

@@ -70,6 +70,7 @@ class SharedLoop(Loop):
 
     def new_meter(self) -> ShardMeter:
         meter = ShardMeter(self.setup.metrics, self.objective.facts, self.setup.home)
+        meter.units = self.setup.meaning.target_units
         return meter.connect(None, sums_are_shared=False)
 
     def take_seed(self) -> None:
