@@ -11,6 +11,18 @@ from tests.notebook.client import STACKS, WIDGET, Kernel, click_on
 
 FIT = "trainer = make(); run = trainer.fit(data, epochs=FOREVER)"
 FIT_PAUSED = "trainer = make(); run = trainer.fit(data, epochs=FOREVER, paused=True)"
+OWN_LOOP = """
+trainer = make()
+with tw.watch(trainer.optimizer, model=trainer.model, paused=False) as run:
+    print("inside")
+    while True:
+        trainer.optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(trainer.model(data[0]), data[1])
+        loss.backward()
+        trainer.optimizer.step()
+        run.log(loss=loss)
+print("after", run.state, run.lr)
+"""
 
 
 @pytest.fixture(scope="module", params=STACKS)
