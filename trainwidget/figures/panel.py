@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.font_manager import fontManager
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from ..core import charts
@@ -18,7 +20,12 @@ INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}
 RUN_MARKERS = "os^vDP"
 MAX_DOTS = 60
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+# matplotlib's own font has no Chinese, Japanese or Korean. These come with common systems.
+_WIDE_FONTS = {"Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"}
+_FONTS = [*rcParams["font.family"], *sorted(_WIDE_FONTS & set(fontManager.get_font_names()))]
+# For every text that may hold a user's words.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "fontfamily": _FONTS}
 
 
 def reach_of(record: Record) -> int:
