@@ -212,7 +212,7 @@ def test_an_alarm_and_its_offer_reach_the_reader(tmp_path, monkeypatch):
     assert (notice.level, notice.text) == ("alarm", record_of(local).notice.text)
     send(run, notice.offer).result(60)
     assert run.wait(60).state == "finished"
-    assert_same_record(run, local)
+    assert_same_record(run, local.wait())
 
 
 def test_an_ended_run_costs_no_thread_and_takes_no_commands(tmp_path):

@@ -226,7 +226,8 @@ def test_the_weights_load_without_this_package(tmp_path):
     assert best.best.epoch < 6
     code = (
         "import sys, torch\n"
-        "found = [torch.load(f'run/{n}.pt', weights_only=True)['model'] for n in ('latest', 'best')]\n"
+        "files = ['run/latest.pt', 'run/best.pt']\n"
+        "found = [torch.load(file, weights_only=True)['model'] for file in files]\n"
         "assert 'trainwidget' not in sys.modules\n"
         "torch.save(found, 'found.pt')"
     )

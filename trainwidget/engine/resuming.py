@@ -189,7 +189,7 @@ class Resumption:
         return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
 
     def _has_private_randomness(self) -> bool:
-        """A loader's pass checks itself by its first batch, which says nothing of the first pass."""
+        """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
         loop, source, data = self._loop, self._loop.leg.source, self._state["data"] or {}
         loader = getattr(source, "iterable", None)
         if isinstance(source, Samples):
