@@ -1,4 +1,4 @@
-"""``python -m benchmarks [name ...]`` runs the named benchmarks, or all, each in a fresh process."""
+"""``python -m benchmarks [name ...]`` runs those named, or all, each in a fresh process."""
 
 import os
 import subprocess

@@ -23,9 +23,17 @@ def digits() -> tuple[Pair, Pair]:
     return (x[:1440], y[:1440]), (x[1440:], y[1440:])
 
 
-def loaders() -> tuple[DataLoader, DataLoader]:
-    train, valid = (TensorDataset(*pair) for pair in digits())
+def loaders(dataset: type = TensorDataset) -> tuple[DataLoader, DataLoader]:
+    train, valid = (dataset(*pair) for pair in digits())
     return DataLoader(train, BATCH, shuffle=True), DataLoader(valid, BATCH)
+
+
+class _OwnDataset(TensorDataset):
+    """It does what its parent does, but the trainer cannot know that and reads it row by row."""
+
+
+def row_loaders() -> tuple[DataLoader, DataLoader]:
+    return loaders(_OwnDataset)
 
 
 def mlp() -> nn.Module:

@@ -44,7 +44,11 @@ def _training(notebook: Notebook) -> None:
     # Longer than in a script, as runs that people watch are: showing a dashboard has a fixed cost.
     for name, epochs in (("MLP", 150), ("CNN", 30)):
         notebook.execute(f"case = cases.Case(cases.CASES[{name!r}].make, {epochs})")
-        calls = {"DataLoader": "cases.ours(case)", "(X, y)": "cases.ours(case, cases.digits)"}
+        calls = {
+            "DataLoader": "cases.ours(case)",
+            "DataLoader read row by row": "cases.ours(case, cases.row_loaders)",
+            "(X, y)": "cases.ours(case, cases.digits)",
+        }
         contenders = {f"trainwidget, {k}": _in_cell(notebook, call) for k, call in calls.items()}
         baseline = _in_cell(notebook, "cases.plain(case)")
         ratios = compare(baseline, contenders, rounds=7 if name == "MLP" else 3)

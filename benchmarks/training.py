@@ -13,6 +13,7 @@ def main() -> None:
         ours = partial(cases.ours, case, show=False)
         contenders = {
             "trainwidget, DataLoader": timed(ours),
+            "trainwidget, DataLoader read row by row": timed(partial(ours, cases.row_loaders)),
             "trainwidget, (X, y)": timed(partial(ours, cases.digits)),
         }
         baseline = timed(partial(cases.plain, case))

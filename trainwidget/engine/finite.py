@@ -16,7 +16,10 @@ def witness(tensors: list[Tensor]) -> float | Tensor:
     if not tensors:
         return 0.0
     if tensors[0].is_cpu:
-        return sum(abs((t.float() if t.dtype == torch.half else t).sum().item()) for t in tensors)
+        total = 0.0
+        for tensor in tensors:
+            total += abs((tensor.float() if tensor.dtype == torch.half else tensor).sum().item())
+        return total
     dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
     return torch.stack(torch._foreach_norm(dense)).float().sum()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -31,7 +32,14 @@ def quick(tensor: Tensor) -> Any:
 
 
 def number(value: Any) -> Number:
-    return value.detach() if isinstance(value, Tensor) and not value.is_cpu else float(value)
+    if not isinstance(value, Tensor):
+        return float(value)
+    return float(value.item()) if value.is_cpu else value.detach()
+
+
+def true_count(flags: Any) -> Number:
+    """Of a comparison of ``quick`` values."""
+    return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
 
 
 def same_shape(output: Tensor, target: Tensor) -> Tensor:
@@ -72,7 +80,7 @@ class LossFacts:
         if target.is_floating_point():
             return target.numel() // target.shape[min(1, target.ndim - 1)]
         if self.class_weights is None:
-            return number((quick(target) != self.ignore_index).sum())
+            return true_count(quick(target) != self.ignore_index)
         counted = target != self.ignore_index
         return number((self.class_weights[target * counted] * counted).sum())
 

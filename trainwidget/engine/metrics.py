@@ -4,13 +4,13 @@ import copy
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..core import checks
-from .losses import LossFacts, Number, number, quick, same_shape
+from .losses import LossFacts, Number, number, quick, same_shape, true_count
 from .meaning import Meaning
 from .objective import Outcome
 
@@ -81,7 +81,7 @@ class Meter:
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
         """The batch's readings. Without ``curve``, only the means will be asked for."""
         count = outcome.count
-        readings = [("loss", number(outcome.loss.detach()), count, outcome.summed)]
+        readings = [("loss", number(outcome.loss), count, outcome.summed)]
         if not self._asked_accuracy and self._is_classification(outcome):
             readings.append(("accuracy", *self._accuracy(outcome), True))
         if outcome.extras:
@@ -135,18 +135,20 @@ class Meter:
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0
             hits = (quick(output) > threshold) == (quick(same_shape(output, target)) > 0.5)
-            return number(hits.sum()), output.numel()
+            return true_count(hits), output.numel()
         chosen, labels = quick(output).argmax(1), quick(target.detach())
         if target.shape == output.shape:  # soft or one-hot
-            return number((chosen == labels.argmax(1)).sum()), output.numel() // output.shape[1]
+            return true_count(chosen == labels.argmax(1)), output.numel() // output.shape[1]
         labels = labels.reshape(chosen.shape)
         counted = labels != self._facts.ignore_index
-        return number(((chosen == labels) & counted).sum()), number(counted.sum())
+        return true_count((chosen == labels) & counted), true_count(counted)
 
     def add(self, readings: list[Reading]) -> dict[str, float]:
         """Count readings that are plain numbers, and return their own means."""
         _add_up(readings, self._sums)
-        return self.finish(means_of(readings))
+        own = {n: value / w if summed else value for n, value, w, summed in readings if w}
+        one_batch = len(own) == len(readings)
+        return self.finish(cast(dict[str, float], own) if one_batch else means_of(readings))
 
     def means(self) -> dict[str, float]:
         means = self.finish({name: total / n for name, (total, n) in self._sums.items()})

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from .arrays import as_tensors, common_length, is_array, is_numbers
+from .quick_loader import quickened
 from .tensors import map_leaves, size_of, to_device
 
 
@@ -74,7 +75,7 @@ class Batches:
         )
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.iterable)
+        return iter(quickened(self.iterable))
 
 
 Source = Samples | Batches
@@ -144,7 +145,11 @@ def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -
     home = device if fits else torch.device("cpu")
     columns = to_device(columns, home)
 
+    flat = type(columns) is tuple and all(isinstance(column, Tensor) for column in columns)
+
     def fetch(rows: Tensor) -> Any:
+        if flat:
+            return tuple([column.index_select(0, rows) for column in columns])
         return map_leaves(lambda column: column.index_select(0, rows), columns)
 
     samples = Samples(count, fetch, batching)

@@ -113,22 +113,24 @@ class Stepper:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
         if self._scaler:
-            self._update_scaled(step, self._scaler, losses)
+            self._update_scaled(step, self._scaler, losses, gradients)
             return
-        size = witness(gradients) if self._setup.clip_norm is None else self._clip(step)
+        size = witness(gradients) if self._setup.clip_norm is None else self._clip(step, gradients)
         if is_finite(losses + size):  # on a GPU, the one wait of a step
             self._optimizer.step()
         else:
             step.trouble = "gradient" if is_finite(losses) else "loss"
 
-    def _update_scaled(self, step: Step, scaler: torch.amp.GradScaler, losses: Number) -> None:
+    def _update_scaled(
+        self, step: Step, scaler: torch.amp.GradScaler, losses: Number, gradients: list[Tensor]
+    ) -> None:
         if not is_finite(losses):
             step.trouble = "loss"
             return
         scale = scaler.get_scale()
         if self._setup.clip_norm is not None:
             scaler.unscale_(self._optimizer)
-            self._clip(step)
+            self._clip(step, gradients)
         scaler.step(self._optimizer)
         scaler.update()
         if scaler.get_scale() < scale:
@@ -136,9 +138,12 @@ class Stepper:
             if scale < 1:  # no scale would have helped
                 step.trouble = "gradient"
 
-    def _clip(self, step: Step) -> Number:
-        assert self._setup.clip_norm is not None
-        step.grad_norm = number(nn.utils.clip_grad_norm_(self._optimized, self._setup.clip_norm))
+    def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
+        limit, norm = self._setup.clip_norm or 0.0, nn.utils.get_total_norm(gradients)
+        step.grad_norm = number(norm)
+        # Well under the limit, clipping multiplies by exactly one.
+        if isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:
+            nn.utils.clip_grads_with_norm_(self._optimized, limit, norm)
         return step.grad_norm
 
     def state_dict(self) -> dict[str, Any]:

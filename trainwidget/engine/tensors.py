@@ -37,10 +37,12 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if type(batch) in (tuple, list) and all(
-        type(item) is Tensor and item.device == device for item in batch
-    ):
-        return batch
+    if type(batch) in (tuple, list):
+        for item in batch:
+            if type(item) is not Tensor or item.device != device:
+                break
+        else:
+            return batch
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
@@ -53,6 +55,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def detached(nest: Any) -> Any:
+    if type(nest) is Tensor:
+        return nest.detach()
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, nest)
 
 
