@@ -21,17 +21,16 @@ def fit(epochs, **options):
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     data = torch.randn(1600, 64), torch.randint(10, (1600,))
     trainer = tw.Trainer(model, torch.optim.Adam(model.parameters()), nn.CrossEntropyLoss())
-    began = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
     trainer.fit(data, epochs=epochs, show=False, **options)
-    return time.perf_counter() - began[0], time.process_time() - began[1]
+    return time.perf_counter() - began
 
 
 def cost(root):
     fit(2, folder=root / "warm")
     pairs = [(fit(60), fit(60, folder=root / "cost", if_exists="new")) for _ in range(7)]
-    for index, clock in enumerate(("wall", "processor")):
-        ratio = statistics.median(kept[index] / bare[index] for bare, kept in pairs)
-        print(f"folder= takes {ratio:.2f} times the {clock} time")
+    ratio = statistics.median(kept / bare for bare, kept in pairs)
+    print(f"with folder= a run takes {ratio:.2f} times as long")
 
 
 def latency(folder):

@@ -106,15 +106,15 @@ def measure(root, kills, seed):
     job(root / "unbroken").join()
     unbroken = outcome(root / "unbroken")
     while len(tally.lost) < kills:
-        folder = root / f"run-{len(tally.runs_exact)}"
+        folder, saved = root / f"run-{len(tally.runs_exact)}", 0
         while True:
             process = job(folder)
             if len(tally.lost) < kills:
                 # Most kills land in training. The others may land in starting and resuming.
-                in_training = chance.random() < 0.7
-                while in_training and not reached.value and process.is_alive():
+                goal = saved + chance.randint(1, 25) if chance.random() < 0.75 else 0
+                while reached.value < goal and process.is_alive():
                     time.sleep(0.001)
-                process.join(chance.uniform(0, 0.15))
+                process.join(chance.uniform(0, 0.02 if goal else 0.15))
                 process.kill()
             process.join()
             if process.exitcode == 0:

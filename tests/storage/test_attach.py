@@ -12,6 +12,7 @@ import pytest
 import trainwidget as tw
 from benchmarks.kills import processes
 from tests import support
+from tests.notebook.client import Kernel
 from tests.storage import jobs
 from tests.storage.compare import assert_same_record
 from tests.support import assert_same_weights, blobs, loader, trainer, wait_until
@@ -242,3 +243,18 @@ def test_commands_that_race_the_end_are_all_answered(pair):
     assert not wait(sent, 60).not_done
     assert [sent[i].exception() for i in (1, 3, 5)] == [None] * 3
     assert run.wait(60).state in ("stopped", "finished")
+
+
+def test_a_notebook_steers_it_and_running_the_cell_again_does_not_stop_it(pair, tmp_path_factory):
+    local, run = pair
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    try:
+        kernel.reset()
+        for step in (1, 2):
+            kernel.run(f"tw.open_run({str(run._link.path)!r})", cell="the same")
+            kernel.click("Step")
+            wait_until(lambda step=step: (local.progress.step, local.state) == (step, "paused"))
+        kernel.click("Stop")
+        assert local.wait(60).events[-1] == {"step": 2, "kind": "stop", "source": "control"}
+    finally:
+        kernel.close()

@@ -1,5 +1,6 @@
 """A resumed run is compared with one that was never broken."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -55,12 +56,16 @@ def start(make, folder=None, **options):
     return made.start(**{"show": False, "seed": 1, **arguments, **where, **options})
 
 
+def copy_live(folder, copy):
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.partial", "*.lock"))
+
+
 def copy_at(make, step, tmp_path, **options):
     """The folder as a kill during a pause at that step would leave it."""
     run = start(make, tmp_path / "first", paused=True, **options)
     if step:
         run.advance(step)
-    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    copy_live(tmp_path / "first", tmp_path / "copy")
     run.stop()
     scramble()
     return tmp_path / "copy"
@@ -301,7 +306,7 @@ def test_a_pause_inside_validation_is_a_sound_checkpoint(tmp_path):
     go_on.set()
     paused.result()
     assert (run.progress.step, run.progress.epoch) == (7, 0)
-    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    copy_live(tmp_path / "first", tmp_path / "copy")
     run.resume()
     run.wait()
     scramble()
@@ -399,3 +404,52 @@ def test_a_run_that_began_without_a_folder_can_be_saved(tmp_path, ended):
     run.stop()
     resumed = start(simple(3), tmp_path / "run", monitor_mode="max").wait()
     assert_same_weights(resumed.model, support.plain_loop(loader(), 3)[0])
+
+
+def test_a_failed_run_is_saved_without_its_half_step(tmp_path):
+    class Fails(tw.Callback):
+        def on_epoch_end(self, context):
+            raise ZeroDivisionError
+
+    run = start(with_callback(Fails()), seed=None)
+    wait_until(lambda: run.state == "failed")
+    run.save(tmp_path)
+    assert_same_record(tw.open_run(tmp_path, show=False), run)
+    assert not (tmp_path / "latest.pt").exists()
+    run.rewind(5)
+    run.stop()
+    resumed = start(with_callback(tw.Callback()), tmp_path).wait()
+    assert_same_weights(resumed.model, support.plain_loop(loader(), 3)[0])
+
+
+@pytest.mark.filterwarnings("ignore:The schedule has ended")
+@pytest.mark.parametrize("seed", range(6))
+def test_any_mix_of_commands_and_resumes_equals_its_replay(tmp_path, seed):
+    chance, make = random.Random(seed), two_phases(3)
+    run = start(make, folder := tmp_path / "0", paused=True)
+    for turn in range(1, 25):
+        action = chance.choice(
+            ["advance"] * 4
+            + ["resume", "kill", "set_lr", "add_epochs", "next_phase", "undo", "rewind"]
+        )
+        if action in ("resume", "kill"):
+            if action == "kill":
+                folder = copy_live(folder, tmp_path / str(turn))
+            run.stop()
+            scramble()
+            run = start(make, folder, paused=True)
+            continue
+        arguments = {
+            "advance": [chance.randint(1, 4)],
+            "set_lr": [chance.choice([1e-3, 5e-3])],
+            "add_epochs": [1],
+            "rewind": [chance.randint(0, run.progress.step)],
+        }
+        with contextlib.suppress(tw.CommandError):
+            getattr(run, action)(*arguments.get(action, []))
+    if run.state == "paused":
+        run.resume()
+    run.wait()
+    replayed = start(make, replay=run.events).wait()
+    assert_same_weights(run.model, replayed.model)
+    assert curves(run.history) == curves(replayed.history)

@@ -76,6 +76,7 @@ FIELDS: dict[str, Decode] = {
     "progress": _built(Progress, step=int, epoch=int),
     "plan": _each(_built(PhaseView)),
     "endless": bool,
+    "logs_itself": bool,
     "lr": float,
     "lr_ahead": _each(tuple),
     "speed": float,
