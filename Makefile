@@ -11,7 +11,7 @@ STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
 .PHONY: lab test notebooks lint images pins dev chromium
 
 lab: $(VENV)/.lab
-	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb --ServerApp.root_dir=. \
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 test: dev chromium $(STACKS)

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 
-from PIL import Image
+from PIL import Image, ImageOps
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.harness import PATIENCE, REPO, Notebook, Server, launch_chromium
@@ -18,6 +18,7 @@ QUICKSTART = REPO / "notebooks/01-quickstart.ipynb"
 IMAGES = REPO / "docs/images"
 GIF_WIDTH, GIF_BYTES = 900, 2_000_000
 FRAME_MS, HOLD_MS = 110, 900
+MARGIN = 14
 
 
 class Camera:
@@ -27,8 +28,12 @@ class Camera:
         self.notebook, self.dashboard = notebook, notebook.dashboard()
         self.frames, self.durations = [], []
 
+    def photo(self):
+        image = Image.open(io.BytesIO(self.dashboard.screenshot())).convert("RGB")
+        return ImageOps.expand(image, MARGIN, "white")
+
     def shoot(self, duration=FRAME_MS):
-        self.frames.append(Image.open(io.BytesIO(self.dashboard.screenshot())).convert("RGB"))
+        self.frames.append(self.photo())
         self.durations.append(duration)
 
     def step(self):
@@ -53,24 +58,22 @@ class Camera:
         outline.evaluate("element => element.style.outline = '3px solid #e69f00'")
         self.shoot(HOLD_MS // 2)
         button.click()
+        self.notebook.page.mouse.move(0, 0)
         outline.evaluate("element => { element.style.outline = ''; element.blur(); }")
         if then:
             expect(self.state()).to_contain_text(then)
 
     def save(self, path):
-        width, height = self.frames[0].width, max(frame.height for frame in self.frames)
-        size = GIF_WIDTH, round(height * GIF_WIDTH / width)
-        frames = []
-        for frame in self.frames:
-            sheet = Image.new("RGB", (width, height), "white")
+        size = self.frames[0].width, max(frame.height for frame in self.frames)
+        height = round(size[1] * GIF_WIDTH / size[0])
+        # The frames are quantized as one strip. With one palette, each stores only what changed.
+        strip = Image.new("RGB", (GIF_WIDTH, height * len(self.frames)))
+        boxes = [(0, top, GIF_WIDTH, top + height) for top in range(0, strip.height, height)]
+        for frame, box in zip(self.frames, boxes, strict=True):
+            sheet = Image.new("RGB", size, "white")
             sheet.paste(frame)
-            frames.append(sheet.resize(size, Image.Resampling.LANCZOS))
-        # One palette for all, so that a frame stores only what changed.
-        sample = Image.new("RGB", (size[0], size[1] * len(frames[::8])))
-        for row, frame in enumerate(frames[::8]):
-            sample.paste(frame, (0, row * size[1]))
-        palette = sample.quantize(128, Image.Quantize.FASTOCTREE)
-        first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in frames)
+            strip.paste(sheet.resize((GIF_WIDTH, height), Image.Resampling.LANCZOS), box)
+        first, *rest = map(strip.quantize(255, dither=Image.Dither.NONE).crop, boxes)
         first.save(path, save_all=True, append_images=rest, duration=self.durations, loop=0)
         assert path.stat().st_size < GIF_BYTES, f"{path} is too large: film fewer frames."
 
@@ -91,9 +94,8 @@ def steer(notebook):
     camera.press("÷2")
     camera.film(500, every=30)
     camera.press("Next phase")
-    camera.film(700, every=45)
-    notebook.page.mouse.move(0, 0)
-    camera.dashboard.screenshot(path=IMAGES / "dashboard.png")
+    camera.film(550, every=45)
+    camera.photo().save(IMAGES / "dashboard.png", optimize=True)
     camera.film(1000, every=45)
     expect(camera.state()).to_contain_text("Finished")
     camera.shoot(3 * HOLD_MS)

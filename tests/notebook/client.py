@@ -12,7 +12,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 REPO = Path(__file__).resolve().parents[2]
-PATIENCE = int(os.environ.get("NBP", 90))
+PATIENCE = 90
 STACKS = ["current", *sorted(p.stem for p in Path(__file__).with_name("stacks").glob("*.txt"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

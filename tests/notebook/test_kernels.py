@@ -226,3 +226,19 @@ def test_what_the_training_thread_displays_goes_to_the_cell_that_started_it(kern
     later = kernel.run("run.advance()")
     assert [d["data"]["text/plain"] for d in kernel.published("display_data", first)] == ["'seen'"]
     assert not kernel.published("display_data", later)
+
+
+def test_a_loop_on_the_main_thread_keeps_its_prints_and_its_controls(kernel):
+    cell = kernel.submit(
+        "optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)\n"
+        "with tw.watch(optimizer) as run:\n"
+        "    print('in the cell')\n"
+        "    while True:\n"
+        "        optimizer.step()\n"
+        "        run.log(loss=1.0)"
+    )
+    kernel.click("Pause")
+    kernel.button("Resume")
+    kernel.click("Stop")
+    kernel.finish(cell)
+    assert kernel.text(cell) == "in the cell\n"

@@ -86,6 +86,13 @@ def test_the_dashboard_says_when_a_busy_cell_starves_the_run(kernel):
     kernel.until(lambda: not kernel.says("A busy cell is slowing this run"))
 
 
+def test_rerunning_a_cell_that_only_opened_a_run_does_not_stop_it(kernel):
+    kernel.run("run = make().start(data, epochs=1, paused=True, show=False, folder='kept')")
+    for _ in range(2):
+        kernel.run("opened = tw.open_run('kept')", "looking")
+    assert kernel.value("run.state, opened.state") == ("paused", "paused")
+
+
 def test_a_kernel_whose_messages_cannot_be_taken_says_so_and_does_not_hang(kernel):
     cell = kernel.submit(
         "from unittest import mock\n"
