@@ -82,7 +82,7 @@ class Keeper(Part):
 
     @property
     def folder(self) -> Path | None:
-        return self._writer and self._writer.path
+        return self._writer.path if self._writer else None
 
     def abandon(self) -> None:
         """The run will not start after all."""

@@ -83,7 +83,8 @@ class LogWriter:
 
 def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
     """Bring a record from one mark to a later one, and return the answers between them."""
-    file, answers = folder / files.LOG, {}
+    file = folder / files.LOG
+    answers: Answers = {}
     if end == start:
         return {}
     try:
