@@ -57,6 +57,7 @@ class Stage:
         # A compiled model would be compiled again for each of the views' shapes.
         self.model: nn.Module = getattr(loop.setup.model, "_orig_mod", loop.setup.model)
         self._own = {id(v._data): self._source_of(v._data) for v in views if v._data is not None}
+        self._knobs: object = None
         self._read: dict[Source, Exhibit] = {}
         self._overheard: dict[Source, Exhibit] = {}
 
@@ -100,6 +101,8 @@ class Stage:
             loop.stepper.overhear = overhear
 
     def exhibit(self, view: View) -> Exhibit:
+        if (knobs := self.loop.knobs.user_values()) != self._knobs:  # they may shape the data
+            self._knobs, self._read = knobs, {}
         name, source, readable = self._choose(view)
         if readable and source not in self._read:
             self._read[source] = exhibits.read(name, source)

@@ -1,6 +1,7 @@
 """When the views are drawn: while a page shows them, within their share of the time."""
 
 import copy
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -53,6 +54,7 @@ class Viewer(Part):
         views = views_of(loop.job.views)
         self._loop, self._record, self._stage = loop, loop.record, Stage(loop, views)
         self._slots = [_Slot(view) for view in views]
+        self._measures = any(view._needs_a_step for view in views)
         for view in views if loop.host.attended else ():
             view._prepare()
         self._record.views = tuple(
@@ -80,7 +82,10 @@ class Viewer(Part):
 
     def between_steps(self) -> None:
         loop = self._loop
-        if loop.control.ending or not (self._record.watched or loop.control.errand):
+        if loop.control.ending:
+            return
+        may_stop = self._measures and self._may_be_seen() and self._may_stop_next()
+        if not may_stop and not self._record.watched:
             return
         now = loop.timing.clock.now()
         for index, slot in enumerate(self._slots):
@@ -91,9 +96,12 @@ class Viewer(Part):
                 slot.not_before = now + PUBLISH_SECONDS
                 self._charged(slot, lambda _: self._draw(index))  # noqa: B023
                 due = False
-            # Any step of an errand may be the one that the run stops at.
-            if due or (loop.control.errand and self._may_be_seen()):
+            if due or may_stop:
                 self._measure_next_step(slot)
+
+    def _may_stop_next(self) -> bool:
+        """Any step of an errand may be its last."""
+        return self._loop.control.errand is not None or self._loop.steps_left() == 1
 
     def resting(self) -> None:
         if self._loop.control.paused and not self._loop.control.ending:
@@ -137,10 +145,17 @@ class Viewer(Part):
         except NoData:
             scene = Scene("note", {"text": "Waiting for the first training batch."})
         except Exception as error:
-            text = str(error) if isinstance(error, ViewError) else users_traceback(error)
-            scene = Scene("error", {"text": text}, "Training is not affected.")
+            scene = Scene("error", {"text": _words_for(error)}, "Training is not affected.")
             slot.not_before += _AFTER_ERROR_SECONDS
         slot.drawn = self._moment()
         scenes = list(record.views)
         scenes[index] = replace(scene, title=slot.view._title, step=record.progress.step)
         record.views = tuple(scenes)
+
+
+def _words_for(error: Exception) -> str:
+    """The message comes first, since a card has little room."""
+    if isinstance(error, ViewError):
+        return str(error)
+    message = "".join(traceback.format_exception_only(error))
+    return f"{message}\n{users_traceback(error).removesuffix(message)}".strip()

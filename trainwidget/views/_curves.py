@@ -48,8 +48,8 @@ class Fit(_ValuesView):
         self._check(stage, outputs[0], targets[0])
         said = self._values(stage, torch.cat(outputs))
         true = self._values(stage, torch.cat(targets).reshape(torch.cat(outputs).shape))
-        name = name_at(meaning.targets, self._target, "")
-        if inputs[0][0].numel() == 1 and inputs[0].is_floating_point():
+        name, floats = name_at(meaning.targets, self._target, ""), inputs[0].is_floating_point()
+        if sum(map(torch.numel, inputs)) == len(true) == exhibit.count and floats:
             panel = self._curve(stage, torch.cat(inputs), true)
             panel["axes"] = [name_at(meaning.features, 0, "input"), name]
         else:
@@ -65,7 +65,8 @@ class Fit(_ValuesView):
         return Scene("panels", {"panels": [panel]}, caption)
 
     def _values(self, stage: Stage, values: Tensor) -> Tensor:
-        return self._chosen(stage.meaning.target_units(values.float()).reshape(len(values), -1))
+        values = stage.meaning.target_units(values.float())
+        return self._chosen(values if values.ndim > 1 else values[:, None]).reshape(-1)
 
     def _curve(self, stage: Stage, inputs: Tensor, true: Tensor) -> Panel:
         grid = torch.linspace(*span(inputs, 0.04), CURVE_POINTS, dtype=inputs.dtype)

@@ -44,11 +44,8 @@ class Layers(DataView):
             return
         sizes = {}
         for name, _, weight in _layers(stage.model):
-            gradient, old = weight.grad, before[name]
-            if gradient is not None and gradient.is_sparse:
-                gradient = gradient.coalesce().values()
-            update = (_spread(weight) - old).norm() / old.norm()
-            sizes[name] = None if gradient is None else _root_mean_square(gradient), update
+            old = before[name]
+            sizes[name] = _gradient_size(weight), (_spread(weight) - old).norm() / old.norm()
         self._measured = history, step, sizes
 
     def _draw(self, stage: Stage) -> Scene:
@@ -61,6 +58,8 @@ class Layers(DataView):
         places = torch.linspace(0, len(layers) - 1, min(len(layers), MOST_ROWS)).round().long()
         for name, module, weight in (layers[place] for place in places.tolist()):
             gradient, update = sizes.get(name, (None, None))
+            if not sizes or step != now:
+                gradient = _gradient_size(weight)  # it stays until the next step begins
             rows.append(
                 {
                     "name": name,
@@ -73,9 +72,9 @@ class Layers(DataView):
             )
         notes = [f"{len(rows)} of {len(layers)} layers"] if len(rows) < len(layers) else []
         if not sizes:
-            notes.append("gradients and updates come with the next step")
+            notes.append("no update has been measured yet")
         elif step != now:
-            notes.append(f"gradients and updates are those of step {step:,}")
+            notes.append(f"updates are those of step {step:,}")
         return Scene("layers", {"rows": rows}, " · ".join(notes) or "the bars are on a log scale")
 
 
@@ -93,9 +92,12 @@ def _spread(weight: Tensor) -> Tensor:
     return kept.to(torch.promote_types(kept.dtype, torch.float32), copy=True)
 
 
-def _root_mean_square(values: Tensor) -> Tensor:
+def _gradient_size(weight: Tensor) -> Tensor | None:
+    if weight.grad is None:
+        return None
+    values = weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad
     size: Tensor = torch.linalg.vector_norm(values.detach())
-    return size / math.sqrt(max(values.numel(), 1))
+    return size / math.sqrt(weight.numel())
 
 
 def _finite(value: Tensor | None) -> float | None:

@@ -13,6 +13,7 @@ from ._reading import DataView, classified, is_classifier, predictions
 
 MOST = 32
 MOST_CHANNELS = 6
+FEW_VALUES = 4  # these are written out
 
 
 class Worst(DataView):
@@ -66,6 +67,8 @@ class Worst(DataView):
             return {"image": image(sample.movedim(2, 0) if channels_last else sample)}
         if sample.ndim > 3:
             raise ViewError(f"A sample of shape {tuple(sample.shape)} is no image or series.")
+        if sample.numel() <= FEW_VALUES:
+            return {"text": "\n".join(f"{value:.4g}" for value in sample.reshape(-1).tolist())}
         rows = torch.atleast_2d(sample.float())
         rows = rows.T if len(rows) > rows.shape[1] else rows  # time is the longer side
         time = torch.arange(rows.shape[1])
@@ -78,13 +81,12 @@ class Worst(DataView):
                 return [f"{float((scores.argmax(1) == truth).float().mean()):.0%} right"]
             names, guess = self._names(stage, scores.shape[1]), int(scores.argmax())
             true = names[int(truth)] if 0 <= int(truth) < len(names) else "unlabelled"
-            sign = "✓" if guess == int(truth) else "✗"
-            return [f"true {true}", f"{sign} {names[guess]} · {scores.softmax(1).max():.0%}"]
+            return [f"true {true}", f"said {names[guess]} · {scores.softmax(1).max():.0%}"]
         if stage.loop.objective.facts.task in ("logits", "probabilities"):
             return [f"loss {float(_badness(stage, output, target)):.3g}"]
         said, true_values = map(stage.meaning.target_units, (output, target.reshape(output.shape)))
         if said.numel() == 1:
-            return [f"true {float(true_values):.4g}", f"got {float(said):.4g}"]
+            return [f"true {float(true_values):.4g}", f"said {float(said):.4g}"]
         return [f"off by {float((said - true_values).abs().mean()):.3g}"]
 
 

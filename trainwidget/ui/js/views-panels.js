@@ -13,6 +13,7 @@ function spanOfValues(values) {
 /** A plot or an image, over a few words. */
 class PanelBox {
   image = element("canvas", "tw-pixels");
+  text = element("div", "tw-plot tw-panel-text");
   words = element("div", "tw-panel-words");
   root = element("div", "tw-panel");
 
@@ -23,8 +24,9 @@ class PanelBox {
   }
 
   /** @param {Panel} panel @param {string[]} palette @param {boolean} small */
-  show({ image, traces = [], lines = [], span, axes }, palette, small) {
-    const picture = image ? this.image : this.plot;
+  show({ image, text, traces = [], lines = [], span, axes }, palette, small) {
+    const picture = image ? this.image : text ? this.text : this.plot;
+    this.text.textContent = text ?? "";
     if (this.root.firstChild !== picture) this.root.replaceChildren(picture, this.words);
     const words = lines.map((line) => Object.assign(element("div", "", line), { title: line }));
     this.words.replaceChildren(...words);

@@ -61,6 +61,7 @@ interface Trace {
 interface Panel {
   traces?: Trace[];
   image?: { width: number; height: number; rgba: string };
+  text?: string;
   span?: Span;
   axes?: [string, string];
   lines?: string[];
