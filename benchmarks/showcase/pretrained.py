@@ -56,8 +56,10 @@ def _plain_loop(model: Any, optimizer: torch.optim.Optimizer, train: Any) -> lis
 
 def fine_tune(seeds: range) -> Iterator[Result]:
     """The first seed alone, since the claim is an equality and not a level."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, logging
 
+    logging.set_verbosity_error()  # it would report the new head in the middle of the table
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)
 
     def collate(samples: list[tuple[str, int]]) -> Any:
