@@ -185,6 +185,20 @@ def test_what_the_loop_cannot_do_has_no_control_and_says_why(call, words):
     assert record_of(run).commands.keys().isdisjoint({"undo", "next_phase", "add_epochs"})
 
 
+def test_a_loop_without_epochs_cannot_be_advanced_by_one():
+    def loop(run):
+        while True:
+            script.optimizer.step()
+            run.log()
+
+    script = Script()
+    run = script.watch(paused=True, steps=10).start(loop)
+    run.advance(2)
+    with pytest.raises(tw.CommandError, match=r"run\.epochs"):
+        run.advance(epochs=1)
+    assert (run.state, run.progress.step, run.plan[0].steps) == ("paused", 2, 10)
+
+
 def test_bad_arguments_are_refused_before_anything_changes():
     script = Script()
     for call, error, words in [

@@ -1,7 +1,9 @@
 """The command path of a loop that blocks its thread, and must know if a pause could ever end."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from ..core.commands import Command
@@ -21,6 +23,9 @@ class WatchedControl(Control):
     def submit(self, command: Command) -> Future[Any]:
         self._senders.add(threading.current_thread())
         return super().submit(command)
+
+    def add_check(self, kind: str, check: Callable[[Command], object]) -> None:
+        self.register(kind, replace(self._handlers[kind], check=check))
 
     def may_get_mail(self) -> bool:
         """Whether another thread lives that has sent commands, or that the user has started.

@@ -35,7 +35,7 @@ class Course:
         self.phase = Stage("train", start=self.step, trainable=trainable())
         earlier = [Stage("earlier", self.epoch, self.step, 0, over=True)] if self.step else []
         self._phases = [*earlier, self.phase]
-        self._epoch_in_phase = 0
+        self._epoch_in_phase, self._had_epoch = 0, False
         self._epoch_start: int | None = None
         self._steps_per_epoch: int | None = None
         self._show()
@@ -49,6 +49,8 @@ class Course:
         self._show()
         if self.phase.lr is None:  # by now the loop has frozen and set what it wants
             self.phase.lr, self.phase.trainable = lr, self._count_trainable()
+        elif lr > self.phase.lr:  # the plan shows the peak, not the start of a warm-up
+            self.phase.lr = lr
 
     def plan(self, lengths: Mapping[str, int | None]) -> list[Stage]:
         """Add these phases, in place of any that have not taken a step."""
@@ -84,9 +86,14 @@ class Course:
         if self._epoch_start is not None and (steps := self.step - self._epoch_start):
             self._steps_per_epoch = math.ceil(total / max(round(done / steps), 1))
 
+    @property
+    def may_have_epochs(self) -> bool:
+        """Before its first step, a loop has had no chance to say."""
+        return self._had_epoch or self.step == self.first_step
+
     def begin_epoch(self) -> None:
         self.end_epoch()
-        self._epoch_start = self.step
+        self._epoch_start, self._had_epoch = self.step, True
         self._logbook.begin_epoch(self.epoch + 1)
         self._timing.begin_epoch()
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..core.clock import PUBLISH_SECONDS
-from ..core.commands import Command, command
+from ..core.commands import Command, CommandError, command
 from ..core.dials import Dial, KnobSet
 from ..core.failure import record_failure
 from ..core.handlers import Handler, Steered
@@ -52,6 +52,7 @@ class WatchedLoop(Steered):
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
         self._served_step, self._served_at = 0, perf_counter()
         self.control.register("set_lr", Handler(self._set_lr, check=self.check_lr))
+        self.control.add_check("advance", self._check_advance)
 
     def mount(self, dials: Mapping[str, Dial], cues: Iterable[Cue]) -> None:
         """Take up the record where it stands."""
@@ -157,6 +158,10 @@ class WatchedLoop(Steered):
         """For a command that an ended run still takes."""
         self.control.attend()
         self._finish()
+
+    def _check_advance(self, command: Command) -> None:
+        if "epochs" in command.args and not self.course.may_have_epochs:
+            raise CommandError(refusals.NO_EPOCHS)
 
     def check_lr(self, command: Command) -> None:
         check_groups(command.args["lr"], len(self.rates[0].optimizer.param_groups))

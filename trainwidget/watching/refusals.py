@@ -8,6 +8,7 @@ NO_STEP = (
     "The loop ended without one step of the watched optimizer, so nothing was charted. "
     "Watch the optimizer that the loop steps."
 )
+NO_EPOCHS = "The loop does not tell of its epochs. Step by batch, or loop over run.epochs(n)."
 NO_MODEL = "The run was not told of its model. Give it with tw.watch(optimizer, model=model)."
 NO_LOSS = (
     "A watched loop keeps its loss to itself, so the run cannot evaluate. "
