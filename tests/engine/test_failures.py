@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -146,6 +147,15 @@ def test_a_nan_gradient_under_a_finite_loss_is_kept_out():
     with pytest.raises(FloatingPointError, match="gradient was not finite"):
         tw.Trainer(model, adam(model), loss).fit(batches(), epochs=1)
     assert_same_weights(model, network())
+
+
+@pytest.mark.parametrize("lr", [1e4, 1e10, 1e20, 1e30])
+def test_an_absurd_rate_leaves_no_infinity_in_the_model(lr):
+    steered = trainer(lambda model: torch.optim.SGD(model.parameters(), lr))
+    with pytest.raises(FloatingPointError), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The loss exploded")
+        steered.fit(blobs(), epochs=9)
+    assert all(each.isfinite().all() for each in steered.model.state_dict().values())
 
 
 def test_a_nan_batch_pauses_a_notebook_and_resume_leaves_it_out(attended):

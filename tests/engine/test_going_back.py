@@ -143,6 +143,17 @@ def test_tied_weights_stay_tied_in_a_compiled_model():
     assert plain[1].weight is plain[0].weight
 
 
+def test_random_data_of_unknown_length_is_the_same_after_a_rewind():
+    class Noisy:
+        def __iter__(self):
+            return ((x + torch.randn_like(x), y) for x, y in batches())
+
+    expected, _ = plain_loop(Noisy(), 1)
+    run = trainer().start(Noisy(), epochs=1, paused=True)
+    run.advance(3), run.set_lr(1e-3), run.advance(), run.undo(), run.stop(), run.add_epochs(1)
+    assert_same_weights(run.wait().model, expected)
+
+
 class Private(Dataset):
     def __init__(self):
         self.generator = torch.Generator().manual_seed(0)
@@ -253,6 +264,15 @@ def test_a_reset_brings_back_the_first_weights_after_the_best_were_restored():
     assert_same_weights(run.model, network())
     run.resume()
     assert_same_weights(run.wait().model, best)
+
+
+def test_what_a_callback_sends_after_a_rewind_applies_where_the_rewind_ends():
+    def go_back_once(context):
+        if context.progress.step == 5 and not context.run.branches:
+            context.run.rewind(3), context.run.set_lr(1e-3), context.run.resume()
+
+    run = trainer(callbacks=[hooks(on_batch_end=go_back_once)]).fit(loader(), epochs=1)
+    assert rates(run) == [1e-2] * 3 + [1e-3] * 4
 
 
 def test_a_stop_ends_a_rewind_that_is_retraining():

@@ -81,6 +81,16 @@ def test_a_column_against_a_row_is_aligned_and_other_shapes_are_refused():
         measure(nn.MSELoss(), SCORES, SCORES[:, 0])
 
 
+def test_a_users_own_loss_that_broadcasts_is_refused_with_both_shapes():
+    target = SCORES[:, 1]
+    for loss in (lambda x, y: ((x - y) ** 2).mean(), lambda x, y: F.l1_loss(x.tanh(), y)):
+        with pytest.raises(ValueError, match=r"\(7, 1\).*\(7,\)"):
+            measure(loss, LOGIT, target)
+    found = measure(lambda x, y: (x.squeeze(1) - y).abs().mean(), LOGIT, target)
+    assert found["loss"] == pytest.approx(F.l1_loss(LOGIT[:, 0], target).item())
+    measure(lambda x, y: ((x - x.T) * (y[:, None] - y)).mean(), LOGIT, target)  # pairs are meant
+
+
 def test_a_function_is_weighted_by_its_batch():
     def margin(output, target):
         return output.max(1).values.mean()

@@ -115,7 +115,7 @@ class Samples(torch.utils.data.Dataset):
         return 100
 
     def __getitem__(self, index):
-        return X[index], int(Y[index])
+        return X[index].double().numpy(), int(Y[index])
 
 
 def frames():
@@ -183,6 +183,21 @@ def test_a_seed_set_during_a_pause_is_still_there_after_the_stop():
     torch.manual_seed(11)
     run.set_lr(0.1), run.stop()
     assert torch.equal(torch.get_rng_state(), torch.manual_seed(11).get_state())
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_a_scripted_model_trains_and_rewinds():
+    expected, _ = plain_loop(loader(), 1)
+    model = torch.jit.script(network())
+    run = tw.Trainer(model, adam(model), nn.CrossEntropyLoss()).fit(loader(), blobs(), epochs=1)
+    run.rewind(2), run.resume()
+    torch.testing.assert_close(weights(run.wait().model)["4.weight"], expected[4].weight.detach())
+
+
+def test_a_model_of_doubles_takes_floats_and_booleans():
+    model = nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()).double()
+    run = tw.Trainer(model, adam(model, 0.1), nn.BCELoss()).fit((X, Y == 0), epochs=9, seed=0)
+    assert run.evaluate((X, Y == 0))["accuracy"] > 0.85
 
 
 def test_sparse_gradients_train():

@@ -246,6 +246,8 @@ class Control:
             raise
         else:
             set_out = self.errand is not None and self.errand is not errand
+            if set_out and self.sealed:  # what a callback sent after a rewind is meant for its end
+                self._queue.extendleft(self._own.pop() for _ in range(len(self._own)))
             (self._errand_answers if set_out else self._answers).append((request.answer, result))
 
     def _admit(self, request: Request) -> bool:

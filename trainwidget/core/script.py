@@ -72,7 +72,9 @@ def cue_of(event: Event, source: str) -> Cue:
 
 def read_replay(replay: Iterable[Cue | Mapping[str, Any]]) -> list[Cue]:
     """The cues of ``replay=``, in the order of their steps."""
-    items = list(replay)
+    if isinstance(replay, str):
+        raise TypeError("replay is text. Paste what as_code() prints into the call, as code.")
+    items = [replay] if isinstance(replay, Cue) else list(replay)
     for item in items:
         is_event = isinstance(item, Mapping) and {"step", "kind", "source"} <= item.keys()
         if not is_event and not isinstance(item, Cue):

@@ -32,7 +32,13 @@ def as_tensors(name: str, value: Any, dtype: torch.dtype) -> Any:
     tensor = value if isinstance(value, Tensor) else _from_array(name, value)
     if tensor.ndim == 0:
         raise ValueError(f"{name} is a single number. Give one row for each sample.")
-    return tensor.to(dtype) if tensor.dtype == torch.float64 else tensor
+    return in_models_type(tensor, dtype)
+
+
+def in_models_type(leaf: Any, dtype: torch.dtype) -> Any:
+    """Doubles come from NumPy and Python by default, and few models are meant to take them."""
+    floats = isinstance(leaf, Tensor) and leaf.is_floating_point()
+    return leaf.to(dtype) if floats and torch.float64 in (leaf.dtype, dtype) else leaf
 
 
 def _from_array(name: str, value: Any) -> Tensor:

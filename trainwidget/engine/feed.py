@@ -70,6 +70,8 @@ class BatchPass:
         self._fetched = 0
         self._ahead: list[Any] = []  # fetched to learn that the pass goes on, and not yet used
         self._lost_ahead = False
+        # What that batch was drawn from, since the model has drawn too since the pass began.
+        self._peek: tuple[RandomState, dict[str, Any]] | None = None
         self._done = False
 
     @property
@@ -85,6 +87,7 @@ class BatchPass:
             return False
         # Fetching early would move the dataset's random draws, so a sure length is believed.
         if not self._done and not (source.length_is_exact and self._fetched < (source.length or 0)):
+            self._peek = self._randomness.capture(), self._knobs.user_values()
             self._fetch()
         return self._done
 
@@ -124,11 +127,15 @@ class BatchPass:
         with self._randomness.untouched(), self._knobs.as_of(self._knobs_at_start):
             self._randomness.restore(self._start)
             iterator = iter(self._source)
-            for index, batch in enumerate(islice(iterator, count or self._fetched)):
+            used = count or self._fetched - self._lost_ahead
+            for index, batch in enumerate(islice(iterator, used)):
                 if index == 0 and fingerprint(batch) != self._fingerprint:
                     self._warn(PERSISTENT if self._is_persistent() else INEXACT)
-                if self._lost_ahead and index == self._fetched - 1:
-                    self._ahead, self._lost_ahead = [batch], False
+            if self._lost_ahead:
+                random, knobs = (used and self._peek) or (self._randomness.capture(), {})
+                self._randomness.restore(random)
+                with self._knobs.as_of(knobs):
+                    self._ahead, self._lost_ahead = list(islice(iterator, 1)), False
         return iterator
 
     def _is_persistent(self) -> bool:
@@ -141,7 +148,9 @@ class BatchPass:
             self._iterator, self._ahead = None, []
 
     def state_dict(self) -> dict[str, Any]:
+        peek = self._peek if self._lost_ahead or self._ahead else None
         return {
+            "peek": peek and [peek[0].state_dict(), peek[1]],
             "epoch": self._epoch,
             "start": self._start and self._start.state_dict(),
             "fingerprint": self._fingerprint,
@@ -156,6 +165,8 @@ class BatchPass:
         self._fingerprint, self._fetched = state["fingerprint"], state["fetched"]
         self._lost_ahead, self._done = state["ahead"], state["done"]
         self._knobs_at_start = state.get("knobs", {})
+        if peek := state.get("peek"):
+            self._peek = RandomState.from_state_dict(peek[0]), peek[1]
         if self._is_persistent():
             self._warn(PERSISTENT)
         elif self._fetched and self._done:

@@ -6,6 +6,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+# Its square overflows, in a norm and in Adam's state, and a step with it can overflow the weights.
+_HUGE = 1.8e19
+
 
 class NonFiniteError(FloatingPointError):
     """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
@@ -19,7 +22,7 @@ def witness(tensors: list[Tensor]) -> float | Tensor:
         total = 0.0
         for tensor in tensors:
             total += abs((tensor.float() if tensor.dtype == torch.half else tensor).sum().item())
-        return total
+        return total if total < _HUGE else math.inf
     dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
     return torch.stack(torch._foreach_norm(dense)).float().sum()
 
@@ -34,6 +37,7 @@ class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
         # A TorchScript module's buffers have items(), but cannot be iterated.
         self._slots = [(m._buffers, n) for m in model.modules() for n, _ in m._buffers.items()]
+        self._variances = [slot for slot in self._slots if slot[1] == "running_var"]
         self._live: list[Tensor | None] = []
         # Copied a type at a time, which is one kernel on a GPU.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
@@ -51,6 +55,10 @@ class BufferBackup:
             return
         for buffers, copies in self._groups:
             torch._foreach_copy_(copies, buffers)
+
+    def variances(self) -> list[Tensor]:
+        """They can overflow while the loss is still finite."""
+        return [each for slots, name in self._variances if (each := slots[name]) is not None]
 
     def restore(self) -> None:
         for (slots, name), buffer in zip(self._slots, self._live, strict=True):

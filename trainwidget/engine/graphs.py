@@ -27,7 +27,7 @@ def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[T
     """Each attribute that holds a graph: its path, the dict and key it is under, its tensors."""
     for path, module in model.named_modules(prefix="model"):
         own = vars(module)
-        slots = [(own, key) for key in own.keys() - _TORCHS_OWN]
+        slots = [(own, key) for key in set(own) - _TORCHS_OWN]
         slots += [(module._buffers, key) for key, _ in module._buffers.items()]
         for home, key in sorted(slots, key=_key):
             value = list(home[key]) if isinstance(home[key], deque) else home[key]

@@ -71,7 +71,8 @@ class LossFacts:
         if self.task == "unknown":
             return target
         target = same_shape(output, target)
-        return target if target.is_floating_point() else target.to(torch.get_default_dtype())
+        wide = torch.float64 if output.dtype == torch.float64 else torch.float32
+        return target if target.is_floating_point() else target.to(wide)
 
     def count(self, target: Tensor, *, classes: bool) -> Number:
         """What the loss divides by."""

@@ -62,7 +62,7 @@ class Freezer:
         """A layer with buffers and no weights trains only in a block that trains as a whole."""
         trains = [each.requires_grad for each in module.parameters()]
         children = list(module.children())
-        learns_buffers = module._buffers.keys() - module._non_persistent_buffers_set
+        learns_buffers = set(module._buffers.keys()) - module._non_persistent_buffers_set
         keeps_statistics = getattr(module, "track_running_stats", not children and learns_buffers)
         if keeps_statistics and (not any(trains) if trains else frozen):
             module.eval()

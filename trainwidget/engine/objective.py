@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .broadcasts import BroadcastWatch, may_broadcast
 from .calling import Caller
 from .losses import Number, facts_of, number
 from .tensors import detached, tensors_in, to_device
@@ -36,6 +37,7 @@ class Objective:
     ) -> None:
         self.caller, self.facts, self.device = Caller(model), facts_of(loss), device
         self._loss, self._half = loss, HALF_TYPES.get(precision or "")
+        self._unwatched = self.facts.task == "unknown"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._half) if self._half else nullcontext()
@@ -52,7 +54,12 @@ class Objective:
                     raise ValueError(_no_loss(parts, self._loss))
                 if isinstance(output, Tensor) and isinstance(target, Tensor):
                     target = self.facts.align(output, target)
-                loss = self._loss(output, target)
+                if self._unwatched and may_broadcast(output, target):
+                    self._unwatched = False
+                    with BroadcastWatch(output, parts["target"]):
+                        loss = self._loss(output, target)
+                else:
+                    loss = self._loss(output, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError(_not_one_number(loss))
         classes = self._has_classes(output, target, own)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
@@ -71,8 +72,8 @@ class Phase:
             yield "lr", checks.rate(self.lr)
         yield "scheduler", schedule_of(self.scheduler)
         if self.warmup is not None:
-            fraction = isinstance(self.warmup, float) and 0 <= self.warmup < 1
-            yield "warmup", self.warmup if fraction else _warmup_steps(self.warmup)
+            fraction = isinstance(self.warmup, Real) and 0 < float(self.warmup) < 1
+            yield "warmup", float(self.warmup) if fraction else _warmup_steps(self.warmup)
         if self.trainable is not None:
             yield "trainable", tuple(_flattened(self.trainable))
         if self.until is not None and not isinstance(self.until, Plateau):
@@ -114,7 +115,7 @@ def described_phase(description: Mapping[str, Any]) -> Phase:
 
 def _warmup_steps(warmup: object) -> int:
     try:
-        return checks.whole("warmup", warmup, least=0)
+        return checks.whole("warmup", 0 if warmup == 0 else warmup, least=0)
     except (TypeError, ValueError):
         raise ValueError(
             f"warmup={warmup!r} cannot be used. Give a number of steps, or a fraction below 1."

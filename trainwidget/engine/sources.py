@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from .arrays import as_tensors, common_length, is_array, is_numbers
+from .arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
 from .quick_loader import quickened
 from .tensors import map_leaves, size_of, to_device
 
@@ -103,7 +103,7 @@ def _recognise(
         # With a generator of its own, the loader draws no seed from the global one.
         return Batches(torch_data.DataLoader(data, batching.size, generator=torch.Generator()))
     if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
-        return Samples(len(data), lambda rows: _collate(data, rows.tolist()), batching)
+        return Samples(len(data), lambda rows: _collate(data, rows.tolist(), dtype), batching)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return Batches(data)
     raise TypeError(
@@ -134,9 +134,10 @@ def _is_samples(data: Any) -> bool:
     return isinstance(first[1], int | float) or getattr(first[1], "ndim", None) == 0
 
 
-def _collate(dataset: Any, rows: list[int]) -> Any:
+def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
     several = getattr(dataset, "__getitems__", None)
-    return torch_data.default_collate(several(rows) if several else [dataset[i] for i in rows])
+    batch = torch_data.default_collate(several(rows) if several else [dataset[i] for i in rows])
+    return map_leaves(lambda leaf: in_models_type(leaf, dtype), batch)
 
 
 def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -> Samples:

@@ -24,7 +24,7 @@ class Step:
     loss: Tensor | None = None  # the last batch's, with its graph
     grad_norm: Number | None = None
     overflowed: bool = False  # the scaler left the weights alone, which is no alarm
-    trouble: str = ""  # "loss" or "gradient": it was not finite, and nothing has changed
+    trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
 
 
 def _nothing() -> None:
@@ -112,21 +112,24 @@ class Stepper:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
-        if self._scaler:
-            self._update_scaled(step, self._scaler, losses, gradients)
+        statistics = self._statistics()
+        if self._scaler and is_finite(losses + statistics):
+            self._update_scaled(step, self._scaler, gradients)
             return
         size = witness(gradients) if self._setup.clip_norm is None else self._clip(step, gradients)
-        if is_finite(losses + size):  # on a GPU, the one wait of a step
+        if is_finite(losses + statistics + size):  # on a GPU, the one wait of a step
             self._optimizer.step()
+        elif not is_finite(losses):
+            step.trouble = "loss"
         else:
-            step.trouble = "gradient" if is_finite(losses) else "loss"
+            step.trouble = "gradient" if is_finite(statistics) else "running variance"
+
+    def _statistics(self) -> Number:
+        return witness(self._buffers.variances())
 
     def _update_scaled(
-        self, step: Step, scaler: torch.amp.GradScaler, losses: Number, gradients: list[Tensor]
+        self, step: Step, scaler: torch.amp.GradScaler, gradients: list[Tensor]
     ) -> None:
-        if not is_finite(losses):
-            step.trouble = "loss"
-            return
         scale = scaler.get_scale()
         if self._setup.clip_norm is not None:
             scaler.unscale_(self._optimizer)

@@ -43,6 +43,14 @@ class Timeline(Part):
         done = sum(e["step"] == step and e["source"] == "replay" for e in self._record.events)
         self._control.cues = deque([cue for cue in self._script if cue.step >= step][done:])
 
+    def closing(self) -> None:
+        if self._control.ending == "finished" and self._control.cues:
+            cue = self._control.cues[0]
+            self._record.warn(
+                f"The run finished at step {self._record.progress.step:,}, before the replay's "
+                f"{cue.command.kind} at step {cue.step:,}. Are the data and the plan the same?"
+            )
+
     def _cannot_go_back(self) -> str | None:
         if self._loop.superseded:
             return SUPERSEDED

@@ -124,6 +124,9 @@ class SharedStepper(Stepper):
         if step.grad_norm is not None:
             step.grad_norm = float(step.grad_norm)
 
+    def _statistics(self) -> float:
+        return 0.0  # each rank has its own, and all must decide alike
+
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "usual_count": self._usual_count}
 
