@@ -144,7 +144,8 @@ class Stage:
 @contextmanager
 def _kept_as_they_are(modules: list[nn.Module]) -> Iterator[None]:
     """A forward pass may leave something behind in eval mode too, such as a recurrent state."""
-    places = [place for module in modules for place in (vars(module), module._buffers)]
+    plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+    places = [place for module in plain for place in (vars(module), module._buffers)]
     entries = [dict(place) for place in places]
     buffers = [(b, b.clone()) for m in modules for b in m._buffers.values() if b is not None]
     try:
