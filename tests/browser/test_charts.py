@@ -56,6 +56,15 @@ def test_the_curves_are_drawn_and_hover_reads_the_history(desk):
     assert loss == pytest.approx(truth, rel=0.005)
 
 
+def test_the_strip_shows_where_a_rate_typed_in_a_warm_up_will_lead(desk):
+    desk.show("run = start(epochs=15, scheduler='one_cycle', paused=True)", "Paused")
+    expect(desk.part(".tw-peak:visible")).to_contain_text("will rise to")
+    desk.execute("run.set_lr(0.02)")
+    peak = lambda: float(desk.part(".tw-peak:visible").text_content().split()[-1])  # noqa: E731
+    desk.eventually(lambda: peak() == pytest.approx(25 * 0.02, rel=0.02))
+    assert min(desk.inked(COLORS[2], "learning rate")) < 0.3
+
+
 def test_log_scale_and_smoothing_change_the_drawing(desk):
     desk.show(f"record = steered_record(); {SHOW}", "Running")
     desk.eventually(lambda: desk.inked(TRAIN))

@@ -3,8 +3,8 @@ import weakref
 from dataclasses import replace
 
 import pytest
-from tests.support import wait_until
 
+from tests.support import wait_until
 from tests.ui.made_up import blank_record, run_of
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display

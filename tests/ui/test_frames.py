@@ -1,8 +1,8 @@
 import threading
 
 import numpy as np
-from tests.support import wait_until
 
+from tests.support import wait_until
 from tests.ui.made_up import add_points, blank_record, steered_record
 from trainwidget.core.history import History
 from trainwidget.core.record import Best, Sweep

@@ -181,7 +181,14 @@ function paintLine({ sheet, chart, store, lens, x, y }, line) {
 
 /** Where the schedule will take the rate. @param {Scene} scene */
 function paintAhead({ sheet, chart, store, x, y }) {
-  const ahead = store.run.ahead.filter(([step]) => step >= store.run.step);
+  const now = store.run.step;
+  const ahead = store.run.ahead.filter(([step]) => step >= now);
+  // The samples are sparse, so the line is led from the present step to the next of them.
+  const passed = store.run.ahead.filter(([step]) => step < now).at(-1);
+  if (passed && ahead.length) {
+    const share = (now - passed[0]) / (ahead[0][0] - passed[0]);
+    ahead.unshift([now, passed[1] + share * (ahead[0][1] - passed[1])]);
+  }
   const ink = { color: chart.lines[0].color, width: 1.4, alpha: 0.75, dash: [1.5, 2.5] };
   drawPath(
     sheet,
