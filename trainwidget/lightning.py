@@ -21,7 +21,8 @@ class Watch(FrameworkWatch, Callback):
     """Shows and steers each ``fit``. The options are those of ``tw.watch``; ``run`` is the run."""
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._seen = dict(trainer.callback_metrics)
+        self._seen: dict[str, Tensor] = {}
+        self._fresh(trainer, "valid")  # the sanity check's
         self._stepwise: set[str] = set()
         self._logs_loss = False
         self._minima = trainer.min_epochs, trainer.min_steps
@@ -103,19 +104,15 @@ class Watch(FrameworkWatch, Callback):
         Lightning keeps the latest value under every name, whichever loop logged it. A new value
         is told by its memory, which cannot be an old one's while we hold on to that.
         """
-        seen, metrics = self._seen, dict(trainer.callback_metrics)
-        self._seen = metrics
-        return {
-            series_of(split, name): value
-            for name, value in metrics.items()
-            if isinstance(value, Tensor)
-            and (name not in seen or _address(seen[name]) != value.data_ptr())
-            and not _is_twin(name, metrics)
-        }
-
-
-def _address(value: object) -> int | None:
-    return value.data_ptr() if isinstance(value, Tensor) else None
+        metrics, fresh = trainer.callback_metrics, {}
+        for name, value in metrics.items():
+            old = self._seen.get(name)
+            if old is value or not isinstance(value, Tensor):
+                continue
+            self._seen[name] = value
+            if (old is None or old.data_ptr() != value.data_ptr()) and not _is_twin(name, metrics):
+                fresh[series_of(split, name)] = value
+        return fresh
 
 
 def _is_twin(name: str, metrics: dict[str, Tensor]) -> bool:

@@ -16,13 +16,18 @@ _STRANGERS = frozenset(threading.enumerate())
 
 
 class WatchedControl(Control):
-    def __init__(self, record: Record, loop: Steered) -> None:
+    def __init__(self, record: Record, loop: Steered, show_progress: Callable[[], None]) -> None:
         super().__init__(record, loop)
+        self._show_progress = show_progress
         self._senders: set[threading.Thread] = set()
 
     def submit(self, command: Command) -> Future[Any]:
         self._senders.add(threading.current_thread())
         return super().submit(command)
+
+    def attend(self) -> bool:
+        self._show_progress()  # cues and errands go by it
+        return super().attend()
 
     def add_check(self, kind: str, check: Callable[[Command], object]) -> None:
         self.register(kind, replace(self._handlers[kind], check=check))

@@ -38,15 +38,15 @@ class Course:
         self._epoch_in_phase, self._had_epoch = 0, False
         self._epoch_start: int | None = None
         self._steps_per_epoch: int | None = None
-        self._show()
+        self.show()
 
-    def _show(self) -> None:
+    def show(self) -> None:
+        """Not after each step: on a small model that would cost a hundredth of its time."""
         name = self.phase.name
         self._record.progress = Progress(self.step, self.epoch, name, self._epoch_in_phase)
 
     def add_step(self, lr: float) -> None:
         self.step += 1
-        self._show()
         if self.phase.lr is None:  # by now the loop has frozen and set what it wants
             self.phase.lr, self.phase.trainable = lr, self._count_trainable()
         elif lr > self.phase.lr:  # the plan shows the peak, not the start of a warm-up
@@ -65,7 +65,7 @@ class Course:
     def begin_phase(self, phase: Stage) -> None:
         self.end_phase()
         self.phase, phase.start, self._epoch_in_phase = phase, self.step, 0
-        self._show()
+        self.show()
 
     def end_phase(self) -> None:
         self.end_epoch()
@@ -102,7 +102,7 @@ class Course:
         if start is None:
             return
         self.epoch, self._epoch_in_phase = self.epoch + 1, self._epoch_in_phase + 1
-        self._show()
+        self.show()
         if not self.cut:
             self._steps_per_epoch = self.step - start
         row = {"epoch": self.epoch, "phase": self.phase.name, "step": self.step}

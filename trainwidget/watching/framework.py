@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -83,8 +82,9 @@ class FrameworkWatch:
         assert self._loop is not None
         for series, value in values.items():
             try:
-                with suppress(TypeError):
-                    self._loop.logbook.add(self._loop.course.step, series, value)
+                self._loop.logbook.add(self._loop.course.step, series, value)
+            except TypeError:
+                continue  # a text or a table
             except ValueError as refusal:
                 if not self._refused:
                     self._refused = True

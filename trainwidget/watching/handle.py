@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from ..core import checks
 from ..core.commands import Command, CommandError, Link
 from ..core.handlers import Handler
 from ..core.history import History
+from ..core.record import Progress
 from ..core.run import Run
 from ..engine import owners
 from ..engine.arrays import as_tensors
@@ -80,8 +82,15 @@ class FrameworkRun(Run):
     @property
     def history(self) -> History:
         if self._on_loop():
+            self._loop.course.show()
             self._loop.logbook.flush(whole=True)
         return super().history
+
+    @property
+    def progress(self) -> Progress:
+        if self._on_loop():
+            self._loop.course.show()
+        return super().progress
 
     @property
     def lr(self) -> float:
@@ -90,7 +99,7 @@ class FrameworkRun(Run):
         return super().lr
 
     def _on_loop(self) -> bool:
-        return self._loop.control.mailbox.on_reader() and not self._record.ended
+        return get_ident() == self._loop.thread_id
 
     def _do(self, command: Command) -> Any:
         result = super()._do(command)
@@ -114,7 +123,9 @@ class WatchedRun(FrameworkRun):
         A bare name is a ``train/`` series; for others write ``log({"valid/loss": value})``.
         ``count`` is the number of samples behind the values: their weight in a mean.
         """
-        loop = self._live_loop("log")
+        loop = self._loop
+        if get_ident() != loop.thread_id:
+            raise CommandError(refusals.outside("log"))
         if values is not None:
             if not isinstance(values, Mapping):
                 raise TypeError('log needs a name for each value: log(loss=x) or log({"loss": x}).')
@@ -177,10 +188,7 @@ class WatchedRun(FrameworkRun):
 
     def _live_loop(self, what: str) -> WatchedLoop:
         if not self._on_loop():
-            raise CommandError(
-                f"{what} belongs inside the watched loop, on its thread. To report on a later "
-                "loop, put that in a tw.watch of its own."
-            )
+            raise CommandError(refusals.outside(what))
         return self._loop
 
     def _allow_cut(self, allowed: bool) -> None:

@@ -41,7 +41,6 @@ class Logbook:
         self._series: dict[str, str] = {}  # by the name that it is logged under
         self._known = {*rate_names, *record.history}
         self._entries: list[Entry] = []
-        self._on_device = False
         self._waiting: dict[str, list[tuple[float, float]]] = defaultdict(list)  # for their point
         self._last_step: dict[str, int] = {}
         self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
@@ -53,13 +52,13 @@ class Logbook:
     def add(self, step: int, name: str, value: Any, count: float = 1) -> None:
         series = self._series.get(name) or self._admit(name)
         if isinstance(value, Tensor):
-            if value.numel() != 1:
-                raise ValueError(f"{name} has the shape {tuple(value.shape)}. {_NUMBER}")
-            if value.is_cpu:
-                value = value.item()
-            else:
+            try:
                 # A copy, because the loop may go on to change it in place.
-                value, self._on_device = value.detach().clone(), True
+                value = value.item() if value.is_cpu else value.detach().reshape(()).clone()
+            except RuntimeError:
+                if value.numel() == 1:
+                    raise
+                raise ValueError(f"{name} has the shape {tuple(value.shape)}. {_NUMBER}") from None
         elif type(value) is not float:
             value = _number(name, value)
         self._entries.append((step, series, value, count))
@@ -84,9 +83,7 @@ class Logbook:
     def flush(self, *, whole: bool = False) -> None:
         """Write out the points that are complete. ``whole``: so is this step's validation."""
         entries, self._entries = self._entries, []
-        if self._on_device:
-            entries, self._on_device = _fetched(entries), False
-        for step, series, value, count in entries:
+        for step, series, value, count in _fetched(entries):
             self._take(step, series, float(value), count)
         now = self._record.progress.step
         for series in [name for name in self._waiting if not name.startswith("train/")]:
@@ -102,11 +99,14 @@ class Logbook:
         if is_new and not is_train and series in self._waiting:
             self._close(series)
         self._last_step[series] = step
-        self._waiting[series].append((value, count))
         if is_train:
             self._train_means[series].add(value, count)
-            if is_new:
-                self._close(series)
+        if is_train and is_new and series not in self._waiting:  # the usual case
+            self.add_point(step, series, value)
+            return
+        self._waiting[series].append((value, count))
+        if is_train and is_new:
+            self._close(series)
 
     def _close(self, series: str) -> None:
         step, logged = self._last_step[series], self._waiting.pop(series)
@@ -149,7 +149,9 @@ def _fetched(entries: list[Entry]) -> list[Entry]:
     places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, (_, _, value, _) in enumerate(entries):
         if isinstance(value, Tensor):
-            places[value.device, value.dtype][index] = value.reshape(())
+            places[value.device, value.dtype][index] = value
+    if not places:
+        return entries
     numbers: dict[int, float] = {}
     for tensors in places.values():
         numbers.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))

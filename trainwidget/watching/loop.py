@@ -41,16 +41,17 @@ class WatchedLoop(Steered):
 
     def __init__(self, optimizers: Mapping[str, Optimizer], model: nn.Module, host: Host) -> None:
         self.record, self.host, self.model = Record(), host, model
-        self.control = WatchedControl(self.record, self)
+        self.control = WatchedControl(self.record, self, lambda: self.course.show())
         self.rates = [SteeredRate(name, o, self._count_step) for name, o in optimizers.items()]
         self.device = optimizers["lr"].param_groups[0]["params"][0].device
         self.randomness = Randomness(self.device)
         self.archive = Archive(self.control)
         self._parking, self._timing = Parking(model, self.randomness), Timing()
         self._stepped: set[SteeredRate] = set(self.rates)  # in this step
+        self.thread_id: int | None = None  # while the loop runs
         self._attached = ExitStack()
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
-        self._served_step, self._served_at = 0, perf_counter()
+        self._stalled_since: float | None = None
         self.control.register("set_lr", Handler(self._set_lr, check=self.check_lr))
         self.control.add_check("advance", self._check_advance)
 
@@ -59,12 +60,13 @@ class WatchedLoop(Steered):
         self.logbook = Logbook(self.record, [rate.name for rate in self.rates])
         self.course = Course(self.record, self.logbook, self._timing, self._count_trainable)
         self._knobs, self.control.cues = KnobSet(self.control, dials), deque(cues)
-        self._served_step = self._timed_step = self.course.step
+        self._served_step = self._timed_step = self._parked_step = self.course.step
         self._timed_seconds = 0.0
 
     def open(self) -> None:
         """On the thread that runs the loop. A run that begins paused waits here."""
         self.control.mailbox.become_reader()
+        self.thread_id = threading.get_ident()
         self._attached.callback(self._knobs.put_back)
         self._tick = self._attached.enter_context(self.host.waiting())
         for rate in self.rates:
@@ -90,17 +92,16 @@ class WatchedLoop(Steered):
         Only the first call after a step serves commands, so that they never fall inside an
         accumulation window, and a replay applies them at the very same place.
         """
-        control, clock = self.control, self._timing.clock
+        control = self.control
         due = epoch_ended or self.course.step != self._served_step
-        if clock.publish_is_due() or epoch_ended:
+        if self._timing.clock.publish_is_due() or epoch_ended:
             self._tick()
             self.publish()
             self.record.announce()
             due = due or self._stop_has_waited()
         if due or control.paused:
-            self._parking.moved_on()
             control.boundary()
-            self._served_step, self._served_at = self.course.step, perf_counter()
+            self._served_step, self._stalled_since = self.course.step, None
         return control.ending is None
 
     def end_epoch(self) -> bool:
@@ -109,7 +110,8 @@ class WatchedLoop(Steered):
         return self.boundary(epoch_ended=True)
 
     def _stop_has_waited(self) -> bool:
-        if perf_counter() - self._served_at < STALL_SECONDS:
+        self._stalled_since = self._stalled_since or perf_counter()
+        if perf_counter() - self._stalled_since < STALL_SECONDS:
             return False
         self.control.collect(0)
         return self.control.stop_is_queued()
@@ -124,6 +126,7 @@ class WatchedLoop(Steered):
         """The loop has been left, perhaps by ``error``. Take away all that we added."""
         control = self.control
         control.mailbox.become_reader()
+        self.thread_id = None
         try:
             with self._attached:
                 self._conclude(error, keep_frames)
@@ -135,6 +138,7 @@ class WatchedLoop(Steered):
 
     def _conclude(self, error: BaseException | None, keep_frames: bool) -> None:
         control = self.control
+        self.course.show()
         if error is not None and not isinstance(error, Exception):  # an interrupt, or an exit
             if control.ending is None:
                 source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
@@ -147,8 +151,8 @@ class WatchedLoop(Steered):
             self.course.end_phase()
             if self.course.step == self.course.first_step:
                 self.record.warn(refusals.NO_STEP)
-        self.logbook.flush(whole=True)
         self.publish()
+        self.logbook.flush(whole=True)
 
     def _finish(self) -> None:
         self.archive.end()
@@ -180,6 +184,7 @@ class WatchedLoop(Steered):
         record, clock, step = self.record, self._timing.clock, self.course.step
         if record.ended:
             return
+        self.course.show()
         self.logbook.flush()
         if step > self._timed_step:
             now = clock.now()
@@ -193,6 +198,9 @@ class WatchedLoop(Steered):
 
     def park(self) -> None:
         self._timing.clock.stop()
+        if self.course.step != self._parked_step:
+            self._parked_step = self.course.step
+            self._parking.moved_on()
         if not self.record.ended:
             self._parking.park()
 

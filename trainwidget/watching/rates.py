@@ -5,6 +5,7 @@ checkpoints never see it, and a rate that nobody has touched is never written at
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..core.record import KnobView
 from ..core.steering import Steering
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+_LR = itemgetter("lr")
 
 
 def named_optimizers(given: object) -> dict[str, Optimizer]:
@@ -86,7 +88,7 @@ class SteeredRate(Dial):
         return self._steering.rates(scheduled)
 
     def _in_groups(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return list(map(float, map(_LR, self.optimizer.param_groups)))
 
     def _before_step(self, *_: object) -> None:
         if self._scheduled is not None:

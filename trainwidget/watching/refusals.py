@@ -32,3 +32,10 @@ _WHY = {
 
 def unsupported(kind: str) -> str:
     return f"{kind} {_WHY.get(kind, 'does not work with a watched loop.')}"
+
+
+def outside(what: str) -> str:
+    return (
+        f"{what} belongs inside the watched loop, on its thread. To report on a later loop, put "
+        "that in a tw.watch of its own."
+    )
