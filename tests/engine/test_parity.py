@@ -98,6 +98,29 @@ def test_random_augmentation_and_a_loaders_own_generator_are_repeated_by_a_rewin
     assert_same_weights(run.wait().model, expected)
 
 
+def test_other_readers_of_a_persistent_loader_do_not_reset_the_epoch():
+    def data():
+        return DataLoader(Augmented(), 8, shuffle=True, num_workers=1, persistent_workers=True)
+
+    expected, _ = plain_loop(data(), 2)
+    both = data()
+    run = trainer().start(both, both, epochs=2, validate_every=tw.Every(steps=4), paused=True)
+    run.advance(2), run.evaluate(both), run.predict(both), run.resume()
+    assert_same_weights(run.wait().model, expected)
+    with pytest.warns(RuntimeWarning, match="persistent"):
+        run.rewind(0), run.advance(1), run.set_lr(0.1), run.undo()
+
+
+def test_a_sweep_leaves_a_persistent_loader_where_it_was():
+    def data():
+        return loader(600, 4, num_workers=1, persistent_workers=True)
+
+    expected, _ = plain_loop(data(), 1)
+    run = trainer().start(data(), epochs=1, paused=True)
+    run.advance(2), run.find_lr(), run.resume()
+    assert_same_weights(run.wait().model, expected)
+
+
 class Shuffled:
     """The documented order of data that the trainer batches."""
 

@@ -140,13 +140,16 @@ def assert_repeats(seed, run):
 def test_any_steering_with_rewinds_and_resumes_equals_its_replay(seed, tmp_path):
     chance = random.Random(-seed)
     kept = {"folder": tmp_path / "run", "if_exists": "resume"} if seed % 2 else {}
+    kept["rescue"] = rescue = seed % 3 == 0
     run = start(seed, paused=True, **kept)
     for _ in range(25):
         kind, *arguments = any_move(run, chance)
-        if kept and chance.random() < 0.15:
+        if "folder" in kept and chance.random() < 0.15:
             print("reopen at", run.progress.step)
             run.stop()
             run = start(seed, paused=True, **kept)
+        if rescue and kind == "set_lr" and chance.random() < 0.5:
+            arguments = [30.0]
         print(kind, arguments, "at", run.progress.step, run.state)
         with suppress(tw.CommandError, ValueError):
             getattr(run, kind)(*arguments)

@@ -15,7 +15,7 @@ from .calling import TARGET_KEYS, logits_of
 from .evaluation import evaluate, looking
 from .machine import Machine
 from .snapshots import SnapshotKeeper
-from .sources import Batching, source_of
+from .sources import Batching, apart, source_of
 from .tensors import map_leaves, tensors_in, to_device
 
 _VALUES_A_BATCH = 2**18
@@ -44,7 +44,7 @@ class Access:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         loop, setup = self._loop, self._loop.setup
-        source = source_of("data", data, self._in_order(), setup.home, setup.dtype)
+        source = source_of("data", apart(data), self._in_order(), setup.home, setup.dtype)
         with self.hold():
             return evaluate(setup, loop.objective, loop.new_meter(), source) or {}
 
@@ -65,7 +65,7 @@ class Access:
     def _input_batches(self, inputs: Any) -> Iterator[Any]:
         setup = self._loop.setup
         if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
-            for batch in source_of("X", inputs, self._in_order(), setup.home, setup.dtype):
+            for batch in source_of("X", apart(inputs), self._in_order(), setup.home, setup.dtype):
                 yield _without_target(batch)
             return
         columns = as_tensors("X", inputs, setup.dtype)

@@ -32,7 +32,7 @@ from .rates import Rates
 from .recorder import Recorder
 from .scores import Goal, Scores, goal_of
 from .setup import Setup
-from .sources import Batching, Source, source_of
+from .sources import Batching, Source, apart, source_of
 from .stepper import Stepper
 from .tensors import size_of
 from .timing import Timing
@@ -67,7 +67,8 @@ class Machine(Steered):
         self.parking = Parking(setup.model, self.randomness)
         self.train = self._source("train", job.train, self.batching)
         in_order = replace(self.batching, shuffle=False)
-        self.valid = None if job.valid is None else self._source("valid", job.valid, in_order)
+        valid = apart(job.valid) if job.valid is job.train else job.valid
+        self.valid = None if valid is None else self._source("valid", valid, in_order)
         self.plan = Plan(setup, job.plan(), self._source_for)
         self.goal = goal_of("monitor", job.monitored(), job.monitor_mode, setup, bool(self.valid))
         self.record.monitor, self.record.attachable = self.goal.name, job.folder is not None

@@ -1,6 +1,7 @@
 """Finding a learning rate: train at rising rates from the present weights, then put all back."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..core.record import Sweep
 from ..core.steering import Steering
 from .feed import Pass
 from .machine import Machine
+from .sources import Batches, Source, apart
 from .tensors import copied
 
 RATES = np.geomspace(1e-6, 10, 100).tolist()
@@ -34,10 +36,9 @@ class Sweeper:
         record.activity = "sweeping the rate"
         record.announce()
         loop.timing.clock.stop()
-        if loop.data and getattr(loop.job.train, "persistent_workers", False):
-            loop.data.close()  # such a loader has only one iterator
         try:
-            losses = self._losses()
+            with _borrowed(loop.leg.source):
+                losses = self._losses()
         except Exception as error:
             raise CommandError(f"The sweep failed, and nothing has changed: {error!r}") from error
         finally:
@@ -82,6 +83,18 @@ class Sweeper:
             data = self._loop.pass_over(epoch := epoch + 1)
             while not data.exhausted():
                 yield data
+
+
+@contextmanager
+def _borrowed(source: Source) -> Iterator[None]:
+    if not isinstance(source, Batches):
+        yield
+        return
+    own, source.iterable = source.iterable, apart(source.iterable)
+    try:
+        yield
+    finally:
+        source.iterable = own
 
 
 def _offer(losses: list[float]) -> float | None:
