@@ -293,7 +293,7 @@ def test_a_pause_inside_validation_is_a_sound_checkpoint(tmp_path):
             for batch in zip(*(column.split(10) for column in blobs(30)), strict=True):
                 torch.rand(5)
                 inside.set()
-                go_on.wait()
+                go_on.wait(60)
                 yield batch
 
     def make():
@@ -301,7 +301,7 @@ def test_a_pause_inside_validation_is_a_sound_checkpoint(tmp_path):
 
     run = start(make, tmp_path / "first", paused=True)
     run.resume()
-    inside.wait()
+    assert inside.wait(60)
     paused = run._link.submit(tw.core.commands.command("pause", "code"))
     go_on.set()
     paused.result()
