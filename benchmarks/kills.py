@@ -1,6 +1,6 @@
 """Kill a training job at random times, resume it each time, and compare with an unbroken run.
 
-python benchmarks/kills.py [kills] [seed]
+python -m benchmarks.kills [kills] [seed]
 """
 
 import multiprocessing
