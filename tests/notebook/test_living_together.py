@@ -79,6 +79,8 @@ def test_interrupting_another_cell_spares_the_run_and_its_workers(kernel):
 
 def test_the_dashboard_says_when_a_busy_cell_starves_the_run(kernel):
     kernel.run("run = make().start(data, epochs=FOREVER)")
+    kernel.run("until(lambda: run.times.total > 2.5)")  # a cell that sleeps is not busy
+    assert not any("A busy cell" in str(message["content"]) for message in kernel.messages)
     cell = kernel.submit("while True: pass")
     kernel.until(lambda: kernel.says("A busy cell is slowing this run"))
     kernel.manager.interrupt_kernel()

@@ -53,7 +53,7 @@ class _Meter:
             elapsed, own, everyone = (end - start for start, end in zip(since, now, strict=True))
             others = everyone - own
             # A thread that waits for data or a GPU is idle too, but then so are the others.
-            self._tell(starved=own < elapsed / 4 and others > max(4 * own, elapsed / 8))
+            self._tell(starved=own < elapsed / 3 and others > max(own, elapsed / 10))
 
     def _tell(self, *, starved: bool) -> None:
         if starved != self._starved:

@@ -88,8 +88,9 @@ def _receive(usual: Callable[[Any], Any], frames: list[Any]) -> Any:
     try:
         identities, parts = session.feed_identities(frames, copy=False)
         handler = _handler_for(session.unpack(parts[1].bytes)["msg_type"], parts[4])
-        # Nothing is acted on before this call has checked the signature.
-        message = handler and session.deserialize(parts, content=True, copy=False)
+        if handler is not None:
+            # Nothing is acted on before this call has checked the signature.
+            message = session.deserialize(parts, content=True, copy=False)
     except Exception:
         handler = None  # the kernel refuses a bad message in its own way
     if handler is None:
