@@ -1,5 +1,6 @@
 """One notebook that the dashboard's tests share. Each starts its own run in the first cell."""
 
+import re
 import time
 
 from playwright.sync_api import expect
@@ -61,7 +62,10 @@ class Desk(Notebook):
         return self.dashboard().locator(selector)
 
     def expect_state(self, state):
-        expect(self.part(".tw-state")).to_have_text(state)
+        shown = self.part(".tw-state")
+        expect(shown).to_have_text(re.compile(f"{state}|Failed"))
+        if state != "Failed":  # say why at once, in place of waiting for what cannot come
+            assert shown.text_content() != "Failed", self.value("record_of(run).error_text")
 
     def expect_step(self, step):
         expect(self.part(".tw-position")).to_contain_text(f"step {step:,}")
