@@ -1,36 +1,27 @@
-"""What watching costs a plain loop, Lightning and transformers.Trainer.
+"""What watching costs a plain loop, Lightning and transformers.Trainer. The target is 1.05×.
 
-Each pair trains the same model from the same seed, unwatched and watched, in alternating order and
-on one torch thread. The figure is the median of the pairs' ratios, with its quartiles. The plain
-loop and Lightning train a 64-128-10 MLP on digits (batch 32, Adam), where overhead shows most.
-transformers.Trainer trains a two-layer BERT of width 32 and logs every step. No page is attached.
+The plain loop and Lightning train the digits MLP, where overhead shows most. transformers.Trainer
+trains a two-layer BERT of width 32 and logs every step. No page is attached. Every run of a loop,
+watched or not, must end with the same weights.
 """
 
-import argparse
 import gc
 import logging
-import statistics
 import tempfile
-import time
 import warnings
 
 import torch
-from sklearn.datasets import load_digits
-from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
 
-TARGET = 1.05
-digits = load_digits()
-X, y = torch.tensor(digits.data, dtype=torch.float32), torch.tensor(digits.target)
+from .cases import digits, loaders, mlp
+from .pairing import compare, report, spread, timed
 
 
 def mlp_and_loader():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-    return model, DataLoader(TensorDataset(X / 16, y), 32, shuffle=True)
+    return mlp(), loaders()[0]
 
 
 def plain(watched):
@@ -89,7 +80,8 @@ def with_transformers(watched):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=17, num_hidden_layers=2, num_labels=10, **sizes)
     model = transformers.BertForSequenceClassification(config)
-    data = [{"input_ids": X[i, 24:40].long(), "labels": y[i]} for i in range(320)]
+    (pixels, labels), _ = digits()
+    data = [{"input_ids": (16 * pixels[i, 24:40]).long(), "labels": labels[i]} for i in range(320)]
     options = {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = transformers.TrainingArguments(
         tempfile.gettempdir(), num_train_epochs=1, warmup_steps=5, use_cpu=True, **options
@@ -100,42 +92,27 @@ def with_transformers(watched):
     return model, trainer.train
 
 
-def pair(case, watched_first):
-    seconds, weights = {}, {}
-    for watched in (watched_first, not watched_first):
+def ratios(case, rounds):
+    expected = {}
+
+    def seconds(watched):
         model, train = case(watched)
-        gc.collect()
-        began = time.perf_counter()
-        train()
-        seconds[watched], weights[watched] = time.perf_counter() - began, model.state_dict()
-    torch.testing.assert_close(weights[True], weights[False], rtol=0, atol=0)
-    return seconds[False], seconds[True]
+        taken, weights = timed(train)(), model.state_dict()
+        torch.testing.assert_close(weights, expected.setdefault("weights", weights), rtol=0, atol=0)
+        return taken
 
-
-def main():
-    cases = {"plain": plain, "lightning": with_lightning, "transformers": with_transformers}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=18, help="for each loop")
-    parser.add_argument("--only", choices=list(cases))
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    print(f"{'loop':<14}{'pairs':>6}{'unwatched':>11}{'ratio':>8}  quartiles    at most {TARGET}")
-    for name in [options.only] if options.only else cases:
-        pair(cases[name], True)  # imports and first calls
-        gc.collect()
-        gc.freeze()  # so that collecting between runs does not walk the libraries
-        pairs, deadline = [], time.monotonic() + options.seconds
-        while len(pairs) < 4 or time.monotonic() < deadline:
-            pairs.append(pair(cases[name], len(pairs) % 2 == 0))
-        low, median, high = statistics.quantiles(watched / alone for alone, watched in pairs)
-        alone = statistics.median(alone for alone, _ in pairs)
-        print(
-            f"{name:<14}{len(pairs):>6}{alone * 1000:>8.0f} ms{median:>8.3f}"
-            f"  {low:.3f}-{high:.3f}  {'met' if median <= TARGET else 'MISSED'}",
-            flush=True,
-        )
+    seconds(False)
+    gc.freeze()  # so that collecting before each run does not walk the libraries
+    return compare(lambda: seconds(False), {"watched": lambda: seconds(True)}, rounds)["watched"]
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    figures = {
+        "a plain loop in tw.watch": ratios(plain, 41),
+        "Lightning": ratios(with_lightning, 21),
+        "transformers.Trainer": ratios(with_transformers, 21),
+    }
+    spreads = {name: spread(values, "×", 3) for name, values in figures.items()}
+    report("Watched, against the same loop unwatched", spreads)
