@@ -93,7 +93,7 @@ def playground():
     promise("the spirals are learnt", last(lesson["run"]) > 0.97, last(lesson["run"]))
     promise("no activation cannot", (score := turned(activation="none")) < 0.75, score)
     promise("four units cannot", (score := turned(units=4)) < 0.85, score)
-    promise("four units do for moons", (score := turned(units=4, data="moons")) > 0.97, score)
+    promise("four units do for rings", (score := turned(units=4, data="rings")) > 0.97, score)
     score, trained = turned(noise=0.5), last(lesson["run"], "train/accuracy")
     promise("noise caps the accuracy", score < min(0.8, trained), score, trained)
     promise("new data is learnt half way", (score := turned(600, data="rings")) > 0.97, score)
