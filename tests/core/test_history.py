@@ -46,7 +46,7 @@ def test_past_the_limit_a_new_series_is_refused_and_the_old_ones_go_on():
     made = History()
     for index in range(256):
         history.extend(made, f"n{index}", [1], [1.0])
-    with pytest.raises(ValueError, match="'more'.*at most 256 series"):
+    with pytest.raises(ValueError, match=r"'more'.*at most 256 series"):
         history.extend(made, "more", [1], [1.0])
     history.extend(made, "n0", [2], [1.0])
     assert (len(made), len(made["n0"])) == (256, 2)

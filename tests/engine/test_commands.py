@@ -135,7 +135,7 @@ def test_a_command_that_cannot_apply_says_why_and_changes_nothing():
     assert (run.state, run.events, run.lr) == ("paused", [], 1e-2)
     run.stop()
     for send in (run.resume, run.advance, run.next_phase, run.find_lr, lambda: run.set_lr(1)):
-        with pytest.raises(tw.CommandError, match="has stopped.*add_epochs"):
+        with pytest.raises(tw.CommandError, match=r"has stopped.*add_epochs"):
             send()
 
 

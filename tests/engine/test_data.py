@@ -49,7 +49,7 @@ def test_every_shape_of_batch_trains_alike(shape, columns):
 
 
 def test_a_batch_without_a_target_asks_for_a_forward():
-    with pytest.raises(TypeError, match="no target.*forward="):
+    with pytest.raises(TypeError, match=r"no target.*forward="):
         trainer().fit(DataLoader(blobs()[0], 16), epochs=1)
 
 

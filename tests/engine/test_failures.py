@@ -134,7 +134,7 @@ def poisoned():
 def test_a_nan_batch_fails_a_script_and_stays_out_of_weights_and_buffers(options):
     expected, _ = plain_loop(batches()[:2], 1)
     steered = trainer(**options)
-    with pytest.raises(FloatingPointError, match="loss was not finite.*step 3"):
+    with pytest.raises(FloatingPointError, match=r"loss was not finite.*step 3"):
         steered.fit(poisoned(), epochs=1)
     assert_same_weights(steered.model, expected)
 

@@ -35,7 +35,7 @@ def test_a_leak_warns_once_by_name_and_pauses_at_fifty_thousand_nodes():
         wait_until(lambda: run.state != "running")
     assert (len(caught), run.state, kinds(run)) == (1, "paused", ["alarm"])
     assert 50_000 <= run.memory.nodes.last < 52_000
-    with pytest.raises(RuntimeError, match="kept.*detach"):
+    with pytest.raises(RuntimeError, match=r"kept.*detach"):
         run.wait()
     run.resume()
     assert run.wait().state == "finished"

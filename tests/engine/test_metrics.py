@@ -97,7 +97,7 @@ def test_a_function_is_weighted_by_its_batch():
 
     found = measure(nn.CrossEntropyLoss(), SCORES, LABELS, metrics=[margin])
     assert found["margin"] == pytest.approx(margin(SCORES, LABELS).item())
-    with pytest.raises(TypeError, match="'rows' gave .*not one number"):
+    with pytest.raises(TypeError, match=r"'rows' gave .*not one number"):
         measure(nn.CrossEntropyLoss(), SCORES, LABELS, metrics={"rows": lambda x, y: y})
 
 

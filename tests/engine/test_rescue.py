@@ -108,6 +108,15 @@ def test_regression_on_single_heavy_tailed_samples_raises_no_alarm(scale):
         assert steered.fit((x, y), epochs=2, batch_size=1, shuffle=False).events == []
 
 
+def test_an_unshuffled_series_with_a_trend_raises_no_alarm():
+    torch.manual_seed(0)
+    time, model = torch.linspace(0, 100, 1000), nn.Linear(1, 1)
+    steered = tw.Trainer(model, adam(model.parameters(), 1e-2), nn.MSELoss())
+    run = steered.fit((time[:, None], time + torch.randn(1000)), epochs=2, shuffle=False)
+    losses = run.history["train/loss"].values
+    assert losses.max() > 100 * losses[0]
+
+
 def test_one_cycle_a_sound_raise_and_a_harder_phase_raise_no_alarm(digits):
     x, y = digits
     phases = [

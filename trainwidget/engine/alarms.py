@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..core.commands import Command, command
 from ..core.journal import AUTOMATIC_SOURCES
@@ -11,6 +12,7 @@ from ..core.text import rate_text
 from .finite import NonFiniteError
 from .machine import Machine
 from .part import Part
+from .stepper import Step
 
 _OPENING_STEPS = 10  # they set the level that later losses are held against
 _FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
@@ -73,6 +75,23 @@ class Alarms(Part):
         if self._streak >= _STREAK and self._armed:
             self._armed = False
             self._trouble = f"The loss exploded to {loss:.3g} at step {step:,}.", False
+
+    def stepped(self, step: Step) -> None:
+        """In a regression, large targets explain a loss that is no worse than predicting zero."""
+        loop = self._loop
+        if not self._streak or loop.objective.facts.task != "values":
+            return
+        if loop.position.step > self._wary_until and loop.agree(self._beats_zero(step)):
+            self._streak = 0
+            if self._trouble and not self._trouble[1]:
+                self._trouble, self._armed = None, True
+
+    def _beats_zero(self, step: Step) -> bool:
+        loss, target = self._loop.setup.loss, step.target
+        if loss is None or step.loss is None or not isinstance(target, torch.Tensor):
+            return False
+        target = target.detach().float()
+        return bool(step.loss <= 2 * loss(torch.zeros_like(target), target))
 
     def _bad_batch(self, what: str) -> None:
         cues, step = self._control.cues, self._record.progress.step

@@ -78,7 +78,7 @@ class Machine(Steered):
         return Control(self.record, self, paused=self.job.paused)
 
     def agree(self, value: T) -> T:
-        """Rank 0's value. What rests on a clock must pass through here before it steers the loop."""
+        """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
         return value
 
     def take_seed(self) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,10 @@ class Batches:
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
         self.repeatable = not isinstance(iterable, Iterator)
+        if getattr(iterable, "persistent_workers", False):
+            # Collected within a run's cycle, its queues close first and each worker takes 5 s to
+            # end. Held from outside until then, it is freed in order.
+            weakref.finalize(self, id, iterable)
         try:
             self.length = len(iterable) if isinstance(iterable, Sized) else None
         except TypeError:  # a DataLoader whose dataset has no length

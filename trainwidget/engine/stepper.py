@@ -22,6 +22,7 @@ class Step:
     batches: int = 0
     last_readings: list[Reading] = field(default_factory=list)
     loss: Tensor | None = None  # the last batch's, with its graph
+    target: Any = None  # the last batch's
     grad_norm: Number | None = None
     overflowed: bool = False  # the scaler left the weights alone, which is no alarm
     trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
@@ -77,7 +78,7 @@ class Stepper:
                     break
                 if between_batches:
                     between_batches(readings)
-            step.loss, step.last_readings = outcome.loss, readings
+            step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
             self._update(step, window)
         except BaseException:
             self._buffers.restore()
