@@ -113,7 +113,7 @@ def phase_as_data(command: Command, described: dict[str, Any]) -> Command:
 def _check(setup: Setup) -> None:
     if isinstance(setup.model, DistributedDataParallel):
         raise TypeError("model is wrapped in DDP already. Give model.module: the trainer wraps it.")
-    loss = getattr(setup.loss, "parameters", list)()
+    loss: Any = getattr(setup.loss, "parameters", list)()
     known = {id(each) for each in [*setup.model.parameters(), *loss]}
     if any(id(p) not in known for group in setup.optimizer.param_groups for p in group["params"]):
         raise ValueError(
