@@ -255,3 +255,9 @@ def test_a_callback_cannot_start_a_second_loop_on_the_model():
     shared.add_callback(hooks(on_epoch_end=lambda context: shared.start(loader(), epochs=1)))
     with pytest.raises(tw.CommandError, match="being trained"):
         shared.fit(loader(), epochs=1)
+
+
+def test_a_repeated_resume_is_harmless_though_the_run_has_finished_meanwhile():
+    run = trainer().start(blobs(), epochs=1, paused=True, show=False)
+    run.resume(), run.wait(), run.resume()
+    assert (run.state, kinds(run)) == ("finished", ["resume"])

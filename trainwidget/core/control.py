@@ -1,40 +1,30 @@
 """The one command path: what every loop calls between two steps.
 
 A loop registers its handlers, calls ``boundary()`` before each step and ``finish()`` at its end.
-Pause, resume, advance, stop and the speed limit are the same for all loops, and are handled here.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
+from .backlog import Backlog, is_light
 from .commands import Command, CommandError
 from .handlers import Handler, Steered
 from .journal import CHANGES
-from .mailbox import Hold, Item, Mailbox, Request
+from .mailbox import Hold, Mailbox, Request
+from .pacing import Errand, Pacing, is_harmless_after_end
 from .record import Record, State
 from .script import Cue
 
 Ending = Literal["finished", "stopped", "failed"]
 Answer = tuple[Future[Any], Any]
 
-# Repeating these on an ended run is harmless.
-_HARMLESS = ("pause", "stop")
 # What a callback sends takes effect as its hook returns, if it is one of these.
 _PROMPT = CHANGES | {"pause", "stop"}
-
-
-@dataclass(frozen=True)
-class Errand:
-    """Train until ``done``, then pause and call ``then``. Only a stop interrupts a sealed one."""
-
-    done: Callable[[], bool]
-    then: Callable[[], None] = lambda: None
-    sealed: bool = False
 
 
 class Control:
@@ -45,19 +35,13 @@ class Control:
         self.cues: deque[Cue] = deque()
         self.mailbox = Mailbox(self._live)
         self._loop = loop
-        self._queue: deque[Item] = deque()
+        self._queue = Backlog()
         self._own: deque[Request] = deque()  # sent from the loop's thread
         self._answers: list[Answer] = []  # given once the record shows the effect
         self._errand_answers: list[Answer] = []
         self._revived_for: Request | None = None
         self._last_step_at = 0.0
-        self._handlers = {
-            "pause": Handler(self._pause),
-            "resume": Handler(self._resume),
-            "advance": Handler(self._advance),
-            "stop": Handler(self._stop),
-            "set_speed_limit": Handler(self._set_speed_limit),
-        }
+        self._handlers = Pacing(self).handlers()
 
     def register(self, kind: str, handler: Handler) -> None:
         self._handlers[kind] = handler
@@ -146,7 +130,7 @@ class Control:
         self.collect(0)
         halted = False
         while not self.stop_is_queued():
-            if item := self._take_light_item():
+            if not self.sealed and (item := self._queue.take_light_item()):
                 if isinstance(item, Hold):
                     with self._aside():
                         item.grant()
@@ -161,7 +145,7 @@ class Control:
                 if not self.paused and self.record.state != "running":
                     self._announce("running", answering=False)
                 return True
-        self._refuse_changes_before_stop()
+        self._queue.refuse_changes_before_stop()
         return False
 
     def finish(self) -> None:
@@ -255,7 +239,7 @@ class Control:
         command = request.command
         # While the run retrains, its callbacks repeat themselves. Only their changes count.
         repeated = self.sealed and command.kind not in CHANGES | {"stop"}
-        if repeated or (self.ending and command.kind in _HARMLESS):
+        if repeated or (self.ending and is_harmless_after_end(command.kind, self.record)):
             self._answers.append((request.answer, None))
             return False
         try:
@@ -284,25 +268,7 @@ class Control:
             self.record.warn(f"A command was not applied. {refusal}")
 
     def stop_is_queued(self) -> bool:
-        return any(isinstance(i, Request) and i.command.kind == "stop" for i in self._queue)
-
-    def _refuse_changes_before_stop(self) -> None:
-        """They waited for work that is now abandoned, and no replay could meet that state."""
-        for item in [each for each in self._queue if isinstance(each, Request)]:
-            if item.command.kind == "stop":
-                return
-            if item.command.kind in CHANGES:
-                self._queue.remove(item)
-                item.answer.set_exception(CommandError("The run was stopped first."))
-
-    def _take_light_item(self) -> Item | None:
-        for item in () if self.sealed else self._queue:
-            if isinstance(item, Hold) or item.command.kind in ("pause", "resume"):
-                self._queue.remove(item)
-                return item
-            if item.command.source != "control" or item.command.kind not in CHANGES:
-                break  # someone is blocked on it, or its order matters
-        return None
+        return self._queue.has_stop()
 
     def _halt(self) -> bool:
         """Sit out a pause inside long work. False if what came needs that work to end first."""
@@ -310,8 +276,7 @@ class Control:
         with self._resting():
             while len(self._queue) == waiting:
                 self.collect(self._loop.idle())
-        fresh = list(self._queue)[waiting:]
-        return all(isinstance(i, Hold) or i.command.kind in ("pause", "resume") for i in fresh)
+        return all(map(is_light, list(self._queue)[waiting:]))
 
     # Showing the effect.
 
@@ -371,7 +336,7 @@ class Control:
                 item = self._queue.popleft()
                 if isinstance(item, Hold):
                     item.grant()
-                elif item.command.kind in _HARMLESS:
+                elif is_harmless_after_end(item.command.kind, self.record):
                     item.answer.set_result(None)
                 elif item is self._revived_for:
                     item.answer.set_exception(CommandError(f"The run failed: {self.record.error}"))
@@ -381,35 +346,3 @@ class Control:
                     return True
             if self.mailbox.retire_reader():
                 return False
-
-    # The commands that every loop has.
-
-    def _pause(self, command: Command) -> None:
-        if not self.paused:
-            self.note(command)
-        self.paused, self.errand = True, None
-
-    def _resume(self, command: Command) -> None:
-        if self.paused or self.errand:
-            self.note(command)
-        self._set_out(None)
-
-    def _advance(self, command: Command) -> None:
-        ((unit, distance),) = command.args.items()
-        counter = unit.removesuffix("s")
-        goal = getattr(self.record.progress, counter) + distance
-        self.note(command)
-        self._set_out(Errand(lambda: getattr(self.record.progress, counter) >= goal))
-
-    def _set_out(self, errand: Errand | None) -> None:
-        self.paused, self.errand = False, errand
-        if self.record.notice and self.record.notice.level == "alarm":
-            self.record.notice = None
-
-    def _stop(self, command: Command) -> None:
-        self.note(command)
-        self.ending = "stopped"
-
-    def _set_speed_limit(self, command: Command) -> None:
-        self.record.speed_limit = command.args["limit"]
-        self.note(command)

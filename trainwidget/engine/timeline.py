@@ -7,10 +7,10 @@ import numpy as np
 
 from ..core import history, journal
 from ..core.commands import Command, CommandError, command
-from ..core.control import Errand
 from ..core.handlers import Handler
 from ..core.history import History
 from ..core.journal import Event
+from ..core.pacing import Errand
 from ..core.record import Branch
 from ..core.script import Cue, cue_of
 from ..core.steering import check_groups

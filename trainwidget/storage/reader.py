@@ -13,6 +13,7 @@ from typing import Any
 
 from ..core.commands import Command, CommandError
 from ..core.host import Hosts
+from ..core.pacing import is_harmless_after_end
 from ..core.record import Notice, Record
 from ..core.run import Run
 from . import claims, files, log, requests, status
@@ -24,7 +25,6 @@ _POLL_SECONDS = 0.05
 _AWAITING_SECONDS = 0.01
 # Seconds without a heartbeat. A job whose lock is still held may only be stalled.
 _SUSPECT, _SILENT, _HOPELESS = 1.5, 5.0, 60.0
-_HARMLESS = ("pause", "stop")
 
 _RESUME = 'Start it again with if_exists="resume".'
 _DIED = f"The job has died: its process ended without closing its folder. {_RESUME}"
@@ -231,7 +231,7 @@ class Reader:
                 self._answer_unheard(sent, future, f"The job ended before it took {sent.kind}.")
 
     def _answer_unheard(self, sent: Command, future: Future[Any], reason: str) -> None:
-        if sent.kind in _HARMLESS and self.record.ended:
+        if self.record.ended and is_harmless_after_end(sent.kind, self.record):
             future.set_result(None)
         else:
             future.set_exception(CommandError(reason))

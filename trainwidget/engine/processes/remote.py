@@ -14,6 +14,7 @@ from typing import Any
 
 from ... import storage
 from ...core.commands import Command, CommandError, command
+from ...core.pacing import is_harmless_after_end
 from ...core.record import ENDED, Record, State
 from ...core.run import Run
 from ..callback import Callback
@@ -181,7 +182,7 @@ class Remote:
                 raise CommandError(
                     "A run in its own process is saved from its start: give folder=."
                 )
-            if not self.record.ended or sent.kind in ("pause", "stop"):
+            if not self.record.ended or is_harmless_after_end(sent.kind, self.record):
                 return self._reader.submit(sent)
             if reason := self._refusal_after_end(sent.kind):
                 raise CommandError(reason)
