@@ -10,7 +10,8 @@ def plane(**options):
     X = torch.cartesian_prod(*[torch.linspace(-1, 1, 10)] * 2)
     model = torch.nn.Linear(2, 2, bias=False)
     model.weight.data = torch.tensor([[0.0, -3.0], [0.0, 3.0]])  # the second class is above
-    trainer = tw.Trainer(model, torch.optim.SGD(model.parameters(), 1.0), torch.nn.CrossEntropyLoss())
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    trainer = tw.Trainer(model, optimizer, torch.nn.CrossEntropyLoss())
     return trainer.start((X, (X[:, 1] < 0).long()), epochs=10**6, **options)  # and belongs below
 
 names = ["{MARKUP}", "other"]

@@ -65,7 +65,8 @@ def test_a_knob_that_changes_the_data_moves_the_points():
     run = made.start((X, y), epochs=1, **options)
     run.set_knob("size", 5)
     assert sorted(scene_of(run).backdrop["x"]) == [0, 5]
-    run.stop()
+    run.resume()
+    assert sorted(scene_of(run.wait()).backdrop["x"]) == [0, 5]  # though the knob is put back
 
 
 def test_the_confusion_matrix_counts_the_validation_samples_alone():

@@ -129,7 +129,8 @@ def test_views_are_current_after_a_step_a_rewind_an_edit_and_the_end(watched, mo
         act()
         with run.hold():
             (scene,) = scenes(run)
-            assert (scene.step, scene.content["text"]) == (run.progress.step, bias(run.model))
+            step = run.best.step if act is finish else run.progress.step
+            assert (scene.step, scene.content["text"]) == (step, bias(run.model))
         seen.append(scene.content["text"])
     assert run.best.epoch < 3
     assert seen[0] != seen[1] != seen[2] != seen[4]

@@ -107,9 +107,15 @@ class Viewer(Part):
         if self._loop.control.paused and not self._loop.control.ending:
             self._bring_up_to_date()
 
-    def closed(self) -> None:
-        self._bring_up_to_date()
+    def ending(self) -> None:
+        self._bring_up_to_date()  # while the knobs are still as they were turned
         self._loop.stepper.overhear = None
+
+    def closed(self) -> None:
+        record, last = self._record, self._record.views
+        self._bring_up_to_date()
+        if self._loop.job.restore_best and record.best and record.views is not last:
+            record.views = tuple(replace(each, step=record.best.step) for each in record.views)
 
     def _measure_next_step(self, slot: _Slot) -> None:
         if slot.view._needs_a_step:
