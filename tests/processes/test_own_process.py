@@ -69,6 +69,7 @@ def steer(**where):
     run.add_epochs(1)
     run.wait(120)
     seen["lengthened"] = weights(model)
+    seen["next draw"] = torch.rand(3)
     seen["losses"] = torch.tensor(run.history["train/loss"].values)
     return seen
 
@@ -82,17 +83,21 @@ def test_a_process_gives_what_the_thread_gives():
 
 def test_predict_sees_a_running_model_and_a_kill_names_its_signal():
     own = trainer()
-    before = weights(own.model)
     run = own.start(blobs(), phases=ENDLESS, processes=1, show=False)
     wait_until(lambda: run.progress.step > 20)
     assert run.evaluate(blobs())["accuracy"] > 0.6
+    with run.hold(), torch.no_grad():
+        own.model[0].weight.zero_()
+    step = run.progress.step
+    wait_until(lambda: run.progress.step > step + 200)
+    with pytest.warns(RuntimeWarning, match="changed here"), run.hold():
+        assert own.model[0].weight.any()
     assert (run.state, run.events, tw.runs()) == ("running", [], [run])
     workers()[0].send_signal(signal.SIGKILL)
     with pytest.raises(RuntimeError, match="killed by SIGKILL"):
         run.wait(60)
     assert run.state == "failed" and len(run.history["train/loss"]) > 20
     assert all(value.isfinite().all() for value in own.model.state_dict().values())
-    assert before.keys() == weights(own.model).keys()
 
 
 def test_an_error_there_is_raised_here_with_the_users_frames():

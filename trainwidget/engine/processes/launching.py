@@ -58,7 +58,7 @@ def launch_processes(
     if will_wait:
         refuse_to_hang(local)
 
-    remote = Remote(setup, local, callbacks, will_wait)
+    remote = Remote(setup, local, callbacks)
     remote.launch([])
     record, access = remote.record, _RemoteAccess(local, remote)
     record.display, record.attachable = display_of(job.show), remote.outlives

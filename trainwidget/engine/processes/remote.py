@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ... import storage
 from ...core.commands import Command, CommandError, command
@@ -30,6 +33,10 @@ _EXIT_SECONDS = 30
 _LOST_RANK_SECONDS = 3
 _GOES_ON = ("add_epochs", "add_phase")
 _GONE = "The run's process has ended, and its snapshots with it. add_epochs() makes it go on."
+_OVERWRITTEN = (
+    "The model was changed here, but it trains in another process, whose weights have now replaced "
+    "the change. To train on from changed weights, start a new run."
+)
 
 
 class _GatedRecord(Record):
@@ -50,8 +57,9 @@ class _GatedRecord(Record):
 class Remote:
     """The link to the processes. ``local`` is a loop that never runs, for this side's model."""
 
-    def __init__(self, setup: Setup, local: Loop, callbacks: list[Callback], waits: bool) -> None:
-        self._setup, self._local, self._callbacks, self._waits = setup, local, callbacks, waits
+    def __init__(self, setup: Setup, local: Loop, callbacks: list[Callback]) -> None:
+        self._setup, self._local, self._callbacks = setup, local, callbacks
+        self._edits = self._count_edits()
         self._scratch = Scratch(Path(tempfile.mkdtemp(prefix="trainwidget-")))
         weakref.finalize(self, shutil.rmtree, self._scratch.path, ignore_errors=True)
         self.record = _GatedRecord(self)
@@ -79,6 +87,7 @@ class Remote:
         )
         send_parcel(parcel, scratch.parcel)
         local.rates.open()
+        self._random_at_launch = torch.get_rng_state()
         crew = Crew(scratch, local.job.processes or 1)
         try:
             self.folder = crew.await_folder()
@@ -157,12 +166,19 @@ class Remote:
                 return
             sent = receive(taken, "cpu")
             taken.unlink()
+            if self._count_edits() != self._edits:
+                warnings.warn(_OVERWRITTEN, RuntimeWarning, stacklevel=1)
             local.weights.load_state_dict(sent["weights"])
+            self._edits = self._count_edits()
             if "callbacks" in sent:
                 self._has_last_weights = True
                 local.hooks.load_state_dict(sent["callbacks"])
-                if self._waits:  # so that the next cell draws what it would after a thread's run
+                # The next cell draws what it would after a thread, unless one has drawn since.
+                if torch.equal(torch.get_rng_state(), self._random_at_launch):
                     local.randomness.load_state_dict(sent["random"])
+
+    def _count_edits(self) -> int:
+        return sum(each._version for each in self._setup.model.parameters())
 
     def _take_checkpoint(self) -> None:
         with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):
@@ -199,7 +215,6 @@ class Remote:
                 if not self.record.ended:
                     self._reader.submit(sent).result()
                 else:
-                    self._waits = False
                     stop = [command("stop", "system")] if self.record.state == "stopped" else []
                     self.launch([*stop, sent])
         except BaseException as error:
