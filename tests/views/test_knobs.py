@@ -86,6 +86,18 @@ def test_undo_leaves_no_trace_of_a_turn_and_replay_repeats_it(turn):
     assert_same_weights(again.fit(blobs(), seed=0, replay=events, **options).model, turned)
 
 
+def test_turns_survive_a_resume_from_a_folder(tmp_path):
+    turns = [*TURNS, tw.at(5).set_knob("batch_size", 16)]
+    options = {"epochs": 4, "scheduler": "one_cycle", "seed": 0, "show": False}
+    options["knobs"] = [*READY, "batch_size"]
+    whole, made = trainer().fit(blobs(), replay=turns, **options), trainer()
+    trainer().fit(blobs(), replay=[*turns, tw.at(12).stop()], folder=tmp_path / "run", **options)
+    before = settings(made)
+    run = made.fit(blobs(), folder=tmp_path / "run", if_exists="resume", **options)
+    assert_same_weights(run.model, whole.model)
+    assert (run.knobs, settings(made)) == (whole.knobs, before)
+
+
 def test_momentum_follows_one_cycle_until_it_is_turned_and_then_stays():
     made, used = trainer(), []
     made.optimizer.register_step_post_hook(lambda o, *_: used.append(o.param_groups[0]["betas"][0]))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import trainwidget as tw
-from tests.support import assert_same_weights, blobs, loader, plain_loop, trainer
+from tests.support import adam, assert_same_weights, blobs, loader, network, plain_loop, trainer
 from trainwidget.core.clock import Clock
 from trainwidget.core.run import record_of
 from trainwidget.core.scene import Scene
@@ -50,6 +50,14 @@ def test_views_leave_the_numbers_of_a_plain_loop(every_step):
     assert run.history["train/loss"].values.tolist() == pytest.approx(losses, rel=1e-6)
     assert torch.equal(torch.get_rng_state(), after)
     assert all(each.training and not each._forward_hooks for each in run.model.modules())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_can_be_viewed(watched):
+    model = torch.jit.script(network())
+    made = tw.Trainer(model, adam(model), nn.CrossEntropyLoss())
+    run = made.fit(loader(), epochs=1, views=[tw.views.Confusion(), tw.views.Layers()], show=False)
+    assert [scene.kind for scene in scenes(run)] == ["matrix", "layers"]
 
 
 def test_a_plot_may_call_backward_and_the_gradients_stay(watched):

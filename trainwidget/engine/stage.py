@@ -35,6 +35,7 @@ class View:
     _title = ""
     _data: Any = None
     _prefers_training_data = False
+    _portions = 1  # of the views' time
     _needs_data = True
     _needs_a_step = False  # it measures across a step, so it is told before and after one
 

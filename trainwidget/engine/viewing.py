@@ -16,7 +16,7 @@ from .part import Part
 from .stage import NoData, Stage, View, ViewError
 from .stepper import Step
 
-SHARE_OF_TIME = 0.09  # the rest of a tenth is for sending what was drawn
+SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
 # Time that a view has not used is kept this long, so that one slow drawing causes no gap.
 _CARRY_SECONDS = 2.0
 _AFTER_ERROR_SECONDS = 1.0
@@ -54,6 +54,7 @@ class Viewer(Part):
         views = views_of(loop.job.views)
         self._loop, self._record, self._stage = loop, loop.record, Stage(loop, views)
         self._slots = [_Slot(view) for view in views]
+        self._portions = sum(view._portions for view in views)
         self._measures = any(view._needs_a_step for view in views)
         for view in views if loop.host.attended else ():
             view._prepare()
@@ -140,7 +141,8 @@ class Viewer(Part):
         began, now = perf_counter(), self._loop.timing.clock.now()
         with suppress(Exception):  # a measurement that fails is shown as missing
             work(self._stage)
-        owed = (perf_counter() - began) * len(self._slots) / SHARE_OF_TIME
+        share = SHARE_OF_TIME * slot.view._portions / self._portions
+        owed = (perf_counter() - began) / share
         slot.paid_until = max(slot.paid_until, now - _CARRY_SECONDS) + owed
 
     def _draw(self, index: int) -> None:

@@ -30,6 +30,7 @@ class Boundary(DataView):
     """
 
     _prefers_training_data = True
+    _portions = 4  # it has to move smoothly
     _laid_out: tuple[Exhibit, int] | None = None
 
     def __init__(

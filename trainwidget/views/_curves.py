@@ -103,8 +103,8 @@ class Forecast(_ValuesView):
 
     def _draw(self, stage: Stage) -> Scene:
         exhibit = stage.exhibit(self)
-        places = torch.linspace(exhibit.count - 1, 0, self._count).round().long().unique()
-        panels = [self._window(stage, exhibit, place) for place in places.tolist()]
+        places = torch.linspace(exhibit.count - 1, 0, self._count).round().long().tolist()
+        panels = [self._window(stage, exhibit, place) for place in sorted(set(places))]
         name = name_at(stage.meaning.targets, self._target, "")
         caption = f"{len(panels)} of {exhibit.describe().split(' of ')[-1]}"
         return Scene("panels", {"panels": panels}, f"{name} in {caption}" if name else caption)

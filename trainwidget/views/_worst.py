@@ -69,7 +69,7 @@ class Worst(DataView):
             raise ViewError(f"A sample of shape {tuple(sample.shape)} is no image or series.")
         if sample.numel() <= FEW_VALUES:
             return {"text": "\n".join(f"{value:.4g}" for value in sample.reshape(-1).tolist())}
-        rows = torch.atleast_2d(sample.float())
+        rows = sample.float().reshape(-1, sample.shape[-1])
         rows = rows.T if len(rows) > rows.shape[1] else rows  # time is the longer side
         time = torch.arange(rows.shape[1])
         return {"traces": [trace(time, row, color=i) for i, row in enumerate(rows[:MOST_CHANNELS])]}
