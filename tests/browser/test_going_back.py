@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from trainwidget.ui.bundle import script
+
 EXPLODING = """
 def loss(out, y):
     return torch.nn.functional.mse_loss(out, torch.nn.functional.one_hot(y, 2).float())
@@ -61,6 +63,15 @@ def test_the_offer_after_an_explosion_rescues_the_run(desk):
     desk.expect_state("Finished")
     assert desk.value("[e['source'] for e in events('rescue')]") == ["control"]
     assert desk.value("run.history['train/loss'].values.max()") < 10
+
+
+def test_the_sweeps_axis_holds_a_noisy_curve_up_to_where_it_breaks_down(browser):
+    rates = [10.0**power for power in range(-6, 2)]
+    losses = [0.10, 0.09, 0.30, 0.25, 0.20, 0.35, 2.0, 90.0]
+    with browser.new_page() as page:
+        code = f"(args) => {{ {script('sweep.js')} return sweepRange(...args); }}"
+        low, high = page.evaluate(code, [rates, losses, 1e-2])
+    assert low < 0.09 and 0.35 < high < 1
 
 
 def test_find_rate_plots_its_sweep_and_offers_a_rate(desk):

@@ -3,6 +3,18 @@ import { rateText, stepText, tickText } from "./format.js";
 import { axisOf, fullRange, nearest, padded, ticksOf } from "./scale.js";
 import { Surface, clipped, drawAxes, drawDots, drawPath, verticals } from "./sheet.js";
 
+/**
+ * A sweep ends in an explosion, which would flatten the rest. The range holds all up to where
+ * training breaks down, at ten times the offered rate, and as much again for the rise after it.
+ * @param {number[]} rates @param {number[]} losses @param {number | null} lr @returns {Span}
+ */
+export function sweepRange(rates, losses, lr) {
+  const [low, high] = fullRange([losses]) ?? [0, 1];
+  const calm = lr === null ? losses : losses.slice(0, nearest(rates, 10 * lr) + 1);
+  const top = fullRange([calm])?.[1] ?? high;
+  return padded([low, top > low ? Math.min(high, top + (top - low)) : high]);
+}
+
 /** The result of Find rate: the loss against the rate, and a button for the rate it offers. */
 export class SweepCard {
   title = element("span", "tw-title");
@@ -55,15 +67,8 @@ export class SweepCard {
   /** @param {Sheet} sheet @param {Sweep} sweep */
   paint(sheet, { rates, losses, lr }) {
     const values = losses.map((loss) => loss ?? NaN);
-    const [low, high] = fullRange([values]) ?? [0, 1];
-    // A sweep ends in an explosion. What matters is the dip before it.
-    const dip = values[0] - low;
     const x = axisOf([rates[0], rates[rates.length - 1]], [sheet.left, sheet.right], true);
-    const y = axisOf(
-      padded([low, dip > 0 ? Math.min(high, values[0] + dip) : high]),
-      [sheet.bottom, sheet.top],
-      false,
-    );
+    const y = axisOf(sweepRange(rates, values, lr), [sheet.bottom, sheet.top], false);
     const across = ticksOf(x, (sheet.right - sheet.left) / (5 * sheet.theme.size));
     drawAxes(
       sheet,
