@@ -34,7 +34,6 @@ class Keeper(Part):
 
     def __init__(self, loop: Machine, script: Sequence[Cue], *, writes: bool = True) -> None:
         self._loop, self._script, self._writes = loop, script, writes
-        self._job = description_of(loop)
         self._writer: storage.Writer | None = None
         self._resumption: Resumption | None = None
         self._read_as: object = None
@@ -58,7 +57,7 @@ class Keeper(Part):
     def attach(self, timeline: Timeline) -> None:
         """Take the folder, once earlier runs on the model have stopped."""
         loop, job = self._loop, self._loop.job
-        self._timeline = timeline
+        self._timeline, self._job = timeline, description_of(loop)
         if self._writes:
             loop.control.register("save", Handler(self._save, self._refusal, self._check, True))
         if job.folder is None:
@@ -125,6 +124,7 @@ class Keeper(Part):
         record.history, record.events, record.branches = past.history, past.events, past.branches
         record.progress = Progress(**resumption.checkpoint["progress"])
         self._job = resumption.description()
+        resumption.warn_of_options()
 
     # The loop's hooks.
 

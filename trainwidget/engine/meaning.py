@@ -18,6 +18,7 @@ class Meaning:
     features: tuple[str, ...] = ()  # of each input column or channel
     targets: tuple[str, ...] = ()  # of each output column or channel
     target_channels: tuple[int, ...] = ()  # the input channel that each forecast continues
+    split: tuple[int, ...] = ()  # if rows were drawn for validation: of how many, and a checksum
     # From a batch as the model has it to the user's units.
     input_units: Callable[[Tensor], Tensor] = _unchanged
     target_units: Callable[[Tensor], Tensor] = _unchanged  # for outputs too

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from ..core.commands import Command, command
 from ..core.script import Cue, add_phase_command
+from ..core.text import rate_text
 from ..storage import FolderError
 from ..storage.files import LATEST
 from .feed import fingerprint
@@ -20,6 +23,12 @@ from .sources import Samples
 from .weights import Weights, plain_name, weights_of
 
 _ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
+_NAMES = {
+    "features": "the columns",
+    "classes": "the classes",
+    "targets": "the targets",
+    "target_channels": "the target channels",
+}
 
 
 def description_of(loop: Machine) -> dict[str, Any]:
@@ -29,6 +38,12 @@ def description_of(loop: Machine) -> dict[str, Any]:
     return {
         "modules": [plain_name(f"{name}.").strip(".") for name, _ in setup.model.named_modules()],
         "optimizer": type(setup.optimizer).__name__,
+        "options": _options_of(setup.optimizer),
+        "meaning": {
+            name: list(value)
+            for name in (*_NAMES, "split")
+            if (value := getattr(setup.meaning, name))
+        },
         "monitor": [loop.goal.name, loop.goal.mode],
         "phases": [leg.described for leg in loop.plan.legs],
         "epochs": {leg.phase.name: leg.phase.epochs for leg in loop.plan.legs},  # the most asked
@@ -45,6 +60,21 @@ def description_of(loop: Machine) -> dict[str, Any]:
     }
 
 
+def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's rate, weight decay and other such numbers."""
+    return [
+        {name: n for name in optimizer.defaults if (n := _numbers(group.get(name))) is not None}
+        for group in optimizer.param_groups
+    ]
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_numbers, value))
+    single = isinstance(value, torch.Tensor) and value.numel() == 1
+    return float(value) if single or (isinstance(value, Real) and type(value) is not bool) else None
+
+
 class Resumption:
     """Building one checks the checkpoint and changes nothing."""
 
@@ -57,6 +87,7 @@ class Resumption:
         self._commands: list[Command] = []  # for what is asked beyond the saved plan
         self._check_model()
         self._check_optimizer()
+        self._check_meaning()
         if self._then["monitor"] != self._now["monitor"]:
             name, mode = self._then["monitor"]
             raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
@@ -65,7 +96,35 @@ class Resumption:
     def description(self) -> dict[str, Any]:
         asked = self._then["epochs"]
         more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
-        return self._now | {"phases": self._then["phases"], "epochs": asked | more}
+        kept = {name: self._then[name] for name in ("phases", "options")}
+        meaning = self._then["meaning"] | self._now["meaning"]
+        return self._now | kept | {"epochs": asked | more, "meaning": meaning}
+
+    def warn_of_options(self) -> None:
+        """Once earlier runs have put the optimizer back. A value set by hand is no change."""
+        given = _options_of(self._loop.setup.optimizer)
+        saved = self._state["weights"]["optimizer"]["param_groups"]
+        changed = {
+            name: value
+            for now, first, last in zip(given, self._then["options"], saved, strict=False)
+            for name, value in now.items()
+            if value not in (first.get(name, value), _numbers(last.get(name)))
+        }
+        texts = []
+        if changed.pop("lr", None) is not None:
+            rates = ", ".join(rate_text(group["lr"]) for group in given)
+            rates = f"[{rates}]" if len(given) > 1 else rates
+            texts.append(
+                f"The run goes on with the rate of its checkpoint, not lr={rates}. To change it, "
+                "use run.set_lr(...), or add a phase with its own lr."
+            )
+        if changed:
+            texts.append(
+                f"The run goes on with the {' and '.join(changed)} of its checkpoint. For other "
+                'values, pass if_exists="new".'
+            )
+        if texts:
+            self._loop.record.warn(" ".join(texts))
 
     def load(self) -> None:
         """On the loop's thread."""
@@ -111,6 +170,26 @@ class Resumption:
         differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
         if differs or any(name not in parameters for group in saved for name in group):
             raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _check_meaning(self) -> None:
+        then, now = self._then["meaning"], self._now["meaning"]
+        for name, words in _NAMES.items():
+            if name in then and name in now and then[name] != now[name]:
+                pairs = enumerate(zip_longest(then[name], now[name]))
+                at, (old, new) = next((i, pair) for i, pair in pairs if pair[0] != pair[1])
+                raise self._refusal(
+                    f"of other data: {words} had {old!r} at position {at}, and now have {new!r}",
+                    'Give the same ones in the same order, or pass if_exists="new".',
+                )
+        if self._split_differs() and then["split"][0] == now["split"][0]:
+            raise self._refusal(
+                "of a run that held out other rows for validation",
+                'Give the same seed, valid and order of rows, or pass if_exists="new".',
+            )
+
+    def _split_differs(self) -> bool:
+        then, now = (each["meaning"].get("split") for each in (self._then, self._now))
+        return bool(then and now and then != now)
 
     def _merged_plan(self, script: Sequence[Cue]) -> list[Leg]:
         """The saved plan, with this job's functions and data in its phases."""
@@ -180,6 +259,10 @@ class Resumption:
         for name in _FROM_THE_CHECKPOINT:
             if None not in (then[name], now[name]) and then[name] != now[name]:
                 self._loop.record.warn(f"The run goes on with the {name} of its checkpoint.")
+        if self._split_differs():
+            causes.append(
+                "the rows were split again, so validation may hold some that it trained on"
+            )
         if self._loop.position.step and self._has_private_randomness():
             causes.append("the dataset has a random generator inside it, which cannot be saved")
         present = self._loop.hooks.state_dict()

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from ..core.run import Run
 from ..engine.meaning import Meaning
 from . import models
+from .continuing import Names, as_before, names_in, remember
 from .inputs import Inputs, answer, input_table
 from .labels import class_numbers, classes_of, label_table
 from .recipe import Pair, Recipe, Task
 from .scaling import Scale
-from .splits import held_out, pair_of, share_of
+from .splits import held_out, pair_of, share_of, split_mark
 from .tables import Array, check_paired, listed, names_of
 
 
@@ -71,8 +72,12 @@ def classification(
     recipe: Recipe, model: nn.Module | None, X: Any, y: Any, valid: Any, given_classes: Any
 ) -> Task[ClassifierRun]:
     models.check_model(model)
-    table, labels = input_table(X), label_table("y", y)
+    known = names_in(model)
+    table, labels = input_table(as_before(X, known.columns)), label_table("y", y)
     check_paired(table, labels)
+    if given_classes is None and known.classes is not None:
+        familiar = set(labels.values.tolist()) <= set(known.classes.tolist())
+        given_classes = known.classes if familiar else None
     classes = classes_of(labels, y, given_classes)
     numbers, share = class_numbers(labels, classes), share_of(valid)
     held = held_out(numbers, share, recipe.seed)
@@ -92,12 +97,17 @@ def classification(
         validation: Pair | None = coding.pair("valid", valid)
     else:
         validation = (features[held], targets[held]) if share else None
+    remember(model, Names(table.columns, classes=classes))
     return Task(
         model=model,
         loss=nn.BCEWithLogitsLoss() if one_logit else nn.CrossEntropyLoss(),
         train=(features[~held], targets[~held]),
         valid=validation,
-        meaning=Meaning(classes=names_of(list(classes)), features=names_of(table.columns)),
+        meaning=Meaning(
+            classes=names_of(list(classes)),
+            features=names_of(table.columns),
+            split=split_mark(held),
+        ),
         make_run=partial(ClassifierRun, coding, validation),
         stop_by="accuracy",
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..core.run import Run
 from ..engine.meaning import Meaning
 from ..engine.objective import Loss
 from . import models
+from .continuing import Names, as_before, layer_of, names_in, remember
 from .inputs import answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale
@@ -83,6 +85,10 @@ class ForecasterRun(Run):
 
         More ``steps`` than the horizon are reached by forecasting from the forecast.
         """
+        if isinstance(series, Integral):
+            raise TypeError(
+                f"series is a number. For that many rows, use forecast(steps={series})."
+            )
         coding, windowing = self._coding, self._coding.windowing
         past = coding.series if series is None else coding.read("series", series)
         steps = windowing.horizon if steps is None else checks.whole("steps", steps)
@@ -177,17 +183,25 @@ def forecasting(
     windowing: Windowing,
 ) -> Task[ForecasterRun]:
     models.check_model(model)
-    series, share = series_of("series", data, windowing.missing), share_of(valid)
-    targets = target_channels(series, target)
+    given_columns = list(getattr(data, "columns", ()))
+    series = series_of("series", data, windowing.missing)
+    targets, share = target_channels(series, target), share_of(valid)
+    if (ordered := as_before(data, names_in(model).columns)) is not data:
+        series = series_of("series", ordered, windowing.missing)
+        if target is not None:  # a position is one in the frame as it was given
+            targets = [list(ordered.columns).index(given_columns[each]) for each in targets]
     train, held = windowing.split(series, share) if share else (series, None)
     windowing.check_length(train)
     scale, wanted = Scale.of(train.values, trailing=1), (len(targets), windowing.horizon)
     loss: Loss = nn.MSELoss()
     with recipe.seeded():
         if model is None:
-            model, loss = _small_model(recipe, train, scale, targets, windowing)
-            scale = scale.identity()
+            model = _small_model(recipe, train, scale, targets, windowing)
         dtype = models.dtype_of(model)
+        if small := layer_of(model, models.SmallForecaster):  # it scales for itself
+            _check_targets(small, series, targets)
+            unit = _usual_change(train, scale, windowing.horizon)[targets]
+            loss, scale = RelativeSquaredError(unit.to(dtype)), scale.identity()
         first = scale.apply(torch.tensor(train.values[: windowing.window].T)).to(dtype)
         given = models.output_shape(model, first[None])
     models.check_output(given, wanted, "a forecaster gives (N, targets, horizon)")
@@ -202,6 +216,7 @@ def forecasting(
         held = coding.with_context(later)
     naive = {} if held is None else coding.naive_errors(held)
     levels = {name.replace("_", " "): float(errors.mean()) for name, errors in naive.items()}
+    remember(model, Names(series.columns))
     return Task(
         model=model,
         loss=loss,
@@ -220,18 +235,28 @@ def forecasting(
     )
 
 
+def _usual_change(train: Series, scale: Scale, longest: int) -> Tensor:
+    """Of each channel, over up to ``longest`` rows."""
+    scores = scale.apply(torch.tensor(train.values.T))
+    lags = np.unique(np.linspace(1, longest, 16).round().astype(int)).tolist()
+    squares = [(scores[:, lag:] - scores[:, :-lag]).square().mean(1) for lag in lags]
+    change = torch.stack(squares).mean(0).sqrt()[:, None]
+    return torch.where(change > 1e-9, change, 1.0) * scale.spread
+
+
 def _small_model(
     recipe: Recipe, train: Series, scale: Scale, targets: list[int], windowing: Windowing
-) -> tuple[nn.Module, Loss]:
-    scores = scale.apply(torch.tensor(train.values.T))
-
-    def usual_change(longest: int) -> Tensor:
-        lags = np.unique(np.linspace(1, longest, 16).round().astype(int)).tolist()
-        squares = [(scores[:, lag:] - scores[:, :-lag]).square().mean(1) for lag in lags]
-        change = torch.stack(squares).mean(0).sqrt()[:, None]
-        return torch.where(change > 1e-9, change, 1.0) * scale.spread
-
-    pace, unit = usual_change(windowing.window), usual_change(windowing.horizon)
+) -> nn.Module:
+    pace, unit = (_usual_change(train, scale, n) for n in (windowing.window, windowing.horizon))
     dtype = models.dtype_for(recipe.allows_double, scale, Scale(scale.mean, unit))
     model = models.SmallForecaster(scale, pace, windowing.window, windowing.horizon, targets)
-    return model.to(dtype), RelativeSquaredError(unit[targets].to(dtype))
+    return model.to(dtype)
+
+
+def _check_targets(model: models.SmallForecaster, series: Series, targets: list[int]) -> None:
+    columns = series.columns or range(series.values.shape[1])
+    if model.targets != targets and len(model.pace) == len(columns):
+        raise ValueError(
+            f"The model was built for target={[columns[each] for each in model.targets]}. "
+            "Give that, or model=None."
+        )

@@ -14,10 +14,11 @@ from ..core.run import Run
 from ..engine.meaning import Meaning
 from ..engine.objective import Loss
 from . import models
+from .continuing import Names, as_before, layer_of, names_in, remember
 from .inputs import Inputs, answer, input_table
 from .recipe import Pair, Recipe, Task
-from .scaling import RelativeSquaredError, Scale
-from .splits import held_out, pair_of, share_of
+from .scaling import RelativeSquaredError, Scale, ToUnits
+from .splits import held_out, pair_of, share_of, split_mark
 from .tables import Table, check_paired, in_order, names_of, number_table
 
 
@@ -73,7 +74,9 @@ def regression(
     recipe: Recipe, model: nn.Module | None, X: Any, y: Any, valid: Any
 ) -> Task[RegressorRun]:
     models.check_model(model)
-    table, values = input_table(X), _target_table("y", y)
+    known = names_in(model)
+    table = input_table(as_before(X, known.columns))
+    values = _target_table("y", as_before(y, known.targets))
     check_paired(table, values)
     count, shape, share = len(values.values), values.values.shape[1:], share_of(valid)
     held = held_out(np.zeros(count, int), share, recipe.seed)
@@ -81,17 +84,19 @@ def regression(
     wanted = shape or (1,)
     with recipe.seeded():
         if model is None:
-            wanted = (math.prod(shape),)
             scales = (
                 Scale.of(table.values[~held]),
                 Scale.of(values.values.reshape(count, -1)[~held]),
             )
             dtype = models.dtype_for(recipe.allows_double, *scales)
-            model = models.small_network(table.values.shape[1:], wanted[0], *scales).to(dtype)
-            loss = RelativeSquaredError(scales[1].spread.to(dtype))
+            model = models.small_network(table.values.shape[1:], math.prod(shape), *scales).to(
+                dtype
+            )
         inputs = Inputs.of(table, model)
         features = table.tensor(inputs.dtype)
         given = models.output_shape(model, features)
+    if (units := layer_of(model, ToUnits)) and given == units.spread.shape:  # a small model
+        wanted, loss = (math.prod(shape),), RelativeSquaredError(units.spread.clone())
     models.check_output(given, wanted, f"y has shape {models.shape_text(shape)}")
     coding = _Coding(inputs, values.columns, shape, given, models.dtype_of(model))
     targets = coding.targets(values)
@@ -101,12 +106,17 @@ def regression(
         validation: Pair | None = coding.pair("valid", valid)
     else:
         validation = (features[held], targets[held]) if share else None
+    remember(model, Names(table.columns, values.columns))
     return Task(
         model=model,
         loss=loss,
         train=(features[~held], targets[~held]),
         valid=validation,
-        meaning=Meaning(features=names_of(table.columns), targets=names_of(values.columns)),
+        meaning=Meaning(
+            features=names_of(table.columns),
+            targets=names_of(values.columns),
+            split=split_mark(held),
+        ),
         make_run=partial(RegressorRun, coding, validation),
         metrics={"mae": "mae", "rmse": "rmse"},
     )

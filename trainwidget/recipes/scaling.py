@@ -1,6 +1,7 @@
 """Standard scores for each column or channel, and a loss that does not depend on the units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,6 +64,7 @@ class Standardise(nn.Module):
         super().__init__()
         self.register_buffer("mean", scale.mean.clone())
         self.register_buffer("spread", scale.spread.clone())
+        self.names: dict[str, Any] = {}  # of the model's columns and classes, for a later call
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.spread

@@ -1,5 +1,6 @@
 """Holding samples out for validation."""
 
+import zlib
 from numbers import Real
 from typing import Any
 
@@ -50,3 +51,8 @@ def held_out(groups: Array, share: float | None, seed: int | None) -> Array:
     for start, count in zip(np.cumsum(sizes) - sizes, counts, strict=True):
         mask[order[start : start + count]] = True
     return mask
+
+
+def split_mark(held: Array) -> tuple[int, ...]:
+    """By which a resume knows whether the same rows are held out."""
+    return (len(held), zlib.crc32(held.tobytes())) if held.any() else ()

@@ -1,0 +1,44 @@
+"""A second call on a model that an earlier one built, which knows its columns and classes."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pandas as pd
+from torch import nn
+
+from .scaling import Standardise
+from .tables import Array
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a small model's inputs and outputs stood for in its latest call."""
+
+    columns: Sequence[Hashable] | None = None
+    targets: Sequence[Hashable] | None = None
+    classes: Array | None = None
+
+
+def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
+    """Also inside a wrapper, such as that of torch.compile."""
+    modules = () if model is None else model.modules()
+    return next((each for each in modules if isinstance(each, kind)), None)
+
+
+def names_in(model: nn.Module | None) -> Names:
+    layer = layer_of(model, Standardise)
+    return Names(**layer.names) if layer else Names()
+
+
+def remember(model: nn.Module, names: Names) -> None:
+    if layer := layer_of(model, Standardise):
+        layer.names |= {key: value for key, value in vars(names).items() if value is not None}
+
+
+def as_before(data: Any, columns: Sequence[Hashable] | None) -> Any:
+    """A frame with these very columns gets their order. Other data goes by position."""
+    same = isinstance(data, pd.DataFrame) and set(data.columns) == set(columns or ())
+    return data[list(columns)] if columns and same and data.columns.is_unique else data
