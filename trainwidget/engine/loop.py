@@ -109,6 +109,7 @@ class Loop(Machine):
         self.rates.prepare(leg.phase)
         if leg.phase.on_begin:
             leg.phase.on_begin(self.hooks.context())
+        self.plan.settle(leg)
         self.rates.begin(leg.phase, *self.plan.length(leg))
         leg.lr = self.rates.base
         self.stepper.refresh()

@@ -88,6 +88,7 @@ class Machine(Steered):
         setup, job, record = self.setup, self.job, self.record
         setup.move()
         self.plan.recount()
+        self.plan.check_for_replaced_layers(record.warn)
         self.weights = Weights(setup.model, setup.optimizer, setup.loss)
         self.freezer = Freezer(setup.model)
         self.rates = Rates(setup.optimizer, record.warn)
@@ -97,7 +98,7 @@ class Machine(Steered):
         self.validator = Validator(self)
         small = size_of(list(setup.model.parameters())) <= _SMALL_MODEL_BYTES
         keep_best = small or job.restore_best or job.folder is not None
-        self.scores = Scores(record, setup.model, self.goal, keep_best)
+        self.scores = Scores(record, setup, self.weights, self.goal, keep_best)
         self.show_progress()
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
@@ -236,7 +237,7 @@ class Machine(Steered):
             if self.data:
                 self.data.close()
             if self.job.restore_best:
-                self.scores.restore_best()
+                self.scores.restore_best(finished=self.control.ending == "finished")
 
     # Everything that decides the future.
 

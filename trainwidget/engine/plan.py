@@ -1,7 +1,7 @@
 """The phases of a run, fitted to its model and data, and lengthened as the user asks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,12 +23,13 @@ class Leg:
     phase: Phase
     source: Source
     trainable: frozenset[str] | None
-    size: int  # trainable parameters
+    size: int  # trainable parameters that the optimizer holds
     described: dict[str, Any]
     epochs: int | None
     steps: int | None
     start: int | None = None
     lr: float | None = None  # as it began
+    may_grow: bool = False  # an on_begin that is yet to run may add parameter groups
 
 
 class Plan:
@@ -50,8 +51,35 @@ class Plan:
         """An earlier run may have had weights frozen while this plan was being checked."""
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
         for leg in [*self.legs, *self.known.values()]:
-            if leg.trainable is None:
-                leg.size = sum(self._parameters[name].numel() for name in self._at_start)
+            self._count(leg)
+
+    def settle(self, leg: Leg) -> None:
+        """The phase begins, and its ``on_begin`` has run."""
+        for each in (leg, self.known.get(leg.phase.name, leg)):
+            each.may_grow = False
+            self._count(each)
+
+    def _count(self, leg: Leg) -> None:
+        trained = self._at_start if leg.trainable is None else leg.trainable
+        counted = set(trained).difference(() if leg.may_grow else self._missing(trained))
+        leg.size = sum(self._parameters[name].numel() for name in counted)
+
+    def _missing(self, names: Iterable[str]) -> list[str]:
+        held = {id(p) for group in self._setup.optimizer.param_groups for p in group["params"]}
+        return sorted(name for name in names if id(self._parameters[name]) not in held)
+
+    def check_for_replaced_layers(self, warn: Callable[[str], None]) -> None:
+        """Optimizing only a part is fine. Holding strangers too points to an older model."""
+        setup = self._setup
+        modules = [each for each in (setup.model, setup.loss) if isinstance(each, nn.Module)]
+        known = {id(each) for module in modules for each in module.parameters()}
+        held = {id(p) for group in setup.optimizer.param_groups for p in group["params"]}
+        if held - known and (missing := self._missing(self._at_start)):
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            warn(
+                f"{missing[0]}{more} will not train: the optimizer holds other parameters, which "
+                "are not in the model. If a layer was replaced, make the optimizer again."
+            )
 
     def append(self, leg: Leg) -> None:
         self.known[leg.phase.name] = replace(leg)
@@ -72,11 +100,11 @@ class Plan:
         trainable = None if names is None else frozenset(self._parameters_under(names))
         trained = self._at_start if trainable is None else trainable
         described = (phase if names is None else replace(phase, trainable=names))._describe()
-        size = sum(self._parameters[name].numel() for name in trained)
         source = self._source_of(phase)
-        leg = Leg(phase, source, trainable, size, described, phase.epochs, phase.steps)
-        # An on_begin may add parameter groups.
-        if not any(each.phase.on_begin for each in [*earlier, leg]):
+        leg = Leg(phase, source, trainable, 0, described, phase.epochs, phase.steps)
+        leg.may_grow = any(each.phase.on_begin for each in [*earlier, leg])
+        self._count(leg)
+        if not leg.may_grow:
             self._check_optimizer(phase, trained)
         self._check_length(leg)
         return leg
@@ -115,8 +143,7 @@ class Plan:
         groups = self._setup.optimizer.param_groups
         if isinstance(phase.lr, list):
             check_groups(phase.lr, len(groups))
-        held = {id(each) for group in groups for each in group["params"]}
-        missing = sorted(name for name in trained if id(self._parameters[name]) not in held)
+        missing = self._missing(trained)
         if phase.trainable is not None and missing:
             raise ValueError(
                 f"trainable includes {missing[0]}, which the optimizer does not hold. Build the "

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..core.record import Best, Record
+from ..core.record import Best, Notice, Record
 from .phase import Mode, Plateau
 from .setup import Setup
 from .tensors import Frozen, copied
-from .weights import load_weights, weights_of
+from .weights import Weights, load_weights, weights_of
 
 _LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer"
 _HIGHER = "accuracy acc f1 auc auroc precision recall iou dice r2 bleu rouge psnr ssim reward"
@@ -67,11 +67,15 @@ def _direction(argument: str, name: str, metric: Any) -> Mode:
 
 
 class Scores:
-    def __init__(self, record: Record, model: nn.Module, goal: Goal, keep_weights: bool) -> None:
+    def __init__(
+        self, record: Record, setup: Setup, weights: Weights, goal: Goal, keep_weights: bool
+    ) -> None:
         self.goal, self.keep_weights = goal, keep_weights
         self.best_weights: Frozen | None = None
-        self._record, self._model = record, model
-        self._last_weights: dict[str, Any] | None = None  # while the best are in the model
+        self._best_others = Frozen()
+        self._record, self._setup, self._weights = record, setup, weights
+        self._last: tuple[Frozen, Frozen] | None = None  # while the best are in the model
+        self._notice: Notice | None = None
         self.reset_patience()
 
     def reset_patience(self) -> None:
@@ -83,7 +87,7 @@ class Scores:
         if self.goal.beats(value, best.value if best else None):
             self._record.best = Best(epoch, step, value)
             if self.keep_weights:
-                self.best_weights = Frozen(copied(weights_of(self._model)))
+                self.best_weights, self._best_others = self._copy()
         return value
 
     def has_plateaued(self, until: Plateau, goal: Goal, values: Mapping[str, float]) -> bool:
@@ -93,21 +97,59 @@ class Scores:
             self._waited += 1
         return self._waited >= until.patience
 
-    def restore_best(self) -> None:
-        if self.best_weights is not None:
-            self._last_weights = copied(weights_of(self._model))
-            load_weights(self._model, self.best_weights)
+    def restore_best(self, *, finished: bool) -> None:
+        record = self._record
+        if record.best and self.best_weights is not None:
+            self._last = self._copy()
+            self._load(self.best_weights, self._best_others)
+            self._tell(f"The model has the weights of its best epoch, {record.best.epoch}.")
+        elif finished:
+            record.warn(
+                f"restore_best left the last weights, since {self.goal.name} never had a finite "
+                "value. If the run was shorter than validate_every, validate more often."
+            )
+            self._notice = record.notice
+        elif record.progress.step:
+            self._tell("The model has its last weights, since there is no best epoch yet.")
 
     def restore_last(self) -> None:
-        if self._last_weights is not None:
-            load_weights(self._model, self._last_weights)
-            self._last_weights = None
+        if self._last is not None:
+            self._load(*self._last)
+            self._last = None
+        if self._record.notice is self._notice:
+            self._record.notice = None
+
+    def _tell(self, text: str) -> None:
+        if (present := self._record.notice) is None or present.level == "info":
+            self._notice = self._record.notice = Notice("info", text)
+
+    def _others(self) -> dict[str, Tensor]:
+        """What is learned outside the model, such as a loss's temperature."""
+        setup, loss = self._setup, self._setup.loss
+        held = {id(each) for group in setup.optimizer.param_groups for each in group["params"]}
+        held -= {id(each) for each in setup.model.parameters()}
+        if not held:
+            return {}
+        others = {name: p for name, p in self._weights.parameters().items() if id(p) in held}
+        if isinstance(loss, nn.Module) and any(id(each) in held for each in loss.parameters()):
+            others |= {f"(loss).{name}": each for name, each in loss.named_buffers()}
+        return others
+
+    def _copy(self) -> tuple[Frozen, Frozen]:
+        return Frozen(copied(weights_of(self._setup.model))), Frozen(copied(self._others()))
+
+    def _load(self, weights: Frozen, others: Frozen) -> None:
+        load_weights(self._setup.model, weights)
+        for name, tensor in self._others().items():
+            if name in others and others[name].shape == tensor.shape:
+                tensor.detach().copy_(others[name])
 
     def state_dict(self) -> dict[str, Any]:
         best = self._record.best
         return {
             "best": best and asdict(best),
             "weights": self.best_weights,
+            "others": self._best_others,
             "level": self._level,
             "waited": self._waited,
         }
@@ -116,4 +158,6 @@ class Scores:
         self._record.best = state["best"] and Best(**state["best"])
         weights = state["weights"]
         self.best_weights = weights if isinstance(weights, Frozen | None) else Frozen(weights)
+        others = state["others"]
+        self._best_others = others if isinstance(others, Frozen) else Frozen(others)
         self._level, self._waited = state["level"], state["waited"]
