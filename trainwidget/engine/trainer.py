@@ -16,6 +16,7 @@ from .assembly import launch
 from .callback import Callback, checked_callback
 from .job import Job
 from .metrics import named_metrics
+from .misplaced import check_keywords, check_pairing
 from .objective import Forward, Loss
 from .setup import Setup, device_of
 
@@ -34,13 +35,31 @@ def _takes(
 
         @functools.wraps(method)
         def call(self: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> Run:
+            name = method.__name__
+            check_keywords(kwargs, (name, make_job), ("tw.Trainer(...)", Trainer))
+            if len(args) > 2:
+                raise TypeError(
+                    f"{name} takes only train and valid by position. Pair the data and name the "
+                    f"rest: {name}((X, y), (X_valid, y_valid), epochs=10)."
+                )
             signature.bind(self, *args, **kwargs)  # so that an error does not speak of Job
-            return method(self, make_job(*args, **kwargs))
+            job = make_job(*args, **kwargs)
+            check_pairing(name, job.train, job.valid, has_forward=self._setup.forward is not None)
+            return method(self, job)
 
         vars(call)["__signature__"] = signature
         return call
 
     return decorate
+
+
+def _names_misplaced(init: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(init)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        check_keywords(kwargs, ("Trainer", init), ("fit or start", Job))
+        init(*args, **kwargs)
+
+    return call
 
 
 class Trainer:
@@ -51,6 +70,7 @@ class Trainer:
     ``accumulate`` batches make one step. ``device`` is where the model is, unless given or "auto".
     """
 
+    @_names_misplaced
     def __init__(
         self,
         model: nn.Module,
