@@ -64,7 +64,7 @@ BAD_CALLS = {
     "device='gpu'": lambda: trainer(device="gpu"),
     "metrics='f1'": lambda: trainer(metrics=["f1"]),
     "callbacks holds": lambda: trainer(callbacks=[print]),
-    "argument 'epoch'": lambda: start(epoch=3),
+    "Did you mean epochs": lambda: start(epoch=3),
     "validate_every=3": lambda: start(validate_every=3),
     "monitor='valid/accuracy' needs validation": lambda: start(monitor="valid/accuracy"),
     "monitor='f1' is not measured": lambda: start(monitor="f1"),
