@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from .feed import empty_pass
-from .metrics import Meter, Reading, fetched
+from .metrics import Meter
 from .modes import evaluating
 from .objective import Objective
 from .randomness import Randomness
+from .readings import Reading, fetched
 from .setup import Setup
 from .sources import Source
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .callback import Callback, Context
-from .metrics import Reading
+from .readings import Reading
 
 if TYPE_CHECKING:
     from .machine import Machine

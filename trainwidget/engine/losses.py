@@ -81,6 +81,9 @@ class LossFacts:
         if target.is_floating_point():
             return target.numel() // target.shape[min(1, target.ndim - 1)]
         if self.class_weights is None:
+            if target.ndim == 1 and target.is_cpu and target.numel() <= 256:
+                labels = target.tolist()  # quicker than any tensor operation
+                return len(labels) - labels.count(self.ignore_index)
             return true_count(quick(target) != self.ignore_index)
         counted = target != self.ignore_index
         return number((self.class_weights[target * counted] * counted).sum())

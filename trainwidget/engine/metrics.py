@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -13,10 +13,10 @@ from ..core import checks
 from .losses import LossFacts, Number, number, quick, same_shape, true_count
 from .meaning import Meaning
 from .objective import Outcome
+from .readings import Guesses, Reading, add_up, means_of
 
 NAMED = ("accuracy", "mae", "mse", "rmse")
-# A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
-Reading = tuple[str, Number, Number, bool]
+_FEW_SCORES = 4096
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Meter:
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
         """The batch's readings. Without ``curve``, only the means will be asked for."""
         count = outcome.count
-        readings = [("loss", number(outcome.loss), count, outcome.summed)]
+        readings: list[Reading] = [("loss", number(outcome.loss), count, outcome.summed)]
         if not self._asked_accuracy and self._is_classification(outcome):
             readings.append(("accuracy", *self._accuracy(outcome), True))
         if outcome.extras:
@@ -129,8 +129,12 @@ class Meter:
     def _counted(self, target: Tensor) -> Number:
         return number((target != self._facts.ignore_index).sum())
 
-    def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
-        output, target = outcome.output, outcome.target
+    def _accuracy(self, outcome: Outcome) -> tuple[Number | Guesses, Number]:
+        output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
+        small = outcome.classes and output.is_cpu and output.numel() <= _FEW_SCORES
+        if small and ignored < 0 and (output.ndim, target.ndim) == (2, 1):
+            numbers = target.tolist()
+            return Guesses(output, numbers), len(numbers) - numbers.count(ignored)
         binary = self._facts.task in ("logits", "probabilities")
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0
@@ -140,12 +144,12 @@ class Meter:
         if target.shape == output.shape:  # soft or one-hot
             return true_count(chosen == labels.argmax(1)), output.numel() // output.shape[1]
         labels = labels.reshape(chosen.shape)
-        counted = labels != self._facts.ignore_index
+        counted = labels != ignored
         return true_count((chosen == labels) & counted), true_count(counted)
 
     def add(self, readings: list[Reading]) -> dict[str, float]:
         """Count readings that are plain numbers, and return their own means."""
-        _add_up(readings, self._sums)
+        add_up(readings, self._sums)
         own = {n: value / w if summed else value for n, value, w, summed in readings if w}
         one_batch = len(own) == len(readings)
         return self.finish(cast(dict[str, float], own) if one_batch else means_of(readings))
@@ -185,20 +189,6 @@ class Meter:
         }
 
 
-def _add_up(readings: Iterable[Any], sums: dict[str, list[float]]) -> None:
-    for name, value, weight, summed in readings:
-        if weight:  # a batch whose targets are all ignored has a loss of NaN
-            pair = sums.setdefault(name, [0.0, 0.0])
-            pair[0] += value if summed else value * weight
-            pair[1] += weight
-
-
-def means_of(readings: list[Reading]) -> dict[str, float]:
-    sums: dict[str, list[float]] = {}
-    _add_up(readings, sums)
-    return {name: total / weight for name, (total, weight) in sums.items()}
-
-
 def _one_number(name: str, value: Any) -> Number:
     if value is None or math.prod(getattr(value, "shape", ())) != 1:
         raise TypeError(
@@ -206,17 +196,3 @@ def _one_number(name: str, value: Any) -> Number:
             "Average it over the batch and the classes."
         )
     return number(value)
-
-
-def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
-    """The same readings as plain numbers, with one transfer from the device for them all."""
-    tensors = [x for each in batches for r in each for x in r[1:3] if isinstance(x, Tensor)]
-    if not tensors:
-        return batches
-    wide = torch.float32 if tensors[0].device.type == "mps" else torch.float64
-    values = iter(torch.stack([tensor.reshape(()).to(wide) for tensor in tensors]).tolist())
-
-    def plain(x: Number) -> Number:
-        return next(values) if isinstance(x, Tensor) else x
-
-    return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]

@@ -8,7 +8,8 @@ from typing import Any
 from ..core import history, text
 from ..core.every import Every, due
 from ..core.record import Record
-from .metrics import Meter, Reading, fetched, means_of
+from .metrics import Meter
+from .readings import Reading, fetched, means_of
 from .stepper import Step
 
 logger = logging.getLogger("trainwidget")
@@ -21,7 +22,7 @@ class Recorder:
         self.on_loss: Callable[[int, float, float], None] = lambda step, loss, targets: None
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         record.logs_itself = log_every is not None
-        self._on_device: list[tuple[int, float, list[Reading]]] = []
+        self._waiting: list[tuple[int, float, list[Reading]]] = []
         self._points: list[tuple[int, float, dict[str, float]]] = []
         self._validated: dict[str, float] = {}  # in this epoch
 
@@ -29,27 +30,29 @@ class Recorder:
         readings = step.readings
         if step.grad_norm is not None:
             readings = [*readings, ("grad_norm", step.grad_norm, 1, False)]
+        self._waiting.append((number, lr, readings))
         if self.on_cpu:
-            self._count(number, lr, readings)
-        else:
-            self._on_device.append((number, lr, readings))
+            self._tell_loss(number, readings)
         if self._log_every and due(self._log_every, step=number):
             self._fetch()
             values = {**_named("train", self._points[-1][2]), "lr": lr}
             self._log(f"step {number:,} · {text.values_text(values)}")
 
-    def _count(self, number: int, lr: float, readings: list[Reading]) -> None:
-        values = self.meter.add(readings)
-        self._points.append((number, lr, values))
-        if "loss" in values:
-            targets = sum(float(weight) for name, _, weight, _ in readings if name == "loss")
-            self.on_loss(number, values["loss"], targets)
+    def _tell_loss(self, number: int, readings: list[Any]) -> None:
+        total = targets = 0.0
+        for name, value, weight, summed in readings:
+            if name == "loss" and weight:
+                total, targets = total + (value if summed else value * weight), targets + weight
+        if targets:
+            self.on_loss(number, total / targets, targets)
 
     def _fetch(self) -> None:
-        waiting, self._on_device = self._on_device, []
+        waiting, self._waiting = self._waiting, []
         plain = fetched([readings for _, _, readings in waiting])
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
-            self._count(number, lr, readings)
+            self._points.append((number, lr, self.meter.add(readings)))
+            if not self.on_cpu:
+                self._tell_loss(number, readings)
 
     def flush(self) -> None:
         self._fetch()
@@ -104,7 +107,7 @@ class Recorder:
         return {"meter": self.meter.state_dict(), "latest": self.latest, "valid": self._validated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._on_device, self._points = [], []
+        self._waiting, self._points = [], []
         self.meter.load_state_dict(state["meter"])
         self.latest, self._validated = dict(state["latest"]), dict(state["valid"])
 

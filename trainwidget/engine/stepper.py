@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from .feed import Pass
 from .finite import BufferBackup, is_finite, witness
 from .losses import Number, number
-from .metrics import Meter, Reading
+from .metrics import Meter
 from .objective import Objective, Outcome
+from .readings import Reading
 from .setup import Setup
 from .weights import Weights
 
@@ -50,6 +51,7 @@ class Stepper:
         self._all = list(self._weights.parameters().values())
         self._optimized = [each for each in self._all if id(each) in held]
         self._groups = len(groups)
+        self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
         self._buffers = BufferBackup(self._setup.model)
 
     def step(
@@ -143,7 +145,11 @@ class Stepper:
                 step.trouble = "gradient"
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
-        limit, norm = self._setup.clip_norm or 0.0, nn.utils.get_total_norm(gradients)
+        limit = self._setup.clip_norm or 0.0
+        if gradients and self._alike:  # what torch computes, without sorting the tensors first
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        else:
+            norm = nn.utils.get_total_norm(gradients)
         step.grad_norm = number(norm)
         # Well under the limit, clipping multiplies by exactly one.
         if isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:

@@ -14,9 +14,9 @@ from ..callback import Callback
 from ..hooks import Hooks
 from ..job import Job
 from ..loop import Loop
-from ..metrics import Reading
 from ..part import Part
 from ..phase import described_phase
+from ..readings import Reading
 from ..setup import Setup
 from ..sources import Batching, Source
 from .control import SharedControl

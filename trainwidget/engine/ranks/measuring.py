@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..metrics import Meter, Reading, fetched
+from ..metrics import Meter
 from ..objective import Forward, Objective, Outcome
+from ..readings import Reading, fetched
 from .peers import Peers
 from .shards import Filler
 
