@@ -20,13 +20,7 @@ def cost(root: Path, rounds: int = 7) -> None:
         report_ratios(f"{name}: time against the same run without a folder", ratios)
 
 
-def latency(folder: Path) -> None:
-    train = partial(ours, replace(CASES["MLP"], epochs=10**5), show=False, folder=folder)
-    job = multiprocessing.get_context("spawn").Process(target=train, daemon=True)
-    job.start()
-    while not (folder / "latest.pt").exists() and job.is_alive():
-        time.sleep(0.1)
-    run = tw.open_run(folder, show=False)
+def latencies(run: tw.Run) -> dict[str, str]:
     commands = {"set_lr": lambda: run.set_lr(1e-3), "pause": run.pause, "resume": run.resume}
     times: dict[str, list[float]] = {name: [] for name in commands}
     for turn in range(40):
@@ -35,9 +29,19 @@ def latency(folder: Path) -> None:
             began = time.perf_counter()
             send()
             times[name].append(1000 * (time.perf_counter() - began))
+    return {n: f"{spread(t, ' ms', 0)}, longest {max(t):.0f}" for n, t in times.items()}
+
+
+def latency(folder: Path) -> None:
+    train = partial(ours, replace(CASES["MLP"], epochs=10**5), show=False, folder=folder)
+    job = multiprocessing.get_context("spawn").Process(target=train, daemon=True)
+    job.start()
+    while not (folder / "latest.pt").exists() and job.is_alive():
+        time.sleep(0.1)
+    run = tw.open_run(folder, show=False)
+    figures = latencies(run)
     run.stop()
     job.join()
-    figures = {n: f"{spread(t, ' ms', 0)}, longest {max(t):.0f}" for n, t in times.items()}
     report("A command through the folder, until its effect shows", figures)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 import trainwidget as tw
 
 from . import cases, ranks
+from .folder import latencies
 from .pairing import report, spread
 
 
@@ -38,18 +39,6 @@ def _beside_a_busy_cell(**options) -> str:
     return spread(shares, "%", 1)
 
 
-def _latencies(run: tw.Run) -> dict[str, str]:
-    commands = {"resume": run.resume, "set_lr": lambda: run.set_lr(1e-3), "pause": run.pause}
-    times = {name: [] for name in commands}
-    for turn in range(21):
-        for name, send in commands.items():
-            time.sleep(0.1 + turn / 400)  # so as not to fall in step with the polling
-            began = time.perf_counter()
-            send()
-            times[name].append(1000 * (time.perf_counter() - began))
-    return {f"{name} on two ranks": spread(each, " ms", 0) for name, each in times.items()}
-
-
 def main() -> None:
     figures = {
         "Speed kept beside a busy cell, in a thread": _beside_a_busy_cell(),
@@ -60,7 +49,8 @@ def main() -> None:
     figures["Two ranks' speed-up, at the same total batch"] = spread(
         [_speed(two) / _speed(one) for _ in range(7)], "×"
     )
-    figures |= _latencies(two)
+    two.resume()
+    figures |= {f"{name} on two ranks": each for name, each in latencies(two).items()}
     for run in (one, two):
         run.stop()
     report("Processes", figures)
