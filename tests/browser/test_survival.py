@@ -139,6 +139,9 @@ def test_one_current_picture_is_saved_and_shows_once_the_kernel_is_gone(open_not
     html, _ = HTMLExporter(template_name="basic").from_notebook_node(saved)
     assert html.count(picture.data["image/png"].strip()) == 1
 
+    # As a shutdown does, though there the page may or may not hear of it.
+    notebook.execute("run.stop()")
+    expect(state(notebook)).to_contain_text("Stopped")
     notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     expect(notebook.dashboard().locator(".tw-lost")).to_be_visible()
     notebook.reload()

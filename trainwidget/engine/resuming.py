@@ -72,7 +72,8 @@ def _numbers(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_numbers, value))
     single = isinstance(value, torch.Tensor) and value.numel() == 1
-    return float(value) if single or (isinstance(value, Real) and type(value) is not bool) else None
+    is_number = not isinstance(value, bool) and isinstance(value, Real)
+    return float(value) if single or is_number else None
 
 
 class Resumption:

@@ -2,6 +2,8 @@ const CREDIT = 40; // frames that the kernel may send before it hears from us ag
 const TICK_MS = 100;
 const HEARTBEAT_MS = 2500;
 const SILENCE_MS = 5000;
+// A kernel that shuts down stops its runs first, so an end may be the last that is heard of it.
+const LINGER_MS = 15000;
 // Colab delivers only what the kernel sends in answer to the page.
 const MUST_POLL = Boolean(/** @type {any} */ (globalThis).google?.colab);
 
@@ -24,6 +26,7 @@ export class Link {
   spent = 0;
   heard = 0;
   lastAsked = 0;
+  lastLive = -Infinity;
   /** When the unanswered request was sent. @type {number | null} */
   asked = null;
   again = false;
@@ -105,9 +108,11 @@ export class Link {
 
   tick() {
     const now = performance.now();
+    if (!this.listener.ended()) this.lastLive = now;
     if (this.asked === null) {
+      const quiet = now - this.lastLive > LINGER_MS;
       const polling = this.listener.state() === "running" ? 0 : 400;
-      const wait = MUST_POLL ? polling : this.listener.ended() ? Infinity : HEARTBEAT_MS;
+      const wait = MUST_POLL ? polling : quiet ? Infinity : HEARTBEAT_MS;
       if (now - this.lastAsked >= wait) this.ask();
     } else if (now - Math.max(this.asked, this.heard) > SILENCE_MS) {
       // An ended run has nothing to tell, so a cell that keeps the kernel busy is no news.
