@@ -49,7 +49,8 @@ class _Module(lightning.LightningModule):
 
 def with_lightning(case: Case) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    quiet = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "logger"), False)
+    off = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "logger")
+    quiet = dict.fromkeys(off, False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer = lightning.Trainer(

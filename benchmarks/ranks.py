@@ -21,7 +21,7 @@ def wide() -> nn.Module:
     return nn.Sequential(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 64, 3, padding=1), *blocks, *head)
 
 
-CASES = {"compute-bound CNN": cases.Case(wide, 4), "MLP": cases.Case(cases.mlp, 60)}
+CASES = {"compute-bound CNN": cases.Case(wide, 16), "MLP": cases.Case(cases.mlp, 100)}
 
 
 def _loader() -> DataLoader:

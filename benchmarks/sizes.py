@@ -1,8 +1,10 @@
 """What must not grow with a run: a frame's cost and a point's memory. Also the time to import."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 
@@ -19,7 +21,9 @@ IMPORT = """
 import time, torch
 began = time.perf_counter()
 import trainwidget
-print(1000 * (time.perf_counter() - began))
+imported = time.perf_counter()
+trainwidget.Trainer
+print(1000 * (imported - began), 1000 * (time.perf_counter() - imported))
 """
 
 
@@ -57,9 +61,18 @@ def _bytes_a_point() -> float:
     return worst
 
 
+def _import_times() -> list[list[float]]:
+    """From bytecode, as after an install. The first run writes it."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", IMPORT]
+        runs = [subprocess.check_output(command, env=environment).split() for _ in range(6)]
+    return [list(map(float, column)) for column in zip(*runs[1:], strict=True)]
+
+
 def main() -> None:
     pairs = [(_frames(10_000, 100), _frames(10_000_000, 100)) for _ in range(5)]
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
+    imports, first_uses = _import_times()
     figures = {
         "A frame's kernel time at 10,000 steps": spread([1000 * s[0] for s, _ in pairs], " ms"),
         "  its time at 10 million steps, against that": spread(
@@ -71,6 +84,7 @@ def main() -> None:
         ),
         "History memory, from 100,000 to 3 million points": f"{_bytes_a_point():.1f} bytes a point",
         "import trainwidget, after torch": spread(imports, " ms", 0),
+        "  and the first use of tw.Trainer": spread(first_uses, " ms", 0),
     }
     report("Sizes", figures)
 

@@ -3,26 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import views
-from .core.commands import CommandError
-from .core.display import Display
-from .core.every import Every
-from .core.host import Hosts as _Hosts
-from .core.knob import Knob
-from .core.live import runs
-from .core.run import Run
-from .core.script import at
-from .engine.callback import Callback, Context
-from .engine.job import MemoryWatch, Snapshots
-from .engine.phase import Phase, Plateau
-from .engine.schedule import Schedule
-from .engine.trainer import Trainer
-from .hosts import make_host as _make_host
-from .recipes import train_classifier, train_forecaster, train_regressor
-from .storage import FolderError, open_run
-from .watching import WatchedRun, watch
-
-_Hosts.make = _make_host
+from .core import host as _host
 
 __all__ = [
     "Callback",
@@ -50,13 +31,65 @@ __all__ = [
     "watch",
 ]
 
+# Each name loads on first use, so a program pays for the parts that it uses, and the adapters'
+# frameworks are never imported otherwise.
+_MODULES = ("lightning", "transformers", "views")
+_HOMES = {
+    ".core.commands": ("CommandError",),
+    ".core.display": ("Display",),
+    ".core.every": ("Every",),
+    ".core.knob": ("Knob",),
+    ".core.live": ("runs",),
+    ".core.run": ("Run",),
+    ".core.script": ("at",),
+    ".engine.callback": ("Callback", "Context"),
+    ".engine.job": ("MemoryWatch", "Snapshots"),
+    ".engine.phase": ("Phase", "Plateau"),
+    ".engine.schedule": ("Schedule",),
+    ".engine.trainer": ("Trainer",),
+    ".recipes": ("train_classifier", "train_forecaster", "train_regressor"),
+    ".storage": ("FolderError", "open_run"),
+    ".watching": ("WatchedRun", "watch"),
+}
+
 if _typing.TYPE_CHECKING:
     from . import lightning as lightning
     from . import transformers as transformers
+    from . import views
+    from .core.commands import CommandError
+    from .core.display import Display
+    from .core.every import Every
+    from .core.knob import Knob
+    from .core.live import runs
+    from .core.run import Run
+    from .core.script import at
+    from .engine.callback import Callback, Context
+    from .engine.job import MemoryWatch, Snapshots
+    from .engine.phase import Phase, Plateau
+    from .engine.schedule import Schedule
+    from .engine.trainer import Trainer
+    from .recipes import train_classifier, train_forecaster, train_regressor
+    from .storage import FolderError, open_run
+    from .watching import WatchedRun, watch
 else:
 
     def __getattr__(name):
-        """The adapters load on first use, with their frameworks."""
-        if name in ("lightning", "transformers"):
-            return _importlib.import_module(f"{__name__}.{name}")
+        if name in _MODULES:
+            return _importlib.import_module(f".{name}", __name__)
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(home, __name__), name)
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+
+def _make_host() -> _host.Host:
+    from .hosts import make_host
+
+    return make_host()
+
+
+_host.Hosts.make = _make_host

@@ -166,7 +166,8 @@ def resumed(folder, rank):
 def unused_parameters(folder, rank):
     model = smooth_network()
     model.register_parameter("spare", nn.Parameter(torch.ones(2)))
-    return outcome(trainer_of(model).fit(blobs(), epochs=12, show=False))
+    trainer = tw.Trainer(model, torch.optim.AdamW(model.parameters()), nn.CrossEntropyLoss())
+    return outcome(trainer.fit(blobs(), epochs=12, show=False))
 
 
 def nan_on_one_rank(folder, rank):

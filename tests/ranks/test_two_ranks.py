@@ -63,6 +63,7 @@ def assert_in_step(first, second):
 def test_the_job_exits_cleanly(job):
     _, log, code = job
     assert code == 0, log
+    assert "find_unused_parameters" not in log
 
 
 @pytest.mark.parametrize("variant", scenarios.VARIANTS)

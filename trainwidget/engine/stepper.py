@@ -74,8 +74,8 @@ class Stepper:
                     self.overhear(batch)
                 outcome = self._forward(batch, may_be_last=may_be_last)
                 readings = meter.read(outcome)
-                self._backward(window.share(outcome))
                 step.readings += readings
+                self._backward(window.share(outcome), step, window)
                 if step.batches == window.size or data.exhausted():
                     break
                 if between_batches:
@@ -102,7 +102,7 @@ class Stepper:
         for parameter in self._all:  # quicker than zero_grad, which opens a profiler range
             parameter.grad = None
 
-    def _backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
         torch.autograd.backward(self._scaler.scale(loss) if self._scaler else loss)
 
     def _update(self, step: Step, window: "Window") -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..metrics import Meter
 from ..objective import Forward, Objective, Outcome
-from ..readings import Reading, fetched
+from ..readings import Reading, add_up, fetched
 from .peers import Peers
 from .shards import Filler
 
@@ -61,27 +61,32 @@ class ShardMeter(Meter):
         return super().means()
 
 
-def exchange(
-    peers: Peers, readings: list[Reading], *extras: float
-) -> tuple[list[Reading], list[float]]:
-    """One step's readings and a few more numbers, each summed over the ranks in one collective."""
-    sums: dict[str, list[float]] = {}
-    for name, value, weight, summed in fetched([readings])[0]:
-        pair = sums.setdefault(name, [0.0, 0.0])
-        if weight:
-            pair[0] += float(value if summed else value * weight)
-            pair[1] += float(weight)
-    names = sorted(sums, key=lambda name: (name != "loss", name))
-    if len(names) > MAX_READINGS:
-        raise ValueError(f"On several ranks a step has at most {MAX_READINGS} metrics. Log fewer.")
-    checksum = zlib.crc32("\0".join(names).encode())
-    numbers = [number for name in names for number in sums[name]]
-    # A fixed width, since a collective cannot tell that its ranks disagree about it.
-    *totals, checksums = peers.sum(
-        [*numbers, *[0.0] * (2 * MAX_READINGS - len(numbers)), *extras, checksum]
-    )
-    # A rank whose loss is not finite reads fewer metrics, and the step is left out anyway.
-    if checksums != checksum * peers.size and math.isfinite(totals[0]):
-        raise ValueError(f"The ranks' steps gave different metrics. Return {names} on every one.")
-    shared = {name: (totals[2 * i], totals[2 * i + 1]) for i, name in enumerate(names)}
-    return [(name, *shared[name], True) for name in sums], totals[2 * MAX_READINGS :]
+class Tally:
+    """One step's readings and two more numbers, laid out to be summed over the ranks."""
+
+    # It is fixed, since a collective cannot tell that its ranks disagree about it.
+    WIDTH = 2 * MAX_READINGS + 3
+
+    def __init__(self, readings: list[Reading], counted: float, mail: bool) -> None:
+        sums = {reading[0]: [0.0, 0.0] for reading in readings}
+        add_up(fetched([readings])[0], sums)
+        self._order = list(sums)
+        self._names = sorted(sums, key=lambda name: (name != "loss", name))
+        if len(sums) > MAX_READINGS:
+            raise ValueError(
+                f"On several ranks a step has at most {MAX_READINGS} metrics. Log fewer."
+            )
+        self._checksum = zlib.crc32("\0".join(self._names).encode()) % 997
+        numbers = [number for name in self._names for number in sums[name]]
+        padding = [0.0] * (2 * MAX_READINGS - len(numbers))
+        self.numbers = [*numbers, *padding, counted, mail, self._checksum]
+
+    def read(self, totals: list[float], ranks: int) -> tuple[list[Reading], float, bool]:
+        counted, mail, checksums = totals[-3:]
+        # A rank whose loss is not finite reads fewer metrics, and the step is left out anyway.
+        if round(checksums) != self._checksum * ranks and math.isfinite(totals[0]):
+            raise ValueError(
+                f"The ranks' steps gave different metrics. Return {self._names} on every one."
+            )
+        shared = {name: (totals[2 * i], totals[2 * i + 1]) for i, name in enumerate(self._names)}
+        return [(name, *shared[name], True) for name in self._order], counted, bool(mail)

@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..graphs import count_nodes
 from ..objective import Objective, Outcome
 from ..setup import Setup
 from ..stepper import Step, Stepper, Window
 from ..weights import Weights
 from .control import SharedControl
-from .measuring import FillerOutcome, exchange
+from .measuring import FillerOutcome, Tally
 from .peers import Peers
 
-# Looking for unused parameters costs a collective a step. It ends if these steps find none.
+# Looking for unused parameters costs a walk and a collective. It ends if these steps find none.
 _PROBING_STEPS = 20
 
 
@@ -26,6 +29,12 @@ class _Learner(nn.Module):
         self.model = setup.model
         if isinstance(setup.loss, nn.Module) and list(setup.loss.parameters()):
             self.loss = setup.loss
+        # The step's tally poses as this parameter's gradient, and rides in DDP's own collective.
+        # On a GPU it goes apart, since making it before the backward pass would stall the device.
+        on_cpu = setup.home.type == "cpu"
+        self.carrier = (
+            nn.Parameter(torch.zeros(Tally.WIDTH, dtype=torch.float32)) if on_cpu else None
+        )
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
@@ -65,10 +74,12 @@ class SharedStepper(Stepper):
         super().__init__(setup, objective, weights)
         self._peers, self._control = peers, control
         self._learner = _Learner(setup)
-        self._parameters = list(self._learner.parameters())
+        self._parameters = [p for p in self._learner.parameters() if p is not self._learner.carrier]
         self._wrapper: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
         self._probes_left: int | None = None  # None once a parameter was found unused
+        self._used: set[int] = set()
+        self._left_one_out = False
         self._usual_count = 0.0
 
     def unwrap(self) -> None:
@@ -82,12 +93,8 @@ class SharedStepper(Stepper):
         if trainable != self._trainable:
             self._trainable, self._probes_left = trainable, _PROBING_STEPS
             self.unwrap()
-        probing = self._probes_left != 0
-        if self._wrapper is None or self._wrapper.find_unused_parameters != probing:
-            self.unwrap()
-            self._wrapper = DistributedDataParallel(
-                self._learner, process_group=self._peers.group, find_unused_parameters=probing
-            )
+        if self._wrapper is None:
+            self._wrapper = DistributedDataParallel(self._learner, process_group=self._peers.group)
         return self._wrapper
 
     def _new_window(self, size: int) -> Window:
@@ -102,7 +109,8 @@ class SharedStepper(Stepper):
 
         def work() -> Tensor:
             outcomes.append(self._objective(self._setup.model, batch, self._setup.forward))
-            return outcomes[0].loss
+            loss = outcomes[0].loss
+            return loss if self._probes_left == 0 else self._reaching_all(loss)
 
         wrapper = self._wrapped()
         wrapper.require_backward_grad_sync = may_be_last
@@ -110,16 +118,52 @@ class SharedStepper(Stepper):
         outcomes[0].loss = loss
         return outcomes[0]
 
+    def _tally_of(self, step: Step, window: Window) -> Tally:
+        assert isinstance(window, _SharedWindow)
+        return Tally(step.readings, window.counted, self._control.has_own_mail())
+
+    def _backward(self, loss: Tensor, step: Step, window: Window) -> None:
+        if (carrier := self._learner.carrier) is None:
+            super()._backward(loss, step, window)
+            return
+        self._tally, carrier.grad = self._tally_of(step, window), None
+        loss = self._scaler.scale(loss) if self._scaler else loss
+        numbers = torch.from_numpy(np.array(self._tally.numbers, np.float32))
+        torch.autograd.backward([loss, carrier], [torch.ones_like(loss), numbers])
+
+    def _reaching_all(self, loss: Tensor) -> Tensor:
+        """DDP waits for a gradient of every parameter, so an unused one is given zeros."""
+        nodes: set[Any] = set()
+        count_nodes([loss], nodes)
+        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        unused = [p for p in self._parameters if p.requires_grad and id(p) not in reached]
+        self._used |= reached
+        self._left_one_out |= bool(unused)
+        return sum((each.flatten()[:0].sum() for each in unused), loss)
+
+    def _drop_unused_gradients(self) -> None:
+        """What no rank used is left alone by the optimizer, as in one process."""
+        used = [float(id(each) in self._used) for each in self._parameters]
+        *users, left_one_out = self._peers.sum([*used, self._left_one_out])
+        self._used, self._left_one_out = set(), False
+        for parameter, count in zip(self._parameters, users, strict=True):
+            if not count:
+                parameter.grad = None
+        self._probes_left = None if left_one_out or not self._probes_left else self._probes_left - 1
+
     def _update(self, step: Step, window: Window) -> None:
         assert isinstance(window, _SharedWindow)
-        mail = self._control.has_own_mail()
-        step.readings, (window.counted, letters) = exchange(
-            self._peers, step.readings, window.counted, mail
-        )
-        step.last_readings, self._control.anyone_has_mail = step.readings, bool(letters)
-        if self._probes_left:
-            unused = any(each.requires_grad and each.grad is None for each in self._parameters)
-            self._probes_left = None if unused else self._probes_left - 1
+        ranks, carrier = self._peers.size, self._learner.carrier
+        if carrier is None:
+            tally = self._tally_of(step, window)
+            totals = self._peers.sum(tally.numbers)
+        else:
+            assert carrier.grad is not None
+            tally, totals = self._tally, (carrier.grad.double() * ranks).tolist()
+        step.readings, window.counted, self._control.anyone_has_mail = tally.read(totals, ranks)
+        step.last_readings = step.readings
+        if self._probes_left != 0:
+            self._drop_unused_gradients()
         super()._update(step, window)
         if step.grad_norm is not None:
             step.grad_norm = float(step.grad_norm)
