@@ -70,7 +70,9 @@ def processes():
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trainwidget", "torch._dynamo", "filelock", "psutil"])
+    context.set_forkserver_preload(
+        ["trainwidget.engine.trainer", "torch._dynamo", "filelock", "psutil"]
+    )
     return context
 
 
