@@ -7,7 +7,7 @@ from collections.abc import Callable
 import psutil
 from playwright.sync_api import sync_playwright
 
-from tests.browser.harness import Notebook, Server, launch_chromium
+from harness.jupyter import Notebook, Server, launch_chromium
 
 from .pairing import compare, report, report_ratios, spread
 

@@ -14,10 +14,10 @@ import nbformat
 import torch
 
 import trainwidget as tw
-from trainwidget.core.control import Control
+from trainwidget.core.control.control import Control
 from trainwidget.core.record import Record
 from trainwidget.core.run import record_of
-from trainwidget.engine import viewing
+from trainwidget.plugins import viewer
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 broken: list[str] = []
@@ -179,7 +179,7 @@ if __name__ == "__main__":
     with (
         patch.object(Control, "_delay", lambda self: 0),
         patch.object(Record, "watched", True),
-        patch.object(viewing, "SHARE_OF_TIME", 0.005),
+        patch.object(viewer, "SHARE_OF_TIME", 0.005),
         contextlib.redirect_stderr(io.StringIO()),  # the progress bars
     ):
         for number in sys.argv[1:] or LESSONS:

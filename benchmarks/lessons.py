@@ -12,7 +12,7 @@ import time
 import psutil
 from playwright.sync_api import Browser, sync_playwright
 
-from tests.browser.harness import REPO, Notebook, Server, launch_chromium
+from harness.jupyter import REPO, Notebook, Server, launch_chromium
 
 from .pairing import report, spread
 
@@ -37,7 +37,7 @@ SETUP = """
 import time, torch, trainwidget as tw
 from sklearn.datasets import make_moons
 from torch import nn
-from trainwidget.engine.viewing import Viewer
+from trainwidget.plugins.viewer import Viewer
 from trainwidget.views import *
 
 spent = 0.0

@@ -10,8 +10,8 @@ import tracemalloc
 
 import numpy as np
 
-from tests.ui.made_up import add_points, blank_record
-from tests.ui.page import Page
+from harness.made_up import add_points, blank_record
+from harness.page import Page
 
 from .pairing import report, spread
 

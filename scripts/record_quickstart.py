@@ -12,7 +12,7 @@ import time
 from PIL import Image, ImageOps
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.harness import PATIENCE, REPO, Notebook, Server, launch_chromium
+from harness.jupyter import PATIENCE, REPO, Notebook, Server, launch_chromium
 
 QUICKSTART = REPO / "notebooks/01-quickstart.ipynb"
 IMAGES = REPO / "docs/images"

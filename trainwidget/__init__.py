@@ -38,15 +38,15 @@ _HOMES = {
     ".core.commands": ("CommandError",),
     ".core.display": ("Display",),
     ".core.every": ("Every",),
-    ".core.knob": ("Knob",),
+    ".plugins.knobs.knob": ("Knob",),
     ".core.live": ("runs",),
     ".core.run": ("Run",),
-    ".core.script": ("at",),
+    ".core.replay": ("at",),
     ".engine.callback": ("Callback", "Context"),
-    ".engine.job": ("MemoryWatch", "Snapshots"),
-    ".engine.phase": ("Phase", "Plateau"),
-    ".engine.schedule": ("Schedule",),
-    ".engine.trainer": ("Trainer",),
+    ".engine.fit_config": ("MemoryWatch", "Snapshots"),
+    ".engine.schedule.phase": ("Phase", "Plateau"),
+    ".engine.schedule.schedulers": ("Schedule",),
+    ".trainer": ("Trainer",),
     ".recipes": ("train_classifier", "train_forecaster", "train_regressor"),
     ".storage": ("FolderError", "open_run"),
     ".watching": ("WatchedRun", "watch"),
@@ -59,17 +59,17 @@ if _typing.TYPE_CHECKING:
     from .core.commands import CommandError
     from .core.display import Display
     from .core.every import Every
-    from .core.knob import Knob
     from .core.live import runs
+    from .core.replay import at
     from .core.run import Run
-    from .core.script import at
     from .engine.callback import Callback, Context
-    from .engine.job import MemoryWatch, Snapshots
-    from .engine.phase import Phase, Plateau
-    from .engine.schedule import Schedule
-    from .engine.trainer import Trainer
+    from .engine.fit_config import MemoryWatch, Snapshots
+    from .engine.schedule.phase import Phase, Plateau
+    from .engine.schedule.schedulers import Schedule
+    from .plugins.knobs.knob import Knob
     from .recipes import train_classifier, train_forecaster, train_regressor
     from .storage import FolderError, open_run
+    from .trainer import Trainer
     from .watching import WatchedRun, watch
 else:
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
+from harness.jupyter import PATIENCE, Notebook, Server, launch_chromium
 from tests.browser.desk import Desk
-from tests.browser.harness import PATIENCE, Notebook, Server, launch_chromium
 
 expect.set_options(timeout=PATIENCE * 1000)
 

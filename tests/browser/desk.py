@@ -5,12 +5,12 @@ import time
 
 from playwright.sync_api import expect
 
-from tests.browser.harness import PATIENCE, Notebook
+from harness.jupyter import PATIENCE, Notebook
 
 SETUP = """
 import torch, trainwidget as tw
 from dataclasses import replace
-from tests.ui.made_up import *
+from harness.made_up import *
 from trainwidget.core.run import record_of
 
 def start(loss=None, **options):

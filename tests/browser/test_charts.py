@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.ui.made_up import add_points, blank_record
-from tests.ui.page import Page
-from trainwidget.core.charts import COLORS, calm_range
-from trainwidget.core.thinning import smoothed
+from harness.made_up import add_points, blank_record
+from harness.page import Page
+from trainwidget.core.present.charts import COLORS, calm_range
+from trainwidget.core.present.thinning import smoothed
 from trainwidget.ui import bundle
 
 TRAIN, VALID = COLORS[:2]

@@ -8,7 +8,7 @@ import sys
 
 from playwright.sync_api import expect
 
-from tests.browser.harness import REPO, Notebook, Server
+from harness.jupyter import REPO, Notebook, Server
 from tests.notebook.client import SETUP, stack_folder
 
 ARGUMENTS = "(data, data, epochs=FOREVER, paused=True)"

@@ -8,7 +8,7 @@ import torch
 from playwright.sync_api import expect
 
 import trainwidget as tw
-from tests.browser.harness import PANEL, REPO
+from harness.jupyter import PANEL, REPO
 from tests.support import assert_same_weights, wait_until
 
 SCRIPT = """

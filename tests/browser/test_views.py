@@ -2,7 +2,7 @@ import shutil
 
 from playwright.sync_api import expect
 
-from tests.browser.harness import REPO, Notebook, Server
+from harness.jupyter import REPO, Notebook, Server
 
 MARKUP = "<img src=x onerror=alert(1)>$a$"
 PLANE = f"""

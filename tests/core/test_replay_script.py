@@ -4,7 +4,7 @@ import pytest
 
 import trainwidget as tw
 from trainwidget.core.journal import Undoable
-from trainwidget.core.script import as_code, read_replay
+from trainwidget.core.replay import as_code, read_replay
 
 
 def event(step, kind, source="code", **details):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import trainwidget as tw
-from benchmarks.kills import processes
+from harness.kills import processes
 from tests import support
 from tests.notebook.client import Kernel
 from tests.storage import jobs

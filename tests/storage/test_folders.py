@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import trainwidget as tw
-from benchmarks.kills import processes
+from harness.kills import processes
 from tests import support
 from tests.storage import jobs
 from tests.storage.compare import assert_same_record

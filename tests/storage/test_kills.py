@@ -1,4 +1,4 @@
-from benchmarks import kills
+from harness import kills
 
 
 def test_a_kill_loses_at_most_the_interval_and_the_run_ends_as_if_unbroken(tmp_path):

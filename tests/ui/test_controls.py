@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from harness.made_up import blank_record, run_of
 from tests.support import wait_until
-from tests.ui.made_up import blank_record, run_of
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display
 from trainwidget.core.record import KnobView, Notice

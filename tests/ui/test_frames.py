@@ -2,8 +2,8 @@ import threading
 
 import numpy as np
 
+from harness.made_up import add_points, blank_record, steered_record
 from tests.support import wait_until
-from tests.ui.made_up import add_points, blank_record, steered_record
 from trainwidget.core.history import History
 from trainwidget.core.record import Best, Sweep
 

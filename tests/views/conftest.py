@@ -1,7 +1,7 @@
 import pytest
 
 from trainwidget.core.record import Record
-from trainwidget.engine import viewing
+from trainwidget.plugins import viewer
 
 
 @pytest.fixture
@@ -13,5 +13,5 @@ def watched(monkeypatch):
 @pytest.fixture
 def every_step(watched, monkeypatch):
     """The views are drawn as often as they can be."""
-    monkeypatch.setattr(viewing, "SHARE_OF_TIME", float("inf"))
-    monkeypatch.setattr(viewing, "PUBLISH_SECONDS", 0)
+    monkeypatch.setattr(viewer, "SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(viewer, "PUBLISH_SECONDS", 0)

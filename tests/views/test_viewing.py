@@ -13,8 +13,8 @@ from tests.support import adam, assert_same_weights, blobs, loader, network, pla
 from trainwidget.core.clock import Clock
 from trainwidget.core.run import record_of
 from trainwidget.core.scene import Scene
-from trainwidget.engine import viewing
-from trainwidget.engine.stage import View
+from trainwidget.plugins import viewer
+from trainwidget.views._context import View
 
 
 class Probe(View):
@@ -109,7 +109,7 @@ def test_nothing_is_drawn_when_nobody_looks():
 
 
 def test_views_are_current_after_a_step_a_rewind_an_edit_and_the_end(watched, monkeypatch):
-    monkeypatch.setattr(viewing, "SHARE_OF_TIME", 1e-9)  # so that none is drawn on the way
+    monkeypatch.setattr(viewer, "SHARE_OF_TIME", 1e-9)  # so that none is drawn on the way
 
     def bias(model):
         return model[4].bias.tolist()
@@ -147,7 +147,7 @@ def test_views_are_current_after_a_step_a_rewind_an_edit_and_the_end(watched, mo
 def test_views_share_a_tenth_of_the_time_and_a_slow_one_starves_no_other(watched, monkeypatch):
     now, draws = [0.0], {0.001: 0, 0.2: 0}
     monkeypatch.setattr(Clock, "now", lambda self: now[0])
-    monkeypatch.setattr(viewing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(viewer, "perf_counter", lambda: now[0])
 
     def costing(seconds):
         def look(model):
@@ -179,7 +179,7 @@ def test_a_view_that_raises_shows_its_error_and_can_recover(watched):
     texts = [scene.content["text"] for scene in scenes(run)]
     assert texts[0].startswith("ZeroDivisionError")
     assert "in fragile" in texts[0]
-    assert "viewing.py" not in texts[0].replace("test_viewing.py", "")
+    assert "viewer.py" not in texts[0].replace("test_viewing.py", "")
     assert "two features" in texts[1]
     assert "Confusion()" in texts[2]
     assert "2 names" in texts[3]

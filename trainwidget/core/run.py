@@ -7,12 +7,14 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import script, text, waiting
+from . import replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
+from .control import waiting
 from .history import History
 from .host import Host
 from .journal import Event
+from .present import text
 from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
 
 if TYPE_CHECKING:
@@ -133,9 +135,9 @@ class Run:
         """Lengthen the current phase. An ended run goes on for ``n`` more epochs."""
         self._do(command("add_epochs", "code", epochs=n))
 
-    def add_phase(self, phase: script.PhaseLike) -> None:
+    def add_phase(self, phase: replay.PhaseLike) -> None:
         """Append a phase to the plan. An ended run goes on with it."""
-        self._do(script.add_phase_command(phase, "code"))
+        self._do(replay.add_phase_command(phase, "code"))
 
     def undo(self) -> None:
         """Go back to just before the last intervention that changed the training, and pause."""
@@ -182,7 +184,7 @@ class Run:
 
     def as_code(self) -> str:
         """The interventions as a ``replay=[...]`` argument that repeats them."""
-        return text.Summary(script.as_code(self.events))
+        return text.Summary(replay.as_code(self.events))
 
     def plot(self, *others: "Run", log: bool = False, smooth: bool = True) -> "Figure":
         """The chart as a matplotlib figure, with any other runs laid over it."""

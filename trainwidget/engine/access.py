@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ..core.commands import Link
-from . import owners
-from .arrays import as_tensors, common_length, is_array, is_numbers
-from .calling import TARGET_KEYS, logits_of
-from .evaluation import evaluate, looking
-from .machine import Machine
-from .snapshots import SnapshotKeeper
-from .sources import Batching, apart, source_of
-from .tensors import map_leaves, tensors_in, to_device
+from ..data.sources import Batching, apart, source_of
+from ..forward.calling import TARGET_KEYS, logits_of
+from ..plugins.undo.snapshots import SnapshotKeeper
+from ..torchutil import owners
+from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers
+from ..torchutil.tensors import map_leaves, tensors_in, to_device
+from .metrics.evaluation import evaluate, looking
+from .state import Machine
 
 _VALUES_A_BATCH = 2**18
 

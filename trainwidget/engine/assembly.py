@@ -2,34 +2,35 @@
 
 from collections.abc import Callable
 
-from ..core import live, waiting
+from ..core import live
 from ..core.commands import Link
+from ..core.control import waiting
 from ..core.display import display_of
 from ..core.host import Host, Hosts
 from ..core.record import Record
+from ..core.replay import Cue, read_replay
 from ..core.run import ModelAccess, Run
-from ..core.script import Cue, read_replay
-from . import owners
+from ..distributed.ranks.checkpointer import SharedKeeper
+from ..distributed.ranks.loop import SharedLoop
+from ..distributed.ranks.peers import is_one_of_several
+from ..plugins.alarms import Alarms
+from ..plugins.knobs.batch_size import Knobs, wire_knobs
+from ..plugins.memory import MemoryWatcher
+from ..plugins.sweep import Sweeper
+from ..plugins.undo.snapshots import SnapshotKeeper
+from ..plugins.undo.timeline import Timeline
+from ..plugins.viewer import Viewer
+from ..torchutil import owners
 from .access import Access
-from .alarms import Alarms
 from .callback import Callback
-from .job import Job
-from .keeping import Keeper
-from .knobs import Knobs, wire_knobs
+from .checkpoint.checkpointer import Keeper
+from .fit_config import Job
 from .loop import Loop
-from .memory import MemoryWatcher
-from .phase import described_phase
 from .plan_commands import PlanCommands
-from .ranks.keeping import SharedKeeper
-from .ranks.loop import SharedLoop
-from .ranks.peers import is_one_of_several
-from .rates import check_plateau_mode
-from .schedule import ready_scheduler
-from .setup import Setup
-from .snapshots import SnapshotKeeper
-from .sweep import Sweeper
-from .timeline import Timeline
-from .viewing import Viewer
+from .schedule.phase import described_phase
+from .schedule.rates import check_plateau_mode
+from .schedule.schedulers import ready_scheduler
+from .trainer_config import Setup
 
 MakeRun = Callable[[Record, Link, Host, ModelAccess], Run]
 

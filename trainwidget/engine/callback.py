@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..core.record import Progress
 from ..core.run import Run
-from .phase import Phase
+from .schedule.phase import Phase
 
 
 @dataclass(frozen=True, kw_only=True)

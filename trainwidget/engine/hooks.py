@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .callback import Callback, Context
-from .readings import Reading
+from .metrics.readings import Reading
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .state import Machine
 
 
 class Hooks:

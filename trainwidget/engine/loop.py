@@ -5,7 +5,7 @@ from time import perf_counter
 
 from ..core.commands import Command, command
 from ..core.every import due
-from .machine import Machine
+from .state import Machine
 
 
 class Loop(Machine):

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .arrays import is_array, is_numbers
+from ..torchutil.arrays import is_array, is_numbers
 
 _RATE = (
     "The rate goes to the optimizer, as in torch.optim.Adam(model.parameters(), lr=...), or to a "

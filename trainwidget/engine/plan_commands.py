@@ -1,10 +1,10 @@
 """The commands that change the rate and the plan."""
 
 from ..core.commands import Command
-from ..core.handlers import Handler
-from ..core.steering import check_groups
-from .machine import Machine
-from .plan import Leg, refuse_ready_scheduler
+from ..core.control.handlers import Handler
+from ..torchutil.steering import check_groups
+from .schedule.plan import Leg, refuse_ready_scheduler
+from .state import Machine
 
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from .evaluation import evaluate
-from .modes import modes_of
-from .randomness import RandomState
+from ..torchutil.modes import modes_of
+from ..torchutil.randomness import RandomState
+from .metrics.evaluation import evaluate
 
 if TYPE_CHECKING:
-    from .machine import Machine
+    from .state import Machine
 
 # A validation this quick is finished first, so that a pause finds a whole epoch.
 _QUICK_SECONDS = 0.05

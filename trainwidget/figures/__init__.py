@@ -16,10 +16,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..core import charts
-from ..core.charts import Chart
+from ..core.present import charts
+from ..core.present.charts import Chart
+from ..core.present.text import event_text
 from ..core.record import Record
-from ..core.text import event_text
 from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
 
 MAX_CAPTIONED = 6

@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.font_manager import fontManager
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from ..core import charts
-from ..core.charts import Chart, Line
 from ..core.history import History, Values
+from ..core.present import charts
+from ..core.present.charts import Chart, Line
+from ..core.present.text import rate_text, value_text
+from ..core.present.thinning import Thinner, smoothed
 from ..core.record import Record
-from ..core.text import rate_text, value_text
-from ..core.thinning import Thinner, smoothed
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}

@@ -6,8 +6,8 @@ import threading
 import time
 
 from ..core.history import epoch_count
+from ..core.present.text import headline
 from ..core.record import Record
-from ..core.text import headline
 from ..notebook import cells, outputs
 
 SHARE_OF_TIME = 0.01

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from ..core import text
 from ..core.history import epoch_count, epochs_since
+from ..core.present import text
 from ..core.record import Record
 from ..core.run import Run, record_of
 from .base import PlottingHost, deaf_to_interrupts

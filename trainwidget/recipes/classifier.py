@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.run import Run
-from ..engine.meaning import Meaning
+from ..data.meaning import Meaning
 from . import models
 from .continuing import Names, as_before, names_in, remember
 from .inputs import Inputs, answer, input_table

@@ -10,10 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..core import checks, text
+from ..core import checks
+from ..core.present import text
 from ..core.run import Run
-from ..engine.meaning import Meaning
-from ..engine.objective import Loss
+from ..data.meaning import Meaning
+from ..forward.objective import Loss
 from . import models
 from .continuing import Names, as_before, layer_of, names_in, remember
 from .inputs import answer

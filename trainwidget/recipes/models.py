@@ -6,9 +6,9 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from ..engine import owners
-from ..engine.calling import logits_of
-from ..engine.modes import evaluating
+from ..forward.calling import logits_of
+from ..torchutil import owners
+from ..torchutil.modes import evaluating
 from .scaling import Scale, Standardise, ToUnits
 
 _WIDTH = 256

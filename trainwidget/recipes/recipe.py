@@ -16,12 +16,12 @@ from ..core.display import display_of
 from ..core.host import Host
 from ..core.record import Record
 from ..core.run import ModelAccess, Run
-from ..engine.meaning import Meaning
-from ..engine.metrics import named_metrics
-from ..engine.objective import Loss
-from ..engine.phase import Plateau
-from ..engine.setup import device_of
-from ..engine.trainer import Trainer
+from ..data.meaning import Meaning
+from ..engine.metrics.meter import named_metrics
+from ..engine.schedule.phase import Plateau
+from ..engine.trainer_config import device_of
+from ..forward.objective import Loss
+from ..trainer import Trainer
 
 R = TypeVar("R", bound=Run)
 Pair = tuple[Tensor, Tensor]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.run import Run
-from ..engine.meaning import Meaning
-from ..engine.objective import Loss
+from ..data.meaning import Meaning
+from ..forward.objective import Loss
 from . import models
 from .continuing import Names, as_before, layer_of, names_in, remember
 from .inputs import Inputs, answer, input_table

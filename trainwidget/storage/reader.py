@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.commands import Command, CommandError
+from ..core.control.pacing import is_harmless_after_end
 from ..core.host import Hosts
-from ..core.pacing import is_harmless_after_end
 from ..core.record import Notice, Record
 from ..core.run import Run
 from . import claims, files, log, requests, status

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..core.charts import Chart, Line, ghosts_of, lead_of
 from ..core.history import History, Series
+from ..core.present.charts import Chart, Line, ghosts_of, lead_of
+from ..core.present.thinning import BUCKETS, WIDEST_MEAN, Thinner, index_range, smoothed
 from ..core.record import Record
-from ..core.thinning import BUCKETS, WIDEST_MEAN, Thinner, index_range, smoothed
 
 Window = tuple[float, float] | None
 Piece = tuple[dict[str, Any], bytes]  # ``Piece`` in js/types.d.ts, and its numbers

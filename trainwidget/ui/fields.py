@@ -12,8 +12,8 @@ from typing import Any
 import ipywidgets
 
 from ..core.checks import Scalar
+from ..core.present.text import knob_text, rate_text
 from ..core.record import KnobView
-from ..core.text import knob_text, rate_text
 from .kit import Kit, Widget, set_usable
 from .sender import Sender
 

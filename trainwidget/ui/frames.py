@@ -4,12 +4,12 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ..core import text
-from ..core.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
 from ..core.history import EPOCH_COLUMNS, EpochRow, epoch_count, epochs_since
 from ..core.journal import Event
+from ..core.present import text
+from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
 from ..core.record import Record
-from ..core.script import as_code
+from ..core.replay import as_code
 from . import status
 from .curves import Curves, Window
 from .views import Scenes

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.charts import Band
+from ..core.present.charts import Band
+from ..core.present.text import count_text, duration_text
 from ..core.record import Record
-from ..core.text import count_text, duration_text
 
 
 def position_text(record: Record) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.charts import COLORS
+from ..core.present.charts import COLORS
 from ..core.record import Record
 from ..core.scene import Scene
 

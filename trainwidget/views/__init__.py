@@ -1,8 +1,8 @@
 """Live views of a model, for ``views=[...]``. They leave the training's numbers unchanged."""
 
-from ..engine.stage import View as _View
 from ._boundary import Boundary
 from ._confusion import Confusion
+from ._context import View as _View
 from ._curves import Fit, Forecast
 from ._layers import Layers
 from ._plot import Plot

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from ..core.scene import Scene
-from ..engine.exhibits import Exhibit
-from ..engine.stage import Stage, ViewError
+from ..data.sample_set import Exhibit
+from ._context import Stage, ViewError
 from ._reading import (
     DataView,
     class_scores,

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 from ..core.scene import Scene
-from ..engine.stage import Stage, ViewError
+from ._context import Stage, ViewError
 from ._reading import DataView, classified, predictions
 
 MOST_CLASSES = 16

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.scene import Scene
-from ..engine.exhibits import Exhibit
-from ..engine.stage import Stage, ViewError
+from ..data.sample_set import Exhibit
+from ._context import Stage, ViewError
 from ._panels import Panel, trace
 from ._reading import DataView, is_classifier, name_at, predictions, span
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.scene import Scene
-from ..engine.exhibits import Exhibit
-from ..engine.stage import Stage
+from ..data.sample_set import Exhibit
+from ._context import Stage
 from ._reading import DataView
 
 MOST_ROWS = 24

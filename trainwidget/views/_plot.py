@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..core.scene import Scene
-from ..engine.stage import Stage, View
+from ._context import Stage, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.exhibits import Exhibit
-from ..engine.stage import Stage, View, ViewError
-from ..engine.tensors import tensors_in
+from ..data.sample_set import Exhibit
+from ..torchutil.tensors import tensors_in
+from ._context import Stage, View, ViewError
 
 
 class DataView(View):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.scene import Scene
-from ..engine.stage import Stage, ViewError
+from ._context import Stage, ViewError
 from ._panels import Panel, image, trace
 from ._reading import DataView, classified, is_classifier, predictions
 

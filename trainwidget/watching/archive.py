@@ -2,8 +2,8 @@
 
 from .. import storage
 from ..core.commands import Command, CommandError
-from ..core.control import Control
-from ..core.handlers import Handler
+from ..core.control.control import Control
+from ..core.control.handlers import Handler
 from .options import Folder, IfExists
 
 

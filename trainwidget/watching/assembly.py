@@ -7,12 +7,12 @@ from torch import nn
 from .. import storage
 from ..core import live
 from ..core.commands import CommandError
-from ..core.dials import Dial, by_name, checked_turn
 from ..core.display import display_of
 from ..core.host import Hosts
 from ..core.record import Progress
-from ..engine import owners
-from ..engine.dials import dials_of
+from ..plugins.knobs.plugin import Dial, by_name, checked_turn
+from ..plugins.knobs.ready_made import dials_of
+from ..torchutil import owners
 from . import refusals
 from .handle import Access, FrameworkRun, WatchedRun
 from .loop import WatchedLoop

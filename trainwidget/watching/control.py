@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.commands import Command
-from ..core.control import Control
-from ..core.handlers import Steered
+from ..core.control.control import Control
+from ..core.control.handlers import Steered
 from ..core.record import Record
 
 # They are older than this package in the process, as a kernel's own threads are.

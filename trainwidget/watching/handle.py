@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from ..core import checks
 from ..core.commands import Command, CommandError, Link
-from ..core.handlers import Handler
+from ..core.control.handlers import Handler
 from ..core.history import History
 from ..core.record import Progress
 from ..core.run import Run
-from ..engine import owners
-from ..engine.arrays import as_tensors
-from ..engine.calling import Caller, logits_of
-from ..engine.modes import evaluating
-from ..engine.tensors import tensors_in, to_device
+from ..forward.calling import Caller, logits_of
+from ..torchutil import owners
+from ..torchutil.arrays import as_tensors
+from ..torchutil.modes import evaluating
+from ..torchutil.tensors import tensors_in, to_device
 from . import refusals
 from .logbook import checked_count
 from .loop import WatchedLoop

@@ -15,22 +15,22 @@ from torch.optim import Optimizer
 
 from ..core.clock import PUBLISH_SECONDS
 from ..core.commands import Command, CommandError, command
-from ..core.dials import Dial, KnobSet
+from ..core.control.handlers import Handler, Steered
 from ..core.failure import record_failure
-from ..core.handlers import Handler, Steered
 from ..core.host import Host
 from ..core.record import Record
-from ..core.script import Cue
-from ..core.steering import check_groups
-from ..engine.parking import Parking
-from ..engine.randomness import Randomness
-from ..engine.timing import Timing
+from ..core.replay import Cue
+from ..core.timing import Timing
+from ..plugins.knobs.plugin import Dial, KnobSet
+from ..torchutil.parking import Parking
+from ..torchutil.randomness import Randomness
+from ..torchutil.steering import check_groups
 from . import refusals
 from .archive import Archive
 from .control import WatchedControl
-from .course import Course
 from .logbook import Logbook
 from .rates import SteeredRate
+from .tracker import Course
 
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0

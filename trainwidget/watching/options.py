@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from ..core import checks
 from ..core.display import Display, display_of
-from ..core.knob import Knob
-from ..core.script import Cue, read_replay
+from ..core.replay import Cue, read_replay
+from ..plugins.knobs.knob import Knob
 
 Knobs = Iterable[Knob | str]
 Folder = str | os.PathLike[str]

@@ -15,9 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core import checks
 from ..core.checks import Rate, Scalar
-from ..core.dials import Dial
 from ..core.record import KnobView
-from ..core.steering import Steering
+from ..plugins.knobs.plugin import Dial
+from ..torchutil.steering import Steering
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _LR = itemgetter("lr")

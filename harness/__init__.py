@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both drive: a browser, made-up runs, and jobs to kill."""

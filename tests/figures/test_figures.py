@@ -1,0 +1,90 @@
+import io
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from matplotlib import _pylab_helpers, mathtext
+from matplotlib.text import Text
+from PIL import Image
+
+from harness.made_up import add_points, blank_record, steered_record
+from trainwidget import figures
+from trainwidget.core.display import Display
+
+
+def texts(figure):
+    figure.canvas.draw()
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+def marked(axes, marker):
+    return [x for line in axes.lines if line.get_marker() == marker for x in line.get_xdata()]
+
+
+def test_the_figure_has_the_curves_phases_marks_ghost_and_best():
+    record = steered_record()
+    record.display = Display(reference={"accuracy": {"chance": 0.1}})
+    figure = figures.plot([record])
+    loss = figure.axes[0]
+    assert [axes.get_title("left") for axes in figure.axes] == ["loss", "accuracy", "learning rate"]
+    np.testing.assert_equal(loss.lines[1].get_ydata(), record.history["train/loss"].values)
+    assert (marked(loss, "D"), marked(loss, "<"), marked(loss, "*")) == ([210], [300], [630])
+    written = texts(figure)
+    assert {"head", "fine-tune", "abandoned", "chance"} <= set(written)
+    assert any("step 210: learning rate 1e-3 → 3e-4" in text for text in written)
+    assert not _pylab_helpers.Gcf.figs  # pyplot has not heard of it
+
+
+def test_a_spike_and_a_nan_are_flagged_and_do_not_flatten_the_chart():
+    record = steered_record()
+    add_points(record, "train/loss", [np.nan])
+    loss = figures.plot([record]).axes[0]
+    assert loss.get_ylim()[1] < 4
+    assert (marked(loss, "^"), marked(loss, "x")) == ([401], [631])
+
+
+def test_runs_are_overlaid_by_name():
+    first, second, third = (steered_record(seed) for seed in range(3))
+    first.name = "_baseline"
+    legend = figures.plot([first, second, third]).axes[0].get_legend()
+    labels = [text.get_text() for text in legend.get_texts()]
+    assert labels[::2] == ["_baseline train", "run 2 train", "run 3 train"]
+
+
+def test_neither_names_nor_log_ticks_are_typeset(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise AssertionError("math text was used")
+
+    monkeypatch.setattr(mathtext.MathTextParser, "parse", refuse)
+    record, odd = steered_record(), r"$\oops{$"
+    record.plan = tuple(replace(phase, name=odd) for phase in record.plan)
+    record.display = Display(reference={"loss": {odd: 1}})
+    record.events.append({"step": 5, "kind": "next_phase", "source": "code", "phase": odd})
+    add_points(record, f"{odd}/{odd}", np.logspace(-9, 9, 630))
+    figure = figures.plot([record], log=True)
+    assert texts(figure).count(odd) == 5  # two bands, the level, the title, the legend
+    assert [axes.get_yscale() for axes in figure.axes] == ["log", "linear", "log", "log"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[], [1], [0, 0], [np.nan] * 3, [-1, -2], [1e-38, 3e38]])
+def test_odd_curves_are_drawn_without_complaint(values):
+    record = blank_record()
+    for name in ("train/loss", "lr") if values else ():
+        add_points(record, name, values)
+    for log in (False, True):
+        assert figures.plot([record], log=log)._repr_png_().startswith(b"\x89PNG")
+
+
+def test_the_picture_of_many_noisy_charts_is_small():
+    record, random = blank_record(), np.random.default_rng(0)
+    for index in range(12):
+        add_points(record, f"train/損失 {index}", random.random(3000))
+    png = figures.picture(record)
+    assert len(png) < 140_000 and Image.open(io.BytesIO(png)).width >= 600
+
+
+def test_threads_draw_the_same_picture():
+    with ThreadPoolExecutor(2) as pool:
+        assert len(set(pool.map(figures.picture, [steered_record()] * 2))) == 1

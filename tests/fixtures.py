@@ -1,0 +1,32 @@
+import warnings
+
+import pytest
+import torch
+
+import trainwidget as tw
+from trainwidget.core.host import Host, Hosts
+
+
+class AttendedHost(Host):
+    attended = True
+
+
+@pytest.fixture(autouse=True)
+def quiet_and_strict(monkeypatch):
+    """No progress bar, one torch thread, and a warning that no test expects is an error."""
+    monkeypatch.setattr(Hosts, "make", Host)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("error", message=".*lr_scheduler.step")
+        yield
+    for run in tw.runs():
+        run.stop()
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def attended(quiet_and_strict, monkeypatch):
+    """As in a notebook: somebody could resume a paused run."""
+    monkeypatch.setattr(Hosts, "make", AttendedHost)

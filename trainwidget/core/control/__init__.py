@@ -1,0 +1,1 @@
+"""The one command path: how a command reaches a loop, and the run's state."""

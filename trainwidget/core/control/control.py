@@ -1,0 +1,348 @@
+"""The one command path: what every loop calls between two steps.
+
+A loop registers its handlers, calls ``boundary()`` before each step and ``finish()`` at its end.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+from ..commands import Command, CommandError
+from ..journal import CHANGES
+from ..record import Record, State
+from ..replay import Cue
+from .backlog import Backlog, is_light
+from .handlers import Handler, Steered
+from .mailbox import Hold, Mailbox, Request
+from .pacing import Errand, Pacing, is_harmless_after_end
+
+Ending = Literal["finished", "stopped", "failed"]
+Answer = tuple[Future[Any], Any]
+
+# What a callback sends takes effect as its hook returns, if it is one of these.
+_PROMPT = CHANGES | {"pause", "stop"}
+
+
+class Control:
+    def __init__(self, record: Record, loop: Steered, *, paused: bool = False) -> None:
+        self.record, self.paused = record, paused
+        self.ending: Ending | None = None  # a handler that clears it makes the run go on
+        self.errand: Errand | None = None
+        self.cues: deque[Cue] = deque()
+        self.mailbox = Mailbox(self._live)
+        self._loop = loop
+        self._queue = Backlog()
+        self._own: deque[Request] = deque()  # sent from the loop's thread
+        self._answers: list[Answer] = []  # given once the record shows the effect
+        self._errand_answers: list[Answer] = []
+        self._revived_for: Request | None = None
+        self._last_step_at = 0.0
+        self._handlers = Pacing(self).handlers()
+
+    def register(self, kind: str, handler: Handler) -> None:
+        self._handlers[kind] = handler
+
+    def note(self, command: Command, **details: Any) -> None:
+        self.record.note(command.kind, command.source, **{**command.args, **details})
+
+    # The link, for any thread.
+
+    def submit(self, command: Command) -> Future[Any]:
+        own = self.mailbox.on_reader() and command.source == "code"
+        request = Request(replace(command, source="callback") if own else command)
+        try:
+            if command.kind not in self._handlers:
+                raise CommandError(self._loop.unsupported(command.kind))
+            if not self.can_block():
+                # This sender will not wait for the answer.
+                self._handlers[command.kind].check(command)
+        except Exception as refusal:
+            request.answer.set_exception(refusal)
+        else:
+            if command.source == "code" and not self.can_block():
+                request.answer.add_done_callback(self._report_refusal)
+            (self._post_own if own else self.mailbox.post)(request)
+        return request.answer
+
+    def _post_own(self, request: Request) -> None:
+        self._own.append(request)
+
+    def can_block(self) -> bool:
+        return self.mailbox.can_block()
+
+    def hold(self) -> AbstractContextManager[None]:
+        return self.mailbox.hold()
+
+    # For the loop's thread.
+
+    def boundary(self) -> bool:
+        """Serve commands and sit out a pause. False means that the run is to end."""
+        waiting = self._has_mail() or self._queue or self._own or self.cues or self.errand
+        if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
+            return self.attend()
+        return True
+
+    def _has_mail(self) -> bool:
+        return bool(self.mailbox.items)
+
+    def attend(self) -> bool:
+        """``boundary`` without its shortcut. A loop calls it first, to announce that it runs."""
+        # Collected once, so that a flood of commands cannot starve the training.
+        self.collect(0)
+        while True:
+            if self._serve_next():
+                continue
+            if self.ending:
+                return False
+            if self.paused:
+                with self._resting():
+                    while not self._queue and not self._own:
+                        self.collect(self._loop.idle())
+                continue
+            self._show()
+            if (delay := self._delay()) <= 0:
+                self._last_step_at = time.perf_counter()
+                return True
+            self.collect(delay)
+
+    def collect(self, timeout: float | None) -> None:
+        """Move the mail to the queue. A transport between processes overrides this."""
+        self._queue += self.mailbox.take(timeout)
+
+    def _collect_after_hold(self) -> None:
+        """What the holder sent applies before the next step. Its next hold waits for that step."""
+        self._queue += self.mailbox.take_requests()
+
+    def serve_callbacks(self) -> None:
+        """Apply what the hooks just sent, before the loop decides what comes next."""
+        while self._own and self._own[0].command.kind in _PROMPT:
+            self._serve(self._own.popleft())
+
+    def interlude(self) -> bool:
+        """Answer pause, hold and stop inside long work, such as validation. False: abandon it.
+
+        Other commands wait for the work to end, so that their effect does not depend on timing.
+        """
+        self.collect(0)
+        halted = False
+        while not self.stop_is_queued():
+            if not self.sealed and (item := self._queue.take_light_item()):
+                if isinstance(item, Hold):
+                    with self._aside():
+                        item.grant()
+                else:
+                    self._serve(item)
+                    if not (halted := self.paused):
+                        self._show()
+            elif halted:
+                halted = self._halt()
+            else:
+                # The command that led to this work is answered after it.
+                if not self.paused and self.record.state != "running":
+                    self._announce("running", answering=False)
+                return True
+        self._queue.refuse_changes_before_stop()
+        return False
+
+    def finish(self) -> None:
+        """The loop has ended and has put everything back. ``ending`` says how."""
+        assert self.ending is not None
+        self.errand, self.paused = None, False
+        self._announce(self.ending)
+
+    def release(self) -> None:
+        """For a loop on the user's thread: after ``finish``, answer what is left and let go."""
+        while self._await_work():
+            self._loop.run()
+
+    def refresh(self) -> None:
+        """Say which commands could apply now."""
+        self.record.commands = {kind: self._refusal(kind) for kind in self._handlers}
+
+    def apply(self, command: Command) -> None:
+        """Serve a command that the loop itself decided on."""
+        request = Request(command)
+        request.answer.add_done_callback(self._report_refusal)
+        self._serve(request)
+
+    def pause_now(self) -> None:
+        """Pause for a reason of the loop's own. An errand ends where it is."""
+        errand, self.errand, self.paused = self.errand, None, True
+        if errand:
+            errand.then()
+
+    @property
+    def sealed(self) -> bool:
+        return self.errand is not None and self.errand.sealed
+
+    # Serving.
+
+    def _serve_next(self) -> bool:
+        errand, sealed = self.errand, self.sealed
+        if self._own:
+            self._serve(self._own.popleft())
+        elif errand and (errand.done() or (sealed and self.stop_is_queued())):
+            self.pause_now()
+        elif self._queue and not sealed:
+            item = self._queue.popleft()
+            if isinstance(item, Hold):
+                with self._resting():
+                    item.grant()
+                self._collect_after_hold()
+                return True
+            self._serve(item)
+        elif (self.ending or not self.paused) and (cue := self._take_due_cue()):
+            self.apply(cue.command)
+        elif errand and self.ending:
+            self.pause_now()
+        else:
+            return False
+        self._loop.settle()
+        return True
+
+    def _take_due_cue(self) -> Cue | None:
+        step = self.record.progress.step
+        while self.cues and self.cues[0].step <= step:
+            if self.cues[0].command.kind != "skip_batch":
+                return self.cues.popleft()
+            if self.cues[0].step == step:
+                break
+            self.cues.popleft()  # the batch that it expected was sound this time
+        return None
+
+    def _serve(self, request: Request) -> None:
+        command, errand = request.command, self.errand
+        if not self._admit(request):
+            return
+        try:
+            self._loop.publish()
+            if command.kind in CHANGES:
+                self._loop.before_change(command)
+            result = self._handlers[command.kind].apply(command)
+        except CommandError as refusal:
+            request.answer.set_exception(refusal)
+        except BaseException as error:
+            request.answer.set_exception(error)
+            raise
+        else:
+            set_out = self.errand is not None and self.errand is not errand
+            if set_out and self.sealed:  # what a callback sent after a rewind is meant for its end
+                self._queue.extendleft(self._own.pop() for _ in range(len(self._own)))
+            (self._errand_answers if set_out else self._answers).append((request.answer, result))
+
+    def _admit(self, request: Request) -> bool:
+        """Answer the request now if there is nothing to apply."""
+        command = request.command
+        # While the run retrains, its callbacks repeat themselves. Only their changes count.
+        repeated = self.sealed and command.kind not in CHANGES | {"stop"}
+        if repeated or (self.ending and is_harmless_after_end(command.kind, self.record)):
+            self._answers.append((request.answer, None))
+            return False
+        try:
+            if reason := self._refusal(command.kind):
+                raise CommandError(reason)
+            self._handlers[command.kind].check(command)
+        except Exception as refusal:
+            request.answer.set_exception(refusal)
+            return False
+        return True
+
+    def _refusal(self, kind: str) -> str | None:
+        if (handler := self._handlers.get(kind)) is None:  # a replay can ask for anything
+            return self._loop.unsupported(kind)
+        if self.ending and not handler.after_end:
+            more = " add_epochs() makes it go on." if self._can_lengthen() else ""
+            return f"The run has {self.ending}.{more}"
+        return handler.refusal()
+
+    def _can_lengthen(self) -> bool:
+        handler = self._handlers.get("add_epochs")
+        return handler is not None and handler.after_end and handler.refusal() is None
+
+    def _report_refusal(self, answer: Future[Any]) -> None:
+        if refusal := answer.exception():
+            self.record.warn(f"A command was not applied. {refusal}")
+
+    def stop_is_queued(self) -> bool:
+        return self._queue.has_stop()
+
+    def _halt(self) -> bool:
+        """Sit out a pause inside long work. False if what came needs that work to end first."""
+        waiting = len(self._queue)
+        with self._resting():
+            while len(self._queue) == waiting:
+                self.collect(self._loop.idle())
+        return all(map(is_light, list(self._queue)[waiting:]))
+
+    # Showing the effect.
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self._loop.publish()
+        self._loop.park()
+        try:
+            yield
+        finally:
+            self._loop.unpark()
+
+    @contextmanager
+    def _resting(self) -> Iterator[None]:
+        with self._aside():
+            if not self.ending:
+                self._announce("paused" if self.paused else "running")
+            yield
+
+    def _show(self) -> None:
+        if self._answers or self.record.state != "running" or not self.record.commands:
+            self._loop.publish()
+            self._announce("running")
+
+    def _announce(self, state: State, *, answering: bool = True) -> None:
+        self.refresh()
+        self.record.set_state(state)
+        self.record.announce()
+        if not answering:
+            return
+        answers, self._answers = self._answers, []
+        if self.errand is None:
+            answers, self._errand_answers = answers + self._errand_answers, []
+        for answer, result in answers:
+            answer.set_result(result)
+
+    def _delay(self) -> float:
+        limit = self.record.speed_limit
+        if not limit or self.sealed:
+            return 0
+        return min(self._last_step_at + 1 / limit - time.perf_counter(), 0.1)
+
+    # The thread of a loop that we drive. It exits when the run ends, and mail starts another.
+
+    def _live(self) -> None:
+        self.mailbox.become_reader()
+        while not self.ending or self._await_work():
+            self._loop.run()
+
+    def _await_work(self) -> bool:
+        """Answer what an ended run can. True if a command needs the loop again."""
+        assert self.ending is not None
+        while True:
+            self._queue += [*self._own, *self.mailbox.take(0)]
+            self._own.clear()
+            while self._queue:
+                item = self._queue.popleft()
+                if isinstance(item, Hold):
+                    item.grant()
+                elif is_harmless_after_end(item.command.kind, self.record):
+                    item.answer.set_result(None)
+                elif item is self._revived_for:
+                    item.answer.set_exception(CommandError(f"The run failed: {self.record.error}"))
+                elif self._admit(item):
+                    self._revived_for = item
+                    self._queue.appendleft(item)
+                    return True
+            if self.mailbox.retire_reader():
+                return False

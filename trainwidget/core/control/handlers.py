@@ -1,0 +1,51 @@
+"""What a loop gives its ``Control``: a handler for each command it supports, and a few hooks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..commands import Command
+
+
+@dataclass(frozen=True)
+class Handler:
+    """``apply`` runs on the loop's thread and journals what it did. It returns the answer."""
+
+    apply: Callable[[Command], Any]
+    # Why the command cannot apply now, whatever its arguments.
+    refusal: Callable[[], str | None] = lambda: None
+    # Raises if the arguments do not fit this run. It changes nothing.
+    check: Callable[[Command], object] = lambda command: None
+    # It also works on an ended run, for which the loop is run again.
+    after_end: bool = False
+
+
+class Steered:
+    """A loop, as its control sees it. Every method is called on the loop's thread."""
+
+    def run(self) -> None:
+        """Train until ``boundary`` says no, then call ``finish``. For a loop that we drive."""
+        raise NotImplementedError
+
+    def before_change(self, command: Command) -> None:
+        """A command that changes the training is about to be applied."""
+
+    def settle(self) -> None:
+        """Act on what a command changed, such as the end of a phase."""
+
+    def publish(self) -> None:
+        """Bring the record up to date."""
+
+    def park(self) -> None:
+        """The user is about to have the model and the random generators."""
+
+    def unpark(self) -> None:
+        """Take them back."""
+
+    def idle(self) -> float | None:
+        """Called over and over during a pause. It says how long to sleep; None is until mail."""
+        return None
+
+    def unsupported(self, kind: str) -> str:
+        """Why there is no handler for this command."""
+        return f"This run does not support {kind}."

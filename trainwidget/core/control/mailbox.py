@@ -1,0 +1,102 @@
+"""The transport between threads: commands and holds on their way to a loop in this process."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from ..commands import Command
+
+
+@dataclass(eq=False)
+class Request:
+    command: Command
+    answer: Future[Any] = field(default_factory=Future)
+
+
+class Hold:
+    """Another thread's turn with the model."""
+
+    def __init__(self) -> None:
+        self.granted, self.released = threading.Event(), threading.Event()
+
+    def grant(self) -> None:
+        self.granted.set()
+        self.released.wait()
+
+
+Item = Request | Hold
+
+
+class Mailbox:
+    """While nobody reads it, as after a run has ended, a new item starts a thread on ``reader``."""
+
+    def __init__(self, reader: Callable[[], None]) -> None:
+        self.items: deque[Item] = deque()
+        self._reader = reader
+        self._arrived = threading.Condition()
+        self._has_reader = True
+        self._reader_id: int | None = None
+        self._holder_id: int | None = None
+
+    def start_reader(self) -> None:
+        threading.Thread(target=self._reader, name="trainwidget", daemon=True).start()
+
+    def become_reader(self) -> None:
+        self._reader_id = threading.get_ident()
+
+    def retire_reader(self) -> bool:
+        """Stop reading, unless there is mail."""
+        with self._arrived:
+            if not self.items:
+                self._has_reader, self._reader_id = False, None
+            return not self._has_reader
+
+    def on_reader(self) -> bool:
+        return threading.get_ident() == self._reader_id
+
+    def can_block(self) -> bool:
+        return threading.get_ident() not in (self._reader_id, self._holder_id)
+
+    def post(self, item: Item) -> None:
+        with self._arrived:
+            self.items.append(item)
+            self._arrived.notify()
+            if not self._has_reader:
+                self._has_reader = True
+                self.start_reader()
+
+    def take(self, timeout: float | None) -> list[Item]:
+        """All the mail, after waiting up to ``timeout`` for some."""
+        with self._arrived:
+            if not self.items and timeout != 0:
+                self._arrived.wait(timeout)
+            return [self.items.popleft() for _ in range(len(self.items))]
+
+    def take_requests(self) -> list[Item]:
+        """The mail ahead of the next hold."""
+        with self._arrived:
+            count = len(list(takewhile(lambda item: isinstance(item, Request), self.items)))
+            return [self.items.popleft() for _ in range(count)]
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        if not self.can_block():
+            yield
+            return
+        hold, me = Hold(), threading.get_ident()
+        try:
+            self.post(hold)
+            # In slices, because Windows delivers no interrupt during an unbounded wait.
+            while not hold.granted.wait(0.2):
+                pass
+            self._holder_id = me
+            yield
+        finally:
+            if self._holder_id == me:
+                self._holder_id = None
+            hold.released.set()

@@ -1,0 +1,72 @@
+"""The commands that every loop has: pause, resume, advance, stop and the speed limit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..commands import Command
+from ..record import Record
+from .handlers import Handler
+
+if TYPE_CHECKING:
+    from .control import Control
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Train until ``done``, then pause and call ``then``. Only a stop interrupts a sealed one."""
+
+    done: Callable[[], bool]
+    then: Callable[[], None] = lambda: None
+    sealed: bool = False
+
+
+def is_harmless_after_end(kind: str, record: Record) -> bool:
+    """A resume is, if it repeats the one that the run then ended under."""
+    if kind == "resume":
+        return record.error is None and [e["kind"] for e in record.events[-1:]] == [kind]
+    return kind in ("pause", "stop")
+
+
+class Pacing:
+    def __init__(self, control: "Control") -> None:
+        self._control, self._record = control, control.record
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "pause": Handler(self._pause),
+            "resume": Handler(self._resume),
+            "advance": Handler(self._advance),
+            "stop": Handler(self._stop),
+            "set_speed_limit": Handler(self._set_speed_limit),
+        }
+
+    def _pause(self, command: Command) -> None:
+        if not self._control.paused:
+            self._control.note(command)
+        self._control.paused, self._control.errand = True, None
+
+    def _resume(self, command: Command) -> None:
+        if self._control.paused or self._control.errand:
+            self._control.note(command)
+        self._set_out(None)
+
+    def _advance(self, command: Command) -> None:
+        ((unit, distance),) = command.args.items()
+        counter = unit.removesuffix("s")
+        goal = getattr(self._record.progress, counter) + distance
+        self._control.note(command)
+        self._set_out(Errand(lambda: getattr(self._record.progress, counter) >= goal))
+
+    def _set_out(self, errand: Errand | None) -> None:
+        self._control.paused, self._control.errand = False, errand
+        if self._record.notice and self._record.notice.level == "alarm":
+            self._record.notice = None
+
+    def _stop(self, command: Command) -> None:
+        self._control.note(command)
+        self._control.ending = "stopped"
+
+    def _set_speed_limit(self, command: Command) -> None:
+        self._record.speed_limit = command.args["limit"]
+        self._control.note(command)

@@ -1,0 +1,1 @@
+"""What to draw and what to say about a run, as data."""

@@ -1,0 +1,172 @@
+"""What a chart shows, whoever draws it: the live canvas and matplotlib both read this."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..history import History, Values
+from ..journal import AUTOMATIC_SOURCES, Event
+from ..record import Branch, Record
+
+MAX_CHARTS = 12
+MAX_GHOSTS = 4
+RATE = "learning rate"
+
+# Hues that colour-blind viewers can tell apart, at a lightness that suits white and black.
+COLORS = ("#1f83c9", "#dd6b0d", "#0f9d77", "#c569a0", "#a08a00", "#7d7d8c")
+DASHES: tuple[tuple[float, ...], ...] = ((), (4, 2), (1, 2), (6, 2, 1, 2), (8, 3), (2, 2))
+_USUAL = {"train": 0, "valid": 1}
+
+MarkKind = Literal["change", "back", "alarm", "tick"]
+SYMBOLS: dict[MarkKind, str] = {"change": "◆", "back": "↺", "alarm": "⚠", "tick": ""}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A series on a chart. ``noisy`` ones have a point for each batch and are drawn smoothed."""
+
+    name: str
+    label: str
+    color: str
+    dash: tuple[float, ...]
+    noisy: bool
+    dots: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: tuple[Line, ...]
+    levels: Mapping[str, float]
+    percent: bool
+    strip: bool  # the thin chart of the rate, under the others
+
+
+@dataclass(frozen=True)
+class Band:
+    """The steps of a phase. ``end`` is None while nothing says where it will end."""
+
+    name: str
+    start: int
+    end: int | None
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The chart that a series goes on, and its label there."""
+    prefix, slash, rest = name.partition("/")
+    if prefix == "lr":
+        return RATE, rest
+    return (rest, prefix) if slash and rest else (name, "")
+
+
+def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]) -> list[Chart]:
+    """A chart for each metric: the loss first, the gradient norm late and the rate last."""
+    grouped: dict[str, dict[str, str]] = {}
+    for name in names:
+        title, label = _split(name)
+        grouped.setdefault(title, {})[name] = label
+    rank = {"loss": 0, "accuracy": 1, "grad_norm": 3}
+    titles = sorted((title for title in grouped if title != RATE), key=lambda t: rank.get(t, 2))
+    titles = titles[:MAX_CHARTS] + [RATE] * (RATE in grouped)
+    levels: dict[str, dict[str, float]] = {}
+    for name, named_levels in reference.items():
+        levels.setdefault(name if name in grouped else _split(name)[0], {}).update(named_levels)
+    return [
+        Chart(
+            title,
+            _lines(grouped[title], strip=title == RATE),
+            levels.get(title, {}),
+            percent=title.endswith("accuracy"),
+            strip=title == RATE,
+        )
+        for title in titles
+    ]
+
+
+def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
+    lines: list[Line] = []
+    spare = len(_USUAL)
+    for name, label in sorted(labels.items(), key=lambda item: _USUAL.get(item[1], 2)):
+        look = _USUAL.get(label, spare) % len(COLORS)
+        spare += label not in _USUAL
+        dash = DASHES[look] if lines or label == "valid" else ()
+        noisy, dots = label == "train" and not strip, label == "valid" and not strip
+        lines.append(Line(name, label, COLORS[look], dash, noisy, dots))
+    return tuple(lines)
+
+
+def ghosts_of(record: Record) -> tuple[Branch, ...]:
+    return record.branches[-MAX_GHOSTS:]
+
+
+def names_of(record: Record) -> list[str]:
+    """Every series to draw, those that a reset left only in a ghost included."""
+    histories = [record.history, *(branch.history for branch in ghosts_of(record))]
+    return list(dict.fromkeys(name for history in histories for name in history))
+
+
+def lead_of(ghost: History, history: History, name: str) -> int:
+    """How many points came before a ghost's first, so that it is smoothed like its sibling."""
+    if name not in history or not len(ghost[name]):
+        return 0
+    return int(np.searchsorted(history[name].steps, ghost[name].steps[0]))
+
+
+def bands_of(record: Record) -> list[Band]:
+    """The phases that have begun, and the coming ones as far as their place is known."""
+    bands, plan = [], record.plan
+    edge: int | None = 0
+    for index, phase in enumerate(plan):
+        start = edge if phase.start is None else phase.start
+        if start is None or (phase.start is None and record.ended):
+            break
+        edge = plan[index + 1].start if index + 1 < len(plan) else None
+        if edge is None and record.ended:
+            edge = record.progress.step
+        elif edge is None and phase.steps is not None:
+            edge = start + phase.steps
+        bands.append(Band(phase.name, start, edge))
+    return bands
+
+
+def mark_of(event: Event) -> MarkKind | None:
+    """How an event is marked. A tick is for a pause, and for what a callback may do each step."""
+    kind = event["kind"]
+    if kind in ("undo", "rewind", "rescue"):
+        return "back"
+    if kind in ("alarm", "skip_batch"):
+        return "alarm"
+    if kind in ("set_lr", "set_knob") and event["source"] in AUTOMATIC_SOURCES:
+        return "tick"
+    if kind in ("set_lr", "set_knob", "next_phase", "add_epochs", "add_phase", "stop"):
+        return "change"
+    return "tick" if kind in ("pause", "reopen") else None
+
+
+def calm_range(curves: Sequence[Values]) -> tuple[float, float] | None:
+    """The range of values to show, leaving out spikes that would flatten the rest.
+
+    It holds each curve's start and its middle 70%, and its end unless that is far out. Whatever
+    lies within as much again is shown too. ``calmRange`` in the dashboard follows the same rule.
+    """
+    finite = [kept for curve in curves if len(kept := curve[np.isfinite(curve)])]
+    if not finite:
+        return None
+    core = []
+    for curve in finite:
+        ranked, margin = np.sort(curve), int(np.ceil(0.15 * (len(curve) - 1)))
+        core += [curve[0], ranked[margin], ranked[-1 - margin]]
+    low, high = float(min(core)), float(max(core))
+    least, most = float(min(map(np.min, finite))), float(max(map(np.max, finite)))
+    if low == high:
+        return least, most
+    ends = [float(curve[-1]) for curve in finite]
+    near = [end for end in ends if low - 10 * (high - low) <= end <= high + 10 * (high - low)]
+    low, high = min([low, *near]), max([high, *near])
+    span = high - low
+    return (
+        least if least >= low - span else low - span / 4,
+        most if most <= high + span else high + span / 4,
+    )

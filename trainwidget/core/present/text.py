@@ -1,0 +1,140 @@
+"""A run in words: the plan table, epoch lines, events and the summary."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
+from ..journal import Event
+from ..record import PhaseView, Record
+
+
+def rate_text(rate: float | Sequence[float]) -> str:
+    """A rate to three digits, as people write it: 0.1, 3e-4."""
+    if isinstance(rate, Sequence):
+        return f"[{', '.join(map(rate_text, rate))}]"
+    if rate == 0 or rate >= 0.1 or not math.isfinite(rate):
+        return f"{rate:.3g}"
+    digits, exponent = f"{rate:.2e}".split("e")
+    return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def value_text(name: str, value: float) -> str:
+    if name == "lr":
+        return rate_text(value)
+    return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else f"{value:.4g}"
+
+
+def knob_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def duration_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def values_text(values: Mapping[str, Any]) -> str:
+    return " · ".join(
+        f"{name} {value_text(name, value)}"
+        for name, value in values.items()
+        if name not in EPOCH_COLUMNS
+    )
+
+
+def epoch_line(row: Mapping[str, Any]) -> str:
+    return f"epoch {row['epoch']} · {row['phase']} · {values_text(row)} · {row['seconds']:.2f} s"
+
+
+def event_text(event: Event) -> str:
+    """What happened, without its step."""
+    match event["kind"]:
+        case "set_lr":
+            return f"learning rate {rate_text(event['previous'])} → {rate_text(event['lr'])}"
+        case "set_knob":
+            return f"{event['name']} {knob_text(event['previous'])} → {knob_text(event['value'])}"
+        case "set_speed_limit":
+            return f"speed limit {event['limit']:g} steps/s" if event["limit"] else "full speed"
+        case "advance":
+            unit = "step" if "steps" in event else "epoch"
+            return f"advance {count_text(event[unit + 's'], unit)}"
+        case "next_phase":
+            reason = "reached a plateau" if event["source"] == "until" else "ended early"
+            return f"phase “{event['phase']}” {reason}"
+        case "add_epochs":
+            return f"added {count_text(event['epochs'], 'epoch')}"
+        case "add_phase":
+            return f"added phase “{event['phase']['name']}”"
+        case "undo" | "rewind" | "rescue":
+            return f"{event['kind']} from step {event['from_step']:,}"
+        case "skip_batch":
+            return "left out a non-finite batch"
+        case "alarm":
+            return str(event["reason"])
+        case "reopen":
+            return "resumed from its folder"
+    return str(event["kind"]).replace("_", " ")
+
+
+class Plan(tuple[PhaseView, ...]):
+    """The phases of a run. It prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("phase", "epochs", "steps", "rate", "trainable")]
+        rows += [
+            (
+                phase.name,
+                "–" if phase.epochs is None else f"{phase.epochs:,}",
+                "–" if phase.steps is None else f"{phase.steps:,}",
+                "–" if phase.lr is None else rate_text(phase.lr),
+                f"{phase.trainable:,}",
+            )
+            for phase in self
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        )
+
+
+def headline(record: Record) -> str:
+    steps, epochs = record.progress.step, record.progress.epoch
+    return f"{record.state} after {count_text(epochs, 'epoch')}, {count_text(steps, 'step')}"
+
+
+class Summary(str):
+    """Text that a cell shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(record: Record) -> Summary:
+    times, memory = record.times, record.memory
+    lines = [f"Run {headline(record)}.", "", repr(Plan(record.plan)), ""]
+    for row in epochs_since(record.history, max(epoch_count(record.history) - 1, 0)):
+        lines.append(f"Last epoch: {values_text(row)}")
+    if best := record.best:
+        value = value_text(record.monitor, best.value)
+        lines.append(f"Best: {record.monitor} {value} in epoch {best.epoch}, step {best.step:,}")
+    lines.append(
+        f"Time: {times.total:.1f} s in all · {times.epoch:.3g} s an epoch"
+        f" · {times.batch * 1000:.3g} ms a batch"
+    )
+    if memory.nodes.samples:
+        lines.append(
+            f"Memory: peak {memory.bytes.peak / 2**20:,.0f} MB"
+            f" · graph nodes peak {memory.nodes.peak:,}, mean {memory.nodes.mean:,.0f}"
+        )
+    if record.error_text:
+        lines.append(f"Error: {record.error_text.strip().splitlines()[-1]}")
+    elif record.notice:
+        lines.append(f"Note: {record.notice.text}")
+    return Summary("\n".join(lines))

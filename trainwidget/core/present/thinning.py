@@ -1,0 +1,111 @@
+"""Few points that look like many: thinning and smoothing at a cost that length does not change."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..history import Series, Values
+
+Indices = NDArray[np.intp]
+
+BUCKETS = 600  # about one for each pixel of a chart's width
+WIDEST_MEAN = 128
+_SMALLEST_BLOCK = 32
+_FAN = 8
+_FEW = 7  # among fewer points, one that outweighs the rest is no surprise
+_BLOCKS_AT_ONCE = 1 << 13  # bounds the temporary arrays when a long history is first read
+
+
+class Thinner:
+    """Picks the points to draw from one growing series.
+
+    Of each bucket it keeps the lowest point, the highest and a non-finite one, so no spike and
+    no NaN is lost. The same three are remembered for blocks of 32, 256, 2048... points, so a pick
+    reads a few thousand values however long its range is.
+    """
+
+    def __init__(self) -> None:
+        self._levels: dict[int, tuple[NDArray[np.int32], int]] = {}
+
+    def pick(self, values: Values, start: int, stop: int) -> Indices:
+        """Ascending indices in ``start:stop``: both ends, and all of them if they are few."""
+        if stop - start <= 2 * BUCKETS:
+            return np.arange(start, stop)
+        block = 1
+        while (larger := max(block * _FAN, _SMALLEST_BLOCK)) * BUCKETS <= stop - start:
+            block = larger
+        candidates = self._candidates(values, start, stop, block)
+        width = -(-len(candidates) // BUCKETS)
+        padding = np.full(-len(candidates) % width, stop - 1)
+        rows = np.concatenate([candidates, padding]).reshape(-1, width)
+        return np.unique(np.concatenate([[start, stop - 1], _extremes(values, rows).ravel()]))
+
+    def _candidates(self, values: Values, start: int, stop: int, block: int) -> Indices:
+        """Indices that include the extremes of every whole block, and of what is left over."""
+        if block < _SMALLEST_BLOCK:
+            return np.arange(start, stop)
+        first, last = -(-start // block), stop // block
+        if first >= last:
+            return self._candidates(values, start, stop, block // _FAN)
+        before = self._candidates(values, start, first * block, block // _FAN)
+        after = self._candidates(values, last * block, stop, block // _FAN)
+        return np.concatenate([before, self._level(values, block)[first:last].ravel(), after])
+
+    def _level(self, values: Values, block: int) -> NDArray[np.int32]:
+        table, filled = self._levels.get(block) or (np.empty((0, 3), np.int32), 0)
+        count = len(values) // block
+        if count > len(table):
+            table, old = np.empty((count + count // 4, 3), np.int32), table
+            table[:filled] = old[:filled]
+        for first in range(filled, count, _BLOCKS_AT_ONCE):
+            last = min(first + _BLOCKS_AT_ONCE, count)
+            rows = self._candidates(values, first * block, last * block, block // _FAN)
+            table[first:last] = np.sort(_extremes(values, rows.reshape(last - first, -1)))
+            self._levels[block] = (table, last)
+        return table
+
+
+def _extremes(values: Values, rows: Indices) -> Indices:
+    """Of each row of indices: the lowest, the highest, and a non-finite one or else the lowest."""
+    table = values[rows]
+    finite = np.isfinite(table)
+    if finite.all():
+        lowest = third = table.argmin(1)
+        highest = table.argmax(1)
+    else:
+        lowest = np.where(finite, table, np.inf).argmin(1)
+        highest = np.where(finite, table, -np.inf).argmax(1)
+        third = np.where(finite.all(1), lowest, finite.argmin(1))
+    picked: Indices = rows[np.arange(len(rows)), np.array([lowest, highest, third])].T
+    return picked
+
+
+def smoothed(values: Values, at: Indices, *, lead: int = 0) -> Values:
+    """The mean of the finite values that lead up to each index, less one that outweighs the rest.
+
+    The window grows with the index alone, so a smoothed point never moves once it is drawn, and a
+    spike leaves no trace once it has left the window. ``lead`` counts the points that came before
+    ``values`` began, for an abandoned branch.
+    """
+    if not len(at):
+        return np.empty(0)
+    place = at + lead
+    reach = np.minimum(np.minimum(place // 8, np.sqrt(place)), np.minimum(at, WIDEST_MEAN - 1))
+    back = np.arange(int(reach[-1]) + 1)
+    table = values.take(at[:, None] - back, mode="clip")
+    counted = (back <= reach[:, None]) & np.isfinite(table)
+    sizes = np.where(counted, np.abs(table), 0)
+    with np.errstate(all="ignore"):
+        # Averaged in, one spike would be drawn as a plateau of the window's width.
+        counted &= (2 * sizes <= sizes.sum(1, keepdims=True)) | (reach[:, None] < _FEW)
+        means: Values = table.sum(1, where=counted) / counted.sum(1)
+    return means
+
+
+def index_range(series: Series, window: tuple[float, float] | None) -> tuple[int, int]:
+    """The points within a window of steps, and one more on each side to carry the line out."""
+    if window is None:
+        return 0, len(series)
+    # Bounds of another type would make NumPy convert the whole array.
+    bounds = np.clip(window, 0, np.iinfo(np.int32).max).astype(np.int32)
+    start, stop = np.searchsorted(series.steps, bounds, side="right")
+    return max(int(start) - 1, 0), min(int(stop) + 1, len(series))

@@ -1,0 +1,207 @@
+"""One pass over the training data, as a position that can be saved and gone back to."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from ..plugins.knobs.plugin import KnobSet
+from ..torchutil.randomness import Randomness, RandomState
+from ..torchutil.tensors import tensors_in
+from .sources import Batches, Samples, Source
+
+INEXACT = (
+    "The batches from here on differ from the original ones, so this is not exact. The data "
+    "keeps a random state that cannot be saved, such as a generator inside the dataset."
+)
+PERSISTENT = (
+    "This is not exact: persistent DataLoader workers keep a random state that cannot be saved. "
+    "Set persistent_workers=False for exact rewinds and resumes."
+)
+
+
+class SamplePass:
+    def __init__(self, source: Samples, epoch: int) -> None:
+        self._source, self._epoch = source, epoch
+        self._order = source.order(epoch)
+        self._offset = 0  # in samples, so that the batch size may change on the way
+
+    @property
+    def left(self) -> int | None:
+        return self._source.batching.batches_in(self._source.count - self._offset)
+
+    def exhausted(self) -> bool:
+        return self._offset >= self._source.count
+
+    def next(self) -> Any:
+        start = self._offset
+        self._offset = start + self._source.batching.size if self.left != 1 else self._source.count
+        return self._source.fetch(self._order[start : self._offset])
+
+    def close(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "offset": self._offset}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._offset = state["offset"]
+
+
+class BatchPass:
+    """An iterator cannot be saved. It is made again from the random state of its start."""
+
+    def __init__(
+        self,
+        source: Batches,
+        epoch: int,
+        randomness: Randomness,
+        warn: Callable[[str], None],
+        knobs: KnobSet,
+    ) -> None:
+        self._knobs = knobs
+        self._knobs_at_start: dict[str, Any] = {}  # workers copy them as the pass begins
+        self._source, self._epoch, self._randomness, self._warn = source, epoch, randomness, warn
+        self._iterator: Iterator[Any] | None = None
+        self._start: RandomState | None = None
+        self._fingerprint = 0  # of the first batch
+        self._fetched = 0
+        self._ahead: list[Any] = []  # fetched to learn that the pass goes on, and not yet used
+        self._lost_ahead = False
+        # What that batch was drawn from, since the model has drawn too since the pass began.
+        self._peek: tuple[RandomState, dict[str, Any]] | None = None
+        self._done = False
+
+    @property
+    def left(self) -> int | None:
+        source = self._source
+        if not source.length_is_exact or source.length is None:
+            return None
+        return max(source.length - self._fetched, 0) + len(self._ahead)
+
+    def exhausted(self) -> bool:
+        source = self._source
+        if self._ahead or self._lost_ahead:
+            return False
+        # Fetching early would move the dataset's random draws, so a sure length is believed.
+        if not self._done and not (source.length_is_exact and self._fetched < (source.length or 0)):
+            self._peek = self._randomness.capture(), self._knobs.user_values()
+            self._fetch()
+        return self._done
+
+    def next(self) -> Any:
+        if not self._ahead:
+            self._fetch()
+        if not self._ahead:
+            raise ValueError(
+                f"The training data ended after {self._fetched} of its {self._source.length} "
+                "batches. Do not shorten it during a run; give a phase its own data instead."
+            )
+        return self._ahead.pop()
+
+    def _fetch(self) -> None:
+        if self._iterator is None:
+            self._iterator = self._seek() if self._fetched else self._begin()
+            if self._ahead:
+                return
+        try:
+            self._ahead.append(next(self._iterator))
+        except StopIteration:
+            self._done, self._iterator = True, None
+            if not self._fetched:
+                raise ValueError(empty_pass("train", self._source)) from None
+            return
+        if not self._fetched:
+            self._fingerprint = fingerprint(self._ahead[0])
+        self._fetched += 1
+
+    def _begin(self) -> Iterator[Any]:
+        self._start = self._randomness.capture()
+        self._knobs_at_start = self._knobs.user_values()
+        return iter(self._source)
+
+    def _seek(self, count: int | None = None) -> Iterator[Any]:
+        assert self._start is not None
+        with self._randomness.untouched(), self._knobs.as_of(self._knobs_at_start):
+            self._randomness.restore(self._start)
+            iterator = iter(self._source)
+            used = count or self._fetched - self._lost_ahead
+            for index, batch in enumerate(islice(iterator, used)):
+                if index == 0 and fingerprint(batch) != self._fingerprint:
+                    self._warn(PERSISTENT if self._is_persistent() else INEXACT)
+            if self._lost_ahead:
+                random, knobs = (used and self._peek) or (self._randomness.capture(), {})
+                self._randomness.restore(random)
+                with self._knobs.as_of(knobs):
+                    self._ahead, self._lost_ahead = list(islice(iterator, 1)), False
+        return iterator
+
+    def _is_persistent(self) -> bool:
+        return bool(getattr(self._source.iterable, "persistent_workers", False))
+
+    def close(self) -> None:
+        """Let the loader's workers go."""
+        if self._source.repeatable:
+            self._lost_ahead = self._lost_ahead or bool(self._ahead)
+            self._iterator, self._ahead = None, []
+
+    def state_dict(self) -> dict[str, Any]:
+        peek = self._peek if self._lost_ahead or self._ahead else None
+        return {
+            "peek": peek and [peek[0].state_dict(), peek[1]],
+            "epoch": self._epoch,
+            "start": self._start and self._start.state_dict(),
+            "fingerprint": self._fingerprint,
+            "fetched": self._fetched,
+            "ahead": self._lost_ahead or bool(self._ahead),
+            "done": self._done,
+            "knobs": self._knobs_at_start,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start = state["start"] and RandomState.from_state_dict(state["start"])
+        self._fingerprint, self._fetched = state["fingerprint"], state["fetched"]
+        self._lost_ahead, self._done = state["ahead"], state["done"]
+        self._knobs_at_start = state.get("knobs", {})
+        if peek := state.get("peek"):
+            self._peek = RandomState.from_state_dict(peek[0]), peek[1]
+        if self._is_persistent():
+            self._warn(PERSISTENT)
+        elif self._fetched and self._done:
+            self._seek(1)  # only to learn whether the data repeats
+        elif self._fetched:
+            self._iterator = self._seek()
+
+
+Pass = SamplePass | BatchPass
+
+
+def pass_over(
+    source: Source, epoch: int, randomness: Randomness, warn: Callable[[str], None], knobs: KnobSet
+) -> Pass:
+    if isinstance(source, Samples):
+        return SamplePass(source, epoch)
+    return BatchPass(source, epoch, randomness, warn, knobs)
+
+
+def empty_pass(name: str, source: Source) -> str:
+    if source.repeatable:
+        return f"{name} gave no batches: it is empty. Give it at least one."
+    return (
+        f"{name} gave no batches: a generator is empty after one pass. Give a list, a DataLoader "
+        "or an object whose __iter__ starts afresh."
+    )
+
+
+def fingerprint(batch: Any) -> int:
+    checksum = 0
+    for tensor in tensors_in(batch):
+        if tensor.layout == torch.strided and tensor.numel():
+            flat = tensor.detach().reshape(-1)
+            spaced = (
+                flat[:: len(flat) // 4096 + 1].cpu().clone(memory_format=torch.contiguous_format)
+            )
+            checksum = zlib.crc32(spaced.view(torch.uint8).numpy().tobytes(), checksum)
+    return checksum

@@ -1,0 +1,173 @@
+"""Where batches come from: samples that we batch, or the user's own batches."""
+
+import copy
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
+from ..torchutil.tensors import map_leaves, size_of, to_device
+from .quick_loader import quickened
+
+
+@dataclass
+class Batching:
+    """How we batch samples. One is shared by all the training data of a run."""
+
+    size: int
+    shuffle: bool
+    seed: int = 0
+    join_single: bool = False  # a last sample joins the batch before it, for BatchNorm's sake
+
+    def batches_in(self, count: int) -> int:
+        alone = self.join_single and count > 1 and count % self.size == 1
+        return math.ceil(count / self.size) - alone
+
+
+class Samples:
+    """Data with random access. Its order depends on the seed and the epoch alone."""
+
+    repeatable = True
+
+    def __init__(self, count: int, fetch: Callable[[Tensor], Any], batching: Batching) -> None:
+        self.count, self.fetch, self.batching = count, fetch, batching
+        self.generators: list[torch.Generator] = []
+        self.index_device = torch.device("cpu")
+
+    @property
+    def length(self) -> int:
+        return self.batching.batches_in(self.count)
+
+    def order(self, epoch: int) -> Tensor:
+        if not self.batching.shuffle:
+            return torch.arange(self.count, device=self.index_device)
+        generator = torch.Generator().manual_seed(self.batching.seed + epoch)
+        return torch.randperm(self.count, generator=generator).to(self.index_device)
+
+    def __iter__(self) -> Iterator[Any]:
+        """In order, for validation."""
+        indices = torch.arange(self.count, device=self.index_device)
+        return map(self.fetch, torch.split(indices, self.batching.size))
+
+
+class Batches:
+    """A DataLoader or another iterable of batches. Its length is only a hint."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self.iterable = iterable
+        self.repeatable = not isinstance(iterable, Iterator)
+        if getattr(iterable, "persistent_workers", False):
+            # Collected within a run's cycle, its queues close first and each worker takes 5 s to
+            # end. Held from outside until then, it is freed in order.
+            weakref.finalize(self, id, iterable)
+        try:
+            self.length = len(iterable) if isinstance(iterable, Sized) else None
+        except TypeError:  # a DataLoader whose dataset has no length
+            self.length = None
+        batcher = getattr(iterable, "batch_sampler", None)
+        samplers = [getattr(owner, "sampler", None) for owner in (iterable, batcher)]
+        found = [getattr(owner, "generator", None) for owner in (iterable, batcher, *samplers)]
+        self.generators = list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+        self.length_is_exact = isinstance(iterable, list | tuple) or (
+            type(iterable) is torch_data.DataLoader
+            and not isinstance(iterable.dataset, torch_data.IterableDataset)
+            and all(type(each).__module__.startswith("torch.") for each in (batcher, *samplers))
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(quickened(self.iterable))
+
+
+Source = Samples | Batches
+
+
+def apart(data: Any) -> Any:
+    """A persistent loader has one iterator, which a second reader would reset under the first."""
+    if not getattr(data, "persistent_workers", False):
+        return data
+    twin = copy.copy(data)
+    vars(twin).update(persistent_workers=False, _iterator=None)
+    return twin
+
+
+def source_of(
+    name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
+) -> Source:
+    source = _recognise(name, data, batching, device, dtype)
+    if source.length == 0:
+        cause = " Its drop_last leaves no full batch." if getattr(data, "drop_last", False) else ""
+        raise ValueError(f"{name} is empty.{cause} Give it at least one sample.")
+    return source
+
+
+def _recognise(
+    name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
+) -> Source:
+    if type(data) is torch_data.TensorDataset:
+        data = data.tensors
+    if _is_columns(data):
+        columns = tuple(data) if isinstance(data, list) else data
+        return _sliced(name, as_tensors(name, columns, dtype), batching, device)
+    if isinstance(data, torch_data.IterableDataset):
+        # With a generator of its own, the loader draws no seed from the global one.
+        return Batches(torch_data.DataLoader(data, batching.size, generator=torch.Generator()))
+    if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
+        return Samples(len(data), lambda rows: _collate(data, rows.tolist(), dtype), batching)
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        return Batches(data)
+    raise TypeError(
+        f"{name} is {type(data).__name__}, which is not data. Give a DataLoader, a Dataset, "
+        "an (X, y) pair or an iterable of batches."
+    )
+
+
+def _is_columns(data: Any) -> bool:
+    if isinstance(data, Mapping) or is_array(data):
+        return True
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    # A list of batches holds no bare array, and only a tuple is read as a pair of lists.
+    return any(map(is_array, data)) or (isinstance(data, tuple) and all(map(is_numbers, data)))
+
+
+def _is_dataset_like(data: Any) -> bool:
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return indexed and (hasattr(data, "__getitems__") or not isinstance(data, Iterable))
+
+
+def _is_samples(data: Any) -> bool:
+    """A list such as ``list(zip(X, y))``. No batch has a single number for its targets."""
+    first = data[0] if isinstance(data, list) and data else None
+    if not isinstance(first, tuple | list) or len(first) != 2:
+        return False
+    return isinstance(first[1], int | float) or getattr(first[1], "ndim", None) == 0
+
+
+def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
+    several = getattr(dataset, "__getitems__", None)
+    batch = torch_data.default_collate(several(rows) if several else [dataset[i] for i in rows])
+    return map_leaves(lambda leaf: in_models_type(leaf, dtype), batch)
+
+
+def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -> Samples:
+    count = common_length(name, columns)
+    fits = device.type == "cuda" and size_of(columns) < torch.cuda.mem_get_info(device)[0] / 4
+    home = device if fits else torch.device("cpu")
+    columns = to_device(columns, home)
+
+    flat = type(columns) is tuple and all(isinstance(column, Tensor) for column in columns)
+
+    def fetch(rows: Tensor) -> Any:
+        if flat:
+            return tuple([column.index_select(0, rows) for column in columns])
+        return map_leaves(lambda column: column.index_select(0, rows), columns)
+
+    samples = Samples(count, fetch, batching)
+    samples.index_device = home
+    return samples

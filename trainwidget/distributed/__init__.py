@@ -1,0 +1,1 @@
+"""One run in several processes, or in one of its own."""

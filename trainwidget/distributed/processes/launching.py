@@ -1,0 +1,89 @@
+"""Starting a run in processes of its own."""
+
+import atexit
+import sys
+import weakref
+from dataclasses import replace
+
+import torch
+
+from ... import storage
+from ...core import live
+from ...core.commands import Link
+from ...core.display import display_of
+from ...core.host import Hosts
+from ...core.run import Run
+from ...engine.access import Access
+from ...engine.assembly import MakeRun, checked_script, name_of, refuse_to_hang
+from ...engine.callback import Callback
+from ...engine.fit_config import Job
+from ...engine.loop import Loop
+from ...engine.trainer_config import Setup
+from ...plugins.knobs.batch_size import Knobs, wire_knobs
+from ...torchutil import owners
+from ..ranks.peers import is_one_of_several
+from .remote import Remote
+
+
+class _RemoteAccess(Access):
+    """The model here is a copy, brought up to date at each pause and hold, and at the end."""
+
+    def __init__(self, local: Loop, remote: Remote) -> None:
+        self._loop, self._remote = local, remote
+
+    @property
+    def link(self) -> Link:
+        return self._remote
+
+    def supersede(self) -> None:
+        self._loop.superseded = True
+        self._remote.record.announce()
+
+
+def launch_processes(
+    setup: Setup, job: Job, callbacks: list[Callback], make_run: MakeRun, *, will_wait: bool
+) -> Run:
+    _check_count(job.processes or 1, setup.home)
+    host = Hosts.make()
+    name = name_of(job) if job.folder is None else job.name
+    job = replace(job, name=name, replay=job.replay and list(job.replay))
+    local = Loop(replace(setup, device=None), job, callbacks, host)
+    local.control.cues += (script := checked_script(local))
+    Knobs(local, wire_knobs(local, script))
+    owners.stop_runs_on(setup.model)
+    if job.folder is not None:
+        storage.check_folder(job.folder, job.if_exists)
+    local.mount()
+    local.publish()
+    if will_wait:
+        refuse_to_hang(local)
+
+    remote = Remote(setup, local, callbacks)
+    remote.launch([])
+    record, access = remote.record, _RemoteAccess(local, remote)
+    record.display, record.attachable = display_of(job.show), remote.outlives
+    run = make_run(record, remote, host, access)
+    remote.keep(run)
+    owners.claim(access)
+    live.track(run, stop_at_exit=not remote.outlives)
+    if remote.outlives:
+        atexit.register(_say_if_left_running, weakref.ref(remote))
+    with local.randomness.untouched():
+        host.adopt(run, show=bool(job.show))
+    return run
+
+
+def _check_count(processes: int, device: torch.device) -> None:
+    if is_one_of_several():
+        raise ValueError(
+            "processes= cannot be used under torchrun, which has started them. Drop it."
+        )
+    if device.type == "cuda" and processes > (found := torch.cuda.device_count()):
+        raise ValueError(
+            f"processes={processes} needs a GPU for each, and there are {found}. Give at most that."
+        )
+
+
+def _say_if_left_running(reference: weakref.ref[Remote]) -> None:
+    if (remote := reference()) is not None and not remote.record.ended:
+        print(remote.whereabouts(), file=sys.stderr)

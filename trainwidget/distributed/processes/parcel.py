@@ -1,0 +1,168 @@
+"""What a job's processes are sent, and what they send back.
+
+These are pickles, so they stay in a private temporary folder and never in the run's own.
+"""
+
+import linecache
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ...core.commands import Command
+from ...engine.callback import Callback
+from ...engine.fit_config import Job
+from ...engine.trainer_config import Setup
+from ...torchutil.randomness import Randomness
+
+# Optimizers leave out of their pickle any attribute of a subclass.
+_REBUILT = ("defaults", "state", "param_groups", "step")
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The files by which a run's processes and their starter talk."""
+
+    path: Path
+
+    @property
+    def parcel(self) -> Path:
+        return self.path / "parcel"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    @property
+    def ready(self) -> Path:
+        """It holds the run's folder."""
+        return self.path / "ready"
+
+    @property
+    def hold_asked(self) -> Path:
+        return self.path / "hold"
+
+    @property
+    def hold_granted(self) -> Path:
+        return self.path / "held"
+
+    def error(self, rank: int) -> Path:
+        return self.path / f"error-{rank}"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"log-{rank}"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The settings of this process that decide the numbers, and the cells' source lines."""
+
+    random: dict[str, Any]
+    threads: int = field(default_factory=torch.get_num_threads)
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    matmul: str = field(default_factory=torch.get_float32_matmul_precision)
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+    cudnn: tuple[bool, bool] = field(
+        default_factory=lambda: (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark)
+    )
+    cells: dict[str, Any] = field(
+        default_factory=lambda: {
+            name: entry
+            for name, entry in linecache.cache.copy().items()
+            if len(entry) == 4 and entry[1] is None
+        }
+    )
+
+    def adopt(self, device: torch.device, ranks: int) -> None:
+        torch.set_num_threads(max(self.threads // ranks, 1))
+        torch.set_default_dtype(self.dtype)
+        torch.set_float32_matmul_precision(self.matmul)
+        if self.deterministic:
+            torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self.cudnn
+        linecache.cache.update(self.cells)
+        Randomness(device).load_state_dict(self.random)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    setup: Setup
+    job: Job
+    callbacks: list[Callback]
+    optimizer_extras: dict[str, Any]
+    surroundings: Surroundings
+    attended: bool
+    outlives: bool
+    first: list[Command]  # served before any step
+
+
+def pack(
+    setup: Setup,
+    job: Job,
+    callbacks: list[Callback],
+    *,
+    attended: bool,
+    outlives: bool,
+    first: list[Command],
+) -> Parcel:
+    own = vars(setup.optimizer).items()
+    extras = {key: each for key, each in own if not key.startswith("_") and key not in _REBUILT}
+    surroundings = Surroundings(Randomness(setup.home).state_dict())
+    return Parcel(setup, job, callbacks, extras, surroundings, attended, outlives, first)
+
+
+def send(value: Any, path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    torch.save(value, partial, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    partial.replace(path)
+
+
+def receive(path: Path, device: Any = None) -> Any:
+    return torch.load(path, map_location=device, weights_only=False)
+
+
+def send_parcel(parcel: Parcel, path: Path) -> None:
+    try:
+        send(parcel, path)
+    except OSError:
+        raise
+    except Exception as error:
+        culprit = next((name for name, each in _contents(parcel) if not _pickles(each)), "The job")
+        raise TypeError(
+            f"{culprit} cannot be sent to another process: {error}. It may hold, or a function in "
+            "it may use, an open file, a lock, a generator or a widget. Leave that out, or train "
+            "without processes=."
+        ) from None
+
+
+def _contents(parcel: Parcel) -> Iterator[tuple[str, Any]]:
+    """The smaller parts first, so that the culprit is named closely."""
+    for path, module in parcel.setup.model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
+            if not name.startswith("_"):
+                yield f"{path}.{name}", value
+    yield from vars(parcel.setup).items()
+    yield from ((f"callbacks: {type(each).__name__}", each) for each in parcel.callbacks)
+    for phase in parcel.job.phases or ():
+        yield from ((f'Phase "{phase.name}": {name}', each) for name, each in vars(phase).items())
+    yield from vars(parcel.job).items()
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            cloudpickle.dump(value, nowhere)
+    except Exception:
+        return False
+    return True
+
+
+def environment() -> dict[str, str]:
+    """So that the processes import what this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(entry or os.getcwd() for entry in sys.path)}

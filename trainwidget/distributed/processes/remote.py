@@ -1,0 +1,248 @@
+"""The starter's side of a run in other processes: its commands, its weights and its end."""
+
+import shutil
+import tempfile
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import storage
+from ...core.commands import Command, CommandError, command
+from ...core.control.pacing import is_harmless_after_end
+from ...core.record import ENDED, Record, State
+from ...core.run import Run
+from ...engine.callback import Callback
+from ...engine.loop import Loop
+from ...engine.plan_commands import SUPERSEDED
+from ...engine.trainer_config import Setup
+from ..ranks.loop import phase_as_data
+from .crew import Crew
+from .parcel import Scratch, pack, receive, send_parcel
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 30
+_LOST_RANK_SECONDS = 3
+_GOES_ON = ("add_epochs", "add_phase")
+_GONE = "The run's process has ended, and its snapshots with it. add_epochs() makes it go on."
+_OVERWRITTEN = (
+    "The model was changed here, but it trains in another process, whose weights have now replaced "
+    "the change. To train on from changed weights, start a new run."
+)
+
+
+class _GatedRecord(Record):
+    """A pause or an end shows only once the weights are in the model."""
+
+    def __init__(self, remote: "Remote") -> None:
+        super().__init__()
+        self._remote = remote
+
+    def set_state(self, state: State) -> None:
+        super().set_state(self._remote.before_showing(state))
+
+    def announce(self) -> None:
+        self._remote.before_showing(self.state)
+        super().announce()
+
+
+class Remote:
+    """The link to the processes. ``local`` is a loop that never runs, for this side's model."""
+
+    def __init__(self, setup: Setup, local: Loop, callbacks: list[Callback]) -> None:
+        self._setup, self._local, self._callbacks = setup, local, callbacks
+        self._edits = self._count_edits()
+        self._scratch = Scratch(Path(tempfile.mkdtemp(prefix="trainwidget-")))
+        weakref.finalize(self, shutil.rmtree, self._scratch.path, ignore_errors=True)
+        self.record = _GatedRecord(self)
+        self.outlives = local.job.folder is not None
+        self._job = replace(local.job, processes=None)
+        if not self.outlives:
+            self._job = replace(self._job, folder=self._scratch.path / "run")
+        self._model_in_use = threading.RLock()
+        self._holding = threading.RLock()
+        self._holder: int | None = None
+        self._changing = threading.RLock()
+        self._crew: Crew | None = None
+        self._failure: tuple[BaseException, str] | None = None
+
+    def launch(self, first: list[Command]) -> None:
+        local, scratch = self._local, self._scratch
+        attended = local.host.attended
+        parcel = pack(
+            self._setup,
+            self._job,
+            self._callbacks,
+            attended=attended,
+            outlives=self.outlives,
+            first=first,
+        )
+        send_parcel(parcel, scratch.parcel)
+        local.rates.open()
+        self._random_at_launch = torch.get_rng_state()
+        crew = Crew(scratch, local.job.processes or 1)
+        try:
+            self.folder = crew.await_folder()
+        finally:
+            scratch.parcel.unlink()
+        self._job = replace(self._job, folder=self.folder, if_exists="resume", paused=False)
+        self._crew, self._failure, self._has_last_weights = crew, None, False
+        self.process_ids = [process.pid for process in crew.processes]
+        self._reader = storage.Reader(self.folder, record=self.record)
+        threading.Thread(
+            target=self._watch, args=[crew], name="trainwidget-crew", daemon=True
+        ).start()
+
+    def keep(self, run: Run) -> None:
+        """While the processes live, their watcher keeps the handle where ``tw.runs()`` finds it."""
+        self._run = run
+        if self.outlives:
+            self.record.output.write(self.whereabouts() + "\n")
+
+    def whereabouts(self) -> str:
+        return (
+            f"The run is in process {' and '.join(map(str, self.process_ids))}, and outlives this "
+            f"one. To see or stop it from anywhere: tw.open_run({self.folder!r})"
+        )
+
+    def _watch(self, crew: Crew) -> None:
+        """A process that was killed tells the folder nothing."""
+        while self._crew is crew and not crew.has_lost_one():
+            time.sleep(_POLL_SECONDS)
+        crew.end(grace=_LOST_RANK_SECONDS if self._crew is crew else _EXIT_SECONDS)
+        if self._crew is crew:
+            time.sleep(_POLL_SECONDS)  # for the folder's last words
+            if self._crew is crew:
+                self._reader.give_up(crew.failure()[1])
+
+    # What comes back.
+
+    def before_showing(self, state: State) -> State:
+        crew = self._crew
+        if state in ENDED and crew is not None:
+            crew.end(grace=_LOST_RANK_SECONDS if state == "failed" else _EXIT_SECONDS)
+            if state == "failed":
+                self._failure = crew.failure()
+            self._take_weights()
+            if not self._has_last_weights:
+                self._take_checkpoint()
+            self._crew = None
+        elif state == "paused":
+            self._take_weights()
+        if state in ENDED:
+            self._describe_end()
+        return state
+
+    def _describe_end(self) -> None:
+        record = self.record
+        if self._failure:
+            record.error, record.error_text = self._failure
+        refusals = {kind: self._refusal_after_end(kind) for kind in _GOES_ON}
+        record.commands = {**dict.fromkeys(record.commands, _GONE), **refusals}
+
+    def _refusal_after_end(self, kind: str) -> str | None:
+        if self._local.superseded:
+            return SUPERSEDED
+        if self._failure:
+            return 'The run has failed. With a folder, start it again with if_exists="resume".'
+        return None if kind in _GOES_ON else _GONE
+
+    def _take_weights(self) -> None:
+        taken, local = self._scratch.weights.with_suffix(".taken"), self._local
+        if not self._scratch.weights.exists():
+            return
+        with self._model_in_use:
+            try:
+                self._scratch.weights.replace(taken)
+            except FileNotFoundError:
+                return
+            sent = receive(taken, "cpu")
+            taken.unlink()
+            if self._count_edits() != self._edits:
+                warnings.warn(_OVERWRITTEN, RuntimeWarning, stacklevel=1)
+            local.weights.load_state_dict(sent["weights"])
+            self._edits = self._count_edits()
+            if "callbacks" in sent:
+                self._has_last_weights = True
+                local.hooks.load_state_dict(sent["callbacks"])
+                # The next cell draws what it would after a thread, unless one has drawn since.
+                if torch.equal(torch.get_rng_state(), self._random_at_launch):
+                    local.randomness.load_state_dict(sent["random"])
+
+    def _count_edits(self) -> int:
+        return sum(each._version for each in self._setup.model.parameters())
+
+    def _take_checkpoint(self) -> None:
+        with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):
+            checkpoint = storage.read_checkpoint(self.folder)
+            self._local.weights.load_state_dict(checkpoint["state"]["weights"])
+            self._local.rates.put_back()
+
+    # The link.
+
+    def submit(self, sent: Command) -> Future[Any]:
+        answer: Future[Any] = Future()
+        try:
+            if sent.attachment is not None:
+                described = self._local.plan.fit(sent.attachment, after=()).described
+                sent = phase_as_data(sent, described)
+            if sent.kind == "save":
+                raise CommandError(
+                    "A run in its own process is saved from its start: give folder=."
+                )
+            if not self.record.ended or is_harmless_after_end(sent.kind, self.record):
+                return self._reader.submit(sent)
+            if reason := self._refusal_after_end(sent.kind):
+                raise CommandError(reason)
+        except (CommandError, TypeError, ValueError) as refusal:
+            answer.set_exception(refusal)
+            return answer
+        threading.Thread(target=self._go_on, args=[sent, answer], daemon=True).start()
+        return answer
+
+    def _go_on(self, sent: Command, answer: Future[Any]) -> None:
+        """New processes take up the folder, and end the run again before they lengthen it."""
+        try:
+            with self._changing:
+                if not self.record.ended:
+                    self._reader.submit(sent).result()
+                else:
+                    stop = [command("stop", "system")] if self.record.state == "stopped" else []
+                    self.launch([*stop, sent])
+        except BaseException as error:
+            answer.set_exception(error)
+        else:
+            answer.set_result(None)
+
+    def can_block(self) -> bool:
+        return threading.get_ident() != self._holder
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        if not self.can_block():
+            yield
+            return
+        scratch = self._scratch
+        with self._holding:
+            try:
+                if self._crew is not None:
+                    scratch.hold_asked.touch()
+                    while self._crew is not None and not scratch.hold_granted.exists():
+                        time.sleep(_POLL_SECONDS / 20)
+                with self._model_in_use:
+                    if self._crew is not None:
+                        self._take_weights()
+                    self._holder = threading.get_ident()
+                    yield
+            finally:
+                self._holder = None
+                scratch.hold_asked.unlink(missing_ok=True)
+                scratch.hold_granted.unlink(missing_ok=True)

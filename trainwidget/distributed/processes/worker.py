@@ -1,0 +1,183 @@
+"""One process of a job: ``python -m trainwidget.engine.processes.worker``."""
+
+import io
+import os
+import pickle
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+import torch
+
+from ...core.failure import record_failure
+from ...core.host import Host, Hosts
+from ...core.record import Record
+from ...core.run import Run, record_of
+from ...engine.assembly import launch
+from ...engine.checkpoint.checkpointer import Keeper
+from ...engine.loop import Loop
+from ...plugins.plugin import Part
+from ...torchutil.randomness import take_seed
+from ..ranks import peers
+from .parcel import Parcel, Scratch, receive, send
+
+_POLL_SECONDS = 0.05
+
+
+class _Pane(io.TextIOBase):
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def write(self, text: str) -> int:
+        self._record.output.write(text)
+        return len(text)
+
+
+class _WorkerHost(Host):
+    def __init__(self, attended: bool) -> None:
+        self.attended = attended
+
+    def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
+        self._pane: Any = _Pane(record_of(run))
+
+    def has_controls(self, *, if_shown: bool = False) -> bool:
+        return True
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with redirect_stdout(self._pane), redirect_stderr(self._pane):
+            yield
+
+
+class _Handback(Part):
+    """Leaves the weights for the starter, before it can see a pause or the end."""
+
+    def __init__(self, loop: Loop, scratch: Scratch) -> None:
+        self._loop, self._scratch = loop, scratch
+        self._sent: object = None
+
+    def resting(self) -> None:
+        record = self._loop.record
+        if (now := (record.progress, len(record.events), record.history)) != self._sent:
+            self._sent = now
+            self._send()
+
+    def closed(self) -> None:
+        self._send(
+            callbacks=self._loop.hooks.state_dict(), random=self._loop.randomness.state_dict()
+        )
+
+    def _send(self, **more: Any) -> None:
+        if self._scratch.path.exists():  # it goes with the starter
+            with suppress(OSError, RuntimeError):
+                send({"weights": self._loop.weights.state_dict(), **more}, self._scratch.weights)
+
+
+class _Worker:
+    def __init__(self, scratch: Scratch, rank: int, ranks: int, starter: int) -> None:
+        self._scratch, self._rank, self._ranks = scratch, rank, ranks
+        self._starter = psutil.Process(starter)
+        self._outlives = False
+
+    def work(self) -> int:
+        try:
+            record = self._follow(self._start())
+        except BaseException as error:
+            record_failure(record := Record(), error)
+        if record.error is not None:
+            self._report(record)
+        if self._is_orphan():
+            shutil.rmtree(self._scratch.path, ignore_errors=True)
+        return int(record.error is not None)
+
+    def _start(self) -> Run:
+        parcel = self._unpack()
+        self._outlives = parcel.outlives
+        Hosts.make = lambda: _WorkerHost(parcel.attended)
+        if self._ranks > 1:
+            meeting = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
+            peers.join(init_method=meeting, rank=self._rank, world_size=self._ranks)
+        parcel.surroundings.adopt(parcel.setup.home, self._ranks)
+        if self._rank and parcel.job.seed is None:  # or every rank would draw the same dropout
+            take_seed(take_seed(None) + self._rank)
+        keepers: list[Keeper] = []
+
+        def prepare(loop: Loop) -> None:
+            keepers.extend(part for part in loop.parts if isinstance(part, Keeper))
+            if not self._rank:
+                # Before the keeper, which tells the folder that the run has ended.
+                loop.parts.insert(loop.parts.index(keepers[0]), _Handback(loop, self._scratch))
+                for command in parcel.first:
+                    loop.control.submit(command)
+
+        setup, job, callbacks = parcel.setup, parcel.job, parcel.callbacks
+        run = launch(setup, job, callbacks, Run, will_wait=False, prepare=prepare)
+        if not self._rank:
+            send(str(keepers[0].folder), self._scratch.ready)
+        return run
+
+    def _unpack(self) -> Parcel:
+        def place(storage: Any, location: str) -> Any:
+            own = self._ranks > 1 and location.startswith("cuda")
+            return storage.cuda(self._rank) if own else None
+
+        parcel: Parcel = receive(self._scratch.parcel, place)
+        vars(parcel.setup.optimizer).update(parcel.optimizer_extras)
+        if self._ranks > 1 and parcel.setup.home.type == "cuda":
+            own = torch.device("cuda", self._rank)
+            torch.cuda.set_device(own)
+            return replace(parcel, setup=replace(parcel.setup, device=own))
+        return parcel
+
+    def _follow(self, run: Run) -> Record:
+        record, scratch = record_of(run), self._scratch
+        while not record.ended:
+            if not self._outlives and self._is_orphan():
+                self._vanish()
+            if not self._rank and scratch.hold_asked.exists():
+                self._grant_hold(run)
+            with record.changed:
+                record.changed.wait_for(lambda: record.ended, _POLL_SECONDS)
+        return record
+
+    def _grant_hold(self, run: Run) -> None:
+        with run.hold(), suppress(FileNotFoundError):
+            self._scratch.hold_asked.replace(self._scratch.hold_granted)
+            while self._scratch.hold_granted.exists() and not self._is_orphan():
+                time.sleep(_POLL_SECONDS / 10)
+            self._scratch.hold_granted.unlink()
+
+    def _is_orphan(self) -> bool:
+        try:
+            return not self._starter.is_running() or self._starter.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def _vanish(self) -> None:
+        """Nobody could ever see the result, and the step in progress may take long."""
+        for loader_worker in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                loader_worker.kill()
+        shutil.rmtree(self._scratch.path, ignore_errors=True)
+        os._exit(0)
+
+    def _report(self, record: Record) -> None:
+        error = record.error
+        try:
+            pickle.loads(cloudpickle.dumps(error))
+        except Exception:
+            error = RuntimeError(f"{type(error).__name__}: {error}")
+        with suppress(OSError, RuntimeError):
+            send((error, record.error_text), self._scratch.error(self._rank))
+
+
+if __name__ == "__main__":
+    folder, *numbers = sys.argv[1:]
+    sys.exit(_Worker(Scratch(Path(folder)), *map(int, numbers)).work())

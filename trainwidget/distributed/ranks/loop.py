@@ -1,0 +1,177 @@
+"""The loop on one of several ranks: the same loop, with pieces that speak to the others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ...core.commands import Command
+from ...core.control.control import Control
+from ...core.host import Host
+from ...core.run import Run
+from ...data.sources import Batching, Source
+from ...engine.callback import Callback
+from ...engine.fit_config import Job
+from ...engine.hooks import Hooks
+from ...engine.loop import Loop
+from ...engine.metrics.readings import Reading
+from ...engine.schedule.phase import described_phase
+from ...engine.trainer_config import Setup
+from ...plugins.plugin import Part
+from .control import SharedControl
+from .measuring import ShardMeter, ShardObjective
+from .peers import Peers
+from .shards import shard_of
+from .stepping import SharedStepper
+
+T = TypeVar("T")
+
+
+class RankLostError(RuntimeError):
+    """Another rank has failed or died."""
+
+
+class SharedLoop(Loop):
+    control: SharedControl
+    stepper: SharedStepper
+
+    def __init__(self, setup: Setup, job: Job, callbacks: list[Callback], host: Host) -> None:
+        _check(setup)
+        self.peers = Peers(setup.home)
+        self.rank, self.ranks = self.peers.rank, self.peers.size
+        attended = self.agree(host.attended)
+        super().__init__(setup, job, callbacks, _Follower(host, attended) if self.rank else host)
+        self.hooks = _SharedHooks(self, callbacks)
+
+    def _new_control(self) -> Control:
+        return SharedControl(self.record, self, self.peers, self._as_data, paused=self.job.paused)
+
+    def _as_data(self, command: Command) -> Command:
+        if command.attachment is None:
+            return command
+        return phase_as_data(command, self.plan.fit(command.attachment, after=()).described)
+
+    def _source(self, name: str, data: Any, batching: Batching) -> Source:
+        return shard_of(super()._source(name, data, batching), self.peers)
+
+    def agree(self, value: T) -> T:
+        return self.peers.agree(value) if self.peers.connected else value
+
+    def mount(self) -> None:
+        super().mount()
+        setup = self.setup
+        self.objective = ShardObjective(setup.model, setup.loss, setup.home, setup.precision)
+        self.stepper = SharedStepper(setup, self.objective, self.weights, self.peers, self.control)
+        self.recorder.meter = self.new_meter().connect(self.peers, sums_are_shared=True)
+        self.recorder.on_cpu = True  # the exchange has fetched the readings
+        self.validator.meter = self.new_meter().connect(self.peers, sums_are_shared=False)
+        self.peers.copy_from_first([*self.weights.parameters().values(), *setup.model.buffers()])
+
+    def new_meter(self) -> ShardMeter:
+        meter = ShardMeter(self.setup.metrics, self.objective.facts, self.setup.home)
+        meter.units = self.setup.meaning.target_units
+        return meter.connect(None, sums_are_shared=False)
+
+    def take_seed(self) -> None:
+        seed = self.job.seed
+        self.job = replace(self.job, seed=None if seed is None else seed + self.rank)
+        super().take_seed()
+        self.batching.seed = self.agree(self.batching.seed)
+
+    def open(self) -> None:
+        self.parts.append(_Parting(self))
+        super().open()
+
+    def _validate(self) -> bool:
+        self.peers.copy_from_first(self.setup.model.buffers())
+        return super()._validate()
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, RuntimeError) and any(w in str(error) for w in ("gloo", "NCCL")):
+            lost = RankLostError(
+                f"Rank {self.rank} has lost another rank, whose own error says why. With a folder, "
+                'start the run again with if_exists="resume".'
+            )
+            lost.__cause__, error = error, lost
+        super().fail(error)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state | state["ranks"][self.rank] if "ranks" in state else state)
+
+
+def phase_as_data(command: Command, described: dict[str, Any]) -> Command:
+    if code := described.get("code"):
+        raise ValueError(
+            f'Phase "{described["name"]}" has {" and ".join(code)}, which cannot travel to another '
+            "process while it runs. List the phase in phases= when the run starts."
+        )
+    described_phase(described)
+    return replace(command, args={"phase": described}, attachment=None)
+
+
+def _check(setup: Setup) -> None:
+    if isinstance(setup.model, DistributedDataParallel):
+        raise TypeError("model is wrapped in DDP already. Give model.module: the trainer wraps it.")
+    loss: Any = getattr(setup.loss, "parameters", list)()
+    known = {id(each) for each in [*setup.model.parameters(), *loss]}
+    if any(id(p) not in known for group in setup.optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            "optimizer holds a parameter that is in neither the model nor the loss, and it would "
+            "drift apart between the ranks. Make it an attribute of the model."
+        )
+
+
+class _Parting(Part):
+    def __init__(self, loop: SharedLoop) -> None:
+        self._loop = loop
+
+    def closed(self) -> None:
+        loop, orderly = self._loop, self._loop.control.ending != "failed"
+        loop.stepper.unwrap()
+        try:
+            if orderly:
+                loop.peers.copy_from_first(loop.setup.model.buffers())
+        finally:
+            loop.peers.disconnect(orderly=orderly)
+
+
+class _SharedHooks(Hooks):
+    """After a hook that any rank listens to, all ranks take the commands that rank 0's sent."""
+
+    def __init__(self, loop: SharedLoop, callbacks: list[Callback]) -> None:
+        super().__init__(loop, callbacks)
+        self._control = loop.control
+        own = [hook for hook in vars(Callback) if hook.startswith("on_") and self._listeners(hook)]
+        self._shared = {"on_phase_begin"}.union(*loop.peers.gather(own))
+
+    def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
+        super().call(hook, metrics)
+        self._share(hook)
+
+    def before_batch(self) -> None:
+        self.call("on_batch_begin")
+
+    def after_batch(self, readings: list[Reading]) -> None:
+        if self._listeners("on_batch_end"):
+            super().after_batch(readings)
+        else:
+            self._share("on_batch_end")
+
+    def _share(self, hook: str) -> None:
+        if hook in self._shared:
+            self._control.share_callbacks()
+            self._control.serve_callbacks()
+
+
+class _Follower(Host):
+    """A rank other than 0 shows nothing, and waits for as long as rank 0 does."""
+
+    def __init__(self, host: Host, attended: bool) -> None:
+        self._host, self.attended = host, attended
+
+    def has_controls(self, *, if_shown: bool = False) -> bool:
+        return True
+
+    def plot(self, runs: Sequence[Run], **options: Any) -> Any:
+        return self._host.plot(runs, **options)

@@ -1,0 +1,179 @@
+"""One optimizer step under DistributedDataParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...engine.step.stepper import Step, Stepper, Window
+from ...engine.trainer_config import Setup
+from ...forward.objective import Objective, Outcome
+from ...torchutil.graphs import count_nodes
+from ...torchutil.weights import Weights
+from .control import SharedControl
+from .measuring import FillerOutcome, Tally
+from .peers import Peers
+
+# Looking for unused parameters costs a walk and a collective. It ends if these steps find none.
+_PROBING_STEPS = 20
+
+
+class _Learner(nn.Module):
+    """What DDP wraps. The user's forward goes on seeing the user's own model."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.model = setup.model
+        if isinstance(setup.loss, nn.Module) and list(setup.loss.parameters()):
+            self.loss = setup.loss
+        # The step's tally poses as this parameter's gradient, and rides in DDP's own collective.
+        # On a GPU it goes apart, since making it before the backward pass would stall the device.
+        on_cpu = setup.home.type == "cpu"
+        self.carrier = (
+            nn.Parameter(torch.zeros(Tally.WIDTH, dtype=torch.float32)) if on_cpu else None
+        )
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class _SharedWindow(Window):
+    """Weighs each batch against a count that all ranks know, so that uneven ones mix rightly."""
+
+    def __init__(self, size: int, ranks: int, usual: Callable[[float], float]) -> None:
+        super().__init__(size)
+        self._ranks, self._usual, self.counted, self._scale = ranks, usual, 0.0, 0.0
+
+    def share(self, outcome: Outcome) -> Tensor:
+        if outcome.summed:  # DDP takes the mean over the ranks
+            return outcome.loss * (0 if isinstance(outcome, FillerOutcome) else self._ranks)
+        count = float(outcome.count)
+        usual = self._usual(count)
+        self.counted, self._scale = self.counted + count, usual * self.size * self._ranks
+        if count != usual:
+            return outcome.loss * (count / usual / self.size)
+        return outcome.loss if self.size == 1 else outcome.loss / self.size
+
+    def correction(self) -> float:
+        """Once ``counted`` is that of all ranks."""
+        return self._scale / self.counted if self.counted else 1.0
+
+
+class SharedStepper(Stepper):
+    def __init__(
+        self,
+        setup: Setup,
+        objective: Objective,
+        weights: Weights,
+        peers: Peers,
+        control: SharedControl,
+    ) -> None:
+        super().__init__(setup, objective, weights)
+        self._peers, self._control = peers, control
+        self._learner = _Learner(setup)
+        self._parameters = [p for p in self._learner.parameters() if p is not self._learner.carrier]
+        self._wrapper: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+        self._probes_left: int | None = None  # None once a parameter was found unused
+        self._used: set[int] = set()
+        self._left_one_out = False
+        self._usual_count = 0.0
+
+    def unwrap(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+        self._wrapper = None
+
+    def _wrapped(self) -> DistributedDataParallel:
+        """DDP averages only what was trainable when it was built, and says nothing of the rest."""
+        trainable = [each.requires_grad for each in self._parameters]
+        if trainable != self._trainable:
+            self._trainable, self._probes_left = trainable, _PROBING_STEPS
+            self.unwrap()
+        if self._wrapper is None:
+            self._wrapper = DistributedDataParallel(self._learner, process_group=self._peers.group)
+        return self._wrapper
+
+    def _new_window(self, size: int) -> Window:
+        return _SharedWindow(size, self._peers.size, self._usual)
+
+    def _usual(self, count: float) -> float:
+        self._usual_count = self._usual_count or self._peers.agree(count) or 1.0
+        return self._usual_count
+
+    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        def work() -> Tensor:
+            outcomes.append(self._objective(self._setup.model, batch, self._setup.forward))
+            loss = outcomes[0].loss
+            return loss if self._probes_left == 0 else self._reaching_all(loss)
+
+        wrapper = self._wrapped()
+        wrapper.require_backward_grad_sync = may_be_last
+        loss = wrapper(work)
+        outcomes[0].loss = loss
+        return outcomes[0]
+
+    def _tally_of(self, step: Step, window: Window) -> Tally:
+        assert isinstance(window, _SharedWindow)
+        return Tally(step.readings, window.counted, self._control.has_own_mail())
+
+    def _backward(self, loss: Tensor, step: Step, window: Window) -> None:
+        if (carrier := self._learner.carrier) is None:
+            super()._backward(loss, step, window)
+            return
+        self._tally, carrier.grad = self._tally_of(step, window), None
+        loss = self._scaler.scale(loss) if self._scaler else loss
+        numbers = torch.from_numpy(np.array(self._tally.numbers, np.float32))
+        torch.autograd.backward([loss, carrier], [torch.ones_like(loss), numbers])
+
+    def _reaching_all(self, loss: Tensor) -> Tensor:
+        """DDP waits for a gradient of every parameter, so an unused one is given zeros."""
+        nodes: set[Any] = set()
+        count_nodes([loss], nodes)
+        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        unused = [p for p in self._parameters if p.requires_grad and id(p) not in reached]
+        self._used |= reached
+        self._left_one_out |= bool(unused)
+        return sum((each.flatten()[:0].sum() for each in unused), loss)
+
+    def _drop_unused_gradients(self) -> None:
+        """What no rank used is left alone by the optimizer, as in one process."""
+        used = [float(id(each) in self._used) for each in self._parameters]
+        *users, left_one_out = self._peers.sum([*used, self._left_one_out])
+        self._used, self._left_one_out = set(), False
+        for parameter, count in zip(self._parameters, users, strict=True):
+            if not count:
+                parameter.grad = None
+        self._probes_left = None if left_one_out or not self._probes_left else self._probes_left - 1
+
+    def _update(self, step: Step, window: Window) -> None:
+        assert isinstance(window, _SharedWindow)
+        ranks, carrier = self._peers.size, self._learner.carrier
+        if carrier is None:
+            tally = self._tally_of(step, window)
+            totals = self._peers.sum(tally.numbers)
+        else:
+            assert carrier.grad is not None
+            tally, totals = self._tally, (carrier.grad.double() * ranks).tolist()
+        step.readings, window.counted, self._control.anyone_has_mail = tally.read(totals, ranks)
+        step.last_readings = step.readings
+        if self._probes_left != 0:
+            self._drop_unused_gradients()
+        super()._update(step, window)
+        if step.grad_norm is not None:
+            step.grad_norm = float(step.grad_norm)
+
+    def _statistics(self) -> float:
+        return 0.0  # each rank has its own, and all must decide alike
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "usual_count": self._usual_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._usual_count = state.get("usual_count", 0.0)

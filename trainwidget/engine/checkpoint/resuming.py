@@ -1,0 +1,307 @@
+"""Whether a checkpoint fits the job that would go on from it, and what that job asks beyond it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ...core.commands import Command, command
+from ...core.present.text import rate_text
+from ...core.replay import Cue, add_phase_command
+from ...data.passes import fingerprint
+from ...data.sources import Samples
+from ...storage import FolderError
+from ...storage.files import LATEST
+from ...torchutil.weights import Weights, plain_name, weights_of
+from ..schedule.plan import Leg
+from ..state import Machine
+
+_ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
+_NAMES = {
+    "features": "the columns",
+    "classes": "the classes",
+    "targets": "the targets",
+    "target_channels": "the target channels",
+}
+
+
+def description_of(loop: Machine) -> dict[str, Any]:
+    """What a resume compares. It is read before any command has changed the plan."""
+    setup, job, train = loop.setup, loop.job, loop.train
+    batched_here = isinstance(train, Samples)
+    return {
+        "modules": [plain_name(f"{name}.").strip(".") for name, _ in setup.model.named_modules()],
+        "optimizer": type(setup.optimizer).__name__,
+        "options": _options_of(setup.optimizer),
+        "meaning": {
+            name: list(value)
+            for name in (*_NAMES, "split")
+            if (value := getattr(setup.meaning, name))
+        },
+        "monitor": [loop.goal.name, loop.goal.mode],
+        "phases": [leg.described for leg in loop.plan.legs],
+        "epochs": {leg.phase.name: leg.phase.epochs for leg in loop.plan.legs},  # the most asked
+        "settings": {
+            "accumulate": setup.accumulate,
+            "clip_norm": setup.clip_norm,
+            "precision": setup.precision,
+            "the device": setup.home.type,
+            "the version of torch": str(torch.__version__),
+            "the length of the training data": getattr(train, "count", train.length),
+            "batch_size": job.batch_size if batched_here else None,
+            "shuffle": job.shuffle if batched_here else None,
+        },
+    }
+
+
+def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's rate, weight decay and other such numbers."""
+    return [
+        {name: n for name in optimizer.defaults if (n := _numbers(group.get(name))) is not None}
+        for group in optimizer.param_groups
+    ]
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_numbers, value))
+    single = isinstance(value, torch.Tensor) and value.numel() == 1
+    is_number = not isinstance(value, bool) and isinstance(value, Real)
+    return float(value) if single or is_number else None
+
+
+class Resumption:
+    """Building one checks the checkpoint and changes nothing."""
+
+    def __init__(
+        self, loop: Machine, script: Sequence[Cue], folder: Path, checkpoint: dict[str, Any]
+    ) -> None:
+        self._loop, self._file, self.checkpoint = loop, folder / LATEST, checkpoint
+        self._state, self._now = checkpoint["state"], description_of(loop)
+        self._then = checkpoint["job"]
+        self._commands: list[Command] = []  # for what is asked beyond the saved plan
+        self._check_model()
+        self._check_optimizer()
+        self._check_meaning()
+        if self._then["monitor"] != self._now["monitor"]:
+            name, mode = self._then["monitor"]
+            raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
+        self._legs = self._merged_plan(script)
+
+    def description(self) -> dict[str, Any]:
+        asked = self._then["epochs"]
+        more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
+        kept = {name: self._then[name] for name in ("phases", "options")}
+        meaning = self._then["meaning"] | self._now["meaning"]
+        return self._now | kept | {"epochs": asked | more, "meaning": meaning}
+
+    def warn_of_options(self) -> None:
+        """Once earlier runs have put the optimizer back. A value set by hand is no change."""
+        given = _options_of(self._loop.setup.optimizer)
+        saved = self._state["weights"]["optimizer"]["param_groups"]
+        changed = {
+            name: value
+            for now, first, last in zip(given, self._then["options"], saved, strict=False)
+            for name, value in now.items()
+            if value not in (first.get(name, value), _numbers(last.get(name)))
+        }
+        texts = []
+        if changed.pop("lr", None) is not None:
+            rates = ", ".join(rate_text(group["lr"]) for group in given)
+            rates = f"[{rates}]" if len(given) > 1 else rates
+            texts.append(
+                f"The run goes on with the rate of its checkpoint, not lr={rates}. To change it, "
+                "use run.set_lr(...), or add a phase with its own lr."
+            )
+        if changed:
+            texts.append(
+                f"The run goes on with the {' and '.join(changed)} of its checkpoint. For other "
+                'values, pass if_exists="new".'
+            )
+        if texts:
+            self._loop.record.warn(" ".join(texts))
+
+    def load(self) -> None:
+        """On the loop's thread."""
+        loop, state = self._loop, self._state
+        # The rest is found again by name: the saved lengths are not the ones that were asked for.
+        loop.plan.known |= {leg.phase.name: replace(leg) for leg in self._legs}
+        legs = [{name: getattr(leg, name) for name in _LEG_FIELDS} for leg in self._legs]
+        # The model may be compiled now and not then, or the other way round.
+        modes = dict(zip(self._then["modules"], state["freezer"]["modes"], strict=False))
+        freezer = state["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
+        loop.load_state_dict(state | {"plan": state["plan"] | {"legs": legs}, "freezer": freezer})
+        loop.record.note("reopen", "system")
+        if self.checkpoint.get("stopped_itself"):
+            loop.control.ending = "stopped"
+        if causes := self._differences():
+            loop.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
+
+    def lengthen(self) -> None:
+        for each in self._commands:
+            self._loop.control.apply(each)
+
+    def _refusal(self, what: str, cure: str = _ANOTHER) -> FolderError:
+        return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
+
+    def _check_model(self) -> None:
+        setup, saved = self._loop.setup, self._state["weights"]
+        ours, theirs = weights_of(setup.model), saved["model"]
+        for name in [*ours, *theirs]:
+            here, there = _form(ours, name), _form(theirs, name)
+            if here != there:
+                raise self._refusal(f"of another model: {name} is {there} there and {here} here")
+        if set(self._then["modules"]) != set(self._now["modules"]):
+            raise self._refusal("of another model: the weights fit, but the layers differ")
+
+    def _check_optimizer(self) -> None:
+        setup, saved = self._loop.setup, self._state["weights"]["groups"]
+        if (kind := self._then["optimizer"]) != self._now["optimizer"]:
+            raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
+        parameters = Weights(setup.model, setup.optimizer, setup.loss).parameters()
+        names = {id(each): name for name, each in parameters.items()}
+        groups = [[names[id(p)] for p in group["params"]] for group in setup.optimizer.param_groups]
+        # A phase's on_begin may have added groups, to this optimizer or to that one.
+        differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
+        if differs or any(name not in parameters for group in saved for name in group):
+            raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _check_meaning(self) -> None:
+        then, now = self._then["meaning"], self._now["meaning"]
+        for name, words in _NAMES.items():
+            if name in then and name in now and then[name] != now[name]:
+                pairs = enumerate(zip_longest(then[name], now[name]))
+                at, (old, new) = next((i, pair) for i, pair in pairs if pair[0] != pair[1])
+                raise self._refusal(
+                    f"of other data: {words} had {old!r} at position {at}, and now have {new!r}",
+                    'Give the same ones in the same order, or pass if_exists="new".',
+                )
+        if self._split_differs() and then["split"][0] == now["split"][0]:
+            raise self._refusal(
+                "of a run that held out other rows for validation",
+                'Give the same seed, valid and order of rows, or pass if_exists="new".',
+            )
+
+    def _split_differs(self) -> bool:
+        then, now = (each["meaning"].get("split") for each in (self._then, self._now))
+        return bool(then and now and then != now)
+
+    def _merged_plan(self, script: Sequence[Cue]) -> list[Leg]:
+        """The saved plan, with this job's functions and data in its phases."""
+        plan, at = self._loop.plan, self._state["position"]
+        given = {leg.phase.name: leg for leg in plan.legs}
+        first = {each["name"]: each for each in self._then["phases"]}
+        if list(given)[: len(first)] != list(first):
+            raise self._refusal(f"of another plan: its phases are {list(first)}, not {list(given)}")
+        added = [cue.command.attachment for cue in script if cue.command.attachment]
+        legs: list[Leg] = []
+        for index, saved in enumerate(self._state["plan"]["legs"]):
+            name = saved["described"]["name"]
+            if name in given:
+                leg = given.pop(name)
+                self._check_phase(first.get(name, saved["described"]), leg.described)
+            elif phase := next((each for each in added if each.name == name), None):
+                leg = plan.fit(phase, after=legs)
+            elif code := saved["described"].get("code"):
+                raise self._refusal(
+                    f'of a run to which phase "{name}" was added with {" and ".join(code)}',
+                    "A file cannot hold that. Put the phase at the end of phases=[...].",
+                )
+            else:
+                leg = plan.leg_for(saved["described"], legs)
+            epochs = leg.phase.epochs or 0
+            longer = epochs > (
+                self._then["epochs"].get(name) or saved["described"].get("epochs", 0)
+            )
+            if longer and index > at["phase"]:
+                legs.append(leg)
+                continue
+            legs.append(replace(leg, **(saved | {"described": leg.described})))
+            if longer:
+                self._ask_for(epochs, index, saved)
+        self._commands += [
+            add_phase_command(leg.phase, "system") for n, leg in given.items() if n not in first
+        ]
+        return legs
+
+    def _check_phase(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        for field in sorted(then.keys() | now.keys()):
+            old, new = then.get(field), now.get(field)
+            if old != new and not (field == "epochs" and old and new and new > old):
+                raise self._refusal(
+                    f'of another plan: phase "{now["name"]}" had {field}={old!r}, and now has '
+                    f"{field}={new!r}",
+                    f"Only epochs may grow, and phases be added at the end. {_ANOTHER}",
+                )
+
+    def _ask_for(self, epochs: int, index: int, saved: Mapping[str, Any]) -> None:
+        at = self._state["position"]
+        if index < at["phase"]:
+            name = saved["described"]["name"]
+            raise self._refusal(f'of a run whose phase "{name}" is over, and cannot grow')
+        under_way = at["phase_open"] and not self.checkpoint.get("stopped_itself")
+        planned = (saved["epochs"] or 0) if under_way else at["epoch_in_phase"]
+        if epochs > planned:
+            self._commands.append(command("add_epochs", "system", epochs=epochs - planned))
+
+    def _differences(self) -> list[str]:
+        then, now = self._then["settings"], self._now["settings"]
+        causes = [
+            f"{name} was {then[name]!r} and is {value!r}"
+            for name, value in now.items()
+            if then.get(name, value) != value and name not in _FROM_THE_CHECKPOINT
+        ]
+        for name in _FROM_THE_CHECKPOINT:
+            if None not in (then[name], now[name]) and then[name] != now[name]:
+                self._loop.record.warn(f"The run goes on with the {name} of its checkpoint.")
+        if self._split_differs():
+            causes.append(
+                "the rows were split again, so validation may hold some that it trained on"
+            )
+        if self._loop.position.step and self._has_private_randomness():
+            causes.append("the dataset has a random generator inside it, which cannot be saved")
+        present = self._loop.hooks.state_dict()
+        for key, state in self._state["callbacks"].items():
+            if state and key not in present:
+                causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
+        return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
+
+    def _has_private_randomness(self) -> bool:
+        """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
+        loop, source, data = self._loop, self._loop.leg.source, self._state["data"] or {}
+        loader = getattr(source, "iterable", None)
+        if isinstance(source, Samples):
+            read = partial(
+                source.fetch, torch.zeros(1, dtype=torch.long, device=source.index_device)
+            )
+        elif isinstance(loader, DataLoader) and not loader.num_workers and source.length_is_exact:
+            if data.get("epoch") != 0 or not data["done"]:
+                return False
+            read = partial(_first_batch, loader)
+        else:
+            return False
+        with loop.randomness.untouched():
+            once = fingerprint(read())
+        with loop.randomness.untouched():
+            return fingerprint(read()) != once
+
+
+_LEG_FIELDS = ("described", "epochs", "steps", "start", "lr")
+_FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
+
+
+def _first_batch(loader: DataLoader[Any]) -> Any:
+    return next(iter(loader))
+
+
+def _form(weights: Mapping[str, Any], name: str) -> str:
+    if name not in weights:
+        return "missing"
+    value = weights[name]
+    return f"{tuple(value.shape)} {value.dtype}" if isinstance(value, torch.Tensor) else "present"

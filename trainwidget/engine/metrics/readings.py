@@ -1,0 +1,69 @@
+"""What is read from a batch. Some of it becomes a number only later, for many batches at once."""
+
+from collections.abc import Iterable
+from itertools import groupby, islice
+from operator import eq
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...forward.losses import Number
+
+
+class Guesses(NamedTuple):
+    """A small batch's class scores. Counting its hits alone would take a twentieth of its step."""
+
+    scores: Tensor
+    labels: list[int]
+
+
+# A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
+Reading = tuple[str, Any, Number, bool]
+
+
+def add_up(readings: Iterable[Any], sums: dict[str, list[float]]) -> None:
+    for name, value, weight, summed in readings:
+        if weight:  # a batch whose targets are all ignored has a loss of NaN
+            pair = sums.setdefault(name, [0.0, 0.0])
+            pair[0] += value if summed else value * weight
+            pair[1] += weight
+
+
+def means_of(readings: list[Reading]) -> dict[str, float]:
+    sums: dict[str, list[float]] = {}
+    add_up(readings, sums)
+    return {name: total / weight for name, (total, weight) in sums.items()}
+
+
+def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
+    """The same readings as plain numbers, with one transfer from the device for them all."""
+    found = [x for each in batches for r in each for x in r[1:3] if type(x) not in (float, int)]
+    if not found:
+        return batches
+    guesses = [x for x in found if isinstance(x, Guesses)]
+    tensors = [x for x in found if isinstance(x, Tensor)]
+    hits, values = iter(_hits(guesses)), iter(_transferred(tensors))
+
+    def plain(x: Any) -> Any:
+        if type(x) is Guesses:
+            return next(hits)
+        return next(values) if tensors and isinstance(x, Tensor) else x
+
+    return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]
+
+
+def _hits(guesses: list[Guesses]) -> list[int]:
+    hits = []
+    for _, group in groupby(guesses, lambda each: each.scores.shape[1]):
+        alike = list(group)
+        chosen = iter(torch.cat([each.scores for each in alike]).argmax(1).tolist())
+        hits += [sum(map(eq, islice(chosen, len(labels)), labels)) for _, labels in alike]
+    return hits
+
+
+def _transferred(tensors: list[Tensor]) -> list[float]:
+    if not tensors:
+        return []
+    wide = torch.float32 if tensors[0].device.type == "mps" else torch.float64
+    return torch.stack([tensor.reshape(()).to(wide) for tensor in tensors]).tolist()

@@ -1,0 +1,163 @@
+"""Judging validations: the best one so far, and plateaus."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...core.record import Best, Notice, Record
+from ...torchutil.tensors import Frozen, copied
+from ...torchutil.weights import Weights, load_weights, weights_of
+from ..schedule.phase import Mode, Plateau
+from ..trainer_config import Setup
+
+_LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer"
+_HIGHER = "accuracy acc f1 auc auroc precision recall iou dice r2 bleu rouge psnr ssim reward"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A curve, and which way is better."""
+
+    name: str
+    mode: Mode
+
+    def value(self, values: Mapping[str, float]) -> float:
+        if self.name not in values:
+            raise ValueError(f"There is no metric {self.name!r}. Use one of {list(values)}.")
+        return values[self.name]
+
+    def beats(self, value: float, best: float | None, margin: float = 0.0) -> bool:
+        if not math.isfinite(value):
+            return False
+        return best is None or (best - value if self.mode == "min" else value - best) > margin
+
+
+def goal_of(argument: str, name: str, mode: Mode | None, setup: Setup, validates: bool) -> Goal:
+    split, _, metric = name.partition("/")
+    if split not in ("train", "valid") or not metric:
+        split, metric = "valid" if validates else "train", name
+    if split == "valid" and not validates:
+        raise ValueError(
+            f"{argument}={name!r} needs validation data. Give valid, or use 'train/{metric}'."
+        )
+    known = ["loss", "accuracy", *setup.metrics]
+    if metric not in known and setup.forward is None and setup.valid_forward is None:
+        raise ValueError(f"{argument}={name!r} is not measured. Use one of {known}, or add it.")
+    return Goal(
+        f"{split}/{metric}", mode or _direction(argument, metric, setup.metrics.get(metric))
+    )
+
+
+def _direction(argument: str, name: str, metric: Any) -> Mode:
+    if (higher := getattr(metric, "higher_is_better", None)) is not None:
+        return "max" if higher else "min"
+    words = set(re.split(r"[^a-z0-9]+", (metric if isinstance(metric, str) else name).lower()))
+    if words & set(_LOWER.split()):
+        return "min"
+    if words & set(_HIGHER.split()):
+        return "max"
+    keyword = "monitor_mode" if argument == "monitor" else "mode"
+    raise ValueError(
+        f'{argument}: is a higher {name!r} better or worse? Say {keyword}="max" or {keyword}="min".'
+    )
+
+
+class Scores:
+    def __init__(
+        self, record: Record, setup: Setup, weights: Weights, goal: Goal, keep_weights: bool
+    ) -> None:
+        self.goal, self.keep_weights = goal, keep_weights
+        self.best_weights: Frozen | None = None
+        self._best_others = Frozen()
+        self._record, self._setup, self._weights = record, setup, weights
+        self._last: tuple[Frozen, Frozen] | None = None  # while the best are in the model
+        self._notice: Notice | None = None
+        self.reset_patience()
+
+    def reset_patience(self) -> None:
+        self._level: float | None = None
+        self._waited = 0
+
+    def judge(self, values: Mapping[str, float], *, epoch: int, step: int) -> float:
+        value, best = self.goal.value(values), self._record.best
+        if self.goal.beats(value, best.value if best else None):
+            self._record.best = Best(epoch, step, value)
+            if self.keep_weights:
+                self.best_weights, self._best_others = self._copy()
+        return value
+
+    def has_plateaued(self, until: Plateau, goal: Goal, values: Mapping[str, float]) -> bool:
+        if goal.beats(value := goal.value(values), self._level, until.min_delta):
+            self._level, self._waited = value, 0
+        else:
+            self._waited += 1
+        return self._waited >= until.patience
+
+    def restore_best(self, *, finished: bool) -> None:
+        record = self._record
+        if record.best and self.best_weights is not None:
+            self._last = self._copy()
+            self._load(self.best_weights, self._best_others)
+            self._tell(f"The model has the weights of its best epoch, {record.best.epoch}.")
+        elif finished:
+            record.warn(
+                f"restore_best left the last weights, since {self.goal.name} never had a finite "
+                "value. If the run was shorter than validate_every, validate more often."
+            )
+            self._notice = record.notice
+        elif record.progress.step:
+            self._tell("The model has its last weights, since there is no best epoch yet.")
+
+    def restore_last(self) -> None:
+        if self._last is not None:
+            self._load(*self._last)
+            self._last = None
+        if self._record.notice is self._notice:
+            self._record.notice = None
+
+    def _tell(self, text: str) -> None:
+        if (present := self._record.notice) is None or present.level == "info":
+            self._notice = self._record.notice = Notice("info", text)
+
+    def _others(self) -> dict[str, Tensor]:
+        """What is learned outside the model, such as a loss's temperature."""
+        setup, loss = self._setup, self._setup.loss
+        held = {id(each) for group in setup.optimizer.param_groups for each in group["params"]}
+        held -= {id(each) for each in setup.model.parameters()}
+        if not held:
+            return {}
+        others = {name: p for name, p in self._weights.parameters().items() if id(p) in held}
+        if isinstance(loss, nn.Module) and any(id(each) in held for each in loss.parameters()):
+            others |= {f"(loss).{name}": each for name, each in loss.named_buffers()}
+        return others
+
+    def _copy(self) -> tuple[Frozen, Frozen]:
+        return Frozen(copied(weights_of(self._setup.model))), Frozen(copied(self._others()))
+
+    def _load(self, weights: Frozen, others: Frozen) -> None:
+        load_weights(self._setup.model, weights)
+        for name, tensor in self._others().items():
+            if name in others and others[name].shape == tensor.shape:
+                tensor.detach().copy_(others[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        best = self._record.best
+        return {
+            "best": best and asdict(best),
+            "weights": self.best_weights,
+            "others": self._best_others,
+            "level": self._level,
+            "waited": self._waited,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._record.best = state["best"] and Best(**state["best"])
+        weights = state["weights"]
+        self.best_weights = weights if isinstance(weights, Frozen | None) else Frozen(weights)
+        others = state["others"]
+        self._best_others = others if isinstance(others, Frozen) else Frozen(others)
+        self._level, self._waited = state["level"], state["waited"]

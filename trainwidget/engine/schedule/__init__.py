@@ -1,0 +1,1 @@
+"""The phases of a run, and the learning rate within each."""

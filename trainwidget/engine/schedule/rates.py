@@ -1,0 +1,338 @@
+"""The learning rate: a phase's schedule and warm-up, steered by hand.
+
+The scheduler only ever sees its own rates. Between its ticks the groups hold the steered ones.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+from ...core.checks import Rate
+from ...core.present.text import rate_text
+from ...torchutil.steering import Steering
+from .phase import Phase
+from .projection import can_project, groups_at
+from .schedulers import Schedule, build, ready_scheduler, unit_of
+
+_LEFT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+_MOMENTUM = ("momentum", "betas")
+_MANAGED = ("lr", *_MOMENTUM, *_LEFT_BY_SCHEDULERS)
+Settings = list[dict[str, Any]]
+
+
+@dataclass
+class _Course:
+    """Where the phase's schedule is."""
+
+    base: list[float] = field(default_factory=list)  # before any decay
+    scheduled: list[float] = field(default_factory=list)  # the scheduler's own rates now
+    before: Settings = field(default_factory=list)  # the groups before it was built
+    total: int | None = None  # the ticks it was built for; it holds its rate after them
+    ticks: int = 0
+    steps: int = 0
+    warmup: int = 0  # steps
+    rise: int = 0  # one-cycle's own warm-up
+    delay: int = 0  # steps before its first tick
+    shift: int = 0  # ticks skipped, or taken back, when the batch size changed
+    outlasted: bool = False  # the phase is longer than the schedule
+
+
+class Rates:
+    def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
+        self._optimizer, self._warn = optimizer, warn
+        self._steering, self._course = Steering(), _Course()
+        self._schedule: str | Schedule | None = None
+        self._scheduler: Any = None
+        self._written: list[float] = []
+        self._found: Settings = []
+        self._ready: tuple[Any, dict[str, Any]] | None = None
+
+    @property
+    def present(self) -> list[float]:
+        return [float(group["lr"]) for group in self._optimizer.param_groups]
+
+    @property
+    def base(self) -> float:
+        return max(self._course.base)
+
+    def open(self) -> None:
+        self._found = self._settings()
+
+    def put_back(self) -> None:
+        self._apply(self._found)
+        for group in self._optimizer.param_groups[len(self._found) :]:
+            _strip(group)
+        if self._ready:
+            scheduler, state = self._ready
+            scheduler.load_state_dict(copy.deepcopy(state))
+
+    def prepare(self, phase: Phase) -> None:
+        """End the last phase's schedule and set this one's rate, before its ``on_begin``."""
+        if self._written:
+            self._notice_edits()
+            course = self._course
+            for group, before in zip(self._optimizer.param_groups, course.before, strict=False):
+                if "max_momentum" in group:
+                    group.update({key: before[key] for key in _MOMENTUM if key in before})
+            self._write(self._steering.typed or course.base)
+        self._steering.let_go()
+        self._scheduler, self._written = None, []
+        if isinstance(phase.lr, float) and ready_scheduler(phase._schedule) is None:
+            self._write(self._steering.spread(phase.lr, self.present))
+
+    def begin(self, phase: Phase, epochs: int | None, steps: int | None) -> None:
+        schedule = self._schedule = phase._schedule
+        ready, by_step = ready_scheduler(schedule), unit_of(schedule) == "step"
+        if isinstance(phase.lr, list) and ready is None:
+            self._write(self._steering.spread(phase.lr, self.present))
+        asked = phase.warmup or 0
+        warmup = round(asked * (steps or 0)) if isinstance(asked, float) else asked
+        course = self._course = _Course(base=self.present, before=self._settings())
+        if schedule == "one_cycle":
+            course.rise = warmup
+        else:
+            course.warmup = warmup
+            course.delay = warmup if by_step and ready is None else 0
+        course.total = (steps and max(steps - course.delay, 1)) if by_step else epochs
+        self._build()
+        if ready is not None:
+            groups = self._optimizer.param_groups
+            course.base = [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
+            if isinstance(ready, OneCycleLR):
+                left = ready.total_steps - ready.last_epoch
+                if course.total is None or course.total > left:
+                    course.total, course.outlasted = left, True
+        course.scheduled = self.present
+        if isinstance(schedule, Schedule) and schedule._gives_rates:
+            course.base = self.present
+        if ready is not None and isinstance(phase.lr, float | list):
+            typed = self._steering.spread(phase.lr, self.present)
+            self._steering.take(typed, course.scheduled)
+        self._steer()
+
+    def _build(self) -> None:
+        ready = ready_scheduler(self._schedule)
+        if ready is None:
+            for group in self._optimizer.param_groups:
+                _strip(group)
+        elif self._ready is None:
+            self._ready = ready, copy.deepcopy(ready.state_dict())
+        course, schedule = self._course, self._schedule
+        self._scheduler = schedule and build(schedule, self._optimizer, course.total, course.rise)
+
+    def _rebuild(self) -> None:
+        groups = self._optimizer.param_groups
+        self._optimizer.param_groups = groups[: len(self._course.before)]
+        try:
+            self._apply(self._course.before)
+            self._build()
+        finally:
+            self._optimizer.param_groups = groups
+
+    # Ticks.
+
+    def after_step(self) -> None:
+        course = self._course
+        course.steps += 1
+        by_step = self._ticks_on("step")
+        if by_step or course.steps <= course.warmup:
+            self._notice_edits(course.steps - 1)
+            if by_step and course.steps > course.delay:
+                self._tick()
+            self._steer()
+
+    def after_epoch(self) -> None:
+        if self._ticks_on("epoch"):
+            self._notice_edits()
+            self._tick()
+            self._steer()
+
+    def after_validation(self, value: float, mode: str) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            check_plateau_mode(self._scheduler, mode)
+            self._notice_edits()
+            self._step_scheduler(value)
+            self._steer()
+
+    def _ticks_on(self, unit: str) -> bool:
+        return (
+            self._scheduler is not None
+            and unit_of(self._schedule) == unit
+            and not isinstance(self._scheduler, ReduceLROnPlateau)
+        )
+
+    def _tick(self) -> None:
+        course = self._course
+        course.ticks += 1
+        if course.total is None or course.ticks < course.total:
+            self._step_scheduler()
+        elif course.ticks == course.total and course.outlasted:
+            self._warn_if_near_zero()
+
+    def _step_scheduler(self, *metric: float) -> None:
+        course, optimizer = self._course, self._optimizer
+        self._write(course.scheduled)
+        # Groups that were added since it was built would break it. They keep their rates.
+        groups = optimizer.param_groups
+        optimizer.param_groups = groups[: len(course.before)]
+        try:
+            self._scheduler.step(*metric)
+        finally:
+            optimizer.param_groups = groups
+        course.scheduled = self.present
+
+    # Steering.
+
+    def set(self, rate: Rate) -> None:
+        self._notice_edits()
+        typed = self._steering.spread(rate, self.present)
+        self._steering.take(typed, self._warmed(self._course.scheduled, self._course.steps))
+        self._steer()
+
+    def lengthen(self, steps: int | None) -> None:
+        """The phase has grown to this many steps. A named schedule is stretched over them."""
+        course = self._course
+        self._notice_edits()
+        if not isinstance(self._schedule, str) or steps is None:
+            course.outlasted = True
+            if self._scheduler and course.total is not None and course.ticks >= course.total:
+                self._warn_if_near_zero()
+            return
+        ended, steered = course.ticks >= (course.total or 0), self.present
+        course.total = max(steps - course.delay + course.shift, course.ticks + 1)
+        self._rebuild()
+        self._scheduler.last_epoch = course.ticks
+        self._apply(_managed(groups_at(self._scheduler, course.ticks)))
+        course.scheduled = self.present
+        if (typed := self._steering.typed) is not None:
+            if ended:  # a rate typed near the schedule's zero must not rise with the schedule
+                steered = list(map(min, self._rates_at(course.scheduled, course.steps), typed))
+            self._steering.take(steered, self._warmed(course.scheduled, course.steps))
+        self._steer()
+
+    def refit(self, left: int) -> None:
+        """The rest of the phase now takes ``left`` steps. A named schedule goes on at that pace."""
+        course = self._course
+        if not self._ticks_on("step") or course.total is None or course.ticks >= course.total:
+            return
+        if not isinstance(self._schedule, str):
+            course.outlasted = True
+            self._warn(
+                "The schedule counts steps, and keeps its length though the phase's has changed. "
+                'A named one, such as scheduler="cosine", follows the batch size.'
+            )
+            return
+        ahead = left - max(course.delay - course.steps, 0)
+        pace = max(ahead, 1) / (course.total - course.ticks)
+        ticks = round(course.ticks * pace)
+        course.shift, course.ticks = course.shift + ticks - course.ticks, ticks
+        course.rise, course.total = course.rise and max(round(course.rise * pace), 1), ticks + 1
+        self.lengthen(course.steps + left)
+
+    def _warn_if_near_zero(self) -> None:
+        if (
+            rate := max(self._rates_at(self._course.scheduled, self._course.steps))
+        ) < self.base / 20:
+            self._warn(
+                f"The schedule has ended, and the rate stays at {rate_text(rate)}, near zero. "
+                "Raise it with set_lr, or add a phase with its own rate."
+            )
+
+    def _notice_edits(self, steps: int | None = None) -> None:
+        """A rate written straight into a group counts as typed. A new group keeps its rate."""
+        course, present = self._course, self.present
+        if present == self._written:
+            return
+        known = len(course.scheduled)
+        course.scheduled = course.scheduled + present[known:]
+        course.base = course.base + present[known:]
+        if present[:known] != self._written or self._steering.typed is not None:
+            warmed = self._warmed(course.scheduled, course.steps if steps is None else steps)
+            self._steering.take(present, warmed)
+        self._written = present
+
+    def _warmed(self, scheduled: list[float], steps: int) -> list[float]:
+        warmup = self._course.warmup
+        return [r * ((steps + 1) / warmup) for r in scheduled] if steps < warmup else scheduled
+
+    def _rates_at(self, scheduled: list[float], steps: int) -> list[float]:
+        return self._steering.rates(self._warmed(scheduled, steps))
+
+    def _steer(self) -> None:
+        self._written = self._rates_at(self._course.scheduled, self._course.steps)
+        self._write(self._written)
+
+    def ahead(self, steps: int, per_epoch: int | None, into_epoch: int) -> list[tuple[int, float]]:
+        """The largest rate at a few of the next ``steps`` steps, counted from 1."""
+        course, scheduler = self._course, self._scheduler
+        by_step = unit_of(self._schedule) == "step"
+        if steps < 2 or not (scheduler or course.steps < course.warmup):
+            return []
+        if scheduler and not (can_project(scheduler) and (by_step or per_epoch)):
+            return []
+        points = []
+        for offset in sorted({round(i * (steps - 1) / 63) for i in range(64)}):
+            scheduled, at = course.scheduled, course.steps + offset
+            tick = at - course.delay + course.shift if by_step else course.ticks
+            tick += 0 if by_step else (into_epoch + offset) // (per_epoch or 1)
+            if course.total is not None:
+                tick = min(tick, course.total - 1)
+            if scheduler and tick > course.ticks:
+                later = groups_at(scheduler, scheduler.last_epoch + tick - course.ticks)
+                scheduled = [group["lr"] for group in later]
+            points.append((offset + 1, max(self._rates_at(scheduled, at))))
+        return points
+
+    # The groups.
+
+    def _write(self, rates: list[float]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+
+    def _settings(self) -> Settings:
+        return _managed(self._optimizer.param_groups)
+
+    def _apply(self, settings: Settings) -> None:
+        for group, saved in zip(self._optimizer.param_groups, settings, strict=False):
+            _strip(group)
+            group.update(saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "course": asdict(self._course),
+            "steering": self._steering.state_dict(),
+            "written": self._written,
+            "groups": self._settings(),
+            "scheduler": self._scheduler and copy.deepcopy(self._scheduler.state_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], phase: Phase) -> None:
+        state = copy.deepcopy(state)
+        self._schedule, self._course = phase._schedule, _Course(**state["course"])
+        self._rebuild()
+        if self._scheduler:
+            self._scheduler.load_state_dict(state["scheduler"])
+        self._apply(state["groups"])
+        self._steering.load_state_dict(state["steering"])
+        self._written = state["written"]
+
+
+def check_plateau_mode(scheduler: object, mode: str) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
+        raise ValueError(
+            f"scheduler: ReduceLROnPlateau has mode={scheduler.mode!r}, but the monitored metric "
+            f"is best at its {mode}. Change its mode, or monitor=."
+        )
+
+
+def _managed(groups: Settings) -> Settings:
+    return [{key: group[key] for key in _MANAGED if key in group} for group in groups]
+
+
+def _strip(group: dict[str, Any]) -> None:
+    for key in _LEFT_BY_SCHEDULERS:
+        group.pop(key, None)

@@ -1,0 +1,202 @@
+"""One optimizer step: forward, backward, accumulation, loss scaling and clipping."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.passes import Pass
+from ...forward.losses import Number, number
+from ...forward.objective import Objective, Outcome
+from ...torchutil.weights import Weights
+from ..metrics.meter import Meter
+from ..metrics.readings import Reading
+from ..trainer_config import Setup
+from .finite import BufferBackup, is_finite, witness
+
+
+@dataclass(slots=True)
+class Step:
+    readings: list[Reading]
+    batches: int = 0
+    last_readings: list[Reading] = field(default_factory=list)
+    loss: Tensor | None = None  # the last batch's, with its graph
+    target: Any = None  # the last batch's
+    grad_norm: Number | None = None
+    overflowed: bool = False  # the scaler left the weights alone, which is no alarm
+    trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
+
+
+def _nothing() -> None:
+    pass
+
+
+class Stepper:
+    overhear: Callable[[Any], None] | None = None  # is shown each batch before the model is
+
+    def __init__(self, setup: Setup, objective: Objective, weights: Weights) -> None:
+        self._setup, self._objective, self._weights = setup, objective, weights
+        self._optimizer = setup.optimizer
+        half = setup.precision == "fp16"
+        self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
+        self._own_zero_grad = type(self._optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again at the parameters and buffers, which the user's code may have changed."""
+        groups = self._optimizer.param_groups
+        held = {id(each) for group in groups for each in group["params"]}
+        self._all = list(self._weights.parameters().values())
+        self._optimized = [each for each in self._all if id(each) in held]
+        self._groups = len(groups)
+        self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
+        self._buffers = BufferBackup(self._setup.model)
+
+    def step(
+        self,
+        data: Pass,
+        meter: Meter,
+        before_batch: Callable[[], None] = _nothing,
+        between_batches: Callable[[list[Reading]], None] | None = None,
+    ) -> Step:
+        self.clear_gradients()
+        self._buffers.save()
+        step, window = Step([]), self._new_window(min(self._setup.accumulate, data.left or 2**31))
+        try:
+            while True:
+                before_batch()
+                step.batches += 1
+                may_be_last = step.batches == window.size or data.left is None
+                batch = data.next()
+                if self.overhear:
+                    self.overhear(batch)
+                outcome = self._forward(batch, may_be_last=may_be_last)
+                readings = meter.read(outcome)
+                step.readings += readings
+                self._backward(window.share(outcome), step, window)
+                if step.batches == window.size or data.exhausted():
+                    break
+                if between_batches:
+                    between_batches(readings)
+            step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
+            self._update(step, window)
+        except BaseException:
+            self._buffers.restore()
+            raise
+        if step.trouble:
+            self._buffers.restore()
+            self.clear_gradients()
+        return step
+
+    def _new_window(self, size: int) -> "Window":
+        return Window(size)
+
+    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+        return self._objective(self._setup.model, batch, self._setup.forward)
+
+    def clear_gradients(self) -> None:
+        if self._own_zero_grad:
+            self._optimizer.zero_grad()
+        for parameter in self._all:  # quicker than zero_grad, which opens a profiler range
+            parameter.grad = None
+
+    def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
+        torch.autograd.backward(self._scaler.scale(loss) if self._scaler else loss)
+
+    def _update(self, step: Step, window: "Window") -> None:
+        if self._groups != len(self._optimizer.param_groups):
+            buffers = self._buffers
+            self.refresh()
+            self._buffers = buffers
+        gradients = [g for each in self._optimized if (g := each.grad) is not None]
+        if (correction := window.correction()) != 1:
+            for gradient in gradients:
+                gradient.mul_(correction)
+        losses = _counted_losses(step.readings)
+        statistics = self._statistics()
+        if self._scaler and is_finite(losses + statistics):
+            self._update_scaled(step, self._scaler, gradients)
+            return
+        size = witness(gradients) if self._setup.clip_norm is None else self._clip(step, gradients)
+        if is_finite(losses + statistics + size):  # on a GPU, the one wait of a step
+            self._optimizer.step()
+        elif not is_finite(losses):
+            step.trouble = "loss"
+        else:
+            step.trouble = "gradient" if is_finite(statistics) else "running variance"
+
+    def _statistics(self) -> Number:
+        return witness(self._buffers.variances())
+
+    def _update_scaled(
+        self, step: Step, scaler: torch.amp.GradScaler, gradients: list[Tensor]
+    ) -> None:
+        scale = scaler.get_scale()
+        if self._setup.clip_norm is not None:
+            scaler.unscale_(self._optimizer)
+            self._clip(step, gradients)
+        scaler.step(self._optimizer)
+        scaler.update()
+        if scaler.get_scale() < scale:
+            step.overflowed, step.grad_norm = True, None
+            if scale < 1:  # no scale would have helped
+                step.trouble = "gradient"
+
+    def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
+        limit = self._setup.clip_norm or 0.0
+        if gradients and self._alike:  # what torch computes, without sorting the tensors first
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        else:
+            norm = nn.utils.get_total_norm(gradients)
+        step.grad_norm = number(norm)
+        # Well under the limit, clipping multiplies by exactly one.
+        if isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:
+            nn.utils.clip_grads_with_norm_(self._optimized, limit, norm)
+        return step.grad_norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self._scaler.state_dict() if self._scaler else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scaler and state["scaler"]:
+            # A new one, since a step that failed can leave the old one half way.
+            self._scaler = torch.amp.GradScaler(self._objective.device.type)
+            self._scaler.load_state_dict(state["scaler"])
+        self.refresh()
+
+
+def _counted_losses(readings: list[Reading]) -> Number:
+    total: Number = 0.0
+    for name, value, weight, _ in readings:
+        if name == "loss":
+            if isinstance(weight, Tensor):
+                total = total + torch.where(weight > 0, value, 0.0)
+            elif weight:
+                total = total + value
+    return total
+
+
+class Window:
+    """Weighs the batches of one step so that their gradient is that of one large batch.
+
+    A count is known only after its forward pass. So each batch is weighed against the first, and
+    the sum is corrected at the end. Even batches come to ``loss / size``, as in a plain loop.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self._first, self._total = size, 0.0, 0.0
+
+    def share(self, outcome: Outcome) -> Tensor:
+        if self.size == 1 or outcome.summed:
+            return outcome.loss
+        count = float(outcome.count)
+        self._first = self._first or count
+        self._total += count
+        if count and count == self._first:
+            return outcome.loss / self.size
+        return outcome.loss * (count and count / self._first / self.size)
+
+    def correction(self) -> float:
+        return self._first * self.size / self._total if self._total else 1.0

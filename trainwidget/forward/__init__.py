@@ -1,0 +1,1 @@
+"""From a batch to the model's output and its loss."""

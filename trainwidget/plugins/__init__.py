@@ -1,0 +1,1 @@
+"""The features. Each is written once, for every loop that supplies what it needs."""

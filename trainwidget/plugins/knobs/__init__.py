@@ -1,0 +1,1 @@
+"""Values that are turned while a run trains."""

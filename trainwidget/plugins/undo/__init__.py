@@ -1,0 +1,1 @@
+"""Going back: the snapshots, and the commands that return to them."""

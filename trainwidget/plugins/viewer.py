@@ -1,0 +1,169 @@
+"""When the views are drawn: while a page shows them, within their share of the time."""
+
+import copy
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+from ..core.clock import PUBLISH_SECONDS
+from ..core.failure import users_traceback
+from ..core.scene import Scene
+from ..engine.state import Machine
+from ..engine.step.stepper import Step
+from ..views._context import NoData, Stage, View, ViewError
+from .plugin import Part
+
+SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
+# Time that a view has not used is kept this long, so that one slow drawing causes no gap.
+_CARRY_SECONDS = 2.0
+_AFTER_ERROR_SECONDS = 1.0
+
+
+def views_of(given: Any) -> list[View]:
+    views = []
+    for view in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if isinstance(view, type) and issubclass(view, View):
+            raise TypeError(f"views holds a class. Make one: tw.views.{view.__name__}().")
+        if isinstance(view, View):
+            views.append(copy.copy(view))
+        elif callable(view):
+            views.append(View._of_function(view))
+        elif view is not None:
+            raise TypeError(
+                f"views holds {view!r}. Give one of tw.views, such as tw.views.Confusion(), or a "
+                "function of (axes, model)."
+            )
+    return views
+
+
+@dataclass
+class _Slot:
+    view: View
+    paid_until: float = 0.0  # by the run's clock
+    not_before: float = 0.0
+    drawn: object = None
+    measuring: bool = False  # the next step
+    measured: bool = False  # the last one
+
+
+class Viewer(Part):
+    def __init__(self, loop: Machine) -> None:
+        views = views_of(loop.job.views)
+        self._loop, self._record, self._stage = loop, loop.record, Stage(loop, views)
+        self._slots = [_Slot(view) for view in views]
+        self._portions = sum(view._portions for view in views)
+        self._measures = any(view._needs_a_step for view in views)
+        for view in views if loop.host.attended else ():
+            view._prepare()
+        self._record.views = tuple(
+            Scene("note", {"text": "Not drawn yet."}, title=view._title) for view in views
+        )
+
+    def _may_be_seen(self) -> bool:
+        """Nothing is drawn later for a run that stands still, so this is the last chance."""
+        return self._loop.rank == 0 and (self._loop.host.attended or self._record.watched)
+
+    def opened(self) -> None:
+        for slot in self._slots:
+            slot.paid_until = self._loop.timing.clock.now()
+
+    def phase_began(self) -> None:
+        if self._may_be_seen():
+            for slot in self._slots:
+                self._stage.listen_for(slot.view)
+
+    def stepped(self, step: Step) -> None:
+        for slot in self._slots:
+            if slot.measuring:
+                slot.measuring, slot.measured = False, True
+                self._charged(slot, slot.view._after_step)
+
+    def between_steps(self) -> None:
+        loop = self._loop
+        if loop.control.ending:
+            return
+        may_stop = self._measures and self._may_be_seen() and self._may_stop_next()
+        if not may_stop and not self._record.watched:
+            return
+        now = loop.timing.clock.now()
+        for index, slot in enumerate(self._slots):
+            due = now >= max(slot.paid_until, slot.not_before)
+            due = due and self._record.watched and not loop.control.sealed
+            measured, slot.measured = slot.measured, False
+            if due and (measured or not slot.view._needs_a_step):
+                slot.not_before = now + PUBLISH_SECONDS
+                self._charged(slot, lambda _: self._draw(index))  # noqa: B023
+                due = False
+            if due or may_stop:
+                self._measure_next_step(slot)
+
+    def _may_stop_next(self) -> bool:
+        """Any step of an errand may be its last."""
+        return self._loop.control.errand is not None or self._loop.steps_left() == 1
+
+    def resting(self) -> None:
+        if self._loop.control.paused and not self._loop.control.ending:
+            self._bring_up_to_date()
+
+    def ending(self) -> None:
+        self._bring_up_to_date()  # while the knobs are still as they were turned
+        self._loop.stepper.overhear = None
+
+    def closed(self) -> None:
+        record, last = self._record, self._record.views
+        self._bring_up_to_date()
+        if self._loop.job.restore_best and record.best and record.views is not last:
+            record.views = tuple(replace(each, step=record.best.step) for each in record.views)
+
+    def _measure_next_step(self, slot: _Slot) -> None:
+        if slot.view._needs_a_step:
+            slot.measuring = True
+            self._charged(slot, slot.view._before_step)
+
+    def _bring_up_to_date(self) -> None:
+        if not self._may_be_seen():
+            return
+        for index, slot in enumerate(self._slots):
+            if slot.drawn != self._moment():
+                self._draw(index)
+            self._measure_next_step(slot)
+
+    def _moment(self) -> object:
+        """Differs whenever a view might."""
+        record = self._record
+        edits = sum(each._version for each in self._stage.model.parameters())
+        return record.progress, id(record.history), record.knobs, edits
+
+    def _charged(self, slot: _Slot, work: Callable[[Stage], None]) -> None:
+        began, now = perf_counter(), self._loop.timing.clock.now()
+        with suppress(Exception):  # a measurement that fails is shown as missing
+            work(self._stage)
+        share = SHARE_OF_TIME * slot.view._portions / self._portions
+        owed = (perf_counter() - began) / share
+        slot.paid_until = max(slot.paid_until, now - _CARRY_SECONDS) + owed
+
+    def _draw(self, index: int) -> None:
+        slot, record = self._slots[index], self._record
+        try:
+            with self._stage.looking():
+                scene = slot.view._draw(self._stage)
+        except NoData:
+            scene = Scene("note", {"text": "Waiting for the first training batch."})
+        except Exception as error:
+            scene = Scene("error", {"text": _words_for(error)}, "Training is not affected.")
+            slot.not_before += _AFTER_ERROR_SECONDS
+        slot.drawn = self._moment()
+        scenes = list(record.views)
+        scenes[index] = replace(scene, title=slot.view._title, step=record.progress.step)
+        record.views = tuple(scenes)
+
+
+def _words_for(error: Exception) -> str:
+    """The message comes first, since a card has little room."""
+    if isinstance(error, ViewError):
+        return str(error)
+    message = "".join(traceback.format_exception_only(error))
+    return f"{message}\n{users_traceback(error).removesuffix(message)}".strip()

@@ -1,0 +1,1 @@
+"""Tensors, randomness, modes and weights. It knows torch, and no loop."""
