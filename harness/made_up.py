@@ -7,7 +7,7 @@ import numpy as np
 from trainwidget.core import history as histories
 from trainwidget.core.commands import ARGUMENTS
 from trainwidget.core.host import Host
-from trainwidget.core.record import Best, Branch, PhaseView, Progress, Record
+from trainwidget.core.record import Best, Branch, PhaseStatus, Progress, Record
 from trainwidget.core.run import Run
 
 
@@ -63,9 +63,9 @@ def steered_record(seed=0):
         metrics = {"train/loss": trend[end - 1], "valid/loss": trend[end - 1] + 0.08}
         histories.add_epoch(record.history, {**row, "steps": 45, "seconds": 0.1, **metrics})
     record.plan = (
-        PhaseView("head", 3, 135, 3e-3, 650, start=0, over=True),
-        PhaseView("fine-tune", 20, 900, 1e-3, 9610, start=135),
-        PhaseView("polish", None, None, 1e-5, 9610),
+        PhaseStatus("head", 3, 135, 3e-3, 650, start=0, over=True),
+        PhaseStatus("fine-tune", 20, 900, 1e-3, 9610, start=135),
+        PhaseStatus("polish", None, None, 1e-5, 9610),
     )
     record.progress, record.lr, record.speed = Progress(630, 14, "fine-tune", 11), 3e-4, 412.0
     record.best = Best(14, 630, float(trend[-1] + 0.08))

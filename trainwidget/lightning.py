@@ -45,7 +45,7 @@ class Watch(FrameworkWatch, Callback):
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._loop:
             self._log_epoch(trainer)  # the module's own end of an epoch comes after ours
-            self._loop.course.begin_epoch()
+            self._loop.tracker.begin_epoch()
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -14,21 +14,21 @@ from .core.record import Record
 from .core.run import ModelAccess, Run
 from .engine.assembly import launch
 from .engine.callback import Callback, checked_callback
-from .engine.fit_config import Job
+from .engine.fit_config import FitConfig
 from .engine.metrics.meter import named_metrics
 from .engine.misplaced import check_keywords, check_pairing
-from .engine.trainer_config import Setup, device_of
+from .engine.trainer_config import TrainerConfig, device_of
 from .forward.objective import Forward, Loss
 
 P = ParamSpec("P")
 
 
 def _takes(
-    make_job: Callable[P, Job],
-) -> Callable[[Callable[["Trainer", Job], Run]], Callable[Concatenate["Trainer", P], Run]]:
+    make_job: Callable[P, FitConfig],
+) -> Callable[[Callable[["Trainer", FitConfig], Run]], Callable[Concatenate["Trainer", P], Run]]:
     """Give a method the arguments of ``Job``, so that ``start`` and ``fit`` list them once."""
 
-    def decorate(method: Callable[["Trainer", Job], Run]) -> Any:
+    def decorate(method: Callable[["Trainer", FitConfig], Run]) -> Any:
         own, _ = inspect.signature(method).parameters.values()
         options = inspect.signature(make_job).parameters.values()
         signature = inspect.Signature([own, *options], return_annotation=Run)
@@ -43,9 +43,9 @@ def _takes(
                     f"rest: {name}((X, y), (X_valid, y_valid), epochs=10)."
                 )
             signature.bind(self, *args, **kwargs)  # so that an error does not speak of Job
-            job = make_job(*args, **kwargs)
-            check_pairing(name, job.train, job.valid, has_forward=self._setup.forward is not None)
-            return method(self, job)
+            fit = make_job(*args, **kwargs)
+            check_pairing(name, fit.train, fit.valid, has_forward=self._config.forward is not None)
+            return method(self, fit)
 
         vars(call)["__signature__"] = signature
         return call
@@ -56,7 +56,7 @@ def _takes(
 def _names_misplaced(init: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(init)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        check_keywords(kwargs, ("Trainer", init), ("fit or start", Job))
+        check_keywords(kwargs, ("Trainer", init), ("fit or start", FitConfig))
         init(*args, **kwargs)
 
     return call
@@ -86,7 +86,7 @@ class Trainer:
         valid_forward: Forward | None = None,
         callbacks: Iterable[Callback] = (),
     ) -> None:
-        self._setup = Setup(
+        self._config = TrainerConfig(
             model=model,
             optimizer=optimizer,
             loss=loss,
@@ -104,11 +104,11 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        return self._setup.model
+        return self._config.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self._setup.optimizer
+        return self._config.optimizer
 
     @property
     def run(self) -> Run | None:
@@ -119,25 +119,25 @@ class Trainer:
         """Add a callback, also to a run that is under way."""
         self._callbacks.append(checked_callback(callback))
 
-    @_takes(Job)
-    def start(self, job: Job) -> Run:
+    @_takes(FitConfig)
+    def start(self, fit: FitConfig) -> Run:
         """Show the dashboard, begin to train, and return the run at once.
 
         ``train`` and ``valid`` are each a DataLoader, a Dataset, an ``(X, y)`` pair or an
         iterable of batches. One of ``epochs`` and ``phases`` is required.
         """
-        return self._launch(job, will_wait=False)
+        return self._launch(fit, will_wait=False)
 
-    @_takes(Job)
-    def fit(self, job: Job) -> Run:
+    @_takes(FitConfig)
+    def fit(self, fit: FitConfig) -> Run:
         """``start(...).wait()``. The controls stay live while the cell waits."""
-        return self._launch(job, will_wait=True).wait()
+        return self._launch(fit, will_wait=True).wait()
 
-    def _launch(self, job: Job, *, will_wait: bool) -> Run:
+    def _launch(self, fit: FitConfig, *, will_wait: bool) -> Run:
         starter: Callable[..., Run] = launch
-        if job.processes:
+        if fit.processes:
             from .distributed.processes.launching import launch_processes as starter
-        return starter(self._setup, job, self._callbacks, self._keep_run, will_wait=will_wait)
+        return starter(self._config, fit, self._callbacks, self._keep_run, will_wait=will_wait)
 
     def _keep_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:
         # Before the thread starts, so that an interrupt at any later moment finds it.

@@ -67,7 +67,7 @@ class Watch(FrameworkWatch, TrainerCallback):
     ) -> None:
         if self._loop and not self._loop.control.ending:
             self._epoch_is_over = False
-            self._loop.course.begin_epoch()
+            self._loop.tracker.begin_epoch()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any

@@ -8,7 +8,7 @@ from harness.made_up import blank_record, run_of
 from tests.support import wait_until
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display
-from trainwidget.core.record import KnobView, Notice
+from trainwidget.core.record import KnobStatus, Notice
 from trainwidget.ui import Dashboard
 
 
@@ -105,11 +105,11 @@ def test_the_slider_is_left_alone_under_the_hand(show):
 def test_each_kind_of_knob_sends_its_value_and_follows_the_run(show):
     record = blank_record()
     record.knobs = (
-        KnobView("decay", "slider", 0.0, 1e-5, 0.1, log=True),
-        KnobView("layers", "slider", 2, 1, 8),
-        KnobView("flip", "switch", False),
-        KnobView("batch", "menu", 32, options=(16, 32)),
-        KnobView("critic", "rate", 1e-4),
+        KnobStatus("decay", "slider", 0.0, 1e-5, 0.1, log=True),
+        KnobStatus("layers", "slider", 2, 1, 8),
+        KnobStatus("flip", "switch", False),
+        KnobStatus("batch", "menu", 32, options=(16, 32)),
+        KnobStatus("critic", "rate", 1e-4),
     )
     page = show(record)
     page.poll()
@@ -141,7 +141,7 @@ def test_a_closed_dashboard_leaves_no_comm_and_lets_go_of_the_run():
 
     before = set(comm.get_comm_manager().comms)
     record = blank_record()
-    record.knobs = (KnobView("dropout", "slider", 0.1),)
+    record.knobs = (KnobStatus("dropout", "slider", 0.1),)
     dashboard = Dashboard(run_of(record)[0])
     assert set(comm.get_comm_manager().comms) > before
     dashboard.close()

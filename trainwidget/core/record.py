@@ -39,7 +39,7 @@ class Best:
 
 
 @dataclass(frozen=True)
-class PhaseView:
+class PhaseStatus:
     """A phase as planned or, once it is over, as it went. None is a length that is not known."""
 
     name: str
@@ -52,7 +52,7 @@ class PhaseView:
 
 
 @dataclass(frozen=True)
-class KnobView:
+class KnobStatus:
     """A value under the user's hand. A "rate" is a further optimizer's learning rate."""
 
     name: str
@@ -136,14 +136,14 @@ class Record:
         self.activity = ""  # "validating", "retraining", "sweeping the rate" or nothing
         self.notice: Notice | None = None
         self.progress = Progress()
-        self.plan: tuple[PhaseView, ...] = ()
+        self.plan: tuple[PhaseStatus, ...] = ()
         self.endless = False  # nothing but a command from outside can end the plan
         self.attachable = False  # a control in another process can reach it through its folder
         self.lr = 0.0  # the largest group's rate for the next step
         self.lr_ahead: tuple[tuple[int, float], ...] = ()  # (step, rate) to the phase's end
         self.speed = 0.0  # recent steps a second
         self.speed_limit: float | None = None
-        self.knobs: tuple[KnobView, ...] = ()
+        self.knobs: tuple[KnobStatus, ...] = ()
         self.views: tuple[Scene, ...] = ()
         self.watched_until = 0.0  # a visible page moves it on; the one field that a screen writes
         self.display = Display()

@@ -21,16 +21,16 @@ def add_phase_command(phase: object, source: str) -> Command:
 
 
 @dataclass(frozen=True)
-class Cue:
+class ScheduledCommand:
     """A command and the step at which it is due."""
 
     step: int
     command: Command
 
 
-def _skip_batch(step: int, source: str) -> Cue:
+def _skip_batch(step: int, source: str) -> ScheduledCommand:
     # Not sent to the loop: later cues wait behind it until the non-finite batch has come.
-    return Cue(step, Command("skip_batch", {}, source))
+    return ScheduledCommand(step, Command("skip_batch", {}, source))
 
 
 class at:
@@ -39,63 +39,65 @@ class at:
     def __init__(self, step: int) -> None:
         self._step = checks.whole("step", step, least=0)
 
-    def set_lr(self, lr: float | Sequence[float]) -> Cue:
-        return Cue(self._step, command("set_lr", "replay", lr=lr))
+    def set_lr(self, lr: float | Sequence[float]) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("set_lr", "replay", lr=lr))
 
-    def set_knob(self, name: str, value: checks.Scalar) -> Cue:
-        return Cue(self._step, command("set_knob", "replay", name=name, value=value))
+    def set_knob(self, name: str, value: checks.Scalar) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("set_knob", "replay", name=name, value=value))
 
-    def next_phase(self) -> Cue:
-        return Cue(self._step, command("next_phase", "replay"))
+    def next_phase(self) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("next_phase", "replay"))
 
-    def add_epochs(self, n: int) -> Cue:
-        return Cue(self._step, command("add_epochs", "replay", epochs=n))
+    def add_epochs(self, n: int) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("add_epochs", "replay", epochs=n))
 
-    def add_phase(self, phase: PhaseLike) -> Cue:
-        return Cue(self._step, add_phase_command(phase, "replay"))
+    def add_phase(self, phase: PhaseLike) -> ScheduledCommand:
+        return ScheduledCommand(self._step, add_phase_command(phase, "replay"))
 
-    def stop(self) -> Cue:
-        return Cue(self._step, command("stop", "replay"))
+    def stop(self) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("stop", "replay"))
 
-    def skip_batch(self) -> Cue:
+    def skip_batch(self) -> ScheduledCommand:
         """Expect a non-finite batch here: leave it out and go on without an alarm."""
         return _skip_batch(self._step, "replay")
 
 
-def cue_of(event: Event, source: str) -> Cue:
+def scheduled_from(event: Event, source: str) -> ScheduledCommand:
     step, kind = checks.whole("step", event["step"], least=0), event["kind"]
     if kind == "skip_batch":
         return _skip_batch(step, source)
     args = {name: event[name] for name in ARGUMENTS[kind] if name in event}
-    return Cue(step, command(kind, source, **args))
+    return ScheduledCommand(step, command(kind, source, **args))
 
 
-def read_replay(replay: Iterable[Cue | Mapping[str, Any]]) -> list[Cue]:
+def read_replay(replay: Iterable[ScheduledCommand | Mapping[str, Any]]) -> list[ScheduledCommand]:
     """The cues of ``replay=``, in the order of their steps."""
     if isinstance(replay, str):
         raise TypeError("replay is text. Paste what as_code() prints into the call, as code.")
-    items = [replay] if isinstance(replay, Cue) else list(replay)
+    items = [replay] if isinstance(replay, ScheduledCommand) else list(replay)
     for item in items:
         is_event = isinstance(item, Mapping) and {"step", "kind", "source"} <= item.keys()
-        if not is_event and not isinstance(item, Cue):
+        if not is_event and not isinstance(item, ScheduledCommand):
             raise TypeError(
                 f"replay holds {item!r}. Give it run.events, or a list such as "
                 "[tw.at(210).set_lr(3e-4)]."
             )
-    events = [dict(item) for item in items if not isinstance(item, Cue)]
+    events = [dict(item) for item in items if not isinstance(item, ScheduledCommand)]
     for event in events:
         known = [*ARGUMENTS, "skip_batch", "alarm", "reopen"]
         checks.choice("replay: kind", event["kind"], known)
-    cues = [cue_of(e, "replay") for i, e in enumerate(events) if must_repeat(events, i)]
-    cues += [item for item in items if isinstance(item, Cue)]
-    return sorted(cues, key=lambda cue: cue.step)
+    scheduled = [
+        scheduled_from(e, "replay") for i, e in enumerate(events) if must_repeat(events, i)
+    ]
+    scheduled += [item for item in items if isinstance(item, ScheduledCommand)]
+    return sorted(scheduled, key=lambda planned: planned.step)
 
 
 def as_code(events: Sequence[Event]) -> str:
     """The journal as an argument for ``fit``."""
     lines = [
-        f"    tw.at({cue.step}).{cue.command.kind}({_arguments(cue.command)}),\n"
-        for cue in read_replay(events)
+        f"    tw.at({planned.step}).{planned.command.kind}({_arguments(planned.command)}),\n"
+        for planned in read_replay(events)
     ]
     return f"replay=[\n{''.join(lines)}]" if lines else "replay=[]"
 

@@ -84,9 +84,9 @@ class Run:
         return self._record.best
 
     @property
-    def plan(self) -> text.Plan:
+    def plan(self) -> text.PlanTable:
         """The phases. It prints as a table."""
-        return text.Plan(self._record.plan)
+        return text.PlanTable(self._record.plan)
 
     @property
     def times(self) -> Times:

@@ -17,7 +17,7 @@ MOST_BYTES = 64 * 2**20
 _VALUES_A_BATCH = 2**17
 
 
-class Exhibit:
+class SampleSet:
     """Batches on the CPU: all of small data, and an even spread of large data where it can be."""
 
     def __init__(self, name: str, total: int | None = None) -> None:
@@ -36,9 +36,9 @@ class Exhibit:
         self.count += next((len(each) for each in tensors_in(batch) if each.ndim), 1)
         self._bytes += size_of(batch)
 
-    def around(self, place: int) -> tuple["Exhibit", int]:
+    def around(self, place: int) -> tuple["SampleSet", int]:
         """The one batch that holds a sample, and the sample's row in it."""
-        index, one = bisect_right(self._starts, place) - 1, Exhibit(self.name)
+        index, one = bisect_right(self._starts, place) - 1, SampleSet(self.name)
         one.batches = [self.batches[index]]
         return one, place - self._starts[index]
 
@@ -67,14 +67,14 @@ def can_read(source: Source, given: object, *, trained_on: bool) -> bool:
     return type(given) is TensorDataset or (columns and isinstance(source, Samples))
 
 
-def read(name: str, source: Source) -> Exhibit:
+def read(name: str, source: Source) -> SampleSet:
     total, batches = _spread(source)
-    exhibit = Exhibit(name, total)
+    samples = SampleSet(name, total)
     for batch in batches:
-        exhibit.add(batch)
-        if exhibit.full:
+        samples.add(batch)
+        if samples.full:
             break
-    return exhibit
+    return samples
 
 
 def _loader_of(source: Source) -> DataLoader[Any] | None:

@@ -16,18 +16,18 @@ from ..torchutil import owners
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers
 from ..torchutil.tensors import map_leaves, tensors_in, to_device
 from .metrics.evaluation import evaluate, looking
-from .state import Machine
+from .state import TrainState
 
 _VALUES_A_BATCH = 2**18
 
 
 class Access:
-    def __init__(self, loop: Machine, snapshots: SnapshotKeeper) -> None:
+    def __init__(self, loop: TrainState, snapshots: SnapshotKeeper) -> None:
         self._loop, self._snapshots = loop, snapshots
 
     @property
     def model(self) -> nn.Module:
-        return self._loop.setup.model
+        return self._loop.config.model
 
     @property
     def link(self) -> Link:
@@ -43,19 +43,19 @@ class Access:
         return (owners.owner_of(self.model) or self).link.hold()
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        loop, setup = self._loop, self._loop.setup
-        source = source_of("data", apart(data), self._in_order(), setup.home, setup.dtype)
+        loop, config = self._loop, self._loop.config
+        source = source_of("data", apart(data), self._in_order(), config.home, config.dtype)
         with self.hold():
-            return evaluate(setup, loop.objective, loop.new_meter(), source) or {}
+            return evaluate(config, loop.objective, loop.new_meter(), source) or {}
 
     def predict(self, inputs: Any) -> Any:
-        objective, setup = self._loop.objective, self._loop.setup
+        objective, config = self._loop.objective, self._loop.config
         given = next(tensors_in(inputs), None) if isinstance(inputs, Tensor | Mapping) else None
         home = torch.device("cpu") if given is None else given.device
         outputs = []
-        with self.hold(), looking(setup), objective.autocast():
+        with self.hold(), looking(config), objective.autocast():
             for batch in self._input_batches(inputs):
-                output = objective.caller.output(setup.model, to_device(batch, setup.home))
+                output = objective.caller.output(config.model, to_device(batch, config.home))
                 outputs.append(to_device(logits_of(output), home))
         return _joined(outputs)
 
@@ -63,12 +63,12 @@ class Access:
         return replace(self._loop.batching, shuffle=False)
 
     def _input_batches(self, inputs: Any) -> Iterator[Any]:
-        setup = self._loop.setup
+        config = self._loop.config
         if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
-            for batch in source_of("X", apart(inputs), self._in_order(), setup.home, setup.dtype):
+            for batch in source_of("X", apart(inputs), self._in_order(), config.home, config.dtype):
                 yield _without_target(batch)
             return
-        columns = as_tensors("X", inputs, setup.dtype)
+        columns = as_tensors("X", inputs, config.dtype)
         count = common_length("X", columns)
         if isinstance(inputs, Tensor) and inputs.ndim == 1:
             yield columns  # it may be one sample

@@ -8,9 +8,9 @@ from ..core.control import waiting
 from ..core.display import display_of
 from ..core.host import Host, Hosts
 from ..core.record import Record
-from ..core.replay import Cue, read_replay
+from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import ModelAccess, Run
-from ..distributed.ranks.checkpointer import SharedKeeper
+from ..distributed.ranks.checkpointer import SharedCheckpointer
 from ..distributed.ranks.loop import SharedLoop
 from ..distributed.ranks.peers import is_one_of_several
 from ..plugins.alarms import Alarms
@@ -23,21 +23,21 @@ from ..plugins.viewer import Viewer
 from ..torchutil import owners
 from .access import Access
 from .callback import Callback
-from .checkpoint.checkpointer import Keeper
-from .fit_config import Job
+from .checkpoint.checkpointer import Checkpointer
+from .fit_config import FitConfig
 from .loop import Loop
 from .plan_commands import PlanCommands
 from .schedule.phase import described_phase
 from .schedule.rates import check_plateau_mode
 from .schedule.schedulers import ready_scheduler
-from .trainer_config import Setup
+from .trainer_config import TrainerConfig
 
 MakeRun = Callable[[Record, Link, Host, ModelAccess], Run]
 
 
 def launch(
-    setup: Setup,
-    job: Job,
+    config: TrainerConfig,
+    fit: FitConfig,
     callbacks: list[Callback],
     make_run: MakeRun,
     *,
@@ -45,14 +45,18 @@ def launch(
     prepare: Callable[[Loop], None] = lambda loop: None,
 ) -> Run:
     """Check everything, take the model from any earlier run, and start the thread."""
-    loop = (SharedLoop if is_one_of_several() else Loop)(setup, job, callbacks, Hosts.make())
+    loop = (SharedLoop if is_one_of_several() else Loop)(config, fit, callbacks, Hosts.make())
     host, script = loop.host, checked_script(loop)
-    dials, viewer = wire_knobs(loop, script), Viewer(loop)
-    keeper = SharedKeeper(loop, script) if isinstance(loop, SharedLoop) else Keeper(loop, script)
+    bindings, viewer = wire_knobs(loop, script), Viewer(loop)
+    keeper = (
+        SharedCheckpointer(loop, script)
+        if isinstance(loop, SharedLoop)
+        else Checkpointer(loop, script)
+    )
 
-    owners.stop_runs_on(setup.model)
+    owners.stop_runs_on(config.model)
     loop.mount()
-    loop.parts += [Knobs(loop, dials), *([viewer] if loop.record.views else [])]
+    loop.parts += [Knobs(loop, bindings), *([viewer] if loop.record.views else [])]
     snapshots = SnapshotKeeper(loop)
     timeline = Timeline(loop, snapshots, script)
     PlanCommands(loop)
@@ -60,8 +64,8 @@ def launch(
     loop.parts += [Alarms(loop), MemoryWatcher(loop), snapshots, timeline, keeper]
 
     record = loop.record
-    record.name = name_of(job)
-    record.display = display_of(job.show)
+    record.name = name_of(fit)
+    record.display = display_of(fit.show)
     record.speed_limit = record.display.speed_limit
     loop.publish()
     loop.control.refresh()
@@ -74,7 +78,7 @@ def launch(
         run = loop.handle = make_run(record, loop.control, host, access)
         owners.claim(access)
         with loop.randomness.untouched():
-            host.adopt(run, show=bool(job.show))
+            host.adopt(run, show=bool(fit.show))
     except BaseException:
         keeper.abandon()
         raise
@@ -82,31 +86,31 @@ def launch(
     prepare(loop)
     live.track(run)
     loop.control.mailbox.start_reader()
-    if job.paused or job.folder is not None:
+    if fit.paused or fit.folder is not None:
         with loop.control.hold():  # granted once the run stands where it begins
             pass
     return run
 
 
-def checked_script(loop: Loop) -> list[Cue]:
+def checked_script(loop: Loop) -> list[ScheduledCommand]:
     """The cues of ``replay=``. It also makes the checks that span the job's options."""
-    script = read_replay(loop.job.replay or ())
-    for cue in script:
-        if cue.command.kind == "add_phase" and cue.command.attachment is None:
-            described_phase(cue.command.args["phase"])
-    check_plateau_mode(ready_scheduler(loop.leg.phase._schedule), loop.goal.mode)
+    script = read_replay(loop.fit.replay or ())
+    for planned in script:
+        if planned.command.kind == "add_phase" and planned.command.attachment is None:
+            described_phase(planned.command.args["phase"])
+    check_plateau_mode(ready_scheduler(loop.current.phase._schedule), loop.goal.mode)
     return script
 
 
-def name_of(job: Job) -> str:
-    return str(job.name or live.next_name())
+def name_of(fit: FitConfig) -> str:
+    return str(fit.name or live.next_name())
 
 
 def refuse_to_hang(loop: Loop) -> None:
-    job, record = loop.job, loop.record
-    if record.attachable or loop.host.has_controls(if_shown=bool(job.show)):
+    fit, record = loop.fit, loop.record
+    if record.attachable or loop.host.has_controls(if_shown=bool(fit.show)):
         return
-    if job.paused:
+    if fit.paused:
         raise RuntimeError(
             "fit(paused=True) would never return, since no control can reach the run here. "
             "Use start(paused=True), and then resume() or advance()."

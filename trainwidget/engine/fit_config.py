@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ..core import checks
 from ..core.display import Display, display_of
 from ..core.every import Every, interval
-from ..core.replay import Cue
+from ..core.replay import ScheduledCommand
 from ..plugins.knobs.knob import Knob
 from .schedule.phase import Mode, Phase, Plateau
 from .schedule.schedulers import SchedulerLike
@@ -46,7 +46,7 @@ class MemoryWatch:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class FitConfig:
     train: Any
     valid: Any = None
     _: KW_ONLY
@@ -69,7 +69,7 @@ class Job:
     folder: str | os.PathLike[str] | None = None
     if_exists: Literal["error", "resume", "new"] = "error"
     checkpoint_every: Every | None = None
-    replay: Iterable[Cue | Mapping[str, Any]] | None = None
+    replay: Iterable[ScheduledCommand | Mapping[str, Any]] | None = None
     rescue: bool | int = False
     views: Sequence[Any] = ()
     knobs: Sequence[Knob | str] = ()

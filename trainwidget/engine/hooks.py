@@ -8,11 +8,11 @@ from .callback import Callback, Context
 from .metrics.readings import Reading
 
 if TYPE_CHECKING:
-    from .state import Machine
+    from .state import TrainState
 
 
 class Hooks:
-    def __init__(self, loop: "Machine", callbacks: list[Callback]) -> None:
+    def __init__(self, loop: "TrainState", callbacks: list[Callback]) -> None:
         self._loop = loop
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
@@ -22,9 +22,9 @@ class Hooks:
         index = max(loop.position.phase, 0)
         return Context(
             run=loop.handle,
-            model=loop.setup.model,
-            optimizer=loop.setup.optimizer,
-            phase=loop.plan.legs[index].phase,
+            model=loop.config.model,
+            optimizer=loop.config.optimizer,
+            phase=loop.plan.entries[index].phase,
             phase_index=index,
             progress=loop.record.progress,
             metrics=dict(loop.recorder.latest if metrics is None else metrics),

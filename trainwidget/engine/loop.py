@@ -5,10 +5,10 @@ from time import perf_counter
 
 from ..core.commands import Command, command
 from ..core.every import due
-from .state import Machine
+from .state import TrainState
 
 
-class Loop(Machine):
+class Loop(TrainState):
     _left_validation = False  # a stop cut it short
 
     def run(self) -> None:
@@ -44,7 +44,7 @@ class Loop(Machine):
         at.step += 1
         at.step_in_phase += 1
         at.step_in_epoch += 1
-        at.validation_due = bool(self.valid) and due(self.job.validate_every, step=at.step)
+        at.validation_due = bool(self.valid) and due(self.fit.validate_every, step=at.step)
         self.show_progress()
         self.recorder.add_step(at.step, max(self.rates.present), step)
         if not step.overflowed:
@@ -88,30 +88,30 @@ class Loop(Machine):
         super().before_change(command)
 
     def _phase_is_over(self) -> bool:
-        at, leg = self.position, self.leg
+        at, entry = self.position, self.current
         return (
             at.phase_cut
-            or (leg.epochs is not None and at.epoch_in_phase >= leg.epochs)
-            or (leg.steps is not None and at.step_in_phase >= leg.steps)
+            or (entry.epochs is not None and at.epoch_in_phase >= entry.epochs)
+            or (entry.steps is not None and at.step_in_phase >= entry.steps)
         )
 
     def _begin_next_phase(self) -> None:
         at = self.position
-        if at.phase + 1 == len(self.plan.legs):
+        if at.phase + 1 == len(self.plan.entries):
             self.control.ending = "finished"
             return
         at.phase, at.phase_open, at.phase_cut = at.phase + 1, True, False
         at.step_in_phase = at.epoch_in_phase = 0
-        leg, self.data = self.leg, None
-        leg.start = at.step
+        entry, self.data = self.current, None
+        entry.start = at.step
         self.show_progress()
-        self.freezer.train_only(leg.trainable)
-        self.rates.prepare(leg.phase)
-        if leg.phase.on_begin:
-            leg.phase.on_begin(self.hooks.context())
-        self.plan.settle(leg)
-        self.rates.begin(leg.phase, *self.plan.length(leg))
-        leg.lr = self.rates.base
+        self.freezer.train_only(entry.trainable)
+        self.rates.prepare(entry.phase)
+        if entry.phase.on_begin:
+            entry.phase.on_begin(self.hooks.context())
+        self.plan.settle(entry)
+        self.rates.begin(entry.phase, *self.plan.length(entry))
+        entry.lr = self.rates.base
         self.stepper.refresh()
         self.scores.reset_patience()
         self.project_rate()
@@ -121,8 +121,8 @@ class Loop(Machine):
         self.control.serve_callbacks()
 
     def _end_phase(self) -> None:
-        at, leg = self.position, self.leg
-        at.phase_open, leg.epochs, leg.steps = False, at.epoch_in_phase, at.step_in_phase
+        at, entry = self.position, self.current
+        at.phase_open, entry.epochs, entry.steps = False, at.epoch_in_phase, at.step_in_phase
         self.hooks.end_phase()
 
     def _begin_epoch(self) -> None:
@@ -140,7 +140,7 @@ class Loop(Machine):
         if self.valid is None and at.step_in_epoch:
             self._judge(self.recorder.train_means())
         elif (
-            self.valid and due(self.job.validate_every, epoch=at.epoch + 1) and not self._validate()
+            self.valid and due(self.fit.validate_every, epoch=at.epoch + 1) and not self._validate()
         ):
             return False
         steps, at.step_in_epoch, at.epoch_open = at.step_in_epoch, 0, False
@@ -148,7 +148,7 @@ class Loop(Machine):
         if self.data:
             self.data.close()
         self.show_progress()
-        name, seconds = self.leg.phase.name, self.timing.end_epoch()
+        name, seconds = self.current.phase.name, self.timing.end_epoch()
         self.recorder.add_epoch(
             epoch=at.epoch, phase=name, step=at.step, steps=steps, seconds=seconds
         )
@@ -169,7 +169,7 @@ class Loop(Machine):
         return True
 
     def _judge(self, values: Mapping[str, float]) -> None:
-        at, until = self.position, self.leg.phase.until
+        at, until = self.position, self.current.phase.until
         value = self.scores.judge(values, epoch=at.epoch + 1, step=at.step)
         self.rates.after_validation(value, self.scores.goal.mode)
         if until and self.scores.has_plateaued(until, self.goal_of(until), values):

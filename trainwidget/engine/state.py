@@ -19,24 +19,24 @@ from ..data.passes import Pass, pass_over
 from ..data.sources import Batching, Source, apart, source_of
 from ..forward.objective import Objective
 from ..plugins.knobs.plugin import KnobSet
-from ..plugins.plugin import Part
+from ..plugins.plugin import Plugin
 from ..torchutil.modes import Freezer
 from ..torchutil.parking import Parking
 from ..torchutil.randomness import Randomness, take_seed
 from ..torchutil.tensors import size_of
 from ..torchutil.weights import Weights
 from .callback import Callback
-from .fit_config import Job
+from .fit_config import FitConfig
 from .hooks import Hooks
 from .metrics.meter import Meter
 from .metrics.recorder import Recorder
 from .metrics.scores import Goal, Scores, goal_of
 from .position import Position
 from .schedule.phase import Phase, Plateau
-from .schedule.plan import Leg, Plan
+from .schedule.plan import PhaseState, Plan
 from .schedule.rates import Rates
 from .step.stepper import Stepper
-from .trainer_config import Setup
+from .trainer_config import TrainerConfig
 from .validator import Validator
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ T = TypeVar("T")
 _SMALL_MODEL_BYTES = 64 * 2**20
 
 
-class Machine(Steered):
+class TrainState(Steered):
     """Building one checks the job and changes nothing. ``mount`` takes over the model."""
 
     rank, ranks = 0, 1
@@ -52,57 +52,59 @@ class Machine(Steered):
     knobs: KnobSet
     on_bad_batch: Callable[[str], None]
 
-    def __init__(self, setup: Setup, job: Job, callbacks: list[Callback], host: Host) -> None:
-        self.setup, self.job, self.host = setup, job, host
+    def __init__(
+        self, config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host
+    ) -> None:
+        self.config, self.fit, self.host = config, fit, host
         self.record, self.position, self.timing = Record(), Position(), Timing()
         self.control = self._new_control()
         self.hooks = Hooks(self, callbacks)
-        self.parts: list[Part] = []
+        self.parts: list[Plugin] = []
         self.data: Pass | None = None
         self.closing = False
         self.superseded = False  # a later run has trained the model
-        self.batching = Batching(job.batch_size, job.shuffle, join_single=setup.join_single)
+        self.batching = Batching(fit.batch_size, fit.shuffle, join_single=config.join_single)
         self._generators: list[torch.Generator] = []
-        self.randomness = Randomness(setup.home, self._generators)
-        self.parking = Parking(setup.model, self.randomness)
-        self.train = self._source("train", job.train, self.batching)
+        self.randomness = Randomness(config.home, self._generators)
+        self.parking = Parking(config.model, self.randomness)
+        self.train = self._source("train", fit.train, self.batching)
         in_order = replace(self.batching, shuffle=False)
-        valid = apart(job.valid) if job.valid is job.train else job.valid
+        valid = apart(fit.valid) if fit.valid is fit.train else fit.valid
         self.valid = None if valid is None else self._source("valid", valid, in_order)
-        self.plan = Plan(setup, job.plan(), self._source_for)
-        self.goal = goal_of("monitor", job.monitored(), job.monitor_mode, setup, bool(self.valid))
-        self.record.monitor, self.record.attachable = self.goal.name, job.folder is not None
+        self.plan = Plan(config, fit.plan(), self._source_for)
+        self.goal = goal_of("monitor", fit.monitored(), fit.monitor_mode, config, bool(self.valid))
+        self.record.monitor, self.record.attachable = self.goal.name, fit.folder is not None
         self._suspended: dict[str, Any] | None = None
 
     def _new_control(self) -> Control:
-        return Control(self.record, self, paused=self.job.paused)
+        return Control(self.record, self, paused=self.fit.paused)
 
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
         return value
 
     def take_seed(self) -> None:
-        self.batching.seed = take_seed(self.job.seed)
+        self.batching.seed = take_seed(self.fit.seed)
 
     def mount(self) -> None:
-        setup, job, record = self.setup, self.job, self.record
-        setup.move()
+        config, fit, record = self.config, self.fit, self.record
+        config.move()
         self.plan.recount()
         self.plan.check_for_replaced_layers(record.warn)
-        self.weights = Weights(setup.model, setup.optimizer, setup.loss)
-        self.freezer = Freezer(setup.model)
-        self.rates = Rates(setup.optimizer, record.warn)
-        self.objective = Objective(setup.model, setup.loss, setup.home, setup.precision)
-        self.stepper = Stepper(setup, self.objective, self.weights)
-        self.recorder = Recorder(record, self.new_meter(), job.log_every, setup.home.type == "cpu")
+        self.weights = Weights(config.model, config.optimizer, config.loss)
+        self.freezer = Freezer(config.model)
+        self.rates = Rates(config.optimizer, record.warn)
+        self.objective = Objective(config.model, config.loss, config.home, config.precision)
+        self.stepper = Stepper(config, self.objective, self.weights)
+        self.recorder = Recorder(record, self.new_meter(), fit.log_every, config.home.type == "cpu")
         self.validator = Validator(self)
-        small = size_of(list(setup.model.parameters())) <= _SMALL_MODEL_BYTES
-        keep_best = small or job.restore_best or job.folder is not None
-        self.scores = Scores(record, setup, self.weights, self.goal, keep_best)
+        small = size_of(list(config.model.parameters())) <= _SMALL_MODEL_BYTES
+        keep_best = small or fit.restore_best or fit.folder is not None
+        self.scores = Scores(record, config, self.weights, self.goal, keep_best)
         self.show_progress()
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
-        source = source_of(name, data, batching, self.setup.home, self.setup.dtype)
+        source = source_of(name, data, batching, self.config.home, self.config.dtype)
         self._generators += [g for g in source.generators if g not in self._generators]
         return source
 
@@ -112,40 +114,42 @@ class Machine(Steered):
         return self.train if phase.data is None else self._source("data", phase.data, self.batching)
 
     def goal_of(self, until: Plateau) -> Goal:
-        return goal_of("until", until.metric, until.mode, self.setup, bool(self.valid))
+        return goal_of("until", until.metric, until.mode, self.config, bool(self.valid))
 
     def new_meter(self) -> Meter:
-        meter = Meter(self.setup.metrics, self.objective.facts, self.setup.home)
-        meter.units = self.setup.meaning.target_units
+        meter = Meter(self.config.metrics, self.objective.facts, self.config.home)
+        meter.units = self.config.meaning.target_units
         return meter
 
     def pass_over(self, epoch: int) -> Pass:
-        return pass_over(self.leg.source, epoch, self.randomness, self.record.warn, self.knobs)
+        return pass_over(self.current.source, epoch, self.randomness, self.record.warn, self.knobs)
 
     @property
-    def leg(self) -> Leg:
-        return self.plan.legs[max(self.position.phase, 0)]
+    def current(self) -> PhaseState:
+        return self.plan.entries[max(self.position.phase, 0)]
 
     def steps_left(self) -> int | None:
         """In this phase, if that is known."""
-        at, leg, per_epoch = self.position, self.leg, self.plan.steps_per_epoch(self.leg)
-        if leg.steps is not None:
-            return leg.steps - at.step_in_phase
-        if leg.epochs is None or per_epoch is None:
+        at, entry, per_epoch = self.position, self.current, self.plan.steps_per_epoch(self.current)
+        if entry.steps is not None:
+            return entry.steps - at.step_in_phase
+        if entry.epochs is None or per_epoch is None:
             return None
         done = at.step_in_epoch
         if at.epoch_open and self.data and (batches := self.data.left) is not None:
-            done = per_epoch - math.ceil(batches / self.setup.accumulate)  # its size may change
-        return max((leg.epochs - at.epoch_in_phase) * per_epoch - done, 0)
+            done = per_epoch - math.ceil(batches / self.config.accumulate)  # its size may change
+        return max((entry.epochs - at.epoch_in_phase) * per_epoch - done, 0)
 
     # Keeping the record current.
 
     def show_progress(self) -> None:
         at = self.position
-        self.record.progress = Progress(at.step, at.epoch, self.leg.phase.name, at.epoch_in_phase)
+        self.record.progress = Progress(
+            at.step, at.epoch, self.current.phase.name, at.epoch_in_phase
+        )
 
     def project_rate(self) -> None:
-        at, per_epoch = self.position, self.plan.steps_per_epoch(self.leg)
+        at, per_epoch = self.position, self.plan.steps_per_epoch(self.current)
         ahead = self.rates.ahead(self.steps_left() or 0, per_epoch, at.step_in_epoch)
         self.record.lr_ahead = tuple((at.step + offset, rate) for offset, rate in ahead)
 
@@ -162,12 +166,12 @@ class Machine(Steered):
         record.endless = self._is_endless()
 
     def _is_endless(self) -> bool:
-        at, cues = self.position, [cue.command.kind for cue in self.control.cues]
-        ahead = self.plan.legs[max(at.phase, 0) :]
-        unbounded = sum(not (leg.epochs or leg.steps or leg.phase.until) for leg in ahead)
-        if self.control.ending or self.control.errand or self.hooks.callbacks or "stop" in cues:
+        at, scheduled = self.position, [planned.command.kind for planned in self.control.scheduled]
+        ahead = self.plan.entries[max(at.phase, 0) :]
+        unbounded = sum(not (entry.epochs or entry.steps or entry.phase.until) for entry in ahead)
+        if self.control.ending or self.control.until or self.hooks.callbacks or "stop" in scheduled:
             return False
-        return unbounded > cues.count("next_phase")
+        return unbounded > scheduled.count("next_phase")
 
     # What the control calls.
 
@@ -188,8 +192,8 @@ class Machine(Steered):
     # The beginning and the end of each life of the thread.
 
     def open(self) -> None:
-        if self.setup.home.type == "cuda":
-            torch.cuda.set_device(self.setup.home)  # it is set for each thread
+        if self.config.home.type == "cuda":
+            torch.cuda.set_device(self.config.home)  # it is set for each thread
         self.freezer.open()
         self.rates.open()
         self.unpark()
@@ -197,7 +201,7 @@ class Machine(Steered):
             self.scores.restore_last()
             self.freezer.load_state_dict(self._suspended["freezer"])
             with self.randomness.untouched():
-                self.rates.load_state_dict(self._suspended["rates"], self.leg.phase)
+                self.rates.load_state_dict(self._suspended["rates"], self.current.phase)
             self.stepper.refresh()
         for part in self.parts:
             part.opened()
@@ -236,7 +240,7 @@ class Machine(Steered):
             self.rates.put_back()
             if self.data:
                 self.data.close()
-            if self.job.restore_best:
+            if self.fit.restore_best:
                 self.scores.restore_best(finished=self.control.ending == "finished")
 
     # Everything that decides the future.
@@ -275,7 +279,7 @@ class Machine(Steered):
         for key, piece in self._pieces().items():
             if key in state:
                 piece.load_state_dict(state[key])
-        self.rates.load_state_dict(state["rates"], self.leg.phase)
+        self.rates.load_state_dict(state["rates"], self.current.phase)
         self.data = None  # its workers end before the next ones start
         if state["data"]:
             self.data = self.pass_over(state["data"]["epoch"])

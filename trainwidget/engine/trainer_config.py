@@ -13,7 +13,7 @@ from ..forward.objective import HALF_TYPES, Forward, Loss
 
 
 @dataclass(frozen=True)
-class Setup:
+class TrainerConfig:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     loss: Loss | None

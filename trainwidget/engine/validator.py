@@ -7,14 +7,14 @@ from ..torchutil.randomness import RandomState
 from .metrics.evaluation import evaluate
 
 if TYPE_CHECKING:
-    from .state import Machine
+    from .state import TrainState
 
 # A validation this quick is finished first, so that a pause finds a whole epoch.
 _QUICK_SECONDS = 0.05
 
 
 class Validator:
-    def __init__(self, loop: "Machine") -> None:
+    def __init__(self, loop: "TrainState") -> None:
         self._loop, self.meter = loop, loop.new_meter()
         self._was_quick = False
         # While it runs: the random state and the modes that training will get back.
@@ -34,9 +34,9 @@ class Validator:
                 record.announce()
             return loop.control.interlude()
 
-        self.before = loop.randomness.capture(), modes_of(loop.setup.model)
+        self.before = loop.randomness.capture(), modes_of(loop.config.model)
         try:
-            return evaluate(loop.setup, loop.objective, self.meter, loop.valid, go_on)
+            return evaluate(loop.config, loop.objective, self.meter, loop.valid, go_on)
         finally:
             self.before = None
             self._was_quick = clock.now() - began < _QUICK_SECONDS

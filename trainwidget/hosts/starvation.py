@@ -18,17 +18,17 @@ WINDOW_SECONDS = 1.0
 @contextmanager
 def watching_for_starvation(record: Record, warn: Callable[[str], None]) -> Iterator[None]:
     """Enter on the training thread. ``warn`` gets the warning, and later an empty text."""
-    meter = _Meter(record, warn)
-    cancels = [record.subscribe(meter.sample), cells.after_each(meter.reset)]
+    sampler = _Sampler(record, warn)
+    cancels = [record.subscribe(sampler.sample), cells.after_each(sampler.reset)]
     try:
         yield
     finally:
         for cancel in cancels:
             cancel()
-        meter.reset()
+        sampler.reset()
 
 
-class _Meter:
+class _Sampler:
     def __init__(self, record: Record, warn: Callable[[str], None]) -> None:
         self._record, self._warn = record, warn
         self._thread = threading.current_thread()

@@ -9,10 +9,10 @@ from ..core.commands import Command, command
 from ..core.journal import AUTOMATIC_SOURCES
 from ..core.present.text import rate_text
 from ..core.record import Notice
-from ..engine.state import Machine
+from ..engine.state import TrainState
 from ..engine.step.finite import NonFiniteError
 from ..engine.step.stepper import Step
-from .plugin import Part
+from .plugin import Plugin
 
 _OPENING_STEPS = 10  # they set the level that later losses are held against
 _FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
@@ -23,12 +23,12 @@ _LOOK_BACK = 200
 _MARGIN = 10
 
 
-class Alarms(Part):
+class Alarms(Plugin):
     key = "alarms"
 
-    def __init__(self, loop: Machine) -> None:
+    def __init__(self, loop: TrainState) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
-        self._rescues_left = loop.job.rescues()
+        self._rescues_left = loop.fit.rescues()
         self._level = 0.0
         self.phase_began()
         self._armed = True
@@ -87,16 +87,16 @@ class Alarms(Part):
                 self._trouble, self._armed = None, True
 
     def _beats_zero(self, step: Step) -> bool:
-        loss, target = self._loop.setup.loss, step.target
+        loss, target = self._loop.config.loss, step.target
         if loss is None or step.loss is None or not isinstance(target, torch.Tensor):
             return False
         target = target.detach().float()
         return bool(step.loss <= 2 * loss(torch.zeros_like(target), target))
 
     def _bad_batch(self, what: str) -> None:
-        cues, step = self._control.cues, self._record.progress.step
-        if cues and (cues[0].step, cues[0].command.kind) == (step, "skip_batch"):
-            self._control.note(cues.popleft().command)
+        scheduled, step = self._control.scheduled, self._record.progress.step
+        if scheduled and (scheduled[0].step, scheduled[0].command.kind) == (step, "skip_batch"):
+            self._control.note(scheduled.popleft().command)
             return
         reason = (
             f"The {what} was not finite (NaN or infinite) at step {step + 1:,}. "
@@ -112,9 +112,9 @@ class Alarms(Part):
             return
         (reason, fatal), self._trouble = self._trouble, None
         control, record = self._control, self._record
-        if control.ending in ("stopped", "failed") or (control.sealed and not fatal):
+        if control.ending in ("stopped", "failed") or (control.retraining and not fatal):
             return
-        if control.sealed:
+        if control.retraining:
             control.pause_now()
         self._loop.publish()
         offer = self._rescue_offer()
@@ -124,14 +124,14 @@ class Alarms(Part):
             control.apply(offer)
             self._loop.settle()
             record.notice = Notice("info", f"{reason} Rescued: {_words(offer)}.")
-        elif fatal or (self._loop.host.attended and not self._loop.job.replay):
+        elif fatal or (self._loop.host.attended and not self._loop.fit.replay):
             if not fatal:
                 record.note("alarm", "guard", reason=reason)
             button = offer and command("rescue", "control", **offer.args)
             label = f"Rescue: {_words(offer)}" if offer else ""
             control.pause_now()
             record.notice = Notice("alarm", reason, button, label)
-        elif not self._loop.job.replay:
+        elif not self._loop.fit.replay:
             record.warn(
                 f"{reason} A lower learning rate may help; rescue=True tries one by itself."
             )
@@ -143,7 +143,7 @@ class Alarms(Part):
             return None
         self._loop.publish()
         now = record.progress.step
-        floor = max(record.earliest, self._loop.leg.start or 0)
+        floor = max(record.earliest, self._loop.current.start or 0)
         for event in record.events[::-1]:
             if event["step"] < max(floor, now - _LOOK_BACK):
                 break

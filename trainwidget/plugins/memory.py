@@ -8,10 +8,10 @@ import torch
 from ..core.commands import Command
 from ..core.control.handlers import Handler
 from ..core.record import Gauge, Memory, Notice
-from ..engine.state import Machine
+from ..engine.state import TrainState
 from ..engine.step.stepper import Step
 from ..torchutil.graphs import count_nodes, detach_held, holders
-from .plugin import Part
+from .plugin import Plugin
 
 _LONGEST_GAP = 128  # steps between two samples
 _GAP_WHILE_GROWING = 16
@@ -19,9 +19,9 @@ _GROWTH_SAMPLES = 6
 _GROWTH_NODES = 500
 
 
-class MemoryWatcher(Part):
-    def __init__(self, loop: Machine) -> None:
-        self._loop, self._options = loop, loop.job.memory
+class MemoryWatcher(Plugin):
+    def __init__(self, loop: TrainState) -> None:
+        self._loop, self._options = loop, loop.fit.memory
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
         self._steps, self._next, self._gap = 0, 1, 1
@@ -36,7 +36,7 @@ class MemoryWatcher(Part):
         if self._steps < self._next:
             return
         seen: set[object] = set()
-        model, record = self._loop.setup.model, self._loop.record
+        model, record = self._loop.config.model, self._loop.record
         held = {path: count_nodes(tensors, seen) for path, _, _, tensors in holders(model)}
         nodes = sum(held.values()) + count_nodes([] if step.loss is None else [step.loss], seen)
         nodes, held = self._loop.agree((nodes, held))
@@ -48,7 +48,7 @@ class MemoryWatcher(Part):
         self._next = self._steps + self._next_gap(nodes)
 
     def _bytes(self) -> int:
-        device = self._loop.setup.home
+        device = self._loop.config.home
         if device.type == "cuda":
             return torch.cuda.memory_allocated(device)
         import psutil
@@ -77,9 +77,9 @@ class MemoryWatcher(Part):
         if self._limit is None or nodes < self._limit or not self._has_grown(3):
             return
         if options.on_limit == "detach" and holder != "the loss":
-            detach_held(loop.setup.model)
+            detach_held(loop.config.model)
             self._recent.clear()
-        elif not loop.control.sealed:
+        elif not loop.control.retraining:
             self._limit = 2 * nodes
             reason = f"{text} It keeps growing."
             loop.record.note("alarm", "guard", reason=reason)

@@ -6,7 +6,7 @@ from ..core.commands import Command
 from ..engine.step.stepper import Step
 
 
-class Part:
+class Plugin:
     """Every hook runs on the training thread. A part with state names it in ``key``."""
 
     key = ""

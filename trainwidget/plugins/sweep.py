@@ -11,7 +11,7 @@ from ..core.control.handlers import Handler
 from ..core.record import Sweep
 from ..data.passes import Pass
 from ..data.sources import Batches, Source, apart
-from ..engine.state import Machine
+from ..engine.state import TrainState
 from ..torchutil.steering import Steering
 from ..torchutil.tensors import copied
 
@@ -20,12 +20,12 @@ _MEMORY = 0.8  # of the smoothed loss
 
 
 class Sweeper:
-    def __init__(self, loop: Machine) -> None:
+    def __init__(self, loop: TrainState) -> None:
         self._loop = loop
         loop.control.register("find_lr", Handler(self._find_lr, self._refusal))
 
     def _refusal(self) -> str | None:
-        if self._loop.leg.source.repeatable:
+        if self._loop.current.source.repeatable:
             return None
         return "The training data is a generator, and a sweep would use it up."
 
@@ -37,7 +37,7 @@ class Sweeper:
         record.announce()
         loop.timing.clock.stop()
         try:
-            with _borrowed(loop.leg.source):
+            with _borrowed(loop.current.source):
                 losses = self._losses()
         except Exception as error:
             raise CommandError(f"The sweep failed, and nothing has changed: {error!r}") from error
@@ -58,7 +58,7 @@ class Sweeper:
         mean = 0.0
         for rate, data in zip(RATES, self._passes(), strict=False):
             spread = Steering().spread(rate, present)
-            for group, lr in zip(loop.setup.optimizer.param_groups, spread, strict=True):
+            for group, lr in zip(loop.config.optimizer.param_groups, spread, strict=True):
                 group["lr"] = lr
             try:
                 step = loop.stepper.step(data, meter)

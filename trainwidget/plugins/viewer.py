@@ -11,10 +11,10 @@ from typing import Any
 from ..core.clock import PUBLISH_SECONDS
 from ..core.failure import users_traceback
 from ..core.scene import Scene
-from ..engine.state import Machine
+from ..engine.state import TrainState
 from ..engine.step.stepper import Step
-from ..views._context import NoData, Stage, View, ViewError
-from .plugin import Part
+from ..views._context import NoData, View, ViewContext, ViewError
+from .plugin import Plugin
 
 SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
 # Time that a view has not used is kept this long, so that one slow drawing causes no gap.
@@ -49,10 +49,10 @@ class _Slot:
     measured: bool = False  # the last one
 
 
-class Viewer(Part):
-    def __init__(self, loop: Machine) -> None:
-        views = views_of(loop.job.views)
-        self._loop, self._record, self._stage = loop, loop.record, Stage(loop, views)
+class Viewer(Plugin):
+    def __init__(self, loop: TrainState) -> None:
+        views = views_of(loop.fit.views)
+        self._loop, self._record, self._context = loop, loop.record, ViewContext(loop, views)
         self._slots = [_Slot(view) for view in views]
         self._portions = sum(view._portions for view in views)
         self._measures = any(view._needs_a_step for view in views)
@@ -73,7 +73,7 @@ class Viewer(Part):
     def phase_began(self) -> None:
         if self._may_be_seen():
             for slot in self._slots:
-                self._stage.listen_for(slot.view)
+                self._context.listen_for(slot.view)
 
     def stepped(self, step: Step) -> None:
         for slot in self._slots:
@@ -91,7 +91,7 @@ class Viewer(Part):
         now = loop.timing.clock.now()
         for index, slot in enumerate(self._slots):
             due = now >= max(slot.paid_until, slot.not_before)
-            due = due and self._record.watched and not loop.control.sealed
+            due = due and self._record.watched and not loop.control.retraining
             measured, slot.measured = slot.measured, False
             if due and (measured or not slot.view._needs_a_step):
                 slot.not_before = now + PUBLISH_SECONDS
@@ -102,7 +102,7 @@ class Viewer(Part):
 
     def _may_stop_next(self) -> bool:
         """Any step of an errand may be its last."""
-        return self._loop.control.errand is not None or self._loop.steps_left() == 1
+        return self._loop.control.until is not None or self._loop.steps_left() == 1
 
     def resting(self) -> None:
         if self._loop.control.paused and not self._loop.control.ending:
@@ -115,7 +115,7 @@ class Viewer(Part):
     def closed(self) -> None:
         record, last = self._record, self._record.views
         self._bring_up_to_date()
-        if self._loop.job.restore_best and record.best and record.views is not last:
+        if self._loop.fit.restore_best and record.best and record.views is not last:
             record.views = tuple(replace(each, step=record.best.step) for each in record.views)
 
     def _measure_next_step(self, slot: _Slot) -> None:
@@ -134,13 +134,13 @@ class Viewer(Part):
     def _moment(self) -> object:
         """Differs whenever a view might."""
         record = self._record
-        edits = sum(each._version for each in self._stage.model.parameters())
+        edits = sum(each._version for each in self._context.model.parameters())
         return record.progress, id(record.history), record.knobs, edits
 
-    def _charged(self, slot: _Slot, work: Callable[[Stage], None]) -> None:
+    def _charged(self, slot: _Slot, work: Callable[[ViewContext], None]) -> None:
         began, now = perf_counter(), self._loop.timing.clock.now()
         with suppress(Exception):  # a measurement that fails is shown as missing
-            work(self._stage)
+            work(self._context)
         share = SHARE_OF_TIME * slot.view._portions / self._portions
         owed = (perf_counter() - began) / share
         slot.paid_until = max(slot.paid_until, now - _CARRY_SECONDS) + owed
@@ -148,8 +148,8 @@ class Viewer(Part):
     def _draw(self, index: int) -> None:
         slot, record = self._slots[index], self._record
         try:
-            with self._stage.looking():
-                scene = slot.view._draw(self._stage)
+            with self._context.looking():
+                scene = slot.view._draw(self._context)
         except NoData:
             scene = Scene("note", {"text": "Waiting for the first training batch."})
         except Exception as error:

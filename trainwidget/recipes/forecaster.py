@@ -20,7 +20,7 @@ from .continuing import Names, as_before, layer_of, names_in, remember
 from .inputs import answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale
-from .series import Series, continuation, series_of, target_channels
+from .series import TimeSeries, continuation, series_of, target_channels
 from .splits import share_of
 from .tables import names_of, number_table
 from .windows import Windowing
@@ -32,7 +32,7 @@ _ERRORS = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_nai
 class _Coding:
     """Between a series and the tensors that the model has."""
 
-    series: Series
+    series: TimeSeries
     windowing: Windowing
     targets: list[int]
     flat: bool  # the forecast is one column, without a second axis
@@ -40,10 +40,10 @@ class _Coding:
     dtype: torch.dtype
     output_shape: tuple[int, ...]
 
-    def read(self, name: str, data: Any) -> Series:
+    def read(self, name: str, data: Any) -> TimeSeries:
         return series_of(name, data, self.windowing.missing, self.series)
 
-    def with_context(self, later: Series) -> Series:
+    def with_context(self, later: TimeSeries) -> TimeSeries:
         """Data that goes on where the series ended is forecast from its first row."""
         if self.series.is_followed_by(later):
             later = self.series.rows(-self.windowing.window).joined(later)
@@ -57,14 +57,14 @@ class _Coding:
         shaped = outputs.reshape(-1, len(self.targets), self.windowing.horizon)
         return self.scale.pick(self.targets).undo(shaped)
 
-    def pair(self, series: Series, rows: slice | Tensor = slice(None)) -> Pair:
+    def pair(self, series: TimeSeries, rows: slice | Tensor = slice(None)) -> Pair:
         values = self.encode(torch.tensor(series.values.T))
         inputs, outputs = self.windowing.pair(values, self.targets)
         if not len(inputs[rows]):
             raise ValueError(f"{series.name} has only gaps to be judged on. Give it more rows.")
         return inputs[rows], outputs[rows].reshape(-1, *self.output_shape)
 
-    def naive_errors(self, series: Series) -> dict[str, Tensor]:
+    def naive_errors(self, series: TimeSeries) -> dict[str, Tensor]:
         """The mean absolute error of each naive forecast, for each target."""
         values, rows = torch.tensor(series.values.T)[self.targets], self.windowing.fair(series)
         inputs, truth = self.windowing.pair(values, list(range(len(self.targets))))
@@ -77,7 +77,7 @@ class _Coding:
 class ForecasterRun(Run):
     """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
 
-    def __init__(self, coding: _Coding, valid: Series | None, *parts: Any) -> None:
+    def __init__(self, coding: _Coding, valid: TimeSeries | None, *parts: Any) -> None:
         super().__init__(*parts)
         self._coding, self._valid = coding, valid
 
@@ -236,7 +236,7 @@ def forecasting(
     )
 
 
-def _usual_change(train: Series, scale: Scale, longest: int) -> Tensor:
+def _usual_change(train: TimeSeries, scale: Scale, longest: int) -> Tensor:
     """Of each channel, over up to ``longest`` rows."""
     scores = scale.apply(torch.tensor(train.values.T))
     lags = np.unique(np.linspace(1, longest, 16).round().astype(int)).tolist()
@@ -246,7 +246,7 @@ def _usual_change(train: Series, scale: Scale, longest: int) -> Tensor:
 
 
 def _small_model(
-    recipe: Recipe, train: Series, scale: Scale, targets: list[int], windowing: Windowing
+    recipe: Recipe, train: TimeSeries, scale: Scale, targets: list[int], windowing: Windowing
 ) -> nn.Module:
     pace, unit = (_usual_change(train, scale, n) for n in (windowing.window, windowing.horizon))
     dtype = models.dtype_for(recipe.allows_double, scale, Scale(scale.mean, unit))
@@ -254,7 +254,7 @@ def _small_model(
     return model.to(dtype)
 
 
-def _check_targets(model: models.SmallForecaster, series: Series, targets: list[int]) -> None:
+def _check_targets(model: models.SmallForecaster, series: TimeSeries, targets: list[int]) -> None:
     columns = series.columns or range(series.values.shape[1])
     if model.targets != targets and len(model.pace) == len(columns):
         raise ValueError(

@@ -50,7 +50,7 @@ class _TaskTrainer(Trainer):
         normalises = any(
             isinstance(each, nn.modules.batchnorm._BatchNorm) for each in task.model.modules()
         )
-        self._setup = replace(self._setup, meaning=task.meaning, join_single=normalises)
+        self._config = replace(self._config, meaning=task.meaning, join_single=normalises)
         self._task = task
 
     def _make_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:

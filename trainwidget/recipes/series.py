@@ -15,7 +15,7 @@ _FILL = 'Give missing="interpolate" to fill gaps with straight lines.'
 
 
 @dataclass(frozen=True)
-class Series:
+class TimeSeries:
     name: str
     values: Array  # (time, channels), in float64
     observed: Array  # for each time, whether no channel was filled in
@@ -26,27 +26,27 @@ class Series:
     def __len__(self) -> int:
         return len(self.values)
 
-    def rows(self, start: int, stop: int | None = None) -> "Series":
+    def rows(self, start: int, stop: int | None = None) -> "TimeSeries":
         part = slice(start, stop)
         return replace(self, values=self.values[part], observed=self.observed[part], grid=None)
 
-    def joined(self, later: "Series") -> "Series":
+    def joined(self, later: "TimeSeries") -> "TimeSeries":
         values = np.concatenate([self.values, later.values])
         return replace(later, values=values, observed=np.r_[self.observed, later.observed])
 
-    def is_followed_by(self, later: "Series") -> bool:
+    def is_followed_by(self, later: "TimeSeries") -> bool:
         if not (self.grid and later.grid):
             return False
         return bool(self.grid.after(1)[0] == later.grid.times[0])
 
-    def overlaps(self, other: "Series") -> bool:
+    def overlaps(self, other: "TimeSeries") -> bool:
         """Row numbers start again in every frame, so only real times count."""
         if not (self.grid and other.grid) or self.grid.times.dtype.kind in "iuf":
             return False
         return bool(other.grid.times.isin(self.grid.times).any())
 
 
-def series_of(name: str, data: Any, missing: str, like: Series | None = None) -> Series:
+def series_of(name: str, data: Any, missing: str, like: TimeSeries | None = None) -> TimeSeries:
     table = number_table(name, in_order(name, data, like.columns if like is not None else None))
     if table.values.ndim > 2:
         raise ValueError(
@@ -76,10 +76,10 @@ def series_of(name: str, data: Any, missing: str, like: Series | None = None) ->
         values[:, channel] = np.interp(np.arange(len(values)), rows, values[rows, channel])
     start = known.argmax(0).max()  # before it, some channel had not begun
     flat = table.values.ndim == 1
-    return Series(name, values[start:], known.all(1)[start:], table.columns, grid, flat)
+    return TimeSeries(name, values[start:], known.all(1)[start:], table.columns, grid, flat)
 
 
-def target_channels(series: Series, target: Any) -> list[int]:
+def target_channels(series: TimeSeries, target: Any) -> list[int]:
     count = series.values.shape[1]
     if target is None:
         return list(range(count))
@@ -99,7 +99,7 @@ def target_channels(series: Series, target: Any) -> list[int]:
     return channels
 
 
-def continuation(series: Series, values: Array, targets: list[int], *, flat: bool) -> Any:
+def continuation(series: TimeSeries, values: Array, targets: list[int], *, flat: bool) -> Any:
     """``values``, of shape (time, targets), in the form that the series came in."""
     if series.grid is None:
         return values[:, 0] if flat else values

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import checks
 from .recipe import Pair
-from .series import Series
+from .series import TimeSeries
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Windowing:
                 "not see it. Make the window at least one season long."
             )
 
-    def check_length(self, series: Series, held: int = 0) -> None:
+    def check_length(self, series: TimeSeries, held: int = 0) -> None:
         if len(series) < (least := self.window + self.horizon + held):
             parts = f"window={self.window} and horizon={self.horizon}"
             raise ValueError(
@@ -36,7 +36,7 @@ class Windowing:
                 f"{' with validation' if held else ''}. Shorten them, or give more rows."
             )
 
-    def split(self, series: Series, share: float) -> tuple[Series, Series]:
+    def split(self, series: TimeSeries, share: float) -> tuple[TimeSeries, TimeSeries]:
         """No training window holds a row after the cut, and no validation target one before it."""
         self.check_length(series, held=self.horizon)
         least = self.window + self.horizon
@@ -56,7 +56,7 @@ class Windowing:
         outputs = values[targets, self.window :].unfold(1, self.horizon, 1)
         return inputs.transpose(0, 1), outputs.transpose(0, 1)
 
-    def fair(self, series: Series) -> slice | Tensor:
+    def fair(self, series: TimeSeries) -> slice | Tensor:
         """The windows to be judged on. One that ends in a filled gap has seen its own answer."""
         ends = series.observed[self.window - 1 : -self.horizon]
         return slice(None) if ends.all() else torch.tensor(ends)

@@ -13,7 +13,7 @@ import ipywidgets
 
 from ..core.checks import Scalar
 from ..core.present.text import knob_text, rate_text
-from ..core.record import KnobView
+from ..core.record import KnobStatus
 from .kit import Kit, Widget, set_usable
 from .sender import Sender
 
@@ -148,7 +148,7 @@ def exact_rate_text(rate: float) -> str:
 
 
 class SliderField(Field):
-    def __init__(self, kit: Kit, knob: KnobView, submit: Submit) -> None:
+    def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit) -> None:
         super().__init__(kit, knob.name, submit, _knob_hint(knob))
         self._range = (knob.low, knob.high)
         self._whole = all(isinstance(each, int) for each in (knob.value, knob.low, knob.high))
@@ -182,7 +182,7 @@ class SliderField(Field):
 
 
 class SwitchField(Field):
-    def __init__(self, kit: Kit, knob: KnobView, submit: Submit) -> None:
+    def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit) -> None:
         super().__init__(kit, knob.name, submit, _knob_hint(knob))
         switch = kit.make(ipywidgets.Checkbox, "tw-switch", indent=False)
         self._switch = Input(switch, self._send)
@@ -231,7 +231,7 @@ def speed_field(kit: Kit, sender: Sender) -> Field:
     )
 
 
-def knob_field(kit: Kit, knob: KnobView, now: Callable[[], Any], sender: Sender) -> Field:
+def knob_field(kit: Kit, knob: KnobStatus, now: Callable[[], Any], sender: Sender) -> Field:
     def submit(value: Scalar) -> Future[Any] | None:
         return sender("set_knob", name=knob.name, value=value)
 
@@ -243,9 +243,9 @@ def knob_field(kit: Kit, knob: KnobView, now: Callable[[], Any], sender: Sender)
     return (SwitchField if knob.kind == "switch" else SliderField)(kit, knob, submit)
 
 
-def _knob_hint(knob: KnobView) -> str:
+def _knob_hint(knob: KnobStatus) -> str:
     return knob.note or "Takes effect at the next step"
 
 
-def _note(kit: Kit, knob: KnobView) -> list[Widget]:
+def _note(kit: Kit, knob: KnobStatus) -> list[Widget]:
     return [kit.text("tw-note", knob.note)] if knob.note else []

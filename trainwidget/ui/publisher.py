@@ -28,7 +28,7 @@ Message = Mapping[str, Any]
 
 
 @dataclass
-class _View:
+class _Page:
     framer: Framer
     credit: int = 0
     owed: bool = False  # its request has not been answered
@@ -50,7 +50,7 @@ class Publisher:
         warn: Callable[[str], None],
     ) -> None:
         self._record, self._send, self._refresh, self._warn = record, send, refresh, warn
-        self._views: dict[str, _View] = {}
+        self._views: dict[str, _Page] = {}
         self._requests: deque[Message] = deque(maxlen=256)
         self._publishing = threading.Lock()
         self._thread_alive = threading.Lock()
@@ -139,7 +139,7 @@ class Publisher:
             if view.credit:
                 self._send_frame(name, view)
 
-    def _send_frame(self, name: str, view: _View) -> None:
+    def _send_frame(self, name: str, view: _Page) -> None:
         frame, points = view.framer.news(view.window, view.pane)
         if frame or view.owed:
             frame.update(view=name, number=view.number, answer=view.owed)
@@ -151,7 +151,7 @@ class Publisher:
         view = self._views.pop(name, None)
         if message["type"] == "ask":
             if view is None or message.get("fresh"):
-                view = _View(Framer(self._record))
+                view = _Page(Framer(self._record))
             match message.get("window"):
                 case [int() | float() as low, int() | float() as high]:
                     view.window = (low, high)

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from ..core.scene import Scene
-from ..data.sample_set import Exhibit
-from ._context import Stage, ViewError
+from ..data.sample_set import SampleSet
+from ._context import ViewContext, ViewError
 from ._reading import (
     DataView,
     class_scores,
@@ -31,7 +31,7 @@ class Boundary(DataView):
 
     _prefers_training_data = True
     _portions = 4  # it has to move smoothly
-    _laid_out: tuple[Exhibit, int] | None = None
+    _laid_out: tuple[SampleSet, int] | None = None
 
     def __init__(
         self,
@@ -42,28 +42,28 @@ class Boundary(DataView):
     ) -> None:
         super().__init__(data, title, classes)
 
-    def _draw(self, stage: Stage) -> Scene:
-        exhibit = stage.exhibit(self)
-        if self._laid_out != (exhibit, exhibit.count):
-            self._lay_out(stage, exhibit)
-        scores = class_scores(stage, stage.output(self._grid).float().cpu())
+    def _draw(self, context: ViewContext) -> Scene:
+        samples = context.samples(self)
+        if self._laid_out != (samples, samples.count):
+            self._lay_out(context, samples)
+        scores = class_scores(context, context.output(self._grid).float().cpu())
         if not scores.isfinite().all():
             raise ViewError("The model's output is not finite, so there is no boundary to draw.")
         # How far each class is behind the leader. The page finds the border between grid points.
         behind = scores.amax(1, keepdim=True) - scores
         steps = 65535 / max(float(behind.max()), 1e-6)
         content = {"size": GRID, "behind": packed((behind * steps).round(), "<u2"), "steps": steps}
-        return Scene("boundary", content, exhibit.describe(), self._backdrop)
+        return Scene("boundary", content, samples.describe(), self._backdrop)
 
-    def _lay_out(self, stage: Stage, exhibit: Exhibit) -> None:
+    def _lay_out(self, context: ViewContext, samples: SampleSet) -> None:
         inputs, labels, count = [], [], 0
-        for given, output, target in predictions(stage, exhibit):
+        for given, output, target in predictions(context, samples):
             if given.shape[1:] != (2,):
                 raise ViewError(
                     f"A decision boundary needs inputs with two features, and a batch has shape "
                     f"{tuple(given.shape)}. tw.views.Confusion() suits any classifier."
                 )
-            scores, truth = classified(stage, output, target)
+            scores, truth = classified(context, output, target)
             inputs.append(given)
             labels.append(truth)
             count = scores.shape[1]
@@ -80,15 +80,15 @@ class Boundary(DataView):
         points, classes = points[known], classes[known]
         shown = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
         shown = shown[:MOST_POINTS]
-        units, features = stage.meaning.input_units, stage.meaning.features
+        units, features = context.meaning.input_units, context.meaning.features
         x, y = units(points[shown]).unbind(1)
         corners = units(torch.tensor(spans, dtype=points.dtype).T)
         self._backdrop = {
-            "classes": self._names(stage, count),
+            "classes": self._names(context, count),
             "x": numbers(x),
             "y": numbers(y),
             "labels": classes[shown].tolist(),
             "spans": corners.T.tolist(),
             "axes": [name_at(features, axis, "") for axis in (0, 1)],
         }
-        self._laid_out = exhibit, exhibit.count
+        self._laid_out = samples, samples.count

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 from ..core.scene import Scene
-from ._context import Stage, ViewError
+from ._context import ViewContext, ViewError
 from ._reading import DataView, classified, predictions
 
 MOST_CLASSES = 16
@@ -22,20 +22,20 @@ class Confusion(DataView):
     ) -> None:
         super().__init__(data, title, classes)
 
-    def _draw(self, stage: Stage) -> Scene:
-        exhibit, pairs, count = stage.exhibit(self), [], 0
-        for _, output, target in predictions(stage, exhibit):
-            scores, truth = classified(stage, output, target)
+    def _draw(self, context: ViewContext) -> Scene:
+        samples, pairs, count = context.samples(self), [], 0
+        for _, output, target in predictions(context, samples):
+            scores, truth = classified(context, output, target)
             if scores.isnan().any():
                 raise ViewError("The model's output is NaN, so it predicts no class.")
             count = scores.shape[1]
             counted = (truth >= 0) & (truth < count)
-            counted &= truth != stage.loop.objective.facts.ignore_index
+            counted &= truth != context.loop.objective.facts.ignore_index
             pairs.append(torch.stack([truth, scores.argmax(1)])[:, counted])
         truth, guess = torch.cat(pairs, 1)
-        names, wrong = self._names(stage, count), truth != guess
+        names, wrong = self._names(context, count), truth != guess
         right = 1 - int(wrong.sum()) / max(len(truth), 1)
-        caption = f"{right:.1%} right on {exhibit.describe()}"
+        caption = f"{right:.1%} right on {samples.describe()}"
         shown = torch.arange(count)
         if count > MOST_CLASSES:
             mistakes = torch.bincount(torch.cat([truth[wrong], guess[wrong]]), minlength=count)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.scene import Scene
-from ..data.sample_set import Exhibit
-from ._context import Stage, ViewError
+from ..data.sample_set import SampleSet
+from ._context import ViewContext, ViewError
 from ._panels import Panel, trace
 from ._reading import DataView, is_classifier, name_at, predictions, span
 
@@ -19,8 +19,8 @@ class _ValuesView(DataView):
         super().__init__(data, title)
         self._target = checks.whole("target", target, least=0)
 
-    def _check(self, stage: Stage, output: Tensor, target: Tensor) -> None:
-        if is_classifier(stage, output, target) or output.numel() != target.numel():
+    def _check(self, context: ViewContext, output: Tensor, target: Tensor) -> None:
+        if is_classifier(context, output, target) or output.numel() != target.numel():
             raise ViewError(
                 "This view needs an output with a value for each value of the target. For "
                 "classes, use tw.views.Confusion()."
@@ -42,15 +42,15 @@ class Fit(_ValuesView):
     def __init__(self, data: Any = None, *, target: int = 0, title: str = "fit") -> None:
         super().__init__(data, title, target)
 
-    def _draw(self, stage: Stage) -> Scene:
-        exhibit, meaning = stage.exhibit(self), stage.meaning
-        inputs, outputs, targets = zip(*predictions(stage, exhibit), strict=True)
-        self._check(stage, outputs[0], targets[0])
-        said = self._values(stage, torch.cat(outputs))
-        true = self._values(stage, torch.cat(targets).reshape(torch.cat(outputs).shape))
+    def _draw(self, context: ViewContext) -> Scene:
+        samples, meaning = context.samples(self), context.meaning
+        inputs, outputs, targets = zip(*predictions(context, samples), strict=True)
+        self._check(context, outputs[0], targets[0])
+        said = self._values(context, torch.cat(outputs))
+        true = self._values(context, torch.cat(targets).reshape(torch.cat(outputs).shape))
         name, floats = name_at(meaning.targets, self._target, ""), inputs[0].is_floating_point()
-        if sum(map(torch.numel, inputs)) == len(true) == exhibit.count and floats:
-            panel = self._curve(stage, torch.cat(inputs), true)
+        if sum(map(torch.numel, inputs)) == len(true) == samples.count and floats:
+            panel = self._curve(context, torch.cat(inputs), true)
             panel["axes"] = [name_at(meaning.features, 0, "input"), name]
         else:
             ends = torch.tensor(span(true))
@@ -61,20 +61,20 @@ class Fit(_ValuesView):
             axes = [f"true {name}".strip(), f"predicted {name}".strip()]
             panel = {"traces": traces, "span": span(true, 0.15), "axes": axes}
         error = float((said - true).abs().mean())
-        caption = f"mean error {error:.3g} on {exhibit.describe()}"
+        caption = f"mean error {error:.3g} on {samples.describe()}"
         return Scene("panels", {"panels": [panel]}, caption)
 
-    def _values(self, stage: Stage, values: Tensor) -> Tensor:
-        values = stage.meaning.target_units(values.float())
+    def _values(self, context: ViewContext, values: Tensor) -> Tensor:
+        values = context.meaning.target_units(values.float())
         return self._chosen(values if values.ndim > 1 else values[:, None]).reshape(-1)
 
-    def _curve(self, stage: Stage, inputs: Tensor, true: Tensor) -> Panel:
+    def _curve(self, context: ViewContext, inputs: Tensor, true: Tensor) -> Panel:
         grid = torch.linspace(*span(inputs, 0.04), CURVE_POINTS, dtype=inputs.dtype)
         grid = grid.reshape(-1, *inputs.shape[1:])
-        x, along = (stage.meaning.input_units(each).reshape(-1) for each in (inputs, grid))
+        x, along = (context.meaning.input_units(each).reshape(-1) for each in (inputs, grid))
         traces = [
             trace(x, true, color=0, name="data", style="dots"),
-            trace(along, self._values(stage, stage.output(grid).cpu()), color=1, name="model"),
+            trace(along, self._values(context, context.output(grid).cpu()), color=1, name="model"),
         ]
         return {"traces": traces, "span": span(true, 0.15)}
 
@@ -101,18 +101,18 @@ class Forecast(_ValuesView):
             raise ValueError(f"count={count} would not fit the page. Give {MOST_WINDOWS} or fewer.")
         self._channel = None if channel is None else checks.whole("channel", channel, least=0)
 
-    def _draw(self, stage: Stage) -> Scene:
-        exhibit = stage.exhibit(self)
-        places = torch.linspace(exhibit.count - 1, 0, self._count).round().long().tolist()
-        panels = [self._window(stage, exhibit, place) for place in sorted(set(places))]
-        name = name_at(stage.meaning.targets, self._target, "")
-        caption = f"{len(panels)} of {exhibit.describe().split(' of ')[-1]}"
+    def _draw(self, context: ViewContext) -> Scene:
+        samples = context.samples(self)
+        places = torch.linspace(samples.count - 1, 0, self._count).round().long().tolist()
+        panels = [self._window(context, samples, place) for place in sorted(set(places))]
+        name = name_at(context.meaning.targets, self._target, "")
+        caption = f"{len(panels)} of {samples.describe().split(' of ')[-1]}"
         return Scene("panels", {"panels": panels}, f"{name} in {caption}" if name else caption)
 
-    def _window(self, stage: Stage, exhibit: Exhibit, place: int) -> Panel:
-        meaning, (one, row) = stage.meaning, exhibit.around(place)
-        inputs, output, target = next(predictions(stage, one))
-        self._check(stage, output, target)
+    def _window(self, context: ViewContext, samples: SampleSet, place: int) -> Panel:
+        meaning, (one, row) = context.meaning, samples.around(place)
+        inputs, output, target = next(predictions(context, one))
+        self._check(context, output, target)
         said, true = (
             self._chosen(_channels(meaning.target_units(each.float().reshape(output.shape))))[row]
             for each in (output, target)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.scene import Scene
-from ..data.sample_set import Exhibit
-from ._context import Stage
+from ..data.sample_set import SampleSet
+from ._context import ViewContext
 from ._reading import DataView
 
 MOST_ROWS = 24
@@ -33,28 +33,28 @@ class Layers(DataView):
     def __init__(self, data: Any = None, *, title: str = "layers") -> None:
         super().__init__(data, title)
 
-    def _before_step(self, stage: Stage) -> None:
-        self._before = {name: _spread(weight) for name, _, weight in _layers(stage.model)}
-        self._taken = stage.loop.record.history, stage.loop.position.step
+    def _before_step(self, context: ViewContext) -> None:
+        self._before = {name: _spread(weight) for name, _, weight in _layers(context.model)}
+        self._taken = context.loop.record.history, context.loop.position.step
 
-    def _after_step(self, stage: Stage) -> None:
+    def _after_step(self, context: ViewContext) -> None:
         before, self._before = self._before, None
-        history, step = stage.loop.record.history, stage.loop.position.step
+        history, step = context.loop.record.history, context.loop.position.step
         if before is None or self._taken[0] is not history or self._taken[1] != step - 1:
             return
         sizes = {}
-        for name, _, weight in _layers(stage.model):
+        for name, _, weight in _layers(context.model):
             old = before[name]
             sizes[name] = _gradient_size(weight), (_spread(weight) - old).norm() / old.norm()
         self._measured = history, step, sizes
 
-    def _draw(self, stage: Stage) -> Scene:
+    def _draw(self, context: ViewContext) -> Scene:
         history, step, sizes = self._measured or (None, 0, {})
-        now = stage.loop.position.step
-        if history is not stage.loop.record.history:
+        now = context.loop.position.step
+        if history is not context.loop.record.history:
             sizes = {}
-        layers = list(_layers(stage.model))
-        dead, rows = _dead_units(stage, stage.exhibit(self), layers), []
+        layers = list(_layers(context.model))
+        dead, rows = _dead_units(context, context.samples(self), layers), []
         places = torch.linspace(0, len(layers) - 1, min(len(layers), MOST_ROWS)).round().long()
         for name, module, weight in (layers[place] for place in places.tolist()):
             gradient, update = sizes.get(name, (None, None))
@@ -64,7 +64,7 @@ class Layers(DataView):
                 {
                     "name": name,
                     "kind": type(module).__name__,
-                    "frozen": not stage.trains(weight),
+                    "frozen": not context.trains(weight),
                     "gradient": _finite(gradient),
                     "update": _finite(update),
                     "dead": dead.get(name),
@@ -105,7 +105,7 @@ def _finite(value: Tensor | None) -> float | None:
 
 
 def _dead_units(
-    stage: Stage, exhibit: Exhibit, layers: list[tuple[str, nn.Module, Tensor]]
+    context: ViewContext, samples: SampleSet, layers: list[tuple[str, nn.Module, Tensor]]
 ) -> dict[str, float]:
     """A rectifier counts for the layer that ran last before it, so one may serve many."""
     alive: dict[str, Tensor] = {}
@@ -121,8 +121,8 @@ def _dead_units(
             fired = output.movedim(units, -1).flatten(0, -2).amax(0) > 0
             alive[name] = fired | alive[name] if name in alive else fired
 
-    rectifiers = [each for each in stage.model.modules() if isinstance(each, _RECTIFIERS)]
-    if not rectifiers or isinstance(stage.model, torch.jit.ScriptModule):
+    rectifiers = [each for each in context.model.modules() if isinstance(each, _RECTIFIERS)]
+    if not rectifiers or isinstance(context.model, torch.jit.ScriptModule):
         return {}
     with ExitStack() as hooks:
         for name, module, _ in layers:
@@ -130,6 +130,6 @@ def _dead_units(
         for module in rectifiers:
             hooks.enter_context(module.register_forward_hook(rectified))
         # Spread over the data, which may be sorted by class.
-        for batch in exhibit.batches[:: max(exhibit.count // SAMPLES, 1)]:
-            stage.outcome(batch)
+        for batch in samples.batches[:: max(samples.count // SAMPLES, 1)]:
+            context.outcome(batch)
     return {name: 1 - float(fired.float().mean()) for name, fired in alive.items()}

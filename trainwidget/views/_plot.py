@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..core.scene import Scene
-from ._context import Stage, View
+from ._context import View, ViewContext
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,18 +37,18 @@ class Plot(View):
         import matplotlib.backends.backend_agg
         import matplotlib.figure  # noqa: F401
 
-    def _draw(self, stage: Stage) -> Scene:
+    def _draw(self, context: ViewContext) -> Scene:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure
 
         figure, file = Figure(INCHES, DPI, layout="constrained"), io.BytesIO()
         canvas: Any = FigureCanvasAgg(figure)
         # The function may turn gradients on and call backward, as a saliency map does.
-        gradients = [(each, each.grad) for each in stage.model.parameters()]
+        gradients = [(each, each.grad) for each in context.model.parameters()]
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
-            self._function(figure.add_subplot(), stage.model)
+            self._function(figure.add_subplot(), context.model)
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.sample_set import Exhibit
+from ..data.sample_set import SampleSet
 from ..torchutil.tensors import tensors_in
-from ._context import Stage, View, ViewError
+from ._context import View, ViewContext, ViewError
 
 
 class DataView(View):
@@ -21,8 +21,8 @@ class DataView(View):
         self._data, self._title = data, str(title)
         self._classes = () if classes is None else tuple(map(str, classes))
 
-    def _names(self, stage: Stage, count: int) -> list[str]:
-        names = self._classes or stage.meaning.classes
+    def _names(self, context: ViewContext, count: int) -> list[str]:
+        names = self._classes or context.meaning.classes
         if names and len(names) != count:
             raise ViewError(
                 f"classes has {len(names)} names, but the model tells {count} classes apart. "
@@ -31,10 +31,12 @@ class DataView(View):
         return list(names or map(str, range(count)))
 
 
-def predictions(stage: Stage, exhibit: Exhibit) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def predictions(
+    context: ViewContext, samples: SampleSet
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The inputs, the output and the target of each batch, on the CPU."""
-    for batch in exhibit.batches:
-        outcome = stage.outcome(batch)
+    for batch in samples.batches:
+        outcome = context.outcome(batch)
         output, target = outcome.output, outcome.target
         if not isinstance(output, Tensor) or not isinstance(target, Tensor):
             raise ViewError(
@@ -44,17 +46,17 @@ def predictions(stage: Stage, exhibit: Exhibit) -> Iterator[tuple[Tensor, Tensor
         yield next(tensors_in(batch)), output.float().cpu(), target.cpu()
 
 
-def is_classifier(stage: Stage, output: Tensor, target: Tensor) -> bool:
-    task = stage.loop.objective.facts.task
+def is_classifier(context: ViewContext, output: Tensor, target: Tensor) -> bool:
+    task = context.loop.objective.facts.task
     if task == "unknown":
         return not target.is_floating_point()
     several_labels = task != "classes" and output.numel() > len(output)
     return task != "values" and not several_labels
 
 
-def class_scores(stage: Stage, output: Tensor) -> Tensor:
+def class_scores(context: ViewContext, output: Tensor) -> Tensor:
     """Log-probabilities up to a constant, with a row for each prediction."""
-    given = stage.loop.objective.facts.task == "probabilities"
+    given = context.loop.objective.facts.task == "probabilities"
     if output.ndim < 2 or output.shape[1] == 1:
         logit = torch.logit(output.reshape(-1), 1e-7) if given else output.reshape(-1)
         return torch.stack([torch.zeros_like(logit), logit], 1)
@@ -67,13 +69,13 @@ def class_numbers(output: Tensor, target: Tensor) -> Tensor:
     return (target.round() if target.is_floating_point() else target).long().reshape(-1)
 
 
-def classified(stage: Stage, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_classifier(stage, output, target):
+def classified(context: ViewContext, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    if not is_classifier(context, output, target):
         raise ViewError(
             "This view needs one class for each prediction. For values, use tw.views.Fit() or "
             "tw.views.Worst()."
         )
-    return class_scores(stage, output), class_numbers(output, target)
+    return class_scores(context, output), class_numbers(output, target)
 
 
 def name_at(names: Sequence[str], index: int, otherwise: str) -> str:

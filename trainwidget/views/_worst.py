@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.scene import Scene
-from ._context import Stage, ViewError
+from ._context import ViewContext, ViewError
 from ._panels import Panel, image, trace
 from ._reading import DataView, classified, is_classifier, predictions
 
@@ -40,24 +40,24 @@ class Worst(DataView):
         if self._shape is not None and len(self._shape) not in (2, 3):
             raise ValueError(f"shape={shape} is no image's. Give ([channels,] height, width).")
 
-    def _draw(self, stage: Stage) -> Scene:
-        exhibit = stage.exhibit(self)
+    def _draw(self, context: ViewContext) -> Scene:
+        samples = context.samples(self)
         candidates: list[tuple[float, Tensor, Tensor, Tensor]] = []
-        for inputs, output, target in predictions(stage, exhibit):
-            badness = _badness(stage, output, target).nan_to_num(math.inf)
+        for inputs, output, target in predictions(context, samples):
+            badness = _badness(context, output, target).nan_to_num(math.inf)
             worst = badness.topk(min(self._count, len(badness)))
             for value, row in zip(worst.values.tolist(), worst.indices.tolist(), strict=True):
                 one = slice(row, row + 1)
                 candidates.append((value, inputs[one], output[one], target[one]))
         candidates.sort(key=lambda each: -each[0])
         panels = [
-            {**self._picture(stage, inputs), "lines": self._words(stage, output, target)}
+            {**self._picture(context, inputs), "lines": self._words(context, output, target)}
             for _, inputs, output, target in candidates[: self._count]
         ]
-        return Scene("panels", {"panels": panels, "small": True}, f"of {exhibit.describe()}")
+        return Scene("panels", {"panels": panels, "small": True}, f"of {samples.describe()}")
 
-    def _picture(self, stage: Stage, inputs: Tensor) -> Panel:
-        sample = stage.meaning.input_units(inputs)[0]
+    def _picture(self, context: ViewContext, inputs: Tensor) -> Panel:
+        sample = context.meaning.input_units(inputs)[0]
         if self._shape is not None:
             if sample.numel() != math.prod(self._shape):
                 raise ViewError(f"shape={self._shape} does not hold {sample.numel()} values.")
@@ -74,27 +74,29 @@ class Worst(DataView):
         time = torch.arange(rows.shape[1])
         return {"traces": [trace(time, row, color=i) for i, row in enumerate(rows[:MOST_CHANNELS])]}
 
-    def _words(self, stage: Stage, output: Tensor, target: Tensor) -> list[str]:
-        if is_classifier(stage, output, target):
-            scores, truth = classified(stage, output, target)
+    def _words(self, context: ViewContext, output: Tensor, target: Tensor) -> list[str]:
+        if is_classifier(context, output, target):
+            scores, truth = classified(context, output, target)
             if len(truth) > 1:
                 return [f"{float((scores.argmax(1) == truth).float().mean()):.0%} right"]
-            names, guess = self._names(stage, scores.shape[1]), int(scores.argmax())
+            names, guess = self._names(context, scores.shape[1]), int(scores.argmax())
             true = names[int(truth)] if 0 <= int(truth) < len(names) else "unlabelled"
             return [f"true {true}", f"said {names[guess]} · {scores.softmax(1).max():.0%}"]
-        if stage.loop.objective.facts.task in ("logits", "probabilities"):
-            return [f"loss {float(_badness(stage, output, target)):.3g}"]
-        said, true_values = map(stage.meaning.target_units, (output, target.reshape(output.shape)))
+        if context.loop.objective.facts.task in ("logits", "probabilities"):
+            return [f"loss {float(_badness(context, output, target)):.3g}"]
+        said, true_values = map(
+            context.meaning.target_units, (output, target.reshape(output.shape))
+        )
         if said.numel() == 1:
             return [f"true {float(true_values):.4g}", f"said {float(said):.4g}"]
         return [f"off by {float((said - true_values).abs().mean()):.3g}"]
 
 
-def _badness(stage: Stage, output: Tensor, target: Tensor) -> Tensor:
+def _badness(context: ViewContext, output: Tensor, target: Tensor) -> Tensor:
     """For each sample, its cross-entropy or its squared error."""
-    facts = stage.loop.objective.facts
-    if is_classifier(stage, output, target):
-        scores, truth = classified(stage, output, target)
+    facts = context.loop.objective.facts
+    if is_classifier(context, output, target):
+        scores, truth = classified(context, output, target)
         known = (truth >= 0) & (truth < scores.shape[1]) & (truth != facts.ignore_index)
         each = -scores.log_softmax(1).gather(1, (truth * known)[:, None])[:, 0] * known
     elif output.numel() != target.numel():

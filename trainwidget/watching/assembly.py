@@ -10,8 +10,8 @@ from ..core.commands import CommandError
 from ..core.display import display_of
 from ..core.host import Hosts
 from ..core.record import Progress
-from ..plugins.knobs.plugin import Dial, by_name, checked_turn
-from ..plugins.knobs.ready_made import dials_of
+from ..plugins.knobs.plugin import KnobBinding, by_name, checked_turn
+from ..plugins.knobs.ready_made import bindings_of
 from ..torchutil import owners
 from . import refusals
 from .handle import Access, FrameworkRun, WatchedRun
@@ -43,9 +43,9 @@ def assemble(
     groups = [group for each in optimizers.values() for group in each.param_groups]
     trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
     loop = WatchedLoop(optimizers, trained if model is None else model, host)
-    knobs = dials_of(options.knobs, model, optimizers["lr"], data=[data])
-    dials = by_name([*loop.rates[1:], *knobs.values()])
-    _check_replay(loop, options, dials, has_phases=kind is WatchedRun)
+    knobs = bindings_of(options.knobs, model, optimizers["lr"], data=[data])
+    bindings = by_name([*loop.rates[1:], *knobs.values()])
+    _check_replay(loop, options, bindings, has_phases=kind is WatchedRun)
     reachable = options.folder is not None or host.has_controls(if_shown=bool(options.show))
     if options.paused and blocks and not reachable:
         raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
@@ -60,8 +60,8 @@ def assemble(
         loop.archive.claim(options.folder, options.if_exists)
     # A folder can be ahead of the checkpoint that the loop goes on from. Curves never run back.
     record.progress = max(record.progress, begun, key=lambda progress: progress.step)
-    loop.mount(dials, options.cues)
-    loop.course.phase.epochs, loop.course.phase.steps = epochs, steps
+    loop.mount(bindings, options.scheduled)
+    loop.tracker.phase.epochs, loop.tracker.phase.steps = epochs, steps
     record.name = str(options.name or live.next_name())
     record.display = display_of(options.show)
     record.speed_limit, control.paused = record.display.speed_limit, options.paused
@@ -81,13 +81,13 @@ def assemble(
 
 
 def _check_replay(
-    loop: WatchedLoop, options: Options, dials: dict[str, Dial], *, has_phases: bool
+    loop: WatchedLoop, options: Options, bindings: dict[str, KnobBinding], *, has_phases: bool
 ) -> None:
-    for cue in options.cues:
-        kind = cue.command.kind
+    for planned in options.scheduled:
+        kind = planned.command.kind
         if kind == "set_knob":
-            checked_turn(dials, cue.command)
+            checked_turn(bindings, planned.command)
         elif kind == "set_lr":
-            loop.check_lr(cue.command)
+            loop.check_lr(planned.command)
         elif kind != "stop" and not (kind == "next_phase" and has_phases):
-            raise CommandError(f"replay, at step {cue.step}: {refusals.unsupported(kind)}")
+            raise CommandError(f"replay, at step {planned.step}: {refusals.unsupported(kind)}")

@@ -82,7 +82,7 @@ class FrameworkWatch:
         assert self._loop is not None
         for series, value in values.items():
             try:
-                self._loop.logbook.add(self._loop.course.step, series, value)
+                self._loop.logbook.add(self._loop.tracker.step, series, value)
             except TypeError:
                 continue  # a text or a table
             except ValueError as refusal:

@@ -82,14 +82,14 @@ class FrameworkRun(Run):
     @property
     def history(self) -> History:
         if self._on_loop():
-            self._loop.course.show()
+            self._loop.tracker.show()
             self._loop.logbook.flush(whole=True)
         return super().history
 
     @property
     def progress(self) -> Progress:
         if self._on_loop():
-            self._loop.course.show()
+            self._loop.tracker.show()
         return super().progress
 
     @property
@@ -130,7 +130,7 @@ class WatchedRun(FrameworkRun):
             if not isinstance(values, Mapping):
                 raise TypeError('log needs a name for each value: log(loss=x) or log({"loss": x}).')
             named = {**values, **named}
-        step, weight = loop.course.step, checked_count(count)
+        step, weight = loop.tracker.step, checked_count(count)
         for name, value in named.items():
             loop.logbook.add(step, name, value, weight)
         if not loop.boundary():
@@ -140,13 +140,13 @@ class WatchedRun(FrameworkRun):
         """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""
         loop, lengths = self._live_loop("phases"), _lengths(phases)
         loop.control.register("next_phase", Handler(self._next_phase, self._cannot_cut))
-        for phase in loop.course.plan(lengths):
+        for phase in loop.tracker.plan(lengths):
             self._go_on()
-            loop.course.begin_phase(phase)
+            loop.tracker.begin_phase(phase)
             self._allow_cut(False)
             yield phase.name
         self._go_on()
-        loop.course.end_phase()
+        loop.tracker.end_phase()
         self._allow_cut(False)
 
     def epochs(self, count: int | None = None) -> Iterator[int]:
@@ -155,12 +155,12 @@ class WatchedRun(FrameworkRun):
         Without ``count`` it has the length given in ``phases``, or else no end of its own.
         """
         loop = self._live_loop("epochs")
-        left = loop.course.expect_epochs(None if count is None else checks.whole("count", count))
+        left = loop.tracker.expect_epochs(None if count is None else checks.whole("count", count))
         self._allow_cut(True)
         for epoch in itertools.count() if left is None else range(left):
             if not self._go_on():
                 return
-            loop.course.begin_epoch()
+            loop.tracker.begin_epoch()
             yield epoch
             if not loop.end_epoch():
                 raise Stopped(self._loop)
@@ -173,10 +173,10 @@ class WatchedRun(FrameworkRun):
         if not self._go_on():
             return
         for done, batch in enumerate(data, 1):
-            step = loop.course.step
+            step = loop.tracker.step
             yield batch
-            if total and loop.course.step != step:
-                loop.course.expect_batches(done, total)
+            if total and loop.tracker.step != step:
+                loop.tracker.expect_batches(done, total)
             if not self._go_on():
                 return
 
@@ -184,7 +184,7 @@ class WatchedRun(FrameworkRun):
         """False if the phase is to end."""
         if not self._live_loop("An iterator of the run").boundary():
             raise Stopped(self._loop)
-        return not self._loop.course.cut
+        return not self._loop.tracker.cut
 
     def _live_loop(self, what: str) -> WatchedLoop:
         if not self._on_loop():
@@ -196,18 +196,18 @@ class WatchedRun(FrameworkRun):
         self._loop.control.refresh()
 
     def _cannot_cut(self) -> str | None:
-        course = self._loop.course
-        if course.phase.over:
+        tracker = self._loop.tracker
+        if tracker.phase.over:
             return "No phase is under way."
-        if course.cut:
+        if tracker.cut:
             return "The phase is ending already. The next begins when the loop goes on."
         if not self._can_cut:
             return "The phase has no run.epochs() or run.batches() that could end it early."
         return None
 
     def _next_phase(self, command: Command) -> None:
-        self._loop.course.cut = True
-        self._loop.control.note(command, phase=self._loop.course.phase.name)
+        self._loop.tracker.cut = True
+        self._loop.control.note(command, phase=self._loop.tracker.phase.name)
 
 
 def _length(data: object) -> int | None:

@@ -19,9 +19,9 @@ from ..core.control.handlers import Handler, Steered
 from ..core.failure import record_failure
 from ..core.host import Host
 from ..core.record import Record
-from ..core.replay import Cue
+from ..core.replay import ScheduledCommand
 from ..core.timing import Timing
-from ..plugins.knobs.plugin import Dial, KnobSet
+from ..plugins.knobs.plugin import KnobBinding, KnobSet
 from ..torchutil.parking import Parking
 from ..torchutil.randomness import Randomness
 from ..torchutil.steering import check_groups
@@ -30,7 +30,7 @@ from .archive import Archive
 from .control import WatchedControl
 from .logbook import Logbook
 from .rates import SteeredRate
-from .tracker import Course
+from .tracker import Tracker
 
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0
@@ -41,7 +41,7 @@ class WatchedLoop(Steered):
 
     def __init__(self, optimizers: Mapping[str, Optimizer], model: nn.Module, host: Host) -> None:
         self.record, self.host, self.model = Record(), host, model
-        self.control = WatchedControl(self.record, self, lambda: self.course.show())
+        self.control = WatchedControl(self.record, self, lambda: self.tracker.show())
         self.rates = [SteeredRate(name, o, self._count_step) for name, o in optimizers.items()]
         self.device = optimizers["lr"].param_groups[0]["params"][0].device
         self.randomness = Randomness(self.device)
@@ -55,12 +55,14 @@ class WatchedLoop(Steered):
         self.control.register("set_lr", Handler(self._set_lr, check=self.check_lr))
         self.control.add_check("advance", self._check_advance)
 
-    def mount(self, dials: Mapping[str, Dial], cues: Iterable[Cue]) -> None:
+    def mount(
+        self, bindings: Mapping[str, KnobBinding], scheduled: Iterable[ScheduledCommand]
+    ) -> None:
         """Take up the record where it stands."""
         self.logbook = Logbook(self.record, [rate.name for rate in self.rates])
-        self.course = Course(self.record, self.logbook, self._timing, self._count_trainable)
-        self._knobs, self.control.cues = KnobSet(self.control, dials), deque(cues)
-        self._served_step = self._timed_step = self._parked_step = self.course.step
+        self.tracker = Tracker(self.record, self.logbook, self._timing, self._count_trainable)
+        self._knobs, self.control.scheduled = KnobSet(self.control, bindings), deque(scheduled)
+        self._served_step = self._timed_step = self._parked_step = self.tracker.step
         self._timed_seconds = 0.0
 
     def open(self) -> None:
@@ -82,9 +84,9 @@ class WatchedLoop(Steered):
             return
         if rate in self._stepped:
             self._stepped.clear()
-            self.course.add_step(lr)
+            self.tracker.add_step(lr)
         self._stepped.add(rate)
-        self.logbook.add_point(self.course.step, rate.name, lr)
+        self.logbook.add_point(self.tracker.step, rate.name, lr)
 
     def boundary(self, *, epoch_ended: bool = False) -> bool:
         """Call it as often as you like. False means that the loop is to end.
@@ -93,7 +95,7 @@ class WatchedLoop(Steered):
         accumulation window, and a replay applies them at the very same place.
         """
         control = self.control
-        due = epoch_ended or self.course.step != self._served_step
+        due = epoch_ended or self.tracker.step != self._served_step
         if self._timing.clock.publish_is_due() or epoch_ended:
             self._tick()
             self.publish()
@@ -101,12 +103,12 @@ class WatchedLoop(Steered):
             due = due or self._stop_has_waited()
         if due or control.paused:
             control.boundary()
-            self._served_step, self._stalled_since = self.course.step, None
+            self._served_step, self._stalled_since = self.tracker.step, None
         return control.ending is None
 
     def end_epoch(self) -> bool:
         if self.control.ending is None:
-            self.course.end_epoch()
+            self.tracker.end_epoch()
         return self.boundary(epoch_ended=True)
 
     def _stop_has_waited(self) -> bool:
@@ -138,7 +140,7 @@ class WatchedLoop(Steered):
 
     def _conclude(self, error: BaseException | None, keep_frames: bool) -> None:
         control = self.control
-        self.course.show()
+        self.tracker.show()
         if error is not None and not isinstance(error, Exception):  # an interrupt, or an exit
             if control.ending is None:
                 source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
@@ -148,8 +150,8 @@ class WatchedLoop(Steered):
             control.ending = "failed"
         elif control.ending is None:
             control.ending = "finished"
-            self.course.end_phase()
-            if self.course.step == self.course.first_step:
+            self.tracker.end_phase()
+            if self.tracker.step == self.tracker.first_step:
                 self.record.warn(refusals.NO_STEP)
         self.publish()
         self.logbook.flush(whole=True)
@@ -164,7 +166,7 @@ class WatchedLoop(Steered):
         self._finish()
 
     def _check_advance(self, command: Command) -> None:
-        if "epochs" in command.args and not self.course.may_have_epochs:
+        if "epochs" in command.args and not self.tracker.may_have_epochs:
             raise CommandError(refusals.NO_EPOCHS)
 
     def check_lr(self, command: Command) -> None:
@@ -181,16 +183,16 @@ class WatchedLoop(Steered):
     # What the control calls.
 
     def publish(self) -> None:
-        record, clock, step = self.record, self._timing.clock, self.course.step
+        record, clock, step = self.record, self._timing.clock, self.tracker.step
         if record.ended:
             return
-        self.course.show()
+        self.tracker.show()
         self.logbook.flush()
         if step > self._timed_step:
             now = clock.now()
             self._timing.add_batches(step - self._timed_step, now - self._timed_seconds)
             self._timed_step, self._timed_seconds = step, now
-        record.plan, record.times = self.course.views(), self._timing.times()
+        record.plan, record.times = self.tracker.views(), self._timing.times()
         record.speed = clock.speed(step)
         if self.control.ending is None or self.control.ending == "finished":
             record.lr = self.rates[0].read()
@@ -198,8 +200,8 @@ class WatchedLoop(Steered):
 
     def park(self) -> None:
         self._timing.clock.stop()
-        if self.course.step != self._parked_step:
-            self._parked_step = self.course.step
+        if self.tracker.step != self._parked_step:
+            self._parked_step = self.tracker.step
             self._parking.moved_on()
         if not self.record.ended:
             self._parking.park()

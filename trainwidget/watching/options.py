@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from ..core import checks
 from ..core.display import Display, display_of
-from ..core.replay import Cue, read_replay
+from ..core.replay import ScheduledCommand, read_replay
 from ..plugins.knobs.knob import Knob
 
 Knobs = Iterable[Knob | str]
 Folder = str | os.PathLike[str]
 IfExists = Literal["error", "resume", "new"]
-Replay = Iterable[Cue | Mapping[str, Any]]
+Replay = Iterable[ScheduledCommand | Mapping[str, Any]]
 
 
 @dataclass
@@ -25,9 +25,9 @@ class Options:
     folder: Folder | None
     if_exists: IfExists
     replay: Replay | None
-    cues: list[Cue] = field(init=False)
+    scheduled: list[ScheduledCommand] = field(init=False)
 
     def __post_init__(self) -> None:
         display_of(self.show)
         checks.choice("if_exists", self.if_exists, ("error", "resume", "new"))
-        self.cues = read_replay(self.replay or ())
+        self.scheduled = read_replay(self.replay or ())

@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core import checks
 from ..core.checks import Rate, Scalar
-from ..core.record import KnobView
-from ..plugins.knobs.plugin import Dial
+from ..core.record import KnobStatus
+from ..plugins.knobs.plugin import KnobBinding
 from ..torchutil.steering import Steering
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -51,13 +51,13 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-class SteeredRate(Dial):
+class SteeredRate(KnobBinding):
     """One optimizer's rate. ``on_step(self, rate)`` is called after each of its updates."""
 
     def __init__(
         self, name: str, optimizer: Optimizer, on_step: Callable[["SteeredRate", float], None]
     ) -> None:
-        self.name, self.optimizer, self.view = name, optimizer, KnobView(name, "rate", 0.0)
+        self.name, self.optimizer, self.view = name, optimizer, KnobStatus(name, "rate", 0.0)
         self._on_step, self._steering = on_step, Steering()
         # It meets the schedule at the next step, so it is exact wherever the scheduler is called.
         self._typed: list[float] | None = None

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ..core import history
-from ..core.record import PhaseView, Progress, Record
+from ..core.record import PhaseStatus, Progress, Record
 from ..core.timing import Timing
 from .logbook import Logbook
 
 
 @dataclass(eq=False)
-class Stage:
+class TrackedPhase:
     name: str
     epochs: int | None = None
     steps: int | None = None
@@ -21,7 +21,7 @@ class Stage:
     over: bool = False
 
 
-class Course:
+class Tracker:
     """It begins at the record's progress, in one phase, until ``plan`` says otherwise."""
 
     def __init__(
@@ -32,8 +32,10 @@ class Course:
         self.step, self.epoch = record.progress.step, record.progress.epoch
         self.first_step = self.step
         self.cut = False  # the phase is to end early
-        self.phase = Stage("train", start=self.step, trainable=trainable())
-        earlier = [Stage("earlier", self.epoch, self.step, 0, over=True)] if self.step else []
+        self.phase = TrackedPhase("train", start=self.step, trainable=trainable())
+        earlier = (
+            [TrackedPhase("earlier", self.epoch, self.step, 0, over=True)] if self.step else []
+        )
         self._phases = [*earlier, self.phase]
         self._epoch_in_phase, self._had_epoch = 0, False
         self._epoch_start: int | None = None
@@ -52,17 +54,19 @@ class Course:
         elif lr > self.phase.lr:  # the plan shows the peak, not the start of a warm-up
             self.phase.lr = lr
 
-    def plan(self, lengths: Mapping[str, int | None]) -> list[Stage]:
+    def plan(self, lengths: Mapping[str, int | None]) -> list[TrackedPhase]:
         """Add these phases, in place of any that have not taken a step."""
         if not self.phase.over and self.phase.start == self.step:
             self._phases.remove(self.phase)
         self._phases = [phase for phase in self._phases if phase.start is not None]
         trainable = self._count_trainable()
-        added = [Stage(name, epochs, trainable=trainable) for name, epochs in lengths.items()]
+        added = [
+            TrackedPhase(name, epochs, trainable=trainable) for name, epochs in lengths.items()
+        ]
         self._phases += added
         return added
 
-    def begin_phase(self, phase: Stage) -> None:
+    def begin_phase(self, phase: TrackedPhase) -> None:
         self.end_phase()
         self.phase, phase.start, self._epoch_in_phase = phase, self.step, 0
         self.show()
@@ -109,13 +113,13 @@ class Course:
         row |= {"steps": self.step - start, "seconds": self._timing.end_epoch()}
         history.add_epoch(self._record.history, {**row, **self._logbook.epoch_values()})
 
-    def views(self) -> tuple[PhaseView, ...]:
+    def views(self) -> tuple[PhaseStatus, ...]:
         return tuple(
-            PhaseView(p.name, p.epochs, self._steps_of(p), p.lr, p.trainable, p.start, p.over)
+            PhaseStatus(p.name, p.epochs, self._steps_of(p), p.lr, p.trainable, p.start, p.over)
             for p in self._phases
         )
 
-    def _steps_of(self, phase: Stage) -> int | None:
+    def _steps_of(self, phase: TrackedPhase) -> int | None:
         steps, per_epoch = phase.steps, self._steps_per_epoch
         if phase is not self.phase or phase.over:
             estimate = phase.epochs and per_epoch and phase.epochs * per_epoch

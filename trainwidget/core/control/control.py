@@ -14,11 +14,11 @@ from typing import Any, Literal
 from ..commands import Command, CommandError
 from ..journal import CHANGES
 from ..record import Record, State
-from ..replay import Cue
+from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
 from .handlers import Handler, Steered
 from .mailbox import Hold, Mailbox, Request
-from .pacing import Errand, Pacing, is_harmless_after_end
+from .pacing import Pacing, RunUntil, is_harmless_after_end
 
 Ending = Literal["finished", "stopped", "failed"]
 Answer = tuple[Future[Any], Any]
@@ -31,14 +31,14 @@ class Control:
     def __init__(self, record: Record, loop: Steered, *, paused: bool = False) -> None:
         self.record, self.paused = record, paused
         self.ending: Ending | None = None  # a handler that clears it makes the run go on
-        self.errand: Errand | None = None
-        self.cues: deque[Cue] = deque()
+        self.until: RunUntil | None = None
+        self.scheduled: deque[ScheduledCommand] = deque()
         self.mailbox = Mailbox(self._live)
         self._loop = loop
         self._queue = Backlog()
         self._own: deque[Request] = deque()  # sent from the loop's thread
         self._answers: list[Answer] = []  # given once the record shows the effect
-        self._errand_answers: list[Answer] = []
+        self._arrival_answers: list[Answer] = []
         self._revived_for: Request | None = None
         self._last_step_at = 0.0
         self._handlers = Pacing(self).handlers()
@@ -81,7 +81,7 @@ class Control:
 
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
-        waiting = self._has_mail() or self._queue or self._own or self.cues or self.errand
+        waiting = self._has_mail() or self._queue or self._own or self.scheduled or self.until
         if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
             return self.attend()
         return True
@@ -130,7 +130,7 @@ class Control:
         self.collect(0)
         halted = False
         while not self.stop_is_queued():
-            if not self.sealed and (item := self._queue.take_light_item()):
+            if not self.retraining and (item := self._queue.take_light_item()):
                 if isinstance(item, Hold):
                     with self._aside():
                         item.grant()
@@ -151,7 +151,7 @@ class Control:
     def finish(self) -> None:
         """The loop has ended and has put everything back. ``ending`` says how."""
         assert self.ending is not None
-        self.errand, self.paused = None, False
+        self.until, self.paused = None, False
         self._announce(self.ending)
 
     def release(self) -> None:
@@ -171,23 +171,23 @@ class Control:
 
     def pause_now(self) -> None:
         """Pause for a reason of the loop's own. An errand ends where it is."""
-        errand, self.errand, self.paused = self.errand, None, True
-        if errand:
-            errand.then()
+        until, self.until, self.paused = self.until, None, True
+        if until:
+            until.then()
 
     @property
-    def sealed(self) -> bool:
-        return self.errand is not None and self.errand.sealed
+    def retraining(self) -> bool:
+        return self.until is not None and self.until.retraining
 
     # Serving.
 
     def _serve_next(self) -> bool:
-        errand, sealed = self.errand, self.sealed
+        until, retraining = self.until, self.retraining
         if self._own:
             self._serve(self._own.popleft())
-        elif errand and (errand.done() or (sealed and self.stop_is_queued())):
+        elif until and (until.done() or (retraining and self.stop_is_queued())):
             self.pause_now()
-        elif self._queue and not sealed:
+        elif self._queue and not retraining:
             item = self._queue.popleft()
             if isinstance(item, Hold):
                 with self._resting():
@@ -195,27 +195,27 @@ class Control:
                 self._collect_after_hold()
                 return True
             self._serve(item)
-        elif (self.ending or not self.paused) and (cue := self._take_due_cue()):
-            self.apply(cue.command)
-        elif errand and self.ending:
+        elif (self.ending or not self.paused) and (planned := self._take_due()):
+            self.apply(planned.command)
+        elif until and self.ending:
             self.pause_now()
         else:
             return False
         self._loop.settle()
         return True
 
-    def _take_due_cue(self) -> Cue | None:
+    def _take_due(self) -> ScheduledCommand | None:
         step = self.record.progress.step
-        while self.cues and self.cues[0].step <= step:
-            if self.cues[0].command.kind != "skip_batch":
-                return self.cues.popleft()
-            if self.cues[0].step == step:
+        while self.scheduled and self.scheduled[0].step <= step:
+            if self.scheduled[0].command.kind != "skip_batch":
+                return self.scheduled.popleft()
+            if self.scheduled[0].step == step:
                 break
-            self.cues.popleft()  # the batch that it expected was sound this time
+            self.scheduled.popleft()  # the batch that it expected was sound this time
         return None
 
     def _serve(self, request: Request) -> None:
-        command, errand = request.command, self.errand
+        command, until = request.command, self.until
         if not self._admit(request):
             return
         try:
@@ -229,16 +229,18 @@ class Control:
             request.answer.set_exception(error)
             raise
         else:
-            set_out = self.errand is not None and self.errand is not errand
-            if set_out and self.sealed:  # what a callback sent after a rewind is meant for its end
+            set_out = self.until is not None and self.until is not until
+            if (
+                set_out and self.retraining
+            ):  # what a callback sent after a rewind is meant for its end
                 self._queue.extendleft(self._own.pop() for _ in range(len(self._own)))
-            (self._errand_answers if set_out else self._answers).append((request.answer, result))
+            (self._arrival_answers if set_out else self._answers).append((request.answer, result))
 
     def _admit(self, request: Request) -> bool:
         """Answer the request now if there is nothing to apply."""
         command = request.command
         # While the run retrains, its callbacks repeat themselves. Only their changes count.
-        repeated = self.sealed and command.kind not in CHANGES | {"stop"}
+        repeated = self.retraining and command.kind not in CHANGES | {"stop"}
         if repeated or (self.ending and is_harmless_after_end(command.kind, self.record)):
             self._answers.append((request.answer, None))
             return False
@@ -308,14 +310,14 @@ class Control:
         if not answering:
             return
         answers, self._answers = self._answers, []
-        if self.errand is None:
-            answers, self._errand_answers = answers + self._errand_answers, []
+        if self.until is None:
+            answers, self._arrival_answers = answers + self._arrival_answers, []
         for answer, result in answers:
             answer.set_result(result)
 
     def _delay(self) -> float:
         limit = self.record.speed_limit
-        if not limit or self.sealed:
+        if not limit or self.retraining:
             return 0
         return min(self._last_step_at + 1 / limit - time.perf_counter(), 0.1)
 

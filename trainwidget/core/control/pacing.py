@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Errand:
+class RunUntil:
     """Train until ``done``, then pause and call ``then``. Only a stop interrupts a sealed one."""
 
     done: Callable[[], bool]
     then: Callable[[], None] = lambda: None
-    sealed: bool = False
+    retraining: bool = False
 
 
 def is_harmless_after_end(kind: str, record: Record) -> bool:
@@ -44,10 +44,10 @@ class Pacing:
     def _pause(self, command: Command) -> None:
         if not self._control.paused:
             self._control.note(command)
-        self._control.paused, self._control.errand = True, None
+        self._control.paused, self._control.until = True, None
 
     def _resume(self, command: Command) -> None:
-        if self._control.paused or self._control.errand:
+        if self._control.paused or self._control.until:
             self._control.note(command)
         self._set_out(None)
 
@@ -56,10 +56,10 @@ class Pacing:
         counter = unit.removesuffix("s")
         goal = getattr(self._record.progress, counter) + distance
         self._control.note(command)
-        self._set_out(Errand(lambda: getattr(self._record.progress, counter) >= goal))
+        self._set_out(RunUntil(lambda: getattr(self._record.progress, counter) >= goal))
 
-    def _set_out(self, errand: Errand | None) -> None:
-        self._control.paused, self._control.errand = False, errand
+    def _set_out(self, until: RunUntil | None) -> None:
+        self._control.paused, self._control.until = False, until
         if self._record.notice and self._record.notice.level == "alarm":
             self._record.notice = None
 

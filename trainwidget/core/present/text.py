@@ -6,7 +6,7 @@ from typing import Any
 
 from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
 from ..journal import Event
-from ..record import PhaseView, Record
+from ..record import PhaseStatus, Record
 
 
 def rate_text(rate: float | Sequence[float]) -> str:
@@ -83,7 +83,7 @@ def event_text(event: Event) -> str:
     return str(event["kind"]).replace("_", " ")
 
 
-class Plan(tuple[PhaseView, ...]):
+class PlanTable(tuple[PhaseStatus, ...]):
     """The phases of a run. It prints as a table."""
 
     def __repr__(self) -> str:
@@ -118,7 +118,7 @@ class Summary(str):
 
 def summary(record: Record) -> Summary:
     times, memory = record.times, record.memory
-    lines = [f"Run {headline(record)}.", "", repr(Plan(record.plan)), ""]
+    lines = [f"Run {headline(record)}.", "", repr(PlanTable(record.plan)), ""]
     for row in epochs_since(record.history, max(epoch_count(record.history) - 1, 0)):
         lines.append(f"Last epoch: {values_text(row)}")
     if best := record.best:

@@ -16,9 +16,9 @@ from ...core.run import Run
 from ...engine.access import Access
 from ...engine.assembly import MakeRun, checked_script, name_of, refuse_to_hang
 from ...engine.callback import Callback
-from ...engine.fit_config import Job
+from ...engine.fit_config import FitConfig
 from ...engine.loop import Loop
-from ...engine.trainer_config import Setup
+from ...engine.trainer_config import TrainerConfig
 from ...plugins.knobs.batch_size import Knobs, wire_knobs
 from ...torchutil import owners
 from ..ranks.peers import is_one_of_several
@@ -41,27 +41,32 @@ class _RemoteAccess(Access):
 
 
 def launch_processes(
-    setup: Setup, job: Job, callbacks: list[Callback], make_run: MakeRun, *, will_wait: bool
+    config: TrainerConfig,
+    fit: FitConfig,
+    callbacks: list[Callback],
+    make_run: MakeRun,
+    *,
+    will_wait: bool,
 ) -> Run:
-    _check_count(job.processes or 1, setup.home)
+    _check_count(fit.processes or 1, config.home)
     host = Hosts.make()
-    name = name_of(job) if job.folder is None else job.name
-    job = replace(job, name=name, replay=job.replay and list(job.replay))
-    local = Loop(replace(setup, device=None), job, callbacks, host)
-    local.control.cues += (script := checked_script(local))
+    name = name_of(fit) if fit.folder is None else fit.name
+    fit = replace(fit, name=name, replay=fit.replay and list(fit.replay))
+    local = Loop(replace(config, device=None), fit, callbacks, host)
+    local.control.scheduled += (script := checked_script(local))
     Knobs(local, wire_knobs(local, script))
-    owners.stop_runs_on(setup.model)
-    if job.folder is not None:
-        storage.check_folder(job.folder, job.if_exists)
+    owners.stop_runs_on(config.model)
+    if fit.folder is not None:
+        storage.check_folder(fit.folder, fit.if_exists)
     local.mount()
     local.publish()
     if will_wait:
         refuse_to_hang(local)
 
-    remote = Remote(setup, local, callbacks)
+    remote = Remote(config, local, callbacks)
     remote.launch([])
     record, access = remote.record, _RemoteAccess(local, remote)
-    record.display, record.attachable = display_of(job.show), remote.outlives
+    record.display, record.attachable = display_of(fit.show), remote.outlives
     run = make_run(record, remote, host, access)
     remote.keep(run)
     owners.claim(access)
@@ -69,7 +74,7 @@ def launch_processes(
     if remote.outlives:
         atexit.register(_say_if_left_running, weakref.ref(remote))
     with local.randomness.untouched():
-        host.adopt(run, show=bool(job.show))
+        host.adopt(run, show=bool(fit.show))
     return run
 
 

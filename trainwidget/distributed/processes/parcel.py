@@ -17,8 +17,8 @@ import torch
 
 from ...core.commands import Command
 from ...engine.callback import Callback
-from ...engine.fit_config import Job
-from ...engine.trainer_config import Setup
+from ...engine.fit_config import FitConfig
+from ...engine.trainer_config import TrainerConfig
 from ...torchutil.randomness import Randomness
 
 # Optimizers leave out of their pickle any attribute of a subclass.
@@ -92,8 +92,8 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Parcel:
-    setup: Setup
-    job: Job
+    config: TrainerConfig
+    fit: FitConfig
     callbacks: list[Callback]
     optimizer_extras: dict[str, Any]
     surroundings: Surroundings
@@ -103,18 +103,18 @@ class Parcel:
 
 
 def pack(
-    setup: Setup,
-    job: Job,
+    config: TrainerConfig,
+    fit: FitConfig,
     callbacks: list[Callback],
     *,
     attended: bool,
     outlives: bool,
     first: list[Command],
 ) -> Parcel:
-    own = vars(setup.optimizer).items()
+    own = vars(config.optimizer).items()
     extras = {key: each for key, each in own if not key.startswith("_") and key not in _REBUILT}
-    surroundings = Surroundings(Randomness(setup.home).state_dict())
-    return Parcel(setup, job, callbacks, extras, surroundings, attended, outlives, first)
+    surroundings = Surroundings(Randomness(config.home).state_dict())
+    return Parcel(config, fit, callbacks, extras, surroundings, attended, outlives, first)
 
 
 def send(value: Any, path: Path) -> None:
@@ -143,15 +143,15 @@ def send_parcel(parcel: Parcel, path: Path) -> None:
 
 def _contents(parcel: Parcel) -> Iterator[tuple[str, Any]]:
     """The smaller parts first, so that the culprit is named closely."""
-    for path, module in parcel.setup.model.named_modules(prefix="model"):
+    for path, module in parcel.config.model.named_modules(prefix="model"):
         for name, value in vars(module).items():
             if not name.startswith("_"):
                 yield f"{path}.{name}", value
-    yield from vars(parcel.setup).items()
+    yield from vars(parcel.config).items()
     yield from ((f"callbacks: {type(each).__name__}", each) for each in parcel.callbacks)
-    for phase in parcel.job.phases or ():
+    for phase in parcel.fit.phases or ():
         yield from ((f'Phase "{phase.name}": {name}', each) for name, each in vars(phase).items())
-    yield from vars(parcel.job).items()
+    yield from vars(parcel.fit).items()
 
 
 def _pickles(value: Any) -> bool:

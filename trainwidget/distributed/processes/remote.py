@@ -23,7 +23,7 @@ from ...core.run import Run
 from ...engine.callback import Callback
 from ...engine.loop import Loop
 from ...engine.plan_commands import SUPERSEDED
-from ...engine.trainer_config import Setup
+from ...engine.trainer_config import TrainerConfig
 from ..ranks.loop import phase_as_data
 from .crew import Crew
 from .parcel import Scratch, pack, receive, send_parcel
@@ -57,16 +57,16 @@ class _GatedRecord(Record):
 class Remote:
     """The link to the processes. ``local`` is a loop that never runs, for this side's model."""
 
-    def __init__(self, setup: Setup, local: Loop, callbacks: list[Callback]) -> None:
-        self._setup, self._local, self._callbacks = setup, local, callbacks
+    def __init__(self, config: TrainerConfig, local: Loop, callbacks: list[Callback]) -> None:
+        self._config, self._local, self._callbacks = config, local, callbacks
         self._edits = self._count_edits()
         self._scratch = Scratch(Path(tempfile.mkdtemp(prefix="trainwidget-")))
         weakref.finalize(self, shutil.rmtree, self._scratch.path, ignore_errors=True)
         self.record = _GatedRecord(self)
-        self.outlives = local.job.folder is not None
-        self._job = replace(local.job, processes=None)
+        self.outlives = local.fit.folder is not None
+        self._fit = replace(local.fit, processes=None)
         if not self.outlives:
-            self._job = replace(self._job, folder=self._scratch.path / "run")
+            self._fit = replace(self._fit, folder=self._scratch.path / "run")
         self._model_in_use = threading.RLock()
         self._holding = threading.RLock()
         self._holder: int | None = None
@@ -78,8 +78,8 @@ class Remote:
         local, scratch = self._local, self._scratch
         attended = local.host.attended
         parcel = pack(
-            self._setup,
-            self._job,
+            self._config,
+            self._fit,
             self._callbacks,
             attended=attended,
             outlives=self.outlives,
@@ -88,12 +88,12 @@ class Remote:
         send_parcel(parcel, scratch.parcel)
         local.rates.open()
         self._random_at_launch = torch.get_rng_state()
-        crew = Crew(scratch, local.job.processes or 1)
+        crew = Crew(scratch, local.fit.processes or 1)
         try:
             self.folder = crew.await_folder()
         finally:
             scratch.parcel.unlink()
-        self._job = replace(self._job, folder=self.folder, if_exists="resume", paused=False)
+        self._fit = replace(self._fit, folder=self.folder, if_exists="resume", paused=False)
         self._crew, self._failure, self._has_last_weights = crew, None, False
         self.process_ids = [process.pid for process in crew.processes]
         self._reader = storage.Reader(self.folder, record=self.record)
@@ -178,7 +178,7 @@ class Remote:
                     local.randomness.load_state_dict(sent["random"])
 
     def _count_edits(self) -> int:
-        return sum(each._version for each in self._setup.model.parameters())
+        return sum(each._version for each in self._config.model.parameters())
 
     def _take_checkpoint(self) -> None:
         with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):

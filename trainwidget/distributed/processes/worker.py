@@ -21,9 +21,9 @@ from ...core.host import Host, Hosts
 from ...core.record import Record
 from ...core.run import Run, record_of
 from ...engine.assembly import launch
-from ...engine.checkpoint.checkpointer import Keeper
+from ...engine.checkpoint.checkpointer import Checkpointer
 from ...engine.loop import Loop
-from ...plugins.plugin import Part
+from ...plugins.plugin import Plugin
 from ...torchutil.randomness import take_seed
 from ..ranks import peers
 from .parcel import Parcel, Scratch, receive, send
@@ -56,7 +56,7 @@ class _WorkerHost(Host):
             yield
 
 
-class _Handback(Part):
+class _Handback(Plugin):
     """Leaves the weights for the starter, before it can see a pause or the end."""
 
     def __init__(self, loop: Loop, scratch: Scratch) -> None:
@@ -104,21 +104,21 @@ class _Worker:
         if self._ranks > 1:
             meeting = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
             peers.join(init_method=meeting, rank=self._rank, world_size=self._ranks)
-        parcel.surroundings.adopt(parcel.setup.home, self._ranks)
-        if self._rank and parcel.job.seed is None:  # or every rank would draw the same dropout
+        parcel.surroundings.adopt(parcel.config.home, self._ranks)
+        if self._rank and parcel.fit.seed is None:  # or every rank would draw the same dropout
             take_seed(take_seed(None) + self._rank)
-        keepers: list[Keeper] = []
+        keepers: list[Checkpointer] = []
 
         def prepare(loop: Loop) -> None:
-            keepers.extend(part for part in loop.parts if isinstance(part, Keeper))
+            keepers.extend(part for part in loop.parts if isinstance(part, Checkpointer))
             if not self._rank:
                 # Before the keeper, which tells the folder that the run has ended.
                 loop.parts.insert(loop.parts.index(keepers[0]), _Handback(loop, self._scratch))
                 for command in parcel.first:
                     loop.control.submit(command)
 
-        setup, job, callbacks = parcel.setup, parcel.job, parcel.callbacks
-        run = launch(setup, job, callbacks, Run, will_wait=False, prepare=prepare)
+        config, fit, callbacks = parcel.config, parcel.fit, parcel.callbacks
+        run = launch(config, fit, callbacks, Run, will_wait=False, prepare=prepare)
         if not self._rank:
             send(str(keepers[0].folder), self._scratch.ready)
         return run
@@ -129,11 +129,11 @@ class _Worker:
             return storage.cuda(self._rank) if own else None
 
         parcel: Parcel = receive(self._scratch.parcel, place)
-        vars(parcel.setup.optimizer).update(parcel.optimizer_extras)
-        if self._ranks > 1 and parcel.setup.home.type == "cuda":
+        vars(parcel.config.optimizer).update(parcel.optimizer_extras)
+        if self._ranks > 1 and parcel.config.home.type == "cuda":
             own = torch.device("cuda", self._rank)
             torch.cuda.set_device(own)
-            return replace(parcel, setup=replace(parcel.setup, device=own))
+            return replace(parcel, config=replace(parcel.config, device=own))
         return parcel
 
     def _follow(self, run: Run) -> Record:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.control.handlers import Handler
-from ...core.replay import Cue
-from ...engine.checkpoint.checkpointer import Keeper
+from ...core.replay import ScheduledCommand
+from ...engine.checkpoint.checkpointer import Checkpointer
 from ...plugins.undo.timeline import Timeline
 from .loop import SharedLoop
 
@@ -13,10 +13,10 @@ _OWN_STATE = ("random", "data", "recorder", "callbacks")
 _FROM_THE_START = "A run on several ranks is saved from its start: give folder=."
 
 
-class SharedKeeper(Keeper):
+class SharedCheckpointer(Checkpointer):
     _loop: SharedLoop
 
-    def __init__(self, loop: SharedLoop, script: Sequence[Cue]) -> None:
+    def __init__(self, loop: SharedLoop, script: Sequence[ScheduledCommand]) -> None:
         super().__init__(loop, script, writes=loop.rank == 0)
 
     def attach(self, timeline: Timeline) -> None:

@@ -12,13 +12,13 @@ from ...core.host import Host
 from ...core.run import Run
 from ...data.sources import Batching, Source
 from ...engine.callback import Callback
-from ...engine.fit_config import Job
+from ...engine.fit_config import FitConfig
 from ...engine.hooks import Hooks
 from ...engine.loop import Loop
 from ...engine.metrics.readings import Reading
 from ...engine.schedule.phase import described_phase
-from ...engine.trainer_config import Setup
-from ...plugins.plugin import Part
+from ...engine.trainer_config import TrainerConfig
+from ...plugins.plugin import Plugin
 from .control import SharedControl
 from .measuring import ShardMeter, ShardObjective
 from .peers import Peers
@@ -36,16 +36,18 @@ class SharedLoop(Loop):
     control: SharedControl
     stepper: SharedStepper
 
-    def __init__(self, setup: Setup, job: Job, callbacks: list[Callback], host: Host) -> None:
-        _check(setup)
-        self.peers = Peers(setup.home)
+    def __init__(
+        self, config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host
+    ) -> None:
+        _check(config)
+        self.peers = Peers(config.home)
         self.rank, self.ranks = self.peers.rank, self.peers.size
         attended = self.agree(host.attended)
-        super().__init__(setup, job, callbacks, _Follower(host, attended) if self.rank else host)
+        super().__init__(config, fit, callbacks, _Follower(host, attended) if self.rank else host)
         self.hooks = _SharedHooks(self, callbacks)
 
     def _new_control(self) -> Control:
-        return SharedControl(self.record, self, self.peers, self._as_data, paused=self.job.paused)
+        return SharedControl(self.record, self, self.peers, self._as_data, paused=self.fit.paused)
 
     def _as_data(self, command: Command) -> Command:
         if command.attachment is None:
@@ -60,22 +62,22 @@ class SharedLoop(Loop):
 
     def mount(self) -> None:
         super().mount()
-        setup = self.setup
-        self.objective = ShardObjective(setup.model, setup.loss, setup.home, setup.precision)
-        self.stepper = SharedStepper(setup, self.objective, self.weights, self.peers, self.control)
+        config = self.config
+        self.objective = ShardObjective(config.model, config.loss, config.home, config.precision)
+        self.stepper = SharedStepper(config, self.objective, self.weights, self.peers, self.control)
         self.recorder.meter = self.new_meter().connect(self.peers, sums_are_shared=True)
         self.recorder.on_cpu = True  # the exchange has fetched the readings
         self.validator.meter = self.new_meter().connect(self.peers, sums_are_shared=False)
-        self.peers.copy_from_first([*self.weights.parameters().values(), *setup.model.buffers()])
+        self.peers.copy_from_first([*self.weights.parameters().values(), *config.model.buffers()])
 
     def new_meter(self) -> ShardMeter:
-        meter = ShardMeter(self.setup.metrics, self.objective.facts, self.setup.home)
-        meter.units = self.setup.meaning.target_units
+        meter = ShardMeter(self.config.metrics, self.objective.facts, self.config.home)
+        meter.units = self.config.meaning.target_units
         return meter.connect(None, sums_are_shared=False)
 
     def take_seed(self) -> None:
-        seed = self.job.seed
-        self.job = replace(self.job, seed=None if seed is None else seed + self.rank)
+        seed = self.fit.seed
+        self.fit = replace(self.fit, seed=None if seed is None else seed + self.rank)
         super().take_seed()
         self.batching.seed = self.agree(self.batching.seed)
 
@@ -84,7 +86,7 @@ class SharedLoop(Loop):
         super().open()
 
     def _validate(self) -> bool:
-        self.peers.copy_from_first(self.setup.model.buffers())
+        self.peers.copy_from_first(self.config.model.buffers())
         return super()._validate()
 
     def fail(self, error: BaseException) -> None:
@@ -110,19 +112,19 @@ def phase_as_data(command: Command, described: dict[str, Any]) -> Command:
     return replace(command, args={"phase": described}, attachment=None)
 
 
-def _check(setup: Setup) -> None:
-    if isinstance(setup.model, DistributedDataParallel):
+def _check(config: TrainerConfig) -> None:
+    if isinstance(config.model, DistributedDataParallel):
         raise TypeError("model is wrapped in DDP already. Give model.module: the trainer wraps it.")
-    loss: Any = getattr(setup.loss, "parameters", list)()
-    known = {id(each) for each in [*setup.model.parameters(), *loss]}
-    if any(id(p) not in known for group in setup.optimizer.param_groups for p in group["params"]):
+    loss: Any = getattr(config.loss, "parameters", list)()
+    known = {id(each) for each in [*config.model.parameters(), *loss]}
+    if any(id(p) not in known for group in config.optimizer.param_groups for p in group["params"]):
         raise ValueError(
             "optimizer holds a parameter that is in neither the model nor the loss, and it would "
             "drift apart between the ranks. Make it an attribute of the model."
         )
 
 
-class _Parting(Part):
+class _Parting(Plugin):
     def __init__(self, loop: SharedLoop) -> None:
         self._loop = loop
 
@@ -131,7 +133,7 @@ class _Parting(Part):
         loop.stepper.unwrap()
         try:
             if orderly:
-                loop.peers.copy_from_first(loop.setup.model.buffers())
+                loop.peers.copy_from_first(loop.config.model.buffers())
         finally:
             loop.peers.disconnect(orderly=orderly)
 

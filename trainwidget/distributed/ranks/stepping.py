@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...engine.step.stepper import Step, Stepper, Window
-from ...engine.trainer_config import Setup
+from ...engine.trainer_config import TrainerConfig
 from ...forward.objective import Objective, Outcome
 from ...torchutil.graphs import count_nodes
 from ...torchutil.weights import Weights
@@ -24,14 +24,14 @@ _PROBING_STEPS = 20
 class _Learner(nn.Module):
     """What DDP wraps. The user's forward goes on seeing the user's own model."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, config: TrainerConfig) -> None:
         super().__init__()
-        self.model = setup.model
-        if isinstance(setup.loss, nn.Module) and list(setup.loss.parameters()):
-            self.loss = setup.loss
+        self.model = config.model
+        if isinstance(config.loss, nn.Module) and list(config.loss.parameters()):
+            self.loss = config.loss
         # The step's tally poses as this parameter's gradient, and rides in DDP's own collective.
         # On a GPU it goes apart, since making it before the backward pass would stall the device.
-        on_cpu = setup.home.type == "cpu"
+        on_cpu = config.home.type == "cpu"
         self.carrier = (
             nn.Parameter(torch.zeros(Tally.WIDTH, dtype=torch.float32)) if on_cpu else None
         )
@@ -65,15 +65,15 @@ class _SharedWindow(Window):
 class SharedStepper(Stepper):
     def __init__(
         self,
-        setup: Setup,
+        config: TrainerConfig,
         objective: Objective,
         weights: Weights,
         peers: Peers,
         control: SharedControl,
     ) -> None:
-        super().__init__(setup, objective, weights)
+        super().__init__(config, objective, weights)
         self._peers, self._control = peers, control
-        self._learner = _Learner(setup)
+        self._learner = _Learner(config)
         self._parameters = [p for p in self._learner.parameters() if p is not self._learner.carrier]
         self._wrapper: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
@@ -108,7 +108,7 @@ class SharedStepper(Stepper):
         outcomes: list[Outcome] = []
 
         def work() -> Tensor:
-            outcomes.append(self._objective(self._setup.model, batch, self._setup.forward))
+            outcomes.append(self._objective(self._config.model, batch, self._config.forward))
             loss = outcomes[0].loss
             return loss if self._probes_left == 0 else self._reaching_all(loss)
 

@@ -12,15 +12,15 @@ from ...core.control.handlers import Handler
 from ...core.every import due
 from ...core.present.text import count_text
 from ...core.record import Best, Progress
-from ...core.replay import Cue
-from ...plugins.plugin import Part
+from ...core.replay import ScheduledCommand
+from ...plugins.plugin import Plugin
 from ...plugins.undo.timeline import Timeline
 from ...storage import checkpoints, claims, files, log, status
 from ...storage.checkpoints import NotPlain, plain
 from ...storage.log import Mark
 from ...storage.writer import writer_in
 from ...torchutil import owners
-from ..state import Machine
+from ..state import TrainState
 from .resuming import Resumption, description_of
 
 # Without checkpoint_every: at the ends of epochs, with this much training between two.
@@ -29,10 +29,12 @@ _STEPS_BETWEEN_AGREEMENTS = 20
 _PLAIN = "Keep it to numbers, text, tensors, lists and dicts."
 
 
-class Keeper(Part):
+class Checkpointer(Plugin):
     """Building one checks the folder and changes nothing. Without ``writes`` it only resumes."""
 
-    def __init__(self, loop: Machine, script: Sequence[Cue], *, writes: bool = True) -> None:
+    def __init__(
+        self, loop: TrainState, script: Sequence[ScheduledCommand], *, writes: bool = True
+    ) -> None:
         self._loop, self._script, self._writes = loop, script, writes
         self._writer: storage.Writer | None = None
         self._resumption: Resumption | None = None
@@ -42,31 +44,31 @@ class Keeper(Part):
         self._journal: object = None
         self._epoch, self._saved_at, self._cost = 0, 0.0, 0.0
         self._told: set[str] = set()
-        job = loop.job
-        self._keeps = job.folder is not None
-        if job.folder is None:
+        fit = loop.fit
+        self._keeps = fit.folder is not None
+        if fit.folder is None:
             return
-        self._path = files.path_of(job.folder)
+        self._path = files.path_of(fit.folder)
         if writes:
-            storage.check_folder(self._path, job.if_exists)
-        if job.if_exists == "resume":
+            storage.check_folder(self._path, fit.if_exists)
+        if fit.if_exists == "resume":
             if writes and storage.holds_run(self._path) and not self._is_about_to_be_free():
                 storage.claim(self._path, "resume").release()
             self._read()
 
     def attach(self, timeline: Timeline) -> None:
         """Take the folder, once earlier runs on the model have stopped."""
-        loop, job = self._loop, self._loop.job
-        self._timeline, self._job = timeline, description_of(loop)
+        loop, fit = self._loop, self._loop.fit
+        self._timeline, self._fit = timeline, description_of(loop)
         if self._writes:
             loop.control.register("save", Handler(self._save, self._refusal, self._check, True))
-        if job.folder is None:
+        if fit.folder is None:
             return
-        claim = storage.claim(self._path, job.if_exists) if self._writes else None
+        claim = storage.claim(self._path, fit.if_exists) if self._writes else None
         try:
-            if job.if_exists == "resume":
+            if fit.if_exists == "resume":
                 self._read()
-            loop.record.name = str(job.name or (claim.path if claim else self._path).name)
+            loop.record.name = str(fit.name or (claim.path if claim else self._path).name)
             if self._resumption:
                 self._take_over(self._resumption)
             if claim:
@@ -91,7 +93,7 @@ class Keeper(Part):
     # Resuming.
 
     def _is_about_to_be_free(self) -> bool:
-        writer, owner = writer_in(self._path), owners.owner_of(self._loop.setup.model)
+        writer, owner = writer_in(self._path), owners.owner_of(self._loop.config.model)
         return writer is not None and owner is not None and writer.link is owner.link
 
     def _read(self) -> None:
@@ -123,7 +125,7 @@ class Keeper(Part):
         record, past = self._loop.record, self._past
         record.history, record.events, record.branches = past.history, past.events, past.branches
         record.progress = Progress(**resumption.checkpoint["progress"])
-        self._job = resumption.description()
+        self._fit = resumption.description()
         resumption.warn_of_options()
 
     # The loop's hooks.
@@ -132,7 +134,7 @@ class Keeper(Part):
         if resumption := self._resumption:
             self._resumption = None
             resumption.load()
-            self._timeline.cue_script()
+            self._timeline.schedule_replay()
             resumption.lengthen()
         if writer := self._writer:
             try:
@@ -166,7 +168,7 @@ class Keeper(Part):
         epoch_ended, self._epoch = at.epoch != self._epoch, at.epoch
         if loop.record.events is not self._journal:  # at the start, and after a rewind
             return True
-        if every := loop.job.checkpoint_every:
+        if every := loop.fit.checkpoint_every:
             return due(every, step=at.step, epoch=at.epoch if epoch_ended else None)
         if not epoch_ended and loop.ranks > 1 and at.step % _STEPS_BETWEEN_AGREEMENTS:
             return False
@@ -176,7 +178,7 @@ class Keeper(Part):
 
     def _keep(self) -> None:
         # While it retrains, the journal is not the final one.
-        if not (self._loop.control.sealed or self._loop.control.ending):
+        if not (self._loop.control.retraining or self._loop.control.ending):
             self.checkpoint()
 
     # Writing.
@@ -202,7 +204,7 @@ class Keeper(Part):
         self._saved_at, self._cost = loop.timing.clock.now(), time.perf_counter() - began
 
     def _situation(self) -> object:
-        loop, model = self._loop, self._loop.setup.model
+        loop, model = self._loop, self._loop.config.model
         tensors = [*model.parameters(), *model.buffers()]
         edits = sum(each._version for each in tensors if not each.is_inference())
         journal = len(loop.record.events), len(loop.record.branches)
@@ -215,7 +217,7 @@ class Keeper(Part):
             "model": state["weights"]["model"],
             "progress": asdict(record.progress),
             "state": state,
-            "job": plain(self._job, "the job"),
+            "job": plain(self._fit, "the job"),
             "log": asdict(writer.mark()),
             "stopped_itself": stopped and _last_stop_source(record.events) == "callback",
             "left_out": left_out,

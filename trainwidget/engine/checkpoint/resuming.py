@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader
 
 from ...core.commands import Command, command
 from ...core.present.text import rate_text
-from ...core.replay import Cue, add_phase_command
+from ...core.replay import ScheduledCommand, add_phase_command
 from ...data.passes import fingerprint
 from ...data.sources import Samples
 from ...storage import FolderError
 from ...storage.files import LATEST
 from ...torchutil.weights import Weights, plain_name, weights_of
-from ..schedule.plan import Leg
-from ..state import Machine
+from ..schedule.plan import PhaseState
+from ..state import TrainState
 
 _ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
 _NAMES = {
@@ -31,31 +31,33 @@ _NAMES = {
 }
 
 
-def description_of(loop: Machine) -> dict[str, Any]:
+def description_of(loop: TrainState) -> dict[str, Any]:
     """What a resume compares. It is read before any command has changed the plan."""
-    setup, job, train = loop.setup, loop.job, loop.train
+    config, fit, train = loop.config, loop.fit, loop.train
     batched_here = isinstance(train, Samples)
     return {
-        "modules": [plain_name(f"{name}.").strip(".") for name, _ in setup.model.named_modules()],
-        "optimizer": type(setup.optimizer).__name__,
-        "options": _options_of(setup.optimizer),
+        "modules": [plain_name(f"{name}.").strip(".") for name, _ in config.model.named_modules()],
+        "optimizer": type(config.optimizer).__name__,
+        "options": _options_of(config.optimizer),
         "meaning": {
             name: list(value)
             for name in (*_NAMES, "split")
-            if (value := getattr(setup.meaning, name))
+            if (value := getattr(config.meaning, name))
         },
         "monitor": [loop.goal.name, loop.goal.mode],
-        "phases": [leg.described for leg in loop.plan.legs],
-        "epochs": {leg.phase.name: leg.phase.epochs for leg in loop.plan.legs},  # the most asked
+        "phases": [entry.described for entry in loop.plan.entries],
+        "epochs": {
+            entry.phase.name: entry.phase.epochs for entry in loop.plan.entries
+        },  # the most asked
         "settings": {
-            "accumulate": setup.accumulate,
-            "clip_norm": setup.clip_norm,
-            "precision": setup.precision,
-            "the device": setup.home.type,
+            "accumulate": config.accumulate,
+            "clip_norm": config.clip_norm,
+            "precision": config.precision,
+            "the device": config.home.type,
             "the version of torch": str(torch.__version__),
             "the length of the training data": getattr(train, "count", train.length),
-            "batch_size": job.batch_size if batched_here else None,
-            "shuffle": job.shuffle if batched_here else None,
+            "batch_size": fit.batch_size if batched_here else None,
+            "shuffle": fit.shuffle if batched_here else None,
         },
     }
 
@@ -80,7 +82,11 @@ class Resumption:
     """Building one checks the checkpoint and changes nothing."""
 
     def __init__(
-        self, loop: Machine, script: Sequence[Cue], folder: Path, checkpoint: dict[str, Any]
+        self,
+        loop: TrainState,
+        script: Sequence[ScheduledCommand],
+        folder: Path,
+        checkpoint: dict[str, Any],
     ) -> None:
         self._loop, self._file, self.checkpoint = loop, folder / LATEST, checkpoint
         self._state, self._now = checkpoint["state"], description_of(loop)
@@ -92,7 +98,7 @@ class Resumption:
         if self._then["monitor"] != self._now["monitor"]:
             name, mode = self._then["monitor"]
             raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
-        self._legs = self._merged_plan(script)
+        self._entries = self._merged_plan(script)
 
     def description(self) -> dict[str, Any]:
         asked = self._then["epochs"]
@@ -103,7 +109,7 @@ class Resumption:
 
     def warn_of_options(self) -> None:
         """Once earlier runs have put the optimizer back. A value set by hand is no change."""
-        given = _options_of(self._loop.setup.optimizer)
+        given = _options_of(self._loop.config.optimizer)
         saved = self._state["weights"]["optimizer"]["param_groups"]
         changed = {
             name: value
@@ -131,12 +137,16 @@ class Resumption:
         """On the loop's thread."""
         loop, state = self._loop, self._state
         # The rest is found again by name: the saved lengths are not the ones that were asked for.
-        loop.plan.known |= {leg.phase.name: replace(leg) for leg in self._legs}
-        legs = [{name: getattr(leg, name) for name in _LEG_FIELDS} for leg in self._legs]
+        loop.plan.known |= {entry.phase.name: replace(entry) for entry in self._entries}
+        entries = [
+            {name: getattr(entry, name) for name in _SAVED_FIELDS} for entry in self._entries
+        ]
         # The model may be compiled now and not then, or the other way round.
         modes = dict(zip(self._then["modules"], state["freezer"]["modes"], strict=False))
         freezer = state["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
-        loop.load_state_dict(state | {"plan": state["plan"] | {"legs": legs}, "freezer": freezer})
+        loop.load_state_dict(
+            state | {"plan": state["plan"] | {"legs": entries}, "freezer": freezer}
+        )
         loop.record.note("reopen", "system")
         if self.checkpoint.get("stopped_itself"):
             loop.control.ending = "stopped"
@@ -151,8 +161,8 @@ class Resumption:
         return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
 
     def _check_model(self) -> None:
-        setup, saved = self._loop.setup, self._state["weights"]
-        ours, theirs = weights_of(setup.model), saved["model"]
+        config, saved = self._loop.config, self._state["weights"]
+        ours, theirs = weights_of(config.model), saved["model"]
         for name in [*ours, *theirs]:
             here, there = _form(ours, name), _form(theirs, name)
             if here != there:
@@ -161,12 +171,14 @@ class Resumption:
             raise self._refusal("of another model: the weights fit, but the layers differ")
 
     def _check_optimizer(self) -> None:
-        setup, saved = self._loop.setup, self._state["weights"]["groups"]
+        config, saved = self._loop.config, self._state["weights"]["groups"]
         if (kind := self._then["optimizer"]) != self._now["optimizer"]:
             raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
-        parameters = Weights(setup.model, setup.optimizer, setup.loss).parameters()
+        parameters = Weights(config.model, config.optimizer, config.loss).parameters()
         names = {id(each): name for name, each in parameters.items()}
-        groups = [[names[id(p)] for p in group["params"]] for group in setup.optimizer.param_groups]
+        groups = [
+            [names[id(p)] for p in group["params"]] for group in config.optimizer.param_groups
+        ]
         # A phase's on_begin may have added groups, to this optimizer or to that one.
         differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
         if differs or any(name not in parameters for group in saved for name in group):
@@ -192,43 +204,43 @@ class Resumption:
         then, now = (each["meaning"].get("split") for each in (self._then, self._now))
         return bool(then and now and then != now)
 
-    def _merged_plan(self, script: Sequence[Cue]) -> list[Leg]:
+    def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
         """The saved plan, with this job's functions and data in its phases."""
         plan, at = self._loop.plan, self._state["position"]
-        given = {leg.phase.name: leg for leg in plan.legs}
+        given = {entry.phase.name: entry for entry in plan.entries}
         first = {each["name"]: each for each in self._then["phases"]}
         if list(given)[: len(first)] != list(first):
             raise self._refusal(f"of another plan: its phases are {list(first)}, not {list(given)}")
-        added = [cue.command.attachment for cue in script if cue.command.attachment]
-        legs: list[Leg] = []
+        added = [planned.command.attachment for planned in script if planned.command.attachment]
+        entries: list[PhaseState] = []
         for index, saved in enumerate(self._state["plan"]["legs"]):
             name = saved["described"]["name"]
             if name in given:
-                leg = given.pop(name)
-                self._check_phase(first.get(name, saved["described"]), leg.described)
+                entry = given.pop(name)
+                self._check_phase(first.get(name, saved["described"]), entry.described)
             elif phase := next((each for each in added if each.name == name), None):
-                leg = plan.fit(phase, after=legs)
+                entry = plan.fit(phase, after=entries)
             elif code := saved["described"].get("code"):
                 raise self._refusal(
                     f'of a run to which phase "{name}" was added with {" and ".join(code)}',
                     "A file cannot hold that. Put the phase at the end of phases=[...].",
                 )
             else:
-                leg = plan.leg_for(saved["described"], legs)
-            epochs = leg.phase.epochs or 0
+                entry = plan.entry_for(saved["described"], entries)
+            epochs = entry.phase.epochs or 0
             longer = epochs > (
                 self._then["epochs"].get(name) or saved["described"].get("epochs", 0)
             )
             if longer and index > at["phase"]:
-                legs.append(leg)
+                entries.append(entry)
                 continue
-            legs.append(replace(leg, **(saved | {"described": leg.described})))
+            entries.append(replace(entry, **(saved | {"described": entry.described})))
             if longer:
                 self._ask_for(epochs, index, saved)
         self._commands += [
-            add_phase_command(leg.phase, "system") for n, leg in given.items() if n not in first
+            add_phase_command(entry.phase, "system") for n, entry in given.items() if n not in first
         ]
-        return legs
+        return entries
 
     def _check_phase(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         for field in sorted(then.keys() | now.keys()):
@@ -274,7 +286,7 @@ class Resumption:
 
     def _has_private_randomness(self) -> bool:
         """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
-        loop, source, data = self._loop, self._loop.leg.source, self._state["data"] or {}
+        loop, source, data = self._loop, self._loop.current.source, self._state["data"] or {}
         loader = getattr(source, "iterable", None)
         if isinstance(source, Samples):
             read = partial(
@@ -292,7 +304,7 @@ class Resumption:
             return fingerprint(read()) != once
 
 
-_LEG_FIELDS = ("described", "epochs", "steps", "start", "lr")
+_SAVED_FIELDS = ("described", "epochs", "steps", "start", "lr")
 _FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
 
 

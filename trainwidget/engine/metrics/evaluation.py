@@ -11,7 +11,7 @@ from ...data.sources import Source
 from ...forward.objective import Objective
 from ...torchutil.modes import evaluating
 from ...torchutil.randomness import Randomness
-from ..trainer_config import Setup
+from ..trainer_config import TrainerConfig
 from .meter import Meter
 from .readings import Reading, fetched
 
@@ -19,15 +19,15 @@ _BATCHES_A_TRANSFER = 64
 
 
 @contextmanager
-def looking(setup: Setup, generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
+def looking(config: TrainerConfig, generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
     """Eval mode and no gradients. The modes and the random state are put back."""
-    randomness = Randomness(setup.home, generators)
-    with randomness.untouched(), evaluating(setup.model), torch.no_grad():
+    randomness = Randomness(config.home, generators)
+    with randomness.untouched(), evaluating(config.model), torch.no_grad():
         yield
 
 
 def evaluate(
-    setup: Setup,
+    config: TrainerConfig,
     objective: Objective,
     meter: Meter,
     source: Source,
@@ -36,16 +36,16 @@ def evaluate(
     """The exact means over the source, or None if ``go_on`` said no between two batches."""
     meter.reset()
     waiting: list[list[Reading]] = []
-    batches, forward = 0, setup.valid_forward or setup.forward
+    batches, forward = 0, config.valid_forward or config.forward
 
     def count(readings: Any) -> None:
         for each in fetched(readings):
             meter.add(each)
         readings.clear()
 
-    with looking(setup, source.generators):
+    with looking(config, source.generators):
         for batch in source:
-            waiting.append(meter.read(objective(setup.model, batch, forward), curve=False))
+            waiting.append(meter.read(objective(config.model, batch, forward), curve=False))
             batches += 1
             if batches % _BATCHES_A_TRANSFER == 0:
                 count(waiting)

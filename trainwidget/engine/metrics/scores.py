@@ -12,7 +12,7 @@ from ...core.record import Best, Notice, Record
 from ...torchutil.tensors import Frozen, copied
 from ...torchutil.weights import Weights, load_weights, weights_of
 from ..schedule.phase import Mode, Plateau
-from ..trainer_config import Setup
+from ..trainer_config import TrainerConfig
 
 _LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer"
 _HIGHER = "accuracy acc f1 auc auroc precision recall iou dice r2 bleu rouge psnr ssim reward"
@@ -36,7 +36,9 @@ class Goal:
         return best is None or (best - value if self.mode == "min" else value - best) > margin
 
 
-def goal_of(argument: str, name: str, mode: Mode | None, setup: Setup, validates: bool) -> Goal:
+def goal_of(
+    argument: str, name: str, mode: Mode | None, config: TrainerConfig, validates: bool
+) -> Goal:
     split, _, metric = name.partition("/")
     if split not in ("train", "valid") or not metric:
         split, metric = "valid" if validates else "train", name
@@ -44,11 +46,11 @@ def goal_of(argument: str, name: str, mode: Mode | None, setup: Setup, validates
         raise ValueError(
             f"{argument}={name!r} needs validation data. Give valid, or use 'train/{metric}'."
         )
-    known = ["loss", "accuracy", *setup.metrics]
-    if metric not in known and setup.forward is None and setup.valid_forward is None:
+    known = ["loss", "accuracy", *config.metrics]
+    if metric not in known and config.forward is None and config.valid_forward is None:
         raise ValueError(f"{argument}={name!r} is not measured. Use one of {known}, or add it.")
     return Goal(
-        f"{split}/{metric}", mode or _direction(argument, metric, setup.metrics.get(metric))
+        f"{split}/{metric}", mode or _direction(argument, metric, config.metrics.get(metric))
     )
 
 
@@ -68,12 +70,17 @@ def _direction(argument: str, name: str, metric: Any) -> Mode:
 
 class Scores:
     def __init__(
-        self, record: Record, setup: Setup, weights: Weights, goal: Goal, keep_weights: bool
+        self,
+        record: Record,
+        config: TrainerConfig,
+        weights: Weights,
+        goal: Goal,
+        keep_weights: bool,
     ) -> None:
         self.goal, self.keep_weights = goal, keep_weights
         self.best_weights: Frozen | None = None
         self._best_others = Frozen()
-        self._record, self._setup, self._weights = record, setup, weights
+        self._record, self._config, self._weights = record, config, weights
         self._last: tuple[Frozen, Frozen] | None = None  # while the best are in the model
         self._notice: Notice | None = None
         self.reset_patience()
@@ -125,9 +132,9 @@ class Scores:
 
     def _others(self) -> dict[str, Tensor]:
         """What is learned outside the model, such as a loss's temperature."""
-        setup, loss = self._setup, self._setup.loss
-        held = {id(each) for group in setup.optimizer.param_groups for each in group["params"]}
-        held -= {id(each) for each in setup.model.parameters()}
+        config, loss = self._config, self._config.loss
+        held = {id(each) for group in config.optimizer.param_groups for each in group["params"]}
+        held -= {id(each) for each in config.model.parameters()}
         if not held:
             return {}
         others = {name: p for name, p in self._weights.parameters().items() if id(p) in held}
@@ -136,10 +143,10 @@ class Scores:
         return others
 
     def _copy(self) -> tuple[Frozen, Frozen]:
-        return Frozen(copied(weights_of(self._setup.model))), Frozen(copied(self._others()))
+        return Frozen(copied(weights_of(self._config.model))), Frozen(copied(self._others()))
 
     def _load(self, weights: Frozen, others: Frozen) -> None:
-        load_weights(self._setup.model, weights)
+        load_weights(self._config.model, weights)
         for name, tensor in self._others().items():
             if name in others and others[name].shape == tensor.shape:
                 tensor.detach().copy_(others[name])

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from ...core.record import PhaseView
+from ...core.record import PhaseStatus
 from ...data.sources import Source
 from ...torchutil.steering import check_groups
 from ...torchutil.weights import plain_name
-from ..trainer_config import Setup
+from ..trainer_config import TrainerConfig
 from .phase import Phase, described_phase
 from .schedulers import ready_scheduler
 
 
 @dataclass
-class Leg:
+class PhaseState:
     """A phase in the plan. Once it is over, its length is what it came to."""
 
     phase: Phase
@@ -34,14 +34,14 @@ class Leg:
 
 class Plan:
     def __init__(
-        self, setup: Setup, phases: Sequence[Phase], source_of: Callable[[Phase], Source]
+        self, config: TrainerConfig, phases: Sequence[Phase], source_of: Callable[[Phase], Source]
     ) -> None:
-        self._setup, self._source_of = setup, source_of
-        named = setup.model.named_parameters()
+        self._config, self._source_of = config, source_of
+        named = config.model.named_parameters()
         self._parameters = {plain_name(name): each for name, each in named}
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
-        self.legs: list[Leg] = []
-        self.known: dict[str, Leg] = {}  # also those that a rewind has taken out of the plan
+        self.entries: list[PhaseState] = []
+        self.known: dict[str, PhaseState] = {}  # also those that a rewind has taken out of the plan
         for phase in phases:
             if len(phases) > 1:
                 refuse_ready_scheduler(phase)
@@ -50,30 +50,30 @@ class Plan:
     def recount(self) -> None:
         """An earlier run may have had weights frozen while this plan was being checked."""
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
-        for leg in [*self.legs, *self.known.values()]:
-            self._count(leg)
+        for entry in [*self.entries, *self.known.values()]:
+            self._count(entry)
 
-    def settle(self, leg: Leg) -> None:
+    def settle(self, entry: PhaseState) -> None:
         """The phase begins, and its ``on_begin`` has run."""
-        for each in (leg, self.known.get(leg.phase.name, leg)):
+        for each in (entry, self.known.get(entry.phase.name, entry)):
             each.may_grow = False
             self._count(each)
 
-    def _count(self, leg: Leg) -> None:
-        trained = self._at_start if leg.trainable is None else leg.trainable
-        counted = set(trained).difference(() if leg.may_grow else self._missing(trained))
-        leg.size = sum(self._parameters[name].numel() for name in counted)
+    def _count(self, entry: PhaseState) -> None:
+        trained = self._at_start if entry.trainable is None else entry.trainable
+        counted = set(trained).difference(() if entry.may_grow else self._missing(trained))
+        entry.size = sum(self._parameters[name].numel() for name in counted)
 
     def _missing(self, names: Iterable[str]) -> list[str]:
-        held = {id(p) for group in self._setup.optimizer.param_groups for p in group["params"]}
+        held = {id(p) for group in self._config.optimizer.param_groups for p in group["params"]}
         return sorted(name for name in names if id(self._parameters[name]) not in held)
 
     def check_for_replaced_layers(self, warn: Callable[[str], None]) -> None:
         """Optimizing only a part is fine. Holding strangers too points to an older model."""
-        setup = self._setup
-        modules = [each for each in (setup.model, setup.loss) if isinstance(each, nn.Module)]
+        config = self._config
+        modules = [each for each in (config.model, config.loss) if isinstance(each, nn.Module)]
         known = {id(each) for module in modules for each in module.parameters()}
-        held = {id(p) for group in setup.optimizer.param_groups for p in group["params"]}
+        held = {id(p) for group in config.optimizer.param_groups for p in group["params"]}
         if held - known and (missing := self._missing(self._at_start)):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             warn(
@@ -81,38 +81,38 @@ class Plan:
                 "are not in the model. If a layer was replaced, make the optimizer again."
             )
 
-    def append(self, leg: Leg) -> None:
-        self.known[leg.phase.name] = replace(leg)
-        self.legs.append(leg)
+    def append(self, entry: PhaseState) -> None:
+        self.known[entry.phase.name] = replace(entry)
+        self.entries.append(entry)
 
-    def fit(self, phase: Phase, *, after: Sequence[Leg] | None = None) -> Leg:
+    def fit(self, phase: Phase, *, after: Sequence[PhaseState] | None = None) -> PhaseState:
         """Check the phase against the model, the optimizer, the data and the earlier phases."""
-        earlier = self.legs if after is None else after
+        earlier = self.entries if after is None else after
         try:
             return self._fit(phase, earlier)
         except ValueError as error:
             raise ValueError(f'Phase "{phase.name}": {error}') from None
 
-    def _fit(self, phase: Phase, earlier: Sequence[Leg]) -> Leg:
-        if any(leg.phase.name == phase.name for leg in earlier):
+    def _fit(self, phase: Phase, earlier: Sequence[PhaseState]) -> PhaseState:
+        if any(entry.phase.name == phase.name for entry in earlier):
             raise ValueError("the name is repeated. Give each phase a name of its own.")
         names = None if phase.trainable is None else [self._name_of(x) for x in phase.trainable]
         trainable = None if names is None else frozenset(self._parameters_under(names))
         trained = self._at_start if trainable is None else trainable
         described = (phase if names is None else replace(phase, trainable=names))._describe()
         source = self._source_of(phase)
-        leg = Leg(phase, source, trainable, 0, described, phase.epochs, phase.steps)
-        leg.may_grow = any(each.phase.on_begin for each in [*earlier, leg])
-        self._count(leg)
-        if not leg.may_grow:
+        entry = PhaseState(phase, source, trainable, 0, described, phase.epochs, phase.steps)
+        entry.may_grow = any(each.phase.on_begin for each in [*earlier, entry])
+        self._count(entry)
+        if not entry.may_grow:
             self._check_optimizer(phase, trained)
-        self._check_length(leg)
-        return leg
+        self._check_length(entry)
+        return entry
 
     def _name_of(self, part: Any) -> str:
         if isinstance(part, str):
             return part
-        model = self._setup.model
+        model = self._config.model
         named = model.named_modules() if isinstance(part, nn.Module) else model.named_parameters()
         for name, each in named:
             if each is part:
@@ -125,7 +125,7 @@ class Plan:
         )
 
     def _parameters_under(self, names: list[str]) -> set[str]:
-        model, found = self._setup.model, set()
+        model, found = self._config.model, set()
         modules = {plain_name(name + ".")[:-1] for name, _ in model.named_modules()}
         aliases = [(plain_name(n), p) for n, p in model.named_parameters(remove_duplicate=False)]
         for name in names:
@@ -140,7 +140,7 @@ class Plan:
         }
 
     def _check_optimizer(self, phase: Phase, trained: frozenset[str] | set[str]) -> None:
-        groups = self._setup.optimizer.param_groups
+        groups = self._config.optimizer.param_groups
         if isinstance(phase.lr, list):
             check_groups(phase.lr, len(groups))
         missing = self._missing(trained)
@@ -152,56 +152,58 @@ class Plan:
         if len(missing) == len(trained):
             raise ValueError("no parameter is trainable. Name some with trainable=[...].")
 
-    def _check_length(self, leg: Leg) -> None:
-        phase, per_epoch = leg.phase, self.steps_per_epoch(leg)
-        if leg.epochs and leg.steps and per_epoch:
-            if leg.epochs * per_epoch != leg.steps:
+    def _check_length(self, entry: PhaseState) -> None:
+        phase, per_epoch = entry.phase, self.steps_per_epoch(entry)
+        if entry.epochs and entry.steps and per_epoch:
+            if entry.epochs * per_epoch != entry.steps:
                 raise ValueError(
-                    f"epochs={leg.epochs} of {per_epoch} steps make {leg.epochs * per_epoch} "
-                    f"steps, but steps={leg.steps}. Give only one of them."
+                    f"epochs={entry.epochs} of {per_epoch} steps make {entry.epochs * per_epoch} "
+                    f"steps, but steps={entry.steps}. Give only one of them."
                 )
-            leg.steps = None
-        steps = self.length(leg)[1]
+            entry.steps = None
+        steps = self.length(entry)[1]
         if steps is None and (isinstance(phase.scheduler, str) or isinstance(phase.warmup, float)):
             what = f"scheduler={phase.scheduler!r}"
             what = f"warmup={phase.warmup}" if isinstance(phase.warmup, float) else what
-            cure = "The data has no length, so give steps." if leg.epochs else "Give it a length."
+            cure = "The data has no length, so give steps." if entry.epochs else "Give it a length."
             raise ValueError(f"{what} needs to know how long the phase is. {cure}")
         if steps and phase.warmup and phase.warmup > steps:
             raise ValueError(f"warmup={phase.warmup} is longer than its {steps} steps. Shorten it.")
         ready = ready_scheduler(phase._schedule)
-        if ready is not None and ready.optimizer is not self._setup.optimizer:
+        if ready is not None and ready.optimizer is not self._config.optimizer:
             raise ValueError("scheduler belongs to another optimizer. Build it on the trainer's.")
 
-    def steps_per_epoch(self, leg: Leg) -> int | None:
-        batches = leg.source.length
-        return batches and math.ceil(batches / self._setup.accumulate)
+    def steps_per_epoch(self, entry: PhaseState) -> int | None:
+        batches = entry.source.length
+        return batches and math.ceil(batches / self._config.accumulate)
 
-    def length(self, leg: Leg) -> tuple[int | None, int | None]:
+    def length(self, entry: PhaseState) -> tuple[int | None, int | None]:
         """In epochs and in steps, as far as it is known."""
-        per_epoch = self.steps_per_epoch(leg)
-        epochs, steps = leg.epochs, leg.steps
+        per_epoch = self.steps_per_epoch(entry)
+        epochs, steps = entry.epochs, entry.steps
         if per_epoch and steps is None and epochs is not None:
             steps = epochs * per_epoch
         elif per_epoch and epochs is None and steps is not None:
             epochs = math.ceil(steps / per_epoch)
         return epochs, steps
 
-    def views(self, current: int, is_open: bool) -> tuple[PhaseView, ...]:
-        views, rate = [], max(float(g["lr"]) for g in self._setup.optimizer.param_groups)
-        for index, leg in enumerate(self.legs):
-            asked: Any = leg.phase.lr
-            if leg.lr is not None:
-                rate = leg.lr
+    def views(self, current: int, is_open: bool) -> tuple[PhaseStatus, ...]:
+        views, rate = [], max(float(g["lr"]) for g in self._config.optimizer.param_groups)
+        for index, entry in enumerate(self.entries):
+            asked: Any = entry.phase.lr
+            if entry.lr is not None:
+                rate = entry.lr
             elif asked is not None:
                 rate = max(asked) if isinstance(asked, list) else asked
             over = index < current or (index == current and not is_open)
             views.append(
-                PhaseView(leg.phase.name, *self.length(leg), rate, leg.size, leg.start, over)
+                PhaseStatus(
+                    entry.phase.name, *self.length(entry), rate, entry.size, entry.start, over
+                )
             )
         return tuple(views)
 
-    def leg_for(self, description: dict[str, Any], after: Sequence[Leg]) -> Leg:
+    def entry_for(self, description: dict[str, Any], after: Sequence[PhaseState]) -> PhaseState:
         """The phase that a journal or a snapshot describes."""
         known = self.known.get(description["name"])
         if known and known.described == description and known.phase not in [a.phase for a in after]:
@@ -210,13 +212,13 @@ class Plan:
 
     def state_dict(self) -> dict[str, Any]:
         fields = ("described", "epochs", "steps", "start", "lr")
-        return {"legs": [{name: getattr(leg, name) for name in fields} for leg in self.legs]}
+        return {"legs": [{name: getattr(entry, name) for name in fields} for entry in self.entries]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        legs: list[Leg] = []
+        entries: list[PhaseState] = []
         for saved in state["legs"]:
-            legs.append(replace(self.leg_for(saved["described"], legs), **saved))
-        self.legs = legs
+            entries.append(replace(self.entry_for(saved["described"], entries), **saved))
+        self.entries = entries
 
 
 def refuse_ready_scheduler(phase: Phase) -> None:

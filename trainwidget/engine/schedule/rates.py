@@ -25,7 +25,7 @@ Settings = list[dict[str, Any]]
 
 
 @dataclass
-class _Course:
+class _ScheduleState:
     """Where the phase's schedule is."""
 
     base: list[float] = field(default_factory=list)  # before any decay
@@ -44,7 +44,7 @@ class _Course:
 class Rates:
     def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
         self._optimizer, self._warn = optimizer, warn
-        self._steering, self._course = Steering(), _Course()
+        self._steering, self._at = Steering(), _ScheduleState()
         self._schedule: str | Schedule | None = None
         self._scheduler: Any = None
         self._written: list[float] = []
@@ -57,7 +57,7 @@ class Rates:
 
     @property
     def base(self) -> float:
-        return max(self._course.base)
+        return max(self._at.base)
 
     def open(self) -> None:
         self._found = self._settings()
@@ -74,11 +74,11 @@ class Rates:
         """End the last phase's schedule and set this one's rate, before its ``on_begin``."""
         if self._written:
             self._notice_edits()
-            course = self._course
-            for group, before in zip(self._optimizer.param_groups, course.before, strict=False):
+            at = self._at
+            for group, before in zip(self._optimizer.param_groups, at.before, strict=False):
                 if "max_momentum" in group:
                     group.update({key: before[key] for key in _MOMENTUM if key in before})
-            self._write(self._steering.typed or course.base)
+            self._write(self._steering.typed or at.base)
         self._steering.let_go()
         self._scheduler, self._written = None, []
         if isinstance(phase.lr, float) and ready_scheduler(phase._schedule) is None:
@@ -91,27 +91,27 @@ class Rates:
             self._write(self._steering.spread(phase.lr, self.present))
         asked = phase.warmup or 0
         warmup = round(asked * (steps or 0)) if isinstance(asked, float) else asked
-        course = self._course = _Course(base=self.present, before=self._settings())
+        at = self._at = _ScheduleState(base=self.present, before=self._settings())
         if schedule == "one_cycle":
-            course.rise = warmup
+            at.rise = warmup
         else:
-            course.warmup = warmup
-            course.delay = warmup if by_step and ready is None else 0
-        course.total = (steps and max(steps - course.delay, 1)) if by_step else epochs
+            at.warmup = warmup
+            at.delay = warmup if by_step and ready is None else 0
+        at.total = (steps and max(steps - at.delay, 1)) if by_step else epochs
         self._build()
         if ready is not None:
             groups = self._optimizer.param_groups
-            course.base = [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
+            at.base = [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
             if isinstance(ready, OneCycleLR):
                 left = ready.total_steps - ready.last_epoch
-                if course.total is None or course.total > left:
-                    course.total, course.outlasted = left, True
-        course.scheduled = self.present
+                if at.total is None or at.total > left:
+                    at.total, at.outlasted = left, True
+        at.scheduled = self.present
         if isinstance(schedule, Schedule) and schedule._gives_rates:
-            course.base = self.present
+            at.base = self.present
         if ready is not None and isinstance(phase.lr, float | list):
             typed = self._steering.spread(phase.lr, self.present)
-            self._steering.take(typed, course.scheduled)
+            self._steering.take(typed, at.scheduled)
         self._steer()
 
     def _build(self) -> None:
@@ -121,14 +121,14 @@ class Rates:
                 _strip(group)
         elif self._ready is None:
             self._ready = ready, copy.deepcopy(ready.state_dict())
-        course, schedule = self._course, self._schedule
-        self._scheduler = schedule and build(schedule, self._optimizer, course.total, course.rise)
+        at, schedule = self._at, self._schedule
+        self._scheduler = schedule and build(schedule, self._optimizer, at.total, at.rise)
 
     def _rebuild(self) -> None:
         groups = self._optimizer.param_groups
-        self._optimizer.param_groups = groups[: len(self._course.before)]
+        self._optimizer.param_groups = groups[: len(self._at.before)]
         try:
-            self._apply(self._course.before)
+            self._apply(self._at.before)
             self._build()
         finally:
             self._optimizer.param_groups = groups
@@ -136,12 +136,12 @@ class Rates:
     # Ticks.
 
     def after_step(self) -> None:
-        course = self._course
-        course.steps += 1
+        at = self._at
+        at.steps += 1
         by_step = self._ticks_on("step")
-        if by_step or course.steps <= course.warmup:
-            self._notice_edits(course.steps - 1)
-            if by_step and course.steps > course.delay:
+        if by_step or at.steps <= at.warmup:
+            self._notice_edits(at.steps - 1)
+            if by_step and at.steps > at.delay:
                 self._tick()
             self._steer()
 
@@ -166,77 +166,75 @@ class Rates:
         )
 
     def _tick(self) -> None:
-        course = self._course
-        course.ticks += 1
-        if course.total is None or course.ticks < course.total:
+        at = self._at
+        at.ticks += 1
+        if at.total is None or at.ticks < at.total:
             self._step_scheduler()
-        elif course.ticks == course.total and course.outlasted:
+        elif at.ticks == at.total and at.outlasted:
             self._warn_if_near_zero()
 
     def _step_scheduler(self, *metric: float) -> None:
-        course, optimizer = self._course, self._optimizer
-        self._write(course.scheduled)
+        at, optimizer = self._at, self._optimizer
+        self._write(at.scheduled)
         # Groups that were added since it was built would break it. They keep their rates.
         groups = optimizer.param_groups
-        optimizer.param_groups = groups[: len(course.before)]
+        optimizer.param_groups = groups[: len(at.before)]
         try:
             self._scheduler.step(*metric)
         finally:
             optimizer.param_groups = groups
-        course.scheduled = self.present
+        at.scheduled = self.present
 
     # Steering.
 
     def set(self, rate: Rate) -> None:
         self._notice_edits()
         typed = self._steering.spread(rate, self.present)
-        self._steering.take(typed, self._warmed(self._course.scheduled, self._course.steps))
+        self._steering.take(typed, self._warmed(self._at.scheduled, self._at.steps))
         self._steer()
 
     def lengthen(self, steps: int | None) -> None:
         """The phase has grown to this many steps. A named schedule is stretched over them."""
-        course = self._course
+        at = self._at
         self._notice_edits()
         if not isinstance(self._schedule, str) or steps is None:
-            course.outlasted = True
-            if self._scheduler and course.total is not None and course.ticks >= course.total:
+            at.outlasted = True
+            if self._scheduler and at.total is not None and at.ticks >= at.total:
                 self._warn_if_near_zero()
             return
-        ended, steered = course.ticks >= (course.total or 0), self.present
-        course.total = max(steps - course.delay + course.shift, course.ticks + 1)
+        ended, steered = at.ticks >= (at.total or 0), self.present
+        at.total = max(steps - at.delay + at.shift, at.ticks + 1)
         self._rebuild()
-        self._scheduler.last_epoch = course.ticks
-        self._apply(_managed(groups_at(self._scheduler, course.ticks)))
-        course.scheduled = self.present
+        self._scheduler.last_epoch = at.ticks
+        self._apply(_managed(groups_at(self._scheduler, at.ticks)))
+        at.scheduled = self.present
         if (typed := self._steering.typed) is not None:
             if ended:  # a rate typed near the schedule's zero must not rise with the schedule
-                steered = list(map(min, self._rates_at(course.scheduled, course.steps), typed))
-            self._steering.take(steered, self._warmed(course.scheduled, course.steps))
+                steered = list(map(min, self._rates_at(at.scheduled, at.steps), typed))
+            self._steering.take(steered, self._warmed(at.scheduled, at.steps))
         self._steer()
 
     def refit(self, left: int) -> None:
         """The rest of the phase now takes ``left`` steps. A named schedule goes on at that pace."""
-        course = self._course
-        if not self._ticks_on("step") or course.total is None or course.ticks >= course.total:
+        at = self._at
+        if not self._ticks_on("step") or at.total is None or at.ticks >= at.total:
             return
         if not isinstance(self._schedule, str):
-            course.outlasted = True
+            at.outlasted = True
             self._warn(
                 "The schedule counts steps, and keeps its length though the phase's has changed. "
                 'A named one, such as scheduler="cosine", follows the batch size.'
             )
             return
-        ahead = left - max(course.delay - course.steps, 0)
-        pace = max(ahead, 1) / (course.total - course.ticks)
-        ticks = round(course.ticks * pace)
-        course.shift, course.ticks = course.shift + ticks - course.ticks, ticks
-        course.rise, course.total = course.rise and max(round(course.rise * pace), 1), ticks + 1
-        self.lengthen(course.steps + left)
+        ahead = left - max(at.delay - at.steps, 0)
+        pace = max(ahead, 1) / (at.total - at.ticks)
+        ticks = round(at.ticks * pace)
+        at.shift, at.ticks = at.shift + ticks - at.ticks, ticks
+        at.rise, at.total = at.rise and max(round(at.rise * pace), 1), ticks + 1
+        self.lengthen(at.steps + left)
 
     def _warn_if_near_zero(self) -> None:
-        if (
-            rate := max(self._rates_at(self._course.scheduled, self._course.steps))
-        ) < self.base / 20:
+        if (rate := max(self._rates_at(self._at.scheduled, self._at.steps))) < self.base / 20:
             self._warn(
                 f"The schedule has ended, and the rate stays at {rate_text(rate)}, near zero. "
                 "Raise it with set_lr, or add a phase with its own rate."
@@ -244,47 +242,47 @@ class Rates:
 
     def _notice_edits(self, steps: int | None = None) -> None:
         """A rate written straight into a group counts as typed. A new group keeps its rate."""
-        course, present = self._course, self.present
+        at, present = self._at, self.present
         if present == self._written:
             return
-        known = len(course.scheduled)
-        course.scheduled = course.scheduled + present[known:]
-        course.base = course.base + present[known:]
+        known = len(at.scheduled)
+        at.scheduled = at.scheduled + present[known:]
+        at.base = at.base + present[known:]
         if present[:known] != self._written or self._steering.typed is not None:
-            warmed = self._warmed(course.scheduled, course.steps if steps is None else steps)
+            warmed = self._warmed(at.scheduled, at.steps if steps is None else steps)
             self._steering.take(present, warmed)
         self._written = present
 
     def _warmed(self, scheduled: list[float], steps: int) -> list[float]:
-        warmup = self._course.warmup
+        warmup = self._at.warmup
         return [r * ((steps + 1) / warmup) for r in scheduled] if steps < warmup else scheduled
 
     def _rates_at(self, scheduled: list[float], steps: int) -> list[float]:
         return self._steering.rates(self._warmed(scheduled, steps))
 
     def _steer(self) -> None:
-        self._written = self._rates_at(self._course.scheduled, self._course.steps)
+        self._written = self._rates_at(self._at.scheduled, self._at.steps)
         self._write(self._written)
 
     def ahead(self, steps: int, per_epoch: int | None, into_epoch: int) -> list[tuple[int, float]]:
         """The largest rate at a few of the next ``steps`` steps, counted from 1."""
-        course, scheduler = self._course, self._scheduler
+        at, scheduler = self._at, self._scheduler
         by_step = unit_of(self._schedule) == "step"
-        if steps < 2 or not (scheduler or course.steps < course.warmup):
+        if steps < 2 or not (scheduler or at.steps < at.warmup):
             return []
         if scheduler and not (can_project(scheduler) and (by_step or per_epoch)):
             return []
         points = []
         for offset in sorted({round(i * (steps - 1) / 63) for i in range(64)}):
-            scheduled, at = course.scheduled, course.steps + offset
-            tick = at - course.delay + course.shift if by_step else course.ticks
+            scheduled, step = at.scheduled, at.steps + offset
+            tick = step - at.delay + at.shift if by_step else at.ticks
             tick += 0 if by_step else (into_epoch + offset) // (per_epoch or 1)
-            if course.total is not None:
-                tick = min(tick, course.total - 1)
-            if scheduler and tick > course.ticks:
-                later = groups_at(scheduler, scheduler.last_epoch + tick - course.ticks)
+            if at.total is not None:
+                tick = min(tick, at.total - 1)
+            if scheduler and tick > at.ticks:
+                later = groups_at(scheduler, scheduler.last_epoch + tick - at.ticks)
                 scheduled = [group["lr"] for group in later]
-            points.append((offset + 1, max(self._rates_at(scheduled, at))))
+            points.append((offset + 1, max(self._rates_at(scheduled, step))))
         return points
 
     # The groups.
@@ -303,7 +301,7 @@ class Rates:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "course": asdict(self._course),
+            "course": asdict(self._at),
             "steering": self._steering.state_dict(),
             "written": self._written,
             "groups": self._settings(),
@@ -312,7 +310,7 @@ class Rates:
 
     def load_state_dict(self, state: dict[str, Any], phase: Phase) -> None:
         state = copy.deepcopy(state)
-        self._schedule, self._course = phase._schedule, _Course(**state["course"])
+        self._schedule, self._at = phase._schedule, _ScheduleState(**state["course"])
         self._rebuild()
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])

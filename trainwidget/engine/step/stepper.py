@@ -13,7 +13,7 @@ from ...forward.objective import Objective, Outcome
 from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
 from ..metrics.readings import Reading
-from ..trainer_config import Setup
+from ..trainer_config import TrainerConfig
 from .finite import BufferBackup, is_finite, witness
 
 
@@ -36,10 +36,10 @@ def _nothing() -> None:
 class Stepper:
     overhear: Callable[[Any], None] | None = None  # is shown each batch before the model is
 
-    def __init__(self, setup: Setup, objective: Objective, weights: Weights) -> None:
-        self._setup, self._objective, self._weights = setup, objective, weights
-        self._optimizer = setup.optimizer
-        half = setup.precision == "fp16"
+    def __init__(self, config: TrainerConfig, objective: Objective, weights: Weights) -> None:
+        self._config, self._objective, self._weights = config, objective, weights
+        self._optimizer = config.optimizer
+        half = config.precision == "fp16"
         self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
         self._own_zero_grad = type(self._optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
         self.refresh()
@@ -52,7 +52,7 @@ class Stepper:
         self._optimized = [each for each in self._all if id(each) in held]
         self._groups = len(groups)
         self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
-        self._buffers = BufferBackup(self._setup.model)
+        self._buffers = BufferBackup(self._config.model)
 
     def step(
         self,
@@ -63,7 +63,7 @@ class Stepper:
     ) -> Step:
         self.clear_gradients()
         self._buffers.save()
-        step, window = Step([]), self._new_window(min(self._setup.accumulate, data.left or 2**31))
+        step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
         try:
             while True:
                 before_batch()
@@ -94,7 +94,7 @@ class Stepper:
         return Window(size)
 
     def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
-        return self._objective(self._setup.model, batch, self._setup.forward)
+        return self._objective(self._config.model, batch, self._config.forward)
 
     def clear_gradients(self) -> None:
         if self._own_zero_grad:
@@ -119,7 +119,7 @@ class Stepper:
         if self._scaler and is_finite(losses + statistics):
             self._update_scaled(step, self._scaler, gradients)
             return
-        size = witness(gradients) if self._setup.clip_norm is None else self._clip(step, gradients)
+        size = witness(gradients) if self._config.clip_norm is None else self._clip(step, gradients)
         if is_finite(losses + statistics + size):  # on a GPU, the one wait of a step
             self._optimizer.step()
         elif not is_finite(losses):
@@ -134,7 +134,7 @@ class Stepper:
         self, step: Step, scaler: torch.amp.GradScaler, gradients: list[Tensor]
     ) -> None:
         scale = scaler.get_scale()
-        if self._setup.clip_norm is not None:
+        if self._config.clip_norm is not None:
             scaler.unscale_(self._optimizer)
             self._clip(step, gradients)
         scaler.step(self._optimizer)
@@ -145,7 +145,7 @@ class Stepper:
                 step.trouble = "gradient"
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
-        limit = self._setup.clip_norm or 0.0
+        limit = self._config.clip_norm or 0.0
         if gradients and self._alike:  # what torch computes, without sorting the tensors first
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         else:

@@ -7,38 +7,38 @@ from torch import nn
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobView
-from ...core.replay import Cue
+from ...core.record import KnobStatus
+from ...core.replay import ScheduledCommand
 from ...data.sources import Samples
-from ...engine.state import Machine
-from ..plugin import Part
-from .plugin import Dial, KnobSet, checked_turn
-from .ready_made import dials_of
+from ...engine.state import TrainState
+from ..plugin import Plugin
+from .plugin import KnobBinding, KnobSet, checked_turn
+from .ready_made import bindings_of
 
 
-def wire_knobs(loop: Machine, script: Sequence[Cue]) -> dict[str, Dial]:
+def wire_knobs(loop: TrainState, script: Sequence[ScheduledCommand]) -> dict[str, KnobBinding]:
     """Check the job's knobs, and the turns that its replay will make."""
-    setup, legs = loop.setup, loop.plan.legs
-    ours = any(isinstance(leg.source, Samples) for leg in legs)
-    dials = dials_of(
-        loop.job.knobs,
-        setup.model,
-        setup.optimizer,
-        data=[loop.job.train, *(leg.phase.data for leg in legs)],
+    config, entries = loop.config, loop.plan.entries
+    ours = any(isinstance(entry.source, Samples) for entry in entries)
+    bindings = bindings_of(
+        loop.fit.knobs,
+        config.model,
+        config.optimizer,
+        data=[loop.fit.train, *(entry.phase.data for entry in entries)],
         batch_size=(lambda: BatchSize(loop)) if ours else None,
     )
-    for cue in script:
-        if cue.command.kind == "set_knob":
-            checked_turn(dials, cue.command)
-    return dials
+    for planned in script:
+        if planned.command.kind == "set_knob":
+            checked_turn(bindings, planned.command)
+    return bindings
 
 
-class Knobs(Part):
+class Knobs(Plugin):
     key = "knobs"
 
-    def __init__(self, loop: Machine, dials: Mapping[str, Dial]) -> None:
+    def __init__(self, loop: TrainState, bindings: Mapping[str, KnobBinding]) -> None:
         self._loop = loop
-        self._set = loop.knobs = KnobSet(loop.control, dials)
+        self._set = loop.knobs = KnobSet(loop.control, bindings)
 
     def opened(self) -> None:
         with self._loop.randomness.untouched():
@@ -54,23 +54,23 @@ class Knobs(Part):
         self._set.load_state_dict(state)
 
 
-class BatchSize(Dial):
+class BatchSize(KnobBinding):
     """It applies from the next batch. An epoch stays one pass over the data."""
 
-    def __init__(self, loop: Machine) -> None:
+    def __init__(self, loop: TrainState) -> None:
         self._loop = loop
         most = max(self._counts())
         sizes = {loop.batching.size, *(2**power for power in range(13) if 2**power <= most)}
         options = tuple(size for size in sorted(sizes) if not self._leaves_one_alone(size))
-        self.view = KnobView("batch_size", "menu", loop.batching.size, options=options)
+        self.view = KnobStatus("batch_size", "menu", loop.batching.size, options=options)
 
     def _counts(self) -> list[int]:
-        sources = [leg.source for leg in self._loop.plan.legs]
+        sources = [entry.source for entry in self._loop.plan.entries]
         return [source.count for source in sources if isinstance(source, Samples)]
 
     def _leaves_one_alone(self, size: int) -> bool:
         """BatchNorm over flat features raises on a batch of one."""
-        layers = list(self._loop.setup.model.modules())
+        layers = list(self._loop.config.model.modules())
         flat = not any(isinstance(layer, nn.Conv1d) for layer in layers)
         if not flat or not any(isinstance(layer, nn.BatchNorm1d) for layer in layers):
             return False

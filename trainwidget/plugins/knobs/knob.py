@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobView
+from ...core.record import KnobStatus
 
 
 class Knob:
@@ -87,14 +87,14 @@ class Knob:
 
 def _view_of(
     name: str, value: Scalar, low: Any, high: Any, log: bool, options: Iterable[Scalar] | None
-) -> KnobView:
+) -> KnobStatus:
     ranged = low is not None or high is not None or log
     if options is not None:
         if ranged or isinstance(options, str):
             raise ValueError(f'Knob "{name}" takes a list of options, or else low and high.')
-        return KnobView(name, "menu", value, options=tuple(map(checks.scalar, options)))
+        return KnobStatus(name, "menu", value, options=tuple(map(checks.scalar, options)))
     if isinstance(value, bool) and not ranged:
-        return KnobView(name, "switch", value)
+        return KnobStatus(name, "switch", value)
     if isinstance(value, bool | str) or low is None or high is None:
         raise ValueError(
             f'Knob "{name}" has no control for {value!r}. Give a number with low and high, a '
@@ -104,12 +104,12 @@ def _view_of(
     if least >= most or (log and least <= 0):
         order = "0 < low < high" if log else "low < high"
         raise ValueError(f'Knob "{name}" has low={low} and high={high}. It needs {order}.')
-    view = KnobView(name, "slider", value, least, most, log)
+    view = KnobStatus(name, "slider", value, least, most, log)
     whole = all(isinstance(each, int) for each in (value, low, high))
     return replace(view, low=low, high=high) if whole else view
 
 
-def fitted(view: KnobView, value: Scalar) -> Scalar:
+def fitted(view: KnobStatus, value: Scalar) -> Scalar:
     """The value as this control holds it, or an error that says what would fit."""
     name = view.name
     if view.kind == "menu":

@@ -11,44 +11,44 @@ from torch.utils.hooks import RemovableHandle
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobView
+from ...core.record import KnobStatus
 from .knob import Knob
-from .plugin import Dial, KnobDial, by_name
+from .plugin import KnobBinding, UserKnob, by_name
 
 NEXT_EPOCH = "The loader's workers see a turn from the next epoch"
 NEVER = "The loader's persistent workers never see a turn"
 _DECAYS = (0.0, 1e-5, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 
-def dials_of(
+def bindings_of(
     knobs: Any,
     model: nn.Module | None,
     optimizer: Optimizer,
     *,
     data: Iterable[object] = (),
-    batch_size: Callable[[], Dial] | None = None,
-) -> dict[str, Dial]:
+    batch_size: Callable[[], KnobBinding] | None = None,
+) -> dict[str, KnobBinding]:
     """Check ``knobs=`` and change nothing. ``data`` is the training data, of whatever kind."""
-    ready: Mapping[str, Callable[[], Dial]] = {
+    ready: Mapping[str, Callable[[], KnobBinding]] = {
         "weight_decay": lambda: WeightDecay(optimizer),
         "momentum": lambda: Momentum(optimizer),
         "dropout": lambda: Dropout(model),
         "batch_size": batch_size or _no_batch_size,
     }
     loaders = [each for each in data if isinstance(each, DataLoader) and each.num_workers]
-    dials: list[Dial] = []
+    bindings: list[KnobBinding] = []
     for knob in knobs if isinstance(knobs, Iterable) and not isinstance(knobs, str) else [knobs]:
         if isinstance(knob, Knob):
-            dials.append(KnobDial(knob, _when(knob, loaders)))
+            bindings.append(UserKnob(knob, _when(knob, loaders)))
         elif isinstance(knob, str):
             checks.choice("knobs", knob, ready)
-            dials.append(ready[knob]())
+            bindings.append(ready[knob]())
         elif knob is not None:
             raise TypeError(f"knobs holds {knob!r}. Give a tw.Knob or one of {list(ready)}.")
-    return by_name(dials)
+    return by_name(bindings)
 
 
-def _no_batch_size() -> Dial:
+def _no_batch_size() -> KnobBinding:
     raise ValueError(
         'knobs: "batch_size" needs data that the trainer batches itself. Give a Dataset or an '
         "(X, y) pair in place of the batches."
@@ -70,7 +70,7 @@ def _when(knob: Knob, loaders: list[DataLoader[Any]]) -> str:
     return NEVER
 
 
-class _Shared(Dial):
+class _Shared(KnobBinding):
     """One number for several places. It sets the largest, and the others keep their ratios."""
 
     def _get(self) -> list[float]:
@@ -100,7 +100,7 @@ class _Shared(Dial):
 
 
 class WeightDecay(_Shared):
-    view = KnobView("weight_decay", "menu", 0.0, options=_DECAYS)
+    view = KnobStatus("weight_decay", "menu", 0.0, options=_DECAYS)
 
     def __init__(self, optimizer: Optimizer) -> None:
         if any("weight_decay" not in group for group in optimizer.param_groups):
@@ -121,7 +121,7 @@ class WeightDecay(_Shared):
 class Momentum(_Shared):
     """Adam's is its first beta. Once turned it is held, whatever a schedule writes."""
 
-    view = KnobView("momentum", "slider", 0.0, 0.0, 0.99)
+    view = KnobStatus("momentum", "slider", 0.0, 0.0, 0.99)
 
     def __init__(self, optimizer: Optimizer) -> None:
         if any({"momentum", "betas"}.isdisjoint(group) for group in optimizer.param_groups):
@@ -169,7 +169,7 @@ class Momentum(_Shared):
 
 
 class Dropout(_Shared):
-    view = KnobView("dropout", "slider", 0.0, 0.0, 0.9)
+    view = KnobStatus("dropout", "slider", 0.0, 0.0, 0.9)
 
     def __init__(self, model: nn.Module | None) -> None:
         self._places: list[tuple[nn.Module, str]] = []

@@ -9,9 +9,9 @@ from ...core.commands import Command
 from ...core.every import due
 from ...core.journal import AUTOMATIC_SOURCES
 from ...core.record import Notice
-from ...engine.state import Machine
+from ...engine.state import TrainState
 from ...torchutil.tensors import copied, size_of
-from ..plugin import Part
+from ..plugin import Plugin
 
 _SHARE_OF_TIME = 0.012
 _MOST = 64
@@ -26,9 +26,9 @@ class Snapshot:
     size: int
 
 
-class SnapshotKeeper(Part):
-    def __init__(self, loop: Machine) -> None:
-        self._loop, self._options = loop, loop.job.snapshots
+class SnapshotKeeper(Plugin):
+    def __init__(self, loop: TrainState) -> None:
+        self._loop, self._options = loop, loop.fit.snapshots
         self._kept: list[Snapshot] = []
         self._spent = 0.0
         self._begun = False
@@ -55,10 +55,10 @@ class SnapshotKeeper(Part):
     def take(self) -> None:
         loop, record, step = self._loop, self._loop.record, self._loop.position.step
         # A stop is not in the state, and while retraining the journal is not the final one.
-        if loop.control.sealed or loop.control.ending in ("stopped", "failed"):
+        if loop.control.retraining or loop.control.ending in ("stopped", "failed"):
             return
         self._begun = True
-        if not loop.leg.source.repeatable:
+        if not loop.current.source.repeatable:
             self.why_none = "The training data is a generator, which cannot be read twice."
             self.clear()
             return

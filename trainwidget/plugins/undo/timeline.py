@@ -8,15 +8,15 @@ import numpy as np
 from ...core import history, journal
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
-from ...core.control.pacing import Errand
+from ...core.control.pacing import RunUntil
 from ...core.history import History
 from ...core.journal import Event
 from ...core.record import Branch
-from ...core.replay import Cue, cue_of
+from ...core.replay import ScheduledCommand, scheduled_from
 from ...engine.plan_commands import SUPERSEDED
-from ...engine.state import Machine
+from ...engine.state import TrainState
 from ...torchutil.steering import check_groups
-from ..plugin import Part
+from ..plugin import Plugin
 from .snapshots import Snapshot, SnapshotKeeper
 
 INEXACT = (
@@ -26,8 +26,10 @@ INEXACT = (
 )
 
 
-class Timeline(Part):
-    def __init__(self, loop: Machine, snapshots: SnapshotKeeper, script: list[Cue]) -> None:
+class Timeline(Plugin):
+    def __init__(
+        self, loop: TrainState, snapshots: SnapshotKeeper, script: list[ScheduledCommand]
+    ) -> None:
         self._loop, self._snapshots, self._script = loop, snapshots, script
         self._record, self._control = loop.record, loop.control
         self._undoable = journal.Undoable()
@@ -35,20 +37,22 @@ class Timeline(Part):
         register("undo", Handler(self._undo, self._cannot_undo, after_end=True))
         register("rewind", Handler(self._rewind, blocked, self._check_step, after_end=True))
         register("rescue", Handler(self._rescue, blocked, self._check_rescue, after_end=True))
-        self.cue_script()
+        self.schedule_replay()
 
-    def cue_script(self) -> None:
+    def schedule_replay(self) -> None:
         """Line up what the replay has still to do, given the journal so far."""
         step = self._record.progress.step
         done = sum(e["step"] == step and e["source"] == "replay" for e in self._record.events)
-        self._control.cues = deque([cue for cue in self._script if cue.step >= step][done:])
+        self._control.scheduled = deque(
+            [planned for planned in self._script if planned.step >= step][done:]
+        )
 
     def closing(self) -> None:
-        if self._control.ending == "finished" and self._control.cues:
-            cue = self._control.cues[0]
+        if self._control.ending == "finished" and self._control.scheduled:
+            planned = self._control.scheduled[0]
             self._record.warn(
                 f"The run finished at step {self._record.progress.step:,}, before the replay's "
-                f"{cue.command.kind} at step {cue.step:,}. Are the data and the plan the same?"
+                f"{planned.command.kind} at step {planned.step:,}. Are the data and the plan the same?"
             )
 
     def _cannot_go_back(self) -> str | None:
@@ -88,7 +92,7 @@ class Timeline(Part):
 
     def _check_rescue(self, sent: Command) -> None:
         self._check_step(sent)
-        check_groups(sent.args["lr"], len(self._loop.setup.optimizer.param_groups))
+        check_groups(sent.args["lr"], len(self._loop.config.optimizer.param_groups))
 
     def _cut_for(self, sent: Command) -> int:
         keeps_plan = sent.kind == "rescue"
@@ -100,8 +104,10 @@ class Timeline(Part):
         undone = self._record.events[cut]
         if undone["source"] == "replay":
             same = (undone["step"], undone["kind"])
-            cues = [cue for cue in self._script if (cue.step, cue.command.kind) == same]
-            self._script = [cue for cue in self._script if cue not in cues[-1:]]
+            scheduled = [
+                planned for planned in self._script if (planned.step, planned.command.kind) == same
+            ]
+            self._script = [planned for planned in self._script if planned not in scheduled[-1:]]
         self._go_back(sent, undone["step"], cut)
 
     def _rewind(self, sent: Command) -> None:
@@ -130,14 +136,14 @@ class Timeline(Part):
         kept = [*events[:cut], {**arrival, "from_step": from_step}]
         record.branches += (Branch(step, history.tail(old, step), events[cut:]),)
         self._load(snapshot, old, events)
-        control.cues = deque(
-            cue_of(kept[i], kept[i]["source"])
+        control.scheduled = deque(
+            scheduled_from(kept[i], kept[i]["source"])
             for i in range(snapshot.events, cut)
             if journal.must_repeat(kept, i)
         )
 
         def is_there() -> bool:
-            return record.progress.step >= step and not control.cues
+            return record.progress.step >= step and not control.scheduled
 
         def arrive() -> None:
             record.activity = ""
@@ -146,13 +152,13 @@ class Timeline(Part):
                 self._check_repeated(old, snapshot.step)
             else:  # a stop or an alarm came first
                 record.note(sent.kind, sent.source, from_step=from_step)
-            self.cue_script()
+            self.schedule_replay()
             self._snapshots.take()
             if record.progress.step >= step:
                 then()
 
         record.activity = "retraining"
-        control.paused, control.errand = False, Errand(is_there, arrive, sealed=True)
+        control.paused, control.until = False, RunUntil(is_there, arrive, retraining=True)
 
     def _load(self, snapshot: Snapshot, old: History, events: Sequence[Event]) -> None:
         record = self._record
@@ -171,6 +177,6 @@ class Timeline(Part):
         again = new["train/loss"].values
         first = old["train/loss"].values[: len(again)]
         # A sum over more than two ranks depends on how DDP has bucketed the gradients.
-        tolerance = 0 if self._loop.setup.home.type == "cpu" and self._loop.ranks <= 2 else 1e-2
+        tolerance = 0 if self._loop.config.home.type == "cpu" and self._loop.ranks <= 2 else 1e-2
         if first.shape != again.shape or not np.allclose(first, again, tolerance, tolerance / 10):
             self._record.warn(INEXACT.format(step=step))
