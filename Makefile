@@ -8,14 +8,15 @@ NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
 	$(wildcard tests/notebook/stacks/*.txt))
 
-.PHONY: lab test notebooks lint images pins dev chromium
+.PHONY: lab test test-all notebooks lint images pins dev chromium
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
-test: dev chromium $(STACKS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+test: MARKS := not slow
+test test-all: dev chromium $(STACKS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
 
 # Runs each notebook headless and saves nothing. `make -j2 notebooks` runs two at a time.
 notebooks: $(NOTEBOOKS:%=run/%)

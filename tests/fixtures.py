@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trainwidget as tw
-from trainwidget.core.host import Host, Hosts
+from trainwidget.core.host import Host
 
 
 class AttendedHost(Host):
@@ -14,7 +14,7 @@ class AttendedHost(Host):
 @pytest.fixture(autouse=True)
 def quiet_and_strict(monkeypatch):
     """No progress bar, one torch thread, and a warning that no test expects is an error."""
-    monkeypatch.setattr(Hosts, "make", Host)
+    monkeypatch.setattr("trainwidget.hosts.make_host", Host)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with warnings.catch_warnings():
@@ -29,4 +29,4 @@ def quiet_and_strict(monkeypatch):
 @pytest.fixture
 def attended(quiet_and_strict, monkeypatch):
     """As in a notebook: somebody could resume a paused run."""
-    monkeypatch.setattr(Hosts, "make", AttendedHost)
+    monkeypatch.setattr("trainwidget.hosts.make_host", AttendedHost)

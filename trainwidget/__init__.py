@@ -3,8 +3,6 @@
 import importlib as _importlib
 import typing as _typing
 
-from .core import host as _host
-
 __all__ = [
     "Callback",
     "CommandError",
@@ -48,7 +46,8 @@ _HOMES = {
     ".engine.schedule.schedulers": ("Schedule",),
     ".trainer": ("Trainer",),
     ".recipes": ("train_classifier", "train_forecaster", "train_regressor"),
-    ".storage": ("FolderError", "open_run"),
+    ".opening": ("open_run",),
+    ".storage": ("FolderError",),
     ".watching": ("WatchedRun", "watch"),
 }
 
@@ -66,9 +65,10 @@ if _typing.TYPE_CHECKING:
     from .engine.fit_config import MemoryWatch, Snapshots
     from .engine.schedule.phase import Phase, Plateau
     from .engine.schedule.schedulers import Schedule
+    from .opening import open_run
     from .plugins.knobs.knob import Knob
     from .recipes import train_classifier, train_forecaster, train_regressor
-    from .storage import FolderError, open_run
+    from .storage import FolderError
     from .trainer import Trainer
     from .watching import WatchedRun, watch
 else:
@@ -84,12 +84,3 @@ else:
 
     def __dir__():
         return __all__
-
-
-def _make_host() -> _host.Host:
-    from .hosts import make_host
-
-    return make_host()
-
-
-_host.Hosts.make = _make_host

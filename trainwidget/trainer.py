@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Literal, ParamSpec
 import torch
 from torch import nn
 
+from . import hosts
 from .core.commands import Link
 from .core.host import Host
 from .core.record import Record
@@ -137,7 +138,14 @@ class Trainer:
         starter: Callable[..., Run] = launch
         if fit.processes:
             from .distributed.processes.launching import launch_processes as starter
-        return starter(self._config, fit, self._callbacks, self._keep_run, will_wait=will_wait)
+        return starter(
+            self._config,
+            fit,
+            self._callbacks,
+            self._keep_run,
+            hosts.make_host(),
+            will_wait=will_wait,
+        )
 
     def _keep_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:
         # Before the thread starts, so that an interrupt at any later moment finds it.

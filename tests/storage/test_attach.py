@@ -203,7 +203,7 @@ def test_an_alarm_and_its_offer_reach_the_reader(tmp_path, monkeypatch):
     class Attended(tw.core.host.Host):
         attended = True
 
-    monkeypatch.setattr(tw.core.host.Hosts, "make", Attended)
+    monkeypatch.setattr("trainwidget.hosts.make_host", Attended)
     local = trainer().start(loader(), epochs=30, folder=tmp_path, paused=True)
     run = attach(tmp_path)
     run.advance(15)

@@ -1,11 +1,10 @@
-"""What surrounds a run: a script or a notebook. The package's top layer supplies the real ones."""
+"""What surrounds a run: a script or a notebook. The real ones are in ``hosts``."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .run import Run
+Handle = Any  # a Run, which holds its host
 
 
 class Host:
@@ -14,13 +13,13 @@ class Host:
     # Someone is there who could resume a paused run.
     attended = False
 
-    def adopt(self, run: "Run", *, show: bool, owned: bool = True) -> None:
+    def adopt(self, run: Handle, *, show: bool, owned: bool = True) -> None:
         """Called once, on the thread that starts the run, before training begins.
 
         A run that is not ``owned`` is only looked at from here, so the host never stops it.
         """
 
-    def display(self, run: "Run") -> None:
+    def display(self, run: Handle) -> None:
         """The run is the value of a cell, or was passed to ``display``."""
         print(run.summary())
 
@@ -36,11 +35,5 @@ class Host:
         """Surrounds each life of the training thread, on that thread."""
         return nullcontext()
 
-    def plot(self, runs: Sequence["Run"], **options: Any) -> Any:
+    def plot(self, runs: Sequence[Handle], **options: Any) -> Any:
         raise NotImplementedError
-
-
-class Hosts:
-    """Where the top layer says how to make a host, so that lower layers need not import it."""
-
-    make: Callable[[], Host] = Host

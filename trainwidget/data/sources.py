@@ -1,6 +1,5 @@
 """Where batches come from: samples that we batch, or the user's own batches."""
 
-import copy
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -85,15 +84,6 @@ class Batches:
 
 
 Source = Samples | Batches
-
-
-def apart(data: Any) -> Any:
-    """A persistent loader has one iterator, which a second reader would reset under the first."""
-    if not getattr(data, "persistent_workers", False):
-        return data
-    twin = copy.copy(data)
-    vars(twin).update(persistent_workers=False, _iterator=None)
-    return twin
 
 
 def source_of(

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.commands import Link
-from ..data.sources import Batching, apart, source_of
+from ..data.sources import Batching, source_of
 from ..forward.calling import TARGET_KEYS, logits_of
 from ..plugins.undo.snapshots import SnapshotKeeper
 from ..torchutil import owners
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers
+from ..torchutil.compat import apart
 from ..torchutil.tensors import map_leaves, tensors_in, to_device
 from .metrics.evaluation import evaluate, looking
 from .state import TrainState

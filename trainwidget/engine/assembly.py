@@ -6,7 +6,7 @@ from ..core import live
 from ..core.commands import Link
 from ..core.control import waiting
 from ..core.display import display_of
-from ..core.host import Host, Hosts
+from ..core.host import Host
 from ..core.record import Record
 from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import ModelAccess, Run
@@ -40,12 +40,13 @@ def launch(
     fit: FitConfig,
     callbacks: list[Callback],
     make_run: MakeRun,
+    host: Host,
     *,
     will_wait: bool,
     prepare: Callable[[Loop], None] = lambda loop: None,
 ) -> Run:
     """Check everything, take the model from any earlier run, and start the thread."""
-    loop = (SharedLoop if is_one_of_several() else Loop)(config, fit, callbacks, Hosts.make())
+    loop = (SharedLoop if is_one_of_several() else Loop)(config, fit, callbacks, host)
     host, script = loop.host, checked_script(loop)
     bindings, viewer = wire_knobs(loop, script), Viewer(loop)
     keeper = (

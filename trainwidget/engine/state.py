@@ -16,10 +16,11 @@ from ..core.record import Progress, Record
 from ..core.run import Run
 from ..core.timing import Timing
 from ..data.passes import Pass, pass_over
-from ..data.sources import Batching, Source, apart, source_of
+from ..data.sources import Batching, Source, source_of
 from ..forward.objective import Objective
 from ..plugins.knobs.plugin import KnobSet
 from ..plugins.plugin import Plugin
+from ..torchutil.compat import apart
 from ..torchutil.modes import Freezer
 from ..torchutil.parking import Parking
 from ..torchutil.randomness import Randomness, take_seed

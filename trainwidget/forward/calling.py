@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from ..torchutil import compat
+
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _CURE = "Give Trainer a forward=lambda model, batch: ... that returns the loss."
 
 
 class Caller:
     def __init__(self, model: nn.Module) -> None:
-        plain = getattr(model, "_orig_mod", model)
+        plain = compat.uncompiled(model)
         try:
             parameters = list(inspect.signature(plain.forward).parameters.values())
         except ValueError:  # TorchScript

@@ -10,8 +10,9 @@ from ..core.commands import Command, CommandError
 from ..core.control.handlers import Handler
 from ..core.record import Sweep
 from ..data.passes import Pass
-from ..data.sources import Batches, Source, apart
+from ..data.sources import Batches, Source
 from ..engine.state import TrainState
+from ..torchutil.compat import apart
 from ..torchutil.steering import Steering
 from ..torchutil.tensors import copied
 

@@ -160,10 +160,11 @@ class ForecasterRun(Run):
 
 def error_lines(run: ForecasterRun) -> list[str]:
     """For each target, the model's error beside the naive ones."""
-    if run._valid is None or run.state == "failed":
+    valid, coding = run._valid, run._coding  # noqa: SLF001
+    if valid is None or run.state == "failed":
         return []
     report, lines = run.evaluate(), []
-    for column in _names(run._coding) if len(run._coding.targets) > 1 else [None]:
+    for column in _names(coding) if len(coding.targets) > 1 else [None]:
         end, of = ("", "") if column is None else (f"/{column}", f" of {column}")
         errors = {kind: report[key + end] for kind, key in _ERRORS.items() if key + end in report}
         lines.append(f"Mean absolute error{of} in validation: {text.values_text(errors)}")

@@ -21,6 +21,7 @@ from ..engine.metrics.meter import named_metrics
 from ..engine.schedule.phase import Plateau
 from ..engine.trainer_config import device_of
 from ..forward.objective import Loss
+from ..torchutil import compat
 from ..trainer import Trainer
 
 R = TypeVar("R", bound=Run)
@@ -47,9 +48,7 @@ class Task(Generic[R]):
 class _TaskTrainer(Trainer):
     def __init__(self, task: Task[Any], optimizer: torch.optim.Optimizer, **options: Any) -> None:
         super().__init__(task.model, optimizer, **options)
-        normalises = any(
-            isinstance(each, nn.modules.batchnorm._BatchNorm) for each in task.model.modules()
-        )
+        normalises = any(isinstance(each, compat.BatchNorm) for each in task.model.modules())
         self._config = replace(self._config, meaning=task.meaning, join_single=normalises)
         self._task = task
 

@@ -3,7 +3,7 @@
 from .checkpoints import read_checkpoint
 from .claims import Claim, check_folder, claim
 from .files import FolderError, holds_run
-from .reader import Reader, open_run
+from .reader import Reader
 from .writer import Writer
 
 __all__ = [
@@ -14,6 +14,5 @@ __all__ = [
     "check_folder",
     "claim",
     "holds_run",
-    "open_run",
     "read_checkpoint",
 ]

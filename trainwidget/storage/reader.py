@@ -13,9 +13,7 @@ from typing import Any
 
 from ..core.commands import Command, CommandError
 from ..core.control.pacing import is_harmless_after_end
-from ..core.host import Hosts
 from ..core.record import Notice, Record
-from ..core.run import Run
 from . import claims, files, log, requests, status
 from .files import Folder, FolderError
 from .log import Answers
@@ -244,15 +242,3 @@ def _follow(reference: weakref.ref[Reader], wake: threading.Event) -> None:
             del reader
         wake.wait(nap)
         wake.clear()
-
-
-def open_run(folder: Folder, *, show: bool = True) -> Run:
-    """The run that is kept in ``folder``, without its model.
-
-    If it is still training, in any process, it is live and can be steered from here.
-    """
-    reader, host = Reader(folder), Hosts.make()
-    reader.record.attachable = True
-    run = Run(reader.record, reader, host, None)
-    host.adopt(run, show=show, owned=False)
-    return run

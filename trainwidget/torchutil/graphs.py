@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 
+from . import compat
 from .tensors import map_leaves, tensors_in
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -26,17 +28,13 @@ def count_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> int:
 def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[Tensor]]]:
     """Each attribute that holds a graph: its path, the dict and key it is under, its tensors."""
     for path, module in model.named_modules(prefix="model"):
-        own = vars(module)
+        own, buffers = vars(module), compat.buffer_slots(module)
         slots = [(own, key) for key in set(own) - _TORCHS_OWN]
-        slots += [(module._buffers, key) for key, _ in module._buffers.items()]
-        for home, key in sorted(slots, key=_key):
+        slots += [(buffers, key) for key, _ in buffers.items()]
+        for home, key in sorted(slots, key=itemgetter(1)):
             value = list(home[key]) if isinstance(home[key], deque) else home[key]
             if held := [tensor for tensor in tensors_in(value) if tensor.grad_fn is not None]:
                 yield f"{path}.{key}", home, key, held
-
-
-def _key(slot: tuple[Any, str]) -> str:
-    return slot[1]
 
 
 def detach_held(model: nn.Module) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from .weights import plain_name
+from . import compat
+from .compat import plain_name
 
 
 def modes_of(model: nn.Module) -> list[bool]:
@@ -62,7 +63,7 @@ class Freezer:
         """A layer with buffers and no weights trains only in a block that trains as a whole."""
         trains = [each.requires_grad for each in module.parameters()]
         children = list(module.children())
-        learns_buffers = set(module._buffers.keys()) - module._non_persistent_buffers_set
+        learns_buffers = compat.has_saved_buffers(module)
         keeps_statistics = getattr(module, "track_running_stats", not children and learns_buffers)
         if keeps_statistics and (not any(trains) if trains else frozen):
             module.eval()

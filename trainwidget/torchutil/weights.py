@@ -6,12 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .compat import plain_name
 from .tensors import copied
-
-
-def plain_name(name: str) -> str:
-    """Without the level that torch.compile adds."""
-    return name.replace("_orig_mod.", "")
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:

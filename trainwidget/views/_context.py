@@ -16,8 +16,8 @@ from ..engine.metrics.evaluation import looking
 from ..engine.state import TrainState
 from ..forward.calling import logits_of
 from ..forward.objective import Outcome
+from ..torchutil.compat import plain_name
 from ..torchutil.tensors import to_device
-from ..torchutil.weights import plain_name
 
 
 class ViewError(ValueError):

@@ -81,7 +81,7 @@ class Layers(DataView):
 def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """Each module with weights of its own, and the largest of them."""
     for name, module in model.named_modules():
-        own = [each for each in module._parameters.values() if each is not None and each.numel()]
+        own = [each for each in module.parameters(recurse=False) if each.numel()]
         if own:
             yield name or "model", module, max(own, key=torch.numel)
 

@@ -4,11 +4,10 @@ from typing import TypeVar
 
 from torch import nn
 
-from .. import storage
+from .. import hosts, storage
 from ..core import live
 from ..core.commands import CommandError
 from ..core.display import display_of
-from ..core.host import Hosts
 from ..core.record import Progress
 from ..plugins.knobs.plugin import KnobBinding, by_name, checked_turn
 from ..plugins.knobs.ready_made import bindings_of
@@ -39,7 +38,7 @@ def assemble(
 
     The loop has ``epochs`` and ``steps`` to go from ``begun``. It ``blocks`` this thread, or not.
     """
-    optimizers, host = named_optimizers(optimizer), Hosts.make()
+    optimizers, host = named_optimizers(optimizer), hosts.make_host()
     groups = [group for each in optimizers.values() for group in each.param_groups]
     trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
     loop = WatchedLoop(optimizers, trained if model is None else model, host)

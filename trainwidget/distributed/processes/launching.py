@@ -11,7 +11,7 @@ from ... import storage
 from ...core import live
 from ...core.commands import Link
 from ...core.display import display_of
-from ...core.host import Hosts
+from ...core.host import Host
 from ...core.run import Run
 from ...engine.access import Access
 from ...engine.assembly import MakeRun, checked_script, name_of, refuse_to_hang
@@ -45,11 +45,11 @@ def launch_processes(
     fit: FitConfig,
     callbacks: list[Callback],
     make_run: MakeRun,
+    host: Host,
     *,
     will_wait: bool,
 ) -> Run:
     _check_count(fit.processes or 1, config.home)
-    host = Hosts.make()
     name = name_of(fit) if fit.folder is None else fit.name
     fit = replace(fit, name=name, replay=fit.replay and list(fit.replay))
     local = Loop(replace(config, device=None), fit, callbacks, host)

@@ -24,6 +24,7 @@ from ...engine.callback import Callback
 from ...engine.loop import Loop
 from ...engine.plan_commands import SUPERSEDED
 from ...engine.trainer_config import TrainerConfig
+from ...torchutil import compat
 from ..ranks.loop import phase_as_data
 from .crew import Crew
 from .parcel import Scratch, pack, receive, send_parcel
@@ -178,7 +179,7 @@ class Remote:
                     local.randomness.load_state_dict(sent["random"])
 
     def _count_edits(self) -> int:
-        return sum(each._version for each in self._config.model.parameters())
+        return compat.edit_count(self._config.model.parameters())
 
     def _take_checkpoint(self) -> None:
         with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):

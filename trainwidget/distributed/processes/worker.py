@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from ...core.failure import record_failure
-from ...core.host import Host, Hosts
+from ...core.host import Host
 from ...core.record import Record
 from ...core.run import Run, record_of
 from ...engine.assembly import launch
@@ -100,7 +100,6 @@ class _Worker:
     def _start(self) -> Run:
         parcel = self._unpack()
         self._outlives = parcel.outlives
-        Hosts.make = lambda: _WorkerHost(parcel.attended)
         if self._ranks > 1:
             meeting = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
             peers.join(init_method=meeting, rank=self._rank, world_size=self._ranks)
@@ -118,7 +117,15 @@ class _Worker:
                     loop.control.submit(command)
 
         config, fit, callbacks = parcel.config, parcel.fit, parcel.callbacks
-        run = launch(config, fit, callbacks, Run, will_wait=False, prepare=prepare)
+        run = launch(
+            config,
+            fit,
+            callbacks,
+            Run,
+            _WorkerHost(parcel.attended),
+            will_wait=False,
+            prepare=prepare,
+        )
         if not self._rank:
             send(str(keepers[0].folder), self._scratch.ready)
         return run

@@ -34,7 +34,7 @@ class ShardMeter(Meter):
         self._peers, self._sums_are_shared = peers, sums_are_shared
         for parts in self._stateful_parts().values():
             for part in parts:
-                part.sync_on_compute = part._to_sync = peers is not None
+                part.sync_on_compute = part._to_sync = peers is not None  # noqa: SLF001
                 part.dist_sync_fn = self._gather
         return self
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...engine.step.stepper import Step, Stepper, Window
 from ...engine.trainer_config import TrainerConfig
 from ...forward.objective import Objective, Outcome
+from ...torchutil import compat
 from ...torchutil.graphs import count_nodes
 from ...torchutil.weights import Weights
 from .control import SharedControl
@@ -84,7 +85,7 @@ class SharedStepper(Stepper):
 
     def unwrap(self) -> None:
         if self._wrapper is not None:
-            self._wrapper._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+            compat.remove_hooks(self._wrapper)
         self._wrapper = None
 
     def _wrapped(self) -> DistributedDataParallel:

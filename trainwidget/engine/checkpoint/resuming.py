@@ -18,7 +18,8 @@ from ...data.passes import fingerprint
 from ...data.sources import Samples
 from ...storage import FolderError
 from ...storage.files import LATEST
-from ...torchutil.weights import Weights, plain_name, weights_of
+from ...torchutil.compat import plain_name
+from ...torchutil.weights import Weights, weights_of
 from ..schedule.plan import PhaseState
 from ..state import TrainState
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from ...core.record import PhaseStatus
 from ...data.sources import Source
+from ...torchutil.compat import plain_name
 from ...torchutil.steering import check_groups
-from ...torchutil.weights import plain_name
 from ..trainer_config import TrainerConfig
 from .phase import Phase, described_phase
 from .schedulers import ready_scheduler

@@ -7,6 +7,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...core import checks
+from ...torchutil import compat
 
 NAMED = ("one_cycle", "cosine")
 Make = Callable[[Optimizer, Any], LRScheduler]
@@ -68,7 +69,7 @@ def schedule_of(scheduler: object) -> str | Schedule | None:
         )
     by_step = lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR
     unclear = lr_scheduler.LambdaLR | lr_scheduler.MultiplicativeLR
-    inner = getattr(scheduler, "_schedulers", ())
+    inner = compat.inner_schedulers(scheduler)
     if isinstance(scheduler, unclear) or any(isinstance(each, unclear | by_step) for each in inner):
         raise ValueError(
             f"scheduler: a {type(scheduler).__name__} may count steps or epochs. Say which: "

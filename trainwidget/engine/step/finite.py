@@ -6,6 +6,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from ...torchutil import compat
+
 # Its square overflows, in a norm and in Adam's state, and a step with it can overflow the weights.
 _HUGE = 1.8e19
 
@@ -23,8 +25,7 @@ def witness(tensors: list[Tensor]) -> float | Tensor:
         for tensor in tensors:
             total += abs((tensor.float() if tensor.dtype == torch.half else tensor).sum().item())
         return total if total < _HUGE else math.inf
-    dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
-    return torch.stack(torch._foreach_norm(dense)).float().sum()
+    return torch.stack(compat.norms(list(map(compat.stored_values, tensors)))).float().sum()
 
 
 def is_finite(value: float | Tensor) -> bool:
@@ -35,8 +36,8 @@ class BufferBackup:
     """A forward pass writes to buffers, such as BatchNorm's, before the loss is known."""
 
     def __init__(self, model: nn.Module) -> None:
-        # A TorchScript module's buffers have items(), but cannot be iterated.
-        self._slots = [(m._buffers, n) for m in model.modules() for n, _ in m._buffers.items()]
+        homes = map(compat.buffer_slots, model.modules())
+        self._slots = [(home, name) for home in homes for name, _ in home.items()]
         self._variances = [slot for slot in self._slots if slot[1] == "running_var"]
         self._live: list[Tensor | None] = []
         # Copied a type at a time, which is one kernel on a GPU.
@@ -54,7 +55,7 @@ class BufferBackup:
             self._groups = [(same, [b.clone() for b in same]) for same in by_type.values()]
             return
         for buffers, copies in self._groups:
-            torch._foreach_copy_(copies, buffers)
+            compat.copy_each(copies, buffers)
 
     def variances(self) -> list[Tensor]:
         """They can overflow while the loss is still finite."""
@@ -64,4 +65,4 @@ class BufferBackup:
         for (slots, name), buffer in zip(self._slots, self._live, strict=True):
             slots[name] = buffer
         for buffers, copies in self._groups:
-            torch._foreach_copy_(buffers, copies)
+            compat.copy_each(buffers, copies)

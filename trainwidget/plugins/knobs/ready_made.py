@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from ...core import checks
 from ...core.checks import Scalar
 from ...core.record import KnobStatus
+from ...torchutil import compat
 from .knob import Knob
 from .plugin import KnobBinding, UserKnob, by_name
 
@@ -58,7 +59,7 @@ def _no_batch_size() -> KnobBinding:
 def _when(knob: Knob, loaders: list[DataLoader[Any]]) -> str:
     """Workers hold a copy of the dataset. What reads a plain knob is unknown: it may be them."""
     owner = knob._attribute[0] if knob._attribute else None
-    if not loaders or isinstance(owner, nn.modules.loss._Loss):
+    if not loaders or isinstance(owner, compat.Loss):
         return ""
     if not any(loader.persistent_workers for loader in loaders):
         return NEXT_EPOCH
@@ -174,7 +175,7 @@ class Dropout(_Shared):
     def __init__(self, model: nn.Module | None) -> None:
         self._places: list[tuple[nn.Module, str]] = []
         for module in model.modules() if model is not None else ():
-            if isinstance(module, nn.modules.dropout._DropoutNd):
+            if isinstance(module, compat.Dropout):
                 self._places.append((module, "p"))
             elif isinstance(module, nn.MultiheadAttention) or (
                 isinstance(module, nn.RNNBase) and module.num_layers > 1
