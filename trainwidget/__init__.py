@@ -41,7 +41,7 @@ _HOMES = {
     ".core.run": ("Run",),
     ".core.replay": ("at",),
     ".engine.callback": ("Callback", "Context"),
-    ".engine.fit_config": ("MemoryWatch", "Snapshots"),
+    ".plugins.options": ("MemoryWatch", "Snapshots"),
     ".engine.schedule.phase": ("Phase", "Plateau"),
     ".engine.schedule.schedulers": ("Schedule",),
     ".trainer": ("Trainer",),
@@ -62,11 +62,11 @@ if _typing.TYPE_CHECKING:
     from .core.replay import at
     from .core.run import Run
     from .engine.callback import Callback, Context
-    from .engine.fit_config import MemoryWatch, Snapshots
     from .engine.schedule.phase import Phase, Plateau
     from .engine.schedule.schedulers import Schedule
     from .opening import open_run
     from .plugins.knobs.knob import Knob
+    from .plugins.options import MemoryWatch, Snapshots
     from .recipes import train_classifier, train_forecaster, train_regressor
     from .storage import FolderError
     from .trainer import Trainer

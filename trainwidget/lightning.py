@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .core.record import Progress
 from .watching.framework import FrameworkWatch, series_of
+from .watching.loop import Extent
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -30,16 +31,13 @@ class Watch(FrameworkWatch, Callback):
         begun = Progress(trainer.global_step // len(trainer.optimizers), trainer.current_epoch)
         epochs, steps = trainer.max_epochs or -1, trainer.estimated_stepping_batches
         known = 0 < steps < math.inf
-        loop = self._assemble(
-            trainer.optimizers,
-            module,
-            processes=trainer.world_size,
+        extent = Extent(
             begun=begun,
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
             steps=max(int(steps) - begun.step, 0) if known else None,
             data=trainer.train_dataloader,
         )
-        loop.open()
+        self._assemble(trainer.optimizers, module, extent, trainer.world_size).open()
         self._boundary(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:

@@ -1,66 +1,31 @@
 """The trainer: how to take a step, and the two ways to begin a run."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Literal, ParamSpec
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from . import hosts
+from .core import checks
 from .core.commands import Link
+from .core.display import Display
+from .core.every import Every
 from .core.host import Host
 from .core.record import Record
 from .core.run import ModelAccess, Run
-from .engine.assembly import launch
+from .distributed.ranks.loop import loop_for
+from .engine.access import Access
 from .engine.callback import Callback, checked_callback
 from .engine.fit_config import FitConfig
 from .engine.metrics.meter import named_metrics
-from .engine.misplaced import check_keywords, check_pairing
+from .engine.misplaced import check_pairing, names_misplaced
+from .engine.schedule.phase import Mode, Phase, Plateau
+from .engine.schedule.schedulers import SchedulerLike
 from .engine.trainer_config import TrainerConfig, device_of
 from .forward.objective import Forward, Loss
-
-P = ParamSpec("P")
-
-
-def _takes(
-    make_job: Callable[P, FitConfig],
-) -> Callable[[Callable[["Trainer", FitConfig], Run]], Callable[Concatenate["Trainer", P], Run]]:
-    """Give a method the arguments of ``Job``, so that ``start`` and ``fit`` list them once."""
-
-    def decorate(method: Callable[["Trainer", FitConfig], Run]) -> Any:
-        own, _ = inspect.signature(method).parameters.values()
-        options = inspect.signature(make_job).parameters.values()
-        signature = inspect.Signature([own, *options], return_annotation=Run)
-
-        @functools.wraps(method)
-        def call(self: "Trainer", /, *args: P.args, **kwargs: P.kwargs) -> Run:
-            name = method.__name__
-            check_keywords(kwargs, (name, make_job), ("tw.Trainer(...)", Trainer))
-            if len(args) > 2:
-                raise TypeError(
-                    f"{name} takes only train and valid by position. Pair the data and name the "
-                    f"rest: {name}((X, y), (X_valid, y_valid), epochs=10)."
-                )
-            signature.bind(self, *args, **kwargs)  # so that an error does not speak of Job
-            fit = make_job(*args, **kwargs)
-            check_pairing(name, fit.train, fit.valid, has_forward=self._config.forward is not None)
-            return method(self, fit)
-
-        vars(call)["__signature__"] = signature
-        return call
-
-    return decorate
-
-
-def _names_misplaced(init: Callable[P, None]) -> Callable[P, None]:
-    @functools.wraps(init)
-    def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        check_keywords(kwargs, ("Trainer", init), ("fit or start", FitConfig))
-        init(*args, **kwargs)
-
-    return call
+from .plugins.launch import launch
+from .plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, Snapshots
 
 
 class Trainer:
@@ -71,7 +36,7 @@ class Trainer:
     ``accumulate`` batches make one step. ``device`` is where the model is, unless given or "auto".
     """
 
-    @_names_misplaced
+    @names_misplaced
     def __init__(
         self,
         model: nn.Module,
@@ -99,8 +64,7 @@ class Trainer:
             forward=forward,
             valid_forward=valid_forward,
         )
-        given = callbacks if isinstance(callbacks, Iterable) else [callbacks]
-        self._callbacks = [checked_callback(each) for each in given]
+        self._callbacks = [checked_callback(each) for each in checks.several(callbacks)]
         self._run: Run | None = None
 
     @property
@@ -120,32 +84,95 @@ class Trainer:
         """Add a callback, also to a run that is under way."""
         self._callbacks.append(checked_callback(callback))
 
-    @_takes(FitConfig)
-    def start(self, fit: FitConfig) -> Run:
+    @names_misplaced
+    def start(
+        self,
+        train: Any,
+        valid: Any = None,
+        *,
+        epochs: int | None = None,
+        phases: Sequence[Phase] | None = None,
+        scheduler: SchedulerLike | None = None,
+        warmup: int | float | None = None,
+        until: Plateau | None = None,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        seed: int | None = None,
+        validate_every: Every = Every(epochs=1),
+        log_every: Every | None = None,
+        monitor: str = "valid/loss",
+        monitor_mode: Mode | None = None,
+        restore_best: bool = False,
+        paused: bool = False,
+        show: bool | Display = True,
+        name: str | None = None,
+        folder: Folder | None = None,
+        if_exists: IfExists = "error",
+        checkpoint_every: Every | None = None,
+        replay: Replay | None = None,
+        rescue: bool | int = False,
+        views: Sequence[Any] = (),
+        knobs: Knobs = (),
+        processes: int | None = None,
+        snapshots: Snapshots = Snapshots(),
+        memory: MemoryWatch = MemoryWatch(),
+    ) -> Run:
         """Show the dashboard, begin to train, and return the run at once.
 
         ``train`` and ``valid`` are each a DataLoader, a Dataset, an ``(X, y)`` pair or an
         iterable of batches. One of ``epochs`` and ``phases`` is required.
         """
-        return self._launch(fit, will_wait=False)
+        return self._launch("start", FitConfig.among(locals()))
 
-    @_takes(FitConfig)
-    def fit(self, fit: FitConfig) -> Run:
+    @names_misplaced
+    def fit(
+        self,
+        train: Any,
+        valid: Any = None,
+        *,
+        epochs: int | None = None,
+        phases: Sequence[Phase] | None = None,
+        scheduler: SchedulerLike | None = None,
+        warmup: int | float | None = None,
+        until: Plateau | None = None,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        seed: int | None = None,
+        validate_every: Every = Every(epochs=1),
+        log_every: Every | None = None,
+        monitor: str = "valid/loss",
+        monitor_mode: Mode | None = None,
+        restore_best: bool = False,
+        paused: bool = False,
+        show: bool | Display = True,
+        name: str | None = None,
+        folder: Folder | None = None,
+        if_exists: IfExists = "error",
+        checkpoint_every: Every | None = None,
+        replay: Replay | None = None,
+        rescue: bool | int = False,
+        views: Sequence[Any] = (),
+        knobs: Knobs = (),
+        processes: int | None = None,
+        snapshots: Snapshots = Snapshots(),
+        memory: MemoryWatch = MemoryWatch(),
+    ) -> Run:
         """``start(...).wait()``. The controls stay live while the cell waits."""
-        return self._launch(fit, will_wait=True).wait()
+        return self._launch("fit", FitConfig.among(locals())).wait()
 
-    def _launch(self, fit: FitConfig, *, will_wait: bool) -> Run:
-        starter: Callable[..., Run] = launch
+    def _launch(self, method: str, fit: FitConfig) -> Run:
+        check_pairing(method, fit.train, fit.valid, has_forward=self._config.forward is not None)
+        config, callbacks = self._config, self._callbacks
+        host, waits = hosts.make_host(), method == "fit"
         if fit.processes:
-            from .distributed.processes.launching import launch_processes as starter
-        return starter(
-            self._config,
-            fit,
-            self._callbacks,
-            self._keep_run,
-            hosts.make_host(),
-            will_wait=will_wait,
-        )
+            from .distributed.processes.launching import launch_processes  # it is slow to import
+
+            return launch_processes(config, fit, callbacks, self._keep_run, host, will_wait=waits)
+        loop = loop_for(config, fit, callbacks, host)
+        parts = loop.record, loop.control, loop.host, Access(loop.state, loop.hold)
+        run = launch(loop, fit, lambda: self._keep_run(*parts), will_wait=waits)
+        loop.start()
+        return run
 
     def _keep_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:
         # Before the thread starts, so that an interrupt at any later moment finds it.

@@ -8,6 +8,7 @@ from typing import Any
 
 from .core.record import Notice, Progress
 from .watching.framework import FrameworkWatch, series_of
+from .watching.loop import Extent
 from .watching.sentry import Sentry
 
 try:
@@ -45,15 +46,13 @@ class Watch(FrameworkWatch, TrainerCallback):
     ) -> None:
         begun = Progress(state.global_step, int(state.epoch or 0))
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
-        loop = self._assemble(
-            parts["optimizer"],
-            parts["model"],
-            processes=args.world_size,
+        extent = Extent(
             begun=begun,
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"]),
         )
+        loop = self._assemble(parts["optimizer"], parts["model"], extent, args.world_size)
         if args.logging_strategy == "steps" and state.logging_steps > max(state.max_steps / 5, 1):
             loop.record.notice = Notice("info", _SPARSE.format(state.logging_steps))
         self._epoch_is_over = False

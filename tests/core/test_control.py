@@ -19,7 +19,7 @@ class Counting(Steered):
     def __init__(self, paused=False):
         self.record = Record()
         self.control = Control(self.record, self, paused=paused)
-        self.control.register("set_lr", Handler(self.control.note))
+        self.control.register({"set_lr": Handler(self.control.note)})
         self.handle = Run(self.record, self.control, Host(), None)
         self.control.mailbox.start_reader()
 

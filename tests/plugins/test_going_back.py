@@ -23,6 +23,12 @@ from tests.support import (
     weights,
 )
 from trainwidget.core.run import record_of
+from trainwidget.plugins.undo.snapshots import SnapshotKeeper
+
+
+def snapshots_of(run):
+    (keeper,) = [p for p in run._link._loop.plugins.members if isinstance(p, SnapshotKeeper)]
+    return keeper._kept
 
 
 def paused(steered=None, **options):
@@ -178,7 +184,7 @@ def test_snapshots_keep_to_their_budget_and_still_reach_the_start():
     run = paused(snapshots=tw.Snapshots(every=tw.Every(steps=1), megabytes=0.1))
     for _ in range(20):
         run.advance(), run.set_lr(1e-2)
-    kept = run._access._snapshots._kept
+    kept = snapshots_of(run)
     assert 1 < len(kept) < 10 and sum(each.size for each in kept) <= 0.1 * 2**20
     run.rewind(1), run.resume()
     assert_same_weights(run.wait().model, expected)
@@ -195,7 +201,7 @@ def test_automatic_snapshots_are_skipped_when_they_cost_too_much(monkeypatch):
     hours = iter(range(0, 10**9, 3600))
     monkeypatch.setattr("trainwidget.plugins.undo.snapshots.perf_counter", lambda: next(hours))
     run = trainer().fit(loader(), epochs=3, snapshots=tw.Snapshots(every=tw.Every(steps=2)))
-    assert [each.step for each in run._access._snapshots._kept] == [0, 2]
+    assert [each.step for each in snapshots_of(run)] == [0, 2]
 
 
 NAME = '=<b>"$it\'s" \\ 学习\n'

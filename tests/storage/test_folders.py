@@ -292,7 +292,8 @@ def test_a_writer_needs_no_trainer(tmp_path):
         record = Record()
         writer = storage.Writer(claim := storage.claim(tmp_path, "resume"), record, None)
         if claim.holds_run:
-            writer.take_over()
+            record.go_on_from(log.restored(tmp_path, mark := storage.status.read(tmp_path).mark))
+            writer.go_on_from(mark)
         writer.start()
         history.extend(record.history, "<b>loss</b>", [session], [float("nan")])
         record.set_state("finished")

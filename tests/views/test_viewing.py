@@ -14,19 +14,18 @@ from trainwidget.core.clock import Clock
 from trainwidget.core.run import record_of
 from trainwidget.core.scene import Scene
 from trainwidget.plugins import viewer
-from trainwidget.views._context import View
 
 
-class Probe(View):
+class Probe:
     """Calls a function of the model, without the cost of a figure."""
 
-    _needs_data = False
+    title = "probe"
 
     def __init__(self, look):
         self.look = look
 
-    def _draw(self, stage):
-        return Scene("note", {"text": self.look(stage.model)})
+    def draw(self, context):
+        return Scene("note", {"text": self.look(context.model)})
 
 
 def scenes(run):

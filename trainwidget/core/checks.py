@@ -64,3 +64,14 @@ def choice(name: str, value: Any, options: Iterable[Any]) -> None:
     known = list(options)
     if value not in known:
         raise ValueError(f"{name}={value!r} is unknown. Use {' or '.join(map(repr, known))}.")
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name}={value!r} cannot be used. Give a {kind.__name__}.")
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    """One by itself stands for a list of it."""
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(each for each in (given if many else [given]) if each is not None)

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 from . import checks
 
+SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
+
 
 class CommandError(RuntimeError):
     """A command cannot apply to the run as it is now."""

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from .checks import Scalar
@@ -139,6 +140,7 @@ class Record:
         self.plan: tuple[PhaseStatus, ...] = ()
         self.endless = False  # nothing but a command from outside can end the plan
         self.attachable = False  # a control in another process can reach it through its folder
+        self.folder: Path | None = None  # where it is kept now
         self.lr = 0.0  # the largest group's rate for the next step
         self.lr_ahead: tuple[tuple[int, float], ...] = ()  # (step, rate) to the phase's end
         self.speed = 0.0  # recent steps a second
@@ -171,6 +173,9 @@ class Record:
     @property
     def watched(self) -> bool:
         return time.monotonic() < self.watched_until
+
+    def go_on_from(self, past: "Record") -> None:
+        self.history, self.events, self.branches = past.history, past.events, past.branches
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call ``listener`` after each announcement, until the returned function is called.

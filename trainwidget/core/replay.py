@@ -17,7 +17,7 @@ class PhaseLike(Protocol):
 def add_phase_command(phase: object, source: str) -> Command:
     if not isinstance(phase, PhaseLike):
         raise TypeError(f'add_phase takes a phase, such as tw.Phase("more", epochs=5): {phase!r}')
-    return command("add_phase", source, attachment=phase, phase=phase._describe())
+    return command("add_phase", source, attachment=phase, phase=phase._describe())  # noqa: SLF001
 
 
 @dataclass(frozen=True)

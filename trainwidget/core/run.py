@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -27,7 +27,8 @@ class ModelAccess(Protocol):
     @property
     def model(self) -> Any: ...
 
-    def hold(self) -> AbstractContextManager[None]: ...
+    @property
+    def hold(self) -> Callable[[], AbstractContextManager[None]]: ...
 
     def predict(self, inputs: Any) -> Any: ...
 

@@ -2,12 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from ..plugins.knobs.plugin import KnobSet
 from ..torchutil.randomness import Randomness, RandomState
 from ..torchutil.tensors import tensors_in
 from .sources import Batches, Samples, Source
@@ -20,6 +20,14 @@ PERSISTENT = (
     "This is not exact: persistent DataLoader workers keep a random state that cannot be saved. "
     "Set persistent_workers=False for exact rewinds and resumes."
 )
+
+
+class KnobValues(Protocol):
+    """The knobs that the data may read."""
+
+    def values(self) -> dict[str, Any]: ...
+
+    def as_of(self, values: dict[str, Any]) -> AbstractContextManager[None]: ...
 
 
 class SamplePass:
@@ -59,7 +67,7 @@ class BatchPass:
         epoch: int,
         randomness: Randomness,
         warn: Callable[[str], None],
-        knobs: KnobSet,
+        knobs: KnobValues,
     ) -> None:
         self._knobs = knobs
         self._knobs_at_start: dict[str, Any] = {}  # workers copy them as the pass begins
@@ -87,7 +95,7 @@ class BatchPass:
             return False
         # Fetching early would move the dataset's random draws, so a sure length is believed.
         if not self._done and not (source.length_is_exact and self._fetched < (source.length or 0)):
-            self._peek = self._randomness.capture(), self._knobs.user_values()
+            self._peek = self._randomness.capture(), self._knobs.values()
             self._fetch()
         return self._done
 
@@ -119,7 +127,7 @@ class BatchPass:
 
     def _begin(self) -> Iterator[Any]:
         self._start = self._randomness.capture()
-        self._knobs_at_start = self._knobs.user_values()
+        self._knobs_at_start = self._knobs.values()
         return iter(self._source)
 
     def _seek(self, count: int | None = None) -> Iterator[Any]:
@@ -179,7 +187,11 @@ Pass = SamplePass | BatchPass
 
 
 def pass_over(
-    source: Source, epoch: int, randomness: Randomness, warn: Callable[[str], None], knobs: KnobSet
+    source: Source,
+    epoch: int,
+    randomness: Randomness,
+    warn: Callable[[str], None],
+    knobs: KnobValues,
 ) -> Pass:
     if isinstance(source, Samples):
         return SamplePass(source, epoch)

@@ -51,9 +51,10 @@ def cloned(batch: Any) -> Any:
     return map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, batch)
 
 
-def can_read(source: Source, given: object, *, trained_on: bool) -> bool:
+def can_read(source: Source, trained_on: Source) -> bool:
     """A dataset may keep a random state of its own, which a look at training data would move."""
-    if not trained_on:
+    given = source.given
+    if given is not trained_on.given:
         shared = getattr(given, "persistent_workers", False)  # such a loader has one iterator
         return source.repeatable and (_loader_of(source) is not None or not shared)
     if isinstance(source, Batches):

@@ -33,6 +33,7 @@ class Samples:
     """Data with random access. Its order depends on the seed and the epoch alone."""
 
     repeatable = True
+    given: Any = None  # as the user holds it
 
     def __init__(self, count: int, fetch: Callable[[Tensor], Any], batching: Batching) -> None:
         self.count, self.fetch, self.batching = count, fetch, batching
@@ -57,6 +58,8 @@ class Samples:
 
 class Batches:
     """A DataLoader or another iterable of batches. Its length is only a hint."""
+
+    given: Any = None
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
@@ -90,6 +93,7 @@ def source_of(
     name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
 ) -> Source:
     source = _recognise(name, data, batching, device, dtype)
+    source.given = data
     if source.length == 0:
         cause = " Its drop_last leaves no full batch." if getattr(data, "drop_last", False) else ""
         raise ValueError(f"{name} is empty.{cause} Give it at least one sample.")

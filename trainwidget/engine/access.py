@@ -1,18 +1,15 @@
 """Using a run's model from a cell: hold, predict and evaluate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core.commands import Link
 from ..data.sources import Batching, source_of
 from ..forward.calling import TARGET_KEYS, logits_of
-from ..plugins.undo.snapshots import SnapshotKeeper
-from ..torchutil import owners
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers
 from ..torchutil.compat import apart
 from ..torchutil.tensors import map_leaves, tensors_in, to_device
@@ -23,34 +20,17 @@ _VALUES_A_BATCH = 2**18
 
 
 class Access:
-    def __init__(self, loop: TrainState, snapshots: SnapshotKeeper) -> None:
-        self._loop, self._snapshots = loop, snapshots
-
-    @property
-    def model(self) -> nn.Module:
-        return self._loop.config.model
-
-    @property
-    def link(self) -> Link:
-        return self._loop.control
-
-    def supersede(self) -> None:
-        self._loop.superseded = True
-        self._snapshots.clear()
-        self._loop.control.refresh()
-        self._loop.record.announce()
-
-    def hold(self) -> AbstractContextManager[None]:
-        return (owners.owner_of(self.model) or self).link.hold()
+    def __init__(self, state: TrainState, hold: Callable[[], AbstractContextManager[None]]) -> None:
+        self._state, self.model, self.hold = state, state.model, hold
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        loop, config = self._loop, self._loop.config
+        state, config = self._state, self._state.config
         source = source_of("data", apart(data), self._in_order(), config.home, config.dtype)
         with self.hold():
-            return evaluate(config, loop.objective, loop.new_meter(), source) or {}
+            return evaluate(config, state.objective, state.new_meter(), source) or {}
 
     def predict(self, inputs: Any) -> Any:
-        objective, config = self._loop.objective, self._loop.config
+        objective, config = self._state.objective, self._state.config
         given = next(tensors_in(inputs), None) if isinstance(inputs, Tensor | Mapping) else None
         home = torch.device("cpu") if given is None else given.device
         outputs = []
@@ -61,10 +41,10 @@ class Access:
         return _joined(outputs)
 
     def _in_order(self) -> Batching:
-        return replace(self._loop.batching, shuffle=False)
+        return replace(self._state.batching, shuffle=False)
 
     def _input_batches(self, inputs: Any) -> Iterator[Any]:
-        config = self._loop.config
+        config = self._state.config
         if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
             for batch in source_of("X", apart(inputs), self._in_order(), config.home, config.dtype):
                 yield _without_target(batch)
@@ -77,7 +57,7 @@ class Access:
         # A row of token numbers is small, but stands for far more work than its size.
         dense = isinstance(columns, Tensor) and columns.is_floating_point()
         rows = _VALUES_A_BATCH * count // max(columns.numel(), 1) if dense else 0
-        size = max(rows, self._loop.batching.size)
+        size = max(rows, self._state.batching.size)
         for start in range(0, max(count, 1), size):
             yield map_leaves(lambda column: column[start : start + size], columns)  # noqa: B023
 

@@ -2,32 +2,32 @@
 
 import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..plugins.base_loop import BaseLoop
 from .callback import Callback, Context
 from .metrics.readings import Reading
+from .state import TrainState
+from .step.stepper import BatchHooks
 
-if TYPE_CHECKING:
-    from .state import TrainState
 
-
-class Hooks:
-    def __init__(self, loop: "TrainState", callbacks: list[Callback]) -> None:
-        self._loop = loop
+class Hooks(BatchHooks):
+    def __init__(self, loop: BaseLoop, state: TrainState, callbacks: list[Callback]) -> None:
+        self._loop, self._state = loop, state
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
 
     def context(self, metrics: Mapping[str, float] | None = None) -> Context:
-        loop = self._loop
-        index = max(loop.position.phase, 0)
+        state = self._state
+        index = max(state.position.phase, 0)
         return Context(
-            run=loop.handle,
-            model=loop.config.model,
-            optimizer=loop.config.optimizer,
-            phase=loop.plan.entries[index].phase,
+            run=self._loop.handle,
+            model=state.config.model,
+            optimizer=state.config.optimizer,
+            phase=state.plan.entries[index].phase,
             phase_index=index,
-            progress=loop.record.progress,
-            metrics=dict(loop.recorder.latest if metrics is None else metrics),
+            progress=state.record.progress,
+            metrics=dict(state.recorder.latest if metrics is None else metrics),
         )
 
     def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
@@ -47,9 +47,12 @@ class Hooks:
         if self.callbacks:
             self.call("on_batch_begin")
 
+    def saw_batch(self, batch: Any) -> None:
+        self._loop.plugins.saw_batch(batch)
+
     def after_batch(self, readings: list[Reading]) -> None:
         if self.callbacks and self._listeners("on_batch_end"):
-            self.call("on_batch_end", self._loop.recorder.values_of(readings))
+            self.call("on_batch_end", self._state.recorder.values_of(readings))
 
     def begin_phase(self) -> None:
         self._in_phase = True
@@ -67,7 +70,7 @@ class Hooks:
 
     def catch_up(self) -> None:
         """Begin the run. After an end or a resume, pair the hooks again, leaving no trace."""
-        at = self._loop.position
+        at = self._state.position
         if self._in_run and (self._in_phase or not at.phase_open):
             return
         if at.phase < 0:

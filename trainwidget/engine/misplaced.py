@@ -1,12 +1,15 @@
 """Errors for arguments that are in the wrong place, with the right one."""
 
 import difflib
+import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from ..torchutil.arrays import is_array, is_numbers
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _RATE = (
     "The rate goes to the optimizer, as in torch.optim.Adam(model.parameters(), lr=...), or to a "
     "phase, as in phases=[tw.Phase(..., lr=...)]."
@@ -20,25 +23,37 @@ _ELSEWHERE = {
 }
 
 
-def check_keywords(
-    given: Iterable[str],
-    here: tuple[str, Callable[..., Any]],
-    other: tuple[str, Callable[..., Any]],
-) -> None:
-    """``here`` and ``other`` are each a name for the user, and what takes its keywords."""
-    known = inspect.signature(here[1]).parameters
-    for name in given:
-        if name in known:
-            continue
-        if name in inspect.signature(other[1]).parameters:
-            cure = f"Give it to {other[0]}."
-        elif name in _ELSEWHERE:
-            cure = _ELSEWHERE[name]
-        elif near := difflib.get_close_matches(name, known, 1):
-            cure = f"Did you mean {near[0]}?"
-        else:
-            cure = f"help(tw.{'Trainer' if here[0] == 'Trainer' else 'Trainer.fit'}) lists them."
-        raise TypeError(f"{name} is not an option of {here[0]}. {cure}")
+def names_misplaced(method: Callable[P, R]) -> Callable[P, R]:
+    """For Trainer's methods. The signature stays the method's own."""
+    here, known = method.__name__.replace("__init__", "Trainer"), _parameters(method)
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in sorted(kwargs.keys() - known):
+            raise TypeError(f"{name} is not an option of {here}. {_cure(name, known, args[0])}")
+        if here != "Trainer" and len(args) > 3:
+            raise TypeError(
+                f"{here} takes only train and valid by position. Pair the data and name the "
+                f"rest: {here}((X, y), (X_valid, y_valid), epochs=10)."
+            )
+        return method(*args, **kwargs)
+
+    return call
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _cure(name: str, known: list[str], trainer: Any) -> str:
+    for place, method in (("tw.Trainer(...)", trainer.__init__), ("fit or start", trainer.fit)):
+        if name in _parameters(method):
+            return f"Give it to {place}."
+    if name in _ELSEWHERE:
+        return _ELSEWHERE[name]
+    if near := difflib.get_close_matches(name, known, 1):
+        return f"Did you mean {near[0]}?"
+    return f"help(tw.{'Trainer.fit' if 'train' in known else 'Trainer'}) lists them."
 
 
 def check_pairing(method: str, train: Any, valid: Any, *, has_forward: bool) -> None:

@@ -1,36 +1,31 @@
-"""What the loop works with: its pieces, their joint state, and setting up and putting back."""
+"""What the loop works with: its pieces, and their joint state. It decides nothing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..core.commands import Command
-from ..core.control.control import Control
-from ..core.control.handlers import Steered
-from ..core.failure import record_failure
-from ..core.host import Host
 from ..core.record import Progress, Record
-from ..core.run import Run
 from ..core.timing import Timing
 from ..data.passes import Pass, pass_over
 from ..data.sources import Batching, Source, source_of
 from ..forward.objective import Objective
-from ..plugins.knobs.plugin import KnobSet
-from ..plugins.plugin import Plugin
-from ..torchutil.compat import apart
-from ..torchutil.modes import Freezer
-from ..torchutil.parking import Parking
-from ..torchutil.randomness import Randomness, take_seed
+from ..plugins.knobs.bindings import UserKnobs
+from ..torchutil.compat import apart, plain_name
+from ..torchutil.modes import Freezer, kept_as_they_are
+from ..torchutil.randomness import Randomness, RandomState, take_seed
+from ..torchutil.steering import check_groups
 from ..torchutil.tensors import size_of
 from ..torchutil.weights import Weights
-from .callback import Callback
 from .fit_config import FitConfig
-from .hooks import Hooks
+from .metrics.evaluation import looking
 from .metrics.meter import Meter
-from .metrics.recorder import Recorder
+from .metrics.recorder import OnLoss, Recorder
 from .metrics.scores import Goal, Scores, goal_of
 from .position import Position
 from .schedule.phase import Phase, Plateau
@@ -38,56 +33,42 @@ from .schedule.plan import PhaseState, Plan
 from .schedule.rates import Rates
 from .step.stepper import Stepper
 from .trainer_config import TrainerConfig
-from .validator import Validator
 
-T = TypeVar("T")
 # Up to this size the best weights are always kept, in case the run is saved later.
 _SMALL_MODEL_BYTES = 64 * 2**20
 
 
-class TrainState(Steered):
+class TrainState:
     """Building one checks the job and changes nothing. ``mount`` takes over the model."""
 
-    rank, ranks = 0, 1
-    handle: Run
-    knobs: KnobSet
-    on_bad_batch: Callable[[str], None]
-
-    def __init__(
-        self, config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host
-    ) -> None:
-        self.config, self.fit, self.host = config, fit, host
+    def __init__(self, config: TrainerConfig, fit: FitConfig) -> None:
+        self.config, self.fit, self.model, self.meaning = config, fit, config.model, config.meaning
+        self.valid_forward = config.valid_forward or config.forward
         self.record, self.position, self.timing = Record(), Position(), Timing()
-        self.control = self._new_control()
-        self.hooks = Hooks(self, callbacks)
-        self.parts: list[Plugin] = []
+        self.knobs = UserKnobs(fit.knobs)
+        self.others: dict[str, Any] = {}  # the callbacks and the plugins with state, by key
         self.data: Pass | None = None
-        self.closing = False
-        self.superseded = False  # a later run has trained the model
+        # During a validation: the random state and the modes that training will get back.
+        self.before_validation: tuple[RandomState, list[bool]] | None = None
+        self.closing = self.shows_best = False
         self.batching = Batching(fit.batch_size, fit.shuffle, join_single=config.join_single)
         self._generators: list[torch.Generator] = []
         self.randomness = Randomness(config.home, self._generators)
-        self.parking = Parking(config.model, self.randomness)
         self.train = self._source("train", fit.train, self.batching)
         in_order = replace(self.batching, shuffle=False)
         valid = apart(fit.valid) if fit.valid is fit.train else fit.valid
         self.valid = None if valid is None else self._source("valid", valid, in_order)
+        if self.valid:
+            self.valid.given = fit.valid
         self.plan = Plan(config, fit.plan(), self._source_for)
         self.goal = goal_of("monitor", fit.monitored(), fit.monitor_mode, config, bool(self.valid))
-        self.record.monitor, self.record.attachable = self.goal.name, fit.folder is not None
+        self.record.monitor = self.goal.name
         self._suspended: dict[str, Any] | None = None
-
-    def _new_control(self) -> Control:
-        return Control(self.record, self, paused=self.fit.paused)
-
-    def agree(self, value: T) -> T:
-        """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
-        return value
 
     def take_seed(self) -> None:
         self.batching.seed = take_seed(self.fit.seed)
 
-    def mount(self) -> None:
+    def mount(self, on_loss: OnLoss) -> None:
         config, fit, record = self.config, self.fit, self.record
         config.move()
         self.plan.recount()
@@ -97,8 +78,9 @@ class TrainState(Steered):
         self.rates = Rates(config.optimizer, record.warn)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
         self.stepper = Stepper(config, self.objective, self.weights)
-        self.recorder = Recorder(record, self.new_meter(), fit.log_every, config.home.type == "cpu")
-        self.validator = Validator(self)
+        on_cpu = config.home.type == "cpu"
+        self.recorder = Recorder(record, self.new_meter(), fit.log_every, on_cpu, on_loss)
+        self.valid_meter = self.new_meter()
         small = size_of(list(config.model.parameters())) <= _SMALL_MODEL_BYTES
         keep_best = small or fit.restore_best or fit.folder is not None
         self.scores = Scores(record, config, self.weights, self.goal, keep_best)
@@ -141,6 +123,44 @@ class TrainState(Steered):
             done = per_epoch - math.ceil(batches / self.config.accumulate)  # its size may change
         return max((entry.epochs - at.epoch_in_phase) * per_epoch - done, 0)
 
+    @contextmanager
+    def resizing_batches(self) -> Iterator[None]:
+        before = self.steps_left()
+        yield
+        if (left := self.steps_left()) and left != before:
+            self.rates.refit(left)
+            self.project_rate()
+
+    # What the plugins ask.
+
+    @property
+    def trained_on(self) -> Source:
+        return self.current.source
+
+    @property
+    def repeatable(self) -> bool:
+        return self.current.source.repeatable
+
+    @property
+    def is_exact(self) -> bool:
+        return self.config.home.type == "cpu"
+
+    def check_lr(self, command: Command) -> None:
+        check_groups(command.args["lr"], len(self.config.optimizer.param_groups))
+
+    def trains(self, parameter: Tensor) -> bool:
+        """As the latest phase has it. Once the run has ended, ``requires_grad`` is put back."""
+        names, named = self.current.trainable, self.model.named_parameters()
+        if names is None or not self.closing:
+            return parameter.requires_grad
+        return any(each is parameter and plain_name(name) in names for name, each in named)
+
+    @contextmanager
+    def looking(self, generators: Sequence[torch.Generator]) -> Iterator[None]:
+        all_generators = [*self._generators, *generators]
+        with kept_as_they_are(self.model, self.config.loss), looking(self.config, all_generators):
+            yield
+
     # Keeping the record current.
 
     def show_progress(self) -> None:
@@ -157,80 +177,26 @@ class TrainState(Steered):
     def publish(self) -> None:
         record, at = self.record, self.position
         self.recorder.flush()
-        self.knobs.show()
         views = list(self.plan.views(at.phase, at.phase_open))
         if at.phase_open and (left := self.steps_left()) is not None:
             views[at.phase] = replace(views[at.phase], steps=at.step_in_phase + left)
         record.plan = tuple(views)
         record.lr = (views[0].lr or 0.0) if at.phase < 0 else max(self.rates.present)
         record.times, record.speed = self.timing.times(), self.timing.clock.speed(at.step)
-        record.endless = self._is_endless()
-
-    def _is_endless(self) -> bool:
-        at, scheduled = self.position, [planned.command.kind for planned in self.control.scheduled]
-        ahead = self.plan.entries[max(at.phase, 0) :]
-        unbounded = sum(not (entry.epochs or entry.steps or entry.phase.until) for entry in ahead)
-        if self.control.ending or self.control.until or self.hooks.callbacks or "stop" in scheduled:
-            return False
-        return unbounded > scheduled.count("next_phase")
-
-    # What the control calls.
-
-    def before_change(self, command: Command) -> None:
-        for part in self.parts:
-            part.before_change(command)
-
-    def park(self) -> None:
-        self.timing.clock.stop()
-        for part in self.parts:
-            part.resting()
-        self.parking.park()
-
-    def unpark(self) -> None:
-        self.parking.unpark()
-        self.timing.clock.start()
 
     # The beginning and the end of each life of the thread.
 
-    def open(self) -> None:
-        if self.config.home.type == "cuda":
-            torch.cuda.set_device(self.config.home)  # it is set for each thread
-        self.freezer.open()
-        self.rates.open()
-        self.unpark()
+    def take_up(self) -> None:
+        """An ended run goes on."""
         if self._suspended is not None:
+            self.shows_best = False
             self.scores.restore_last()
             self.freezer.load_state_dict(self._suspended["freezer"])
             with self.randomness.untouched():
                 self.rates.load_state_dict(self._suspended["rates"], self.current.phase)
             self.stepper.refresh()
-        for part in self.parts:
-            part.opened()
 
-    def fail(self, error: BaseException) -> None:
-        if self.control.ending != "failed":
-            record_failure(self.record, error)
-            self.control.ending = "failed"
-        self.stepper.clear_gradients()
-
-    def close(self) -> None:
-        self.record.activity, self.record.lr_ahead, self.closing = "", (), True
-        # Each stage runs whatever became of the one before it.
-        stages = [part.ending for part in self.parts]
-        stages += [self.hooks.end_phase, self.publish, *(part.closing for part in self.parts)]
-        stages += [self._put_back, self.hooks.end_run, *(part.closed for part in self.parts)]
-        for stage in stages:
-            try:
-                with self.randomness.untouched():
-                    stage()
-            except BaseException as error:
-                self.fail(error)
-        self.closing = False
-        self.timing.clock.stop()
-        self.parking.park()
-        self.control.finish()
-
-    def _put_back(self) -> None:
+    def put_back(self, *, finished: bool) -> None:
         try:
             self._suspended = {
                 "freezer": self.freezer.state_dict(),
@@ -242,7 +208,8 @@ class TrainState(Steered):
             if self.data:
                 self.data.close()
             if self.fit.restore_best:
-                self.scores.restore_best(finished=self.control.ending == "finished")
+                self.shows_best = True
+                self.scores.restore_best(finished=finished)
 
     # Everything that decides the future.
 
@@ -255,9 +222,8 @@ class TrainState(Steered):
             "recorder": self.recorder,
             "scores": self.scores,
             "timing": self.timing,
-            "callbacks": self.hooks,
         }
-        return own | {part.key: part for part in self.parts if part.key}
+        return own | self.others
 
     def state_dict(self) -> dict[str, Any]:
         """It refers to live tensors: copy it, or write it out, before the next step."""
@@ -269,7 +235,7 @@ class TrainState(Steered):
             "data": self.data and self.data.state_dict(),
             "random": self.randomness.state_dict(),
         }
-        if before := self.validator.before:  # a validation under way is begun again
+        if before := self.before_validation:  # a validation under way is begun again
             state["random"], state["freezer"]["modes"] = before[0].state_dict(), before[1]
         return state
 

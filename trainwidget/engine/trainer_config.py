@@ -8,8 +8,9 @@ from torch import nn
 
 from ..core import checks
 from ..data.meaning import Meaning
-from ..distributed.ranks.peers import is_one_of_several, local_rank
 from ..forward.objective import HALF_TYPES, Forward, Loss
+from ..torchutil.devices import is_one_of_several, local_rank
+from ..torchutil.tensors import dtype_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class TrainerConfig:
 
     @property
     def dtype(self) -> torch.dtype:
-        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
-        return next(floats, torch.get_default_dtype())
+        return dtype_of(self.model)
 
     @property
     def home(self) -> torch.device:

@@ -1,29 +1,22 @@
 """Validation inside the loop, answering pause and stop between its batches."""
 
-from typing import TYPE_CHECKING
-
+from ..plugins.needs import AnyLoop
 from ..torchutil.modes import modes_of
-from ..torchutil.randomness import RandomState
 from .metrics.evaluation import evaluate
-
-if TYPE_CHECKING:
-    from .state import TrainState
+from .state import TrainState
 
 # A validation this quick is finished first, so that a pause finds a whole epoch.
 _QUICK_SECONDS = 0.05
 
 
 class Validator:
-    def __init__(self, loop: "TrainState") -> None:
-        self._loop, self.meter = loop, loop.new_meter()
-        self._was_quick = False
-        # While it runs: the random state and the modes that training will get back.
-        self.before: tuple[RandomState, list[bool]] | None = None
+    def __init__(self, loop: AnyLoop, state: TrainState) -> None:
+        self._loop, self._state, self._was_quick = loop, state, False
 
     def run(self) -> dict[str, float] | None:
-        loop, clock = self._loop, self._loop.timing.clock
+        loop, state, clock = self._loop, self._state, self._loop.timing.clock
         record, began = loop.record, clock.now()
-        assert loop.valid is not None
+        assert state.valid is not None
 
         def go_on() -> bool:
             if loop.agree(self._was_quick and clock.now() - began < _QUICK_SECONDS):
@@ -34,11 +27,11 @@ class Validator:
                 record.announce()
             return loop.control.interlude()
 
-        self.before = loop.randomness.capture(), modes_of(loop.config.model)
+        state.before_validation = state.randomness.capture(), modes_of(state.model)
         try:
-            return evaluate(loop.config, loop.objective, self.meter, loop.valid, go_on)
+            return evaluate(state.config, state.objective, state.valid_meter, state.valid, go_on)
         finally:
-            self.before = None
+            state.before_validation = None
             self._was_quick = clock.now() - began < _QUICK_SECONDS
             if record.activity == "validating":
                 record.activity = ""

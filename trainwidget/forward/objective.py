@@ -73,6 +73,13 @@ class Objective:
         summed = self.facts.summed and not own
         return Outcome(loss, count, summed, detached(output), target, classes, extras)
 
+    def beats_zero(self, loss: Tensor | None, target: Any) -> bool:
+        """It is a regression's, and within twice that of predicting zero."""
+        if self.facts.task != "values" or self._loss is None or not isinstance(target, Tensor):
+            return False
+        target = target.detach().float()
+        return loss is not None and bool(loss <= 2 * self._loss(torch.zeros_like(target), target))
+
     def _has_classes(self, output: object, target: object, own_loss: bool) -> bool:
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return False

@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from ..core.commands import Command, command
 from ..core.journal import AUTOMATIC_SOURCES
 from ..core.present.text import rate_text
 from ..core.record import Notice
-from ..engine.state import TrainState
-from ..engine.step.finite import NonFiniteError
-from ..engine.step.stepper import Step
+from ..views._context import Subject
+from .needs import AnyLoop
+from .options import RunOptions
 from .plugin import Plugin
 
 _OPENING_STEPS = 10  # they set the level that later losses are held against
@@ -23,17 +23,21 @@ _LOOK_BACK = 200
 _MARGIN = 10
 
 
+class NonFiniteError(FloatingPointError):
+    """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
+
+
 class Alarms(Plugin):
     key = "alarms"
 
-    def __init__(self, loop: TrainState) -> None:
+    def __init__(self, loop: AnyLoop, subject: Subject, options: RunOptions) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
-        self._rescues_left = loop.fit.rescues()
+        self._subject, self._replays = subject, bool(options.replay)
+        self._rescues_left = options.rescues()
         self._level = 0.0
         self.phase_began()
         self._armed = True
         self._trouble: tuple[str, bool] | None = None  # what happened, and whether it is fatal
-        loop.recorder.on_loss, loop.on_bad_batch = self._see, self._bad_batch
 
     def phase_began(self) -> None:
         self._steps, self._targets, self._first = 0, 0.0, 0.0  # of the phase's opening
@@ -55,7 +59,7 @@ class Alarms(Plugin):
         self._wary_of = min(threshold, self._wary_of) if step <= self._wary_until else threshold
         self._wary_until = step + _WARY_STEPS
 
-    def _see(self, step: int, loss: float, targets: float) -> None:
+    def saw_loss(self, step: int, loss: float, targets: float) -> None:
         if self._targets < _FIRST_TARGETS:
             self._first = max(self._first, abs(loss))
         if self._steps < _OPENING_STEPS or self._targets < _FIRST_TARGETS:
@@ -76,24 +80,16 @@ class Alarms(Plugin):
             self._armed = False
             self._trouble = f"The loss exploded to {loss:.3g} at step {step:,}.", False
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, loss: Tensor | None, target: Any) -> None:
         """In a regression, large targets explain a loss that is no worse than predicting zero."""
-        loop = self._loop
-        if not self._streak or loop.objective.facts.task != "values":
+        if not self._streak or self._record.progress.step <= self._wary_until:
             return
-        if loop.position.step > self._wary_until and loop.agree(self._beats_zero(step)):
+        if self._loop.agree(self._subject.objective.beats_zero(loss, target)):
             self._streak = 0
             if self._trouble and not self._trouble[1]:
                 self._trouble, self._armed = None, True
 
-    def _beats_zero(self, step: Step) -> bool:
-        loss, target = self._loop.config.loss, step.target
-        if loss is None or step.loss is None or not isinstance(target, torch.Tensor):
-            return False
-        target = target.detach().float()
-        return bool(step.loss <= 2 * loss(torch.zeros_like(target), target))
-
-    def _bad_batch(self, what: str) -> None:
+    def left_out_batch(self, what: str) -> None:
         scheduled, step = self._control.scheduled, self._record.progress.step
         if scheduled and (scheduled[0].step, scheduled[0].command.kind) == (step, "skip_batch"):
             self._control.note(scheduled.popleft().command)
@@ -115,7 +111,7 @@ class Alarms(Plugin):
         if control.ending in ("stopped", "failed") or (control.retraining and not fatal):
             return
         if control.retraining:
-            control.pause_now()
+            control.pause()
         self._loop.publish()
         offer = self._rescue_offer()
         if offer and self._rescues_left:
@@ -124,14 +120,14 @@ class Alarms(Plugin):
             control.apply(offer)
             self._loop.settle()
             record.notice = Notice("info", f"{reason} Rescued: {_words(offer)}.")
-        elif fatal or (self._loop.host.attended and not self._loop.fit.replay):
+        elif fatal or (self._loop.host.attended and not self._replays):
             if not fatal:
                 record.note("alarm", "guard", reason=reason)
             button = offer and command("rescue", "control", **offer.args)
             label = f"Rescue: {_words(offer)}" if offer else ""
-            control.pause_now()
+            control.pause()
             record.notice = Notice("alarm", reason, button, label)
-        elif not self._loop.fit.replay:
+        elif not self._replays:
             record.warn(
                 f"{reason} A lower learning rate may help; rescue=True tries one by itself."
             )
@@ -143,7 +139,7 @@ class Alarms(Plugin):
             return None
         self._loop.publish()
         now = record.progress.step
-        floor = max(record.earliest, self._loop.current.start or 0)
+        floor = max(record.earliest, *(phase.start or 0 for phase in record.plan))
         for event in record.events[::-1]:
             if event["step"] < max(floor, now - _LOOK_BACK):
                 break

@@ -2,15 +2,17 @@
 
 import math
 from collections import deque
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..core.commands import Command
 from ..core.control.handlers import Handler
 from ..core.record import Gauge, Memory, Notice
-from ..engine.state import TrainState
-from ..engine.step.stepper import Step
 from ..torchutil.graphs import count_nodes, detach_held, holders
+from .needs import AnyLoop
+from .options import MemoryWatch
 from .plugin import Plugin
 
 _LONGEST_GAP = 128  # steps between two samples
@@ -20,25 +22,27 @@ _GROWTH_NODES = 500
 
 
 class MemoryWatcher(Plugin):
-    def __init__(self, loop: TrainState) -> None:
-        self._loop, self._options = loop, loop.fit.memory
+    def __init__(self, loop: AnyLoop, model: nn.Module, options: MemoryWatch) -> None:
+        self._loop, self._model, self._options = loop, model, options
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
         self._steps, self._next, self._gap = 0, 1, 1
         self._warned = False
-        loop.control.register("reset_memory_counters", Handler(self._reset, after_end=True))
+
+    def commands(self) -> dict[str, Handler]:
+        return {"reset_memory_counters": Handler(self._reset, after_end=True)}
 
     def _reset(self, command: Command) -> None:
         self._loop.record.memory = Memory()
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, loss: Tensor | None, target: Any) -> None:
         self._steps += 1
         if self._steps < self._next:
             return
         seen: set[object] = set()
-        model, record = self._loop.config.model, self._loop.record
+        model, record = self._model, self._loop.record
         held = {path: count_nodes(tensors, seen) for path, _, _, tensors in holders(model)}
-        nodes = sum(held.values()) + count_nodes([] if step.loss is None else [step.loss], seen)
+        nodes = sum(held.values()) + count_nodes([] if loss is None else [loss], seen)
         nodes, held = self._loop.agree((nodes, held))
         memory = record.memory
         record.memory = Memory(_with(memory.nodes, nodes), _with(memory.bytes, self._bytes()))
@@ -48,7 +52,7 @@ class MemoryWatcher(Plugin):
         self._next = self._steps + self._next_gap(nodes)
 
     def _bytes(self) -> int:
-        device = self._loop.config.home
+        device = next(self._model.parameters()).device
         if device.type == "cuda":
             return torch.cuda.memory_allocated(device)
         import psutil
@@ -77,13 +81,13 @@ class MemoryWatcher(Plugin):
         if self._limit is None or nodes < self._limit or not self._has_grown(3):
             return
         if options.on_limit == "detach" and holder != "the loss":
-            detach_held(loop.config.model)
+            detach_held(self._model)
             self._recent.clear()
         elif not loop.control.retraining:
             self._limit = 2 * nodes
             reason = f"{text} It keeps growing."
             loop.record.note("alarm", "guard", reason=reason)
-            loop.control.pause_now()
+            loop.control.pause()
             more = 'or pass memory=tw.MemoryWatch(on_limit="detach").'
             loop.record.notice = Notice("alarm", f"{reason} {cure.removesuffix('.')}, {more}")
 

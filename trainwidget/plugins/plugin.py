@@ -1,36 +1,64 @@
-"""How a feature attaches to the loop."""
+"""How a feature attaches to a loop."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..core.commands import Command
-from ..engine.step.stepper import Step
+from ..core.control.handlers import Handler
 
 
 class Plugin:
-    """Every hook runs on the training thread. A part with state names it in ``key``."""
+    """Building one checks its options and changes nothing. One with state names it in ``key``."""
 
     key = ""
+
+    def commands(self) -> dict[str, Handler]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    # The hooks. All but the first two run on the loop's thread.
+
+    def attach(self) -> None:
+        """Earlier runs have let go of the model, and this one is about to be shown."""
+
+    def superseded(self) -> None:
+        """A later run has taken the model."""
 
     def opened(self) -> None:
         """The run starts, or an ended one is taken up again."""
 
-    def phase_began(self) -> None:
-        pass
+    def phase_began(self) -> None: ...
 
-    def stepped(self, step: Step) -> None:
+    def saw_batch(self, batch: Any) -> None: ...
+
+    def saw_loss(self, step: int, loss: float, targets: float) -> None:
+        """On a device it comes some steps late."""
+
+    def left_out_batch(self, what: str) -> None:
+        """Its ``what``, such as "loss", was not finite. The weights have not moved."""
+
+    def stepped(self, loss: Tensor | None, target: Any) -> None:
         """The optimizer has just stepped. The gradients are still there."""
 
     def between_steps(self) -> None:
         """Validation and the ends of epochs and phases are done: the state is whole."""
 
-    def before_change(self, command: Command) -> None:
-        pass
+    def before_change(self, command: Command) -> None: ...
+
+    def publish(self) -> None: ...
 
     def resting(self) -> None:
         """A pause or a hold begins, or a command was served during one. It may be in validation."""
 
     def ending(self) -> None:
-        """The run has ended, and neither a callback nor another part has heard of it yet."""
+        """The run has ended, and neither a callback nor another plugin has heard of it yet."""
 
     def closing(self) -> None:
         """The run has ended, and the state is still as training left it."""
@@ -38,8 +66,25 @@ class Plugin:
     def closed(self) -> None:
         """Everything is put back, and the best weights are in the model if that was asked."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+class Plugins(Plugin):
+    """A run's plugins as one. A hook costs nothing for those that do not have it."""
+
+    def __init__(self, members: Sequence[Plugin] = ()) -> None:
+        self.members = members
+        self.stateful = {each.key: each for each in members if each.key}
+        for hook in (names := list(vars(Plugin)))[names.index("attach") :]:
+            if not hook.startswith("_") and (methods := self.each(hook)):
+                setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))
+
+    def each(self, hook: str) -> list[Callable[..., None]]:
+        unused = getattr(Plugin, hook)
+        return [getattr(p, hook) for p in self.members if getattr(type(p), hook) is not unused]
+
+
+def _all_of(methods: list[Callable[..., None]]) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        for method in methods:
+            method(*arguments)
+
+    return call

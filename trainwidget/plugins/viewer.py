@@ -8,12 +8,16 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
+
 from ..core.clock import PUBLISH_SECONDS
 from ..core.failure import users_traceback
 from ..core.scene import Scene
-from ..engine.state import TrainState
-from ..engine.step.stepper import Step
-from ..views._context import NoData, View, ViewContext, ViewError
+from ..torchutil import compat
+from ..views._context import NoData, SampleStore, Subject, ViewContext, ViewError
+from ..views._plot import Custom, Plot
+from ..views._view import BuiltInView, View
+from .needs import AnyLoop
 from .plugin import Plugin
 
 SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
@@ -22,26 +26,23 @@ _CARRY_SECONDS = 2.0
 _AFTER_ERROR_SECONDS = 1.0
 
 
-def views_of(given: Any) -> list[View]:
-    views = []
-    for view in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        if isinstance(view, type) and issubclass(view, View):
-            raise TypeError(f"views holds a class. Make one: tw.views.{view.__name__}().")
-        if isinstance(view, View):
-            views.append(copy.copy(view))
-        elif callable(view):
-            views.append(View._of_function(view))
-        elif view is not None:
-            raise TypeError(
-                f"views holds {view!r}. Give one of tw.views, such as tw.views.Confusion(), or a "
-                "function of (axes, model)."
-            )
-    return views
+def _checked(view: Any) -> BuiltInView:
+    if isinstance(view, type):
+        raise TypeError(f"views holds a class. Make one: {view.__name__}().")
+    if isinstance(view, View):
+        return copy.copy(view) if isinstance(view, BuiltInView) else Custom(view)
+    if not callable(view):
+        raise TypeError(
+            f"views holds {view!r}. Give one of tw.views, such as tw.views.Confusion(), a "
+            "function of (axes, model), or an object with a title and draw(context)."
+        )
+    return Plot(view)
 
 
 @dataclass
 class _Slot:
-    view: View
+    view: BuiltInView
+    context: ViewContext
     paid_until: float = 0.0  # by the run's clock
     not_before: float = 0.0
     drawn: object = None
@@ -50,16 +51,19 @@ class _Slot:
 
 
 class Viewer(Plugin):
-    def __init__(self, loop: TrainState) -> None:
-        views = views_of(loop.fit.views)
-        self._loop, self._record, self._context = loop, loop.record, ViewContext(loop, views)
-        self._slots = [_Slot(view) for view in views]
-        self._portions = sum(view._portions for view in views)
-        self._measures = any(view._needs_a_step for view in views)
+    def __init__(self, loop: AnyLoop, subject: Subject, given: Iterable[Any]) -> None:
+        views, record, store = [*map(_checked, given)], loop.record, SampleStore(subject)
+        self._loop, self._record, self._subject, self._store = loop, record, subject, store
+        self._slots = [
+            _Slot(v, ViewContext(subject, record, store, v.data, training=v.prefers_training_data))
+            for v in views
+        ]
+        self._portions = sum(view.portions for view in views)
+        self._measures = any(view.needs_a_step for view in views)
         for view in views if loop.host.attended else ():
-            view._prepare()
+            view.prepare()
         self._record.views = tuple(
-            Scene("note", {"text": "Not drawn yet."}, title=view._title) for view in views
+            Scene("note", {"text": "Not drawn yet."}, title=view.title) for view in views
         )
 
     def _may_be_seen(self) -> bool:
@@ -73,13 +77,17 @@ class Viewer(Plugin):
     def phase_began(self) -> None:
         if self._may_be_seen():
             for slot in self._slots:
-                self._context.listen_for(slot.view)
+                if slot.view.needs_data:
+                    slot.context.listen()
 
-    def stepped(self, step: Step) -> None:
+    def saw_batch(self, batch: Any) -> None:
+        self._store.overhear(batch)
+
+    def stepped(self, loss: Tensor | None, target: Any) -> None:
         for slot in self._slots:
             if slot.measuring:
                 slot.measuring, slot.measured = False, True
-                self._charged(slot, slot.view._after_step)
+                self._charged(slot, slot.view.after_step)
 
     def between_steps(self) -> None:
         loop = self._loop
@@ -93,7 +101,7 @@ class Viewer(Plugin):
             due = now >= max(slot.paid_until, slot.not_before)
             due = due and self._record.watched and not loop.control.retraining
             measured, slot.measured = slot.measured, False
-            if due and (measured or not slot.view._needs_a_step):
+            if due and (measured or not slot.view.needs_a_step):
                 slot.not_before = now + PUBLISH_SECONDS
                 self._charged(slot, lambda _: self._draw(index))  # noqa: B023
                 due = False
@@ -101,7 +109,7 @@ class Viewer(Plugin):
                 self._measure_next_step(slot)
 
     def _may_stop_next(self) -> bool:
-        """Any step of an errand may be its last."""
+        """Any step of an advance may be its last."""
         return self._loop.control.until is not None or self._loop.steps_left() == 1
 
     def resting(self) -> None:
@@ -110,18 +118,17 @@ class Viewer(Plugin):
 
     def ending(self) -> None:
         self._bring_up_to_date()  # while the knobs are still as they were turned
-        self._loop.stepper.overhear = None
 
     def closed(self) -> None:
         record, last = self._record, self._record.views
         self._bring_up_to_date()
-        if self._loop.fit.restore_best and record.best and record.views is not last:
+        if self._subject.shows_best and record.best and record.views is not last:
             record.views = tuple(replace(each, step=record.best.step) for each in record.views)
 
     def _measure_next_step(self, slot: _Slot) -> None:
-        if slot.view._needs_a_step:
+        if slot.view.needs_a_step:
             slot.measuring = True
-            self._charged(slot, slot.view._before_step)
+            self._charged(slot, slot.view.before_step)
 
     def _bring_up_to_date(self) -> None:
         if not self._may_be_seen():
@@ -134,22 +141,22 @@ class Viewer(Plugin):
     def _moment(self) -> object:
         """Differs whenever a view might."""
         record = self._record
-        edits = sum(each._version for each in self._context.model.parameters())
+        edits = compat.edit_count(self._subject.model.parameters())
         return record.progress, id(record.history), record.knobs, edits
 
     def _charged(self, slot: _Slot, work: Callable[[ViewContext], None]) -> None:
         began, now = perf_counter(), self._loop.timing.clock.now()
         with suppress(Exception):  # a measurement that fails is shown as missing
-            work(self._context)
-        share = SHARE_OF_TIME * slot.view._portions / self._portions
+            work(slot.context)
+        share = SHARE_OF_TIME * slot.view.portions / self._portions
         owed = (perf_counter() - began) / share
         slot.paid_until = max(slot.paid_until, now - _CARRY_SECONDS) + owed
 
     def _draw(self, index: int) -> None:
         slot, record = self._slots[index], self._record
         try:
-            with self._context.looking():
-                scene = slot.view._draw(self._context)
+            with slot.context.looking():
+                scene = slot.view.draw(slot.context)
         except NoData:
             scene = Scene("note", {"text": "Waiting for the first training batch."})
         except Exception as error:
@@ -157,7 +164,7 @@ class Viewer(Plugin):
             slot.not_before += _AFTER_ERROR_SECONDS
         slot.drawn = self._moment()
         scenes = list(record.views)
-        scenes[index] = replace(scene, title=slot.view._title, step=record.progress.step)
+        scenes[index] = replace(scene, title=slot.view.title, step=record.progress.step)
         record.views = tuple(scenes)
 
 

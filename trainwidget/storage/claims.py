@@ -22,13 +22,13 @@ class Claim:
         self.path = path
         self.holds_run = False  # when it was claimed
         self.id = uuid.uuid4().hex
-        self._lock = _lock_of(path)
+        self.lock = _lock_of(path)
         self._signed = False
 
     def take(self) -> None:
         """Wait for a writer that is ending or dead. Refuse one that is alive."""
         deadline, first = time.monotonic() + _PATIENCE, _pulse(self.path)
-        while not _acquired(self._lock):
+        while not _acquired(self.lock):
             pulse = _pulse(self.path)
             if (first and pulse and pulse != first) or time.monotonic() > deadline:
                 raise FolderError(
@@ -59,7 +59,7 @@ class Claim:
             raise FolderError("another run has taken it")
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        self.lock.release(force=True)
 
 
 def check_folder(folder: Folder, if_exists: str) -> Path:
@@ -113,7 +113,7 @@ def _first_vacant(path: Path) -> Claim:
         if is_vacant(sibling):
             sibling.mkdir(parents=True, exist_ok=True)
             claimed = Claim(sibling)
-            if _acquired(claimed._lock) and is_vacant(sibling):
+            if _acquired(claimed.lock) and is_vacant(sibling):
                 break
             claimed.release()
     return claimed

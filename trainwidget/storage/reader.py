@@ -92,7 +92,7 @@ class Reader:
     def _is_alive(self) -> bool:
         return self._seen is not None and self._seen.open and not self._given_up
 
-    def _tick(self) -> float | None:
+    def tick(self) -> float | None:
         """How long to sleep, or None at the end."""
         with self._lock:
             try:
@@ -162,8 +162,7 @@ class Reader:
         record = self.record
         if before:
             return log.read(self.path, record, before.mark, now.mark)
-        whole = log.restored(self.path, now.mark)
-        record.history, record.events, record.branches = whole.history, whole.events, whole.branches
+        record.go_on_from(log.restored(self.path, now.mark))
         return {}
 
     def _commands(self, now: Status) -> dict[str, str | None]:
@@ -236,9 +235,9 @@ class Reader:
 
 
 def _follow(reference: weakref.ref[Reader], wake: threading.Event) -> None:
-    while (reader := reference()) and (nap := reader._tick()) is not None:
+    while (reader := reference()) and (nap := reader.tick()) is not None:
         # A command that was sent and forgotten is still seen through.
-        if not reader._pending:
+        if not reader._pending:  # noqa: SLF001
             del reader
         wake.wait(nap)
         wake.clear()

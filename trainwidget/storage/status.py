@@ -153,3 +153,8 @@ def read(folder: Path) -> Status:
         ) from None
     except (ValueError, TypeError, LookupError) as error:
         raise files.damaged(file, repr(error)) from None
+
+
+def progress_in(folder: Path) -> Progress:
+    progress: Progress = read(folder).changes_since(folder, None)["progress"]
+    return progress

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..core import live
 from ..core.commands import Link
-from ..core.record import Progress, Record, State
-from . import files, log, requests, status
+from ..core.record import Record, State
+from . import files, requests, status
 from .claims import Claim
 from .files import FolderError
 from .log import Answers, LogWriter, Mark
@@ -39,15 +39,6 @@ class Writer:
         self._state = record.state
         self._beat, self._version, self._written_at = 0, -1, 0.0
         self._failing: set[str] = set()
-
-    def take_over(self) -> Progress:
-        """Fill the record with all the folder's curves and events, and say where they end."""
-        saved, record = status.read(self.path), self._record
-        progress: Progress = saved.changes_since(self.path, None)["progress"]
-        past = log.restored(self.path, saved.mark)
-        record.history, record.events, record.branches = past.history, past.events, past.branches
-        self.go_on_from(saved.mark)
-        return progress
 
     def go_on_from(self, mark: Mark) -> None:
         """The record is the log up to ``mark``. What the log holds beyond that is dropped."""
@@ -76,11 +67,11 @@ class Writer:
             _writing.add(self)
             self._thread.start()
 
-    def end(self, state: State | None = None) -> None:
+    def end(self, state: State | None = None, *, now: bool = False) -> None:
         """Write the last status and free the folder: now, unless a command awaits its answer."""
         with self._lock:
             self._ending = state or (self._record.state if self._record.ended else "stopped")
-            if not self._pending:
+            if now or not self._pending:
                 self._close()
 
     def mark(self) -> Mark:
@@ -205,6 +196,4 @@ def _end_all() -> None:
     if _writing:
         live.stop_all()  # their last checkpoints come first
     for writer in list(_writing):
-        with writer._lock:
-            writer.end()
-            writer._close()
+        writer.end(now=True)

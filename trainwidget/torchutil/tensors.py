@@ -88,3 +88,8 @@ def copied(state: Any) -> Any:
 
 def size_of(nest: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(nest))
+
+
+def dtype_of(model: torch.nn.Module) -> torch.dtype:
+    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
+    return next(floats, torch.get_default_dtype())

@@ -2,12 +2,10 @@
 
 from ._boundary import Boundary
 from ._confusion import Confusion
-from ._context import View as _View
 from ._curves import Fit, Forecast
 from ._layers import Layers
 from ._plot import Plot
+from ._view import View
 from ._worst import Worst
 
-_View._of_function = Plot
-
-__all__ = ["Boundary", "Confusion", "Fit", "Forecast", "Layers", "Plot", "Worst"]
+__all__ = ["Boundary", "Confusion", "Fit", "Forecast", "Layers", "Plot", "View", "Worst"]

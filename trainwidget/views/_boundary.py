@@ -29,8 +29,8 @@ class Boundary(DataView):
     ``data`` is drawn on top, by default the training data.
     """
 
-    _prefers_training_data = True
-    _portions = 4  # it has to move smoothly
+    prefers_training_data = True
+    portions = 4  # it has to move smoothly
     _laid_out: tuple[SampleSet, int] | None = None
 
     def __init__(
@@ -42,8 +42,8 @@ class Boundary(DataView):
     ) -> None:
         super().__init__(data, title, classes)
 
-    def _draw(self, context: ViewContext) -> Scene:
-        samples = context.samples(self)
+    def draw(self, context: ViewContext) -> Scene:
+        samples = context.samples()
         if self._laid_out != (samples, samples.count):
             self._lay_out(context, samples)
         scores = class_scores(context, context.output(self._grid).float().cpu())

@@ -22,15 +22,15 @@ class Confusion(DataView):
     ) -> None:
         super().__init__(data, title, classes)
 
-    def _draw(self, context: ViewContext) -> Scene:
-        samples, pairs, count = context.samples(self), [], 0
+    def draw(self, context: ViewContext) -> Scene:
+        samples, pairs, count = context.samples(), [], 0
         for _, output, target in predictions(context, samples):
             scores, truth = classified(context, output, target)
             if scores.isnan().any():
                 raise ViewError("The model's output is NaN, so it predicts no class.")
             count = scores.shape[1]
             counted = (truth >= 0) & (truth < count)
-            counted &= truth != context.loop.objective.facts.ignore_index
+            counted &= truth != context.subject.objective.facts.ignore_index
             pairs.append(torch.stack([truth, scores.argmax(1)])[:, counted])
         truth, guess = torch.cat(pairs, 1)
         names, wrong = self._names(context, count), truth != guess

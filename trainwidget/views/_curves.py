@@ -42,8 +42,8 @@ class Fit(_ValuesView):
     def __init__(self, data: Any = None, *, target: int = 0, title: str = "fit") -> None:
         super().__init__(data, title, target)
 
-    def _draw(self, context: ViewContext) -> Scene:
-        samples, meaning = context.samples(self), context.meaning
+    def draw(self, context: ViewContext) -> Scene:
+        samples, meaning = context.samples(), context.meaning
         inputs, outputs, targets = zip(*predictions(context, samples), strict=True)
         self._check(context, outputs[0], targets[0])
         said = self._values(context, torch.cat(outputs))
@@ -101,8 +101,8 @@ class Forecast(_ValuesView):
             raise ValueError(f"count={count} would not fit the page. Give {MOST_WINDOWS} or fewer.")
         self._channel = None if channel is None else checks.whole("channel", channel, least=0)
 
-    def _draw(self, context: ViewContext) -> Scene:
-        samples = context.samples(self)
+    def draw(self, context: ViewContext) -> Scene:
+        samples = context.samples()
         places = torch.linspace(samples.count - 1, 0, self._count).round().long().tolist()
         panels = [self._window(context, samples, place) for place in sorted(set(places))]
         name = name_at(context.meaning.targets, self._target, "")

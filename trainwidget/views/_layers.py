@@ -25,21 +25,21 @@ class Layers(DataView):
     if the ``nn.ReLU`` after its layer gives zero for each of a few hundred samples of ``data``.
     """
 
-    _needs_a_step = True
-    _prefers_training_data = True
+    needs_a_step = True
+    prefers_training_data = True
     _before: dict[str, Tensor] | None = None
     _measured: tuple[object, int, dict[str, tuple[Tensor | None, Tensor]]] | None = None
 
     def __init__(self, data: Any = None, *, title: str = "layers") -> None:
         super().__init__(data, title)
 
-    def _before_step(self, context: ViewContext) -> None:
+    def before_step(self, context: ViewContext) -> None:
         self._before = {name: _spread(weight) for name, _, weight in _layers(context.model)}
-        self._taken = context.loop.record.history, context.loop.position.step
+        self._taken = context.record.history, context.step
 
-    def _after_step(self, context: ViewContext) -> None:
+    def after_step(self, context: ViewContext) -> None:
         before, self._before = self._before, None
-        history, step = context.loop.record.history, context.loop.position.step
+        history, step = context.record.history, context.step
         if before is None or self._taken[0] is not history or self._taken[1] != step - 1:
             return
         sizes = {}
@@ -48,13 +48,13 @@ class Layers(DataView):
             sizes[name] = _gradient_size(weight), (_spread(weight) - old).norm() / old.norm()
         self._measured = history, step, sizes
 
-    def _draw(self, context: ViewContext) -> Scene:
+    def draw(self, context: ViewContext) -> Scene:
         history, step, sizes = self._measured or (None, 0, {})
-        now = context.loop.position.step
-        if history is not context.loop.record.history:
+        now = context.step
+        if history is not context.record.history:
             sizes = {}
         layers = list(_layers(context.model))
-        dead, rows = _dead_units(context, context.samples(self), layers), []
+        dead, rows = _dead_units(context, context.samples(), layers), []
         places = torch.linspace(0, len(layers) - 1, min(len(layers), MOST_ROWS)).round().long()
         for name, module, weight in (layers[place] for place in places.tolist()):
             gradient, update = sizes.get(name, (None, None))
@@ -64,7 +64,7 @@ class Layers(DataView):
                 {
                     "name": name,
                     "kind": type(module).__name__,
-                    "frozen": not context.trains(weight),
+                    "frozen": not context.subject.trains(weight),
                     "gradient": _finite(gradient),
                     "update": _finite(update),
                     "dead": dead.get(name),

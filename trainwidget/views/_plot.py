@@ -1,11 +1,15 @@
 import base64
 import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from ..core.scene import Scene
-from ._context import View, ViewContext
+from ._context import ViewContext, ViewError
+from ._view import BuiltInView, View
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -14,13 +18,13 @@ INCHES = (4.2, 3.2)
 DPI = 150
 
 
-class Plot(View):
+class Plot(BuiltInView):
     """``draw(axes, model)`` draws on a fresh matplotlib ``Axes``, with the model in eval mode.
 
     It runs on the training thread, so it should draw on ``axes`` and leave pyplot alone.
     """
 
-    _needs_data = False
+    needs_data = False
 
     def __init__(self, draw: Callable[["Axes", Any], object], *, title: str | None = None) -> None:
         try:
@@ -31,26 +35,50 @@ class Plot(View):
             ) from None
         name = getattr(draw, "__name__", "")
         usual = name.replace("_", " ").strip() if name.isidentifier() else "plot"
-        self._function, self._title = draw, usual if title is None else str(title)
+        self._function, self.title = draw, usual if title is None else str(title)
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         import matplotlib.backends.backend_agg
         import matplotlib.figure  # noqa: F401
 
-    def _draw(self, context: ViewContext) -> Scene:
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
+    def draw(self, context: ViewContext) -> Scene:
         from matplotlib.figure import Figure
 
-        figure, file = Figure(INCHES, DPI, layout="constrained"), io.BytesIO()
-        canvas: Any = FigureCanvasAgg(figure)
-        # The function may turn gradients on and call backward, as a saliency map does.
-        gradients = [(each, each.grad) for each in context.model.parameters()]
-        try:
-            for parameter, _ in gradients:
-                parameter.grad = None
+        figure = Figure(INCHES, DPI, layout="constrained")
+        with _gradients_kept(context.model):
             self._function(figure.add_subplot(), context.model)
-        finally:
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
-        canvas.print_png(file, pil_kwargs={"compress_level": 1})
-        return Scene("image", {"png": base64.b64encode(file.getvalue()).decode()})
+        return scene_of(figure)
+
+
+class Custom(BuiltInView):
+    """A view of the user's own class."""
+
+    needs_data = False  # until it asks for some
+
+    def __init__(self, view: View) -> None:
+        self._view, self.title, self.data = view, str(view.title), getattr(view, "data", None)
+
+    def draw(self, context: ViewContext) -> Scene:
+        with _gradients_kept(context.model):
+            return scene_of(self._view.draw(context))
+
+
+@contextmanager
+def _gradients_kept(model: nn.Module) -> Iterator[None]:
+    """A view may turn gradients on and call backward, as a saliency map does."""
+    gradients = [(each, each.grad) for each in model.parameters()]
+    try:
+        model.zero_grad()
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def scene_of(drawn: Any) -> Scene:
+    if isinstance(drawn, Scene | str):
+        return Scene("note", {"text": drawn}) if isinstance(drawn, str) else drawn
+    if not hasattr(drawn, "savefig"):
+        raise ViewError(f"draw returned {drawn!r}. Return a matplotlib Figure or a text.")
+    drawn.savefig(file := io.BytesIO(), format="png", dpi=DPI, pil_kwargs={"compress_level": 1})
+    return Scene("image", {"png": base64.b64encode(file.getvalue()).decode()})

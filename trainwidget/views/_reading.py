@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ..data.sample_set import SampleSet
 from ..torchutil.tensors import tensors_in
-from ._context import View, ViewContext, ViewError
+from ._context import ViewContext, ViewError
+from ._view import BuiltInView
 
 
-class DataView(View):
+class DataView(BuiltInView):
     def __init__(self, data: Any, title: str, classes: Iterable[object] | None = None) -> None:
         if isinstance(classes, str):
             raise TypeError(f"classes={classes!r} is one string. Give a name for each class.")
-        self._data, self._title = data, str(title)
+        self.data, self.title = data, str(title)
         self._classes = () if classes is None else tuple(map(str, classes))
 
     def _names(self, context: ViewContext, count: int) -> list[str]:
@@ -47,7 +48,7 @@ def predictions(
 
 
 def is_classifier(context: ViewContext, output: Tensor, target: Tensor) -> bool:
-    task = context.loop.objective.facts.task
+    task = context.subject.objective.facts.task
     if task == "unknown":
         return not target.is_floating_point()
     several_labels = task != "classes" and output.numel() > len(output)
@@ -56,7 +57,7 @@ def is_classifier(context: ViewContext, output: Tensor, target: Tensor) -> bool:
 
 def class_scores(context: ViewContext, output: Tensor) -> Tensor:
     """Log-probabilities up to a constant, with a row for each prediction."""
-    given = context.loop.objective.facts.task == "probabilities"
+    given = context.subject.objective.facts.task == "probabilities"
     if output.ndim < 2 or output.shape[1] == 1:
         logit = torch.logit(output.reshape(-1), 1e-7) if given else output.reshape(-1)
         return torch.stack([torch.zeros_like(logit), logit], 1)

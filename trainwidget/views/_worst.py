@@ -40,8 +40,8 @@ class Worst(DataView):
         if self._shape is not None and len(self._shape) not in (2, 3):
             raise ValueError(f"shape={shape} is no image's. Give ([channels,] height, width).")
 
-    def _draw(self, context: ViewContext) -> Scene:
-        samples = context.samples(self)
+    def draw(self, context: ViewContext) -> Scene:
+        samples = context.samples()
         candidates: list[tuple[float, Tensor, Tensor, Tensor]] = []
         for inputs, output, target in predictions(context, samples):
             badness = _badness(context, output, target).nan_to_num(math.inf)
@@ -82,7 +82,7 @@ class Worst(DataView):
             names, guess = self._names(context, scores.shape[1]), int(scores.argmax())
             true = names[int(truth)] if 0 <= int(truth) < len(names) else "unlabelled"
             return [f"true {true}", f"said {names[guess]} · {scores.softmax(1).max():.0%}"]
-        if context.loop.objective.facts.task in ("logits", "probabilities"):
+        if context.subject.objective.facts.task in ("logits", "probabilities"):
             return [f"loss {float(_badness(context, output, target)):.3g}"]
         said, true_values = map(
             context.meaning.target_units, (output, target.reshape(output.shape))
@@ -94,7 +94,7 @@ class Worst(DataView):
 
 def _badness(context: ViewContext, output: Tensor, target: Tensor) -> Tensor:
     """For each sample, its cross-entropy or its squared error."""
-    facts = context.loop.objective.facts
+    facts = context.subject.objective.facts
     if is_classifier(context, output, target):
         scores, truth = classified(context, output, target)
         known = (truth >= 0) & (truth < scores.shape[1]) & (truth != facts.ignore_index)

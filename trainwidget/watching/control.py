@@ -16,8 +16,10 @@ _STRANGERS = frozenset(threading.enumerate())
 
 
 class WatchedControl(Control):
-    def __init__(self, record: Record, loop: Steered, show_progress: Callable[[], None]) -> None:
-        super().__init__(record, loop)
+    def __init__(
+        self, record: Record, loop: Steered, show_progress: Callable[[], None], paused: bool
+    ) -> None:
+        super().__init__(record, loop, paused=paused)
         self._show_progress = show_progress
         self._senders: set[threading.Thread] = set()
 
@@ -26,11 +28,11 @@ class WatchedControl(Control):
         return super().submit(command)
 
     def attend(self) -> bool:
-        self._show_progress()  # cues and errands go by it
+        self._show_progress()  # scheduled commands and advances go by it
         return super().attend()
 
     def add_check(self, kind: str, check: Callable[[Command], object]) -> None:
-        self.register(kind, replace(self._handlers[kind], check=check))
+        self.register({kind: replace(self._handlers[kind], check=check)})
 
     def may_get_mail(self) -> bool:
         """Whether another thread lives that has sent commands, or that the user has started.

@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 
 from ..core.display import Display
-from ..core.record import Progress
 from ..core.run import Run
+from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions
 from .assembly import assemble
 from .handle import FrameworkRun
-from .loop import WatchedLoop
-from .options import Folder, IfExists, Knobs, Options, Replay
+from .loop import Extent, WatchedLoop
 
 _SPLIT = "train|training|val|valid|validation|eval"
 _SPLIT_IN_NAME = re.compile(rf"^(?:{_SPLIT})[_/](?=.)|(?<=.)[_/](?:{_SPLIT})$")
@@ -37,7 +36,7 @@ class FrameworkWatch:
         if_exists: IfExists = "error",
         replay: Replay | None = None,
     ) -> None:
-        self._options = Options(knobs, paused, show, name, folder, if_exists, replay)
+        self._options = RunOptions.among(locals())
         self._run: Run | None = None
         self._loop: WatchedLoop | None = None  # while it trains
         self._refused = False
@@ -48,15 +47,7 @@ class FrameworkWatch:
         return self._run
 
     def _assemble(
-        self,
-        optimizer: object,
-        model: nn.Module,
-        *,
-        processes: int,
-        begun: Progress,
-        epochs: int | None,
-        steps: int | None,
-        data: object,
+        self, optimizer: object, model: nn.Module, extent: Extent, processes: int
     ) -> WatchedLoop:
         if processes > 1:
             raise RuntimeError(
@@ -64,15 +55,7 @@ class FrameworkWatch:
                 "reach only one of them. Train on one device, or use tw.Trainer with processes=."
             )
         self._run, self._loop = assemble(
-            FrameworkRun,
-            optimizer,
-            model,
-            self._options,
-            blocks=True,
-            begun=begun,
-            epochs=epochs,
-            steps=steps,
-            data=data,
+            FrameworkRun, optimizer, model, self._options, extent, blocks=True
         )
         self._refused = False
         return self._loop

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -10,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from ..core.commands import Command, CommandError, Link
+from ..core.commands import Command, CommandError
 from ..core.control.handlers import Handler
 from ..core.history import History
 from ..core.record import Progress
 from ..core.run import Run
 from ..forward.calling import Caller, logits_of
-from ..torchutil import owners
 from ..torchutil.arrays import as_tensors
 from ..torchutil.modes import evaluating
 from ..torchutil.tensors import tensors_in, to_device
@@ -31,35 +29,21 @@ class Stopped(BaseException):
     """Carries a stop out of the user's loop, past any ``except Exception``."""
 
 
-class Access:
-    def __init__(self, loop: WatchedLoop, model: nn.Module | None) -> None:
-        self._loop, self._given = loop, model
+class WatchedAccess:
+    def __init__(self, loop: WatchedLoop) -> None:
+        self._loop, self.hold = loop, loop.hold
 
     @property
     def model(self) -> nn.Module:
-        """Without the user's own, a module that holds the optimizers' parameters."""
-        return self._loop.model
-
-    @property
-    def link(self) -> Link:
-        return self._loop.control
-
-    def supersede(self) -> None:
-        """An ended loop cannot go on anyway."""
-
-    def given_model(self) -> nn.Module:
-        if self._given is None:
+        if self._loop.given_model is None:
             raise CommandError(refusals.NO_MODEL)
-        return self._given
-
-    def hold(self) -> AbstractContextManager[None]:
-        return (owners.owner_of(self.model) or self).link.hold()
+        return self._loop.given_model
 
     def evaluate(self, data: Any) -> dict[str, float]:
         raise CommandError(refusals.NO_LOSS)
 
     def predict(self, inputs: Any) -> Any:
-        model = self.given_model()
+        model = self.model
         given = next(tensors_in(inputs), None)
         with self.hold(), self._loop.randomness.untouched(), evaluating(model), torch.no_grad():
             weight: Tensor = next(model.parameters())
@@ -71,13 +55,9 @@ class Access:
 class FrameworkRun(Run):
     """Read on the loop's own thread, it is always up to date."""
 
-    def __init__(self, loop: WatchedLoop, access: Access) -> None:
-        super().__init__(loop.record, loop.control, loop.host, access)
-        self._loop, self._own_access = loop, access
-
-    @property
-    def model(self) -> Any:
-        return self._own_access.given_model()
+    def __init__(self, loop: WatchedLoop) -> None:
+        super().__init__(loop.record, loop.control, loop.host, WatchedAccess(loop))
+        self._loop = loop
 
     @property
     def history(self) -> History:
@@ -139,7 +119,7 @@ class WatchedRun(FrameworkRun):
     def phases(self, phases: Sequence[str] | Mapping[str, int | None]) -> Iterator[str]:
         """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""
         loop, lengths = self._live_loop("phases"), _lengths(phases)
-        loop.control.register("next_phase", Handler(self._next_phase, self._cannot_cut))
+        loop.control.register({"next_phase": Handler(self._next_phase, self._cannot_cut)})
         for phase in loop.tracker.plan(lengths):
             self._go_on()
             loop.tracker.begin_phase(phase)

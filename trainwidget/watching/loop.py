@@ -5,9 +5,10 @@ scaler, or an accumulation window, half done. Commands are served in ``boundary`
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 
 from torch import nn
@@ -15,18 +16,20 @@ from torch.optim import Optimizer
 
 from ..core.clock import PUBLISH_SECONDS
 from ..core.commands import Command, CommandError, command
-from ..core.control.handlers import Handler, Steered
+from ..core.control.handlers import Handler
 from ..core.failure import record_failure
 from ..core.host import Host
-from ..core.record import Record
-from ..core.replay import ScheduledCommand
+from ..core.record import Progress, Record
 from ..core.timing import Timing
-from ..plugins.knobs.plugin import KnobBinding, KnobSet
-from ..torchutil.parking import Parking
+from ..plugins.base_loop import BaseLoop, Supplies
+from ..plugins.knobs.bindings import by_name
+from ..plugins.knobs.ready_made import bindings_of
+from ..plugins.needs import Checkpointer
+from ..plugins.options import RunOptions
+from ..storage import holds_run, log, status
 from ..torchutil.randomness import Randomness
 from ..torchutil.steering import check_groups
 from . import refusals
-from .archive import Archive
 from .control import WatchedControl
 from .logbook import Logbook
 from .rates import SteeredRate
@@ -36,45 +39,102 @@ from .tracker import Tracker
 STALL_SECONDS = 2.0
 
 
-class WatchedLoop(Steered):
-    """Building one changes nothing. Then come ``mount``, ``open``, boundaries and ``close``."""
+@dataclass(frozen=True, kw_only=True)
+class Extent:
+    """What is known of the loop: it has ``epochs`` and ``steps`` to go from ``begun``."""
 
-    def __init__(self, optimizers: Mapping[str, Optimizer], model: nn.Module, host: Host) -> None:
-        self.record, self.host, self.model = Record(), host, model
-        self.control = WatchedControl(self.record, self, lambda: self.tracker.show())
+    begun: Progress = Progress()  # noqa: RUF009  (it is frozen)
+    epochs: int | None = None
+    steps: int | None = None
+    data: object = None
+    has_phases: bool = False
+
+
+class WatchedLoop(BaseLoop, Checkpointer):
+    """After ``launch`` come ``open``, the boundaries and ``close``."""
+
+    control: WatchedControl
+    _reopened = False
+
+    def __init__(
+        self,
+        optimizers: Mapping[str, Optimizer],
+        model: nn.Module | None,
+        host: Host,
+        options: RunOptions,
+        extent: Extent,
+    ) -> None:
+        groups = [group for each in optimizers.values() for group in each.param_groups]
+        trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
+        self.given_model, self.device = model, trained[0].device
+        model = trained if model is None else model
+        super().__init__(model, host, Record(), Timing(), Randomness(self.device))
+        self.control = WatchedControl(
+            self.record, self, lambda: self.tracker.show(), options.paused
+        )
         self.rates = [SteeredRate(name, o, self._count_step) for name, o in optimizers.items()]
-        self.device = optimizers["lr"].param_groups[0]["params"][0].device
-        self.randomness = Randomness(self.device)
-        self.archive = Archive(self.control)
-        self._parking, self._timing = Parking(model, self.randomness), Timing()
+        self._options, self._extent = options, extent
         self._stepped: set[SteeredRate] = set(self.rates)  # in this step
         self.thread_id: int | None = None  # while the loop runs
         self._attached = ExitStack()
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
         self._stalled_since: float | None = None
-        self.control.register("set_lr", Handler(self._set_lr, check=self.check_lr))
         self.control.add_check("advance", self._check_advance)
 
-    def mount(
-        self, bindings: Mapping[str, KnobBinding], scheduled: Iterable[ScheduledCommand]
-    ) -> None:
+    def supplies(self) -> Supplies:
+        optimizer, data = self.rates[0].optimizer, [self._extent.data]
+        knobs = bindings_of(self._options.knobs, self.given_model, optimizer, data)
+        return Supplies(
+            commands={"set_lr": Handler(self._set_lr, check=self.check_lr)},
+            knobs=by_name([*self.rates[1:], *knobs.values()]),
+            checkpointer=self,
+            check_replayed=self._check_replayed,
+        )
+
+    def _check_replayed(self, step: int, sent: Command) -> None:
+        if sent.kind == "set_lr":
+            self.check_lr(sent)
+        elif sent.kind not in ("set_knob", "stop", *["next_phase"] * self._extent.has_phases):
+            raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
+
+    def mount(self) -> None:
         """Take up the record where it stands."""
-        self.logbook = Logbook(self.record, [rate.name for rate in self.rates])
-        self.tracker = Tracker(self.record, self.logbook, self._timing, self._count_trainable)
-        self._knobs, self.control.scheduled = KnobSet(self.control, bindings), deque(scheduled)
+        record, extent = self.record, self._extent
+        # A folder can be ahead of the checkpoint that the loop goes on from. Curves never run back.
+        record.progress = max(record.progress, extent.begun, key=lambda progress: progress.step)
+        self.logbook = Logbook(record, [rate.name for rate in self.rates])
+        self.tracker = Tracker(record, self.logbook, self.timing, self._count_trainable)
+        self.tracker.phase.epochs, self.tracker.phase.steps = extent.epochs, extent.steps
         self._served_step = self._timed_step = self._parked_step = self.tracker.step
         self._timed_seconds = 0.0
+
+    def take_over(self, folder: Path, *, resume: bool) -> log.Mark | None:
+        """The checkpoints are the loop's own affair, so all of the history is kept."""
+        if not (resume and holds_run(folder)):
+            return None
+        mark, self.record.progress = status.read(folder).mark, status.progress_in(folder)
+        self.record.go_on_from(log.restored(folder, mark))
+        self._reopened = True
+        self.mount()
+        self.publish()
+        return mark
+
+    def refuse_to_hang(self) -> None:
+        if self.control.paused:
+            raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
 
     def open(self) -> None:
         """On the thread that runs the loop. A run that begins paused waits here."""
         self.control.mailbox.become_reader()
         self.thread_id = threading.get_ident()
-        self._attached.callback(self._knobs.put_back)
         self._tick = self._attached.enter_context(self.host.waiting())
         for rate in self.rates:
             self._attached.callback(rate.detach)
             rate.attach()
-        self._timing.clock.start()
+        if self._reopened:
+            self.record.note("reopen", "system")
+        self.timing.clock.start()
+        self.plugins.opened()
         self.control.attend()
         self.notice_stop()
 
@@ -96,7 +156,7 @@ class WatchedLoop(Steered):
         """
         control = self.control
         due = epoch_ended or self.tracker.step != self._served_step
-        if self._timing.clock.publish_is_due() or epoch_ended:
+        if self.timing.clock.publish_is_due() or epoch_ended:
             self._tick()
             self.publish()
             self.record.announce()
@@ -133,8 +193,8 @@ class WatchedLoop(Steered):
             with self._attached:
                 self._conclude(error, keep_frames)
         finally:
-            control.ending = control.ending or "failed"
-            self._timing.clock.stop()
+            control.end(control.ending or "failed")
+            self.timing.clock.stop()
             self._finish()
             control.release()
 
@@ -147,9 +207,9 @@ class WatchedLoop(Steered):
                 control.apply(command("stop", source))
         elif error is not None:
             record_failure(self.record, error, keep_frames=keep_frames)
-            control.ending = "failed"
+            control.end("failed")
         elif control.ending is None:
-            control.ending = "finished"
+            control.end("finished")
             self.tracker.end_phase()
             if self.tracker.step == self.tracker.first_step:
                 self.record.warn(refusals.NO_STEP)
@@ -157,11 +217,15 @@ class WatchedLoop(Steered):
         self.logbook.flush(whole=True)
 
     def _finish(self) -> None:
-        self.archive.end()
-        self.control.finish()
+        with ExitStack() as stages:  # each runs whatever became of the one before it
+            stages.callback(self.control.finish)
+            for hook in ("closed", "closing", "ending"):
+                for stage in reversed(self.plugins.each(hook)):
+                    stages.callback(stage)
 
     def run(self) -> None:
         """For a command that an ended run still takes."""
+        self.plugins.opened()
         self.control.attend()
         self._finish()
 
@@ -183,38 +247,33 @@ class WatchedLoop(Steered):
     # What the control calls.
 
     def publish(self) -> None:
-        record, clock, step = self.record, self._timing.clock, self.tracker.step
+        record, clock, step = self.record, self.timing.clock, self.tracker.step
         if record.ended:
             return
         self.tracker.show()
         self.logbook.flush()
         if step > self._timed_step:
             now = clock.now()
-            self._timing.add_batches(step - self._timed_step, now - self._timed_seconds)
+            self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)
             self._timed_step, self._timed_seconds = step, now
-        record.plan, record.times = self.tracker.views(), self._timing.times()
+        record.plan, record.times = self.tracker.views(), self.timing.times()
         record.speed = clock.speed(step)
         if self.control.ending is None or self.control.ending == "finished":
             record.lr = self.rates[0].read()
-            self._knobs.show()
+            self.plugins.publish()
 
     def park(self) -> None:
-        self._timing.clock.stop()
         if self.tracker.step != self._parked_step:
             self._parked_step = self.tracker.step
-            self._parking.moved_on()
+            self.parking.moved_on()
         if not self.record.ended:
-            self._parking.park()
-
-    def unpark(self) -> None:
-        self._parking.unpark()
-        self._timing.clock.start()
+            super().park()
 
     def idle(self) -> float | None:
         if threading.current_thread() is not threading.main_thread():
             return None
         # The loop blocks the main thread, so it has to be resumed from somewhere else.
-        if not (self.host.has_controls() or self.archive.is_kept or self.control.may_get_mail()):
+        if not (self.host.has_controls() or self.record.folder or self.control.may_get_mail()):
             raise RuntimeError(refusals.STUCK)
         return self._tick()
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from ..core import checks
 from ..core.display import Display
+from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions
 from .assembly import assemble
 from .handle import Stopped, WatchedRun
-from .loop import WatchedLoop
-from .options import Folder, IfExists, Knobs, Options, Replay
+from .loop import Extent, WatchedLoop
 from .rates import Optimizers, named_optimizers
 
 
@@ -47,7 +47,7 @@ def watch(
             f"model is a {type(model).__name__}. Give a module, or several in an nn.ModuleList."
         )
     length = None if steps is None else checks.whole("steps", steps)
-    options = Options(knobs, paused, show, name, folder, if_exists, replay)
+    options = RunOptions.among(locals())
     return Watch(optimizer, model, length, options)
 
 
@@ -55,7 +55,7 @@ class Watch:
     """What ``watch`` returns. Nothing happens until it is entered or started."""
 
     def __init__(
-        self, optimizer: Optimizers, model: nn.Module | None, steps: int | None, options: Options
+        self, optimizer: Optimizers, model: nn.Module | None, steps: int | None, options: RunOptions
     ) -> None:
         self._optimizer, self._model, self._steps, self._options = optimizer, model, steps, options
 
@@ -89,8 +89,8 @@ class Watch:
         return run
 
     def _assemble(self, *, blocks: bool) -> tuple[WatchedRun, WatchedLoop]:
-        optimizer, model, options = self._optimizer, self._model, self._options
-        return assemble(WatchedRun, optimizer, model, options, blocks=blocks, steps=self._steps)
+        extent, options = Extent(steps=self._steps, has_phases=True), self._options
+        return assemble(WatchedRun, self._optimizer, self._model, options, extent, blocks=blocks)
 
     def __repr__(self) -> str:
         return "<Watch: use it in `with ... as run:`, or call its start(loop)>"

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from ..core import checks
 from ..core.checks import Rate, Scalar
 from ..core.record import KnobStatus
-from ..plugins.knobs.plugin import KnobBinding
+from ..plugins.knobs.bindings import KnobBinding
 from ..torchutil.steering import Steering
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]

@@ -28,7 +28,7 @@ class Sentry:
     def check_all(cls) -> None:
         """Do not wait for the next round: a new loop is about to want the model."""
         for sentry in list(cls._posted):
-            sentry._check()
+            sentry.check()
 
     def dismiss(self) -> None:
         with self._lock:
@@ -37,16 +37,16 @@ class Sentry:
 
     def _patrol(self) -> None:
         while not self._dismissed.wait(POLL_SECONDS):
-            self._check()
+            self.check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         with self._lock:
             if self._frame is not None and self._is_gone():
                 self.dismiss()
                 self._on_gone()
 
     def _is_gone(self) -> bool:
-        top = sys._current_frames().get(self._thread.ident or 0)
+        top = sys._current_frames().get(self._thread.ident or 0)  # noqa: SLF001
         if top is None or not self._thread.is_alive():
             return True
         # A walk that ends short of the root was cut off by a generator, and proves nothing.

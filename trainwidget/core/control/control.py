@@ -5,11 +5,11 @@ A loop registers its handlers, calls ``boundary()`` before each step and ``finis
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from ..commands import Command, CommandError
 from ..journal import CHANGES
@@ -18,20 +18,19 @@ from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
 from .handlers import Handler, Steered
 from .mailbox import Hold, Mailbox, Request
-from .pacing import Pacing, RunUntil, is_harmless_after_end
+from .pacing import Pacing, is_harmless_after_end
+from .state import RunState
 
-Ending = Literal["finished", "stopped", "failed"]
 Answer = tuple[Future[Any], Any]
 
 # What a callback sends takes effect as its hook returns, if it is one of these.
 _PROMPT = CHANGES | {"pause", "stop"}
 
 
-class Control:
+class Control(RunState):
     def __init__(self, record: Record, loop: Steered, *, paused: bool = False) -> None:
-        self.record, self.paused = record, paused
-        self.ending: Ending | None = None  # a handler that clears it makes the run go on
-        self.until: RunUntil | None = None
+        super().__init__(paused=paused)
+        self.record = record
         self.scheduled: deque[ScheduledCommand] = deque()
         self.mailbox = Mailbox(self._live)
         self._loop = loop
@@ -41,10 +40,10 @@ class Control:
         self._arrival_answers: list[Answer] = []
         self._revived_for: Request | None = None
         self._last_step_at = 0.0
-        self._handlers = Pacing(self).handlers()
+        self._handlers = Pacing(self, record, self.note).handlers()
 
-    def register(self, kind: str, handler: Handler) -> None:
-        self._handlers[kind] = handler
+    def register(self, handlers: Mapping[str, Handler]) -> None:
+        self._handlers |= handlers
 
     def note(self, command: Command, **details: Any) -> None:
         self.record.note(command.kind, command.source, **{**command.args, **details})
@@ -151,7 +150,7 @@ class Control:
     def finish(self) -> None:
         """The loop has ended and has put everything back. ``ending`` says how."""
         assert self.ending is not None
-        self.until, self.paused = None, False
+        self.resume()
         self._announce(self.ending)
 
     def release(self) -> None:
@@ -169,16 +168,6 @@ class Control:
         request.answer.add_done_callback(self._report_refusal)
         self._serve(request)
 
-    def pause_now(self) -> None:
-        """Pause for a reason of the loop's own. An errand ends where it is."""
-        until, self.until, self.paused = self.until, None, True
-        if until:
-            until.then()
-
-    @property
-    def retraining(self) -> bool:
-        return self.until is not None and self.until.retraining
-
     # Serving.
 
     def _serve_next(self) -> bool:
@@ -186,7 +175,7 @@ class Control:
         if self._own:
             self._serve(self._own.popleft())
         elif until and (until.done() or (retraining and self.stop_is_queued())):
-            self.pause_now()
+            self.pause()
         elif self._queue and not retraining:
             item = self._queue.popleft()
             if isinstance(item, Hold):
@@ -198,7 +187,7 @@ class Control:
         elif (self.ending or not self.paused) and (planned := self._take_due()):
             self.apply(planned.command)
         elif until and self.ending:
-            self.pause_now()
+            self.pause()
         else:
             return False
         self._loop.settle()
@@ -230,9 +219,7 @@ class Control:
             raise
         else:
             set_out = self.until is not None and self.until is not until
-            if (
-                set_out and self.retraining
-            ):  # what a callback sent after a rewind is meant for its end
+            if set_out and self.retraining:  # what a callback sent next is meant for its end
                 self._queue.extendleft(self._own.pop() for _ in range(len(self._own)))
             (self._arrival_answers if set_out else self._answers).append((request.answer, result))
 

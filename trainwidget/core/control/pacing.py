@@ -1,24 +1,11 @@
 """The commands that every loop has: pause, resume, advance, stop and the speed limit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..commands import Command
 from ..record import Record
 from .handlers import Handler
-
-if TYPE_CHECKING:
-    from .control import Control
-
-
-@dataclass(frozen=True)
-class RunUntil:
-    """Train until ``done``, then pause and call ``then``. Only a stop interrupts a sealed one."""
-
-    done: Callable[[], bool]
-    then: Callable[[], None] = lambda: None
-    retraining: bool = False
+from .state import RunState, RunUntil
 
 
 def is_harmless_after_end(kind: str, record: Record) -> bool:
@@ -29,8 +16,8 @@ def is_harmless_after_end(kind: str, record: Record) -> bool:
 
 
 class Pacing:
-    def __init__(self, control: "Control") -> None:
-        self._control, self._record = control, control.record
+    def __init__(self, state: RunState, record: Record, note: Callable[[Command], None]) -> None:
+        self._state, self._record, self._note = state, record, note
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -42,31 +29,31 @@ class Pacing:
         }
 
     def _pause(self, command: Command) -> None:
-        if not self._control.paused:
-            self._control.note(command)
-        self._control.paused, self._control.until = True, None
+        if not self._state.paused:
+            self._note(command)
+        self._state.pause()
 
     def _resume(self, command: Command) -> None:
-        if self._control.paused or self._control.until:
-            self._control.note(command)
+        if self._state.paused or self._state.until:
+            self._note(command)
         self._set_out(None)
 
     def _advance(self, command: Command) -> None:
         ((unit, distance),) = command.args.items()
         counter = unit.removesuffix("s")
         goal = getattr(self._record.progress, counter) + distance
-        self._control.note(command)
+        self._note(command)
         self._set_out(RunUntil(lambda: getattr(self._record.progress, counter) >= goal))
 
     def _set_out(self, until: RunUntil | None) -> None:
-        self._control.paused, self._control.until = False, until
+        self._state.resume(until)
         if self._record.notice and self._record.notice.level == "alarm":
             self._record.notice = None
 
     def _stop(self, command: Command) -> None:
-        self._control.note(command)
-        self._control.ending = "stopped"
+        self._note(command)
+        self._state.end("stopped")
 
     def _set_speed_limit(self, command: Command) -> None:
         self._record.speed_limit = command.args["limit"]
-        self._control.note(command)
+        self._note(command)

@@ -3,6 +3,7 @@
 import atexit
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,66 +11,42 @@ import torch
 from ... import storage
 from ...core import live
 from ...core.commands import Link
-from ...core.display import display_of
 from ...core.host import Host
-from ...core.run import Run
+from ...core.record import Record
+from ...core.run import ModelAccess, Run
 from ...engine.access import Access
-from ...engine.assembly import MakeRun, checked_script, name_of, refuse_to_hang
 from ...engine.callback import Callback
 from ...engine.fit_config import FitConfig
 from ...engine.loop import Loop
+from ...engine.state import TrainState
 from ...engine.trainer_config import TrainerConfig
-from ...plugins.knobs.batch_size import Knobs, wire_knobs
+from ...plugins.launch import prepare
 from ...torchutil import owners
-from ..ranks.peers import is_one_of_several
+from ...torchutil.devices import is_one_of_several
 from .remote import Remote
-
-
-class _RemoteAccess(Access):
-    """The model here is a copy, brought up to date at each pause and hold, and at the end."""
-
-    def __init__(self, local: Loop, remote: Remote) -> None:
-        self._loop, self._remote = local, remote
-
-    @property
-    def link(self) -> Link:
-        return self._remote
-
-    def supersede(self) -> None:
-        self._loop.superseded = True
-        self._remote.record.announce()
 
 
 def launch_processes(
     config: TrainerConfig,
     fit: FitConfig,
     callbacks: list[Callback],
-    make_run: MakeRun,
+    make_run: Callable[[Record, Link, Host, ModelAccess], Run],
     host: Host,
     *,
     will_wait: bool,
 ) -> Run:
     _check_count(fit.processes or 1, config.home)
-    name = name_of(fit) if fit.folder is None else fit.name
-    fit = replace(fit, name=name, replay=fit.replay and list(fit.replay))
-    local = Loop(replace(config, device=None), fit, callbacks, host)
-    local.control.scheduled += (script := checked_script(local))
-    Knobs(local, wire_knobs(local, script))
-    owners.stop_runs_on(config.model)
     if fit.folder is not None:
         storage.check_folder(fit.folder, fit.if_exists)
-    local.mount()
-    local.publish()
-    if will_wait:
-        refuse_to_hang(local)
-
+    local = Loop(TrainState(replace(config, device=None), fit), callbacks, host)
+    no_folder = replace(fit, folder=None, if_exists="error")  # that is for the processes to take
+    prepare(local, no_folder, will_wait=will_wait and fit.folder is None)
     remote = Remote(config, local, callbacks)
     remote.launch([])
-    record, access = remote.record, _RemoteAccess(local, remote)
-    record.display, record.attachable = display_of(fit.show), remote.outlives
-    run = make_run(record, remote, host, access)
+    remote.record.display, remote.record.attachable = local.record.display, remote.outlives
+    run = make_run(remote.record, remote, host, Access(local.state, remote.hold_model))
     remote.keep(run)
-    owners.claim(access)
+    owners.claim(remote)
     live.track(run, stop_at_exit=not remote.outlives)
     if remote.outlives:
         atexit.register(_say_if_left_running, weakref.ref(remote))

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,14 @@ from typing import Any
 import torch
 
 from ... import storage
-from ...core.commands import Command, CommandError, command
+from ...core.commands import SUPERSEDED, Command, CommandError, Link, command
 from ...core.control.pacing import is_harmless_after_end
 from ...core.record import ENDED, Record, State
 from ...core.run import Run
 from ...engine.callback import Callback
 from ...engine.loop import Loop
-from ...engine.plan_commands import SUPERSEDED
 from ...engine.trainer_config import TrainerConfig
-from ...torchutil import compat
+from ...torchutil import compat, owners
 from ..ranks.loop import phase_as_data
 from .crew import Crew
 from .parcel import Scratch, pack, receive, send_parcel
@@ -56,18 +55,22 @@ class _GatedRecord(Record):
 
 
 class Remote:
-    """The link to the processes. ``local`` is a loop that never runs, for this side's model."""
+    """The link to the processes. ``local`` is a loop that never runs, for this side's model,
+    which is brought up to date at each pause and hold, and at the end.
+    """
 
     def __init__(self, config: TrainerConfig, local: Loop, callbacks: list[Callback]) -> None:
         self._config, self._local, self._callbacks = config, local, callbacks
-        self._edits = self._count_edits()
+        self.model, self._edits = config.model, self._count_edits()
         self._scratch = Scratch(Path(tempfile.mkdtemp(prefix="trainwidget-")))
         weakref.finalize(self, shutil.rmtree, self._scratch.path, ignore_errors=True)
         self.record = _GatedRecord(self)
-        self.outlives = local.fit.folder is not None
-        self._fit = replace(local.fit, processes=None)
+        self.outlives = local.state.fit.folder is not None
+        self._fit = replace(local.state.fit, processes=None)
         if not self.outlives:
-            self._fit = replace(self._fit, folder=self._scratch.path / "run")
+            self._fit = replace(
+                self._fit, folder=self._scratch.path / "run", name=local.record.name
+            )
         self._model_in_use = threading.RLock()
         self._holding = threading.RLock()
         self._holder: int | None = None
@@ -87,9 +90,9 @@ class Remote:
             first=first,
         )
         send_parcel(parcel, scratch.parcel)
-        local.rates.open()
+        local.state.rates.open()
         self._random_at_launch = torch.get_rng_state()
-        crew = Crew(scratch, local.fit.processes or 1)
+        crew = Crew(scratch, local.state.fit.processes or 1)
         try:
             self.folder = crew.await_folder()
         finally:
@@ -169,7 +172,7 @@ class Remote:
             taken.unlink()
             if self._count_edits() != self._edits:
                 warnings.warn(_OVERWRITTEN, RuntimeWarning, stacklevel=1)
-            local.weights.load_state_dict(sent["weights"])
+            local.state.weights.load_state_dict(sent["weights"])
             self._edits = self._count_edits()
             if "callbacks" in sent:
                 self._has_last_weights = True
@@ -184,16 +187,27 @@ class Remote:
     def _take_checkpoint(self) -> None:
         with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):
             checkpoint = storage.read_checkpoint(self.folder)
-            self._local.weights.load_state_dict(checkpoint["state"]["weights"])
-            self._local.rates.put_back()
+            self._local.state.weights.load_state_dict(checkpoint["state"]["weights"])
+            self._local.state.rates.put_back()
 
-    # The link.
+    # The link, and the model's owner.
+
+    @property
+    def link(self) -> Link:
+        return self
+
+    def supersede(self) -> None:
+        self._local.superseded = True
+        self.record.announce()
+
+    def hold_model(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
 
     def submit(self, sent: Command) -> Future[Any]:
         answer: Future[Any] = Future()
         try:
             if sent.attachment is not None:
-                described = self._local.plan.fit(sent.attachment, after=()).described
+                described = self._local.state.plan.fit(sent.attachment, after=()).described
                 sent = phase_as_data(sent, described)
             if sent.kind == "save":
                 raise CommandError(

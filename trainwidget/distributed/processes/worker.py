@@ -20,12 +20,13 @@ from ...core.failure import record_failure
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import Run, record_of
-from ...engine.assembly import launch
-from ...engine.checkpoint.checkpointer import Checkpointer
+from ...engine.access import Access
 from ...engine.loop import Loop
+from ...plugins.launch import launch
 from ...plugins.plugin import Plugin
 from ...torchutil.randomness import take_seed
 from ..ranks import peers
+from ..ranks.loop import loop_for
 from .parcel import Parcel, Scratch, receive, send
 
 _POLL_SECONDS = 0.05
@@ -77,7 +78,8 @@ class _Handback(Plugin):
     def _send(self, **more: Any) -> None:
         if self._scratch.path.exists():  # it goes with the starter
             with suppress(OSError, RuntimeError):
-                send({"weights": self._loop.weights.state_dict(), **more}, self._scratch.weights)
+                weights = self._loop.state.weights.state_dict()
+                send({"weights": weights, **more}, self._scratch.weights)
 
 
 class _Worker:
@@ -106,28 +108,16 @@ class _Worker:
         parcel.surroundings.adopt(parcel.config.home, self._ranks)
         if self._rank and parcel.fit.seed is None:  # or every rank would draw the same dropout
             take_seed(take_seed(None) + self._rank)
-        keepers: list[Checkpointer] = []
-
-        def prepare(loop: Loop) -> None:
-            keepers.extend(part for part in loop.parts if isinstance(part, Checkpointer))
-            if not self._rank:
-                # Before the keeper, which tells the folder that the run has ended.
-                loop.parts.insert(loop.parts.index(keepers[0]), _Handback(loop, self._scratch))
-                for command in parcel.first:
-                    loop.control.submit(command)
-
-        config, fit, callbacks = parcel.config, parcel.fit, parcel.callbacks
-        run = launch(
-            config,
-            fit,
-            callbacks,
-            Run,
-            _WorkerHost(parcel.attended),
-            will_wait=False,
-            prepare=prepare,
-        )
+        host = _WorkerHost(parcel.attended)
+        loop = loop_for(parcel.config, parcel.fit, parcel.callbacks, host)
+        run = Run(loop.record, loop.control, host, Access(loop.state, loop.hold))
+        handback = [] if self._rank else [_Handback(loop, self._scratch)]
+        launch(loop, parcel.fit, lambda: run, will_wait=False, extra=handback)
+        for command in () if self._rank else parcel.first:
+            loop.control.submit(command)
+        loop.start()
         if not self._rank:
-            send(str(keepers[0].folder), self._scratch.ready)
+            send(str(loop.record.folder), self._scratch.ready)
         return run
 
     def _unpack(self) -> Parcel:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.commands import Command
-from ...core.control.control import Control
 from ...core.host import Host
 from ...core.run import Run
 from ...data.sources import Batching, Source
@@ -16,9 +15,13 @@ from ...engine.fit_config import FitConfig
 from ...engine.hooks import Hooks
 from ...engine.loop import Loop
 from ...engine.metrics.readings import Reading
+from ...engine.metrics.recorder import OnLoss
 from ...engine.schedule.phase import described_phase
+from ...engine.state import TrainState
 from ...engine.trainer_config import TrainerConfig
+from ...plugins.base_loop import Supplies
 from ...plugins.plugin import Plugin
+from ...torchutil.devices import is_one_of_several
 from .control import SharedControl
 from .measuring import ShardMeter, ShardObjective
 from .peers import Peers
@@ -32,43 +35,41 @@ class RankLostError(RuntimeError):
     """Another rank has failed or died."""
 
 
-class SharedLoop(Loop):
-    control: SharedControl
-    stepper: SharedStepper
+def loop_for(config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host) -> Loop:
+    if is_one_of_several():
+        return SharedLoop(SharedState(config, fit), callbacks, host)
+    return Loop(TrainState(config, fit), callbacks, host)
 
-    def __init__(
-        self, config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host
-    ) -> None:
+
+class SharedState(TrainState):
+    stepper: SharedStepper
+    control: SharedControl
+
+    def __init__(self, config: TrainerConfig, fit: FitConfig) -> None:
         _check(config)
         self.peers = Peers(config.home)
-        self.rank, self.ranks = self.peers.rank, self.peers.size
-        attended = self.agree(host.attended)
-        super().__init__(config, fit, callbacks, _Follower(host, attended) if self.rank else host)
-        self.hooks = _SharedHooks(self, callbacks)
+        seed = None if fit.seed is None else fit.seed + self.peers.rank
+        super().__init__(config, replace(fit, seed=seed))
 
-    def _new_control(self) -> Control:
-        return SharedControl(self.record, self, self.peers, self._as_data, paused=self.fit.paused)
-
-    def _as_data(self, command: Command) -> Command:
-        if command.attachment is None:
-            return command
-        return phase_as_data(command, self.plan.fit(command.attachment, after=()).described)
+    @property
+    def is_exact(self) -> bool:
+        """A sum over more than two ranks depends on how DDP has bucketed the gradients."""
+        return super().is_exact and self.peers.size <= 2
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
-        return shard_of(super()._source(name, data, batching), self.peers)
+        shard = shard_of(super()._source(name, data, batching), self.peers)
+        shard.given = data
+        return shard
 
-    def agree(self, value: T) -> T:
-        return self.peers.agree(value) if self.peers.connected else value
-
-    def mount(self) -> None:
-        super().mount()
-        config = self.config
+    def mount(self, on_loss: OnLoss) -> None:
+        super().mount(on_loss)
+        config, peers = self.config, self.peers
         self.objective = ShardObjective(config.model, config.loss, config.home, config.precision)
-        self.stepper = SharedStepper(config, self.objective, self.weights, self.peers, self.control)
-        self.recorder.meter = self.new_meter().connect(self.peers, sums_are_shared=True)
+        self.stepper = SharedStepper(config, self.objective, self.weights, peers, self.control)
+        self.recorder.meter = self.new_meter().connect(peers, sums_are_shared=True)
         self.recorder.on_cpu = True  # the exchange has fetched the readings
-        self.validator.meter = self.new_meter().connect(self.peers, sums_are_shared=False)
-        self.peers.copy_from_first([*self.weights.parameters().values(), *config.model.buffers()])
+        self.valid_meter = self.new_meter().connect(peers, sums_are_shared=False)
+        peers.copy_from_first([*self.weights.parameters().values(), *config.model.buffers()])
 
     def new_meter(self) -> ShardMeter:
         meter = ShardMeter(self.config.metrics, self.objective.facts, self.config.home)
@@ -76,17 +77,41 @@ class SharedLoop(Loop):
         return meter.connect(None, sums_are_shared=False)
 
     def take_seed(self) -> None:
-        seed = self.fit.seed
-        self.fit = replace(self.fit, seed=None if seed is None else seed + self.rank)
         super().take_seed()
-        self.batching.seed = self.agree(self.batching.seed)
+        self.batching.seed = self.peers.agree(self.batching.seed)
 
-    def open(self) -> None:
-        self.parts.append(_Parting(self))
-        super().open()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = state["ranks"][self.peers.rank] if "ranks" in state else {}
+        super().load_state_dict(state | own)
+
+
+class SharedLoop(Loop):
+    control: SharedControl
+    state: SharedState
+
+    def __init__(self, state: SharedState, callbacks: list[Callback], host: Host) -> None:
+        self.peers, self.rank, self.ranks = state.peers, state.peers.rank, state.peers.size
+        attended, paused = self.agree(host.attended), state.fit.paused
+        super().__init__(state, callbacks, _Follower(host, attended) if self.rank else host)
+        self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
+        self.hooks, state.control = _SharedHooks(self, callbacks), self.control
+
+    def supplies(self) -> Supplies:
+        return replace(own := super().supplies(), plugins=[*own.plugins, _Parting(self)])
+
+    def _as_data(self, command: Command) -> Command:
+        if command.attachment is None:
+            return command
+        return phase_as_data(command, self.state.plan.fit(command.attachment, after=()).described)
+
+    def agree(self, value: T) -> T:
+        return self.peers.agree(value) if self.peers.connected else value
+
+    def gather(self, value: T) -> list[T]:
+        return self.peers.gather(value)
 
     def _validate(self) -> bool:
-        self.peers.copy_from_first(self.config.model.buffers())
+        self.peers.copy_from_first(self.model.buffers())
         return super()._validate()
 
     def fail(self, error: BaseException) -> None:
@@ -97,9 +122,6 @@ class SharedLoop(Loop):
             )
             lost.__cause__, error = error, lost
         super().fail(error)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state | state["ranks"][self.rank] if "ranks" in state else state)
 
 
 def phase_as_data(command: Command, described: dict[str, Any]) -> Command:
@@ -130,10 +152,10 @@ class _Parting(Plugin):
 
     def closed(self) -> None:
         loop, orderly = self._loop, self._loop.control.ending != "failed"
-        loop.stepper.unwrap()
+        loop.state.stepper.unwrap()
         try:
             if orderly:
-                loop.peers.copy_from_first(loop.config.model.buffers())
+                loop.peers.copy_from_first(loop.model.buffers())
         finally:
             loop.peers.disconnect(orderly=orderly)
 
@@ -142,7 +164,7 @@ class _SharedHooks(Hooks):
     """After a hook that any rank listens to, all ranks take the commands that rank 0's sent."""
 
     def __init__(self, loop: SharedLoop, callbacks: list[Callback]) -> None:
-        super().__init__(loop, callbacks)
+        super().__init__(loop, loop.state, callbacks)
         self._control = loop.control
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and self._listeners(hook)]
         self._shared = {"on_phase_begin"}.union(*loop.peers.gather(own))

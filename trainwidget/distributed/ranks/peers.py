@@ -1,7 +1,6 @@
 """The other ranks of a run, and the small collectives that keep them in step."""
 
 import atexit
-import os
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,17 +13,6 @@ T = TypeVar("T")
 
 # For one collective. A pause may last longer, since paused ranks go on exchanging heartbeats.
 TIMEOUT = timedelta(minutes=30)
-
-
-def is_one_of_several() -> bool:
-    """Under torchrun, or in a process group that the user has set up."""
-    if not dist.is_available():
-        return False
-    return dist.is_torchelastic_launched() or (dist.is_initialized() and dist.get_world_size() > 1)
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def join(**rendezvous: Any) -> None:

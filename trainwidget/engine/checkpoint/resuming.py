@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from ...core.commands import Command, command
+from ...core.control.control import Control
 from ...core.present.text import rate_text
-from ...core.replay import ScheduledCommand, add_phase_command
+from ...core.replay import ScheduledCommand, add_phase_command, read_replay
 from ...data.passes import fingerprint
 from ...data.sources import Samples
 from ...storage import FolderError
@@ -32,9 +33,9 @@ _NAMES = {
 }
 
 
-def description_of(loop: TrainState) -> dict[str, Any]:
+def description_of(state: TrainState) -> dict[str, Any]:
     """What a resume compares. It is read before any command has changed the plan."""
-    config, fit, train = loop.config, loop.fit, loop.train
+    config, fit, train = state.config, state.fit, state.train
     batched_here = isinstance(train, Samples)
     return {
         "modules": [plain_name(f"{name}.").strip(".") for name, _ in config.model.named_modules()],
@@ -45,11 +46,9 @@ def description_of(loop: TrainState) -> dict[str, Any]:
             for name in (*_NAMES, "split")
             if (value := getattr(config.meaning, name))
         },
-        "monitor": [loop.goal.name, loop.goal.mode],
-        "phases": [entry.described for entry in loop.plan.entries],
-        "epochs": {
-            entry.phase.name: entry.phase.epochs for entry in loop.plan.entries
-        },  # the most asked
+        "monitor": [state.goal.name, state.goal.mode],
+        "phases": [entry.described for entry in state.plan.entries],
+        "epochs": {e.phase.name: e.phase.epochs for e in state.plan.entries},  # the most asked
         "settings": {
             "accumulate": config.accumulate,
             "clip_norm": config.clip_norm,
@@ -82,15 +81,9 @@ def _numbers(value: Any) -> Any:
 class Resumption:
     """Building one checks the checkpoint and changes nothing."""
 
-    def __init__(
-        self,
-        loop: TrainState,
-        script: Sequence[ScheduledCommand],
-        folder: Path,
-        checkpoint: dict[str, Any],
-    ) -> None:
-        self._loop, self._file, self.checkpoint = loop, folder / LATEST, checkpoint
-        self._state, self._now = checkpoint["state"], description_of(loop)
+    def __init__(self, state: TrainState, folder: Path, checkpoint: dict[str, Any]) -> None:
+        self._state, self._file, self.checkpoint = state, folder / LATEST, checkpoint
+        self._saved, self._now = checkpoint["state"], description_of(state)
         self._then = checkpoint["job"]
         self._commands: list[Command] = []  # for what is asked beyond the saved plan
         self._check_model()
@@ -99,7 +92,7 @@ class Resumption:
         if self._then["monitor"] != self._now["monitor"]:
             name, mode = self._then["monitor"]
             raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
-        self._entries = self._merged_plan(script)
+        self._entries = self._merged_plan(read_replay(state.fit.replay or ()))
 
     def description(self) -> dict[str, Any]:
         asked = self._then["epochs"]
@@ -110,8 +103,8 @@ class Resumption:
 
     def warn_of_options(self) -> None:
         """Once earlier runs have put the optimizer back. A value set by hand is no change."""
-        given = _options_of(self._loop.config.optimizer)
-        saved = self._state["weights"]["optimizer"]["param_groups"]
+        given = _options_of(self._state.config.optimizer)
+        saved = self._saved["weights"]["optimizer"]["param_groups"]
         changed = {
             name: value
             for now, first, last in zip(given, self._then["options"], saved, strict=False)
@@ -132,37 +125,35 @@ class Resumption:
                 'values, pass if_exists="new".'
             )
         if texts:
-            self._loop.record.warn(" ".join(texts))
+            self._state.record.warn(" ".join(texts))
 
-    def load(self) -> None:
+    def load(self, control: Control) -> None:
         """On the loop's thread."""
-        loop, state = self._loop, self._state
+        state, saved = self._state, self._saved
         # The rest is found again by name: the saved lengths are not the ones that were asked for.
-        loop.plan.known |= {entry.phase.name: replace(entry) for entry in self._entries}
+        state.plan.known |= {entry.phase.name: replace(entry) for entry in self._entries}
         entries = [
             {name: getattr(entry, name) for name in _SAVED_FIELDS} for entry in self._entries
         ]
         # The model may be compiled now and not then, or the other way round.
-        modes = dict(zip(self._then["modules"], state["freezer"]["modes"], strict=False))
-        freezer = state["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
-        loop.load_state_dict(
-            state | {"plan": state["plan"] | {"legs": entries}, "freezer": freezer}
+        modes = dict(zip(self._then["modules"], saved["freezer"]["modes"], strict=False))
+        freezer = saved["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
+        state.load_state_dict(
+            saved | {"plan": saved["plan"] | {"legs": entries}, "freezer": freezer}
         )
-        loop.record.note("reopen", "system")
+        state.record.note("reopen", "system")
         if self.checkpoint.get("stopped_itself"):
-            loop.control.ending = "stopped"
+            control.end("stopped")
         if causes := self._differences():
-            loop.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
-
-    def lengthen(self) -> None:
+            state.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
         for each in self._commands:
-            self._loop.control.apply(each)
+            control.apply(each)
 
     def _refusal(self, what: str, cure: str = _ANOTHER) -> FolderError:
         return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
 
     def _check_model(self) -> None:
-        config, saved = self._loop.config, self._state["weights"]
+        config, saved = self._state.config, self._saved["weights"]
         ours, theirs = weights_of(config.model), saved["model"]
         for name in [*ours, *theirs]:
             here, there = _form(ours, name), _form(theirs, name)
@@ -172,7 +163,7 @@ class Resumption:
             raise self._refusal("of another model: the weights fit, but the layers differ")
 
     def _check_optimizer(self) -> None:
-        config, saved = self._loop.config, self._state["weights"]["groups"]
+        config, saved = self._state.config, self._saved["weights"]["groups"]
         if (kind := self._then["optimizer"]) != self._now["optimizer"]:
             raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
         parameters = Weights(config.model, config.optimizer, config.loss).parameters()
@@ -207,14 +198,14 @@ class Resumption:
 
     def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
         """The saved plan, with this job's functions and data in its phases."""
-        plan, at = self._loop.plan, self._state["position"]
+        plan, at = self._state.plan, self._saved["position"]
         given = {entry.phase.name: entry for entry in plan.entries}
         first = {each["name"]: each for each in self._then["phases"]}
         if list(given)[: len(first)] != list(first):
             raise self._refusal(f"of another plan: its phases are {list(first)}, not {list(given)}")
         added = [planned.command.attachment for planned in script if planned.command.attachment]
         entries: list[PhaseState] = []
-        for index, saved in enumerate(self._state["plan"]["legs"]):
+        for index, saved in enumerate(self._saved["plan"]["legs"]):
             name = saved["described"]["name"]
             if name in given:
                 entry = given.pop(name)
@@ -254,7 +245,7 @@ class Resumption:
                 )
 
     def _ask_for(self, epochs: int, index: int, saved: Mapping[str, Any]) -> None:
-        at = self._state["position"]
+        at = self._saved["position"]
         if index < at["phase"]:
             name = saved["described"]["name"]
             raise self._refusal(f'of a run whose phase "{name}" is over, and cannot grow')
@@ -272,22 +263,22 @@ class Resumption:
         ]
         for name in _FROM_THE_CHECKPOINT:
             if None not in (then[name], now[name]) and then[name] != now[name]:
-                self._loop.record.warn(f"The run goes on with the {name} of its checkpoint.")
+                self._state.record.warn(f"The run goes on with the {name} of its checkpoint.")
         if self._split_differs():
             causes.append(
                 "the rows were split again, so validation may hold some that it trained on"
             )
-        if self._loop.position.step and self._has_private_randomness():
+        if self._state.position.step and self._has_private_randomness():
             causes.append("the dataset has a random generator inside it, which cannot be saved")
-        present = self._loop.hooks.state_dict()
-        for key, state in self._state["callbacks"].items():
-            if state and key not in present:
+        present = self._state.others["callbacks"].state_dict()
+        for key, own in self._saved["callbacks"].items():
+            if own and key not in present:
                 causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
         return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
 
     def _has_private_randomness(self) -> bool:
         """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
-        loop, source, data = self._loop, self._loop.current.source, self._state["data"] or {}
+        state, source, data = self._state, self._state.current.source, self._saved["data"] or {}
         loader = getattr(source, "iterable", None)
         if isinstance(source, Samples):
             read = partial(
@@ -299,9 +290,9 @@ class Resumption:
             read = partial(_first_batch, loader)
         else:
             return False
-        with loop.randomness.untouched():
+        with state.randomness.untouched():
             once = fingerprint(read())
-        with loop.randomness.untouched():
+        with state.randomness.untouched():
             return fingerprint(read()) != once
 
 

@@ -13,14 +13,16 @@ from ..step.stepper import Step
 from .meter import Meter
 from .readings import Reading, fetched, means_of
 
+OnLoss = Callable[[int, float, float], None]
 logger = logging.getLogger("trainwidget")
 
 
 class Recorder:
-    def __init__(self, record: Record, meter: Meter, log_every: Every | None, on_cpu: bool) -> None:
-        self.meter = meter
+    def __init__(
+        self, record: Record, meter: Meter, log_every: Every | None, on_cpu: bool, on_loss: OnLoss
+    ) -> None:
+        self.meter, self._on_loss = meter, on_loss
         self.latest: dict[str, float] = {}  # of the last epoch and the last validation
-        self.on_loss: Callable[[int, float, float], None] = lambda step, loss, targets: None
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         record.logs_itself = log_every is not None
         self._waiting: list[tuple[int, float, list[Reading]]] = []
@@ -45,7 +47,7 @@ class Recorder:
             if name == "loss" and weight:
                 total, targets = total + (value if summed else value * weight), targets + weight
         if targets:
-            self.on_loss(number, total / targets, targets)
+            self._on_loss(number, total / targets, targets)
 
     def _fetch(self) -> None:
         waiting, self._waiting = self._waiting, []

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from ...core import checks
-from .schedulers import Schedule, SchedulerLike, schedule_of
-
-if TYPE_CHECKING:
-    from ..callback import Context
+from .schedulers import SchedulerLike, schedule_of
 
 Mode = Literal["min", "max"]
 
@@ -52,7 +49,7 @@ class Phase:
     warmup: int | float | None = None
     trainable: Any = field(default=None, repr=False)
     until: Plateau | None = None
-    on_begin: Callable[["Context"], object] | None = field(default=None, repr=False)
+    on_begin: Callable[[Any], object] | None = field(default=None, repr=False)
     data: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -80,10 +77,6 @@ class Phase:
             raise TypeError(f"until={self.until!r} is unknown. Give a tw.Plateau.")
         if self.on_begin is not None and not callable(self.on_begin):
             raise TypeError(f"on_begin={self.on_begin!r} cannot be called. Give a function.")
-
-    @property
-    def _schedule(self) -> str | Schedule | None:
-        return schedule_of(self.scheduler)
 
     def _describe(self) -> dict[str, Any]:
         """For the journal. ``code`` names the fields that are not data."""

@@ -99,7 +99,8 @@ class Plan:
         names = None if phase.trainable is None else [self._name_of(x) for x in phase.trainable]
         trainable = None if names is None else frozenset(self._parameters_under(names))
         trained = self._at_start if trainable is None else trainable
-        described = (phase if names is None else replace(phase, trainable=names))._describe()
+        named = phase if names is None else replace(phase, trainable=names)
+        described = named._describe()  # noqa: SLF001
         source = self._source_of(phase)
         entry = PhaseState(phase, source, trainable, 0, described, phase.epochs, phase.steps)
         entry.may_grow = any(each.phase.on_begin for each in [*earlier, entry])
@@ -169,7 +170,7 @@ class Plan:
             raise ValueError(f"{what} needs to know how long the phase is. {cure}")
         if steps and phase.warmup and phase.warmup > steps:
             raise ValueError(f"warmup={phase.warmup} is longer than its {steps} steps. Shorten it.")
-        ready = ready_scheduler(phase._schedule)
+        ready = ready_scheduler(phase.scheduler)
         if ready is not None and ready.optimizer is not self._config.optimizer:
             raise ValueError("scheduler belongs to another optimizer. Build it on the trainer's.")
 
@@ -222,7 +223,7 @@ class Plan:
 
 
 def refuse_ready_scheduler(phase: Phase) -> None:
-    if ready_scheduler(phase._schedule) is not None:
+    if ready_scheduler(phase.scheduler) is not None:
         raise ValueError(
             f'Phase "{phase.name}": a ready scheduler serves a single phase, since building it set '
             "the rates. Use scheduler=tw.Schedule(lambda optimizer, total: ...)."

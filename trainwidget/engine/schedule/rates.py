@@ -16,7 +16,7 @@ from ...core.present.text import rate_text
 from ...torchutil.steering import Steering
 from .phase import Phase
 from .projection import can_project, groups_at
-from .schedulers import Schedule, build, ready_scheduler, unit_of
+from .schedulers import Schedule, build, ready_scheduler, schedule_of, unit_of
 
 _LEFT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 _MOMENTUM = ("momentum", "betas")
@@ -78,17 +78,17 @@ class Rates:
             for group, before in zip(self._optimizer.param_groups, at.before, strict=False):
                 if "max_momentum" in group:
                     group.update({key: before[key] for key in _MOMENTUM if key in before})
-            self._write(self._steering.typed or at.base)
+            self.write(self._steering.typed or at.base)
         self._steering.let_go()
         self._scheduler, self._written = None, []
-        if isinstance(phase.lr, float) and ready_scheduler(phase._schedule) is None:
-            self._write(self._steering.spread(phase.lr, self.present))
+        if isinstance(phase.lr, float) and ready_scheduler(phase.scheduler) is None:
+            self.write(self._steering.spread(phase.lr, self.present))
 
     def begin(self, phase: Phase, epochs: int | None, steps: int | None) -> None:
-        schedule = self._schedule = phase._schedule
+        schedule = self._schedule = schedule_of(phase.scheduler)
         ready, by_step = ready_scheduler(schedule), unit_of(schedule) == "step"
         if isinstance(phase.lr, list) and ready is None:
-            self._write(self._steering.spread(phase.lr, self.present))
+            self.write(self._steering.spread(phase.lr, self.present))
         asked = phase.warmup or 0
         warmup = round(asked * (steps or 0)) if isinstance(asked, float) else asked
         at = self._at = _ScheduleState(base=self.present, before=self._settings())
@@ -107,7 +107,7 @@ class Rates:
                 if at.total is None or at.total > left:
                     at.total, at.outlasted = left, True
         at.scheduled = self.present
-        if isinstance(schedule, Schedule) and schedule._gives_rates:
+        if isinstance(schedule, Schedule) and schedule._gives_rates:  # noqa: SLF001
             at.base = self.present
         if ready is not None and isinstance(phase.lr, float | list):
             typed = self._steering.spread(phase.lr, self.present)
@@ -175,7 +175,7 @@ class Rates:
 
     def _step_scheduler(self, *metric: float) -> None:
         at, optimizer = self._at, self._optimizer
-        self._write(at.scheduled)
+        self.write(at.scheduled)
         # Groups that were added since it was built would break it. They keep their rates.
         groups = optimizer.param_groups
         optimizer.param_groups = groups[: len(at.before)]
@@ -262,7 +262,7 @@ class Rates:
 
     def _steer(self) -> None:
         self._written = self._rates_at(self._at.scheduled, self._at.steps)
-        self._write(self._written)
+        self.write(self._written)
 
     def ahead(self, steps: int, per_epoch: int | None, into_epoch: int) -> list[tuple[int, float]]:
         """The largest rate at a few of the next ``steps`` steps, counted from 1."""
@@ -287,7 +287,7 @@ class Rates:
 
     # The groups.
 
-    def _write(self, rates: list[float]) -> None:
+    def write(self, rates: list[float]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
 
@@ -310,7 +310,7 @@ class Rates:
 
     def load_state_dict(self, state: dict[str, Any], phase: Phase) -> None:
         state = copy.deepcopy(state)
-        self._schedule, self._at = phase._schedule, _ScheduleState(**state["course"])
+        self._schedule, self._at = schedule_of(phase.scheduler), _ScheduleState(**state["course"])
         self._rebuild()
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])

@@ -78,7 +78,7 @@ def schedule_of(scheduler: object) -> str | Schedule | None:
     return Schedule(scheduler, "step" if isinstance(scheduler, by_step) else "epoch")
 
 
-def ready_scheduler(schedule: str | Schedule | None) -> LRScheduler | None:
+def ready_scheduler(schedule: object) -> LRScheduler | None:
     make = schedule._make if isinstance(schedule, Schedule) else None
     return make if isinstance(make, LRScheduler) else None
 

@@ -12,10 +12,6 @@ from ...torchutil import compat
 _HUGE = 1.8e19
 
 
-class NonFiniteError(FloatingPointError):
-    """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
-
-
 def witness(tensors: list[Tensor]) -> float | Tensor:
     """One number that is finite if they all are. Off the CPU it is not fetched."""
     if not tensors:

@@ -1,6 +1,5 @@
 """One optimizer step: forward, backward, accumulation, loss scaling and clipping."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from ...data.passes import Pass
 from ...forward.losses import Number, number
 from ...forward.objective import Objective, Outcome
+from ...torchutil import compat
 from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
 from ..metrics.readings import Reading
@@ -29,13 +29,19 @@ class Step:
     trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
 
 
-def _nothing() -> None:
-    pass
+class BatchHooks:
+    def before_batch(self) -> None: ...
+
+    def saw_batch(self, batch: Any) -> None: ...
+
+    def after_batch(self, readings: list[Reading]) -> None:
+        """The stepper calls it between two batches, and the loop after the last."""
+
+
+_NO_HOOKS = BatchHooks()
 
 
 class Stepper:
-    overhear: Callable[[Any], None] | None = None  # is shown each batch before the model is
-
     def __init__(self, config: TrainerConfig, objective: Objective, weights: Weights) -> None:
         self._config, self._objective, self._weights = config, objective, weights
         self._optimizer = config.optimizer
@@ -54,32 +60,23 @@ class Stepper:
         self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
         self._buffers = BufferBackup(self._config.model)
 
-    def step(
-        self,
-        data: Pass,
-        meter: Meter,
-        before_batch: Callable[[], None] = _nothing,
-        between_batches: Callable[[list[Reading]], None] | None = None,
-    ) -> Step:
+    def step(self, data: Pass, meter: Meter, hooks: BatchHooks = _NO_HOOKS) -> Step:
         self.clear_gradients()
         self._buffers.save()
         step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
         try:
             while True:
-                before_batch()
+                hooks.before_batch()
                 step.batches += 1
                 may_be_last = step.batches == window.size or data.left is None
-                batch = data.next()
-                if self.overhear:
-                    self.overhear(batch)
+                hooks.saw_batch(batch := data.next())
                 outcome = self._forward(batch, may_be_last=may_be_last)
                 readings = meter.read(outcome)
                 step.readings += readings
                 self._backward(window.share(outcome), step, window)
                 if step.batches == window.size or data.exhausted():
                     break
-                if between_batches:
-                    between_batches(readings)
+                hooks.after_batch(readings)
             step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
             self._update(step, window)
         except BaseException:
@@ -99,7 +96,7 @@ class Stepper:
     def clear_gradients(self) -> None:
         if self._own_zero_grad:
             self._optimizer.zero_grad()
-        for parameter in self._all:  # quicker than zero_grad, which opens a profiler range
+        for parameter in self._all:  # zero_grad adds 4% to a small step: benchmarks/shortcuts.py
             parameter.grad = None
 
     def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
@@ -146,8 +143,8 @@ class Stepper:
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
         limit = self._config.clip_norm or 0.0
-        if gradients and self._alike:  # what torch computes, without sorting the tensors first
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if gradients and self._alike:  # clip_grad_norm_ adds 20%: benchmarks/shortcuts.py
+            norm = torch.linalg.vector_norm(torch.stack(compat.norms(gradients)))
         else:
             norm = nn.utils.get_total_norm(gradients)
         step.grad_norm = number(norm)

@@ -1,76 +1,36 @@
-"""The knobs in our own loop, where they are part of the state and the batch size is one."""
+"""The knob on the size of the batches, where we make them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from torch import nn
 
 from ...core import checks
 from ...core.checks import Scalar
 from ...core.record import KnobStatus
-from ...core.replay import ScheduledCommand
-from ...data.sources import Samples
-from ...engine.state import TrainState
-from ..plugin import Plugin
-from .plugin import KnobBinding, KnobSet, checked_turn
-from .ready_made import bindings_of
-
-
-def wire_knobs(loop: TrainState, script: Sequence[ScheduledCommand]) -> dict[str, KnobBinding]:
-    """Check the job's knobs, and the turns that its replay will make."""
-    config, entries = loop.config, loop.plan.entries
-    ours = any(isinstance(entry.source, Samples) for entry in entries)
-    bindings = bindings_of(
-        loop.fit.knobs,
-        config.model,
-        config.optimizer,
-        data=[loop.fit.train, *(entry.phase.data for entry in entries)],
-        batch_size=(lambda: BatchSize(loop)) if ours else None,
-    )
-    for planned in script:
-        if planned.command.kind == "set_knob":
-            checked_turn(bindings, planned.command)
-    return bindings
-
-
-class Knobs(Plugin):
-    key = "knobs"
-
-    def __init__(self, loop: TrainState, bindings: Mapping[str, KnobBinding]) -> None:
-        self._loop = loop
-        self._set = loop.knobs = KnobSet(loop.control, bindings)
-
-    def opened(self) -> None:
-        with self._loop.randomness.untouched():
-            self._set.take_up()
-
-    def closing(self) -> None:
-        self._set.put_back()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._set.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set.load_state_dict(state)
+from ...data.sources import Batching
+from .bindings import KnobBinding
 
 
 class BatchSize(KnobBinding):
-    """It applies from the next batch. An epoch stays one pass over the data."""
+    """It applies from the next batch. ``counts`` are the sizes of the training sets."""
 
-    def __init__(self, loop: TrainState) -> None:
-        self._loop = loop
-        most = max(self._counts())
-        sizes = {loop.batching.size, *(2**power for power in range(13) if 2**power <= most)}
+    def __init__(
+        self,
+        batching: Batching,
+        model: nn.Module,
+        counts: Callable[[], list[int]],
+        resizing: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._batching, self._model = batching, model
+        self._counts, self._resizing = counts, resizing
+        sizes = {batching.size, *(2**power for power in range(13) if 2**power <= max(counts()))}
         options = tuple(size for size in sorted(sizes) if not self._leaves_one_alone(size))
-        self.view = KnobStatus("batch_size", "menu", loop.batching.size, options=options)
-
-    def _counts(self) -> list[int]:
-        sources = [entry.source for entry in self._loop.plan.entries]
-        return [source.count for source in sources if isinstance(source, Samples)]
+        self.view = KnobStatus("batch_size", "menu", batching.size, options=options)
 
     def _leaves_one_alone(self, size: int) -> bool:
         """BatchNorm over flat features raises on a batch of one."""
-        layers = list(self._loop.config.model.modules())
+        layers = list(self._model.modules())
         flat = not any(isinstance(layer, nn.Conv1d) for layer in layers)
         if not flat or not any(isinstance(layer, nn.BatchNorm1d) for layer in layers):
             return False
@@ -85,17 +45,14 @@ class BatchSize(KnobBinding):
         return size
 
     def read(self) -> Scalar:
-        return self._loop.batching.size
+        return self._batching.size
 
     def write(self, value: Scalar) -> None:
-        self._loop.batching.size = int(value)
+        self._batching.size = int(value)
 
     def turn(self, value: Scalar) -> None:
-        loop, before = self._loop, self._loop.steps_left()
-        self.write(value)
-        if (left := loop.steps_left()) and left != before:
-            loop.rates.refit(left)
-            loop.project_rate()
+        with self._resizing():
+            self.write(value)
 
     def put_back(self) -> None:
         """The size is the run's own, and is in its state."""

@@ -1,7 +1,7 @@
 """A run's knobs, for any loop: turning them, showing them, and putting back what they changed."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,78 +10,41 @@ from ...core.checks import Scalar
 from ...core.commands import Command, CommandError
 from ...core.control.control import Control
 from ...core.control.handlers import Handler
-from ...core.record import KnobStatus
-from .knob import Knob, fitted
+from ...core.replay import ScheduledCommand
+from ...torchutil.randomness import Randomness
+from ..plugin import Plugin
+from .bindings import KnobBinding
 
 
-class KnobBinding:
-    """A knob as wired to one run. Only ``checked`` is called off the loop's thread."""
+class KnobSet(Plugin):
+    """Its state is the turns that are in force."""
 
-    view: KnobStatus  # its value is ignored
+    key = "knobs"
 
-    def checked(self, value: Scalar) -> Scalar:
-        return fitted(self.view, value)
-
-    def read(self) -> Scalar:
-        raise NotImplementedError
-
-    def write(self, value: Scalar) -> None:
-        raise NotImplementedError
-
-    def turn(self, value: Scalar) -> None:
-        """A command's ``write``, as against one that restores a state."""
-        self.write(value)
-
-    def remember(self) -> None:
-        """Note how things are, for ``put_back``."""
-        self._found = self.read()
-
-    def put_back(self) -> None:
-        self.write(self._found)
-
-
-class UserKnob(KnobBinding):
-    def __init__(self, knob: Knob, note: str = "") -> None:
-        self._knob, self.view = knob, replace(knob._view, note=note)
-
-    def read(self) -> Scalar:
-        return checks.scalar(self._knob.value)
-
-    def write(self, value: Scalar) -> None:
-        self._knob._set(value)
-
-
-def by_name(bindings: Iterable[KnobBinding]) -> dict[str, KnobBinding]:
-    named: dict[str, KnobBinding] = {}
-    for binding in bindings:
-        if named.setdefault(binding.view.name, binding) is not binding:
-            raise ValueError(f"Two knobs are called {binding.view.name!r}. Give each its own name.")
-    return named
-
-
-def checked_turn(bindings: Mapping[str, KnobBinding], command: Command) -> Scalar:
-    name = command.args["name"]
-    if not bindings:
-        raise ValueError(f"The run has no knob {name!r}. Give it one with knobs=[...].")
-    checks.choice("name", name, bindings)
-    return bindings[name].checked(command.args["value"])
-
-
-class KnobSet:
-    """Registers "set_knob" and keeps ``record.knobs``. Its state is the turns that are in force."""
-
-    def __init__(self, control: Control, bindings: Mapping[str, KnobBinding]) -> None:
-        self._control, self._bindings = control, bindings
+    def __init__(
+        self,
+        control: Control,
+        bindings: Mapping[str, KnobBinding],
+        replay: Iterable[ScheduledCommand],
+        randomness: Randomness,
+    ) -> None:
+        self._control, self._bindings, self._randomness = control, bindings, randomness
         self._turned: dict[str, Scalar] = {}
         self._put_away = False
-        for binding in bindings.values():
-            binding.remember()
-        refusal = None if bindings else "The run has no knobs. Give it some with knobs=[...]."
-        control.register("set_knob", Handler(self._set, lambda: refusal, self._checked))
-        self.show()
+        for planned in replay:
+            if planned.command.kind == "set_knob":
+                self._checked(planned.command)
+
+    def commands(self) -> dict[str, Handler]:
+        refusal = None if self._bindings else "The run has no knobs. Give it some with knobs=[...]."
+        return {"set_knob": Handler(self._set, lambda: refusal, self._checked)}
 
     def _checked(self, command: Command) -> Scalar:
-        return checked_turn(self._bindings, command)
+        name = command.args["name"]
+        if not self._bindings:
+            raise ValueError(f"The run has no knob {name!r}. Give it one with knobs=[...].")
+        checks.choice("name", name, self._bindings)
+        return self._bindings[name].checked(command.args["value"])
 
     def _set(self, command: Command) -> None:
         name, value = command.args["name"], self._checked(command)
@@ -95,48 +58,31 @@ class KnobSet:
             raise CommandError(f"{name} stays at {previous}: {error!r}") from error
         self._turned[name] = value
         self._control.note(command, value=value, previous=previous)
-        self.show()
+        self.publish()
 
-    def show(self) -> None:
-        """Bring the record up to date: a schedule or the user's code may have moved a value."""
+    def publish(self) -> None:
+        """A schedule or the user's code may have moved a value."""
         if not self._put_away:
-            views = (
-                replace(binding.view, value=binding.read()) for binding in self._bindings.values()
-            )
-            self._control.record.knobs = tuple(views)
+            shown = (replace(each.view, value=each.read()) for each in self._bindings.values())
+            self._control.record.knobs = tuple(shown)
 
-    def put_back(self) -> None:
-        """At the run's end. The record goes on showing the last values."""
+    def attach(self) -> None:
+        for binding in self._bindings.values():
+            binding.remember()
+
+    def opened(self) -> None:
+        if self._put_away:
+            self._put_away = False
+            self.attach()
+            with self._randomness.untouched():
+                self._go_to(self._turned)
+
+    def closing(self) -> None:
+        """The record goes on showing the last values."""
         self._put_away = True
         with ExitStack() as stack:  # each is put back, whatever became of the others
             for name in self._turned:
                 stack.callback(self._bindings[name].put_back)
-
-    def take_up(self) -> None:
-        """An ended run goes on."""
-        if self._put_away:
-            self._put_away = False
-            for binding in self._bindings.values():
-                binding.remember()
-            self._go_to(self._turned)
-
-    def user_values(self) -> dict[str, Scalar]:
-        """Those of the user's own knobs, which the data may read."""
-        return {
-            n: binding.read()
-            for n, binding in self._bindings.items()
-            if isinstance(binding, UserKnob)
-        }
-
-    @contextmanager
-    def as_of(self, values: Mapping[str, Scalar]) -> Iterator[None]:
-        """Earlier ``user_values``, for the length of the block."""
-        with ExitStack() as stack:
-            for name, now in self.user_values().items():
-                if values.get(name, now) != now:
-                    stack.callback(self._bindings[name].write, now)
-                    self._bindings[name].write(values[name])
-            yield
 
     def _go_to(self, turned: Mapping[str, Scalar]) -> None:
         for name in self._turned.keys() - turned.keys():
@@ -144,7 +90,7 @@ class KnobSet:
         self._turned = dict(turned)
         for name, value in turned.items():
             self._bindings[name].write(value)
-        self.show()
+        self.publish()
 
     def state_dict(self) -> dict[str, Any]:
         return {"turned": dict(self._turned)}

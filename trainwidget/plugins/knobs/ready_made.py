@@ -13,8 +13,8 @@ from ...core import checks
 from ...core.checks import Scalar
 from ...core.record import KnobStatus
 from ...torchutil import compat
+from .bindings import KnobBinding, UserKnob, by_name
 from .knob import Knob
-from .plugin import KnobBinding, UserKnob, by_name
 
 NEXT_EPOCH = "The loader's workers see a turn from the next epoch"
 NEVER = "The loader's persistent workers never see a turn"
@@ -22,10 +22,9 @@ _DECAYS = (0.0, 1e-5, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 
 def bindings_of(
-    knobs: Any,
+    knobs: Iterable[object],
     model: nn.Module | None,
     optimizer: Optimizer,
-    *,
     data: Iterable[object] = (),
     batch_size: Callable[[], KnobBinding] | None = None,
 ) -> dict[str, KnobBinding]:
@@ -38,13 +37,13 @@ def bindings_of(
     }
     loaders = [each for each in data if isinstance(each, DataLoader) and each.num_workers]
     bindings: list[KnobBinding] = []
-    for knob in knobs if isinstance(knobs, Iterable) and not isinstance(knobs, str) else [knobs]:
+    for knob in knobs:
         if isinstance(knob, Knob):
             bindings.append(UserKnob(knob, _when(knob, loaders)))
         elif isinstance(knob, str):
             checks.choice("knobs", knob, ready)
             bindings.append(ready[knob]())
-        elif knob is not None:
+        else:
             raise TypeError(f"knobs holds {knob!r}. Give a tw.Knob or one of {list(ready)}.")
     return by_name(bindings)
 
@@ -58,7 +57,7 @@ def _no_batch_size() -> KnobBinding:
 
 def _when(knob: Knob, loaders: list[DataLoader[Any]]) -> str:
     """Workers hold a copy of the dataset. What reads a plain knob is unknown: it may be them."""
-    owner = knob._attribute[0] if knob._attribute else None
+    owner = knob._attribute[0] if knob._attribute else None  # noqa: SLF001
     if not loaders or isinstance(owner, compat.Loss):
         return ""
     if not any(loader.persistent_workers for loader in loaders):

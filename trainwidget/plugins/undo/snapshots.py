@@ -9,8 +9,9 @@ from ...core.commands import Command
 from ...core.every import due
 from ...core.journal import AUTOMATIC_SOURCES
 from ...core.record import Notice
-from ...engine.state import TrainState
 from ...torchutil.tensors import copied, size_of
+from ..needs import AnyLoop, Restorable
+from ..options import Snapshots
 from ..plugin import Plugin
 
 _SHARE_OF_TIME = 0.012
@@ -27,16 +28,18 @@ class Snapshot:
 
 
 class SnapshotKeeper(Plugin):
-    def __init__(self, loop: TrainState) -> None:
-        self._loop, self._options = loop, loop.fit.snapshots
+    def __init__(self, loop: AnyLoop, state: Restorable, options: Snapshots) -> None:
+        self._loop, self._state, self._options = loop, state, options
+        self._stretch: object = None  # the epoch and the phase
         self._kept: list[Snapshot] = []
         self._spent = 0.0
         self._begun = False
         self.why_none = "No snapshot has been taken yet."
 
     def between_steps(self) -> None:
-        loop, at = self._loop, self._loop.position
-        if at.epoch_open and self._begun and not due(self._options.every, step=at.step):
+        loop, at = self._loop, self._loop.record.progress
+        before, self._stretch = self._stretch, (at.epoch, at.phase)
+        if before == self._stretch and self._begun and not due(self._options.every, step=at.step):
             return
         if not self._begun:
             self.take()
@@ -53,21 +56,21 @@ class SnapshotKeeper(Plugin):
             self.take()
 
     def take(self) -> None:
-        loop, record, step = self._loop, self._loop.record, self._loop.position.step
+        loop, record, step = self._loop, self._loop.record, self._loop.record.progress.step
         # A stop is not in the state, and while retraining the journal is not the final one.
         if loop.control.retraining or loop.control.ending in ("stopped", "failed"):
             return
         self._begun = True
-        if not loop.current.source.repeatable:
+        if not self._state.repeatable:
             self.why_none = "The training data is a generator, which cannot be read twice."
-            self.clear()
+            self.superseded()
             return
         if self._kept and (self._kept[-1].step, self._kept[-1].events) == (
             step,
             len(record.events),
         ):
             return
-        state = loop.state_dict()
+        state = self._state.state_dict()
         if self._make_room(size := loop.agree(size_of(state))):
             reach = history.cursor(record.history)
             self._kept.append(Snapshot(step, len(record.events), reach, copied(state), size))
@@ -90,7 +93,7 @@ class SnapshotKeeper(Plugin):
 
     def _least_missed(self) -> int:
         """The first stays as long as it can. Gaps may grow with their age."""
-        kept, now = self._kept, self._loop.position.step
+        kept, now = self._kept, self._loop.record.progress.step
         steps = [each.step for each in kept] + [now]
         return min(
             range(1, len(kept)),
@@ -106,7 +109,7 @@ class SnapshotKeeper(Plugin):
     def drop_after(self, snapshot: Snapshot) -> None:
         del self._kept[[id(each) for each in self._kept].index(id(snapshot)) + 1 :]
 
-    def clear(self) -> None:
+    def superseded(self) -> None:
         self._kept = []
         self._tell()
 

@@ -6,16 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...core import history, journal
-from ...core.commands import Command, CommandError, command
+from ...core.commands import SUPERSEDED, Command, CommandError, command
 from ...core.control.handlers import Handler
-from ...core.control.pacing import RunUntil
+from ...core.control.state import RunUntil
 from ...core.history import History
 from ...core.journal import Event
 from ...core.record import Branch
 from ...core.replay import ScheduledCommand, scheduled_from
-from ...engine.plan_commands import SUPERSEDED
-from ...engine.state import TrainState
-from ...torchutil.steering import check_groups
+from ..needs import AnyLoop, Restorable
 from ..plugin import Plugin
 from .snapshots import Snapshot, SnapshotKeeper
 
@@ -28,31 +26,41 @@ INEXACT = (
 
 class Timeline(Plugin):
     def __init__(
-        self, loop: TrainState, snapshots: SnapshotKeeper, script: list[ScheduledCommand]
+        self,
+        loop: AnyLoop,
+        state: Restorable,
+        snapshots: SnapshotKeeper,
+        replay: list[ScheduledCommand],
     ) -> None:
-        self._loop, self._snapshots, self._script = loop, snapshots, script
+        self._loop, self._state, self._snapshots, self._script = loop, state, snapshots, replay
         self._record, self._control = loop.record, loop.control
         self._undoable = journal.Undoable()
-        register, blocked = loop.control.register, self._cannot_go_back
-        register("undo", Handler(self._undo, self._cannot_undo, after_end=True))
-        register("rewind", Handler(self._rewind, blocked, self._check_step, after_end=True))
-        register("rescue", Handler(self._rescue, blocked, self._check_rescue, after_end=True))
-        self.schedule_replay()
+
+    def commands(self) -> dict[str, Handler]:
+        blocked = self._cannot_go_back
+        return {
+            "undo": Handler(self._undo, self._cannot_undo, after_end=True),
+            "rewind": Handler(self._rewind, blocked, self._check_step, after_end=True),
+            "rescue": Handler(self._rescue, blocked, self._check_rescue, after_end=True),
+        }
+
+    def opened(self) -> None:
+        if not self._record.ended:  # it may have been resumed from a folder
+            self.schedule_replay()
 
     def schedule_replay(self) -> None:
         """Line up what the replay has still to do, given the journal so far."""
         step = self._record.progress.step
         done = sum(e["step"] == step and e["source"] == "replay" for e in self._record.events)
-        self._control.scheduled = deque(
-            [planned for planned in self._script if planned.step >= step][done:]
-        )
+        ahead = [planned for planned in self._script if planned.step >= step]
+        self._control.scheduled = deque(ahead[done:])
 
     def closing(self) -> None:
         if self._control.ending == "finished" and self._control.scheduled:
-            planned = self._control.scheduled[0]
+            first = self._control.scheduled[0]
             self._record.warn(
                 f"The run finished at step {self._record.progress.step:,}, before the replay's "
-                f"{planned.command.kind} at step {planned.step:,}. Are the data and the plan the same?"
+                f"{first.command.kind} at step {first.step:,}. Are the data and the plan the same?"
             )
 
     def _cannot_go_back(self) -> str | None:
@@ -92,7 +100,7 @@ class Timeline(Plugin):
 
     def _check_rescue(self, sent: Command) -> None:
         self._check_step(sent)
-        check_groups(sent.args["lr"], len(self._loop.config.optimizer.param_groups))
+        self._state.check_lr(sent)
 
     def _cut_for(self, sent: Command) -> int:
         keeps_plan = sent.kind == "rescue"
@@ -120,7 +128,7 @@ class Timeline(Plugin):
         def go_on_slower() -> None:
             if not self._control.ending:
                 self._control.apply(command("set_lr", "rescue", lr=sent.args["lr"]))
-                self._control.paused = False
+                self._control.resume()
 
         self._go_back(sent, sent.args["step"], self._cut_for(sent), go_on_slower)
 
@@ -158,7 +166,7 @@ class Timeline(Plugin):
                 then()
 
         record.activity = "retraining"
-        control.paused, control.until = False, RunUntil(is_there, arrive, retraining=True)
+        control.resume(RunUntil(is_there, arrive, retraining=True))
 
     def _load(self, snapshot: Snapshot, old: History, events: Sequence[Event]) -> None:
         record = self._record
@@ -166,8 +174,8 @@ class Timeline(Plugin):
         record.notice, record.error, record.error_text = None, None, ""
         record.history = history.head(old, snapshot.reach)
         record.events = list(events[: snapshot.events])
-        self._control.ending = None
-        self._loop.load_state_dict(snapshot.state)
+        self._control.reopen()
+        self._state.load_state_dict(snapshot.state)
 
     def _check_repeated(self, old: History, start: int) -> None:
         self._loop.publish()
@@ -176,7 +184,6 @@ class Timeline(Plugin):
             return
         again = new["train/loss"].values
         first = old["train/loss"].values[: len(again)]
-        # A sum over more than two ranks depends on how DDP has bucketed the gradients.
-        tolerance = 0 if self._loop.config.home.type == "cpu" and self._loop.ranks <= 2 else 1e-2
+        tolerance = 0 if self._state.is_exact else 1e-2
         if first.shape != again.shape or not np.allclose(first, again, tolerance, tolerance / 10):
             self._record.warn(INEXACT.format(step=step))

@@ -1,0 +1,26 @@
+"""The rules of docs/architecture.md that the import contracts cannot hold."""
+
+import graphlib
+import re
+from collections import Counter
+from pathlib import Path
+
+import grimp
+
+SOURCES = sorted((Path(__file__).parents[1] / "trainwidget").rglob("*.py"))
+
+
+def test_no_modules_import_each_other_in_a_circle_even_for_types():
+    graph = grimp.build_graph("trainwidget", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
+
+
+def test_a_room_stays_small():
+    sizes = Counter(file.parent.name for file in SOURCES if file.name != "__init__.py")
+    assert {room: size for room, size in sizes.items() if size > 16} == {}
+
+
+def test_only_its_transitions_change_the_state_of_a_run():
+    assignment = re.compile(r"(control|self|_state)\.(ending|paused|until)(, [\w.]+)* = ")
+    assert [file.name for file in SOURCES if assignment.search(file.read_text())] == ["state.py"]

@@ -1,0 +1,101 @@
+"""What our loop and a watched one have in common, and what each may supply to the plugins."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+
+from ..core.commands import Command, Link
+from ..core.control.control import Control
+from ..core.control.handlers import Handler, Steered
+from ..core.host import Host
+from ..core.record import Record
+from ..core.run import Run
+from ..core.timing import Timing
+from ..torchutil import owners
+from ..torchutil.parking import Parking
+from ..torchutil.randomness import Randomness
+from ..views._context import Subject
+from .knobs.bindings import KnobBinding
+from .needs import Checkpointer, Restorable, Trials
+from .plugin import Plugin, Plugins
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supplies:
+    """A loop gets every plugin that these allow."""
+
+    commands: dict[str, Handler]
+    knobs: dict[str, KnobBinding]
+    checkpointer: Checkpointer
+    check_replayed: Callable[[int, Command], None]
+    subject: Subject | None = None
+    state: Restorable | None = None
+    trials: Trials | None = None
+    plugins: Sequence[Plugin] = ()
+
+
+class BaseLoop(Steered):
+    """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
+
+    rank, ranks = 0, 1
+    superseded = False  # a later run has trained the model
+    control: Control
+    handle: Run
+
+    def __init__(
+        self, model: nn.Module, host: Host, record: Record, timing: Timing, randomness: Randomness
+    ) -> None:
+        self.model, self.host, self.record, self.timing = model, host, record, timing
+        self.randomness, self.parking = randomness, Parking(model, randomness)
+        self.plugins = Plugins()
+
+    def supplies(self) -> Supplies:
+        raise NotImplementedError
+
+    def mount(self) -> None:
+        """Take over the model, which earlier runs have let go of."""
+
+    def refuse_to_hang(self) -> None:
+        """No control can reach the run. Raise if it would then never end."""
+
+    def steps_left(self) -> int | None:
+        """In this phase, if that is known."""
+        return None
+
+    def agree(self, value: T) -> T:
+        """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value."""
+        return [value]
+
+    @property
+    def link(self) -> Link:
+        return self.control
+
+    def hold(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
+
+    def supersede(self) -> None:
+        self.superseded = True
+        self.plugins.superseded()
+        self.control.refresh()
+        self.record.announce()
+
+    def before_change(self, command: Command) -> None:
+        self.plugins.before_change(command)
+
+    def park(self) -> None:
+        self.timing.clock.stop()
+        self.plugins.resting()
+        self.parking.park()
+
+    def unpark(self) -> None:
+        self.parking.unpark()
+        self.timing.clock.start()

@@ -1,0 +1,130 @@
+"""Keeping a run in a folder: from its start or from ``save``, with its loop's checkpoints."""
+
+from pathlib import Path
+
+from torch import nn
+
+from .. import storage
+from ..core.commands import Command, CommandError
+from ..core.control.handlers import Handler
+from ..core.record import State
+from ..storage import claims, files
+from ..storage.writer import writer_in
+from ..torchutil import owners
+from .needs import AnyLoop, Checkpointer
+from .options import RunOptions
+from .plugin import Plugin
+
+
+class RunFolder(Plugin):
+    """On several ranks each reads the folder, and rank 0 writes it."""
+
+    def __init__(
+        self, loop: AnyLoop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
+    ) -> None:
+        self._loop, self._checkpointer, self._options = loop, checkpointer, options
+        self._writer: storage.Writer | None = None
+        self._keeps = loop.record.attachable = options.folder is not None
+        if options.folder is None:
+            return
+        path = self._path = files.path_of(options.folder)
+        if loop.rank == 0:
+            storage.check_folder(path, options.if_exists)
+        if options.if_exists == "resume":
+            writer, owner = writer_in(path), owners.owner_of(model)
+            about_to_be_free = writer and owner and writer.link is owner.link
+            if loop.rank == 0 and storage.holds_run(path) and not about_to_be_free:
+                storage.claim(path, "resume").release()
+            checkpointer.check(path)
+
+    def commands(self) -> dict[str, Handler]:
+        return {"save": Handler(self._save, self._refusal, self._check, after_end=True)}
+
+    def attach(self) -> None:
+        if not self._keeps:
+            return
+        loop, options = self._loop, self._options
+        claim = None if loop.rank else storage.claim(self._path, options.if_exists)
+        path = claim.path if claim else self._path
+        loop.record.name, loop.record.folder = str(options.name or path.name), path
+        try:
+            mark = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
+            if claim:
+                self._writer = storage.Writer(claim, loop.record, loop.control)
+                if mark:
+                    self._writer.go_on_from(mark)
+                self._writer.start()
+        except BaseException:
+            if claim:
+                claim.release()
+            raise
+
+    def let_go(self, state: State | None) -> None:
+        if self._writer:
+            self._writer.end(state)
+
+    def opened(self) -> None:
+        if writer := self._writer:
+            try:
+                writer.start()
+            except (OSError, storage.FolderError) as error:
+                self._writer = self._loop.record.folder = None
+                self._loop.record.warn(
+                    f"The run is no longer kept in {writer.path}: {error}. "
+                    "run.save(another_folder) keeps it again."
+                )
+
+    def between_steps(self) -> None:
+        if self._keeps and self._checkpointer.is_due():
+            self._keep()
+
+    def resting(self) -> None:
+        if self._loop.control.paused:
+            self._keep()
+
+    def _keep(self) -> None:
+        # While it retrains, the journal is not the final one.
+        if not (self._loop.control.retraining or self._loop.control.ending):
+            self.ending()
+
+    def ending(self) -> None:
+        # A failure leaves a step half done.
+        if self._keeps and not self._loop.superseded and self._loop.control.ending != "failed":
+            self._checkpointer.write(self._writer)
+
+    def closed(self) -> None:
+        self._loop.control.refresh()
+        self.let_go(self._loop.control.ending)
+
+    def _refusal(self) -> str | None:
+        if self._loop.ranks > 1:
+            return "A run on several ranks is saved from its start: give folder=."
+        if self._loop.superseded and self._checkpointer.keeps_weights:
+            return (
+                "A later run has trained this model since, so this one's weights are gone. "
+                "Its numbers can still be kept with run.history.to_csv(path)."
+            )
+        return None
+
+    def _is_ours(self, sent: Command) -> bool:
+        return self._loop.record.folder == Path(sent.args["folder"])
+
+    def _check(self, sent: Command) -> None:
+        if not self._is_ours(sent) and not claims.is_vacant(Path(sent.args["folder"])):
+            raise FileExistsError(
+                f"{sent.args['folder']} exists, and nothing is overwritten. Give a new folder."
+            )
+
+    def _save(self, sent: Command) -> None:
+        """From now on the new folder is the one that is kept up to date."""
+        loop = self._loop
+        if not self._is_ours(sent):
+            try:
+                claim = storage.claim(sent.args["folder"])
+                writer = storage.Writer(claim, loop.record, loop.control)
+                writer.start()
+            except (OSError, storage.FolderError) as error:
+                raise CommandError(f"The run was not saved: {error}") from None
+            self.let_go(loop.control.ending or "stopped")
+            self._writer, self._keeps, loop.record.folder = writer, True, writer.path
+        self.ending()

@@ -1,0 +1,93 @@
+"""The one list of plugins, and the one way in which a run begins."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from ..core import live
+from ..core.display import display_of
+from ..core.replay import ScheduledCommand, read_replay
+from ..core.run import Run
+from ..torchutil import owners
+from .alarms import Alarms
+from .base_loop import BaseLoop, Supplies
+from .folder import RunFolder
+from .knobs.plugin import KnobSet
+from .memory import MemoryWatcher
+from .options import RunOptions
+from .plugin import Plugin, Plugins
+from .sweep import Sweeper
+from .undo.snapshots import SnapshotKeeper
+from .undo.timeline import Timeline
+from .viewer import Viewer
+
+R = TypeVar("R", bound=Run)
+
+
+def _features(
+    loop: BaseLoop, has: Supplies, options: RunOptions, replay: list[ScheduledCommand]
+) -> Iterator[Plugin]:
+    """In the order in which they hear each hook."""
+    yield KnobSet(loop.control, has.knobs, replay, loop.randomness)
+    if has.subject and options.views:
+        yield Viewer(loop, has.subject, options.views)
+    if has.trials and has.state:
+        yield Sweeper(loop, has.state, has.trials)
+    if has.subject and has.state:
+        yield Alarms(loop, has.subject, options)
+    if options.memory:
+        yield MemoryWatcher(loop, loop.model, options.memory)
+    if has.state:
+        yield (snapshots := SnapshotKeeper(loop, has.state, options.snapshots))
+        yield Timeline(loop, has.state, snapshots, replay)
+    yield from has.plugins
+
+
+def prepare(
+    loop: BaseLoop, options: RunOptions, *, will_wait: bool, extra: Sequence[Plugin] = ()
+) -> RunFolder:
+    """Check everything, and only then take the model from any earlier run."""
+    has, replay = loop.supplies(), read_replay(options.replay or ())
+    for planned in replay:
+        has.check_replayed(planned.step, planned.command)
+    features = list(_features(loop, has, options, replay))
+    # The folder comes last, since it tells other processes that the run has ended.
+    folder = RunFolder(loop, loop.model, has.checkpointer, options)
+    loop.plugins = Plugins([*features, *extra, folder])
+
+    owners.stop_runs_on(loop.model)
+    loop.mount()
+    record, control = loop.record, loop.control
+    for handlers in (has.commands, *(each.commands() for each in loop.plugins.members)):
+        control.register(handlers)
+    control.scheduled.extend(replay)
+    record.name, record.display = str(options.name or live.next_name()), display_of(options.show)
+    record.speed_limit = record.display.speed_limit
+    loop.publish()
+    control.refresh()
+    reachable = options.folder is not None or loop.host.has_controls(if_shown=bool(options.show))
+    if will_wait and not reachable:
+        loop.refuse_to_hang()
+    return folder
+
+
+def launch(
+    loop: BaseLoop,
+    options: RunOptions,
+    make_run: Callable[[], R],
+    *,
+    will_wait: bool,
+    extra: Sequence[Plugin] = (),
+) -> R:
+    """Prepare the run and show it. The caller then sets the loop going."""
+    folder = prepare(loop, options, will_wait=will_wait, extra=extra)
+    try:
+        loop.plugins.attach()
+        run = loop.handle = make_run()
+        owners.claim(loop)
+        with loop.randomness.untouched():
+            loop.host.adopt(run, show=bool(options.show))
+    except BaseException:
+        folder.let_go("stopped")
+        raise
+    live.track(run)
+    return run

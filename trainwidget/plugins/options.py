@@ -1,0 +1,85 @@
+"""The options that a run takes in every loop."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from ..core import checks
+from ..core.display import Display, display_of
+from ..core.every import Every, interval
+from ..core.replay import ScheduledCommand
+from .knobs.knob import Knob
+
+Folder = str | os.PathLike[str]
+IfExists = Literal["error", "resume", "new"]
+Knobs = Iterable[Knob | str]
+Replay = Iterable[ScheduledCommand | Mapping[str, Any]]
+T = TypeVar("T", bound="RunOptions")
+RESCUES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshots:
+    """For undo: how often the state is copied within an epoch, and the memory for all copies."""
+
+    every: Every = Every(steps=200)  # noqa: RUF009  (it is frozen)
+    megabytes: float = 256
+
+    def __post_init__(self) -> None:
+        if interval("every", self.every).steps is None:
+            raise ValueError("Snapshots: each epoch has one already. Give every=Every(steps=...).")
+        checks.amount("megabytes", self.megabytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryWatch:
+    """Limits on the autograd graph, in nodes. None is no limit. A steady graph only warns."""
+
+    warn_at: int | None = 25_000
+    limit: int | None = 50_000
+    on_limit: Literal["pause", "detach"] = "pause"
+    warn: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("warn_at", "limit"):
+            if getattr(self, name) is not None:
+                checks.whole(name, getattr(self, name))
+        checks.choice("on_limit", self.on_limit, ("pause", "detach"))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunOptions:
+    paused: bool
+    show: bool | Display
+    name: str | None
+    folder: Folder | None
+    if_exists: IfExists
+    replay: Replay | None
+    knobs: Knobs
+    rescue: bool | int = False
+    views: Iterable[Any] = ()
+    snapshots: Snapshots = Snapshots()
+    memory: MemoryWatch | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("knobs", "views"):
+            object.__setattr__(self, name, checks.several(getattr(self, name)))
+        if not isinstance(self.replay, str | ScheduledCommand | None):  # it is read more than once
+            object.__setattr__(self, "replay", list(self.replay))
+        checks.choice("if_exists", self.if_exists, ("error", "resume", "new"))
+        if self.folder is None and self.if_exists != "error":
+            raise ValueError(f"if_exists={self.if_exists!r} needs a folder. Give folder=... too.")
+        checks.instance("snapshots", self.snapshots, Snapshots)
+        display_of(self.show)
+        self.rescues()
+
+    @classmethod
+    def among(cls: type[T], arguments: Mapping[str, Any]) -> T:
+        """From the ``locals()`` of a function that lists them."""
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
+
+    def rescues(self) -> int:
+        if isinstance(self.rescue, bool):
+            return RESCUES if self.rescue else 0
+        return checks.whole("rescue", self.rescue, least=0)
