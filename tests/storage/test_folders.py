@@ -145,7 +145,7 @@ DAMAGE = {
     "no checkpoint": (lambda folder: (folder / "latest.pt").unlink(), r"latest\.pt is missing"),
     "flipped log": (flip("log.jsonl"), r"log\.jsonl is damaged"),
     "short log": (halve("log.jsonl"), r"log\.jsonl is damaged"),
-    "newer": (rewrite(version=2), r"latest\.pt has format version 2"),
+    "newer": (rewrite(version=3), r"latest\.pt has format version 3"),
     "foreign": (rewrite(format="other"), r"latest\.pt was not written by trainwidget"),
     "object": (rewrite(extra=range(3)), r"latest\.pt .*more than tensors and plain data"),
 }
@@ -219,7 +219,7 @@ def test_open_run_names_what_is_wrong(folder):
         tw.open_run(folder / "nothing")
     status = json.loads((folder / "status.json").read_text())
     for text, match in [
-        (json.dumps(status | {"version": 2}), "format version 2"),
+        (json.dumps(status | {"version": 3}), "format version 3"),
         (json.dumps(status | {"run": status["run"] | {"plan": 3}}), r"status\.json is damaged"),
         ("", r"status\.json is damaged"),
     ]:

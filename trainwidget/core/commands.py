@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from . import checks
 
+MOST_TRIES = 32
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
 
 
@@ -46,6 +47,16 @@ def _phase(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _rate_or_none(value: Any) -> checks.Rate | None:
+    return None if value is None else checks.rate(value)
+
+
+def _values(values: Any) -> list[checks.Scalar]:
+    if not 2 <= len(checked := list(map(checks.scalar, checks.several(values)))) <= MOST_TRIES:
+        raise ValueError(f"values={values!r} cannot be tried. Give a list of 2 to {MOST_TRIES}.")
+    return checked
+
+
 _step = partial(checks.whole, "step", least=0)
 _steps = partial(checks.whole, "steps")
 _epochs = partial(checks.whole, "epochs")
@@ -64,7 +75,11 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "add_phase": {"phase": _phase},
     "undo": {},
     "rewind": {"step": _step},
-    "rescue": {"step": _step, "lr": checks.rate},
+    "rescue": {"step": _step, "lr": _rate_or_none},  # without one, the next batch is dropped
+    "drop_batch": {},
+    "roll_back": {"to": _step, "after": partial(checks.whole, "after", least=0)},
+    "switch": {"name": str},
+    "try_out": {"name": str, "values": _values, "steps": _steps, "epochs": _epochs},
     "find_lr": {},
     "save": {"folder": str},
     "reset_memory_counters": {},
@@ -75,10 +90,10 @@ def command(kind: str, source: str, *, attachment: Any = None, **args: Any) -> C
     """Build a command, refusing bad arguments at the call."""
     checks.choice("kind", kind, ARGUMENTS)
     wanted = ARGUMENTS[kind]
-    if kind == "advance":
-        if len(args) != 1 or not args.keys() <= wanted.keys():
-            raise ValueError("advance takes one of steps and epochs, as in advance(steps=10).")
-    elif args.keys() != wanted.keys():
+    lengths = {"steps", "epochs"} if kind in ("advance", "try_out") else set()
+    if lengths and len(lengths & args.keys()) != 1:
+        raise ValueError(f"{kind} takes one of steps and epochs, as in steps=10.")
+    if args.keys() - lengths != wanted.keys() - lengths:
         raise TypeError(f"{kind} takes {list(wanted)}, but was given {list(args)}.")
     checked = {name: wanted[name](value) for name, value in args.items()}
     return Command(kind, checked, source, attachment=attachment)

@@ -6,6 +6,8 @@ Sources: ``code`` (a method call), ``control`` (the dashboard), ``interrupt``, `
 ``rescue``, ``system`` (a re-run cell, a later run, exit), ``callback``, ``until`` (a plateau)
 and ``guard`` (an alarm).
 
+A ``roll_back`` has ``undid``: how many of the events just before it were taken back.
+
 Kinds beyond the commands': ``skip_batch`` (a non-finite batch was left out), ``alarm`` (the loss
 exploded or a graph outgrew its limit) and ``reopen`` (the run was resumed from its folder).
 """
@@ -29,16 +31,19 @@ class Undoable:
     """Finds the last undoable event, reading each once: a callback may add one at every step."""
 
     def __init__(self) -> None:
-        self._found: tuple[Sequence[Event], int, int | None] = ((), 0, None)
+        self._found: tuple[Sequence[Event], int, tuple[int, ...]] = ((), 0, ())
 
     def last_in(self, events: Sequence[Event]) -> int | None:
-        journal, read, index = self._found
+        journal, read, standing = self._found
         if journal is not events:
-            read, index = 0, None
-        fresh = range(read, len(events))
-        index = next((i for i in reversed(fresh) if is_undoable(events[i])), index)
-        self._found = events, fresh.stop, index
-        return index
+            read, standing = 0, ()
+        for index in (fresh := range(read, len(events))):
+            if is_undoable(event := events[index]):
+                standing += (index,)
+            elif event["kind"] == "roll_back":
+                standing = tuple(each for each in standing if each < index - event["undid"])
+        self._found = events, fresh.stop, standing
+        return standing[-1] if standing else None
 
 
 def must_repeat(events: Sequence[Event], index: int) -> bool:
@@ -46,10 +51,10 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
     event = events[index]
     if event["kind"] == "stop" and event["source"] not in AUTOMATIC_SOURCES:
         # Going back, or resuming from a folder, cancels the stop before it.
-        sequels = {"add_epochs", "add_phase", "undo", "rewind", "rescue", "reopen"}
+        sequels = {"add_epochs", "add_phase", "undo", "rewind", "rescue", "switch", "reopen"}
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
         return next(later, None) in (None, "add_epochs", "add_phase")
-    return event["kind"] == "skip_batch" or is_undoable(event)
+    return event["kind"] in ("skip_batch", "drop_batch", "roll_back") or is_undoable(event)
 
 
 def cut_at(events: Sequence[Event], step: int, *, keep_plan: bool = False) -> int:
@@ -70,7 +75,7 @@ def cut_at(events: Sequence[Event], step: int, *, keep_plan: bool = False) -> in
 
 def _decides(event: Event) -> bool:
     by_hand = event["source"] not in AUTOMATIC_SOURCES
-    return by_hand and event["kind"] in CHANGES | {"stop", "skip_batch", "alarm"}
+    return by_hand and event["kind"] in CHANGES | {"stop", "skip_batch", "drop_batch", "alarm"}
 
 
 def as_retraced(kept: Sequence[Event], retraced: Sequence[Event]) -> list[Event]:

@@ -13,11 +13,11 @@ from .commands import Command
 from .display import Display
 from .history import History
 from .journal import Event
-from .output import Output
 from .scene import Scene
 
 State = Literal["running", "paused", "finished", "stopped", "failed"]
 ENDED: tuple[State, ...] = ("finished", "stopped", "failed")
+MAX_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +78,29 @@ class Notice:
 
 @dataclass(frozen=True)
 class Branch:
-    """What a rewind to ``step`` abandoned: the curves and events from there on."""
+    """A way that the run has gone. It parts from ``parent`` at ``step``.
+
+    ``history`` and ``events`` are its own from there on. The current branch has no parent.
+    """
 
     step: int
     history: History
     events: list[Event]
+    name: str = ""
+    parent: str | None = None
+    # A line of training keeps its number for good, as the current branch and as another.
+    number: int = field(default=0, repr=False)
+    parent_number: int | None = field(default=None, repr=False)
+    # From step 1. Folders of version 1 do not have them.
+    whole: History | None = field(default=None, repr=False)
+    journal: list[Event] | None = field(default=None, repr=False)
+
+    @property
+    def valid(self) -> dict[str, float]:
+        """Its last validation figures, by names such as "valid/loss"."""
+        curves = self.history if self.whole is None else self.whole
+        names = [name for name in curves if name.startswith("valid") and len(curves[name])]
+        return {name: float(curves[name].values[-1]) for name in names}
 
 
 @dataclass(frozen=True)
@@ -126,6 +144,26 @@ class Times:
     batch: float = 0.0
 
 
+class Output:
+    """The text that a run's thread has printed, of which only the end is kept."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._text = ""
+        self.written = 0  # characters so far, dropped ones included: a cursor for ``since``
+
+    def write(self, text: str) -> None:
+        with self._lock:
+            self._text = (self._text + text)[-MAX_CHARACTERS:]
+            self.written += len(text)
+
+    def since(self, cursor: int) -> tuple[str, int]:
+        """What is still kept of the text after ``cursor``, and the next cursor."""
+        with self._lock:
+            fresh = self.written - cursor
+            return (self._text[-fresh:] if fresh > 0 else ""), self.written
+
+
 class Record:
     """Each attribute is replaced whole or only appended to, so reading needs no lock."""
 
@@ -134,7 +172,7 @@ class Record:
         self.state: State = "running"
         self.error: BaseException | None = None
         self.error_text = ""  # the traceback, cut to the user's own frames
-        self.activity = ""  # "validating", "retraining", "sweeping the rate" or nothing
+        self.activity = ""  # "validating", "retraining", "trying lr 0.1" and the like
         self.notice: Notice | None = None
         self.progress = Progress()
         self.plan: tuple[PhaseStatus, ...] = ()
@@ -155,9 +193,15 @@ class Record:
         self.best: Best | None = None
         self.sweep: Sweep | None = None
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
+        self.way_back: Literal["rewind", "roll back", ""] = ""  # what undo and rescue do now
+        self.snapshots: tuple[int, ...] = ()  # their steps: a rewind retrains from the one before
+        self.undo_to: Event | None = None  # the intervention that undo would take back
+        self.irreversible = ""  # why a change made now could not be undone
+        self.retraining: tuple[int, int] | None = None  # from which step to which
         self.history = History()  # replaced by another object when the run branches
         self.events: list[Event] = []  # likewise
-        self.branches: tuple[Branch, ...] = ()
+        self.branches: tuple[Branch, ...] = ()  # those other than the current one
+        self.branch_number = 0  # the current one's; see Branch
         self.output = Output()
         self.logs_itself = False  # the loop writes log lines to the output, at the user's interval
         # The commands that the run supports, each with the reason why it cannot apply now.
@@ -176,6 +220,7 @@ class Record:
 
     def go_on_from(self, past: "Record") -> None:
         self.history, self.events, self.branches = past.history, past.events, past.branches
+        self.branch_number = past.branch_number
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call ``listener`` after each announcement, until the returned function is called.

@@ -57,6 +57,14 @@ class at:
     def stop(self) -> ScheduledCommand:
         return ScheduledCommand(self._step, command("stop", "replay"))
 
+    def roll_back(self, to: int, after: int = 0) -> ScheduledCommand:
+        """Take back the weights of step ``to``, ``after`` that many of the changes made there."""
+        return ScheduledCommand(self._step, command("roll_back", "replay", to=to, after=after))
+
+    def drop_batch(self) -> ScheduledCommand:
+        """Pass over the next step's data without training on it."""
+        return ScheduledCommand(self._step, command("drop_batch", "replay"))
+
     def skip_batch(self) -> ScheduledCommand:
         """Expect a non-finite batch here: leave it out and go on without an alarm."""
         return _skip_batch(self._step, "replay")

@@ -2,12 +2,12 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import replay
+from . import branches, replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import waiting
@@ -18,6 +18,7 @@ from .present import text
 from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
 
 
@@ -77,8 +78,13 @@ class Run:
 
     @property
     def branches(self) -> tuple[Branch, ...]:
-        """What each undo, rewind or rescue abandoned, oldest first."""
-        return self._record.branches
+        """The branches other than the current one, oldest first."""
+        return branches.named(self._record)
+
+    @property
+    def branch(self) -> Branch:
+        """The current branch. Its name says what was last changed on it."""
+        return branches.current(self._record)
 
     @property
     def best(self) -> Best | None:
@@ -141,12 +147,39 @@ class Run:
         self._do(replay.add_phase_command(phase, "code"))
 
     def undo(self) -> None:
-        """Go back to just before the last intervention that changed the training, and pause."""
+        """Go back to just before the last intervention that changed the training, and pause.
+
+        In a loop that cannot rewind, the weights and the optimizer roll back and the loop goes on.
+        """
         self._do(command("undo", "code"))
 
     def rewind(self, step: int) -> None:
         """Go back to ``step``, before any intervention made there, and pause."""
         self._do(command("rewind", "code", step=step))
+
+    def switch(self, name: str) -> None:
+        """Go to the tip of the branch of that name, and pause. The current one is kept."""
+        self._do(command("switch", "code", name=getattr(name, "name", name)))
+
+    def try_out(
+        self,
+        name: str,
+        values: Iterable[Scalar],
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+    ) -> "pandas.DataFrame":
+        """Train each value of "lr" or a knob from here, on the same batches, and keep the best.
+
+        It ends paused at the best one's tip, and the others are branches. The table has a row for
+        each value, with its branch and its validation figures. The monitored metric decides, or
+        without validation data the training loss.
+        """
+        import pandas
+
+        given = {unit: n for unit, n in (("steps", steps), ("epochs", epochs)) if n is not None}
+        tried = command("try_out", "code", name=name, values=values, attachment=None, **given)
+        return pandas.DataFrame(self._do(tried))
 
     def find_lr(self) -> Sweep | None:
         """Sweep the rate from the present weights and leave no trace. ``.lr`` is the offer.

@@ -61,9 +61,11 @@ class RunOptions:
     views: Iterable[Any] = ()
     snapshots: Snapshots = Snapshots()
     memory: MemoryWatch | None = None
+    config: Any = None
+    export: Iterable[Any] = ()
 
     def __post_init__(self) -> None:
-        for name in ("knobs", "views"):
+        for name in ("knobs", "views", "export"):
             object.__setattr__(self, name, checks.several(getattr(self, name)))
         if not isinstance(self.replay, str | ScheduledCommand | None):  # it is read more than once
             object.__setattr__(self, "replay", list(self.replay))

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-VERSION = 1
+VERSION = 2
 STAMP = {"format": "trainwidget", "version": VERSION}
 
 STATUS = "status.json"

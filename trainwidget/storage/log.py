@@ -8,13 +8,13 @@ import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..core import history
+from ..core import branches, history
 from ..core.history import History
 from ..core.journal import Event
 from ..core.record import Branch, Record
@@ -44,30 +44,33 @@ class LogWriter:
         """The file holds the record up to ``mark``. The next append drops what is beyond."""
         self.mark, self._history, self._reach = mark, record.history, history.cursor(record.history)
         self._events, self._branches = record.events[:], record.branches
-        self._journal, self._is_cut = record.events, False
+        self._journal, self._number, self._is_cut = record.events, record.branch_number, False
 
     def append(self, record: Record, answers: Answers) -> None:
         """Write what is new. After an error, the next call writes it again."""
-        curves, journal, branches = record.history, record.events, record.branches
+        curves, journal, others = record.history, record.events, record.branches
         reach, known = self._reach, len(self._events)
         line: dict[str, Any] = {}
         if curves is not self._history:
             line["keep"] = reach = _shared_reach(self._history, reach, curves)
         if journal is not self._journal:
             line["keep_events"] = known = _shared_length(self._events, journal)
-        old_branches = _shared_length(self._branches, branches)
-        if old_branches < len(self._branches):
-            line["keep_branches"] = old_branches
+        if (number := record.branch_number) != self._number:
+            line["branch"] = number
+        if others[: len(self._branches)] != self._branches:
+            line["tree"] = [[b.number, b.parent_number, b.step, branches.cut_of(b)] for b in others]
         fresh, reach = _since(curves, reach)
-        events = journal[known:]
-        more = {"events": events, "branches": [*map(_branch, branches[old_branches:])]}
+        events, old = journal[known:], set(map(_curves_of, self._branches))
+        written = self._events[:known] + events if others is not self._branches else []
+        added = [_branch(b, curves, reach, written) for b in others if _curves_of(b) not in old]
+        more = {"events": events, "branches": added}
         line |= {
             key: value for key, value in (fresh | more | {"answers": answers}).items() if value
         }
         if line or not self._is_cut:
             self._write(files.as_json(line) + b"\n" if line else b"")
-        self._history, self._reach, self._journal, self._branches = curves, reach, journal, branches
-        self._events[known:] = events
+        self._history, self._reach, self._journal, self._branches = curves, reach, journal, others
+        self._events[known:], self._number = events, number
 
     def make_durable(self) -> None:
         with self._file.open("r+b") as stream:
@@ -120,8 +123,32 @@ def _apply(line: Mapping[str, Any], record: Record) -> None:
         record.branches = record.branches[: line["keep_branches"]]
     _fill(record.history, line)
     record.events += line.get("events", ())
-    for branch in line.get("branches", ()):
-        record.branches += (Branch(branch["step"], _fill(History(), branch), branch["events"]),)
+    record.branch_number = line.get("branch", record.branch_number)
+    for saved in line.get("branches", ()):
+        record.branches += (_read_branch(saved, record),)
+    if "tree" in line:
+        known = {each.number: each for each in record.branches}
+        record.branches = tuple(_placed(known[number], *place) for number, *place in line["tree"])
+
+
+def _read_branch(saved: Mapping[str, Any], record: Record) -> Branch:
+    step, events = saved["step"], saved["events"]
+    if "number" not in saved:  # version 1
+        name = branches.name_of(events, (each.name for each in record.branches))
+        number, parent = -1 - len(record.branches), record.branch_number
+        return Branch(step, _fill(History(), saved), events, name, None, number, parent)
+    branch = Branch(step, History(), events, saved["name"], None, saved["number"])
+    if "keep" not in saved:
+        return replace(branch, history=_fill(History(), saved), parent_number=saved["parent"])
+    whole = _fill(history.head(record.history, saved["keep"]), saved)
+    branch = replace(branch, whole=whole, journal=record.events[: saved["keep_events"]] + events)
+    return branches.hung(branch, saved["parent"], step, saved["cut"])
+
+
+def _placed(branch: Branch, parent: int, step: int, cut: int) -> Branch:
+    if (step, cut) == (branch.step, branches.cut_of(branch)):
+        return replace(branch, parent_number=parent)
+    return branches.hung(branch, parent, step, cut)
 
 
 def _fill(curves: History, line: Mapping[str, Any]) -> History:
@@ -145,8 +172,21 @@ def _since(curves: History, reach: Mapping[str, Any]) -> tuple[dict[str, Any], d
     return {"points": points, "epochs": rows}, now
 
 
-def _branch(branch: Branch) -> dict[str, Any]:
-    return {"step": branch.step, **_since(branch.history, _NOWHERE)[0], "events": branch.events}
+def _curves_of(branch: Branch) -> History:
+    return branch.history if branch.whole is None else branch.whole
+
+
+def _branch(
+    branch: Branch, curves: History, reach: Mapping[str, Any], events: Sequence[Event]
+) -> dict[str, Any]:
+    """It is written as it differs from the current branch."""
+    head = {"step": branch.step, "name": branch.name, "number": branch.number}
+    head |= {"parent": branch.parent_number, "cut": branches.cut_of(branch)}
+    if branch.whole is None or branch.journal is None:
+        return head | _since(branch.history, _NOWHERE)[0] | {"events": branch.events}
+    keep, known = _shared_reach(curves, reach, branch.whole), _shared_length(events, branch.journal)
+    own = {"keep": keep, "keep_events": known, "events": branch.journal[known:]}
+    return head | _since(branch.whole, keep)[0] | own
 
 
 def _shared_reach(old: History, reach: Mapping[str, Any], new: History) -> dict[str, Any]:
@@ -161,6 +201,6 @@ def _shared_reach(old: History, reach: Mapping[str, Any], new: History) -> dict[
     return {"points": points, "epochs": _shared_length(old.epochs[: reach["epochs"]], new.epochs)}
 
 
-def _shared_length(old: Sequence[Event | Branch], new: Sequence[Event | Branch]) -> int:
+def _shared_length(old: Sequence[Event], new: Sequence[Event]) -> int:
     pairs = list(zip(old, new, strict=False))
     return next((i for i, (a, b) in enumerate(pairs) if a is not b and a != b), len(pairs))

@@ -61,11 +61,12 @@ def answer_of(done: Future[Any]) -> dict[str, Any]:
     if (refusal := done.exception()) is not None:
         kinds = (name for name, kind in _REFUSALS.items() if isinstance(refusal, kind))
         return {"refusal": next(kinds, "CommandError"), "text": str(refusal)}
-    return {"sweep": done.result()} if isinstance(done.result(), Sweep) else {}
+    return {"sweep" if isinstance(done.result(), Sweep) else "result": done.result()}
 
 
 def resolve(future: Future[Any], answer: dict[str, Any]) -> None:
     if "refusal" in answer:
         future.set_exception(_REFUSALS.get(answer["refusal"], CommandError)(answer["text"]))
     else:
-        future.set_result(status.sweep_of(answer["sweep"]) if "sweep" in answer else None)
+        sweep = answer.get("sweep")
+        future.set_result(status.sweep_of(sweep) if sweep else answer.get("result"))

@@ -89,6 +89,11 @@ FIELDS: dict[str, Decode] = {
     "best": _optional(_built(Best)),
     "sweep": _optional(sweep_of),
     "earliest": _optional(int),
+    "way_back": str,
+    "snapshots": _each(int),
+    "undo_to": _optional(dict),
+    "irreversible": str,
+    "retraining": _optional(_each(int)),
     "commands": dict,
 }
 

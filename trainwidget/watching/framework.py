@@ -1,7 +1,7 @@
 """What the Lightning and Hugging Face callbacks share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -35,6 +35,8 @@ class FrameworkWatch:
         folder: Folder | None = None,
         if_exists: IfExists = "error",
         replay: Replay | None = None,
+        config: Any = None,
+        export: Iterable[Any] = (),
     ) -> None:
         self._options = RunOptions.among(locals())
         self._run: Run | None = None

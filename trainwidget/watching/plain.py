@@ -1,9 +1,10 @@
 """``tw.watch``: the user's own loop, in a ``with`` block or in the background."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +30,8 @@ def watch(
     folder: Folder | None = None,
     if_exists: IfExists = "error",
     replay: Replay | None = None,
+    config: Any = None,
+    export: Iterable[Any] = (),
 ) -> "Watch":
     """Give your own training loop the dashboard and the commands of a ``Run``::
 

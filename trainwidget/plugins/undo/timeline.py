@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...core import history, journal
+from ...core import branches, history, journal
 from ...core.commands import SUPERSEDED, Command, CommandError, command
 from ...core.control.handlers import Handler
 from ...core.control.state import RunUntil
 from ...core.history import History
 from ...core.journal import Event
-from ...core.record import Branch
 from ...core.replay import ScheduledCommand, scheduled_from
 from ..needs import AnyLoop, Restorable
 from ..plugin import Plugin
@@ -142,7 +141,7 @@ class Timeline(Plugin):
         old, events, from_step = record.history, record.events, record.progress.step
         arrival = {**sent.args, "step": step, "kind": sent.kind, "source": sent.source}
         kept = [*events[:cut], {**arrival, "from_step": from_step}]
-        record.branches += (Branch(step, history.tail(old, step), events[cut:]),)
+        branches.fork(record, step, cut)
         self._load(snapshot, old, events)
         control.scheduled = deque(
             scheduled_from(kept[i], kept[i]["source"])
