@@ -8,7 +8,7 @@ NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
 	$(wildcard tests/notebook/stacks/*.txt))
 
-.PHONY: lab test test-all notebooks lint images pins dev chromium
+.PHONY: lab test test-all test-oldest test-newest notebooks lint images pins dev chromium
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
@@ -17,6 +17,30 @@ lab: $(VENV)/.lab
 test: MARKS := not slow
 test test-all: dev chromium $(STACKS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
+
+# The two ends of what pyproject.toml allows, each in an environment of its own. uv finds the
+# Python, or fetches it. The extras' lower bounds count too; the test tools are the newest that fit.
+UV ?= $(BIN)/uv
+ENDS ?= .venv-ends
+OLDEST ?= 3.10
+NEWEST ?= 3.14
+
+test-oldest: END := $(OLDEST)
+test-oldest: BOUNDS := --constraint $(ENDS)/lowest.txt
+test-oldest: $(ENDS)/lowest.txt
+test-newest: END := $(NEWEST)
+test-newest: BOUNDS := --upgrade
+test-oldest test-newest: test-%: | $(UV)
+	$(UV) venv --quiet --seed --allow-existing --python $(END) $(ENDS)/$*
+	$(UV) pip install --quiet --python $(ENDS)/$* $(BOUNDS) --editable '.[dev]'
+	PATH="$(abspath $(ENDS)/$*/bin):$$PATH" OMP_NUM_THREADS=1 python -m pytest -m 'not slow' $(ARGS)
+
+$(ENDS)/lowest.txt: pyproject.toml | $(UV)
+	$(UV) pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps --upgrade \
+		--extra lab --extra lightning --extra transformers --output-file $@ $<
+
+$(BIN)/uv:
+	$(MAKE) dev
 
 # Runs each notebook headless and saves nothing. `make -j2 notebooks` runs two at a time.
 notebooks: $(NOTEBOOKS:%=run/%)
