@@ -13,7 +13,7 @@ from jupyter_client.kernelspec import KernelSpec
 
 REPO = Path(__file__).resolve().parents[2]
 PATIENCE = 90
-STACKS = ["current", *sorted(p.stem for p in Path(__file__).with_name("stacks").glob("*.txt"))]
+STACKS = ["current", "ipykernel-6.17", "ipykernel-7.1"]  # the supported ones
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 SETUP = """

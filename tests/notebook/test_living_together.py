@@ -1,5 +1,7 @@
 """A run shares its kernel with the user's other work, and harms none of it."""
 
+import re
+
 import psutil
 import pytest
 
@@ -9,6 +11,16 @@ WITH_WORKERS = """
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 1, num_workers=2)
 run = make().start(loader, epochs=FOREVER, paused=True)
 run.advance(steps=5)
+"""
+FAULTY = """def faulty(times=1):
+    globals()["held"] = weakref.ref(activation := torch.ones(3))
+    return 1 / 0
+"""
+ON_MPS = """
+def on_mps():
+    trainer = make()
+    trainer.model.bias.__class__ = type("OnMps", (torch.nn.Parameter,), {"is_mps": True})
+    return trainer
 """
 
 
@@ -103,6 +115,36 @@ def test_a_kernel_whose_messages_cannot_be_taken_says_so_and_does_not_hang(kerne
     )
     assert "no control can reach it" in kernel.reply(cell)["evalue"]
     assert kernel.says("only while no cell is running")
+
+
+def test_an_error_in_the_model_is_placed_in_its_cell_without_our_frames(kernel):
+    defined = kernel.run(FAULTY)
+    place = f"Cell In[{kernel.reply(defined)['execution_count']}], line 3"
+    reply = kernel.reply(kernel.submit("trainer = make(faulty); trainer.fit(data, epochs=1)"))
+    shown = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(reply["traceback"]))
+    assert place in shown and "----> 3     return 1 / 0" in shown
+    assert "failed resolving" not in shown and "File " not in shown
+    kernel.until(lambda: kernel.says(f"{place}, in faulty"))
+    assert kernel.value("gc.collect() >= 0 and held()") is None
+
+
+def test_a_run_left_training_on_mps_warns_once(kernel):
+    kernel.run(ON_MPS)
+    assert "MPS" not in kernel.text(kernel.run("on_mps().fit(data, epochs=1)"))
+    assert "MPS" not in kernel.text(kernel.run("make().start(data, epochs=1, paused=True)"))
+    cell = kernel.run("run = on_mps().start(data, epochs=1, paused=True)")
+    assert "with run.hold()" in kernel.text(cell)
+    assert not kernel.text(kernel.run("run.advance()"))
+
+
+def test_ipykernel_7_0_gets_the_cure_and_a_progress_bar(tmp_path):
+    kernel = Kernel(tmp_path, "ipykernel-7.0")
+    try:
+        said = kernel.text(kernel.run("run = make().fit(data, epochs=2)"))
+        assert '%pip install "ipykernel>=7.1"' in said and "4/4" in said
+        assert (kernel.value("run.state"), kernel.widgets) == ("finished", {})
+    finally:
+        kernel.close()
 
 
 @pytest.mark.parametrize("ending", ["run.resume()", "run.resume(); run.wait()"])

@@ -1,11 +1,17 @@
 """An error in the user's code, kept without the tensors of the step that raised it."""
 
+import re
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from .record import Record
 
 _OURS = Path(__file__).parent.parent
+_PLACE = re.compile(r'^( *(?:\| *)?)File "(.+)"(?=, line \d)', re.MULTILINE)
+
+# A host that runs code from made-up files adds a function that gives their names, or None.
+file_namers: set[Callable[[str], str | None]] = set()
 
 
 def record_failure(record: Record, error: BaseException, *, keep_frames: bool = False) -> None:
@@ -18,16 +24,28 @@ def record_failure(record: Record, error: BaseException, *, keep_frames: bool = 
 def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     _keep_users_frames(report)
-    return "".join(report.format())
+    return _with_users_names("".join(report.format()))
+
+
+def _with_users_names(text: str) -> str:
+    """A traceback whose files go by the names that the user knows, such as "Cell In[3]"."""
+
+    def renamed(place: re.Match[str]) -> str:
+        name = next(filter(None, (name_of(place[2]) for name_of in file_namers)), None)
+        return place[1] + name if name else place[0]
+
+    return _PLACE.sub(renamed, text)
 
 
 def _keep_users_frames(report: traceback.TracebackException | None) -> None:
     if report is not None:
-        report.stack[:] = [frame for frame in report.stack if _is_users(Path(frame.filename))]
+        report.stack[:] = [frame for frame in report.stack if is_users(frame.filename)]
         _keep_users_frames(report.__cause__ or report.__context__)
 
 
-def _is_users(file: Path) -> bool:
+def is_users(name: str) -> bool:
+    """Whether the file of that name is neither ours nor torch's."""
+    file = Path(name)
     in_torch = any(
         parent.name == "torch" and parent.parent.name.endswith("-packages")
         for parent in file.parents

@@ -1,12 +1,24 @@
 """Joins a run to its surroundings: a progress bar in a script, the dashboard in a notebook."""
 
+import warnings
+
 from ..core.host import Host
-from ..notebook import in_kernel
+from ..notebook import has_broken_threads, in_kernel
 from .notebook import NotebookHost
 from .script import ScriptHost
 
 __all__ = ["make_host"]
 
+BROKEN_KERNEL = (
+    "ipykernel 7.0 cannot update widgets from a thread, so runs get a progress bar and no "
+    'dashboard. Run `%pip install "ipykernel>=7.1"` and restart the kernel.'
+)
+
 
 def make_host() -> Host:
-    return NotebookHost() if in_kernel() else ScriptHost()
+    if not in_kernel():
+        return ScriptHost()
+    if has_broken_threads():
+        warnings.warn_explicit(BROKEN_KERNEL, RuntimeWarning, "trainwidget", 0)
+        return ScriptHost()
+    return NotebookHost()

@@ -1,5 +1,6 @@
 """A run in a notebook: its dashboards, its saved picture, and its ties to its cell."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
@@ -8,10 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .. import notebook
+from ..core import failure
 from ..core.commands import command
 from ..core.record import Record
 from ..core.run import Run, record_of, send
-from ..notebook import cells, inbox, outputs, streams
+from ..notebook import cells, inbox, outputs, streams, tracebacks
 from .base import PlottingHost, deaf_to_interrupts, on_main_thread
 from .picture import Picture
 from .starvation import watching_for_starvation
@@ -24,26 +26,34 @@ NO_LIVE_CONTROLS = (
     "Use start() in place of fit() to steer the run."
 )
 WITHOUT_WIDGETS = "trainwidget dashboard (live only while its kernel runs)"
+SHARED_MPS = (
+    "This run trains on MPS in the background, and torch can crash the kernel when two threads "
+    "use MPS at once. Until it ends, put your own MPS code inside `with run.hold():`. "
+    "run.predict() and run.evaluate() are safe, and so is a run started with processes=1."
+)
 STOP_SECONDS = 10
 
 
 class NotebookHost(PlottingHost):
     _record: Record
+    _run: weakref.ref[Run]
 
     def __init__(self) -> None:
         cells.follow()
         streams.prepare()
+        failure.file_namers.add(tracebacks.cell_of)
         self._origin = notebook.request()
         self.attended = self._origin.interactive or notebook.in_voila()
         self._dashboards: list[Dashboard] = []
         self._picture: Picture | None = None
         self._showings = 0
+        self._looked_for_mps = False
         self._last_shown_by: object = None
 
     def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
-        self._record = record_of(run)
+        self._record, self._run = record_of(run), weakref.ref(run)
         if owned:
-            cells.on_rerun(self._origin.cell, partial(_stop, weakref.ref(run)))
+            cells.on_rerun(self._origin.cell, partial(_stop, self._run))
         if show:
             self.display(run)
 
@@ -79,7 +89,15 @@ class NotebookHost(PlottingHost):
             return 0.02 if needs_pump else 0.1
 
         with inbox.blocking_the_cell() if in_cell else nullcontext():
-            yield tick
+            try:
+                yield tick
+            except BaseException:
+                tracebacks.fold_callers(failure.is_users)
+                raise
+        if (error := self._record.error) is not None:  # which is raised next
+            tracebacks.note_remote_place(error, self._record.error_text)
+            tracebacks.tidy(error, failure.is_users)
+            tracebacks.fold_callers(failure.is_users)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -91,8 +109,26 @@ class NotebookHost(PlottingHost):
             deaf_to_interrupts(),
             streams.diverted(self._record.output.write, self._origin),
             watching_for_starvation(self._record, self._warn),
+            self._warning_of_mps(),
         ):
             yield
+
+    @contextmanager
+    def _warning_of_mps(self) -> Iterator[None]:
+        """Nothing can tell what a cell will use, so warn once a cell leaves the run behind."""
+
+        def warn() -> None:
+            run = self._run()
+            if run is not None and not self._record.ended and not self._looked_for_mps:
+                self._looked_for_mps = True
+                if any(each.is_mps for each in run.model.parameters()):
+                    warnings.warn_explicit(SHARED_MPS, RuntimeWarning, "trainwidget", 0)
+
+        cancel = cells.after_each(warn)
+        try:
+            yield
+        finally:
+            cancel()
 
     def _show_dashboard(self, run: Run, request: notebook.Request) -> None:
         from ..ui import Dashboard

@@ -24,6 +24,11 @@ def in_kernel() -> bool:
     return has_kernel and multiprocessing.parent_process() is None
 
 
+def has_broken_threads() -> bool:
+    """ipykernel 7.0 raises when a thread sends a widget's message, or displays anything."""
+    return str(getattr(sys.modules.get("ipykernel"), "__version__", "")).startswith("7.0.")
+
+
 def in_voila() -> bool:
     return "VOILA_REQUEST_URL" in os.environ
 
