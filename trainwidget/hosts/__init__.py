@@ -4,6 +4,7 @@ import warnings
 
 from ..core.host import Host
 from ..notebook import has_broken_threads, in_kernel
+from .marimo import MarimoHost, in_marimo
 from .notebook import NotebookHost
 from .script import ScriptHost
 
@@ -16,6 +17,8 @@ BROKEN_KERNEL = (
 
 
 def make_host() -> Host:
+    if in_marimo():
+        return MarimoHost()
     if not in_kernel():
         return ScriptHost()
     if has_broken_threads():

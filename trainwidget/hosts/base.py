@@ -9,6 +9,7 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from ..core.host import Host
+from ..core.record import Record
 from ..core.run import Run, record_of
 
 
@@ -20,6 +21,11 @@ class PlottingHost(Host):
             if not isinstance(run, Run):
                 raise TypeError(f"plot() lays other runs over this one, but was given {run!r}.")
         return figures.plot([record_of(run) for run in runs], **options)
+
+
+def planned_steps(record: Record) -> int | None:
+    lengths = [phase.steps for phase in record.plan]
+    return None if None in lengths else sum(length or 0 for length in lengths) or None
 
 
 def on_main_thread() -> bool:

@@ -11,7 +11,7 @@ from ..core.history import epoch_count, epochs_since
 from ..core.present import text
 from ..core.record import Record
 from ..core.run import Run, record_of
-from .base import PlottingHost, deaf_to_interrupts
+from .base import PlottingHost, deaf_to_interrupts, planned_steps
 
 
 class ScriptHost(PlottingHost):
@@ -65,7 +65,7 @@ class Bar:
     def _open(self) -> Any:
         return _bar_class()(
             desc=self._record.progress.phase,
-            total=self._total(),
+            total=planned_steps(self._record),
             initial=self._record.progress.step,
             unit="step",
             miniters=0,
@@ -73,10 +73,6 @@ class Bar:
             dynamic_ncols=True,
             disable=sys.stderr is None,
         )
-
-    def _total(self) -> int | None:
-        lengths = [phase.steps for phase in self._record.plan]
-        return None if None in lengths else sum(length or 0 for length in lengths) or None
 
     def _print_lines(self) -> None:
         lines, self._printed = self._record.output.since(self._printed)
@@ -92,7 +88,7 @@ class Bar:
     def _advance(self) -> None:
         record, bar = self._record, self._tqdm
         state = record.state
-        bar.total = self._total()
+        bar.total = planned_steps(record)
         bar.set_description_str(record.progress.phase, refresh=False)
         bar.set_postfix_str(self._status(), refresh=False)
         bar.update(record.progress.step - bar.n)
