@@ -1,4 +1,4 @@
-"""Joins a run to its surroundings: a progress bar in a script, the dashboard in a notebook."""
+"""Joins a run to its surroundings: the dashboard in Jupyter, a progress bar elsewhere."""
 
 import warnings
 
