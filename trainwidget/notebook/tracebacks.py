@@ -8,7 +8,7 @@ from typing import Any
 
 from .kernel import shell
 
-# IPython folds away a frame that has this among its locals. `%xmode Context --show` unfolds them.
+# IPython folds away a frame that has this among its locals. `%xmode --show` unfolds them.
 HIDE = "__tracebackhide__"
 
 IsUsers = Callable[[str], bool]
