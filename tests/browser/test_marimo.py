@@ -32,6 +32,15 @@ def _():
 
 @app.cell
 def _():
+    own = make()
+    with tw.watch(own.optimizer) as watched:
+        for _step in range(5):
+            own.optimizer.step()
+            watched.log(loss=1.0)
+    mo.plain_text(f"own loop: {watched.state}")
+
+@app.cell
+def _():
     run = make().start(data, phases=[tw.Phase("<b>*a*</b>", epochs=10)], paused=True)
     started.append(run)
 
@@ -87,7 +96,8 @@ def test_the_bar_follows_a_run_after_its_cell_and_a_rerun_stops_the_run(page):
     page.get_by_role("button", name="One epoch").click()
     expect(bar).to_contain_text("Paused after 1 epoch, 2 steps")
     expect(bar).to_contain_text("epoch 1 · <b>*a*</b> · train/loss")
-    expect(plot).to_be_visible()
+    expect(plot).to_be_visible()  # a cell's value is not replaced by its bar's last update
+    expect(page.get_by_text("own loop: finished")).to_be_visible()
 
     page.locator(".cm-content", has_text="started.append").press("Control+Enter")
     expect(bar).to_contain_text("Paused after 0 epochs")
