@@ -1,11 +1,19 @@
-"""The right to write to a folder. It is an operating-system lock, so it ends with its process."""
+"""The right to write to a folder. It is an operating-system lock, so it ends with its process.
+
+Some file systems' locks hold within one machine only. There the writer's heartbeat has to do.
+"""
 
 import itertools
+import os
+import platform
 import time
 import uuid
+import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from ..core import checks
 from ..core.record import ENDED
@@ -14,6 +22,8 @@ from .files import Folder, FolderError
 
 # A killed job's loader workers share its lock, and take up to five seconds to notice.
 _PATIENCE = 10.0
+# Seconds. Clocks differ between machines, so only a very old heartbeat is taken at its word.
+_LISTENING, _LONG_AGO = 3.0, 120.0
 _EXISTING = ("error", "resume", "new")
 
 
@@ -21,7 +31,7 @@ class Claim:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.holds_run = False  # when it was claimed
-        self.id = uuid.uuid4().hex
+        self.id = f"{uuid.uuid4().hex}-{_machine()}-{os.getpid()}-{path.stat().st_ino}"
         self.lock = _lock_of(path)
         self._signed = False
 
@@ -31,12 +41,32 @@ class Claim:
         while not _acquired(self.lock):
             pulse = _pulse(self.path)
             if (first and pulse and pulse != first) or time.monotonic() > deadline:
-                raise FolderError(
-                    f"Another run is writing to {self.path}. Look at it or stop it through "
-                    'tw.open_run(folder), or pass if_exists="new".'
-                )
+                raise self._refusal()
             first = first or pulse
             time.sleep(0.02)
+        try:
+            self._listen()
+        except BaseException:
+            self.release()
+            raise
+
+    def _listen(self) -> None:
+        """For a writer that the lock cannot see."""
+        first, deadline = _pulse(self.path), time.monotonic() + _LISTENING
+        if not first or first.writer == self.id or time.time() - first.time > _LONG_AGO:
+            return
+        while time.monotonic() < deadline and _may_be_writing(first.writer, self.path):
+            if not (pulse := _pulse(self.path)):
+                return
+            if pulse != first:
+                raise self._refusal()
+            time.sleep(0.05)
+
+    def _refusal(self) -> FolderError:
+        return FolderError(
+            f"Another run is writing to {self.path}. Look at it or stop it through "
+            'tw.open_run(folder), or pass if_exists="new".'
+        )
 
     def sign(self) -> None:
         """Leave our mark. After a release, go on only if nobody else has left theirs."""
@@ -97,10 +127,13 @@ def claim(folder: Folder, if_exists: str = "error") -> Claim:
 
 
 def is_abandoned(path: Path) -> bool | None:
-    """Whether nobody holds the lock. None if this process may not try it."""
+    """Whether nobody holds the lock. None if this process may not try it, or it may not tell."""
     lock = _lock_of(path)
     try:
-        return _acquired(lock) if path.is_dir() else True
+        if path.is_dir() and not _acquired(lock):
+            return False
+        pulse = _pulse(path)
+        return None if pulse and _may_be_writing(pulse.writer, path) else True
     except OSError:
         return None
     finally:
@@ -128,11 +161,33 @@ def is_vacant(path: Path) -> bool:
     return not names or (files.SIGNATURE in names and names <= leftovers)
 
 
-def _pulse(path: Path) -> tuple[str, int] | None:
+def _machine() -> str:
+    return f"{zlib.crc32(f'{platform.node()} {psutil.boot_time():.0f}'.encode()):08x}"
+
+
+def _may_be_writing(writer: str, path: Path) -> bool:
+    """False if its id shows a process of this machine that is gone, or that has another folder."""
+    match writer.split("-"):
+        case [_, machine, pid, folder] if machine == _machine():
+            try:
+                lives = psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+            except (psutil.NoSuchProcess, ValueError):
+                return False
+            return lives and folder == str(path.stat().st_ino)
+    return True
+
+
+class _Pulse(NamedTuple):
+    writer: str
+    beat: int
+    time: float
+
+
+def _pulse(path: Path) -> _Pulse | None:
     with suppress(FolderError, OSError):
         seen = status.read(path)
         if seen.fields["state"] not in ENDED:
-            return seen.writer, seen.beat
+            return _Pulse(seen.writer, seen.beat, seen.time)
     return None
 
 

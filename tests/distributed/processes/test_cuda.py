@@ -74,3 +74,22 @@ def test_one_rank_on_nccl_gives_the_threads_weights(tmp_path):
 
 def test_two_ranks_that_share_a_gpu_stay_together(tmp_path):
     assert_same_weights(*under_torchrun(tmp_path, 2, "gloo"))
+
+
+GATHER = """
+import torch
+from trainwidget.distributed.ranks.peers import Peers
+gathered = Peers(torch.device("cpu")).gather({"recorder": [{"tp": torch.ones(3, device="cuda")}]})
+assert [each["recorder"][0]["tp"].device.type for each in gathered] == ["cpu", "cpu"]
+"""
+
+
+def test_a_metrics_state_reaches_the_other_ranks_on_the_cpu(tmp_path):
+    (script := tmp_path / "rank.py").write_text(GATHER)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", script],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        check=True,
+        start_new_session=True,
+    )

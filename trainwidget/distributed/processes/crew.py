@@ -1,12 +1,14 @@
 """A job's processes, seen from the one that started them."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -27,8 +29,8 @@ class Crew:
         for rank in range(size):
             scratch.error(rank).unlink(missing_ok=True)
             place = map(str, (scratch.path, rank, size, os.getpid()))
-            with scratch.log(rank).open("wb") as log:
-                # In a session of its own, an interrupt or a restart of the kernel passes it by.
+            with scratch.log(rank).open("wb") as log, _interrupts_blocked():
+                # In a session of its own, a restart of the kernel passes it by.
                 process = subprocess.Popen(
                     [sys.executable, "-m", f"{__package__}.worker", *place],
                     stdin=subprocess.DEVNULL,
@@ -36,6 +38,7 @@ class Crew:
                     stderr=log,
                     env=env,
                     start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
             self.processes.append(process)
 
@@ -80,8 +83,11 @@ class Crew:
 
     def _failure(self, rank: int) -> tuple[BaseException, str] | None:
         if self._scratch.error(rank).exists():
-            error, text = receive(self._scratch.error(rank))
-            return error, text
+            pickled, summary, text = receive(self._scratch.error(rank))
+            try:
+                return pickle.loads(pickled), text
+            except Exception:
+                return RuntimeError(summary), text
         code = self.processes[rank].returncode
         if not code or rank in self._killed:
             return None
@@ -92,6 +98,19 @@ class Crew:
             how = f"was killed by {name}{', as when memory runs out' if name == 'SIGKILL' else ''}"
         log = self._scratch.log(rank).read_text(errors="replace")[-_LOG_TAIL:]
         return _explained(f"{who} {how}.", log)
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """VS Code interrupts every descendant of the kernel. A new process inherits this mask."""
+    if sys.platform == "win32":  # there, a new process group is deaf already
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _explained(cause: str, log: str = "") -> tuple[BaseException, str]:

@@ -9,7 +9,9 @@ import pickle
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -20,6 +22,7 @@ from ...engine.callback import Callback
 from ...engine.fit_config import FitConfig
 from ...engine.trainer_config import TrainerConfig
 from ...torchutil.randomness import Randomness
+from . import settings
 
 # Optimizers leave out of their pickle any attribute of a subclass.
 _REBUILT = ("defaults", "state", "param_groups", "step")
@@ -65,12 +68,7 @@ class Surroundings:
 
     random: dict[str, Any]
     threads: int = field(default_factory=torch.get_num_threads)
-    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    matmul: str = field(default_factory=torch.get_float32_matmul_precision)
-    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
-    cudnn: tuple[bool, bool] = field(
-        default_factory=lambda: (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark)
-    )
+    others: dict[str, Any] = field(default_factory=settings.present)
     cells: dict[str, Any] = field(
         default_factory=lambda: {
             name: entry
@@ -81,11 +79,7 @@ class Surroundings:
 
     def adopt(self, device: torch.device, ranks: int) -> None:
         torch.set_num_threads(max(self.threads // ranks, 1))
-        torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self.cudnn
+        settings.adopt(self.others)
         linecache.cache.update(self.cells)
         Randomness(device).load_state_dict(self.random)
 
@@ -161,6 +155,18 @@ def _pickles(value: Any) -> bool:
     except Exception:
         return False
     return True
+
+
+def share_code_with_loaders() -> None:
+    """A loader worker that is spawned cannot import what came in the parcel as code."""
+
+    def reduce(pickler: object, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType)
+        if is_code and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            return pickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = reduce  # type: ignore[assignment]
 
 
 def environment() -> dict[str, str]:

@@ -17,8 +17,10 @@ import torch
 
 from ... import storage
 from ...core.commands import SUPERSEDED, Command, CommandError, Link, command
+from ...core.control.ending import text_of
 from ...core.control.pacing import is_harmless_after_end
-from ...core.record import ENDED, Record, State
+from ...core.failure import users_traceback
+from ...core.record import ENDED, Notice, Record, State
 from ...core.run import Run
 from ...engine.callback import Callback
 from ...engine.loop import Loop
@@ -130,20 +132,31 @@ class Remote:
     # What comes back.
 
     def before_showing(self, state: State) -> State:
-        crew = self._crew
-        if state in ENDED and crew is not None:
-            crew.end(grace=_LOST_RANK_SECONDS if state == "failed" else _EXIT_SECONDS)
-            if state == "failed":
+        if state in ENDED and self._crew is not None:
+            self._take_leave(self._crew, failed=state == "failed")
+        elif state == "paused":
+            try:
+                self._take_weights()
+            except Exception as error:
+                text = f"The model here has not got the run's weights: {text_of(error)}"
+                self.record.notice = Notice("warning", text)
+        if state not in ENDED:
+            return state
+        self._describe_end()
+        return "failed" if self._failure else state
+
+    def _take_leave(self, crew: Crew, *, failed: bool) -> None:
+        try:
+            crew.end(grace=_LOST_RANK_SECONDS if failed else _EXIT_SECONDS)
+            if failed:
                 self._failure = crew.failure()
             self._take_weights()
             if not self._has_last_weights:
                 self._take_checkpoint()
+        except Exception as error:
+            self._failure = self._failure or (error, users_traceback(error))
+        finally:
             self._crew = None
-        elif state == "paused":
-            self._take_weights()
-        if state in ENDED:
-            self._describe_end()
-        return state
 
     def _describe_end(self) -> None:
         record = self.record
@@ -170,8 +183,7 @@ class Remote:
                 return
             sent = receive(taken, "cpu")
             taken.unlink()
-            if self._count_edits() != self._edits:
-                warnings.warn(_OVERWRITTEN, RuntimeWarning, stacklevel=1)
+            edited = self._count_edits() != self._edits
             local.state.weights.load_state_dict(sent["weights"])
             self._edits = self._count_edits()
             if "callbacks" in sent:
@@ -180,6 +192,8 @@ class Remote:
                 # The next cell draws what it would after a thread, unless one has drawn since.
                 if torch.equal(torch.get_rng_state(), self._random_at_launch):
                     local.randomness.load_state_dict(sent["random"])
+            if edited:
+                warnings.warn(_OVERWRITTEN, RuntimeWarning, stacklevel=1)
 
     def _count_edits(self) -> int:
         return compat.edit_count(self._config.model.parameters())

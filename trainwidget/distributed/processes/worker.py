@@ -1,9 +1,9 @@
-"""One process of a job: ``python -m trainwidget.engine.processes.worker``."""
+"""One process of a job: ``python -m trainwidget.distributed.processes.worker``."""
 
 import io
 import os
-import pickle
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ import cloudpickle
 import psutil
 import torch
 
+from ...core.control.ending import text_of
 from ...core.failure import record_failure
 from ...core.host import Host
 from ...core.record import Record
@@ -27,7 +28,7 @@ from ...plugins.plugin import Plugin
 from ...torchutil.randomness import take_seed
 from ..ranks import peers
 from ..ranks.loop import loop_for
-from .parcel import Parcel, Scratch, receive, send
+from .parcel import Parcel, Scratch, receive, send, share_code_with_loaders
 
 _POLL_SECONDS = 0.05
 
@@ -76,10 +77,15 @@ class _Handback(Plugin):
         )
 
     def _send(self, **more: Any) -> None:
-        if self._scratch.path.exists():  # it goes with the starter
-            with suppress(OSError, RuntimeError):
-                weights = self._loop.state.weights.state_dict()
-                send({"weights": weights, **more}, self._scratch.weights)
+        try:
+            weights = self._loop.state.weights.state_dict()
+            send({"weights": weights, **more}, self._scratch.weights)
+        except (OSError, RuntimeError) as error:
+            if self._scratch.path.exists():  # it goes with the starter
+                self._loop.record.warn(
+                    f"The weights could not be sent back through {self._scratch.path}, so your "
+                    f"model may hold earlier ones: {error}. Make room there, or set TMPDIR."
+                )
 
 
 class _Worker:
@@ -166,15 +172,19 @@ class _Worker:
         os._exit(0)
 
     def _report(self, record: Record) -> None:
-        error = record.error
-        try:
-            pickle.loads(cloudpickle.dumps(error))
-        except Exception:
-            error = RuntimeError(f"{type(error).__name__}: {error}")
+        error, pickled = record.error, b""
+        assert error is not None
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
         with suppress(OSError, RuntimeError):
-            send((error, record.error_text), self._scratch.error(self._rank))
+            summary = f"{type(error).__name__}: {text_of(error)}"
+            send((pickled, summary, record.error_text), self._scratch.error(self._rank))
 
+
+if __name__ in ("__main__", "__mp_main__"):  # the second is a spawned loader worker
+    share_code_with_loaders()
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # multiprocessing may clear the inherited mask
     folder, *numbers = sys.argv[1:]
     sys.exit(_Worker(Scratch(Path(folder)), *map(int, numbers)).work())

@@ -40,7 +40,7 @@ class ShardMeter(Meter):
 
     def _gather(self, tensor: Any, group: object = None) -> list[Any]:
         assert self._peers is not None
-        return [each.to(tensor.device) for each in self._peers.gather(tensor.cpu())]
+        return [each.to(tensor.device) for each in self._peers.gather(tensor)]
 
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
         if not isinstance(outcome, FillerOutcome):

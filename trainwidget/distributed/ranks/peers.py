@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from ...torchutil.tensors import map_leaves
+
 T = TypeVar("T")
 
 # For one collective. A pause may last longer, since paused ranks go on exchanging heartbeats.
@@ -29,6 +31,10 @@ _joined_by_us = False
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _on_cpu(leaf: Any) -> Any:
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 class Peers:
@@ -54,8 +60,9 @@ class Peers:
         return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
+        """Tensors arrive on the CPU: unpickling another's would open its GPU in this process."""
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._small)
+        dist.all_gather_object(values, map_leaves(_on_cpu, value), self._small)
         return values
 
     def agree(self, value: T) -> T:
