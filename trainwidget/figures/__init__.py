@@ -21,6 +21,7 @@ from ..core.present.charts import Chart
 from ..core.present.text import event_text
 from ..core.record import Record
 from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
+from .sweep import draw_sweep
 
 MAX_CAPTIONED = 6
 PICTURE_BYTES = 140_000
@@ -41,6 +42,10 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
     names = dict.fromkeys(name for record in records for name in charts.names_of(record))
     shown = charts.charts_of(names or ["train/loss"], first.display.reference)
     figure, all_axes = _lay_out(shown)
+    if not names and first.sweep:  # a run that has done nothing else
+        draw_sweep(all_axes[0], first.sweep)
+        return figure
+    panels = []
     last_step = max(max(map(reach_of, records)), 1)
     for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
         panel = Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
@@ -48,7 +53,13 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
             panel.draw_alone(first, name_phases=index == 0)
         else:
             panel.draw_together(records)
-        panel.finish(last_step)
+        panels.append(panel)
+    level = max(
+        (p.title_height() for p, c in zip(panels, shown, strict=True) if not c.strip), default=0
+    )
+    for panel, chart in zip(panels, shown, strict=True):
+        panel.finish(last_step, panel.title_height() if chart.strip else level)
+    figure.set_figheight(figure.get_figheight() + level / 72)
     if len(records) == 1 and (caption := _caption(first)):
         figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
     return figure

@@ -1,5 +1,6 @@
 """One chart on its axes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.font_manager import fontManager
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.transforms import offset_copy
 
 from ..core.history import History, Values
 from ..core.present import charts
@@ -20,6 +22,8 @@ INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}
 RUN_MARKERS = "os^vDP"
 MAX_DOTS = 60
+LINE_POINTS = 12  # the height of a line of small type
+_LETTER_POINTS = 4.9  # and a generous width for one of its letters
 
 # matplotlib's own font has no Chinese, Japanese or Korean. These come with common systems.
 _WIDE_FONTS = {"Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"}
@@ -35,8 +39,11 @@ def reach_of(record: Record) -> int:
 
 
 class Panel:
+    """Over the plot stand the phases' names, the legend and the title, so none covers a curve."""
+
     def __init__(self, axes: Axes, chart: Chart, *, log: bool, smooth: bool) -> None:
         self._axes, self._chart, self._log, self._smooth = axes, chart, log, smooth
+        self._lift = 5  # the points from the plot's top to the legend
         self._curves: list[tuple[Any, Values, str]] = []
         self._ghosts: list[Values] = []
         self._legend: list[tuple[Any, str]] = []
@@ -102,6 +109,7 @@ class Panel:
 
     def _bands(self, record: Record, named: bool) -> None:
         reach = reach_of(record)
+        self._lift += LINE_POINTS * (len(record.plan) > 1 and not self._chart.strip)
         bands = [band for band in charts.bands_of(record) if band.start < reach]
         for index, band in enumerate(bands if len(record.plan) > 1 else []):
             end = reach if band.end is None else min(band.end, reach)
@@ -109,15 +117,16 @@ class Panel:
                 self._axes.axvspan(band.start, end, color="#f2f2f2", linewidth=0, zorder=0)
             if named and (letters := int(50 * (end - band.start) / reach)) > 1:
                 name = band.name if len(band.name) <= letters else band.name[: letters - 1] + "…"
-                self._note(name, (band.start, 1), self._axes.get_xaxis_transform(), (3, -11))
+                self._note(name, (band.start, 1), self._axes.get_xaxis_transform(), (3, 5))
 
     def _note(self, text: str, at: tuple[float, float], axis: Any, offset: tuple[int, int]) -> None:
         style = {**PLAIN, "fontsize": 8, "color": MUTED, "ha": "right" if offset[0] < 0 else "left"}
+        style["bbox"] = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5}
         self._axes.annotate(
             text, at, offset, xycoords=axis, textcoords="offset points", **style
         ).set_in_layout(False)
 
-    def _on_edge(self, steps: Any, height: float, marker: Any, color: str) -> None:
+    def _on_edge(self, steps: Any, height: Any, marker: Any, color: str) -> None:
         if len(steps):
             self._axes.plot(
                 steps,
@@ -137,11 +146,19 @@ class Panel:
             steps.setdefault(charts.mark_of(event), set()).add(event["step"])
         self._on_edge(sorted(steps.get("tick", ())), 0, 2, color)  # 2 is an upward tick
         along = self._axes.get_xaxis_transform()
+        placed: list[tuple[int, float]] = []
+        close, row = reach_of(record) / 60, 0.2 if self._chart.strip else 0.04
         for kind, marker in MARKERS.items():
             if at := sorted(steps.get(kind, ())):
                 ink = ALARM if kind == "alarm" else color
                 self._axes.vlines(at, 0, 1, ink, "dotted", linewidth=0.8, transform=along)
-                self._on_edge(at, 0, marker, ink)
+                # A sign that would cover one of another kind stands above it.
+                heights = [
+                    max((under + row for x, under in placed if abs(x - step) <= close), default=0)
+                    for step in at
+                ]
+                self._on_edge(at, heights, marker, ink)
+                placed += zip(at, heights, strict=True)
 
     def _best(self, record: Record, *, named: bool) -> None:
         if (best := record.best) and any(line.name == record.monitor for line in self._chart.lines):
@@ -153,7 +170,26 @@ class Panel:
                 value = value_text(record.monitor, best.value)
                 self._legend.append((star, f"best: {value}, epoch {best.epoch}"))
 
-    def finish(self, last_step: int) -> None:
+    def _legend_shape(self) -> tuple[int, int, bool]:
+        """Its columns and rows, and whether the title has room beside it."""
+        grid = self._axes.get_gridspec()
+        assert grid is not None
+        width = self._axes.figure.bbox.width * 72 / self._axes.figure.dpi
+        width = width / (1 if self._chart.strip else grid.ncols) - 45
+        entries = [30 + _LETTER_POINTS * len(label) for _, label in self._legend]
+        if sum(entries) <= width:
+            return len(entries), 1, sum(entries) + 7 * len(self._chart.title) <= width
+        rows = math.ceil(len(entries) / max(width // max(entries), 1))
+        if len(entries) % len(self._chart.lines) == 0:  # keep each run's lines in one column
+            rows += -rows % len(self._chart.lines)
+        return math.ceil(len(entries) / rows), rows, False
+
+    def title_height(self) -> float:
+        """The points from the plot's top to a title that is clear of the legend."""
+        _, rows, beside = self._legend_shape()
+        return self._lift + 3 + (0 if beside else rows * LINE_POINTS)
+
+    def finish(self, last_step: int, title_height: float) -> None:
         axes, chart = self._axes, self._chart
         for name, level in chart.levels.items():
             axes.axhline(level, color=MUTED, linewidth=0.8, linestyle=(0, (6, 3)))
@@ -163,18 +199,25 @@ class Panel:
             axes.set_yscale("log", nonpositive="mask")
         axes.set_xlim(0, last_step * 1.01)
         self._fit_values()
-        self._label_axes()
+        label_axes(axes, chart, title_height)
         if self._legend:
             handles, labels = zip(*self._legend, strict=True)
             legend = axes.legend(
                 handles,
                 ["x" * len(label) for label in labels],
-                loc="best",
-                bbox_to_anchor=(0, 0, 1, 0.93),
+                loc="lower right",
+                bbox_to_anchor=(1, 1),
+                bbox_transform=offset_copy(
+                    axes.transAxes, axes.figure, y=self._lift, units="points"
+                ),
                 fontsize=8,
-                ncols=len(labels) if chart.strip else 1,
+                ncols=self._legend_shape()[0],
+                frameon=False,
+                borderpad=0,
+                borderaxespad=0,
+                columnspacing=1,
+                handletextpad=0.5,
             )
-            legend.get_frame().set(linewidth=0, facecolor="white", alpha=0.8)
             legend.set_in_layout(False)
             # Set afterwards, since a legend drops labels that start with an underscore.
             for entry, label in zip(legend.get_texts(), labels, strict=True):
@@ -186,13 +229,18 @@ class Panel:
         curves = [raw for _, raw, _ in self._curves] or self._ghosts
         curves = [*curves, *(np.array([level]) for level in chart.levels.values())]
         with np.errstate(all="ignore"):
-            limits = charts.calm_range([np.log10(c) for c in curves] if self._log else curves)
-        if limits and limits[0] < limits[1] and not chart.strip and not chart.percent:
+            curves = [np.log10(curve) for curve in curves] if self._log else curves
+        limits = charts.calm_range(curves)
+        if chart.strip and limits:
+            # All of the rates that were kept, whatever an abandoned branch was given.
+            rates = np.concatenate([curve[np.isfinite(curve)] for curve in curves])
+            least, most = float(rates.min()), float(rates.max())
+            linear = (0, 1.1 * most or 1)
+            axes.set_ylim((10 ** (least - 0.1), 10 ** (most + 0.1)) if self._log else linear)
+        elif limits and limits[0] < limits[1] and not chart.percent:
             margin = (limits[1] - limits[0]) * 0.06
             low, high = limits[0] - margin, limits[1] + margin
             axes.set_ylim((10**low, 10**high) if self._log else (low, high))
-        elif chart.strip and not self._log:
-            axes.set_ylim(bottom=0, top=axes.get_ylim()[1] * 1.05)
         low, high = axes.get_ylim()
         for steps, raw, color in self._curves:
             finite = np.isfinite(raw)
@@ -200,28 +248,30 @@ class Panel:
             self._on_edge(steps[finite & (raw < low)], 0, "v", color)
             self._on_edge(steps[~finite], 1, "x", ALARM)
 
-    def _label_axes(self) -> None:
-        axes, chart = self._axes, self._chart
-        axes.set_title(chart.title, loc="left", fontsize=10, color=INK, weight="bold", **PLAIN)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
-        low, high = axes.get_ylim()
-        if self._log and high / low > 4:
-            multiples = (1.0,) if high / low > (30 if chart.strip else 300) else (1.0, 3.0)
-            axes.yaxis.set_major_locator(LogLocator(subs=multiples))
-        else:
-            axes.yaxis.set_major_locator(MaxNLocator(3 if chart.strip else 7, steps=[1, 2, 5, 10]))
-        percent = chart.percent and high <= 1.1
 
-        def tick(value: float, _: object) -> str:
-            if chart.strip:
-                return rate_text(value)
-            return f"{value * 100:.4g}%" if percent else f"{value:.6g}"
+def label_axes(axes: Axes, chart: Chart, title_height: float) -> None:
+    axes.set_title(
+        chart.title, loc="left", pad=title_height, fontsize=10, color=INK, weight="bold", **PLAIN
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+    low, high = axes.get_ylim()
+    if axes.get_yscale() == "log" and high / low > 4:
+        multiples = (1.0,) if high / low > (30 if chart.strip else 300) else (1.0, 3.0)
+        axes.yaxis.set_major_locator(LogLocator(subs=multiples))
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(3 if chart.strip else 7, steps=[1, 2, 5, 10]))
+    percent = chart.percent and high <= 1.1
 
-        axes.yaxis.set_major_formatter(FuncFormatter(tick))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.tick_params(which="both", labelsize=8, colors=MUTED, length=0, pad=5)
-        axes.grid(axis="y", color=FAINT, linewidth=0.5)
-        axes.set_axisbelow(True)
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.spines["bottom"].set_color("#999999")
+    def tick(value: float, _: object) -> str:
+        if chart.strip:
+            return rate_text(value)
+        return f"{value * 100:.4g}%" if percent else f"{value:.6g}"
+
+    axes.yaxis.set_major_formatter(FuncFormatter(tick))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.tick_params(which="both", labelsize=8, colors=MUTED, length=0, pad=5)
+    axes.grid(axis="y", color=FAINT, linewidth=0.5)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color("#999999")

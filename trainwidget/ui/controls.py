@@ -10,10 +10,13 @@ from ..core.record import Record
 from .fields import Field, RateField, knob_field, speed_field
 from .kit import Kit, Widget, set_class, set_usable
 from .sender import Sender
+from .status import rise_text
 
 # Reset and the speed limit are under More unless they are asked for.
 USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
+# A second click on these would do harm unseen, so a double click counts once.
+ONCE = ("next_phase", "undo", "find_lr", "add_epochs")
 
 HINTS = {
     "pause": "Pause after this step",
@@ -74,7 +77,13 @@ class Controls:
         self.more = kit.box("tw-more-controls", more if "more" in self._wanted else [])
 
     def _button(self, name: str, kind: str, click: Callable[[], object] | None = None) -> Widget:
-        button = self._kit.button(name, click or partial(self._send, kind))
+        act, once = click or partial(self._send, kind), kind in ONCE
+
+        def clicked() -> None:
+            if not (once and self._send.awaits(kind)):
+                act()
+
+        button = self._kit.button(name, clicked, "tw-once" * once)
         self._by_command.append((kind, button))
         self._usable.append((kind, button))
         return button
@@ -140,6 +149,7 @@ class Controls:
     def _refresh_fields(self, hands: Set[str]) -> None:
         record = self._record
         self._rate.show(record.lr, self._obstacle("set_lr"), hands)
+        self._rate.warn(rise_text(record))
         self._speed.show(record.speed_limit, self._obstacle("set_speed_limit"), hands)
         knobs = [
             knob

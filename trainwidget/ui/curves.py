@@ -75,6 +75,13 @@ class Curves:
         return _addition(series, line, first, stop, buckets)
 
 
+def last_of(history: History, line: Line) -> tuple[float, float]:
+    """A curve's last value, as it is and smoothed."""
+    values = history[line.name].values
+    smooth = smoothed(values, np.array([len(values) - 1])) if line.noisy else values
+    return float(values[-1]), float(smooth[-1])
+
+
 def _whole(
     history: History, series: Series, line: Line, window: Window, age: int = 0, lead: int = 0
 ) -> Piece:

@@ -45,7 +45,9 @@ class Dashboard:
         # The style sheet slots the live chart's header and panes in around the other parts.
         parts = [self._controls.bar, self._messages.box, self._chart, self._controls.more]
         self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
-        self._publisher = Publisher(record, self._chart.send, self._refresh, self.warn)
+        self._publisher = Publisher(
+            record, self._chart.send, self._refresh, self.warn, self._send.halting
+        )
         self._publisher.publish()
 
     def widgets(self) -> list[Widget]:

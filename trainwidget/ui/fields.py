@@ -14,13 +14,27 @@ import ipywidgets
 from ..core.checks import Scalar
 from ..core.present.text import knob_text, rate_text
 from ..core.record import KnobStatus
-from .kit import Kit, Widget, set_usable
+from .kit import Kit, Widget, set_text, set_usable
 from .sender import Sender
 
 Submit = Callable[[Any], Future[Any] | None]
 
 SPEED_LIMITS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
-_NOTCH = 0.05  # of a rate's slider, in powers of ten
+# A logarithmic slider has ten notches to a power of ten. Each stands for a round number.
+_ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+_NOTCH = 1 / len(_ROUND)
+_RATE_POWERS = (-6, 0)  # the rate's slider goes further only while the rate does
+
+
+def _round_at(notch: float) -> float:
+    power, place = divmod(round(math.log10(notch) / _NOTCH), len(_ROUND))
+    return float(f"{_ROUND[place]}e{power}")
+
+
+def _round_step(length: float) -> float:
+    """A step such as 0.01 or 0.05 that cuts a slider into 25 to 125 notches."""
+    power = 10.0 ** math.floor(math.log10(length / 25))
+    return 5 * power if 5 * power <= length / 25 else power
 
 
 class Input:
@@ -97,14 +111,15 @@ class RateField(Field):
         slider = kit.make(
             ipywidgets.FloatLogSlider,
             "tw-slider",
-            min=-6,
-            max=0,
+            min=_RATE_POWERS[0],
+            max=_RATE_POWERS[1],
             step=_NOTCH,
             readout=False,
             continuous_update=False,
         )
         box = kit.make(ipywidgets.Text, "tw-number", continuous_update=False)
-        self._slider = Input(slider, lambda rate: self._send(float(f"{rate:.2g}")))
+        self._slider = Input(slider, lambda rate: self._send(_round_at(rate)))
+        self._warning = kit.text("tw-rise tw-hidden")
         self._box = Input(box, self._typed)
         self._lay_out(
             {
@@ -112,9 +127,13 @@ class RateField(Field):
                 box: "Type an exact rate, such as 3e-4, and press Enter",
                 kit.button("÷2", lambda: self._scale(0.5), "tw-small"): "Halve the rate",
                 kit.button("×2", lambda: self._scale(2), "tw-small"): "Double the rate",
-            }
+            },
+            self._warning,
         )
         self.box.add_class("tw-rate")
+
+    def warn(self, text: str) -> None:
+        set_text(self._warning, text)
 
     def _typed(self, text: str) -> None:
         try:
@@ -131,9 +150,9 @@ class RateField(Field):
 
     def _show(self, value: float, hands: Set[str]) -> None:
         self._box.show(exact_rate_text(value), hands)
-        slider = self._slider.widget
-        power = max(math.log10(value), -12) if 0 < value < math.inf else slider.min
-        low, high = min(slider.min, math.floor(power)), max(slider.max, math.ceil(power))
+        low, high = _RATE_POWERS
+        power = min(max(math.log10(value), -12), 12) if value > 0 else low
+        low, high = min(low, math.floor(power)), max(high, math.ceil(power))
         notch = min(max(round(power / _NOTCH) * _NOTCH, low), high)
         self._slider.show(10**notch, hands, min=low, max=high)
 
@@ -152,17 +171,21 @@ class SliderField(Field):
         super().__init__(kit, knob.name, submit, _knob_hint(knob))
         self._range = (knob.low, knob.high)
         self._whole = all(isinstance(each, int) for each in (knob.value, knob.low, knob.high))
-        kind, low, high = ipywidgets.FloatSlider, knob.low, knob.high
-        if knob.log:
-            kind, low, high = ipywidgets.FloatLogSlider, math.log10(low), math.log10(high)
-        step = 1 if self._whole and not knob.log else (high - low) / 100
+        # Within one power of ten there are too few round numbers, and little to gain.
+        self._log = knob.log and knob.high >= 10 * knob.low
+        if self._log:
+            low, high, step = math.log10(knob.low), math.log10(knob.high), _NOTCH
+        else:
+            low, high, step = knob.low, knob.high, _round_step(knob.high - knob.low)
+            step = max(step, 1) if self._whole else step
         slider = kit.make(
-            kind,
+            ipywidgets.FloatLogSlider if self._log else ipywidgets.FloatSlider,
             "tw-slider",
-            min=low,
-            max=high,
+            # The notches are counted from the low end, so that must be round too.
+            min=math.floor(round(low / step, 6)) * step,
+            max=math.ceil(round(high / step, 6)) * step,
             step=step,
-            readout_format=".0f" if self._whole else ".1e" if knob.log else ".3g",
+            readout_format=".0f" if self._whole else ".1e" if self._log else ".3g",
             continuous_update=False,
         )
         self._slider = Input(slider, self._dragged)
@@ -170,13 +193,13 @@ class SliderField(Field):
 
     def _dragged(self, value: float) -> None:
         low, high = self._range
-        tidy = round(value) if self._whole else float(f"{value:.3g}")
-        self._send(min(max(tidy, low), high))
+        tidy = _round_at(value) if self._log else float(f"{value:.10g}")
+        self._send(min(max(round(tidy) if self._whole else tidy, low), high))
 
     def _show(self, value: float, hands: Set[str]) -> None:
         slider = self._slider.widget
         low, high = slider.min, slider.max
-        if slider.has_trait("base"):
+        if self._log:
             low, high = 10**low, 10**high
         self._slider.show(min(max(value, low), high), hands)
 

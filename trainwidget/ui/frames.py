@@ -1,5 +1,6 @@
 """A frame: all that has changed since a view's last one. ``js/types.d.ts`` has its shape."""
 
+import json
 import math
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,7 @@ from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, 
 from ..core.record import Record
 from ..core.replay import as_code
 from . import status
-from .curves import Curves, Window
+from .curves import Curves, Window, last_of
 from .views import Scenes
 
 Frame = dict[str, Any]
@@ -32,10 +33,11 @@ class Framer:
         self._epochs: tuple[object, int] = (None, 0)
         self._output = 0
 
-    def news(self, window: Window, pane: str | None) -> tuple[Frame, bytes]:
+    def news(self, window: Window, pane: str | None, halting: str) -> tuple[Frame, bytes]:
         """The frame and its points. Both are empty if nothing is new."""
         frame: Frame = {}
         self._add_status(frame)
+        self._put(frame, "halting", halting)
         self._add_overlays(frame)
         self._add_events(frame)
         if scenes := self._scenes.news():
@@ -46,7 +48,9 @@ class Framer:
             self._add_output(frame)
         elif pane == "More":
             self._add_more(frame)
-        return frame, self._add_curves(frame, window)
+        points = self._add_curves(frame, window)
+        self._add_latest(frame, window)
+        return frame, points
 
     def _is_new(self, key: str, source: Any) -> bool:
         is_new = key not in self._sources or self._sources[key] != source
@@ -77,7 +81,8 @@ class Framer:
         if self._is_new("best", best):
             frame["best"] = best and {"name": record.monitor, **_finite(asdict(best))}
         ahead = () if record.ended else record.lr_ahead
-        self._put(frame, "ahead", [point for point in ahead if math.isfinite(point[1])])
+        if self._is_new("ahead", ahead):
+            frame["ahead"] = [point for point in ahead if math.isfinite(point[1])]
         self._put(frame, "earliest", record.earliest)
         kinds = [kind for kind in ("rewind", "set_lr") if kind in commands]
         self._put(frame, "obstacles", {kind: commands[kind] for kind in kinds})
@@ -116,6 +121,18 @@ class Framer:
         events = self._record.events
         if self._is_new("journal", (self._record.history, len(events))):
             frame["code"] = as_code(events[:])
+
+    def _add_latest(self, frame: Frame, window: Window) -> None:
+        """The numbers above the charts, where they are not the ends of the view's curves."""
+        record, history = self._record, self._record.history
+        lines = [line for chart in self._charts for line in chart.lines] if window else []
+        latest = {ln.name: last_of(history, ln) for ln in lines if len(history.get(ln.name, ()))}
+        if record.state == "paused":  # the rates of the next step
+            latest["lr"] = (record.lr, record.lr)
+            for knob in (knob for knob in record.knobs if knob.kind == "rate"):
+                latest[knob.name] = (float(knob.value), float(knob.value))
+        # As text, because JSON has no NaN or infinity.
+        self._put(frame, "latest", {name: [*map(json.dumps, v)] for name, v in latest.items()})
 
     def _add_curves(self, frame: Frame, window: Window) -> bytes:
         record = self._record

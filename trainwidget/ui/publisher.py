@@ -18,7 +18,11 @@ from .curves import Window
 from .frames import Frame, Framer
 from .views import WATCH_SECONDS
 
-FRAME_SECONDS = 0.05
+# Frames are spaced so that the curves grow by about two pixels in each, within these limits.
+FRAME_PIXELS = 2
+SHORTEST_GAP = 0.08
+SHORTEST_GAP_AT_LEISURE = 0.05  # for a run that has time to spare: paused, or under a speed limit
+LONGEST_GAP = 0.25
 LINGER_SECONDS = 0.5
 HAND_SECONDS = 8.0  # a page that was closed under the user's hand does not hold a control for good
 MAX_CREDIT = 40
@@ -34,13 +38,17 @@ class _Page:
     owed: bool = False  # its request has not been answered
     number: int = 0
     window: Window = None
+    steps_a_pixel: float = 0.0
     pane: str | None = None
     hands: frozenset[str] = frozenset()
     asked: float = 0.0
 
 
 class Publisher:
-    """``refresh(hands, urgent)`` updates the ipywidgets. It is called by one thread at a time."""
+    """``refresh(hands, urgent)`` updates the ipywidgets. It is called by one thread at a time.
+
+    ``halting()`` is the word for a pause or a stop that has been sent and not yet obeyed.
+    """
 
     def __init__(
         self,
@@ -48,7 +56,9 @@ class Publisher:
         send: Callable[[Frame, list[bytes]], None],
         refresh: Callable[[Set[str], bool], None],
         warn: Callable[[str], None],
+        halting: Callable[[], str],
     ) -> None:
+        self._halting = halting
         self._record, self._send, self._refresh, self._warn = record, send, refresh, warn
         self._views: dict[str, _Page] = {}
         self._requests: deque[Message] = deque(maxlen=256)
@@ -63,8 +73,10 @@ class Publisher:
         """Take a view's "ask", "sleep" or "leave"."""
         self._requests.append(message)
         # Colab delivers only what is sent in answer to the page, so there the handler publishes.
-        self._polled = message.get("poll") is True
-        if self._polled:
+        # A page that is about to stop asking leaves credit, in case a frame can wake it.
+        poll = message.get("poll") is True
+        self._polled = poll and message.get("credit", 1) == 1
+        if poll:
             self.publish()
         else:
             self.hurry()
@@ -111,18 +123,29 @@ class Publisher:
                 self._hurry.clear()
                 with self._publishing:
                     self._publish(urgent=urgent)
-                self._hurry.wait(started + FRAME_SECONDS - time.monotonic())
+                    gap = self._gap()
+                self._hurry.wait(started + gap - time.monotonic())
         finally:
             self._thread_alive.release()
         if self._news.is_set():
             self._wake()
+
+    def _gap(self) -> float:
+        record = self._record
+        if record.state != "running":
+            return SHORTEST_GAP_AT_LEISURE
+        shortest = SHORTEST_GAP_AT_LEISURE if record.speed_limit else SHORTEST_GAP
+        if record.views or not record.speed > 0:  # a view may move however still the curves are
+            return shortest
+        steps = min((view.steps_a_pixel for view in self._views.values() if view.credit), default=0)
+        return min(max(FRAME_PIXELS * steps / record.speed, shortest), LONGEST_GAP)
 
     def _publish(self, *, urgent: bool) -> None:
         try:
             if not self._closed:
                 self._update(urgent=urgent)
         except Exception as error:
-            # A traceback from this thread would land in some cell, twenty times a second.
+            # A traceback from this thread would land in some cell, many times a second.
             self._views.clear()
             self._watched = False
             self._warn(f"The dashboard could not be updated; the run is not affected. {error!r}")
@@ -140,7 +163,7 @@ class Publisher:
                 self._send_frame(name, view)
 
     def _send_frame(self, name: str, view: _Page) -> None:
-        frame, points = view.framer.news(view.window, view.pane)
+        frame, points = view.framer.news(view.window, view.pane, self._halting())
         if frame or view.owed:
             frame.update(view=name, number=view.number, answer=view.owed)
             view.number, view.credit, view.owed = view.number + 1, view.credit - 1, False
@@ -158,6 +181,7 @@ class Publisher:
                 case _:
                     view.window = None
             view.credit = max(1, min(int(message.get("credit", 1)), MAX_CREDIT))
+            view.steps_a_pixel = float(message.get("stepsAPixel") or 0)
             view.pane, view.hands = message.get("pane"), frozenset(message.get("hands", ()))
             view.owed, view.asked = True, time.monotonic()
             self._record.watched_until = view.asked + WATCH_SECONDS

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from ..history import History, Values
 from ..journal import AUTOMATIC_SOURCES, Event
-from ..record import Branch, Record
+from ..record import Branch, Record, Sweep
 
 MAX_CHARTS = 12
 MAX_GHOSTS = 4
@@ -98,7 +99,9 @@ def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
 
 
 def ghosts_of(record: Record) -> tuple[Branch, ...]:
-    return record.branches[-MAX_GHOSTS:]
+    """The latest abandoned branches that took a step."""
+    trained = (branch for branch in reversed(record.branches) if len(branch.history))
+    return tuple(islice(trained, MAX_GHOSTS))[::-1]
 
 
 def names_of(record: Record) -> list[str]:
@@ -143,6 +146,17 @@ def mark_of(event: Event) -> MarkKind | None:
     if kind in ("set_lr", "set_knob", "next_phase", "add_epochs", "add_phase", "stop"):
         return "change"
     return "tick" if kind in ("pause", "reopen") else None
+
+
+def sweep_range(sweep: Sweep) -> tuple[float, float] | None:
+    """The losses to show, without the explosion at the end. ``sweepRange`` explains the rule."""
+    losses, rates = np.array(sweep.losses), np.array(sweep.rates)
+    finite = np.isfinite(losses)
+    calm = losses[finite & (rates <= 10.5 * (sweep.lr or np.inf))]
+    if not len(calm):
+        return None
+    low, high, top = float(losses[finite].min()), float(losses[finite].max()), float(calm.max())
+    return low, min(high, 2 * top - low) if top > low else high
 
 
 def calm_range(curves: Sequence[Values]) -> tuple[float, float] | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
@@ -53,13 +54,19 @@ def epoch_line(row: Mapping[str, Any]) -> str:
     return f"epoch {row['epoch']} · {row['phase']} · {values_text(row)} · {row['seconds']:.2f} s"
 
 
+def _change_text(name: str, before: str, after: str) -> str:
+    return f"{name} set to {after}" if before == after else f"{name} {before} → {after}"
+
+
 def event_text(event: Event) -> str:
     """What happened, without its step."""
     match event["kind"]:
         case "set_lr":
-            return f"learning rate {rate_text(event['previous'])} → {rate_text(event['lr'])}"
+            name = "rescued: learning rate" if event["source"] == "rescue" else "learning rate"
+            return _change_text(name, rate_text(event["previous"]), rate_text(event["lr"]))
         case "set_knob":
-            return f"{event['name']} {knob_text(event['previous'])} → {knob_text(event['value'])}"
+            before, after = knob_text(event["previous"]), knob_text(event["value"])
+            return _change_text(event["name"], before, after)
         case "set_speed_limit":
             return f"speed limit {event['limit']:g} steps/s" if event["limit"] else "full speed"
         case "advance":
@@ -116,9 +123,23 @@ class Summary(str):
         return str(self)
 
 
+def _as_it_went(record: Record) -> list[PhaseStatus]:
+    """The plan of an ended run, with the lengths that its phases came to."""
+    progress, phases = record.progress, []
+    for phase in record.plan:
+        if phase.start is None:
+            phase = replace(phase, epochs=0, steps=0)
+        elif not phase.over:
+            epochs, steps = progress.epoch_in_phase, progress.step - phase.start
+            phase = replace(phase, epochs=epochs, steps=steps)
+        phases.append(phase)
+    return phases
+
+
 def summary(record: Record) -> Summary:
     times, memory = record.times, record.memory
-    lines = [f"Run {headline(record)}.", "", repr(PlanTable(record.plan)), ""]
+    phases = PlanTable(_as_it_went(record) if record.ended else record.plan)
+    lines = [f"Run {headline(record)}.", "", repr(phases), ""]
     for row in epochs_since(record.history, max(epoch_count(record.history) - 1, 0)):
         lines.append(f"Last epoch: {values_text(row)}")
     if best := record.best:

@@ -7,6 +7,7 @@ import { Store } from "./store.js";
 
 const KEYS = "Arrow keys read values, plus and minus zoom, Escape shows all.";
 const MARK_PIXELS = 6;
+const REPAINT_MS = 1000; // a spike must show, however slowly the curve grows
 
 /** A sample of a line for a legend: its dashes tell it apart as well as its colour. @param {Line} line */
 function swatch({ color, dash }) {
@@ -24,6 +25,7 @@ export class Card {
   /** @type {Axis | null} */
   x = null;
   painted = 0;
+  paintedAt = 0;
 
   /** @param {Chart} chart @param {() => void} stale */
   constructor(chart, stale) {
@@ -47,26 +49,26 @@ export class Card {
   /** @param {Store} store @param {Lens} lens */
   paint(store, lens) {
     const sheet = this.surface.begin();
-    if (sheet)
-      [this.x, this.painted] = [paintChart(sheet, this.chart, store, lens), store.run.step];
+    if (!sheet) return;
+    this.x = paintChart(sheet, this.chart, store, lens);
+    [this.painted, this.paintedAt] = [store.run.step, performance.now()];
   }
 
   /** Paints only if the curves have grown by enough to see. @param {Store} store @param {Lens} lens */
   follow(store, lens) {
     const { x } = this;
-    if (x && this.painted < x.high && x.at(store.run.step) - x.at(this.painted) >= 0.5)
-      this.paint(store, lens);
+    const grown = x && this.painted < x.high && x.at(store.run.step) - x.at(this.painted) >= 1;
+    if (grown || performance.now() - this.paintedAt > REPAINT_MS) this.paint(store, lens);
   }
 
   /** @param {Store} store @param {Lens} lens @param {boolean} pointed whether the cursor is on this card */
-  show(store, lens, pointed) {
+  write(store, lens, pointed) {
     const { chart } = this;
-    this.paint(store, lens);
     chart.lines.forEach((line, i) => {
-      const { values, smooth } = store.curve(line.name) ?? { values: [], smooth: [] };
-      const latest = (lens.smooth && Number.isFinite(values.at(-1)) ? smooth : values).at(-1);
+      const latest = store.latest(line.name, lens.smooth);
       setText(this.values[i], latest === undefined ? "–" : valueText(chart, latest));
     });
+    this.showBest(store.run.best);
     if (chart.strip) this.showKeys(store);
     const { cursor } = lens;
     const reading = pointed && cursor !== null && !lens.drag && lens.rewind === null;
@@ -74,17 +76,24 @@ export class Card {
     if (reading && this.x) this.read(store, lens, cursor, this.x);
   }
 
-  /** The strip has room for the keys that all charts share. @param {Store} store */
-  showKeys({ run: { best, ahead }, curves }) {
+  /** @param {Best | null} best */
+  showBest(best) {
+    const ours = best !== null && this.chart.lines.some((line) => line.name === best.name);
+    setShown(this.best, ours);
+    if (ours) setText(this.best, `epoch ${stepText(best.epoch)}`);
+  }
+
+  /** @param {Store} store */
+  showKeys(store) {
+    const { ahead, step } = store.run;
     setShown(
       this.ghost,
-      curves.some((curve) => curve.age),
+      store.curves.some((curve) => curve.age),
     );
-    setShown(this.best, best !== null);
-    if (best) setText(this.best, `best ${best.name}: epoch ${stepText(best.epoch)}`);
     // The peak may lie beyond the axis, and a rate that is typed in a warm-up moves it.
-    const peak = Math.max(...ahead.map(([, rate]) => rate));
-    const rises = ahead.length > 0 && peak > 1.05 * ahead[0][1];
+    const coming = ahead.filter(([at]) => at > step).map(([, rate]) => rate);
+    const peak = Math.max(...coming);
+    const rises = peak > 1.05 * (store.latest("lr", false) ?? coming[0]);
     setShown(this.peak, rises);
     if (rises) setText(this.peak, `will rise to ${valueText(this.chart, peak)}`);
   }

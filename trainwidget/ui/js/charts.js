@@ -20,6 +20,8 @@ const NARROWEST = 4; // steps in a zoom
 /** The cards, and what pointer and keyboard do on them: read, zoom and rewind. */
 export class Charts {
   root = element("div", "tw-charts");
+  /** What spans the dashboard's width, under the charts and the first view. */
+  under = element("div", "tw-charts tw-under");
   undrawn = element("div", "tw-undrawn tw-aside tw-hidden");
   question = element("div");
   /** @type {Chart[]} */
@@ -59,10 +61,27 @@ export class Charts {
   show() {
     const { run } = this.store;
     if (run.charts !== this.charts) this.build(run.charts);
-    for (const card of this.cards) card.show(this.store, this.lens, card === this.pointed);
     this.sweep.show(run);
+    // A run that has done nothing but sweep has no use for empty charts.
+    const empty = !this.store.curves.length && run.sweep !== null && !this.sweep.dismissed;
+    for (const card of this.cards) {
+      setShown(card.root, !empty);
+      card.paint(this.store, this.lens);
+    }
     setShown(this.undrawn, run.undrawn > 0);
     setText(this.undrawn, `${run.undrawn} more series are in run.history.`);
+  }
+
+  write() {
+    for (const card of this.cards) card.write(this.store, this.lens, card === this.pointed);
+  }
+
+  /** On the widest chart of a metric. The kernel spaces its frames by it. */
+  stepsAPixel() {
+    const [low, high] = this.lens.window ?? this.store.extent();
+    const widths = this.cards.map((card) => (card.chart.strip ? 0 : card.surface.width));
+    const widest = Math.max(0, ...widths);
+    return widest && (high - low) / widest;
   }
 
   close() {
@@ -80,12 +99,11 @@ export class Charts {
     this.cards = charts.map((chart) => kept.get(JSON.stringify(chart)) ?? this.card(chart));
     for (const card of kept.values()) if (!this.cards.includes(card)) card.surface.close();
     this.cards.forEach((card, index) => (card.chart = charts[index]));
-    this.root.replaceChildren(
-      ...this.cards.map((card) => card.root),
-      this.sweep.root,
-      this.undrawn,
-    );
-    if (!this.root.contains(this.confirm)) this.lens.rewind = null;
+    /** @param {boolean} strip */
+    const roots = (strip) => this.cards.filter((c) => c.chart.strip === strip).map((c) => c.root);
+    this.root.replaceChildren(...roots(false));
+    this.under.replaceChildren(...roots(true), this.sweep.root, this.undrawn);
+    if (!this.confirm.isConnected) this.lens.rewind = null;
   }
 
   /** @param {Chart} chart */
@@ -153,7 +171,7 @@ export class Charts {
     };
     if (event.key in moves) {
       [this.pointed, lens.cursor] = [card, clamp(moves[event.key], low, high)];
-      card.show(this.store, lens, true);
+      card.write(this.store, lens, true);
       this.actions.announce(card.tip.innerText);
     } else if (["+", "=", "-"].includes(event.key)) {
       const factor = event.key === "-" ? 2 : 0.5;

@@ -43,8 +43,15 @@ function keptIndices(values, buckets) {
 /** @param {Float64Array} values @param {number} at @param {number} place its index in the series */
 function smoothedAt(values, at, place) {
   const reach = Math.floor(Math.min(place / 8, Math.sqrt(place), WIDEST_MEAN - 1));
-  const finite = values.subarray(at - reach, at + 1).filter(Number.isFinite);
-  const size = finite.reduce((sum, value) => sum + Math.abs(value), 0);
-  const counted = reach < FEW ? finite : finite.filter((value) => 2 * Math.abs(value) <= size);
-  return counted.reduce((sum, value) => sum + value, 0) / counted.length;
+  let [sum, size, count, largest] = [0, 0, 0, 0];
+  for (let i = at - reach; i <= at; i++) {
+    let value = values[i];
+    if (!Number.isFinite(value)) continue;
+    // The largest is kept out of the sums, where it could swallow the others' digits.
+    if (Math.abs(value) > Math.abs(largest)) [value, largest] = [largest, value];
+    sum += value;
+    size += Math.abs(value);
+    count++;
+  }
+  return reach >= FEW && Math.abs(largest) > size ? sum / (count - 1) : (sum + largest) / count;
 }

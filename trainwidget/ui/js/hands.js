@@ -2,6 +2,12 @@ const HAND = '[class*="tw-hand-"]';
 const KEY_HOLD_MS = 1500;
 const OUR_KEYS = /^(Enter| |Escape|Home|End|Page(Up|Down)|Arrow\w+|[-+=])$/;
 
+/** @param {MouseEvent} event */
+function dropSecondClick(event) {
+  if (event.detail > 1 && event.target instanceof Element && event.target.closest(".tw-once"))
+    event.stopPropagation();
+}
+
 /** Tells which ipywidgets the user's hand is on, so that the kernel leaves those alone. */
 export class Hands {
   /** @type {Record<string, string | undefined>} */
@@ -35,6 +41,7 @@ export class Hands {
     root.addEventListener("focusin", (event) => this.focus(event.target), options);
     root.addEventListener("focusout", () => this.set("focus"), options);
     addEventListener("keydown", (event) => this.key(event, slider), options);
+    root.addEventListener("click", dropSecondClick, options);
   }
 
   names() {

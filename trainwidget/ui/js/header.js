@@ -39,12 +39,13 @@ export class Header {
 
   /** @param {Facts} run @param {keyof TROUBLES} trouble */
   show(run, trouble) {
-    const state = trouble === "gone" ? "disconnected" : run.state || "connecting";
-    const name = state[0].toUpperCase() + state.slice(1);
+    const halting = run.state === "running" && run.halting;
+    const state = trouble === "gone" ? "disconnected" : halting || run.state || "connecting";
+    const name = state[0].toUpperCase() + state.slice(1) + (state === halting ? "…" : "");
     setText(this.state, name);
     if (this.state.dataset.state !== state) this.state.dataset.state = state;
     setText(this.position, run.position);
-    // Numbers that change twenty times a second cannot be read.
+    // Numbers that change several times a second cannot be read.
     if (
       run.state !== "running" ||
       performance.now() - this.paced > PACE_MS ||
@@ -58,7 +59,8 @@ export class Header {
     if (run.phases !== this.phases) this.buildBar(run.phases);
     const current = this.fillBar(run.step);
     const news = `${run.notice} ${TROUBLES[trouble]}`;
-    const subject = `${state} ${current} ${news}`;
+    // A run that stands still can be moved, by Step or Undo, with no change of state to be seen.
+    const subject = `${state} ${run.state === "running" ? current : run.position} ${news}`;
     if (run.state && subject !== this.announced) {
       this.announced = subject;
       setText(this.announcer, `${name}: ${run.position}. ${news}`.trim());

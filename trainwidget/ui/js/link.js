@@ -2,10 +2,10 @@ const CREDIT = 40; // frames that the kernel may send before it hears from us ag
 const TICK_MS = 100;
 const HEARTBEAT_MS = 2500;
 const SILENCE_MS = 5000;
-// A kernel that shuts down stops its runs first, so an end may be the last that is heard of it.
-const LINGER_MS = 15000;
 // Colab delivers only what the kernel sends in answer to the page.
 const MUST_POLL = Boolean(/** @type {any} */ (globalThis).google?.colab);
+// A kernel that shuts down stops its runs first, so an end may be the last that is heard of it.
+const LINGER_MS = MUST_POLL ? 3000 : 15000;
 
 /**
  * @typedef {object} Listener
@@ -69,8 +69,15 @@ export class Link {
     if (this.again) return;
     this.asked = this.lastAsked = performance.now();
     this.spent = 0;
-    const terms = { fresh: this.fresh, poll: MUST_POLL, credit: MUST_POLL ? 1 : CREDIT };
+    // The polling ends with the run, so a spare frame is allowed for the news that it goes on.
+    const credit = !MUST_POLL ? CREDIT : this.listener.ended() ? 2 : 1;
+    const terms = { fresh: this.fresh, poll: MUST_POLL, credit };
     this.send({ type: "ask", ...terms, ...this.listener.wishes() });
+  }
+
+  /** The user is at the controls, which can make an ended run go on. */
+  stir() {
+    if (MUST_POLL) this.lastLive = performance.now();
   }
 
   /** @param {object} message */
@@ -95,6 +102,7 @@ export class Link {
     this.gone = false;
     this.listener.trouble("");
     if (frame.answer) this.asked = null;
+    else this.stir();
     // A frame holds only what is new, so after a lost one we must start afresh.
     if (frame.number === 0 || (!this.fresh && frame.number === this.expected)) {
       this.fresh = false;
@@ -112,7 +120,7 @@ export class Link {
     if (this.asked === null) {
       const quiet = now - this.lastLive > LINGER_MS;
       const polling = this.listener.state() === "running" ? 0 : 400;
-      const wait = MUST_POLL ? polling : quiet ? Infinity : HEARTBEAT_MS;
+      const wait = quiet ? Infinity : MUST_POLL ? polling : HEARTBEAT_MS;
       if (now - this.lastAsked >= wait) this.ask();
     } else if (now - Math.max(this.asked, this.heard) > SILENCE_MS) {
       // An ended run has nothing to tell, so a cell that keeps the kernel busy is no news.

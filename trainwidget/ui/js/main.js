@@ -4,6 +4,7 @@ import { Hands } from "./hands.js";
 import { Header } from "./header.js";
 import { Link } from "./link.js";
 import { Panes } from "./panes.js";
+import { keepRoom } from "./room.js";
 import { Store } from "./store.js";
 import { Views } from "./views.js";
 
@@ -14,6 +15,8 @@ const ROUTINE = [
   "position",
   "pace",
   "curves",
+  "latest",
+  "scenes",
   "ahead",
   "best",
   "earliest",
@@ -22,7 +25,7 @@ const ROUTINE = [
   "output",
   "facts",
 ];
-const TEXT_MS = 200;
+const TEXT_MS = 230;
 
 /** One showing of a run. A run that is shown twice has two, each with its own zoom and panes. */
 class LiveView {
@@ -41,6 +44,7 @@ class LiveView {
   drawing = 0;
   catchUp = 0;
   stale = false;
+  written = 0;
 
   /** @param {Model} model @param {HTMLElement} el */
   constructor(model, el) {
@@ -50,6 +54,7 @@ class LiveView {
     this.link = new Link(model, {
       wishes: () => ({
         window: this.lens.window,
+        stepsAPixel: this.charts.stepsAPixel(),
         pane: this.panes.open,
         hands: this.hands?.names() ?? [],
       }),
@@ -84,6 +89,7 @@ class LiveView {
       this.header.root,
       this.charts.root,
       this.views.first,
+      this.charts.under,
       this.views.rest,
       this.panes.footer,
       this.panes.root,
@@ -116,6 +122,10 @@ class LiveView {
     if (!this.hands && root instanceof HTMLElement) {
       this.hands = new Hands(root, () => this.link.ask(), this.closing.signal);
       this.observer.observe(root);
+      const { signal } = this.closing;
+      keepRoom(root, this.charts.root, signal);
+      for (const name of ["pointerover", "click", "change", "keydown"])
+        root.addEventListener(name, () => this.link.stir(), { capture: true, signal });
     }
     this.link.setVisible(this.onScreen.size > 0 && !document.hidden);
   }
@@ -131,7 +141,9 @@ class LiveView {
     const news = Object.keys(frame).filter((key) => !ENVELOPE.includes(key));
     if (!news.length) return;
     this.redraw(this.store.run.state !== "running" || news.some((key) => !ROUTINE.includes(key)));
-    this.catchUp ||= setTimeout(() => this.redraw(), TEXT_MS);
+    // The text goes with a frame where it can, which spares the page a painting of its own.
+    clearTimeout(this.catchUp);
+    this.catchUp = setTimeout(() => this.redraw(), 2 * TEXT_MS);
   }
 
   /** JupyterLab drops an image's alt text, so the picture also has its id in its data. */
@@ -146,17 +158,20 @@ class LiveView {
       );
   }
 
-  /** With `whole` false only the curves move on, which spares the page a layout. */
+  /** With `whole` false only what has moved is painted, and the text waits for its turn. */
   redraw(whole = true) {
     this.stale ||= whole;
-    this.drawing ||= requestAnimationFrame(() => {
-      this.drawing = 0;
-      if (!this.stale) return this.charts.follow();
-      clearTimeout(this.catchUp);
-      [this.stale, this.catchUp] = [false, 0];
-      this.header.show(this.store.run, this.trouble);
-      this.charts.show();
+    this.drawing ||= requestAnimationFrame((now) => {
+      const { stale } = this;
+      [this.drawing, this.stale] = [0, false];
+      if (stale) clearTimeout(this.catchUp);
+      if (stale) this.charts.show();
+      else this.charts.follow();
       this.views.show();
+      if (!stale && now - this.written < TEXT_MS) return;
+      this.written = now;
+      this.charts.write();
+      this.header.show(this.store.run, this.trouble);
       this.panes.show(this.store);
       setShown(this.unzoom, this.lens.window !== null);
     });

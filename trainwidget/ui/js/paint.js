@@ -12,6 +12,7 @@ import {
   horizontals,
   verticals,
   write,
+  writeOver,
 } from "./sheet.js";
 import { Store } from "./store.js";
 
@@ -22,21 +23,30 @@ import { Store } from "./store.js";
  * @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens
  */
 export function paintChart(sheet, chart, store, lens) {
+  // The phases are named on a line of their own, where no curve or mark can reach.
+  if (namesPhases(chart, store)) sheet.top += Math.round(1.1 * sheet.theme.size);
   const x = axisOf(lens.window ?? store.extent(), [sheet.left, sheet.right], false);
   const scene = { sheet, chart, store, lens, x, y: valueAxis(sheet, chart, store, lens, x) };
   paintBands(scene);
   paintAxes(scene);
   clipped(sheet, () => {
-    paintLevels(scene);
+    const levels = Object.values(chart.levels).map(scene.y.at);
+    horizontals(sheet, { color: sheet.theme.muted, dash: [7, 4] }, levels);
     for (const line of chart.lines) paintGhosts(scene, line);
     for (const line of chart.lines) paintLine(scene, line);
     if (chart.strip) paintAhead(scene);
   });
   for (const line of chart.lines) paintOutliers(scene, line);
   paintMarks(scene);
+  nameLevels(scene);
   paintBest(scene);
   paintPointer(scene);
   return x;
+}
+
+/** @param {Chart} chart @param {Store} store */
+function namesPhases(chart, { run }) {
+  return run.phases.length > 1 && chart === run.charts[0];
 }
 
 /** @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens @param {Axis} x */
@@ -112,28 +122,28 @@ function paintBands({ sheet, chart, store, x }) {
       fill(sheet, { color: theme.ink, alpha: 0.04 }, () =>
         pen.rect(from, top, to - from, bottom - top),
       );
-    if (
-      chart === store.run.charts[0] &&
-      pen.measureText(band.name).width + theme.size < to - from
-    ) {
-      write(sheet, band.name, (from + to) / 2, top + 0.9 * theme.size, "center");
-    }
+    if (namesPhases(chart, store) && pen.measureText(band.name).width + theme.size < to - from)
+      write(sheet, band.name, (from + to) / 2, top - 1.1 * theme.size, "center");
   });
 }
 
 /** @param {Scene} scene */
-function paintLevels({ sheet, chart, y }) {
+function nameLevels({ sheet, chart, y }) {
   const em = sheet.theme.size;
-  for (const [name, level] of Object.entries(chart.levels)) {
+  let [right, last] = [0, Infinity];
+  for (const [name, level] of Object.entries(chart.levels).sort((a, b) => a[1] - b[1])) {
     const height = y.at(level);
-    horizontals(sheet, { color: sheet.theme.muted, dash: [7, 4] }, [height]);
-    write(
+    if (!(height >= sheet.top && height <= sheet.bottom)) continue;
+    // The names of levels that lie close together stand side by side.
+    if (last - height > 2.8 * em) right = sheet.right - 0.3 * em;
+    writeOver(
       sheet,
       name,
-      sheet.right - 0.3 * em,
+      right,
       height + (height < sheet.top + 1.5 * em ? 0.9 : -0.7) * em,
       "right",
     );
+    [right, last] = [right - sheet.pen.measureText(name).width - em, height];
   }
 }
 
@@ -217,32 +227,32 @@ function paintOutliers({ sheet, store, x, y }, line) {
 /** @param {Scene} scene */
 function paintMarks({ sheet, store, x }) {
   const { theme, bottom } = sheet;
-  const taken = new Set();
-  const ticks = [];
-  // Newest first: of two marks on one pixel, the later one is drawn.
-  for (let i = store.events.length - 1; i >= 0; i--) {
-    const { step, mark, symbol } = store.events[i];
-    const pixel = Math.floor(x.at(step));
-    if (!mark || step < x.low || step > x.high) continue;
-    if (mark === "tick") {
-      ticks.push(pixel);
-    } else if (!taken.has(pixel)) {
-      taken.add(pixel);
-      const color = mark === "alarm" ? theme.alarm : theme.muted;
-      verticals(sheet, { color, dash: [2, 3] }, [pixel]);
-      drawDots(sheet, theme.paper, [[pixel + 0.5, bottom]], 0.5);
-      write(
-        sheet,
-        symbol,
-        pixel + 0.5,
-        bottom + 0.5,
-        "center",
-        mark === "alarm" ? color : theme.ink,
-      );
+  /** @param {string} mark */
+  const ofKind = (mark) => {
+    const marked = store.events.filter(
+      (e) => e.mark === mark && e.step >= x.low && e.step <= x.high,
+    );
+    const pixels = [...new Set(marked.map(({ step }) => Math.floor(x.at(step))))];
+    return { pixels, symbol: marked[0]?.symbol, alarm: mark === "alarm" };
+  };
+  const ticks = ofKind("tick").pixels;
+  if (ticks.length) verticals(sheet, { color: theme.muted }, ticks, bottom - 0.5 * theme.size);
+  const kinds = ["change", "back", "alarm"].map(ofKind).filter(({ pixels }) => pixels.length);
+  for (const { pixels, alarm } of kinds)
+    verticals(sheet, { color: alarm ? theme.alarm : theme.muted, dash: [2, 3] }, pixels);
+  // A sign that would cover one of another kind stands above it.
+  /** @type {Span[]} */
+  const placed = [];
+  for (const { pixels, symbol, alarm } of kinds) {
+    const others = [...placed];
+    for (const pixel of pixels) {
+      const near = others.filter(([other]) => Math.abs(other - pixel) < theme.size);
+      const height = Math.min(bottom, ...near.map(([, under]) => under - 1.1 * theme.size));
+      placed.push([pixel, height]);
+      drawDots(sheet, theme.paper, [[pixel + 0.5, height]], 0.5);
+      write(sheet, symbol, pixel + 0.5, height + 0.5, "center", alarm ? theme.alarm : theme.ink);
     }
   }
-  const free = [...new Set(ticks)].filter((pixel) => !taken.has(pixel));
-  verticals(sheet, { color: theme.muted }, free, bottom - 0.5 * theme.size);
 }
 
 /** @param {Scene} scene */

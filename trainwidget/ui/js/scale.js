@@ -22,8 +22,17 @@ export function roundUp(value, rounds) {
   return power * (rounds.find((round) => round * power >= value) ?? 10);
 }
 
-/** About `count` round values along an axis. @param {Axis} axis @param {number} count */
-export function ticksOf({ low, high, log }, count, least = 0) {
+/**
+ * About `count` round values along an axis, and at least two: one alone gives no scale.
+ * @param {Axis} axis @param {number} count @returns {number[]}
+ */
+export function ticksOf(axis, count, least = 0) {
+  const ticks = roundValues(axis, count, least);
+  return ticks.length < 2 && count < 20 ? ticksOf(axis, 1.3 * count + 0.1, least) : ticks;
+}
+
+/** @param {Axis} axis @param {number} count @param {number} least */
+function roundValues({ low, high, log }, count, least) {
   const ticks = [];
   if (log && high / low > 4) {
     const decades = Math.log10(high / low);

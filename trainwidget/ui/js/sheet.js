@@ -114,6 +114,21 @@ export function write({ pen, theme }, text, x, y, align, color = theme.muted) {
   pen.fillText(text, x, y);
 }
 
+/**
+ * Writes on a rim of paper, so that the lines behind do not strike through.
+ * @param {Sheet} sheet @param {string} text @param {number} x @param {number} y
+ * @param {CanvasTextAlign} align
+ */
+export function writeOver(sheet, text, x, y, align) {
+  const { pen, theme } = sheet;
+  const width = pen.measureText(text).width;
+  const left = x - width * (align === "right" ? 1 : align === "center" ? 0.5 : 0);
+  fill(sheet, { color: theme.paper, alpha: 0.85 }, () =>
+    pen.rect(left - 2, y - 0.55 * theme.size, width + 4, 1.1 * theme.size),
+  );
+  write(sheet, text, x, y, align);
+}
+
 /** Keeps a drawing within the plot. @param {Sheet} sheet @param {() => void} draw */
 export function clipped({ pen, left, right, top, bottom }, draw) {
   pen.save();
@@ -135,7 +150,12 @@ export function drawAxes(sheet, across, up) {
     up.map(([y]) => y),
   );
   horizontals(sheet, { color: theme.muted, alpha: 0.6 }, [bottom]);
-  for (const [y, text] of up) write(sheet, text, left - 0.6 * theme.size, y, "right");
+  let below = Infinity;
+  for (const [y, text] of up) {
+    if (below - y < 1.1 * theme.size) continue;
+    below = y;
+    write(sheet, text, left - 0.6 * theme.size, y, "right");
+  }
   for (const [x, text] of across) {
     const last = right + theme.size - pen.measureText(text).width / 2;
     write(sheet, text, Math.min(x, last), bottom + 1.15 * theme.size, "center");

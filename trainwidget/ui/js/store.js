@@ -9,6 +9,8 @@ export class Store {
   /** @type {Facts} */
   run = {
     state: "",
+    halting: "",
+    latest: {},
     step: 0,
     position: "",
     pace: "",
@@ -73,6 +75,14 @@ export class Store {
   /** @param {string} name */
   curve(name, age = 0) {
     return this.curves.find((curve) => curve.name === name && curve.age === age);
+  }
+
+  /** The present value of a series, whatever part of it is in view. @param {string} name @param {boolean} smoothed */
+  latest(name, smoothed) {
+    const curve = this.curve(name);
+    const sent = Object.hasOwn(this.run.latest, name) && this.run.latest[name].map(Number);
+    const [value, smooth] = sent || [curve?.values.at(-1), curve?.smooth.at(-1)];
+    return smoothed && Number.isFinite(value) ? smooth : value;
   }
 
   /** @param {string} name */
