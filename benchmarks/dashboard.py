@@ -1,5 +1,9 @@
-"""With the dashboard live in JupyterLab in Chromium: time to train, latency, frames and load."""
+"""With the dashboard live in JupyterLab in Chromium: time to train, latency, frames and load.
 
+`python -m benchmarks.dashboard live` leaves out the times to train.
+"""
+
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,9 +16,13 @@ from harness.jupyter import Notebook, Server, launch_chromium
 from .pairing import compare, report, report_ratios, spread
 
 SETUP = """
-from benchmarks import cases, others
+from benchmarks import cases
 from benchmarks.pairing import timed
-import torch, trainwidget as tw
+import threading, time, torch, trainwidget as tw
+
+def sending_seconds():
+    senders = [t for t in threading.enumerate() if t.name in ("trainwidget-frames", "IOPub")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in senders)
 """
 ENDLESS = """
 trainer = tw.Trainer(*cases.CASES["MLP"].start(), torch.nn.CrossEntropyLoss())
@@ -41,6 +49,7 @@ def _in_cell(notebook: Notebook, call: str) -> Callable[[], float]:
 
 
 def _training(notebook: Notebook) -> None:
+    notebook.execute("from benchmarks import others")
     # Longer than in a script, as runs that people watch are: showing a dashboard has a fixed cost.
     for name, epochs in (("MLP", 150), ("CNN", 30)):
         notebook.execute(f"case = cases.Case(cases.CASES[{name!r}].make, {epochs})")
@@ -102,6 +111,16 @@ class _Load:
         return f"{spread(rates, ' frames/s', 1)}, {spread(shares, '% of a core', 0)}"
 
 
+def _kernel_share(notebook: Notebook) -> str:
+    shares = []
+    for _ in range(3):
+        before = notebook.value("[sending_seconds(), time.monotonic()]")
+        notebook.page.wait_for_timeout(1500)
+        after = notebook.value("[sending_seconds(), time.monotonic()]")
+        shares.append(100 * (after[0] - before[0]) / (after[1] - before[1]))
+    return spread(shares, "% of a core", 1)
+
+
 def _liveliness(notebook: Notebook) -> None:
     figures, load = {}, _Load(notebook)
     notebook.run(1, ENDLESS.format("fit"), wait=False)
@@ -111,6 +130,7 @@ def _liveliness(notebook: Notebook) -> None:
     notebook.run(1, ENDLESS.format("start"))
     figures["Pause until the screen says so, after start()"] = _pause_latency(notebook)
     figures["Live chart, after start()"] = load.measure(5)
+    figures["The kernel's threads that send it"] = _kernel_share(notebook)
     notebook.command("launcher:create")
     figures["Hidden behind another tab"] = load.measure(2)
     notebook.command("docmanager:open", {"path": notebook.name})
@@ -119,7 +139,7 @@ def _liveliness(notebook: Notebook) -> None:
     report("The dashboard", figures)
 
 
-def main() -> None:
+def main(*, live_only: bool = False) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         sync_playwright() as playwright,
@@ -127,9 +147,10 @@ def main() -> None:
         Notebook(launch_chromium(playwright), server, [SETUP, ""]) as notebook,
     ):
         notebook.run(0)
-        _training(notebook)
+        if not live_only:
+            _training(notebook)
         _liveliness(notebook)
 
 
 if __name__ == "__main__":
-    main()
+    main(live_only=sys.argv[1:] == ["live"])

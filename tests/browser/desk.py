@@ -44,6 +44,13 @@ INKED = """(canvas, color) => {
     return rows;
 }"""
 
+WRITTEN = """canvas => new Promise(resolve => {
+    const pen = canvas.getContext("2d"), texts = [];
+    pen.fillText = (...call) => texts.push(call);
+    canvas.dispatchEvent(new Event("pointerleave"));
+    requestAnimationFrame(() => resolve(delete pen.fillText && texts));
+})"""
+
 
 class Desk(Notebook):
     def __init__(self, browser, server):
@@ -94,6 +101,10 @@ class Desk(Notebook):
     def inked(self, color, title="loss"):
         """For each pixel of that colour, how far down the chart it is."""
         return self.canvas(title).evaluate(INKED, list(bytes.fromhex(color[1:])))
+
+    def written(self, title="loss"):
+        """Each text on a chart, with its place."""
+        return self.canvas(title).evaluate(WRITTEN)
 
     def eventually(self, condition):
         deadline = time.monotonic() + PATIENCE

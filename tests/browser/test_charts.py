@@ -63,6 +63,41 @@ def test_the_strip_shows_where_a_rate_typed_in_a_warm_up_will_lead(desk):
     peak = lambda: float(desk.part(".tw-peak:visible").text_content().split()[-1])  # noqa: E731
     desk.eventually(lambda: peak() == pytest.approx(25 * 0.02, rel=0.02))
     assert min(desk.inked(COLORS[2], "learning rate")) < 0.3
+    warning = desk.field("Learning rate").locator(".tw-rise")
+    expect(warning).to_have_text(re.compile(r"The schedule will raise this rate to 0\.(5|49)"))
+    desk.execute("run.advance(100)")
+    expect(warning).to_be_hidden()
+    expect(desk.part(".tw-peak:visible")).to_have_count(0)
+
+
+def test_the_numbers_are_the_present_ones_under_a_zoom_and_in_a_pause(desk):
+    desk.show("run = start(paused=True); run.advance(150)", "Paused")
+    desk.expect_step(150)
+    values = desk.part(".tw-card-head .tw-value")
+    whole = values.all_text_contents()
+    desk.drag(desk.point(0.12), desk.point(0.25))
+    desk.eventually(lambda: read_at(desk, 0.9)[0] < 50)
+    desk.click("×2")
+    expect(values).to_have_text([*whole[:-1], "0.1"])
+
+
+def test_signs_and_names_on_a_chart_do_not_cover_each_other(desk):
+    alarm = "record.events.insert(0, dict(step=210, kind='alarm', source='guard', reason='Up.'))"
+    desk.show(f"record = steered_record(); {alarm}; {SHOW}", "Running")
+    desk.eventually(lambda: desk.inked(TRAIN))
+    places = {text: y for text, _, y in desk.written()}
+    assert places["◆"] - places["⚠"] > 11
+    assert places["▲"] - places["fine-tune"] > 11  # the sign for a spike marks the plot's top
+    expect(desk.part(".tw-card:has(.tw-best:visible) .tw-title")).to_have_text("loss")
+
+
+def test_an_axis_has_two_labels_however_short_it_is(desk):
+    spans = np.sort(10 ** np.random.default_rng(0).uniform(-2, 1, (300, 2))).tolist()
+    script = f"""spans => {{ {bundle.script("scale.js")}
+        const both = span => [true, false].map(log => ticksOf(axisOf(span, [0, 1], log), 2));
+        return spans.flatMap(both);
+    }}"""
+    assert min(map(len, desk.page.evaluate(script, spans))) == 2
 
 
 def test_log_scale_and_smoothing_change_the_drawing(desk):
@@ -153,13 +188,7 @@ def test_a_display_gives_large_type_chosen_controls_and_a_reference_line(desk):
     desk.show(f"run = start(paused=True, show={display}); run.advance(20)", "Paused")
     expect(desk.part(".jupyter-button:visible")).to_have_text(["Resume", "Step"])
     expect(desk.button("Step")).to_have_css("font-size", "19px")
-    written = """canvas => new Promise(resolve => {
-        const pen = canvas.getContext("2d"), texts = [];
-        pen.fillText = text => texts.push(text);
-        canvas.dispatchEvent(new Event("pointerleave"));
-        requestAnimationFrame(() => resolve(texts));
-    })"""
-    assert "chance" in desk.canvas("accuracy").evaluate(written)
+    assert "chance" in [text for text, _, _ in desk.written("accuracy")]
 
 
 def test_everything_fits_in_500_pixels(desk):
@@ -198,3 +227,13 @@ def test_where_only_answers_arrive_the_page_asks_for_each_frame(desk):
     desk.expect_state("Paused")
     desk.expect_step(desk.value("run.progress.step"))
     expect(desk.button("Resume")).to_be_enabled()
+
+    # The asking ends with the run, and begins again if the run goes on.
+    desk.click("Stop")
+    desk.expect_state("Stopped")
+    desk.page.mouse.move(0, 0)
+    desk.until("record_of(run).watched_until - __import__('time').monotonic() < 3")
+    desk.execute("run.add_epochs(10_000)")
+    desk.expect_state("Running")
+    desk.click("Pause")
+    desk.expect_state("Paused")

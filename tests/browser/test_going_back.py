@@ -26,6 +26,7 @@ def test_undo_and_reset_go_back_and_leave_a_ghost(desk):
     desk.expect_step(32)
     desk.click("Undo")
     desk.expect_step(12)
+    expect(desk.part("[aria-live]")).to_contain_text(re.compile(r"Paused.*step 12\."))
     assert desk.value("[run.lr, weights()]") == [0.05, before]
     expect(desk.part(".tw-ghost:visible")).to_have_text("abandoned")
     desk.page.mouse.move(*desk.point(0.22))
@@ -81,6 +82,7 @@ def test_find_rate_plots_its_sweep_and_offers_a_rate(desk):
     use = desk.part(".tw-sweep").get_by_role("button", name="Use")
     expect(use).to_be_visible()
     found = desk.value("float(f'{record_of(run).sweep.lr:.3g}')")
+    expect(desk.part(".tw-card:visible")).to_have_count(1)  # no empty charts
     assert float(use.text_content().removeprefix("Use ")) == found
     use.click()
     desk.until(f"run.lr == {found}")

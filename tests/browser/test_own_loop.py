@@ -43,3 +43,24 @@ def test_the_controls_steer_a_loop_that_blocks_its_cell(desk):
     rates = desk.value("[run.history[name].values[:2].tolist() for name in ('lr', 'lr/second')]")
     assert rates == [[0.01, 0.005], [0.02, 0.04]]
     assert desk.value("[phase.start for phase in run.plan]") == [0, 1]
+
+
+def test_a_pause_that_has_to_wait_is_seen_to_be_heard(desk):
+    source = """
+import pathlib, time
+gate = pathlib.Path("validated")
+with tw.watch(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)) as run:
+    for batch in run.batches(range(10**9)):
+        while not gate.exists():  # as in a long validation
+            time.sleep(0.01)
+"""
+    desk.page.evaluate("document.querySelector('.tw-state')?.remove()")
+    desk.run(0, source, wait=False)
+    try:
+        desk.click("Pause")
+        desk.expect_state("Pausing…")
+    finally:
+        (desk.server.root / "validated").touch()
+    desk.expect_state("Paused")
+    desk.click("Stop")
+    desk.expect_state("Stopped")

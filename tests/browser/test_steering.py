@@ -87,7 +87,7 @@ def test_next_phase_and_add_epochs(desk):
     phases = "[tw.Phase('<i>head</i>', epochs=50), tw.Phase('$all$', epochs=1, lr=0.01)]"
     desk.show(f"run = start(paused=True, phases={phases})", "Paused")
     expect(desk.part(".tw-phase")).to_have_text(["<i>head</i>", "$all$"])
-    desk.click("Next phase")
+    desk.button("Next phase").dblclick(delay=60)  # it counts once
     expect(desk.part(".tw-phase[aria-current]")).to_have_text("$all$")
     assert desk.value("[run.progress.phase, run.lr]") == ["$all$", 0.01]
     desk.click("Resume")

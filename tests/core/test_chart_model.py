@@ -6,6 +6,7 @@ import pytest
 from harness.made_up import steered_record
 from trainwidget.core.display import Display
 from trainwidget.core.present.charts import MAX_CHARTS, Band, bands_of, calm_range, charts_of
+from trainwidget.core.present.text import event_text, summary
 from trainwidget.ui import status
 
 
@@ -58,6 +59,20 @@ def test_the_status_line_gives_position_speed_and_time_left():
     record.plan = (*record.plan[:2], replace(record.plan[2], epochs=1, steps=45))
     record.speed = 0.5
     assert status.pace_text(record, bands_of(record)) == "2.0 s a step · 15:00 left"
+
+
+def test_a_stopped_runs_summary_lists_the_steps_that_ran():
+    record = steered_record()
+    record.state = "stopped"
+    rows = [line.split()[:3] for line in summary(record).splitlines()[3:6]]
+    assert rows == [["head", "3", "135"], ["fine-tune", "11", "495"], ["polish", "0", "0"]]
+
+
+def test_a_value_that_reads_as_before_is_not_shown_as_a_change():
+    rescue = {"kind": "set_lr", "source": "rescue", "previous": 0.05, "lr": 0.05}
+    assert event_text(rescue) == "rescued: learning rate set to 5e-2"
+    turn = {"kind": "set_knob", "source": "code", "name": "p", "previous": 0.5, "value": 0.5001}
+    assert event_text(turn) == "p set to 0.5"
 
 
 @pytest.mark.parametrize(

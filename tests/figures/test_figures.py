@@ -11,6 +11,8 @@ from PIL import Image
 from harness.made_up import add_points, blank_record, steered_record
 from trainwidget import figures
 from trainwidget.core.display import Display
+from trainwidget.core.history import extend
+from trainwidget.core.record import Sweep
 
 
 def texts(figure):
@@ -50,6 +52,46 @@ def test_runs_are_overlaid_by_name():
     legend = figures.plot([first, second, third]).axes[0].get_legend()
     labels = [text.get_text() for text in legend.get_texts()]
     assert labels[::2] == ["_baseline train", "run 2 train", "run 3 train"]
+
+
+@pytest.mark.parametrize("runs", [1, 4])
+def test_legends_titles_and_phase_names_are_clear_of_the_curves_and_of_each_other(runs):
+    figure = figures.plot([steered_record(seed) for seed in range(runs)])
+    figure.canvas.draw()
+    parts = [
+        part for a in figure.axes for part in (a.patch, a.get_legend(), a._left_title, *a.texts)
+    ]
+    boxes = [part.get_window_extent() for part in parts if part]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_an_abandoned_rate_does_not_flatten_the_strip(log):
+    record = steered_record()
+    extend(record.branches[0].history, "lr", [300, 301], [3e-4, 1.0])
+    low, high = figures.plot([record], log=log).axes[-1].get_ylim()
+    assert low < 3e-4 and 3e-3 < high < 5e-3
+
+
+def test_an_alarm_at_the_step_of_a_change_stands_above_it():
+    record = steered_record()
+    record.events.append({"step": 211, "kind": "alarm", "source": "guard", "reason": "Up."})
+    heights = {
+        line.get_marker(): line.get_ydata()[0] for line in figures.plot([record]).axes[0].lines
+    }
+    assert heights["X"] > heights["D"] == heights["<"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("offer", [1e-3, None])
+def test_a_run_that_only_swept_shows_its_sweep(offer):
+    record = blank_record()
+    record.sweep = Sweep(0, offer, (1e-4, 1e-3, 1e-2, 0.1, 1.0), (2.3, 2.2, 1.5, 90.0, np.nan))
+    figure = figures.plot([record])
+    (axes,) = figure.axes
+    assert tuple(axes.lines[0].get_xdata()) == record.sweep.rates
+    assert (axes.get_ylim()[1] < 4) == bool(offer) and "1e-3" in texts(figure)
 
 
 def test_neither_names_nor_log_ticks_are_typeset(monkeypatch):

@@ -117,11 +117,61 @@ def test_each_kind_of_knob_sends_its_value_and_follows_the_run(show):
     for widget, value in zip(inputs, [0.0100001, 3.0, True, 0, 0.0031623], strict=True):
         widget.value = value
     values = [args["value"] for _, args in page.link.sent]
-    assert values == [0.01, 3, True, 16, 0.0032] and type(values[1]) is int
+    assert values == [0.01, 3, True, 16, 0.003] and type(values[1]) is int
     page.link.answer_all()
     record.knobs = (*record.knobs[:3], replace(record.knobs[3], value=48), record.knobs[4])
     page.poll()
     assert (inputs[2].value, inputs[3].label, len(page.link.sent)) == (False, "48", 5)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "wanted"),
+    [(0.0, 0.9, 0.8), (0.0, 0.99, 0.9), (0.013, 0.5, 0.3), (-2.5, 7.0, 0.0), (1, 1000, 500)],
+)
+def test_a_slider_has_a_notch_at_a_round_value_and_keeps_to_its_range(show, low, high, wanted):
+    record = blank_record()
+    record.knobs = (KnobStatus("knob", "slider", high, low, high),)
+    page = show(record)
+    (slider,) = page.field("knob")
+    assert (slider.max - slider.min) / slider.step <= 127
+    slider.value = slider.min + round((wanted - slider.min) / slider.step) * slider.step
+    slider.value = slider.min
+    assert [args["value"] for _, args in page.link.sent] == [wanted, low]
+
+
+def test_the_rates_slider_sends_round_rates_and_gets_its_range_back(show):
+    page = show(record := blank_record())
+    slider, *_ = page.field("Learning rate")
+    for record.lr in (1e30, 1e-30, 0.05):
+        page.poll()
+    assert (slider.min, slider.max, page.link.sent) == (-6, 0, [])
+    for notch in range(20, 31):
+        slider.value = 10 ** (slider.min + notch * slider.step)
+    assert {1e-4, 2e-4, 3e-4, 5e-4, 1e-3} <= {args["lr"] for _, args in page.link.sent}
+
+
+def test_a_click_on_next_phase_is_not_repeated_while_the_loop_is_busy(show):
+    page = show(blank_record())
+    for _ in range(2):
+        page.buttons()["Next phase"].click()
+        page.buttons()["Next phase"].click()
+        page.link.answer_all()
+    assert page.link.sent == [("next_phase", {})] * 2
+
+
+def test_only_a_rate_set_by_hand_that_has_yet_to_rise_is_warned_of(show):
+    page = show(record := blank_record())
+
+    def warnings():
+        page.poll()
+        return [text for text in page.texts() if "schedule" in text]
+
+    record.lr_ahead = ((1, 1e-3), (30, 0.025), (100, 1e-6))
+    assert warnings() == []
+    record.note("set_lr", "control", lr=1e-3, previous=1e-4)
+    assert warnings() == ["The schedule will raise this rate to 2.5e-2."]
+    record.progress = replace(record.progress, step=90)
+    assert warnings() == []
 
 
 def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):

@@ -5,7 +5,8 @@ import numpy as np
 from harness.made_up import add_points, blank_record, steered_record
 from tests.support import wait_until
 from trainwidget.core.history import History
-from trainwidget.core.record import Best, Sweep
+from trainwidget.core.record import Best, Branch, KnobStatus, Sweep
+from trainwidget.ui import publisher
 
 
 def no_thread_is_sending():
@@ -45,6 +46,31 @@ def test_a_new_branch_replaces_curves_events_and_epochs(show):
     frame = page.poll(pane="Epochs")
     assert frame["events"] == frame["epochs"] == {"reset": True, "rows": []}
     assert list(page.curves) == [("train/loss", 1)]
+
+
+def test_branches_that_took_no_step_do_not_push_out_a_ghost(show):
+    page = show(record := steered_record())
+    record.branches += tuple(Branch(0, History(), []) for _ in range(4))
+    page.poll()
+    assert ("train/loss", 1) in page.curves
+
+
+def test_a_paused_run_gives_the_rates_of_its_next_step(show):
+    page = show(record := steered_record())
+    record.knobs = (KnobStatus("lr/critic", "rate", 0.5),)
+    assert page.poll()["latest"] == {}
+    record.state, record.lr = "paused", 0.25
+    assert page.poll()["latest"] == {"lr": ["0.25"] * 2, "lr/critic": ["0.5"] * 2}
+
+
+def test_frames_are_spaced_by_how_far_the_curves_move(show):
+    page = show(record := blank_record())
+    record.speed, gaps = 1000.0, []
+    for steps in (1, 75, 10_000):
+        page.say(type="ask", poll=True, credit=2, stepsAPixel=steps)
+        wait_until(no_thread_is_sending)
+        gaps.append(page.dashboard._publisher._gap())
+    assert gaps == [publisher.SHORTEST_GAP, 0.15, publisher.LONGEST_GAP]
 
 
 def test_a_pane_is_sent_only_while_it_is_open(show):

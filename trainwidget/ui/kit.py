@@ -12,11 +12,16 @@ Widget = Any  # ipywidgets has no types
 class Kit:
     def __init__(self) -> None:
         self.widgets: list[Widget] = []
-        # Every widget would otherwise open a comm for a layout of its own.
+        # Every widget would otherwise open comms for a layout and a style of its own.
         self._layout = ipywidgets.Layout()
+        self._styles: dict[object, Widget] = {}
 
     def make(self, kind: Callable[..., Widget], classes: str = "", /, **traits: Any) -> Widget:
+        if kind in self._styles:
+            traits["style"] = self._styles[kind]
         widget = kind(layout=self._layout, _dom_classes=classes.split(), **traits)
+        if widget.has_trait("style"):
+            self._styles[kind] = widget.style
         self.widgets.append(widget)
         return widget
 
@@ -33,11 +38,8 @@ class Kit:
         return button
 
     def close(self) -> None:
-        for widget in reversed(self.widgets):
+        for widget in [*reversed(self.widgets), *self._styles.values(), self._layout]:
             widget.close()
-            if style := getattr(widget, "style", None):
-                style.close()
-        self._layout.close()
         self.widgets = []
 
 

@@ -88,8 +88,9 @@ export class Charts {
     for (const card of [...this.cards, this.sweep]) card.surface.close();
   }
 
-  follow() {
-    for (const card of this.cards) card.follow(this.store, this.lens);
+  /** The rate's strip is wide and says little, so it keeps pace with the text. @param {boolean} all */
+  follow(all) {
+    for (const card of this.cards) if (all || !card.chart.strip) card.follow(this.store, this.lens);
   }
 
   /** @param {Chart[]} charts */

@@ -1,9 +1,9 @@
 const CREDIT = 40; // frames that the kernel may send before it hears from us again
-const TICK_MS = 100;
 const HEARTBEAT_MS = 2500;
 const SILENCE_MS = 5000;
 // Colab delivers only what the kernel sends in answer to the page.
 const MUST_POLL = Boolean(/** @type {any} */ (globalThis).google?.colab);
+const TICK_MS = MUST_POLL ? 100 : 500;
 // A kernel that shuts down stops its runs first, so an end may be the last that is heard of it.
 const LINGER_MS = MUST_POLL ? 3000 : 15000;
 

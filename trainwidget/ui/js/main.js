@@ -164,11 +164,12 @@ class LiveView {
     this.drawing ||= requestAnimationFrame((now) => {
       const { stale } = this;
       [this.drawing, this.stale] = [0, false];
+      const writing = stale || now - this.written >= TEXT_MS;
       if (stale) clearTimeout(this.catchUp);
       if (stale) this.charts.show();
-      else this.charts.follow();
+      else this.charts.follow(writing);
       this.views.show();
-      if (!stale && now - this.written < TEXT_MS) return;
+      if (!writing) return;
       this.written = now;
       this.charts.write();
       this.header.show(this.store.run, this.trouble);
