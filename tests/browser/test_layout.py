@@ -74,7 +74,9 @@ def projector(desk):
 def test_the_controls_the_first_view_and_a_curve_fit_with_the_sidebar_open_or_closed(
     projector, source
 ):
-    projector.show(source, "Paused")
+    # A long cell would put the dashboard out of sight, where it asks for nothing.
+    projector.execute(f"source = {source!r}")
+    projector.show("exec(source)", "Paused")
     expect(projector.part(".tw-view-step").first).to_have_text(re.compile(r"step [1-9]"))
     for _ in range(2):
         width = projector.dashboard().bounding_box()["width"]

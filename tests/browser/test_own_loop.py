@@ -49,14 +49,17 @@ def test_a_pause_that_has_to_wait_is_seen_to_be_heard(desk):
     source = """
 import pathlib, time
 gate = pathlib.Path("validated")
-with tw.watch(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)) as run:
-    for batch in run.batches(range(10**9)):
+optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
+with tw.watch(optimizer) as run:
+    for batch in run.batches(range(1000)):
+        optimizer.step()
         while not gate.exists():  # as in a long validation
             time.sleep(0.01)
 """
     desk.page.evaluate("document.querySelector('.tw-state')?.remove()")
     desk.run(0, source, wait=False)
     try:
+        desk.expect_state("Running")
         desk.click("Pause")
         desk.expect_state("Pausing…")
     finally:

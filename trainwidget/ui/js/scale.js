@@ -34,7 +34,7 @@ export function ticksOf(axis, count, least = 0) {
 /** @param {Axis} axis @param {number} count @param {number} least */
 function roundValues({ low, high, log }, count, least) {
   const ticks = [];
-  if (log && high / low > 4) {
+  if (log && high / low > 5) {
     const decades = Math.log10(high / low);
     const stride = Math.ceil(decades / Math.max(count, 2));
     const multiples =
