@@ -9,7 +9,7 @@ from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.font_manager import fontManager
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import ScaledTranslation
 
 from ..core.history import History, Values
 from ..core.present import charts
@@ -202,14 +202,13 @@ class Panel:
         label_axes(axes, chart, title_height)
         if self._legend:
             handles, labels = zip(*self._legend, strict=True)
+            lifted = ScaledTranslation(0, self._lift / 72, axes.figure.dpi_scale_trans)
             legend = axes.legend(
                 handles,
                 ["x" * len(label) for label in labels],
                 loc="lower right",
                 bbox_to_anchor=(1, 1),
-                bbox_transform=offset_copy(
-                    axes.transAxes, axes.figure, y=self._lift, units="points"
-                ),
+                bbox_transform=axes.transAxes + lifted,
                 fontsize=8,
                 ncols=self._legend_shape()[0],
                 frameon=False,
