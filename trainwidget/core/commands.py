@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from . import checks
+from .samples import checks as logged
 
 MOST_TRIES = 32
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
@@ -57,6 +58,11 @@ def _values(values: Any) -> list[checks.Scalar]:
     return checked
 
 
+def _sample_kind(kind: Any) -> str:
+    checks.choice("as", kind, ("png", "txt"))
+    return str(kind)
+
+
 _step = partial(checks.whole, "step", least=0)
 _steps = partial(checks.whole, "steps")
 _epochs = partial(checks.whole, "epochs")
@@ -81,6 +87,8 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "switch": {"name": str},
     "try_out": {"name": str, "values": _values, "steps": _steps, "epochs": _epochs},
     "find_lr": {},
+    "log": {"values": logged.numbers, "count": partial(checks.amount, "count", zero=False)},
+    "log_sample": {"name": logged.sample_name, "as": _sample_kind, "data": str},  # in base64
     "save": {"folder": str},
     "reset_memory_counters": {},
 }

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import pandas
 
 MAX_SERIES = 256
+# A series whose name begins so is no curve. It is left out when a history is listed.
+HIDDEN = "/samples/"
 EPOCH_COLUMNS = ("epoch", "phase", "step", "steps", "seconds")
 
 Steps = NDArray[np.int32]
@@ -51,10 +53,10 @@ class History(Mapping[str, Series]):
         return name in self._buffers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._buffers))
+        return iter([name for name in list(self._buffers) if not name.startswith(HIDDEN)])
 
     def __len__(self) -> int:
-        return len(self._buffers)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"<History of {len(self._epochs)} epochs: {', '.join(self)}>"
@@ -94,8 +96,8 @@ def extend(
 ) -> None:
     """Append points. Only the thread that runs the loop may."""
     buffers = history._buffers
-    if name not in buffers:
-        check_room(name, len(buffers))
+    if name not in buffers and not name.startswith(HIDDEN):
+        check_room(name, len(history))
     all_steps, all_values, start = buffers.get(name) or (np.empty(0, np.int32), np.empty(0), 0)
     end = start + len(steps)
     if end > len(all_steps):
@@ -133,9 +135,9 @@ def epochs_since(history: History, cursor: int) -> list[EpochRow]:
 
 
 def cursor(history: History) -> dict[str, Any]:
-    """How far the history reaches, as plain data for ``head``."""
+    """How far the history reaches, as plain data for ``head``. Hidden series are in it."""
     return {
-        "points": {name: length for name, (_, _, length) in history._buffers.items()},
+        "points": {name: length for name, (_, _, length) in history._buffers.copy().items()},
         "epochs": len(history._epochs),
     }
 

@@ -13,6 +13,7 @@ from .commands import Command
 from .display import Display
 from .history import History
 from .journal import Event
+from .samples.store import SampleStore
 from .scene import Scene
 
 State = Literal["running", "paused", "finished", "stopped", "failed"]
@@ -185,6 +186,9 @@ class Record:
         self.speed_limit: float | None = None
         self.knobs: tuple[KnobStatus, ...] = ()
         self.views: tuple[Scene, ...] = ()
+        self.samples = SampleStore()
+        # Takes what is logged on the loop's own thread, and says False on any other.
+        self.log_here: Callable[[Command], bool] = lambda _: False
         self.watched_until = 0.0  # a visible page moves it on; the one field that a screen writes
         self.display = Display()
         self.times = Times()

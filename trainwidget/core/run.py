@@ -1,8 +1,9 @@
 """The handle that users hold: a way to send commands, and a view of what has happened."""
 
+import base64
 import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,6 +17,8 @@ from .host import Host
 from .journal import Event
 from .present import text
 from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
+from .samples import checks as logged
+from .samples.store import SampleSeries
 
 if TYPE_CHECKING:
     import pandas
@@ -70,6 +73,12 @@ class Run:
     def history(self) -> History:
         """The curves and epoch rows of the current branch."""
         return self._record.history
+
+    @property
+    def samples(self) -> Mapping[str, SampleSeries]:
+        """The current branch's texts and images: ``run.samples["story"][step]``."""
+        kept = self._record.samples.on(self._record.history)
+        return {name: SampleSeries(samples) for name, samples in kept.items()}
 
     @property
     def events(self) -> list[Event]:
@@ -189,6 +198,32 @@ class Run:
         sweep: Sweep | None = self._do(command("find_lr", "code"))
         return sweep
 
+    def log(
+        self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any
+    ) -> None:
+        """Chart numbers or one-element tensors at the present step.
+
+        A bare name is a ``train/`` series; for others write ``log({"valid/bleu": value})``.
+        Several values in one step give their mean, in which each weighs its ``count``.
+        """
+        self._log(command("log", "code", values=logged.named_values(values, named), count=count))
+
+    def log_images(
+        self, name: str, images: Any, *, value_range: tuple[float, float] | None = None
+    ) -> None:
+        """Show images at the present step: tensors, arrays, PIL images or matplotlib figures.
+
+        A batch or a list becomes a grid of its first 64. Channels may come first or last. Without
+        ``value_range`` the values span 0 to 1, -1 to 1 or 0 to 255, or else their own range.
+        """
+        from .samples.images import png_of
+
+        self._log_sample(logged.sample_name(name), "png", png_of(images, value_range))
+
+    def log_text(self, name: str, text: str | Sequence[str]) -> None:
+        """Show a text, or several, at the present step. The first 20,000 characters are kept."""
+        self._log_sample(name, "txt", logged.text(text).encode(errors="replace"))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a new folder, and keep it up to date there from now on."""
         self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))
@@ -233,6 +268,14 @@ class Run:
 
     def _do(self, command: Command) -> Any:
         return waiting.until_applied(self._link, command)
+
+    def _log_sample(self, name: str, kind: str, data: bytes) -> None:
+        content: dict[str, Any] = {"as": kind, "data": base64.b64encode(data).decode()}
+        self._log(command("log_sample", "code", name=name, **content))
+
+    def _log(self, sent: Command) -> None:
+        if not self._record.log_here(sent):
+            self._do(sent)
 
     def _model_access(self) -> ModelAccess:
         if self._access is None:

@@ -12,6 +12,7 @@ from .alarms import Alarms
 from .base_loop import BaseLoop, Supplies
 from .folder import RunFolder
 from .knobs.plugin import KnobSet
+from .logger import Logger
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
@@ -27,6 +28,7 @@ def _features(
     loop: BaseLoop, has: Supplies, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
+    yield Logger(loop)
     yield KnobSet(loop.control, has.knobs, replay, loop.randomness)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)

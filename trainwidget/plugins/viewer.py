@@ -68,7 +68,8 @@ class Viewer(Plugin):
 
     def _may_be_seen(self) -> bool:
         """Nothing is drawn later for a run that stands still, so this is the last chance."""
-        return self._loop.rank == 0 and (self._loop.host.attended or self._record.watched)
+        loop, record = self._loop, self._record
+        return loop.rank == 0 and bool(loop.host.attended or record.watched or record.folder)
 
     def opened(self) -> None:
         for slot in self._slots:

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.commands import Command, CommandError
 from ..core.control.pacing import is_harmless_after_end
 from ..core.record import Notice, Record
-from . import claims, files, log, requests, status
+from . import claims, files, log, pictures, requests, status
 from .files import Folder, FolderError
 from .log import Answers
 from .status import Status
@@ -39,7 +39,7 @@ class Reader:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._seen: Status | None = None
-        self._heard_at = self._probed_at = 0.0
+        self._heard_at = self._probed_at = self._watched_at = 0.0
         self._given_up = False
         self._may_steer = False
         self._outbox: deque[tuple[Command, Future[Any]]] = deque()
@@ -106,7 +106,16 @@ class Reader:
             self._send()
             if self._thread is None:
                 return None
+            self._say_if_watched()
             return _AWAITING_SECONDS if self._pending else _POLL_SECONDS
+
+    def _say_if_watched(self) -> None:
+        """A job draws its views only for someone."""
+        now = time.monotonic()
+        if self.record.watched and now - self._watched_at > pictures.RENEW_SECONDS:
+            self._watched_at = now
+            with suppress(OSError):  # it is there already, or this reader may not write
+                (self.path / files.COMMANDS / files.WATCHING).touch(exist_ok=False)
 
     def _look(self) -> None:
         self._read()
@@ -136,6 +145,8 @@ class Reader:
         same = seen if seen and seen.writer == now.writer else None
         overwritten = self._given_up or record.notice is _STALLED
         changes = now.changes_since(self.path, None if overwritten else same)
+        counts = now.fields.get("pictures"), same and same.fields.get("pictures")
+        pictures.read(self.path, record, *counts)
         answers = self._read_log(same, now)
         # Clocks differ between machines, so an old status is at first only suspect.
         age = 0.0 if seen else max(time.time() - now.time, 0.0)

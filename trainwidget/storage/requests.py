@@ -12,7 +12,7 @@ from ..core.record import Sweep
 from . import files, status
 
 SUFFIX = ".json"
-_MOST_BYTES = 2**20
+_MOST_BYTES = 2**23  # the largest image that can be logged fits
 SOURCES = ("code", "control", "interrupt", "system")
 _PHASE_FIELDS = {"name", "epochs", "steps", "lr", "scheduler", "warmup", "trainable", "until"}
 _REFUSALS = {kind.__name__: kind for kind in (CommandError, ValueError, TypeError)}

@@ -12,7 +12,7 @@ from typing import Any
 from ..core import live
 from ..core.commands import Link
 from ..core.record import Record, State
-from . import files, requests, status
+from . import files, pictures, requests, status
 from .claims import Claim
 from .files import FolderError
 from .log import Answers, LogWriter, Mark
@@ -28,6 +28,7 @@ class Writer:
     def __init__(self, claim: Claim, record: Record, link: Link) -> None:
         self.claim, self.path, self.link, self._record = claim, claim.path, link, record
         self._log = LogWriter(claim.path)
+        self._pictures = pictures.PictureWriter(claim.path, record)
         self._lock = threading.RLock()  # held for every write
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
@@ -43,6 +44,7 @@ class Writer:
     def go_on_from(self, mark: Mark) -> None:
         """The record is the log up to ``mark``. What the log holds beyond that is dropped."""
         self._log.go_on_from(mark, self._record)
+        self._pictures.take_up()
 
     def start(self) -> None:
         """Also after an end. It raises FolderError if another run has had the folder since."""
@@ -80,6 +82,7 @@ class Writer:
             self.claim.verify()
             self._log.append(self._record, {})
             mark = self._log.mark
+            self._write_pictures()
         self._log.make_durable()  # outside the lock: a slow disk must not stop the heartbeat
         return mark
 
@@ -132,6 +135,10 @@ class Writer:
     def _collect(self) -> None:
         inbox = self.path / files.COMMANDS
         for name in sorted(os.listdir(inbox)):
+            if name == files.WATCHING:
+                self._record.watched_until = time.monotonic() + pictures.WATCH_SECONDS
+                with suppress(OSError):
+                    (inbox / name).unlink()
             if not name.endswith(requests.SUFFIX):
                 continue
             self.claim.verify()
@@ -166,9 +173,16 @@ class Writer:
         self._log.append(self._record, answers)
         for name in done:
             del self._pending[name]
+        self._write_pictures()
         self._write_status(fields, is_open)
 
+    def _write_pictures(self) -> None:
+        if self._beat:  # a folder with no status yet must stay one that a new run can take
+            with self.forgiving("the views and samples"):
+                self._pictures.write()
+
     def _write_status(self, fields: dict[str, Any], is_open: bool) -> None:
+        fields["pictures"] = self._pictures.counts
         if self._ending and not is_open:
             fields["state"] = self._ending
         self._beat += 1

@@ -1,0 +1,116 @@
+"""A run's views and samples in its folder, and a reader's word that a page is showing them."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from ..core.record import Record
+from ..core.samples.store import Sample
+from ..core.scene import Scene
+from . import files
+
+# A reader renews its word more often than the job forgets it.
+RENEW_SECONDS, WATCH_SECONDS = 1.0, 4.0
+
+Kept = Mapping[str, Sequence[Sample]]
+_SAMPLE_FILE = re.compile(r"(.+)-(\d{1,9})-([0-9a-f]{12})\.(png|txt)")
+
+
+class PictureWriter:
+    """``counts`` go into the status, and tell a reader when to look again."""
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        self._folder, self._record = folder, record
+        self._views: tuple[Scene, ...] = ()
+        self._kept: Kept = {}
+        self._written: set[Sample] = set()
+        self.counts = {"views": 0, "samples": 0}
+
+    def take_up(self) -> None:
+        """The run is resumed, with the samples that its folder has."""
+        self._kept = self._record.samples.kept = _samples_in(self._folder)
+        self._written = {each for samples in self._kept.values() for each in samples}
+
+    def write(self) -> None:
+        """What is new. After an error, the next call writes it again."""
+        if (views := self._record.views) is not self._views:
+            with files.replacing(self._folder / files.VIEWS) as stream:
+                stream.write(files.as_json(files.STAMP | {"views": views}))
+            self._views = views
+            self.counts["views"] += 1
+        if (kept := self._record.samples.kept) is not self._kept:
+            self._write_samples({each for samples in kept.values() for each in samples})
+            self._kept = kept
+
+    def _write_samples(self, wanted: set[Sample]) -> None:
+        for sample in self._written - wanted:
+            self._file_of(sample).unlink(missing_ok=True)
+            self._written.remove(sample)
+            self.counts["samples"] += 1
+        for sample in wanted - self._written:
+            if (data := sample.read()) is not None:
+                (self._folder / files.SAMPLES).mkdir(exist_ok=True)
+                with files.replacing(self._file_of(sample)) as stream:
+                    stream.write(data)
+            self._written.add(sample)
+            self.counts["samples"] += 1
+
+    def _file_of(self, sample: Sample) -> Path:
+        name = f"{quote(sample.name, safe='')}-{sample.step:06}-{sample.key:012x}.{sample.kind}"
+        return self._folder / files.SAMPLES / name
+
+
+def read(folder: Path, record: Record, counts: Any, before: Any) -> None:
+    """Bring the record up to date. ``before`` are the counts that it has seen, if any."""
+    if not isinstance(counts, dict):  # a folder of version 1
+        return
+    if not before or counts.get("views") != before.get("views"):
+        record.views = _views_in(folder, record.views)
+    if not before or counts.get("samples") != before.get("samples"):
+        record.samples.kept = _samples_in(folder)
+
+
+def _views_in(folder: Path, known: tuple[Scene, ...]) -> tuple[Scene, ...]:
+    """The numbers matter more than the pictures, so a damaged file does not keep a run shut."""
+    file = folder / files.VIEWS
+    try:
+        files.check_stamp(file, content := json.loads(file.read_bytes()))
+        scenes = [_scene(saved) for saved in content["views"]]
+    except FileNotFoundError:
+        return ()
+    except (ValueError, TypeError, LookupError, files.FolderError):
+        return (Scene("error", {"text": f"{file} is damaged."}, title="views"),)
+    # The screen knows by identity what it need not send again.
+    for index, (new, old) in enumerate(zip(scenes, known, strict=False)):
+        if new.backdrop == old.backdrop:
+            scenes[index] = old if new == old else replace(new, backdrop=old.backdrop)
+    return tuple(scenes)
+
+
+def _scene(saved: Mapping[str, Any]) -> Scene:
+    step = None if saved["step"] is None else int(saved["step"])
+    words = {name: str(saved[name]) for name in ("caption", "title")}
+    backdrop = saved["backdrop"] and dict(saved["backdrop"])
+    return Scene(saved["kind"], dict(saved["content"]), backdrop=backdrop, step=step, **words)
+
+
+def _samples_in(folder: Path) -> Kept:
+    """Their contents are read when someone asks for them."""
+    found = []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for entry in list(os.scandir(folder / files.SAMPLES)):
+            if (match := _SAMPLE_FILE.fullmatch(entry.name)) and not entry.is_symlink():
+                name, step, key = unquote(match[1]), int(match[2]), int(match[3], 16)
+                kind: Any = match[4]
+                with suppress(FileNotFoundError):
+                    found.append(Sample(name, step, key, kind, entry.stat().st_size, Path(entry)))
+    kept: dict[str, list[Sample]] = {}
+    for sample in sorted(found, key=lambda each: (each.step, each.name)):
+        kept.setdefault(sample.name, []).append(sample)
+    return kept
