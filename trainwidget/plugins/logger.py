@@ -26,7 +26,9 @@ class Logger(Plugin):
     def __init__(self, loop: AnyLoop) -> None:
         self._loop, self._record = loop, loop.record
         self._open: Sums = {}  # in this step
-        self.load_state_dict({"epoch": {}, "latest": {}, "unjudged": []})
+        self._epoch: Sums = {}
+        self.latest: dict[str, float] = {}  # as an epoch's row would have them
+        self.unjudged: set[str] = set()  # logged since the loop last looked at its monitor
 
     def commands(self) -> dict[str, Handler]:
         handler = Handler(self._serve, self._refusal, self._check, after_end=True)
@@ -102,6 +104,5 @@ class Logger(Plugin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._open = {}
-        self._epoch: Sums = {name: (a, b) for name, (a, b) in state["epoch"].items()}
-        self.latest: dict[str, float] = dict(state["latest"])
-        self.unjudged: set[str] = set(state["unjudged"])
+        self._epoch = {name: (a, b) for name, (a, b) in state["epoch"].items()}
+        self.latest, self.unjudged = dict(state["latest"]), set(state["unjudged"])

@@ -50,7 +50,7 @@ def _arrays(images: Any) -> Iterator[Pixels]:
         yield from _arrays(Image.open(file).convert("RGB"))
     elif isinstance(images, Image.Image):
         plain = images.mode in ("L", "RGB", "RGBA", "F") or images.mode.startswith("I")
-        yield np.atleast_3d(images if plain else images.convert("RGBA"))
+        yield np.atleast_3d(np.asarray(images if plain else images.convert("RGBA")))
     elif hasattr(images, "detach"):  # a tensor, whose type this package does not know
         tensor = (images[:MOST_IMAGES] if images.ndim == 4 else images).detach().cpu()
         yield from _split((tensor.float() if tensor.is_floating_point() else tensor).numpy())
