@@ -17,7 +17,7 @@ from .core.run import ModelAccess, Run
 from .distributed.ranks.loop import loop_for
 from .engine.access import Access
 from .engine.callback import Callback, checked_callback
-from .engine.fit_config import FitConfig
+from .engine.fit_config import BATCH_SIZE, FitConfig
 from .engine.metrics.meter import named_metrics
 from .engine.misplaced import check_pairing, names_misplaced
 from .engine.schedule.phase import Mode, Phase, Plateau
@@ -95,7 +95,7 @@ class Trainer:
         scheduler: SchedulerLike | None = None,
         warmup: int | float | None = None,
         until: Plateau | None = None,
-        batch_size: int = 32,
+        batch_size: int = BATCH_SIZE,
         shuffle: bool = True,
         seed: int | None = None,
         validate_every: Every = Every(epochs=1),
@@ -135,7 +135,7 @@ class Trainer:
         scheduler: SchedulerLike | None = None,
         warmup: int | float | None = None,
         until: Plateau | None = None,
-        batch_size: int = 32,
+        batch_size: int = BATCH_SIZE,
         shuffle: bool = True,
         seed: int | None = None,
         validate_every: Every = Every(epochs=1),

@@ -56,7 +56,6 @@ BAD_CALLS = {
     "batch_size=0": lambda: start(batch_size=0),
     "none of the model's parameters": lambda: tw.Trainer(network(), adam(network()), nn.MSELoss()),
     "LBFGS": lambda: trainer(lambda model: torch.optim.LBFGS(model.parameters())),
-    "lazy": lambda: tw.Trainer(model := nn.LazyLinear(2), adam(model)),
     "loss is a class": lambda: tw.Trainer(model := network(), adam(model), nn.MSELoss),
     "accumulate=0": lambda: trainer(accumulate=0),
     "clip_norm=-1": lambda: trainer(clip_norm=-1),

@@ -180,7 +180,7 @@ def test_without_validation_the_training_loss_is_monitored():
 
 
 @pytest.mark.parametrize(
-    ("every", "steps"), [(tw.Every(epochs=2), [14, 28]), (tw.Every(steps=10), [10, 20])]
+    ("every", "steps"), [(tw.Every(epochs=2), [14, 28]), (tw.Every(steps=10), [10, 20, 28])]
 )
 def test_validation_comes_at_its_interval_across_phases(every, steps):
     phases = [tw.Phase("a", epochs=1), tw.Phase("b", epochs=3)]

@@ -57,6 +57,7 @@ def test_the_notice_does_not_hide_a_warning():
     assert record_of(run.wait()).notice is warning
 
 
-def test_it_warns_if_nothing_was_validated():
-    with pytest.warns(RuntimeWarning, match="left the last weights.*validate_every"):
-        trainer().fit(blobs(), blobs(30), epochs=1, validate_every=tw.Every(steps=500), **WORST)
+def test_it_warns_if_no_value_was_finite():
+    x, y = blobs(30)
+    with pytest.warns(RuntimeWarning, match="left the last weights"):
+        trainer().fit(blobs(), (x * float("nan"), y), epochs=1, **WORST)

@@ -31,9 +31,12 @@ class KnobValues(Protocol):
 
 
 class SamplePass:
+    samples = None
+
     def __init__(self, source: Samples, epoch: int) -> None:
         self._source, self._epoch = source, epoch
-        self._order = source.order(epoch)
+        source.epochs.tell(epoch, token := object())
+        self._token, self._order = token, source.order(epoch)
         self._offset = 0  # in samples, so that the batch size may change on the way
 
     @property
@@ -44,6 +47,7 @@ class SamplePass:
         return self._offset >= self._source.count
 
     def next(self) -> Any:
+        self._source.epochs.tell(self._epoch, self._token)
         start = self._offset
         self._offset = start + self._source.batching.size if self.left != 1 else self._source.count
         return self._source.fetch(self._order[start : self._offset])
@@ -81,6 +85,13 @@ class BatchPass:
         # What that batch was drawn from, since the model has drawn too since the pass began.
         self._peek: tuple[RandomState, dict[str, Any]] | None = None
         self._done = False
+        self._token = object()
+        source.epochs.tell(epoch, self._token)
+
+    @property
+    def samples(self) -> int | None:
+        """In the batch that was handed out last."""
+        return self._source.samples_in(self._fetched - 1)
 
     @property
     def left(self) -> int | None:
@@ -110,6 +121,7 @@ class BatchPass:
         return self._ahead.pop()
 
     def _fetch(self) -> None:
+        self._source.epochs.tell(self._epoch, self._token)
         if self._iterator is None:
             self._iterator = self._seek() if self._fetched else self._begin()
             if self._ahead:

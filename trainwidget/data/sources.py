@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
 from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
-from ..torchutil.tensors import map_leaves, size_of, to_device
+from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
+from .epochs import EpochTeller
 from .quick_loader import quickened
 
 
@@ -34,6 +36,7 @@ class Samples:
 
     repeatable = True
     given: Any = None  # as the user holds it
+    epochs = EpochTeller(None)
 
     def __init__(self, count: int, fetch: Callable[[Tensor], Any], batching: Batching) -> None:
         self.count, self.fetch, self.batching = count, fetch, batching
@@ -44,11 +47,17 @@ class Samples:
     def length(self) -> int:
         return self.batching.batches_in(self.count)
 
+    def has_size(self, size: int) -> bool:
+        return True
+
+    def samples_in(self, index: int) -> None:
+        """Our own batches have their samples first."""
+
     def order(self, epoch: int) -> Tensor:
         if not self.batching.shuffle:
             return torch.arange(self.count, device=self.index_device)
         generator = torch.Generator().manual_seed(self.batching.seed + epoch)
-        return torch.randperm(self.count, generator=generator).to(self.index_device)
+        return torch.randperm(self.count, generator=generator, device="cpu").to(self.index_device)
 
     def __iter__(self) -> Iterator[Any]:
         """In order, for validation."""
@@ -60,6 +69,7 @@ class Batches:
     """A DataLoader or another iterable of batches. Its length is only a hint."""
 
     given: Any = None
+    epochs = EpochTeller(None)
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
@@ -82,6 +92,25 @@ class Batches:
             and all(type(each).__module__.startswith("torch.") for each in (batcher, *samplers))
         )
 
+    def has_size(self, size: int) -> bool:
+        """False only where it is known not to."""
+        given = self.iterable
+        if isinstance(given, list | tuple):
+            shapes = [each.shape for each in tensors_in(given[0], in_objects=True)]
+            return not shapes or any(size in each[:2] for each in shapes)
+        return getattr(given, "batch_size", size) == size
+
+    def samples_in(self, index: int) -> int | None:
+        """How many the loader takes for that batch, if it can be known."""
+        loader = self.iterable
+        if not isinstance(loader, torch_data.DataLoader) or not loader.batch_size:
+            return None
+        if isinstance(loader.dataset, torch_data.IterableDataset) or self.length is None:
+            return None
+        if index + 1 < self.length or not isinstance(loader.sampler, Sized):
+            return loader.batch_size
+        return min(loader.batch_size, len(loader.sampler) - index * loader.batch_size)
+
     def __iter__(self) -> Iterator[Any]:
         return iter(quickened(self.iterable))
 
@@ -93,7 +122,7 @@ def source_of(
     name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
 ) -> Source:
     source = _recognise(name, data, batching, device, dtype)
-    source.given = data
+    source.given, source.epochs = data, EpochTeller(data)
     if source.length == 0:
         cause = " Its drop_last leaves no full batch." if getattr(data, "drop_last", False) else ""
         raise ValueError(f"{name} is empty.{cause} Give it at least one sample.")
@@ -145,8 +174,26 @@ def _is_samples(data: Any) -> bool:
 
 def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
     several = getattr(dataset, "__getitems__", None)
-    batch = torch_data.default_collate(several(rows) if several else [dataset[i] for i in rows])
+    samples = several(rows) if several else [dataset[i] for i in rows]
+    try:
+        batch = torch_data.default_collate([_without_lists(each) for each in samples])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The dataset's samples cannot be stacked into a batch ({error}). Give a DataLoader "
+            "with a collate_fn that pads or joins them."
+        ) from None
     return map_leaves(lambda leaf: in_models_type(leaf, dtype), batch)
+
+
+def _without_lists(sample: Any) -> Any:
+    """torch would make a column of lists, as Hugging Face's datasets have, a list of columns."""
+
+    def whole(value: Any) -> Any:
+        return np.asarray(value) if type(value) is list and is_numbers(value) else value
+
+    if type(sample) is dict:
+        return {key: whole(value) for key, value in sample.items()}
+    return tuple(map(whole, sample)) if type(sample) is tuple else sample
 
 
 def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -> Samples:

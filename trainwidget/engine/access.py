@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.utils.data import DataLoader
 
-from ..data.sources import Batching, source_of
+from ..data.sources import Batches, Batching, source_of
 from ..forward.calling import TARGET_KEYS, logits_of
-from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers
+from ..forward.hints import hinted
+from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers, is_one_batch
 from ..torchutil.compat import apart
-from ..torchutil.tensors import map_leaves, tensors_in, to_device
-from .metrics.evaluation import evaluate, looking
+from ..torchutil.tensors import detached, map_leaves, tensors_in, to_device
+from .metrics.evaluation import evaluate
 from .state import TrainState
 
 _VALUES_A_BATCH = 2**18
@@ -27,17 +30,20 @@ class Access:
         state, config = self._state, self._state.config
         source = source_of("data", apart(data), self._in_order(), config.home, config.dtype)
         with self.hold():
-            return evaluate(config, state.objective, state.new_meter(), source) or {}
+            look = state.looking(source.generators)
+            return evaluate(config, state.objective, state.new_meter(), source, look) or {}
 
     def predict(self, inputs: Any) -> Any:
         objective, config = self._state.objective, self._state.config
         given = next(tensors_in(inputs), None) if isinstance(inputs, Tensor | Mapping) else None
         home = torch.device("cpu") if given is None else given.device
         outputs = []
-        with self.hold(), looking(config), objective.autocast():
+        generators = Batches(inputs).generators if isinstance(inputs, DataLoader) else []
+        with self.hold(), self._state.looking(generators):
             for batch in self._input_batches(inputs):
-                output = objective.caller.output(config.model, to_device(batch, config.home))
-                outputs.append(to_device(logits_of(output), home))
+                with objective.autocast(), hinted():
+                    output = objective.caller.output(config.model, to_device(batch, config.home))
+                outputs.append(to_device(detached(logits_of(output)), home))
         return _joined(outputs)
 
     def _in_order(self) -> Batching:
@@ -45,6 +51,9 @@ class Access:
 
     def _input_batches(self, inputs: Any) -> Iterator[Any]:
         config = self._state.config
+        if is_one_batch(inputs):
+            yield inputs
+            return
         if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
             for batch in source_of("X", apart(inputs), self._in_order(), config.home, config.dtype):
                 yield _without_target(batch)
@@ -65,7 +74,7 @@ class Access:
 def _without_target(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: value for key, value in batch.items() if key not in TARGET_KEYS}
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
         return batch[0] if len(batch) <= 2 else tuple(batch[:-1])
     return batch
 
@@ -75,6 +84,9 @@ def _joined(outputs: list[Any]) -> Any:
     if isinstance(first, Tensor):
         joined = torch.cat(outputs) if len(outputs) > 1 else first
         return joined.float() if joined.dtype == torch.bfloat16 else joined
+    if isinstance(first, PackedSequence):
+        each = [sequence for packed in outputs for sequence in unpack_sequence(packed)]
+        return pack_sequence(each, enforce_sorted=False) if len(outputs) > 1 else first
     if isinstance(first, Mapping):
         return {key: _joined([each[key] for each in outputs]) for key in first}
     if isinstance(first, tuple | list):

@@ -11,6 +11,13 @@ from .schedule.phase import Mode, Phase, Plateau
 from .schedule.schedulers import SchedulerLike
 
 
+class _Default(int):
+    """A default that can be told from the same number when that is given."""
+
+
+BATCH_SIZE = _Default(32)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FitConfig(RunOptions):
     train: Any
@@ -30,10 +37,13 @@ class FitConfig(RunOptions):
     restore_best: bool
     checkpoint_every: Every | None
     processes: int | None
+    batch_size_given: bool | None = None  # it is found out, and then kept by a copy
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "batch_size", checks.whole("batch_size", self.batch_size))
+        if self.batch_size_given is None:
+            object.__setattr__(self, "batch_size_given", self.batch_size is not BATCH_SIZE)
+        object.__setattr__(self, "batch_size", int(checks.whole("batch_size", self.batch_size)))
         if self.processes is not None:
             checks.whole("processes", self.processes)
             if self.views:

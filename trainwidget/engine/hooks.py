@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ..plugins.base_loop import BaseLoop
+from ..torchutil.modes import modes_kept
 from .callback import Callback, Context
 from .metrics.readings import Reading
 from .state import TrainState
@@ -36,7 +38,9 @@ class Hooks(BatchHooks):
                 self._loop.publish()
             context = self.context(metrics)
             for callback in listeners:
-                getattr(callback, hook)(context)
+                kept = modes_kept(context.model, parts_may_change=hook.endswith("_begin"))
+                with nullcontext() if hook == "on_run_end" else kept:
+                    getattr(callback, hook)(context)
             self._loop.control.serve_callbacks()
 
     def _listeners(self, hook: str) -> list[Callback]:

@@ -75,6 +75,14 @@ class Lifecycle(BaseLoop):
     def steps_left(self) -> int | None:
         return self.state.steps_left()
 
+    def park(self) -> None:
+        self.validator.stand_aside()
+        super().park()
+
+    def unpark(self) -> None:
+        super().unpark()
+        self.validator.come_back()
+
     def publish(self) -> None:
         self.state.publish()
         self.plugins.publish()

@@ -83,18 +83,26 @@ class Loop(Lifecycle):
             self.control.end(self.control.ending or "stopped")
         super().before_change(command)
 
-    def _phase_is_over(self) -> bool:
+    def _is_unvalidated(self) -> bool:
+        state, history = self.state, self.record.history
+        steps = history["valid/loss"].steps[-1:] if "valid/loss" in history else ()
+        return bool(state.valid) and state.position.step not in (0, *steps)
+
+    def _phase_is_over(self, *, with_this_epoch: bool = False) -> bool:
         at, entry = self.state.position, self.state.current
         return (
             at.phase_cut
-            or (entry.epochs is not None and at.epoch_in_phase >= entry.epochs)
+            or (entry.epochs is not None and at.epoch_in_phase + with_this_epoch >= entry.epochs)
             or (entry.steps is not None and at.step_in_phase >= entry.steps)
         )
 
     def _begin_next_phase(self) -> None:
         state, at = self.state, self.state.position
         if at.phase + 1 == len(state.plan.entries):
-            self.control.end("finished")
+            if self._is_unvalidated() and not self._validate(steers=False):
+                return
+            if at.phase + 1 == len(state.plan.entries) and not at.phase_open:  # a hook may add more
+                self.control.end(self.control.ending or "finished")
             return
         at.phase, at.phase_open, at.phase_cut = at.phase + 1, True, False
         at.step_in_phase = at.epoch_in_phase = 0
@@ -133,9 +141,14 @@ class Loop(Lifecycle):
             at.epoch_open, state.data = False, None
             return True
         validates = state.valid and due(state.fit.validate_every, epoch=at.epoch + 1)
+        is_last = at.phase + 1 == len(state.plan.entries) and self._phase_is_over(
+            with_this_epoch=True
+        )
         if state.valid is None and at.step_in_epoch:
             self._judge(state.recorder.train_means())
-        elif validates and not self._validate():
+        elif (validates or (is_last and self._is_unvalidated())) and not self._validate(
+            steers=bool(validates)
+        ):
             return False
         steps, at.step_in_epoch, at.epoch_open = at.step_in_epoch, 0, False
         at.epoch, at.epoch_in_phase = at.epoch + 1, at.epoch_in_phase + 1
@@ -148,21 +161,24 @@ class Loop(Lifecycle):
         self.hooks.call("on_epoch_end")
         return True
 
-    def _validate(self) -> bool:
-        """False if a stop cut it short."""
+    def _validate(self, *, steers: bool = True) -> bool:
+        """False if a stop cut it short. An extra one at the end must not steer a longer run."""
         state, means = self.state, self.validator.run()
         self._left_validation = means is None
         if means is None:
             return False
         state.position.validation_due = False
         state.recorder.add_validation(state.position.step, means)
-        self._judge(state.recorder.latest)
+        self._judge(state.recorder.latest, steers=steers)
         self.hooks.call("on_validation_end")
         return True
 
-    def _judge(self, values: Mapping[str, float]) -> None:
+    def _judge(self, values: Mapping[str, float], *, steers: bool = True) -> None:
         state, at, until = self.state, self.state.position, self.state.current.phase.until
-        value = state.scores.judge(values, epoch=at.epoch + 1, step=at.step)
+        with state.weights_to_use():
+            value = state.scores.judge(values, epoch=at.epoch + at.epoch_open, step=at.step)
+        if not steers:
+            return
         state.rates.after_validation(value, state.goal.mode)
         if until and state.scores.has_plateaued(until, state.goal_of(until), values):
             self.control.apply(command("next_phase", "until"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,13 +17,14 @@ from ..data.sources import Batching, Source, source_of
 from ..forward.objective import Objective
 from ..plugins.knobs.bindings import UserKnobs
 from ..torchutil.compat import apart, plain_name
-from ..torchutil.modes import Freezer, kept_as_they_are
-from ..torchutil.randomness import Randomness, RandomState, take_seed
+from ..torchutil.looking import LazyModules, Look
+from ..torchutil.modes import Freezer
+from ..torchutil.optimizers import OptimizerMode, in_training_mode
+from ..torchutil.randomness import Randomness, take_seed
 from ..torchutil.steering import check_groups
 from ..torchutil.tensors import size_of
 from ..torchutil.weights import Weights
 from .fit_config import FitConfig
-from .metrics.evaluation import looking
 from .metrics.meter import Meter
 from .metrics.recorder import OnLoss, Recorder
 from .metrics.scores import Goal, Scores, goal_of
@@ -48,8 +49,6 @@ class TrainState:
         self.knobs = UserKnobs(fit.knobs)
         self.others: dict[str, Any] = {}  # the callbacks and the plugins with state, by key
         self.data: Pass | None = None
-        # During a validation: the random state and the modes that training will get back.
-        self.before_validation: tuple[RandomState, list[bool]] | None = None
         self.closing = self.shows_best = False
         self.batching = Batching(fit.batch_size, fit.shuffle, join_single=config.join_single)
         self._generators: list[torch.Generator] = []
@@ -71,12 +70,16 @@ class TrainState:
     def mount(self, on_loss: OnLoss) -> None:
         config, fit, record = self.config, self.fit, self.record
         config.move()
+        self._check_batch_size()
         self.plan.recount()
         self.plan.check_for_replaced_layers(record.warn)
         self.weights = Weights(config.model, config.optimizer, config.loss)
+        self.lazy = LazyModules(config.model)
         self.freezer = Freezer(config.model)
         self.rates = Rates(config.optimizer, record.warn)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
+        self.objective.doubts.warn = record.warn
+        self.optimizer_mode = OptimizerMode(config.optimizer)
         self.stepper = Stepper(config, self.objective, self.weights)
         on_cpu = config.home.type == "cpu"
         self.recorder = Recorder(record, self.new_meter(), fit.log_every, on_cpu, on_loss)
@@ -85,6 +88,14 @@ class TrainState:
         keep_best = small or fit.restore_best or fit.folder is not None
         self.scores = Scores(record, config, self.weights, self.goal, keep_best)
         self.show_progress()
+
+    def _check_batch_size(self) -> None:
+        size, sources = self.fit.batch_size, [self.valid, *(e.source for e in self.plan.entries)]
+        if self.fit.batch_size_given and not any(each and each.has_size(size) for each in sources):
+            self.record.warn(
+                f"batch_size={size} has no effect, since the data comes in batches already. Give "
+                "it to the DataLoader, or give the dataset itself."
+            )
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
         source = source_of(name, data, batching, self.config.home, self.config.dtype)
@@ -155,11 +166,14 @@ class TrainState:
             return parameter.requires_grad
         return any(each is parameter and plain_name(name) in names for name, each in named)
 
-    @contextmanager
-    def looking(self, generators: Sequence[torch.Generator]) -> Iterator[None]:
-        all_generators = [*self._generators, *generators]
-        with kept_as_they_are(self.model, self.config.loss), looking(self.config, all_generators):
-            yield
+    def looking(self, generators: Sequence[torch.Generator] = ()) -> Look:
+        config = self.config
+        randomness = Randomness(config.home, [*self._generators, *generators])
+        return Look(config.model, randomness, loss=config.loss, optimizer=config.optimizer)
+
+    def weights_to_use(self) -> AbstractContextManager[None]:
+        """For the block, the model has the weights that are judged and saved."""
+        return self.looking() if in_training_mode(self.config.optimizer) else nullcontext()
 
     # Keeping the record current.
 
@@ -171,13 +185,17 @@ class TrainState:
 
     def project_rate(self) -> None:
         at, per_epoch = self.position, self.plan.steps_per_epoch(self.current)
-        ahead = self.rates.ahead(self.steps_left() or 0, per_epoch, at.step_in_epoch)
+        ahead = []
+        if self.rates.will_move:
+            # A schedule is the user's code. Whatever it does, it does when its time comes.
+            with self.randomness.untouched(), suppress(Exception):
+                ahead = self.rates.ahead(self.steps_left() or 0, per_epoch, at.step_in_epoch)
         self.record.lr_ahead = tuple((at.step + offset, rate) for offset, rate in ahead)
 
     def publish(self) -> None:
         record, at = self.record, self.position
         self.recorder.flush()
-        views = list(self.plan.views(at.phase, at.phase_open))
+        views = self.plan.views(at.phase, at.phase_open, self.batching.size)
         if at.phase_open and (left := self.steps_left()) is not None:
             views[at.phase] = replace(views[at.phase], steps=at.step_in_phase + left)
         record.plan = tuple(views)
@@ -187,7 +205,7 @@ class TrainState:
     # The beginning and the end of each life of the thread.
 
     def take_up(self) -> None:
-        """An ended run goes on."""
+        """The run begins, or an ended one goes on."""
         if self._suspended is not None:
             self.shows_best = False
             self.scores.restore_last()
@@ -195,6 +213,7 @@ class TrainState:
             with self.randomness.untouched():
                 self.rates.load_state_dict(self._suspended["rates"], self.current.phase)
             self.stepper.refresh()
+        self.optimizer_mode.open()
 
     def put_back(self, *, finished: bool) -> None:
         try:
@@ -205,6 +224,7 @@ class TrainState:
         finally:
             self.freezer.put_back()
             self.rates.put_back()
+            self.optimizer_mode.close()
             if self.data:
                 self.data.close()
             if self.fit.restore_best:
@@ -227,7 +247,7 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         """It refers to live tensors: copy it, or write it out, before the next step."""
-        state = {
+        return {
             **{key: piece.state_dict() for key, piece in self._pieces().items()},
             "position": asdict(self.position),
             "batching": asdict(self.batching),
@@ -235,12 +255,10 @@ class TrainState:
             "data": self.data and self.data.state_dict(),
             "random": self.randomness.state_dict(),
         }
-        if before := self.before_validation:  # a validation under way is begun again
-            state["random"], state["freezer"]["modes"] = before[0].state_dict(), before[1]
-        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state is left as it is, and can be loaded again."""
+        self.lazy.unmake_all_but(state["weights"]["model"])
         vars(self.position).update(state["position"])
         vars(self.batching).update(state["batching"])
         for key, piece in self._pieces().items():

@@ -10,6 +10,7 @@ from ..core import checks
 from ..data.meaning import Meaning
 from ..forward.objective import HALF_TYPES, Forward, Loss
 from ..torchutil.devices import is_one_of_several, local_rank
+from ..torchutil.optimizers import is_optimizer
 from ..torchutil.tensors import dtype_of
 
 
@@ -62,9 +63,8 @@ def device_of(device: str | torch.device | None) -> torch.device | None:
     if device is None:
         return None
     if device == "auto":
-        device = torch.accelerator.current_accelerator() or "cpu"
-        if not torch.accelerator.is_available():
-            device = "cpu"
+        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        device = found or "cpu"
     if str(device) == "cuda" and is_one_of_several():
         device = torch.device("cuda", local_rank())
     try:
@@ -79,15 +79,10 @@ def device_of(device: str | torch.device | None) -> torch.device | None:
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {type(model).__name__}. Give a torch.nn.Module.")
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(
-                f"model.{name} is lazy and has no shape yet. Run one batch through the model first."
-            )
 
 
-def _check_optimizer(optimizer: object, model: nn.Module) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
+def _check_optimizer(optimizer: Any, model: nn.Module) -> None:
+    if isinstance(optimizer, type) or not is_optimizer(optimizer):
         raise TypeError(
             f"optimizer is {type(optimizer).__name__}. Give one that is built, such as "
             "torch.optim.Adam(model.parameters())."

@@ -9,6 +9,7 @@ from ..data.sources import Batches
 from ..torchutil.compat import apart
 from ..torchutil.steering import Steering
 from ..torchutil.tensors import copied
+from ..torchutil.weights import weights_of
 from .state import TrainState
 
 
@@ -31,6 +32,8 @@ class TrialSteps:
 
         pieces: tuple[Any, ...] = (state.randomness, state.stepper, state.weights)
         with ExitStack() as afterwards:
+            afterwards.callback(state.rates.write, present)
+            afterwards.callback(state.lazy.unmake_all_but, set(weights_of(state.model)))
             for piece in pieces:
                 afterwards.callback(piece.load_state_dict, copied(piece.state_dict()))
             if isinstance(source, Batches):

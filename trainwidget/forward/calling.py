@@ -1,7 +1,7 @@
 """How a batch is handed to a model when the user gives no ``forward``."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -9,16 +9,14 @@ from torch import nn
 from ..torchutil import compat
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_PASSED_ON = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
 _CURE = "Give Trainer a forward=lambda model, batch: ... that returns the loss."
 
 
 class Caller:
     def __init__(self, model: nn.Module) -> None:
-        plain = compat.uncompiled(model)
-        try:
-            parameters = list(inspect.signature(plain.forward).parameters.values())
-        except ValueError:  # TorchScript
-            parameters = []
+        layers = list(_layers_of(model))
+        parameters = _parameters_of(layers[-1])
         self._names = {each.name for each in parameters}
         self._any_name = any(each.kind == each.VAR_KEYWORD for each in parameters)
         self._required = sum(
@@ -26,7 +24,7 @@ class Caller:
             for each in parameters
         )
         # Such a model predicts each label from the position before it.
-        self._causal = type(plain).__name__.endswith(("CausalLM", "LMHeadModel"))
+        self._causal = any(type(x).__name__.endswith(("CausalLM", "LMHeadModel")) for x in layers)
 
     def output(self, model: Callable[..., Any], inputs: Any) -> Any:
         if isinstance(inputs, Mapping):
@@ -69,6 +67,24 @@ class Caller:
         if output.ndim == 3 and output.shape[:2] == target.shape:
             output = output.transpose(1, 2)  # classes second, as torch's losses have them
         return {"loss": own, "output": output, "target": target}
+
+
+def _parameters_of(model: nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(model.forward).parameters.values())
+    except ValueError:  # TorchScript
+        return []
+
+
+def _layers_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The model and what it wraps. A wrapper, such as peft's or DataParallel, names no argument."""
+    while True:
+        yield (model := compat.uncompiled(model))
+        kinds = {each.kind for each in _parameters_of(model)}
+        inner = [each for each in model.children() if next(each.parameters(), None) is not None]
+        if not (kinds and kinds <= _PASSED_ON and len(inner) == 1):
+            return
+        model = inner[0]
 
 
 def logits_of(output: Any) -> Any:

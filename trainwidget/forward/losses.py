@@ -22,6 +22,7 @@ _TASKS: dict[Task, tuple[tuple[type, ...], tuple[Any, ...]]] = {
         (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
     ),
 }
+FUNCTIONS = frozenset(each for _, functions in _TASKS.values() for each in functions)
 
 
 def quick(tensor: Tensor) -> Any:
@@ -34,7 +35,8 @@ def quick(tensor: Tensor) -> Any:
 def number(value: Any) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
-    return float(value.item()) if value.is_cpu else value.detach()
+    # A copy, since it may be a parameter, or memory that the next step writes to.
+    return float(value.item()) if value.is_cpu else value.detach().clone()
 
 
 def true_count(flags: Any) -> Number:
@@ -77,7 +79,7 @@ class LossFacts:
     def count(self, target: Tensor, *, classes: bool) -> Number:
         """What the loss divides by."""
         if not classes:
-            return len(target) if self.task == "unknown" else target.numel()
+            return target.numel()
         if target.is_floating_point():
             return target.numel() // target.shape[min(1, target.ndim - 1)]
         if self.class_weights is None:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from ..torchutil.tensors import detached, tensors_in, to_device
+from ..torchutil.tensors import detached, to_device
 from .broadcasts import BroadcastWatch, may_broadcast
 from .calling import Caller
+from .counting import DenominatorWatch, Doubts, denominators_behind, samples_in
+from .hints import add_cure
 from .losses import Number, facts_of, number
 
 Forward = Callable[[Any, Any], Any]
@@ -29,6 +31,7 @@ class Outcome:
     target: Any
     classes: bool  # the output holds a score for each class
     extras: dict[str, Number]
+    targets: Number  # what a metric is a mean over. Class weights belong to the loss alone
 
 
 class Objective:
@@ -38,40 +41,85 @@ class Objective:
         self.caller, self.facts, self.device = Caller(model), facts_of(loss), device
         self._loss, self._half = loss, HALF_TYPES.get(precision or "")
         self._unwatched = self.facts.task == "unknown"
+        self.doubts = Doubts()
+        self.loaded: int | None = None  # how many samples a loader took for the next batch
+        self._counts_itself: set[int] = set()  # the forwards, by id, that give a count
+        # torch keeps it for each thread, and this is still the user's.
+        default = torch.get_default_device()
+        self._default_device = None if default.type == "cpu" else default
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._half) if self._half else nullcontext()
+        """The precision and the default device, for the user's code."""
+        if not (self._half or self._default_device):
+            return nullcontext()
+        stack = ExitStack()
+        if self._half:
+            stack.enter_context(torch.autocast(self.device.type, self._half))
+        if self._default_device:
+            stack.enter_context(self._default_device)
+        return stack
 
     def __call__(self, model: Callable[..., Any], batch: Any, forward: Forward | None) -> Outcome:
-        batch = to_device(batch, self.device)
-        with self.autocast():
-            given = (forward or self.caller.forward)(model, batch)
-            parts = given if isinstance(given, Mapping) else {"loss": given}
-            loss, output, target = parts.get("loss"), parts.get("output"), parts.get("target")
-            own = loss is not None
-            if loss is None:
-                if self._loss is None or output is None:
-                    raise ValueError(_no_loss(parts, self._loss))
-                if isinstance(output, Tensor) and isinstance(target, Tensor):
-                    target = self.facts.align(output, target)
-                if self._unwatched and may_broadcast(output, target):
-                    self._unwatched = False
-                    with BroadcastWatch(output, parts["target"]):
-                        loss = self._loss(output, target)
-                else:
-                    loss = self._loss(output, target)
+        batch, loaded, self.loaded = to_device(batch, self.device), self.loaded, None
+        watch = None if torch.is_grad_enabled() else DenominatorWatch()
+        try:
+            with self.autocast():
+                parts = self._forward(model, batch, forward, watch)
+                loss, output, target = parts.get("loss"), parts.get("output"), parts.get("target")
+                if not (own := loss is not None):
+                    loss, target = self._apply_loss(parts, watch)
+        except Exception as error:
+            add_cure(error)
+            raise
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError(_not_one_number(loss))
         classes = self._has_classes(output, target, own)
         if "count" in parts:
-            count = number(parts["count"])
-        elif isinstance(target, Tensor) and target.ndim:
-            count = self.facts.count(target, classes=classes)
+            count = targets = number(parts["count"])
+            self._counts_itself.add(id(forward))
+        elif not own and self.facts.task != "unknown" and _has_rows(target):
+            count = targets = self.facts.count(target, classes=classes)
+            if self.facts.class_weights is not None:
+                targets = number((target != self.facts.ignore_index).sum())
         else:
-            count = _samples_in(batch)
+            found = watch.found if watch else denominators_behind(loss)
+            if _has_rows(target) and (classes or self.facts.task != "unknown"):
+                targets = self.facts.count(target, classes=classes)
+            else:
+                counted = target if _has_rows(target) else batch
+                targets = samples_in(counted, loaded)
+                if len(found) != 1:
+                    self.doubts.check(forward, targets, counted, found)
+            count = found[0] if len(found) == 1 else targets
         extras = {} if forward is None else _extras(parts)
         summed = self.facts.summed and not own
-        return Outcome(loss, count, summed, detached(output), target, classes, extras)
+        return Outcome(loss, count, summed, detached(output), target, classes, extras, targets)
+
+    def _forward(
+        self, model: Any, batch: Any, forward: Forward | None, watch: DenominatorWatch | None
+    ) -> Mapping[str, Any]:
+        computes_loss = forward is not None or self._loss is None
+        watches = watch and computes_loss and id(forward) not in self._counts_itself
+        with watch if watch and watches else nullcontext():
+            given = (forward or self.caller.forward)(model, batch)
+        return given if isinstance(given, Mapping) else {"loss": given}
+
+    def _apply_loss(self, parts: Mapping[str, Any], watch: DenominatorWatch | None) -> Any:
+        """The trainer's loss, and the target as that was given it."""
+        output, target = parts.get("output"), parts.get("target")
+        if self._loss is None or output is None:
+            raise ValueError(_no_loss(parts, self._loss))
+        if isinstance(output, Tensor) and isinstance(target, Tensor):
+            target = self.facts.align(output, target)
+        if self._unwatched and may_broadcast(output, target):
+            self._unwatched = False
+            with BroadcastWatch(output, parts["target"]):
+                return self._loss(output, target), target
+        if watch is None or self.facts.task != "unknown":
+            return self._loss(output, target), target
+        watch.found.clear()
+        with watch:
+            return self._loss(output, target), target
 
     def beats_zero(self, loss: Tensor | None, target: Any) -> bool:
         """It is a regression's, and within twice that of predicting zero."""
@@ -93,8 +141,8 @@ class Objective:
         )
 
 
-def _samples_in(batch: Any) -> int:
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+def _has_rows(target: object) -> TypeGuard[Tensor]:
+    return isinstance(target, Tensor) and target.ndim > 0
 
 
 def _extras(parts: Mapping[str, Any]) -> dict[str, Number]:

@@ -1,11 +1,14 @@
 """Tensors from the forms in which people hold their data."""
 
+import dataclasses
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .tensors import tensors_in
 
@@ -20,6 +23,23 @@ def is_numbers(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, int | float | np.number | np.bool_)
+
+
+def is_one_batch(inputs: Any) -> bool:
+    """It has no rows to slice: a packed sequence, a sparse tensor, a graph or a dataclass."""
+    if isinstance(inputs, PackedSequence | SimpleNamespace):
+        return True
+    if isinstance(inputs, Mapping | tuple):
+        return any(map(is_one_batch, inputs.values() if isinstance(inputs, Mapping) else inputs))
+    if isinstance(inputs, Tensor):
+        return inputs.layout != torch.strided or inputs.is_nested
+    if hasattr(inputs, "edge_index") and hasattr(inputs, "to"):
+        return True
+    return (
+        dataclasses.is_dataclass(inputs)
+        and not hasattr(inputs, "__len__")
+        and not hasattr(inputs, "__iter__")
+    )
 
 
 def as_tensors(name: str, value: Any, dtype: torch.dtype) -> Any:

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 Loss = nn.modules.loss._Loss
 norms = torch._foreach_norm
 copy_each = torch._foreach_copy_
+_MEANS_OF_ALL = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -34,7 +36,7 @@ def has_saved_buffers(module: nn.Module) -> bool:
 
 def edit_count(tensors: Iterable[Tensor]) -> int:
     """It grows with each change in place, except one made through ``.data``."""
-    return sum(each._version for each in tensors if not each.is_inference())
+    return sum(each._version for each in tensors if not (is_lazy(each) or each.is_inference()))
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -66,3 +68,23 @@ def apart(data: Any) -> Any:
 
 def remove_hooks(ddp: Any) -> None:
     ddp._remove_autograd_hooks()
+
+
+def denominator_of(node: Any) -> Tensor | int | None:
+    """What a node of the graph divides by, if it is one of torch's losses with its mean."""
+    if getattr(node, "_saved_reduction", None) != 1:
+        return None
+    counted: Tensor | None = getattr(node, "_saved_total_weight", None)
+    if counted is not None:
+        return counted
+    return node._saved_target.numel() if node.name().startswith(_MEANS_OF_ALL) else None
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]

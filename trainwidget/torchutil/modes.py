@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import compat
@@ -31,6 +30,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        set_modes(model, modes)
+
+
+@contextmanager
+def modes_kept(model: nn.Module, *, parts_may_change: bool) -> Iterator[None]:
+    """A model left in eval mode as a whole was only looked at. A part left so may be meant."""
+    modes = modes_of(model)
+    yield
+    if not parts_may_change or model.training != modes[0]:
         set_modes(model, modes)
 
 
@@ -76,7 +84,7 @@ class Freezer:
         for name, parameter in self._model.named_parameters():
             trains = plain_name(name) in wanted
             if parameter.requires_grad != trains:
-                parameter.requires_grad_(trains)
+                parameter.requires_grad = trains
                 parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,24 +95,3 @@ class Freezer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set_trainable(state["trainable"])
         set_modes(self._model, state["modes"])
-
-
-@contextmanager
-def kept_as_they_are(*roots: object) -> Iterator[None]:
-    """A forward pass may leave something behind in eval mode too, such as a recurrent state."""
-    modules = [each for root in roots if isinstance(root, nn.Module) for each in root.modules()]
-    plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
-    places = [place for module in plain for place in (vars(module), compat.buffer_slots(module))]
-    entries = [dict(place) for place in places]
-    buffers = [(b, b.clone()) for module in modules for b in module.buffers(recurse=False)]
-    try:
-        yield
-    finally:
-        for place, saved in zip(places, entries, strict=True):
-            place.update(saved)
-            for added in place.keys() - saved.keys():
-                del place[added]
-        for buffer, copy in buffers:
-            dense = buffer.layout == torch.strided
-            if dense and buffer.shape == copy.shape and not torch.equal(buffer, copy):
-                buffer.detach().copy_(copy)

@@ -83,7 +83,7 @@ def take_seed(seed: int | None) -> int:
     """Seed the global generators if asked to, and return the seed of our own shuffling."""
     if seed is None:
         # It follows torch.manual_seed without drawing a number.
-        drawn = torch.rand(4, generator=torch.default_generator.clone_state())
+        drawn = torch.rand(4, generator=torch.default_generator.clone_state(), device="cpu")
         return zlib.crc32(drawn.numpy().tobytes())
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)

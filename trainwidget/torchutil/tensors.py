@@ -1,13 +1,17 @@
 """Nested batches and states: tensors inside tuples, lists and mappings."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from . import compat
 
 
 def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
@@ -28,12 +32,21 @@ def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
     return change(nest)
 
 
-def tensors_in(nest: Any) -> Iterator[Tensor]:
+def tensors_in(nest: Any, *, in_objects: bool = False) -> Iterator[Tensor]:
+    """``in_objects`` also looks at the attributes of a batch such as a dataclass or a graph."""
     if isinstance(nest, Tensor):
         yield nest
     elif isinstance(nest, tuple | list | Mapping):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from tensors_in(item)
+            yield from tensors_in(item, in_objects=in_objects)
+    elif in_objects:
+        yield from tensors_in(_attributes(nest))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -49,7 +62,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
             leaf = torch.tensor(leaf)
         if isinstance(leaf, Tensor):
             return leaf.to(device, non_blocking=device.type == "cuda")
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
+        if hasattr(leaf, "to"):
+            return leaf.to(device)
+        if not (dataclasses.is_dataclass(leaf) or isinstance(leaf, SimpleNamespace)):
+            return leaf
+        moved = copy.copy(leaf)
+        for name, value in _attributes(leaf).items():
+            if any(each.device != device for each in tensors_in(value, in_objects=True)):
+                object.__setattr__(moved, name, to_device(value, device))  # it may be frozen
+        return moved
 
     return map_leaves(move, batch)
 
@@ -87,7 +108,9 @@ def copied(state: Any) -> Any:
 
 
 def size_of(nest: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(nest))
+    """In bytes. A lazy tensor has none yet."""
+    sized = (each for each in tensors_in(nest) if not torch.nn.parameter.is_lazy(each))
+    return sum(part.numel() * part.element_size() for t in sized for part in compat.sparse_parts(t))
 
 
 def dtype_of(model: torch.nn.Module) -> torch.dtype:

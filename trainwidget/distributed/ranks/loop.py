@@ -110,9 +110,9 @@ class SharedLoop(Loop):
     def gather(self, value: T) -> list[T]:
         return self.peers.gather(value)
 
-    def _validate(self) -> bool:
+    def _validate(self, *, steers: bool = True) -> bool:
         self.peers.copy_from_first(self.model.buffers())
-        return super()._validate()
+        return super()._validate(steers=steers)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, RuntimeError) and any(w in str(error) for w in ("gloo", "NCCL")):

@@ -1,16 +1,12 @@
 """Running the model without training it, and without leaving a trace."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
-
-import torch
 
 from ...data.passes import empty_pass
 from ...data.sources import Source
 from ...forward.objective import Objective
-from ...torchutil.modes import evaluating
-from ...torchutil.randomness import Randomness
 from ..trainer_config import TrainerConfig
 from .meter import Meter
 from .readings import Reading, fetched
@@ -18,19 +14,12 @@ from .readings import Reading, fetched
 _BATCHES_A_TRANSFER = 64
 
 
-@contextmanager
-def looking(config: TrainerConfig, generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
-    """Eval mode and no gradients. The modes and the random state are put back."""
-    randomness = Randomness(config.home, generators)
-    with randomness.untouched(), evaluating(config.model), torch.no_grad():
-        yield
-
-
 def evaluate(
     config: TrainerConfig,
     objective: Objective,
     meter: Meter,
     source: Source,
+    look: AbstractContextManager[None],
     go_on: Callable[[], bool] = lambda: True,
 ) -> dict[str, float] | None:
     """The exact means over the source, or None if ``go_on`` said no between two batches."""
@@ -43,8 +32,9 @@ def evaluate(
             meter.add(each)
         readings.clear()
 
-    with looking(config, source.generators):
+    with look:
         for batch in source:
+            objective.loaded = source.samples_in(batches)
             waiting.append(meter.read(objective(config.model, batch, forward), curve=False))
             batches += 1
             if batches % _BATCHES_A_TRANSFER == 0:

@@ -106,8 +106,7 @@ class Meter:
         if isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
             output = output.float()
         output, target = self.units(output), self.units(target)
-        # Class weights belong to the loss alone.
-        count = outcome.count if self._facts.class_weights is None else self._counted(target)
+        count = outcome.targets
         readings: list[Reading] = []
         for name, metric in self._plain.items():
             if metric == "accuracy":
@@ -126,15 +125,12 @@ class Meter:
                 readings.append((name, _one_number(name, value) if curve else 0.0, count, False))
         return readings
 
-    def _counted(self, target: Tensor) -> Number:
-        return number((target != self._facts.ignore_index).sum())
-
     def _accuracy(self, outcome: Outcome) -> tuple[Number | Guesses, Number]:
         output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
         small = outcome.classes and output.is_cpu and output.numel() <= _FEW_SCORES
         if small and ignored < 0 and (output.ndim, target.ndim) == (2, 1):
             numbers = target.tolist()
-            return Guesses(output, numbers), len(numbers) - numbers.count(ignored)
+            return Guesses(output.clone(), numbers), len(numbers) - numbers.count(ignored)
         binary = self._facts.task in ("logits", "probabilities")
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0

@@ -1,6 +1,6 @@
 """What is read from a batch. Some of it becomes a number only later, for many batches at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from operator import eq
 from typing import Any, NamedTuple
@@ -63,7 +63,9 @@ def _hits(guesses: list[Guesses]) -> list[int]:
 
 
 def _transferred(tensors: list[Tensor]) -> list[float]:
-    if not tensors:
-        return []
-    wide = torch.float32 if tensors[0].device.type == "mps" else torch.float64
-    return torch.stack([tensor.reshape(()).to(wide) for tensor in tensors]).tolist()
+    values: dict[torch.device, Iterator[float]] = {}
+    for device in {each.device for each in tensors}:
+        there = [each.reshape(()) for each in tensors if each.device == device]
+        wide = torch.float64 if device.type in ("cpu", "cuda") else torch.float32  # as MPS needs
+        values[device] = iter(torch.stack([each.to(wide) for each in there]).tolist())
+    return [next(values[each.device]) for each in tensors]

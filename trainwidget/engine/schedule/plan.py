@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ...core.record import PhaseStatus
 from ...data.sources import Source
 from ...torchutil.compat import plain_name
+from ...torchutil.optimizers import layers_of
 from ...torchutil.steering import check_groups
 from ..trainer_config import TrainerConfig
 from .phase import Phase, described_phase
@@ -42,14 +44,23 @@ class Plan:
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
         self.entries: list[PhaseState] = []
         self.known: dict[str, PhaseState] = {}  # also those that a rewind has taken out of the plan
+        self._views: list[PhaseStatus] = []
+        self._lazy: list[nn.Parameter] = []  # they are counted once they have a shape
+        self._viewed: tuple[object, int, int] = None, 0, 0  # the entries, batch size and phase
         for phase in phases:
             if len(phases) > 1:
                 refuse_ready_scheduler(phase)
-            self.append(self.fit(phase))
+            # Of all the earlier phases, only these can matter.
+            namesake = [self.known[phase.name]] if phase.name in self.known else []
+            self.append(self.fit(phase, after=[*namesake, *self.entries[-1:]]))
 
     def recount(self) -> None:
         """An earlier run may have had weights frozen while this plan was being checked."""
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
+        self._count_all()
+
+    def _count_all(self) -> None:
+        self._views, self._lazy = [], [p for p in self._parameters.values() if is_lazy(p)]
         for entry in [*self.entries, *self.known.values()]:
             self._count(entry)
 
@@ -62,7 +73,8 @@ class Plan:
     def _count(self, entry: PhaseState) -> None:
         trained = self._at_start if entry.trainable is None else entry.trainable
         counted = set(trained).difference(() if entry.may_grow else self._missing(trained))
-        entry.size = sum(self._parameters[name].numel() for name in counted)
+        sized = (each for name in counted if not is_lazy(each := self._parameters[name]))
+        entry.size = sum(each.numel() for each in sized)
 
     def _missing(self, names: Iterable[str]) -> list[str]:
         held = {id(p) for group in self._config.optimizer.param_groups for p in group["params"]}
@@ -103,7 +115,7 @@ class Plan:
         described = named._describe()  # noqa: SLF001
         source = self._source_of(phase)
         entry = PhaseState(phase, source, trainable, 0, described, phase.epochs, phase.steps)
-        entry.may_grow = any(each.phase.on_begin for each in [*earlier, entry])
+        entry.may_grow = any(each.phase.on_begin or each.may_grow for each in [*earlier, entry])
         self._count(entry)
         if not entry.may_grow:
             self._check_optimizer(phase, trained)
@@ -171,7 +183,7 @@ class Plan:
         if steps and phase.warmup and phase.warmup > steps:
             raise ValueError(f"warmup={phase.warmup} is longer than its {steps} steps. Shorten it.")
         ready = ready_scheduler(phase.scheduler)
-        if ready is not None and ready.optimizer is not self._config.optimizer:
+        if ready is not None and ready.optimizer not in layers_of(self._config.optimizer):
             raise ValueError("scheduler belongs to another optimizer. Build it on the trainer's.")
 
     def steps_per_epoch(self, entry: PhaseState) -> int | None:
@@ -188,21 +200,32 @@ class Plan:
             epochs = math.ceil(steps / per_epoch)
         return epochs, steps
 
-    def views(self, current: int, is_open: bool) -> tuple[PhaseStatus, ...]:
-        views, rate = [], max(float(g["lr"]) for g in self._config.optimizer.param_groups)
-        for index, entry in enumerate(self.entries):
+    def views(self, current: int, is_open: bool, batch_size: int) -> list[PhaseStatus]:
+        """Only those near the current phase are made anew, unless the plan itself has changed."""
+        if not all(map(is_lazy, self._lazy)):
+            self._count_all()
+        entries, size, first = self._viewed
+        self._viewed, views = (self.entries, batch_size, current), self._views
+        if entries is not self.entries or size != batch_size:
+            views.clear()
+        groups = self._config.optimizer.param_groups
+        first = max(min(first, current, len(views)), 0)
+        rate = views[first - 1].lr if first else max(float(g["lr"]) for g in groups)
+        for index in range(first, len(self.entries)):
+            entry = self.entries[index]
             asked: Any = entry.phase.lr
             if entry.lr is not None:
                 rate = entry.lr
             elif asked is not None:
                 rate = max(asked) if isinstance(asked, list) else asked
             over = index < current or (index == current and not is_open)
-            views.append(
-                PhaseStatus(
-                    entry.phase.name, *self.length(entry), rate, entry.size, entry.start, over
-                )
+            view = PhaseStatus(
+                entry.phase.name, *self.length(entry), rate, entry.size, entry.start, over
             )
-        return tuple(views)
+            if index > current and len(views) == len(self.entries) and view == views[index]:
+                break
+            views[index : index + 1] = [view]
+        return list(views)
 
     def entry_for(self, description: dict[str, Any], after: Sequence[PhaseState]) -> PhaseState:
         """The phase that a journal or a snapshot describes."""

@@ -4,15 +4,18 @@ The scheduler only ever sees its own rates. Between its ticks the groups hold th
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from ...core.checks import Rate
 from ...core.present.text import rate_text
+from ...torchutil.optimizers import layers_of, write_rate
 from ...torchutil.steering import Steering
 from .phase import Phase
 from .projection import can_project, groups_at
@@ -43,7 +46,10 @@ class _ScheduleState:
 
 class Rates:
     def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
-        self._optimizer, self._warn = optimizer, warn
+        # torch's schedulers refuse a wrapper that is no subclass. All share the same groups.
+        subclasses = (each for each in layers_of(optimizer) if isinstance(each, Optimizer))
+        self._optimizer, self._warn = next(subclasses, optimizer), warn
+        self._tensors: dict[int, Tensor] = {}  # the rates that are held in one, by group
         self._steering, self._at = Steering(), _ScheduleState()
         self._schedule: str | Schedule | None = None
         self._scheduler: Any = None
@@ -59,7 +65,16 @@ class Rates:
     def base(self) -> float:
         return max(self._at.base)
 
+    @property
+    def will_move(self) -> bool:
+        return self._scheduler is not None or self._at.steps < self._at.warmup
+
     def open(self) -> None:
+        self._tensors = {}
+        for index, group in enumerate(self._optimizer.param_groups):
+            if isinstance(rate := group["lr"], Tensor):
+                shared = any(rate is each for each in self._tensors.values())
+                self._tensors[index] = group["lr"] = rate.clone() if shared else rate
         self._found = self._settings()
 
     def put_back(self) -> None:
@@ -125,13 +140,19 @@ class Rates:
         self._scheduler = schedule and build(schedule, self._optimizer, at.total, at.rise)
 
     def _rebuild(self) -> None:
-        groups = self._optimizer.param_groups
-        self._optimizer.param_groups = groups[: len(self._at.before)]
-        try:
+        with self._scheduled_groups():
             self._apply(self._at.before)
             self._build()
+
+    @contextmanager
+    def _scheduled_groups(self) -> Iterator[None]:
+        """Groups that were added since the scheduler was built would break it."""
+        groups, known = self._optimizer.param_groups, len(self._at.before)
+        added, groups[known:] = groups[known:], []
+        try:
+            yield
         finally:
-            self._optimizer.param_groups = groups
+            groups += added
 
     # Ticks.
 
@@ -174,15 +195,10 @@ class Rates:
             self._warn_if_near_zero()
 
     def _step_scheduler(self, *metric: float) -> None:
-        at, optimizer = self._at, self._optimizer
+        at = self._at
         self.write(at.scheduled)
-        # Groups that were added since it was built would break it. They keep their rates.
-        groups = optimizer.param_groups
-        optimizer.param_groups = groups[: len(at.before)]
-        try:
+        with self._scheduled_groups():
             self._scheduler.step(*metric)
-        finally:
-            optimizer.param_groups = groups
         at.scheduled = self.present
 
     # Steering.
@@ -261,14 +277,14 @@ class Rates:
         return self._steering.rates(self._warmed(scheduled, steps))
 
     def _steer(self) -> None:
-        self._written = self._rates_at(self._at.scheduled, self._at.steps)
-        self.write(self._written)
+        self.write(rates := self._rates_at(self._at.scheduled, self._at.steps))
+        self._written = self.present[: len(rates)] if self._tensors else rates  # a tensor rounds
 
     def ahead(self, steps: int, per_epoch: int | None, into_epoch: int) -> list[tuple[int, float]]:
         """The largest rate at a few of the next ``steps`` steps, counted from 1."""
         at, scheduler = self._at, self._scheduler
         by_step = unit_of(self._schedule) == "step"
-        if steps < 2 or not (scheduler or at.steps < at.warmup):
+        if steps < 2 or not self.will_move:
             return []
         if scheduler and not (can_project(scheduler) and (by_step or per_epoch)):
             return []
@@ -288,8 +304,10 @@ class Rates:
     # The groups.
 
     def write(self, rates: list[float]) -> None:
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
+        groups = self._optimizer.param_groups
+        for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
+            group["lr"] = self._tensors.get(index, group["lr"])  # a restore brings a copy
+            write_rate(group, rate)
 
     def _settings(self) -> Settings:
         return _managed(self._optimizer.param_groups)
@@ -297,7 +315,8 @@ class Rates:
     def _apply(self, settings: Settings) -> None:
         for group, saved in zip(self._optimizer.param_groups, settings, strict=False):
             _strip(group)
-            group.update(saved)
+            group.update({key: value for key, value in saved.items() if key != "lr"})
+        self.write([float(saved["lr"]) for saved in settings])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -328,7 +347,7 @@ def check_plateau_mode(scheduler: object, mode: str) -> None:
 
 
 def _managed(groups: Settings) -> Settings:
-    return [{key: group[key] for key in _MANAGED if key in group} for group in groups]
+    return [{k: g[k] for k in _MANAGED if k in g} | {"lr": float(g["lr"])} for g in groups]
 
 
 def _strip(group: dict[str, Any]) -> None:

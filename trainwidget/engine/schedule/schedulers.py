@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...core import checks
 from ...torchutil import compat
+from ...torchutil.optimizers import write_rate
 
 NAMED = ("one_cycle", "cosine")
 Make = Callable[[Optimizer, Any], LRScheduler]
@@ -38,9 +39,9 @@ class Schedule:
             raise TypeError(f"by_epoch got {rate!r}. Give a function from the epoch to the rate.")
 
         def make(optimizer: Optimizer, total: int | None) -> LRScheduler:
-            largest = max(group["lr"] for group in optimizer.param_groups)
+            largest = max(float(group["lr"]) for group in optimizer.param_groups)
             for group in optimizer.param_groups:
-                group["lr"] = group["lr"] / largest if largest else 1.0
+                write_rate(group, float(group["lr"]) / largest if largest else 1.0)
             return lr_scheduler.LambdaLR(
                 optimizer, lambda epoch: checks.amount(f"by_epoch({epoch})", rate(epoch))
             )
@@ -100,7 +101,7 @@ def build(schedule: str | Schedule, optimizer: Optimizer, total: int | None, ris
         return lr_scheduler.CosineAnnealingLR(optimizer, total)
     return lr_scheduler.OneCycleLR(
         optimizer,
-        [group["lr"] for group in optimizer.param_groups],
+        [float(group["lr"]) for group in optimizer.param_groups],
         total_steps=total,
         pct_start=min(max(rise, 2), total - 1) / total if rise and total > 2 else 0.3,
         cycle_momentum=not {"momentum", "betas"}.isdisjoint(optimizer.defaults),

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,33 @@ def witness(tensors: list[Tensor]) -> float | Tensor:
     """One number that is finite if they all are. Off the CPU it is not fetched."""
     if not tensors:
         return 0.0
-    if tensors[0].is_cpu:
-        total = 0.0
-        for tensor in tensors:
+    total, elsewhere = 0.0, defaultdict(list)
+    for tensor in tensors:
+        if tensor.is_cpu:
             total += abs((tensor.float() if tensor.dtype == torch.half else tensor).sum().item())
-        return total if total < _HUGE else math.inf
-    return torch.stack(compat.norms(list(map(compat.stored_values, tensors)))).float().sum()
+        else:
+            elsewhere[tensor.device].append(compat.stored_values(tensor))
+    sums = [torch.stack(compat.norms(each)).float().sum() for each in elsewhere.values()]
+    return added(total if total < _HUGE else math.inf, *sums)
+
+
+def added(*numbers: float | Tensor) -> float | Tensor:
+    """They may be on several devices."""
+    total: float | Tensor = 0.0
+    for each in numbers:
+        both = isinstance(each, Tensor) and isinstance(total, Tensor)
+        total = total + (each.to(total.device) if both else each)  # type: ignore[union-attr]
+    return total
 
 
 def is_finite(value: float | Tensor) -> bool:
     return math.isfinite(value)
+
+
+def _is_dense(buffer: Tensor | None) -> TypeGuard[Tensor]:
+    return (
+        buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided
+    )
 
 
 class BufferBackup:
@@ -36,6 +54,7 @@ class BufferBackup:
         self._slots = [(home, name) for home in homes for name, _ in home.items()]
         self._variances = [slot for slot in self._slots if slot[1] == "running_var"]
         self._live: list[Tensor | None] = []
+        self._lazy = False  # one of them had no shape yet
         # Copied a type at a time, which is one kernel on a GPU.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
 
@@ -43,11 +62,12 @@ class BufferBackup:
         if not self._slots:
             return
         live = [buffers[name] for buffers, name in self._slots]
-        if list(map(id, live)) != list(map(id, self._live)):
+        if self._lazy or list(map(id, live)) != list(map(id, self._live)):
+            self._lazy = any(each is not None and nn.parameter.is_lazy(each) for each in live)
             self._live, by_type = live, defaultdict(list)
             for buffer in live:
-                if buffer is not None:
-                    by_type[buffer.dtype].append(buffer.detach())
+                if _is_dense(buffer):
+                    by_type[buffer.device, buffer.dtype].append(buffer.detach())
             self._groups = [(same, [b.clone() for b in same]) for same in by_type.values()]
             return
         for buffers, copies in self._groups:
@@ -55,7 +75,7 @@ class BufferBackup:
 
     def variances(self) -> list[Tensor]:
         """They can overflow while the loss is still finite."""
-        return [each for slots, name in self._variances if (each := slots[name]) is not None]
+        return [each for slots, name in self._variances if _is_dense(each := slots[name])]
 
     def restore(self) -> None:
         for (slots, name), buffer in zip(self._slots, self._live, strict=True):

@@ -14,7 +14,7 @@ from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
 from ..metrics.readings import Reading
 from ..trainer_config import TrainerConfig
-from .finite import BufferBackup, is_finite, witness
+from .finite import BufferBackup, added, is_finite, witness
 
 
 @dataclass(slots=True)
@@ -47,7 +47,8 @@ class Stepper:
         self._optimizer = config.optimizer
         half = config.precision == "fp16"
         self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
-        self._own_zero_grad = type(self._optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
+        zero_grad = getattr(type(self._optimizer), "zero_grad", None)
+        self._own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
         self.refresh()
 
     def refresh(self) -> None:
@@ -70,6 +71,7 @@ class Stepper:
                 step.batches += 1
                 may_be_last = step.batches == window.size or data.left is None
                 hooks.saw_batch(batch := data.next())
+                self._objective.loaded = data.samples
                 outcome = self._forward(batch, may_be_last=may_be_last)
                 readings = meter.read(outcome)
                 step.readings += readings
@@ -113,11 +115,11 @@ class Stepper:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
         statistics = self._statistics()
-        if self._scaler and is_finite(losses + statistics):
+        if self._scaler and is_finite(added(losses, statistics)):
             self._update_scaled(step, self._scaler, gradients)
             return
         size = witness(gradients) if self._config.clip_norm is None else self._clip(step, gradients)
-        if is_finite(losses + statistics + size):  # on a GPU, the one wait of a step
+        if is_finite(added(losses, statistics, size)):  # on a GPU, the one wait of a step
             self._optimizer.step()
         elif not is_finite(losses):
             step.trouble = "loss"
@@ -143,13 +145,21 @@ class Stepper:
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
         limit = self._config.clip_norm or 0.0
+        sparse = [each for each in gradients if each.is_sparse]
+        if sparse:  # a row that was looked up twice is there twice
+            gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
         if gradients and self._alike:  # clip_grad_norm_ adds 20%: benchmarks/shortcuts.py
             norm = torch.linalg.vector_norm(torch.stack(compat.norms(gradients)))
         else:
             norm = nn.utils.get_total_norm(gradients)
         step.grad_norm = number(norm)
+        if sparse:
+            share = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for each in self._optimized:
+                if each.grad is not None:
+                    each.grad.mul_(share.to(each.grad.device))
         # Well under the limit, clipping multiplies by exactly one.
-        if isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:
+        elif isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:
             nn.utils.clip_grads_with_norm_(self._optimized, limit, norm)
         return step.grad_norm
 

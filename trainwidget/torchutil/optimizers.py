@@ -1,0 +1,89 @@
+"""Optimizers that are not quite torch's: wrappers, those with modes, and rates held in tensors."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensors import copied
+
+_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict")
+_in_eval_mode: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def is_optimizer(value: object) -> bool:
+    """Not every wrapper is a subclass."""
+    return hasattr(value, "param_groups") and all(hasattr(value, name) for name in _METHODS)
+
+
+def layers_of(optimizer: Any) -> Iterator[Any]:
+    """It, then what it wraps, and so on."""
+    while optimizer is not None:
+        yield optimizer
+        groups, held = optimizer.param_groups, vars(optimizer).values()
+        inner = [x for x in held if is_optimizer(x) and x.param_groups is groups]
+        optimizer = inner[0] if inner else None
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def write_rate(group: dict[str, Any], rate: float) -> None:
+    """A compiled or captured step goes on reading the tensor that it first saw."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].detach().fill_(rate)
+    else:
+        group["lr"] = rate
+
+
+# A schedule-free optimizer trains at one set of weights, and its eval() puts in those to be used.
+
+
+def _with_modes(optimizer: Any) -> Any:
+    for each in layers_of(optimizer):
+        if callable(getattr(each, "train", None)) and callable(getattr(each, "eval", None)):
+            return each
+    return None
+
+
+def in_training_mode(optimizer: Any) -> bool:
+    """False too for one that has no modes."""
+    if (found := _with_modes(optimizer)) is None:
+        return False
+    for each in layers_of(found):
+        for place in (vars(each), each.param_groups[0]):
+            if "train_mode" in place:
+                return bool(place["train_mode"])
+    return found not in _in_eval_mode
+
+
+def set_mode(optimizer: Any, *, training: bool) -> None:
+    if (found := _with_modes(optimizer)) is not None:
+        (found.train if training else found.eval)()
+        (_in_eval_mode.discard if training else _in_eval_mode.add)(found)
+
+
+class OptimizerMode:
+    """Training mode for as long as a run lives. A run that goes on again does so exactly."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._left: list[tuple[Tensor, Tensor, Tensor]] = []  # each weight, to train and to use
+
+    def open(self) -> None:
+        left, self._left = self._left, []
+        unedited = [(each, trained) for each, trained, used in left if each.cpu().equal(used)]
+        set_mode(self._optimizer, training=True)
+        with torch.no_grad():
+            for each, trained in unedited:
+                each.copy_(trained)
+
+    def close(self) -> None:
+        if in_training_mode(self._optimizer):
+            weights = parameters_of(self._optimizer)
+            trained = copied(weights)
+            set_mode(self._optimizer, training=False)
+            self._left = list(zip(weights, trained, copied(weights), strict=True))
