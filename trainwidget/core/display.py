@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from . import checks
 
@@ -14,13 +15,15 @@ class Display:
 
     ``controls`` names the ones to show; None is the usual set. ``large`` is type for a projector.
     ``reference`` draws named levels on a chart: ``{"accuracy": {"chance": 0.1}}``.
-    ``speed_limit`` is in steps a second.
+    ``speed_limit`` is in steps a second. ``compare`` lays other runs under this one: it takes
+    runs and folders, as ``tw.compare`` does.
     """
 
     controls: Sequence[str] | None = None
     large: bool = False
     reference: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     speed_limit: float | None = None
+    compare: Any = ()
 
     def __post_init__(self) -> None:
         if self.controls is not None:
@@ -30,6 +33,11 @@ class Display:
             object.__setattr__(self, "controls", names)
         object.__setattr__(self, "speed_limit", checks.speed_limit(self.speed_limit))
         object.__setattr__(self, "reference", _levels(self.reference))
+        object.__setattr__(self, "compare", checks.several(self.compare))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Runs cannot go to another process, and only this one draws them."""
+        return vars(self) | {"compare": ()}
 
 
 def _levels(reference: object) -> dict[str, dict[str, float]]:

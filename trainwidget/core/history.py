@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from . import checks
 
 if TYPE_CHECKING:
     import pandas
@@ -70,10 +72,20 @@ class History(Mapping[str, Series]):
         """A row per epoch: its number, phase, last step, steps, seconds and each metric's mean."""
         return epochs_since(self, 0)
 
-    def to_frame(self) -> "pandas.DataFrame":
-        """The epoch rows as a DataFrame."""
+    def to_frame(self, *, by: Literal["epoch", "step"] = "epoch") -> "pandas.DataFrame":
+        """The epoch rows, or by "step" a ``step`` column and every curve, NaN where it has none."""
         import pandas
 
+        checks.choice("by", by, ("epoch", "step"))
+        if by == "step":
+            curves = dict(self)
+            steps = np.unique(
+                np.concatenate([np.empty(0, int), *(s.steps for s in curves.values())])
+            )
+            columns = {name: np.full(len(steps), np.nan) for name in curves}
+            for name, series in curves.items():
+                columns[name][np.searchsorted(steps, series.steps)] = series.values
+            return pandas.DataFrame({"step": steps, **columns})
         rows = self.epochs
         return pandas.DataFrame(rows, columns=None if rows else EPOCH_COLUMNS)
 

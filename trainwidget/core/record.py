@@ -170,6 +170,8 @@ class Record:
 
     def __init__(self) -> None:
         self.name = "run"
+        self.config: dict[str, Any] = {}
+        self.compared: Mapping[str, Any] = {}  # the runs to draw under it, by name
         self.state: State = "running"
         self.error: BaseException | None = None
         self.error_text = ""  # the traceback, cut to the user's own frames

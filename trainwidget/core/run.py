@@ -46,6 +46,20 @@ class Run:
         self._record, self._link, self._host, self._access = record, link, host, access
 
     @property
+    def name(self) -> str:
+        """The ``name=`` that it was given, or else its folder's, or one such as "run 3"."""
+        return self._record.name
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Your ``config=`` as JSON-ready data, with what the run saw at its start.
+
+        That is ``optimizer``, ``lr``, ``batch_size``, ``seed``, ``parameters``, ``trainable``, the
+        versions of ``python``, ``torch`` and ``trainwidget``, and ``date``. Your own names win.
+        """
+        return copy.deepcopy(self._record.config)
+
+    @property
     def state(self) -> State:
         """One of "running", "paused", "finished", "stopped" and "failed"."""
         return self._record.state

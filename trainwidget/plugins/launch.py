@@ -1,15 +1,19 @@
 """The one list of plugins, and the one way in which a run begins."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from ..core import live
 from ..core.display import display_of
 from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
+from ..storage.gathering import Gathering
 from ..torchutil import owners
 from .alarms import Alarms
 from .base_loop import BaseLoop, Supplies
+from .config import Configuration
+from .export import Export
 from .folder import RunFolder
 from .knobs.plugin import KnobSet
 from .logger import Logger
@@ -29,6 +33,7 @@ def _features(
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
     yield Logger(loop)
+    yield Configuration(loop, loop.model, options, {})
     yield KnobSet(loop.control, has.knobs, replay, loop.randomness)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
@@ -42,6 +47,8 @@ def _features(
         yield (snapshots := SnapshotKeeper(loop, has.state, options.snapshots))
         yield Timeline(loop, has.state, snapshots, replay)
     yield from has.plugins
+    if options.export:
+        yield Export(loop, options.export)
 
 
 def prepare(
@@ -51,6 +58,8 @@ def prepare(
     has, replay = loop.supplies(), read_replay(options.replay or ())
     for planned in replay:
         has.check_replayed(planned.step, planned.command)
+    display = display_of(options.show)
+    (others := Gathering(display.compare)).warn()
     features = list(_features(loop, has, options, replay))
     # The folder comes last, since it tells other processes that the run has ended.
     folder = RunFolder(loop, loop.model, has.checkpointer, options)
@@ -62,7 +71,8 @@ def prepare(
     for handlers in (has.commands, *(each.commands() for each in loop.plugins.members)):
         control.register(handlers)
     control.scheduled.extend(replay)
-    record.name, record.display = str(options.name or live.next_name()), display_of(options.show)
+    record.name = str(options.name or live.next_name())
+    record.display, record.compared = replace(display, compare=()), others.runs
     record.speed_limit = record.display.speed_limit
     loop.publish()
     control.refresh()

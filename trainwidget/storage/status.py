@@ -69,6 +69,7 @@ _offer = _optional(lambda data: command(data["kind"], "control", **data["args"])
 FIELDS: dict[str, Decode] = {
     "state": _state,
     "name": str,
+    "config": dict,
     "error": _optional(_error),
     "error_text": str,
     "activity": str,

@@ -44,6 +44,7 @@ def launch_processes(
     remote = Remote(config, local, callbacks)
     remote.launch([])
     remote.record.display, remote.record.attachable = local.record.display, remote.outlives
+    remote.record.compared = local.record.compared
     run = make_run(remote.record, remote, host, Access(local.state, remote.hold_model))
     remote.keep(run)
     owners.claim(remote)

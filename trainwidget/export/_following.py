@@ -1,0 +1,245 @@
+"""Follows a record by cursor, on a thread of its own. Each branch is a run in the tracker."""
+
+import atexit
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..core import branches, live
+from ..core.history import History, Series
+from ..core.journal import Event
+from ..core.present.table import flat
+from ..core.present.text import event_text
+from ..core.record import Record
+
+BATCH_POINTS = 1000
+BATCH_EVENTS = 50
+TICK_SECONDS = 1.0
+LONGEST_RETRY_SECONDS = 15.0
+EXIT_SECONDS = 30.0  # without any progress
+# The clients are Python, so their time is taken from the training.
+SHARE_OF_TIME = 0.03
+
+
+@dataclass(frozen=True)
+class Batch:
+    """After a failure the very same one is sent again."""
+
+    points: dict[int, dict[str, float]]  # by step, ascending
+    events: list[tuple[int, int, str]]  # its place in the journal, its step and its words
+    time: float
+
+
+class Sink(Protocol):
+    """A run in a tracker. It can be written to again after ``close``."""
+
+    def write(self, batch: Batch) -> None: ...
+
+    def close(self, state: str, branch: str) -> None: ...
+
+
+@dataclass
+class _Line:
+    """How far a branch has been sent."""
+
+    sink: Sink | None = None
+    steps: dict[str, int] = field(default_factory=dict)
+    events: int = 0
+    unsent: Batch | None = None
+    is_open: bool = False
+
+    def take(self, curves: dict[str, Series], journal: list[Event]) -> Batch | None:
+        fresh = {}
+        for name, series in curves.items():
+            start = np.searchsorted(series.steps, np.int32(self.steps.get(name, -1)), "right")
+            if start < len(series):
+                stop = start + BATCH_POINTS
+                fresh[name] = series.steps[start:stop], series.values[start:stop]
+        points: dict[int, dict[str, float]] = {}
+        if fresh:
+            last = np.sort(np.concatenate([steps for steps, _ in fresh.values()]))[:BATCH_POINTS][
+                -1
+            ]
+            for name, (steps, values) in fresh.items():
+                due = steps <= last
+                for step, value in zip(steps[due].tolist(), values[due].tolist(), strict=True):
+                    points.setdefault(step, {})[name] = value
+                    self.steps[name] = step
+        listed = enumerate(journal[self.events : self.events + BATCH_EVENTS], self.events)
+        events = [(place, event["step"], event_text(event)) for place, event in listed]
+        self.events += len(events)
+        return Batch(dict(sorted(points.items())), events, time.time()) if fresh or events else None
+
+
+class Follower:
+    def __init__(
+        self,
+        record: Record,
+        tracker: str,
+        make_sink: Callable[[str, dict[str, Any]], Sink],
+        *,
+        keep: object = None,
+        past_branches: bool = True,
+    ) -> None:
+        self._record, self._tracker, self._make_sink, self._keep = record, tracker, make_sink, keep
+        self._left_out = set() if past_branches else {each.number for each in record.branches}
+        self._lines: dict[int, _Line] = {}
+        self._changed = threading.Condition()
+        self._hurry = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._batches, self._failing, self._warned = 0, False, False
+        self._look(record.state if record.ended else None)
+
+    def follow(self) -> None:
+        self._record.subscribe(self._announced)
+        self._announced()
+
+    def end(self, state: str) -> None:
+        """The run is about to end so."""
+        self._look(state)
+        self._start()
+
+    def catch_up(self) -> None:
+        for _ in self._sending():
+            pass
+
+    def wait(self, deadline: float) -> None:
+        """Give a tracker that works a moment to take the run's end."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._thread is None or self._failing, deadline - time.monotonic()
+            )
+            behind = self._thread is not None
+        if behind:
+            self._warn(f"{self._tracker} is behind the run. It catches up in the background.")
+
+    def _announced(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._look(self._record.state if self._record.ended else None)
+            self._start()
+
+    def _look(self, outcome: str | None) -> None:
+        """On the loop's thread, since a fork changes the record in several steps."""
+        record = self._record
+        settled = record.retraining is None or outcome is not None
+        current = (record.branch_number, record.history, record.events) if settled else None
+        self._seen = current, record.branches, outcome
+
+    def _start(self) -> None:
+        with self._changed:
+            if self._seen[2]:
+                self._hurry.set()
+            if self._thread is None:
+                thread = threading.Thread(target=self._work, name="trainwidget-export", daemon=True)
+                with suppress(RuntimeError):  # none can start while the interpreter exits
+                    thread.start()
+                    self._thread = thread
+
+    def _work(self) -> None:
+        _busy.add(self)
+        nap = TICK_SECONDS
+        while True:
+            seen, began = self._seen, time.thread_time()
+            try:
+                for _ in self._sending():
+                    if self._record.state == "running" and not self._seen[2]:
+                        self._hurry.wait((time.thread_time() - began) / SHARE_OF_TIME)
+                    began = time.thread_time()
+            except Exception as error:
+                nap = min(2 * nap, LONGEST_RETRY_SECONDS) if self._failing else TICK_SECONDS
+                self._warn(
+                    f"{self._tracker} could not be written to: {error!r}. Training goes on, and "
+                    "all that it missed is sent once it answers."
+                )
+                with self._changed:
+                    self._failing = True
+                    self._changed.notify_all()
+            else:
+                nap = TICK_SECONDS
+                with self._changed:
+                    self._failing = False
+                    if seen is self._seen and seen[2]:
+                        _busy.discard(self)
+                        self._thread = None
+                        self._hurry.clear()
+                        self._changed.notify_all()
+                        return
+            self._hurry.wait(nap)
+            self._hurry.clear()
+
+    def _sending(self) -> Iterator[None]:
+        """Sends what is new, and yields after each batch."""
+        current, others, outcome = self._seen
+        for each in others:
+            wanted = each.number in self._lines or each.number not in self._left_out
+            if wanted and each.whole is not None and each.journal is not None:
+                yield from self._send(each.number, each.whole, each.journal)
+                self._close(each.number, "stopped", each.name)
+        if current and not any(each.whole is current[1] for each in others):
+            yield from self._send(*current)
+            if outcome:
+                self._close(current[0], outcome, branches.name_of(current[2], ()))
+
+    def _send(self, number: int, history: History, journal: list[Event]) -> Iterator[None]:
+        line, record = self._lines.setdefault(number, _Line()), self._record
+        # As they stand now, or a live run would be chased a step at a time.
+        curves, events = dict(history), journal[:]
+        while curves and (batch := line.unsent or line.take(curves, events)):
+            line.unsent = batch
+            if line.sink is None:
+                name = f"{record.name} branch {number}" if number else record.name
+                line.sink = self._make_sink(name, flat(record.config))
+            line.is_open = True
+            line.sink.write(batch)
+            line.unsent, self._failing = None, False
+            self._batches += 1
+            if self._batches == 1:  # a client's own exit handler must come after ours
+                atexit.unregister(_finish_all)
+                atexit.register(_finish_all)
+            yield
+
+    def _close(self, number: int, state: str, branch: str) -> None:
+        line = self._lines[number]
+        if line.sink and line.is_open:
+            line.sink.close(state, branch)
+            line.is_open = False
+
+    def _warn(self, text: str) -> None:
+        # Not a notice on the dashboard, where it could take the place of an alarm.
+        if not self._warned:
+            self._warned = True
+            self._record.output.write(text + "\n")
+            with suppress(Warning):
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def finish(self) -> None:
+        """The process is about to end. One more attempt, for as long as it gets anywhere."""
+        with self._changed:
+            self._failing, before = False, -1
+            self.end(self._record.state if self._record.ended else "stopped")
+            while self._thread and not self._failing and self._batches != before:
+                before = self._batches
+                self._changed.wait_for(lambda: not self._thread or self._failing, EXIT_SECONDS)
+            if self._thread:
+                self._warned = False
+                self._warn(
+                    f"{self._tracker} did not get all of {self._record.name!r}. A run that has a "
+                    "folder can be sent again: tw.open_run(folder, export=...)."
+                )
+
+
+_busy: set[Follower] = set()
+
+
+@atexit.register
+def _finish_all() -> None:
+    if _busy:
+        live.stop_all()
+    for follower in list(_busy):
+        follower.finish()

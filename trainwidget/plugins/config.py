@@ -1,0 +1,118 @@
+"""A run's config: what the user gave, and what can be seen of its start."""
+
+import argparse
+import dataclasses
+import os
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from enum import Enum
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..storage import files, status
+from .needs import AnyLoop
+from .options import RunOptions
+from .plugin import Plugin
+
+# The config is written with every heartbeat, so data that strays into it is cut short.
+MAX_ITEMS = 100
+MAX_CHARACTERS = 1000
+MAX_DEPTH = 8
+
+
+class Configuration(Plugin):
+    def __init__(
+        self, loop: AnyLoop, model: nn.Module, options: RunOptions, facts: Mapping[str, Any]
+    ) -> None:
+        self._record, self._model, self._options, self._facts = loop.record, model, options, facts
+        given = {} if options.config is None else _fields(options.config)
+        if given is None:
+            raise TypeError(
+                f"config={options.config!r} has no named values. Give a dict, a dataclass or an "
+                'argparse.Namespace, as in config={"width": 256}.'
+            )
+        self._given = _plain(given)
+
+    def attach(self) -> None:
+        seen = self._stored() or self._seen()
+        self._record.config = self._given | {k: v for k, v in seen.items() if k not in self._given}
+
+    def _stored(self) -> dict[str, Any] | None:
+        """A resumed run keeps its first config."""
+        folder = self._options.folder
+        if folder is not None and self._options.if_exists == "resume":
+            with suppress(files.FolderError):
+                return status.read(files.path_of(folder)).fields.get("config")
+        return None
+
+    def _seen(self) -> dict[str, Any]:
+        parameters = [each for each in self._model.parameters() if not nn.parameter.is_lazy(each)]
+        record, facts = self._record, self._facts
+        optimizer, seed = facts.get("optimizer"), facts.get("seed")
+        return {
+            "optimizer": optimizer and type(optimizer).__name__,
+            "lr": record.lr,
+            "batch_size": batch_size_of(facts.get("batch_size")),
+            "seed": torch.initial_seed() if seed is None else seed,
+            "parameters": sum(each.numel() for each in parameters),
+            "trainable": (record.plan and record.plan[0].trainable)
+            or sum(each.numel() for each in parameters if each.requires_grad),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "trainwidget": _own_version(),
+            "date": datetime.now().isoformat(" ", "seconds"),
+        }
+
+
+def batch_size_of(data: Any) -> int | None:
+    """Of a loader. A number stands for itself."""
+    sizes = [
+        data,
+        *(getattr(x, "batch_size", None) for x in (data, getattr(data, "batch_sampler", 0))),
+    ]
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _own_version() -> str | None:
+    try:
+        return metadata.version("trainwidget")
+    except metadata.PackageNotFoundError:  # it is run from a checkout
+        return None
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, argparse.Namespace) else None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy as JSON-ready data. What has no such form is kept as its text."""
+    if isinstance(value, Enum):
+        return value.name
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is None:
+        return None
+    if depth < MAX_DEPTH:
+        if (fields := _fields(value)) is not None and (not depth or len(fields) <= MAX_ITEMS):
+            return {str(name): _plain(each, depth + 1) for name, each in fields.items()}
+        if isinstance(value, list | tuple) and len(value) <= MAX_ITEMS:
+            return [_plain(each, depth + 1) for each in value]
+        if (
+            hasattr(value, "tolist")
+            and torch.Size(getattr(value, "shape", ())).numel() <= MAX_ITEMS
+        ):
+            return _plain(value.tolist(), depth + 1)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    # A function's own text has its address, which differs in every run.
+    return str(getattr(value, "__qualname__", value))[:MAX_CHARACTERS]

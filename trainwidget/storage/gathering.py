@@ -1,0 +1,96 @@
+"""The runs that were named for a comparison: handles, their folders, or folders of those."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core.host import Host
+from ..core.run import Run, record_of
+from . import files
+from .reader import Reader
+
+
+class Gathering:
+    """``runs`` is replaced whole, so any thread may read it."""
+
+    def __init__(self, sources: Iterable[Any], make_host: Callable[[], Host] = Host) -> None:
+        self._sources, self._make_host = list(_checked(sources)), make_host
+        self._seen: dict[object, object] = {}
+        self.runs: dict[str, Run] = {}
+        self.skipped: dict[str, str] = {}  # by folder, why
+        self.look()
+
+    def warn(self) -> None:
+        for reason in self.skipped.values():
+            warnings.warn(f"Left out of the comparison: {reason}", RuntimeWarning, stacklevel=3)
+
+    def look(self) -> None:
+        """Take in the runs that have appeared since."""
+        for source in self._sources:
+            if isinstance(source, Run):
+                self._add(source)
+        for source in self._sources:
+            if isinstance(source, Path):
+                for folder in _folders(source):
+                    self._open(folder)
+
+    def _add(self, run: Run, folder: Path | None = None) -> None:
+        record = record_of(run)
+        if run in self._seen:
+            return
+        self._seen[run] = True
+        if record.folder:
+            self._seen[os.path.realpath(record.folder)] = True
+        names = [record.name]
+        if folder := folder or record.folder:
+            # "run 3" says less than the folder that it was saved to.
+            names = [] if re.fullmatch(r"run \d+", record.name) else names
+            names += [folder.name, f"{folder.parent.name}/{folder.name}"]
+        names += [f"{names[0]} ({number})" for number in range(2, len(self.runs) + 2)]
+        self.runs = self.runs | {next(name for name in names if name not in self.runs): run}
+
+    def _open(self, folder: Path) -> None:
+        key, version = os.path.realpath(folder), _version_of(folder)
+        if self._seen.get(key) in (True, version):
+            return
+        try:
+            reader = Reader(folder)
+        except (files.FolderError, OSError) as error:
+            self._seen[key], self.skipped = version, self.skipped | {str(folder): str(error)}
+            return
+        self._seen[key] = reader.record.attachable = True
+        self.skipped = {name: why for name, why in self.skipped.items() if name != str(folder)}
+        self._add(Run(reader.record, reader, self._make_host(), None), folder)
+
+
+def _checked(sources: Iterable[Any]) -> Iterator[Run | Path]:
+    for source in sources:
+        if isinstance(source, Run):
+            yield source
+        elif isinstance(source, str | os.PathLike):
+            yield files.path_of(source)
+        elif isinstance(source, Iterable) and not isinstance(source, bytes | dict):
+            yield from _checked(source)
+        else:
+            raise TypeError(f"{source!r} cannot be compared. Give runs, or their folders.")
+
+
+def _folders(path: Path) -> list[Path]:
+    """The folder itself, unless it is one of folders."""
+    try:
+        inside = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+        is_run = any(each.name in (files.STATUS, files.LOG, files.LATEST) for each in inside)
+        return [path] if is_run else [each for each in inside if each.is_dir()] or [path]
+    except OSError:
+        return [path]
+
+
+def _version_of(folder: Path) -> str:
+    """A skipped folder is tried again once this changes: its run may have been starting."""
+    try:
+        return str((folder / files.STATUS).stat().st_mtime_ns)
+    except OSError:
+        return "none"
