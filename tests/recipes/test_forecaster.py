@@ -1,5 +1,7 @@
 """train_forecaster: windows, units, the naive forecasts and the index."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -178,6 +180,57 @@ def test_a_later_series_is_validated_from_its_first_row():
     assert run.evaluate() == train(Line(), series).evaluate() == run.evaluate(series[40:])
 
 
+def us_date(day):
+    return f"{day.month}/{day.day}/{day.year}"
+
+
+@pytest.mark.parametrize("index_col", [None, 0])
+@pytest.mark.parametrize(
+    ("step", "form"),
+    [("D", "%Y-%m-%d"), ("D", "%d.%m.%Y"), ("MS", "%d/%m/%Y"), ("MS", "%m/%d/%y"), ("MS", "%b %Y")],
+)
+def test_dates_and_numbers_may_be_text(step, form, index_col):
+    days = dates("2020-01-01", step)
+    lines = [f'{day:{form}},"${1000 * n:,.2f}"' for day, n in zip(days, RAMP, strict=False)]
+    table = pd.read_csv(io.StringIO("\n".join(["day,sales", *lines])), index_col=index_col)
+    run = train(Line(), table, target=-1)
+    for forecast in (run.forecast(), run.forecast(table.tail(4))):
+        assert list(forecast.index) == list(days[50:])
+        np.testing.assert_allclose(forecast, [250e3, 253e3], rtol=1e-5)
+
+
+def test_a_position_counts_the_column_of_dates():
+    table = pd.DataFrame({"day": dates("2020-01-01", "D")[:50], "a": RAMP, "b": -RAMP})
+    assert train(Line(), table, target=1).forecast().name == "a"
+
+
+class OnMps(torch.Tensor):
+    """Stands in for a tensor on Apple's GPU."""
+
+    device = torch.device("mps")
+
+
+class WithoutDoubles(torch.overrides.TorchFunctionMode):
+    """Refuses float64 on MPS as torch does, and keeps the rest on the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if any(each is OnMps.device for each in [*args, *kwargs.values()]):
+            if (tensor := torch.as_tensor(args[0])).dtype == torch.float64:
+                raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+            return tensor.as_subclass(OnMps)
+        return function(*args, **kwargs)
+
+
+def test_windows_on_mps_are_answered_there_in_float32():
+    run, windows = train(Line(), RAMP), torch.tensor([[[1.0, 2, 3, 4]]])
+    assert run.predict(windows).dtype == torch.float64
+    with WithoutDoubles():
+        answer = run.predict(windows.as_subclass(OnMps))
+    assert (answer.device.type, answer.dtype) == ("mps", torch.float32)
+    assert answer.flatten().tolist() == pytest.approx([5, 6], rel=1e-4)
+
+
 DAYS = pd.Series(RAMP, INDEXES["days"][:50], name="load")
 LATE = DAYS.index[:9].append(DAYS.index[9:] + pd.Timedelta(minutes=7))
 
@@ -190,8 +243,12 @@ LATE = DAYS.index[:9].append(DAYS.index[9:] + pd.Timedelta(minutes=7))
         ({"series": DAYS.iloc[[0, 1, 2, *range(2, 50)]]}, "repeats the time 2020-01-03"),
         ({"series": DAYS.iloc[[0, 2, 1, *range(3, 50)]]}, "2020-01-02 comes after 2020-01-03"),
         ({"series": DAYS.set_axis(LATE)}, "from 2020-01-09 to 2020-01-10 00:07"),
-        ({"series": DAYS.set_axis(DAYS.index.astype(str))}, "to_datetime"),
-        ({"series": DAYS.reset_index()}, "a time in row 0, column 'day'.*set_index"),
+        ({"series": DAYS.set_axis([f"day {n}" for n in range(50)])}, "to_datetime"),
+        ({"series": DAYS.reset_index().assign(paid=LATE)}, "columns 'day', 'paid'.*set_index"),
+        ({"series": DAYS.to_frame().assign(paid=LATE)}, "a time in .* column 'paid'.*set_index"),
+        ({"series": DAYS.set_axis([*DAYS.index[1:].astype(str), "Total"])}, "'Total' for a date"),
+        ({"series": DAYS.astype(str).mask(DAYS == 106, "ca. 9")}, "'ca. 9', in row 2020-01-03"),
+        ({"series": DAYS[[*DAYS.index[:4], *DAYS.index[5:12]]].rename(us_date)}, "dayfirst"),
         ({"series": DAYS * np.nan, "missing": "interpolate"}, "no values in column 'load'"),
         ({"series": DAYS[:7]}, "has 7 rows, but window=4 and horizon=2 need 8"),
         ({"series": np.ones((9, 2, 50))}, r"\(time, channels\)"),

@@ -1,5 +1,6 @@
 """The three calls. The rest of the package loads on use, since it needs pandas."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -19,7 +20,9 @@ def train_classifier(
     y: Any,
     *,
     valid: Any = None,
+    columns: Mapping[Any, str] | None = None,
     classes: Any = None,
+    class_weight: Literal["balanced"] | Mapping[Any, float] | None = None,
     epochs: int | None = None,
     lr: float = 1e-3,
     weight_decay: float = 0.01,
@@ -35,11 +38,22 @@ def train_classifier(
     ``valid`` is an ``(X, y)`` pair, or the share to hold out: a fifth of each class by default.
     ``classes`` lists the labels in the order of the model's outputs; by default they are sorted.
     ``patience`` stops early, by accuracy. Further options go to ``Trainer`` and ``fit``.
+
+    ``X`` may be a frame as it was read, and ``y`` the name of its target; ``valid`` is then a frame
+    too. ``run.columns`` says how each column is read, and ``columns`` overrules it with "number",
+    "category", "text", "drop", "date", "day first", "month first" or "year first".
+
+    For several labels a row, ``y`` has a list of labels for each row, or a column of 0 and 1 for
+    each label, or is the names of such columns. Accuracy then counts each row's every label.
+    ``class_weight`` is a weight for each label, or "balanced" to weigh each by its rarity in the
+    training rows. With several labels it weighs the rows that have a label against the rest.
     """
     from .classifier import classification
+    from .inputs import Given
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    return recipe.fit(classification(recipe, model, X, y, valid, classes))
+    given = Given(model, X, y, columns, numbers=False)
+    return recipe.fit(classification(recipe, model, given, valid, classes, class_weight))
 
 
 def train_regressor(
@@ -48,6 +62,7 @@ def train_regressor(
     y: Any,
     *,
     valid: Any = None,
+    columns: Mapping[Any, str] | None = None,
     epochs: int | None = None,
     lr: float = 1e-3,
     weight_decay: float = 0.01,
@@ -62,11 +77,14 @@ def train_regressor(
     The recipe is 25 epochs of AdamW on a one-cycle schedule, with the best epoch restored.
     ``valid`` is an ``(X, y)`` pair, or the share to hold out: a fifth by default.
     ``patience`` stops early, by loss. Further options go to ``Trainer`` and ``fit``.
+    A raw frame, ``y`` by name and ``columns`` are as for ``train_classifier``.
     """
+    from .inputs import Given
     from .regressor import regression
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    return recipe.fit(regression(recipe, model, X, y, valid))
+    given = Given(model, X, y, columns, numbers=True)
+    return recipe.fit(regression(recipe, model, given, valid))
 
 
 def train_forecaster(
@@ -94,9 +112,10 @@ def train_forecaster(
     ``(N, channels, window)`` to ``(N, targets, horizon)``; ``target`` picks the columns, by default
     all. ``season``, in rows, adds the seasonal-naive forecast to the report. ``valid`` is a later
     series, or the share to hold out: the last fifth by default. The rest is as for the regressor.
+    The times are the index, or a frame's one column of dates. They may be text.
     """
     from .forecaster import error_lines, forecasting
-    from .windows import Windowing
+    from .series.windows import Windowing
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     windowing = Windowing(window, horizon, season, missing)

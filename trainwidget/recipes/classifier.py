@@ -1,129 +1,154 @@
 """Classification: from labels to a task, and a run that answers in labels."""
 
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..core.run import Run
-from ..data.meaning import Meaning
 from . import models
-from .continuing import Names, as_before, names_in, remember
-from .inputs import Inputs, answer, input_table
-from .labels import class_numbers, classes_of, label_table
+from .continuing import Names, remember
+from .inputs import Given, Inputs, answer
+from .labels import Labels, label_table
 from .recipe import Pair, Recipe, Task
-from .scaling import Scale
-from .splits import held_out, pair_of, share_of, split_mark
-from .tables import Array, check_paired, listed, names_of
+from .splits import held_out, share_of
+from .tables.arrays import Array, check_paired, listed, names_of, warn
+from .tables.encoding import Readings
 
 
 @dataclass(frozen=True)
-class _Coding:
+class ClassifierCoding:
     inputs: Inputs
-    classes: Array
-    one_logit: bool
-
-    def targets(self, numbers: Array) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.float32 if self.one_logit else torch.long)
+    labels: Labels
 
     def pair(self, name: str, data: Any) -> Pair:
-        X, y = pair_of(name, data)
-        table, labels = self.inputs.table(f"{name}'s X", X), label_table(f"{name}'s y", y)
+        X, y = self.inputs.split(name, data, numbers=False)
+        table = self.inputs.table(f"{name}'s X", X)
+        labels = self.labels.table(f"{name}'s y", y)
         check_paired(table, labels)
-        return table.tensor(self.inputs.dtype), self.targets(class_numbers(labels, self.classes))
+        return table.tensor(self.inputs.dtype), self.labels.targets(self.labels.numbers(labels))
+
+    def names(self) -> Names:
+        return Names(self.inputs.columns, None, self.labels.classes, self.inputs.encoding)
 
 
-class ClassifierRun(Run):
-    """A run that takes data as ``train_classifier`` does, and answers in its labels."""
+class Classifying:
+    """What a classifier answers, in its run or loaded from a folder."""
 
-    def __init__(self, coding: _Coding, valid: Pair | None, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._coding, self._valid = coding, valid
+    _coding: ClassifierCoding
 
     @property
     def classes(self) -> Array:
         """The labels, in the order of the model's outputs."""
-        return self._coding.classes.copy()
+        return self._coding.labels.classes.copy()
+
+    @property
+    def columns(self) -> Readings:
+        """For each column of the training frame, how it is read or why it is left out."""
+        return self._coding.inputs.readings
 
     def predict(self, X: Any) -> Any:
-        """The likeliest label for each row. Safe while training."""
-        return answer(self._coding.classes[self._logits(X).argmax(1).numpy()], X)
+        """The likeliest label for each row. Safe while training.
+
+        With several labels a row, those that are more likely than not, in the form that ``y`` had.
+        """
+        return answer(self._coding.labels.chosen(self._logits(X)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """For each row, the probability of each of ``classes``."""
-        return answer(self._logits(X).softmax(1), X)
+        logits = self._logits(X)
+        return answer(logits.sigmoid() if self._coding.labels.several else logits.softmax(1), X)
+
+    def _logits(self, X: Any) -> Tensor:
+        logits = self._output(self._coding.inputs.tensor("X", X)).float()
+        if self._coding.labels.form == "one logit":
+            return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
+        return logits.reshape(-1, len(self._coding.labels.classes))
+
+    def _output(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class ClassifierRun(Classifying, Run):
+    """A run that takes data as ``train_classifier`` does, and answers in its labels."""
+
+    def __init__(self, coding: ClassifierCoding, valid: Pair | None, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._coding, self._valid = coding, valid
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
-        """The loss and each metric over an ``(X, y)`` pair, by default the validation data."""
+        """The loss and each metric over ``data``, by default the validation data.
+
+        It is an ``(X, y)`` pair, or a frame with the target if that was given by name.
+        """
         unsaid = data is None and self._valid is not None
         return super().evaluate(self._valid if unsaid else self._coding.pair("data", data))
 
-    def _logits(self, X: Any) -> Tensor:
-        logits: Tensor = super().predict(self._coding.inputs.tensor("X", X)).float()
-        if self._coding.one_logit:
-            return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-        return logits.reshape(-1, len(self._coding.classes))
+    def _output(self, inputs: Tensor) -> Tensor:
+        output: Tensor = Run.predict(self, inputs)
+        return output
 
 
 def classification(
-    recipe: Recipe, model: nn.Module | None, X: Any, y: Any, valid: Any, given_classes: Any
+    recipe: Recipe,
+    model: nn.Module | None,
+    given: Given,
+    valid: Any,
+    classes: Any,
+    class_weight: Any,
 ) -> Task[ClassifierRun]:
-    models.check_model(model)
-    known = names_in(model)
-    table, labels = input_table(as_before(X, known.columns)), label_table("y", y)
-    check_paired(table, labels)
-    if given_classes is None and known.classes is not None:
-        familiar = set(labels.values.tolist()) <= set(known.classes.tolist())
-        given_classes = known.classes if familiar else None
-    classes = classes_of(labels, y, given_classes)
-    numbers, share = class_numbers(labels, classes), share_of(valid)
-    held = held_out(numbers, share, recipe.seed)
+    if class_weight is not None and "loss" in recipe.options:
+        raise ValueError("class_weight cannot go with loss. Give the weights to your loss.")
+    table = label_table("y", given.y)
+    check_paired(given.table, table)
+    labels = Labels.of(table, given.y, classes, given.known.classes)
+    if labels.columns:  # in the order of the classes
+        table = labels.table("y", given.y)
+    numbers, share = labels.numbers(table), share_of(valid)
+    held = held_out(labels.groups(numbers), share, recipe.seed)
+    given.learn(~held)
     with recipe.seeded():
         if model is None:
-            scale = Scale.of(table.values[~held])
-            model = models.small_network(table.values.shape[1:], len(classes), scale)
+            scale = given.scale(~held)
+            model = models.small_network(given.table.values.shape[1:], len(labels.classes), scale)
             model.to(models.dtype_for(recipe.allows_double, scale))
-        inputs = Inputs.of(table, model)
-        features = table.tensor(inputs.dtype)
-        one_logit = _has_one_logit(models.output_shape(model, features), classes)
+        inputs, features, output = given.inputs(model)
+    coding = ClassifierCoding(inputs, _for_output(labels, output))
     if "loss" not in recipe.options:
         _check_gives_logits(model)
-    coding = _Coding(inputs, classes, one_logit)
-    targets = coding.targets(numbers)
+    targets = coding.labels.targets(numbers)
+    loss = coding.labels.loss(numbers[~held], class_weight).to(models.dtype_of(model))
     if share is None:
         validation: Pair | None = coding.pair("valid", valid)
     else:
         validation = (features[held], targets[held]) if share else None
-    remember(model, Names(table.columns, classes=classes))
+    remember(model, coding.names())
     return Task(
         model=model,
-        loss=nn.BCEWithLogitsLoss() if one_logit else nn.CrossEntropyLoss(),
+        loss=loss,
         train=(features[~held], targets[~held]),
         valid=validation,
-        meaning=Meaning(
-            classes=names_of(list(classes)),
-            features=names_of(table.columns),
-            split=split_mark(held),
-        ),
+        meaning=replace(inputs.meaning(held), classes=names_of(list(labels.classes))),
+        coding=coding,
+        report=given.report,
         make_run=partial(ClassifierRun, coding, validation),
         stop_by="accuracy",
     )
 
 
-def _has_one_logit(shape: tuple[int, ...], classes: Array) -> bool:
-    count = len(classes)
-    one_logit = count == 2 and shape in ((), (1,))
-    if not one_logit and shape != (count,):
+def _for_output(labels: Labels, shape: tuple[int, ...]) -> Labels:
+    count = len(labels.classes)
+    if count == 2 and shape in ((), (1,)) and not labels.several:
+        return replace(labels, form="one logit")
+    if shape != (count,):
         spare = len(shape) == 1 and shape[0] > count
         raise ValueError(
             f"The model gives shape {models.shape_text(shape)}, but y has {count} classes: "
-            f"{listed(list(classes))}. Make its last layer give (N, {count}), or "
+            f"{listed(list(labels.classes))}. Make its last layer give (N, {count}), or "
             + ("list a label for every output in classes=." if spare else "give model=None.")
         )
-    return one_logit
+    return labels
 
 
 def _check_gives_logits(model: nn.Module) -> None:
@@ -134,4 +159,4 @@ def _check_gives_logits(model: nn.Module) -> None:
     if isinstance(last, nn.Sigmoid):
         raise ValueError(text)
     if isinstance(last, nn.Softmax):  # it learns slowly, but its labels are right
-        warnings.warn(text, stacklevel=4)
+        warn(text)

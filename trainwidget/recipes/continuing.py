@@ -1,16 +1,20 @@
-"""A second call on a model that an earlier one built, which knows its columns and classes."""
+"""A second call on a model that an earlier one trained, which knows its columns and classes."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 from torch import nn
 
 from .scaling import Standardise
-from .tables import Array
+from .tables.arrays import Array
+from .tables.encoding import Encoding
 
 M = TypeVar("M", bound=nn.Module)
+# The user's own models are not written on. They keep only the way that their frame was encoded.
+_ENCODINGS: WeakKeyDictionary[nn.Module, Encoding] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Names:
     columns: Sequence[Hashable] | None = None
     targets: Sequence[Hashable] | None = None
     classes: Array | None = None
+    encoding: Encoding | None = None
 
 
 def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
@@ -29,13 +34,16 @@ def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
 
 
 def names_in(model: nn.Module | None) -> Names:
-    layer = layer_of(model, Standardise)
-    return Names(**layer.names) if layer else Names()
+    if layer := layer_of(model, Standardise):
+        return Names(**layer.names)
+    return Names(encoding=None if model is None else _ENCODINGS.get(model))
 
 
 def remember(model: nn.Module, names: Names) -> None:
     if layer := layer_of(model, Standardise):
         layer.names |= {key: value for key, value in vars(names).items() if value is not None}
+    elif names.encoding:
+        _ENCODINGS[model] = names.encoding
 
 
 def as_before(data: Any, columns: Sequence[Hashable] | None) -> Any:

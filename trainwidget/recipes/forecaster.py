@@ -1,5 +1,6 @@
 """Forecasting: from a series to a task, and a run that continues the series."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -16,20 +17,21 @@ from ..core.run import Run
 from ..data.meaning import Meaning
 from ..forward.objective import Loss
 from . import models
-from .continuing import Names, as_before, layer_of, names_in, remember
+from .continuing import Names, layer_of, names_in, remember
 from .inputs import answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale
-from .series import TimeSeries, continuation, series_of, target_channels
+from .series.reading import TimeSeries, continuation, series_of, target_channels
+from .series.windows import Windowing
 from .splits import share_of
-from .tables import names_of, number_table
-from .windows import Windowing
+from .tables.arrays import names_of, number_table
+from .tables.frames import as_pandas
 
 _ERRORS = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_naive_mae"}
 
 
 @dataclass(frozen=True)
-class _Coding:
+class ForecasterCoding:
     """Between a series and the tensors that the model has."""
 
     series: TimeSeries
@@ -39,6 +41,9 @@ class _Coding:
     scale: Scale
     dtype: torch.dtype
     output_shape: tuple[int, ...]
+
+    def names(self) -> Names:
+        return Names(self.series.columns)
 
     def read(self, name: str, data: Any) -> TimeSeries:
         return series_of(name, data, self.windowing.missing, self.series)
@@ -74,12 +79,10 @@ class _Coding:
         }
 
 
-class ForecasterRun(Run):
-    """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
+class Forecasting:
+    """What a forecaster answers, in its run or loaded from a folder."""
 
-    def __init__(self, coding: _Coding, valid: TimeSeries | None, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._coding, self._valid = coding, valid
+    _coding: ForecasterCoding
 
     def forecast(self, series: Any = None, *, steps: int | None = None) -> Any:
         """What follows ``series``, by default the one that was trained on, with its index.
@@ -101,7 +104,7 @@ class ForecasterRun(Run):
                 f"steps={steps} is beyond horizon={windowing.horizon}, and the other columns are "
                 "not forecast. Train with a longer horizon, or with every column as a target."
             )
-        with self.hold():
+        with self._still():
             while values.shape[1] < windowing.window + steps:
                 ahead = values.new_zeros(len(values), windowing.horizon)
                 ahead[coding.targets] = self._ahead(values[None, :, -windowing.window :])[0]
@@ -115,7 +118,7 @@ class ForecasterRun(Run):
         For a series it is ``forecast(X)``.
         """
         channels, window = self._coding.series.values.shape[1], self._coding.windowing.window
-        if isinstance(X, pd.Series | pd.DataFrame):
+        if isinstance(as_pandas(X), pd.Series | pd.DataFrame):
             return self.forecast(X)
         table = number_table("X", X)
         if channels == 1 < window and table.values.shape[1:] == (window,):
@@ -128,6 +131,24 @@ class ForecasterRun(Run):
             )
         table.check_finite()
         return answer(self._ahead(table.tensor(torch.float64)), X)
+
+    def _ahead(self, windows: Tensor) -> Tensor:
+        return self._coding.decode(self._output(self._coding.encode(windows)))
+
+    def _output(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _still(self) -> AbstractContextManager[None]:
+        """In it the model does not change."""
+        raise NotImplementedError
+
+
+class ForecasterRun(Forecasting, Run):
+    """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
+
+    def __init__(self, coding: ForecasterCoding, valid: TimeSeries | None, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._coding, self._valid = coding, valid
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """The errors over every window of a series, by default the validation data.
@@ -145,7 +166,7 @@ class ForecasterRun(Run):
             report = super().evaluate((inputs, truth))
             report |= {name: float(errors.mean()) for name, errors in naive.items()}
             if len(coding.targets) > 1:
-                misses = coding.decode(super().predict(inputs)) - coding.decode(truth)
+                misses = coding.decode(self._output(inputs)) - coding.decode(truth)
                 for name, errors in {"mae": misses.abs().mean((0, 2)), **naive}.items():
                     for column, error in zip(_names(coding), errors.tolist(), strict=True):
                         report[f"{name}/{column}"] = error
@@ -154,8 +175,12 @@ class ForecasterRun(Run):
     def summary(self) -> str:
         return text.Summary("\n".join([super().summary(), *error_lines(self)]))
 
-    def _ahead(self, windows: Tensor) -> Tensor:
-        return self._coding.decode(super().predict(self._coding.encode(windows)))
+    def _output(self, inputs: Tensor) -> Tensor:
+        output: Tensor = Run.predict(self, inputs)
+        return output
+
+    def _still(self) -> AbstractContextManager[None]:
+        return self.hold()
 
 
 def error_lines(run: ForecasterRun) -> list[str]:
@@ -171,7 +196,7 @@ def error_lines(run: ForecasterRun) -> list[str]:
     return lines
 
 
-def _names(coding: _Coding) -> list[str]:
+def _names(coding: ForecasterCoding) -> list[str]:
     names = names_of(coding.series.columns)
     return [names[each] if names else str(each) for each in coding.targets]
 
@@ -185,13 +210,10 @@ def forecasting(
     windowing: Windowing,
 ) -> Task[ForecasterRun]:
     models.check_model(model)
-    given_columns = list(getattr(data, "columns", ()))
-    series = series_of("series", data, windowing.missing)
-    targets, share = target_channels(series, target), share_of(valid)
-    if (ordered := as_before(data, names_in(model).columns)) is not data:
-        series = series_of("series", ordered, windowing.missing)
-        if target is not None:  # a position is one in the frame as it was given
-            targets = [list(ordered.columns).index(given_columns[each]) for each in targets]
+    data = as_pandas(data)
+    series = series_of("series", data, windowing.missing).in_order(names_in(model).columns)
+    targets = target_channels(series, target, list(getattr(data, "columns", ())))
+    share = share_of(valid)
     train, held = windowing.split(series, share) if share else (series, None)
     windowing.check_length(train)
     scale, wanted = Scale.of(train.values, trailing=1), (len(targets), windowing.horizon)
@@ -210,7 +232,7 @@ def forecasting(
     flat = series.flat or (
         target is not None and len(targets) == 1 and not isinstance(target, list)
     )
-    coding = _Coding(series, windowing, targets, flat, scale, dtype, given)
+    coding = ForecasterCoding(series, windowing, targets, flat, scale, dtype, given)
     if share is None:
         later = coding.read("valid", valid)
         if series.overlaps(later):
@@ -218,7 +240,7 @@ def forecasting(
         held = coding.with_context(later)
     naive = {} if held is None else coding.naive_errors(held)
     levels = {name.replace("_", " "): float(errors.mean()) for name, errors in naive.items()}
-    remember(model, Names(series.columns))
+    remember(model, coding.names())
     return Task(
         model=model,
         loss=loss,
@@ -231,6 +253,7 @@ def forecasting(
             input_units=scale.undo,
             target_units=coding.decode,
         ),
+        coding=replace(coding, series=series.last(windowing.window)),
         make_run=partial(ForecasterRun, coding, held),
         metrics={"mae": "mae"},
         reference={"mae": levels} if levels else {},

@@ -1,21 +1,25 @@
 """From the user's ``X`` to the model's input, in the same way for training and for predicting."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .models import dtype_of
-from .tables import Table, in_order, number_table
-
-
-def input_table(X: Any) -> Table:
-    table = number_table("X", X)
-    table.check_finite()
-    return table if table.values.ndim > 1 else replace(table, values=table.values[:, None])
+from ..data.meaning import Meaning
+from . import models
+from .continuing import as_before, names_in
+from .scaling import Scale
+from .splits import split_mark
+from .tables.arrays import Array, Table, in_order, listed, names_of, number_table
+from .tables.columns import Column
+from .tables.encoding import Encoding, Readings, kinds_in
+from .tables.frames import as_pandas, rows_of
+from .tables.targets import Target, take_target, target_in
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,48 @@ class Inputs:
     columns: tuple[Hashable, ...] | None
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
+    encoding: Encoding | None
+    target: Target | None  # if it was given by name
 
-    @classmethod
-    def of(cls, table: Table, model: nn.Module) -> "Inputs":
-        embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
-        tokens = embeds and table.values.dtype.kind in "iu"
-        return cls(table.columns, table.values.shape[1:], torch.long if tokens else dtype_of(model))
+    @property
+    def readings(self) -> Readings:
+        if self.encoding:
+            return self.encoding.readings
+        return Readings.fromkeys(self.columns or (), "numbers")  # type: ignore[return-value]
+
+    def meaning(self, held: Array) -> Meaning:
+        meaning = Meaning(features=names_of(self.columns), split=split_mark(held))
+        return replace(meaning, input_units=self.encoding.in_units) if self.encoding else meaning
 
     def table(self, name: str, X: Any) -> Table:
-        if isinstance(X, pd.Series) and self.columns and set(self.columns) <= set(X.index):
+        X, encoding = as_pandas(X), self.encoding
+        names = encoding.used if encoding else self.columns
+        if isinstance(X, pd.Series) and names and set(names) <= set(X.index):
             X = X.to_frame().T  # one row of a frame
+        if encoding and not encoding.plain:
+            return encoding.table(name, _as_frame(name, X, encoding.used))
+        if encoding and isinstance(X, pd.DataFrame):
+            with suppress(ValueError):  # the quick way, for a frame with no gaps and no text
+                return self._numbers(name, X)
+            return encoding.table(name, X)
+        return self._numbers(name, X)
+
+    def tensor(self, name: str, X: Any) -> Tensor:
+        return self.table(name, X).tensor(self.dtype)
+
+    def split(self, name: str, data: Any, *, numbers: bool) -> tuple[Any, Any]:
+        """X and y, from a pair or from a frame that holds the target."""
+        if data is None:
+            raise ValueError("This run had no validation data. Give an (X, y) pair to evaluate.")
+        if self.target is not None and isinstance(frame := as_pandas(data), pd.DataFrame):
+            return take_target(name, frame, self.target, numbers=numbers)
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise TypeError(f"{name} is a {type(data).__name__}. Give an (X, y) pair.")
+        X, y = map(as_pandas, data)
+        target = target_in(X, y)
+        return (X, y) if target is None else take_target(name, X, target, numbers=numbers)
+
+    def _numbers(self, name: str, X: Any) -> Table:
         table = number_table(name, in_order(name, X, self.columns))
         values = table.values
         if values.ndim == 1 and self.shape == (1,):
@@ -51,12 +87,120 @@ class Inputs:
         table.check_finite()
         return table
 
-    def tensor(self, name: str, X: Any) -> Tensor:
-        return self.table(name, X).tensor(self.dtype)
+
+def _as_frame(name: str, X: Any, columns: tuple[Hashable, ...]) -> pd.DataFrame:
+    if isinstance(X, pd.DataFrame):
+        return X
+    if len(columns) == 1 and np.ndim(X) <= 1:
+        return pd.Series(X).to_frame().set_axis(pd.Index(columns), axis=1)
+    raise TypeError(
+        f"{name} is a {type(X).__name__}, but its columns are read by name. Give a frame or a dict "
+        f"with {listed(columns)}."
+    )
+
+
+class Given:
+    """The ``X`` and ``y`` of a call. Once the split is known, ``learn`` makes ``table`` numbers."""
+
+    def __init__(
+        self, model: nn.Module | None, X: Any, y: Any, columns: Any, *, numbers: bool
+    ) -> None:
+        models.check_model(model)
+        X, y = as_pandas(X), as_pandas(y)
+        self._target = target_in(X, y)
+        if self._target is not None:
+            X, y = take_target("X", X, self._target, numbers=numbers)
+        self.y, self.known = y, names_in(model)
+        self._X, self._model, self._chosen = X, model, kinds_in(columns)
+        self._encoding: Encoding | None = None
+        self._obstacle = ""  # why X cannot go to the model as it is
+        try:
+            table = number_table("X", as_before(X, self.known.columns))
+            table.check_finite()
+        except ValueError as error:
+            if not isinstance(X, pd.DataFrame | pd.Series) or X.empty:
+                raise
+            self._X, self._obstacle = pd.DataFrame(X), str(error)
+            table = Table("X", np.empty((len(X), 0)), rows_of(X))
+        if self._chosen and not isinstance(self._X, pd.DataFrame):
+            raise TypeError(f"columns= needs a frame, and X is a {type(X).__name__}. Give one.")
+        self.table = (
+            table if table.values.ndim > 1 else replace(table, values=table.values[:, None])
+        )
+
+    def learn(self, train: Array) -> None:
+        frame = self._X
+        if not isinstance(frame, pd.DataFrame):
+            return
+        self._encoding = self._earlier(frame) or self._learnt(frame, train)
+        if self._encoding and (self._obstacle or not self._encoding.plain):
+            self.table = self._encoding.table("X", frame)
+
+    def scale(self, train: Array) -> Scale:
+        """What is left for the small model to scale."""
+        values = self.table.values
+        return Scale.unit(values.shape[1]) if self._is_encoded else Scale.of(values[train])
+
+    def inputs(self, model: nn.Module) -> tuple[Inputs, Tensor, tuple[int, ...]]:
+        """Also every row as the model takes it, and the shape of its output for one."""
+        table = self.table
+        embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
+        dtype = torch.long if embeds and table.values.dtype.kind in "iu" else models.dtype_of(model)
+        features, count = table.tensor(dtype), table.values.shape[1]
+        try:
+            output = models.output_shape(model, features)
+        except models.CannotTake as error:
+            if not self._is_encoded:
+                raise
+            raise ValueError(
+                f"The model cannot take the {count:,} inputs that X's columns are encoded as. "
+                f"Begin it with nn.Linear({count}, ...) or nn.LazyLinear(...), or give model=None. "
+                + (self._obstacle and f"They are encoded because {self._obstacle}")
+            ) from error
+        inputs = Inputs(table.columns, table.values.shape[1:], dtype, self._encoding, self._target)
+        return inputs, features, output
+
+    @property
+    def report(self) -> str:
+        """Nothing for numbers that came as numbers."""
+        worth_telling = self._is_encoded or self._target is not None
+        return repr(self._encoding.readings) if self._encoding and worth_telling else ""
+
+    @property
+    def _is_encoded(self) -> bool:
+        return self._encoding is not None and not self._encoding.plain
+
+    def _earlier(self, frame: pd.DataFrame) -> Encoding | None:
+        """A model that is trained further must find each input where it was."""
+        earlier = self.known.encoding
+        if earlier is None or (self._chosen and self._chosen != dict(earlier.chosen)):
+            return None
+        if earlier.plain:
+            same = earlier.used == self.known.columns and set(earlier.used) == set(frame.columns)
+            return earlier if same else None
+        if not set(earlier.used) <= set(frame.columns):
+            return None
+        new = [name for name in frame.columns if name not in earlier.readings]
+        unused = (Column(name, "left out: the model was built without it") for name in new)
+        return replace(earlier, columns=(*earlier.columns, *unused))
+
+    def _learnt(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
+        if self._obstacle or self._chosen:
+            return Encoding.learn(frame, train, self._chosen, self.y)
+        if self._model is not None or not frame.columns.is_unique:
+            return None
+        if self._target is not None:  # a whole table, so nobody has picked its columns
+            encoding = Encoding.learn(frame, train, {}, None)
+            if set(encoding.readings.values()) != {"numbers"}:
+                return encoding
+        return Encoding.of_numbers(self.table, train)
 
 
 def answer(values: Any, asked: Any) -> Any:
     """A tensor for a tensor, on its device, and otherwise a NumPy array."""
     if isinstance(asked, Tensor) and (isinstance(values, Tensor) or values.dtype.kind in "biuf"):
-        return torch.as_tensor(values, device=asked.device)
+        tensor = torch.as_tensor(values)
+        if asked.device.type == "mps" and tensor.dtype == torch.float64:  # which it lacks
+            tensor = tensor.float()
+        return tensor.to(asked.device)
     return values.numpy() if isinstance(values, Tensor) else values

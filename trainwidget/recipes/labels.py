@@ -1,32 +1,179 @@
 """The user's labels, and the class numbers that stand for them."""
 
-from dataclasses import replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor, nn
 
-from .tables import Array, Table, listed, raw_table, shown
+from ..core import checks
+from .tables.arrays import Array, Table, in_order, listed, raw_table, shown, warn
+from .tables.cells import tidy
+from .tables.frames import unlabelled
 
 _MOST_FRACTIONS = 20  # half-star ratings are classes, and measurements are not
 
 
+def _is_several(cell: Any) -> bool:
+    """A tuple may be one label."""
+    return isinstance(cell, list | set) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
+
+
 def label_table(name: str, y: Any) -> Table:
+    """For each row a label, a list of labels, or a 0 or 1 for each class."""
+    if isinstance(y, list) and y and all(map(_is_several, y)):
+        y = _from_rows(y)
     table = raw_table(name, y)
     if table.values.shape[1:] == (1,):
         table = replace(table, values=table.values[:, 0])
-    if table.values.ndim != 1:
-        raise ValueError(
-            f"{name} has shape {table.values.shape}. Give one label for each sample; for one-hot "
-            "rows that is y.argmax(1)."
-        )
     if (absent := np.asarray(pd.isna(table.values))).any():
         table.refuse(absent, "a missing label", "Fill it in, or drop the row.")
+    if _holds_lists(table):
+        if (lone := np.array([not _is_several(each) for each in table.values])).any():
+            table.refuse(lone, "a label that is in no list", "Give every row a list.")
+        if not isinstance(rows := _from_rows(list(table.values)), pd.Series):
+            table = label_table(name, np.array(rows))
+    elif table.values.ndim > 1:
+        cure = "Give one label for each sample, or a 0 or 1 for each class."
+        if table.values.ndim > 2:
+            raise ValueError(f"{name} has shape {table.values.shape}. {cure}")
+        if (wrong := (table.values != 0) & (table.values != 1)).any():
+            what = f"shape {table.values.shape}, and {shown(table.values[wrong][0])}"
+            table.refuse(wrong, what, cure)
     return table
 
 
-def classes_of(table: Table, y: Any, given: Any) -> Array:
-    """In the order of the model's outputs."""
+def _from_rows(rows: list[Any]) -> Any:
+    """Rows of one length are a matrix, if they are single labels or only 0 and 1."""
+    regular = len(set(map(len, rows))) == 1 and not any(isinstance(each, set) for each in rows)
+    matrix = regular and (len(rows[0]) == 1 or np.isin(np.array(rows, object), (0, 1)).all())
+    return rows if matrix else unlabelled(pd.Series(rows, dtype=object))
+
+
+def _holds_lists(table: Table) -> bool:
+    values = table.values
+    return values.ndim == 1 and values.dtype == object and any(map(_is_several, values))
+
+
+def _flattened(table: Table) -> Table:
+    """Every label of every list, each with its row."""
+    rows = pd.RangeIndex(len(table.values)) if table.rows is None else table.rows
+    labels = pd.Series([label for row in table.values for label in row]).to_numpy()
+    return replace(table, values=labels, rows=rows.repeat([len(row) for row in table.values]))
+
+
+@dataclass(frozen=True)
+class Labels:
+    classes: Array  # in the order of the model's outputs
+    form: Literal["logits", "one logit", "flags", "lists"]  # the last two for several a row
+    columns: tuple[Hashable, ...] | None = None  # of the flags
+
+    @classmethod
+    def of(cls, table: Table, y: Any, given: Any, earlier: Array | None) -> "Labels":
+        if table.values.ndim == 2:
+            return cls._of_flags(table, given, earlier)
+        lists = _holds_lists(table)
+        table = _flattened(table) if lists else table
+        if given is None and earlier is not None:
+            given = earlier if set(table.values.tolist()) <= set(earlier.tolist()) else None
+        return cls(_classes_of(table, y, given), "lists" if lists else "logits")
+
+    @classmethod
+    def _of_flags(cls, table: Table, given: Any, earlier: Array | None) -> "Labels":
+        count, columns = table.values.shape[1], table.columns
+        if (table.values.sum(1) == 1).all():
+            raise ValueError(
+                f"y has shape {table.values.shape}, with one 1 in every row. Give one label for "
+                "each sample: for one-hot rows that is y.argmax(1), or a frame's y.idxmax(axis=1)."
+            )
+        if columns and given is None:
+            given = earlier if earlier is not None and set(earlier) == set(columns) else None
+        classes = pd.Series(list(columns or range(count)) if given is None else given).to_numpy()
+        if len(classes) != count:
+            raise ValueError(
+                f"classes has {len(classes)} labels. Give one for each of y's {count}."
+            )
+        by_name = columns and set(columns) == set(classes)
+        return cls(classes, "flags", tuple(classes.tolist()) if by_name else columns)
+
+    @property
+    def several(self) -> bool:
+        return self.form in ("flags", "lists")
+
+    def table(self, name: str, y: Any) -> Table:
+        return label_table(name, in_order(name, y, self.columns))
+
+    def numbers(self, table: Table) -> Array:
+        """A class number for each row, or with several labels a flag for each row and class."""
+        count, values = len(self.classes), table.values
+        if self.form == "lists" and _holds_lists(table):
+            flags = np.zeros((len(values), count), bool)
+            rows = np.arange(len(values)).repeat([len(row) for row in values])
+            flags[rows, _class_numbers(_flattened(table), self.classes)] = True
+            return flags
+        if self.several and values.shape[1:] == (count,):
+            return values.astype(bool)
+        if values.ndim > 1 or _holds_lists(table) or self.form == "flags":
+            wanted = f"a 0 or 1 for each of {count} classes" if self.several else "one label"
+            raise ValueError(f"{table.name} is not as in training. Give each sample {wanted}.")
+        numbers = _class_numbers(table, self.classes)
+        return np.eye(count, dtype=bool)[numbers] if self.several else numbers
+
+    def groups(self, numbers: Array) -> Array:
+        """For a stratified split. A row with several labels goes by its rarest."""
+        if not self.several:
+            return numbers
+        rarity = np.where(numbers, numbers.sum(0), len(numbers) + 1)
+        return np.where(numbers.any(1), rarity.argmin(1), len(self.classes))
+
+    def targets(self, numbers: Array) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.long if self.form == "logits" else torch.float32)
+
+    def chosen(self, logits: Tensor) -> Array:
+        if not self.several:
+            return np.asarray(self.classes[logits.argmax(1).numpy()])
+        flags: Array = (logits > 0).numpy()
+        if self.form == "flags":
+            return flags.astype(np.int64)
+        return pd.Series([self.classes[row].tolist() for row in flags], dtype=object).to_numpy()
+
+    def loss(self, numbers: Array, class_weight: Any) -> nn.Module:
+        """``numbers`` are those of the training rows."""
+        weights = None if class_weight is None else self._weights(numbers, class_weight)
+        if self.form == "logits":
+            return nn.CrossEntropyLoss(weights)
+        if weights is not None and self.form == "one logit":
+            weights = weights[1:] / weights[0]
+        return nn.BCEWithLogitsLoss(pos_weight=weights)
+
+    def _weights(self, numbers: Array, class_weight: Any) -> Tensor:
+        classes, rows = self.classes.tolist(), len(numbers)
+        if isinstance(class_weight, Mapping):
+            for label, weight in class_weight.items():
+                if label not in classes:
+                    raise ValueError(
+                        f"class_weight has the unknown label {shown(label)}. The classes are "
+                        f"{listed(classes)}."
+                    )
+                checks.amount(f"class_weight[{shown(label)}]", weight, zero=False)
+            return torch.tensor([float(class_weight.get(label, 1)) for label in classes])
+        if not isinstance(class_weight, str) or class_weight != "balanced":
+            raise ValueError(
+                f'class_weight={class_weight!r} is not known. Give "balanced", or a dict from '
+                "label to weight."
+            )
+        if self.several:  # each label's rows against the rest
+            counts = numbers.sum(0)
+            return torch.tensor((rows - counts).clip(1) / counts.clip(1))
+        counts = np.bincount(numbers, minlength=len(classes))
+        return torch.tensor(rows / (np.count_nonzero(counts) * counts.clip(1)))
+
+
+def _classes_of(table: Table, y: Any, given: Any) -> Array:
     if given is not None:
         classes = label_table("classes", given).values
         if len(pd.unique(classes)) < len(classes):
@@ -42,10 +189,24 @@ def classes_of(table: Table, y: Any, given: Any) -> Array:
             )
     if len(classes) < 2:
         raise ValueError(f"y has only the label {listed(list(classes))}. Give two classes or more.")
+    if given is None:
+        _warn_of_twins(classes)
     return classes
 
 
-def class_numbers(table: Table, classes: Array) -> Array:
+def _warn_of_twins(classes: Array) -> None:
+    alike = defaultdict(list)
+    for label in classes:
+        alike[tidy(str(label)).replace(" ", "").rstrip(".").casefold()].append(label)
+    if twins := [listed(labels) for labels in alike.values() if len(labels) > 1]:
+        warn(
+            f"y has labels that differ only in case, spaces or the like: {'; '.join(twins[:3])}. "
+            "Each is a class of its own. Join them with y.str.strip().str.lower(), or if they do "
+            "differ, list them in classes=."
+        )
+
+
+def _class_numbers(table: Table, classes: Array) -> Array:
     known = {label: number for number, label in enumerate(classes.tolist())}
     codes, labels = pd.factorize(table.values)
     numbers = np.array([known.get(label, -1) for label in labels.tolist()], np.int64)[codes]

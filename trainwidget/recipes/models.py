@@ -8,10 +8,15 @@ from torch import Tensor, nn
 
 from ..forward.calling import logits_of
 from ..torchutil import owners
+from ..torchutil.compat import plain_name
 from ..torchutil.modes import evaluating
 from .scaling import Scale, Standardise, ToUnits
 
 _WIDTH = 256
+
+
+class CannotTake(ValueError):
+    """The model raised on a batch of the data."""
 
 
 def _dense(inputs: int, outputs: int, width: int = _WIDTH) -> list[nn.Module]:
@@ -92,6 +97,12 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return next(floats, torch.get_default_dtype())
 
 
+def layers_of(model: nn.Module) -> list[str]:
+    """Each innermost module's name and class, whether or not the model is compiled."""
+    leaves = [(n, each) for n, each in model.named_modules() if next(each.children(), None) is None]
+    return [f"{plain_name(name)}: {type(each).__name__}" for name, each in leaves]
+
+
 def check_model(model: object) -> None:
     if model is None:
         return
@@ -110,7 +121,7 @@ def output_shape(model: nn.Module, inputs: Tensor) -> tuple[int, ...]:
         try:
             output = logits_of(model(batch))
         except (RuntimeError, ValueError, IndexError) as error:
-            raise ValueError(
+            raise CannotTake(
                 f"The model cannot take a batch of shape {shape_text(batch.shape[1:])}: {error} "
                 "Change its first layer or the data's shape, or give model=None."
             ) from error

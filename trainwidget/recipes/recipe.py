@@ -39,6 +39,8 @@ class Task(Generic[R]):
     train: Pair
     valid: Pair | None
     meaning: Meaning
+    coding: Any  # between the user's data and the model's, as tw.load needs it
+    report: str = ""  # how the data was read
     make_run: Callable[[Record, Link, Host, ModelAccess], R]
     metrics: Mapping[str, Any] = field(default_factory=dict)
     stop_by: str = "loss"
@@ -103,14 +105,19 @@ class Recipe:
                 torch.default_generator.manual_seed(int(self.seed))
             yield
 
+    def restores_best(self, task: Task[Any]) -> bool:
+        return bool(self.options.get("restore_best", task.valid is not None))
+
     def fit(self, task: Task[R]) -> R:
         for_trainer = {"loss", *_keywords(Trainer.__init__)}
         how = {name: value for name, value in self.options.items() if name in for_trainer}
         what = {name: value for name, value in self.options.items() if name not in for_trainer}
         how["metrics"] = {**task.metrics, **named_metrics(how.get("metrics") or ())}
         how = {"loss": task.loss, "clip_norm": self.clip_norm, "device": self.device, **how}
+        job = {**self._plan(task), "restore_best": self.restores_best(task), **what}
         trainer = _TaskTrainer(task, self._optimizer(task.model), **how)
-        job = {**self._plan(task), "restore_best": task.valid is not None, **what}
+        if task.report and job.get("show", True):
+            print(task.report)
         if task.reference and (show := job.get("show", True)):
             given = display_of(show).reference
             levels = {

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .tables import Array
+from .tables.arrays import Array
+
+
+def mean_and_spread(values: Array) -> tuple[float, float]:
+    size = max(-float(values.min()), float(values.max())) or 1.0
+    small = values.astype(float) / size  # so that no square overflows or vanishes
+    spread = float(small.std())
+    # What varies only by rounding is constant, and must not be blown up.
+    return float(small.mean()) * size, spread * size if spread > 1e-14 else size
 
 
 @dataclass(frozen=True)
@@ -22,23 +30,21 @@ class Scale:
     def of(cls, values: Array, *, trailing: int | None = None) -> "Scale":
         """``trailing`` counts a batch's axes after the channels; by default as in ``values``."""
         shape = (-1, *[1] * (values.ndim - 2 if trailing is None else trailing))
-        means, spreads = [], []
-        for channel in np.moveaxis(values, 1, 0):
-            low, high = float(channel.min()), float(channel.max())
-            size = max(-low, high) or 1.0
-            small = channel.astype(float) / size  # so that no square overflows or vanishes
-            spread = float(small.std())
-            means.append(float(small.mean()) * size)
-            # What varies only by rounding is constant, and must not be blown up.
-            spreads.append(spread * size if spread > 1e-14 else size)
-        mean, spread_ = (torch.tensor(each, dtype=torch.float64) for each in (means, spreads))
-        return cls(mean.reshape(shape), spread_.reshape(shape))
+        pairs = [mean_and_spread(channel) for channel in np.moveaxis(values, 1, 0)]
+        mean, spread = (
+            torch.tensor(each, dtype=torch.float64) for each in zip(*pairs, strict=True)
+        )
+        return cls(mean.reshape(shape), spread.reshape(shape))
+
+    @classmethod
+    def unit(cls, *shape: int) -> "Scale":
+        return cls(torch.zeros(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.float64))
 
     def pick(self, channels: list[int]) -> "Scale":
         return Scale(self.mean[channels], self.spread[channels])
 
     def identity(self) -> "Scale":
-        return Scale(torch.zeros_like(self.mean), torch.ones_like(self.spread))
+        return Scale.unit(*self.mean.shape)
 
     def apply(self, values: Tensor) -> Tensor:
         return (values.cpu().double() - self.mean) / self.spread

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .tables import Array
+from .tables.arrays import Array
 
 SHARE = 0.2
 
@@ -20,14 +20,6 @@ def share_of(valid: Any) -> float | None:
     if not 0 <= float(valid) < 1:
         raise ValueError(f"valid={valid} is not a share. Give one below 1, such as 0.2, or data.")
     return float(valid)
-
-
-def pair_of(name: str, data: Any) -> tuple[Any, Any]:
-    if data is None:
-        raise ValueError("This run had no validation data. Give an (X, y) pair to evaluate.")
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise TypeError(f"{name} is a {type(data).__name__}. Give an (X, y) pair.")
-    return data[0], data[1]
 
 
 def held_out(groups: Array, share: float | None, seed: int | None) -> Array:

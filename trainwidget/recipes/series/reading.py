@@ -1,6 +1,6 @@
 """A series as an even table of times and channels, with its gaps refused or filled."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .tables import Array, in_order, listed, number_table, shown
-from .times import Grid, grid_of
+from ..tables.arrays import Array, in_order, listed, number_table, shown
+from ..tables.frames import as_pandas
+from ..tables.numbers import Spelling
+from ..tables.targets import with_numbers
+from .times import Grid, grid_of, with_times
 
 _FILL = 'Give missing="interpolate" to fill gaps with straight lines.'
 
@@ -22,6 +25,8 @@ class TimeSeries:
     columns: tuple[Hashable, ...] | None
     grid: Grid | None  # if it came from pandas
     flat: bool  # it came as one column, without a second axis
+    spellings: tuple[Spelling, ...]  # of each column's numbers
+    order: str  # of its dates, if they were text
 
     def __len__(self) -> int:
         return len(self.values)
@@ -29,6 +34,22 @@ class TimeSeries:
     def rows(self, start: int, stop: int | None = None) -> "TimeSeries":
         part = slice(start, stop)
         return replace(self, values=self.values[part], observed=self.observed[part], grid=None)
+
+    def last(self, count: int) -> "TimeSeries":
+        """All that is needed to go on from its end."""
+        grid = self.grid and Grid(self.grid.times[-1:], self.grid.step, np.zeros(1, int))
+        return replace(self.rows(-count), grid=grid)
+
+    def in_order(self, columns: Sequence[Hashable] | None) -> "TimeSeries":
+        """With these very columns it gets their order. Others go by position."""
+        own = self.columns or ()
+        if not columns or set(columns) != set(own) or len(set(own)) < len(own):
+            return self
+        places = [own.index(each) for each in columns]
+        spellings = tuple(self.spellings[each] for each in places)
+        return replace(
+            self, values=self.values[:, places], columns=tuple(columns), spellings=spellings
+        )
 
     def joined(self, later: "TimeSeries") -> "TimeSeries":
         values = np.concatenate([self.values, later.values])
@@ -47,7 +68,11 @@ class TimeSeries:
 
 
 def series_of(name: str, data: Any, missing: str, like: TimeSeries | None = None) -> TimeSeries:
-    table = number_table(name, in_order(name, data, like.columns if like is not None else None))
+    data, order = with_times(name, as_pandas(data), "" if like is None else like.order)
+    if like is not None:
+        data = in_order(name, data, like.columns)
+    data, spellings = with_numbers(name, data, () if like is None else like.spellings)
+    table = number_table(name, data)
     if table.values.ndim > 2:
         raise ValueError(
             f"{name} has shape {table.values.shape}. Give (time,) or (time, channels)."
@@ -76,24 +101,26 @@ def series_of(name: str, data: Any, missing: str, like: TimeSeries | None = None
         values[:, channel] = np.interp(np.arange(len(values)), rows, values[rows, channel])
     start = known.argmax(0).max()  # before it, some channel had not begun
     flat = table.values.ndim == 1
-    return TimeSeries(name, values[start:], known.all(1)[start:], table.columns, grid, flat)
+    observed = known.all(1)[start:]
+    return TimeSeries(name, values[start:], observed, table.columns, grid, flat, spellings, order)
 
 
-def target_channels(series: TimeSeries, target: Any) -> list[int]:
+def target_channels(series: TimeSeries, target: Any, given: list[Hashable]) -> list[int]:
+    """A position is one among the ``given`` columns, which may hold the times too."""
     count = series.values.shape[1]
     if target is None:
         return list(range(count))
     columns = list(series.columns or range(count))
+    given = given or columns
     several = isinstance(target, Iterable) and not isinstance(target, str | tuple)
     several = several or (isinstance(target, tuple) and target not in columns)
     channels = []
     for each in target if several else [target]:
-        if each in columns:
-            channels.append(columns.index(each))
-        elif isinstance(each, Integral) and -count <= int(each) < count:
-            channels.append(int(each) % count)
-        else:
+        is_position = isinstance(each, Integral) and -len(given) <= int(each) < len(given)
+        column = given[int(each)] if is_position and each not in columns else each
+        if column not in columns:
             raise ValueError(f"target={each!r} is not a column. Use one of {listed(columns)}.")
+        channels.append(columns.index(column))
     if not channels:
         raise ValueError(f"target is empty. Name one or more of {listed(columns)}.")
     return channels

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import checks
-from .recipe import Pair
-from .series import TimeSeries
+from ...core import checks
+from ..recipe import Pair
+from .reading import TimeSeries
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """Arrays of finite numbers from frames, arrays and lists, or an error with the row and column."""
 
+import difflib
+import inspect
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,8 +15,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .frames import as_pandas, rows_of
+
 Array = NDArray[Any]
-_TEXT_CURE = "Drop that column or encode it as numbers, for example with pandas.get_dummies."
+_TEXT_CURE = "Drop that column, or turn it into numbers."
+_UNSPLIT = "Its columns seem to be one: was the file read with the right sep=?"
+
+
+def warn(text: str) -> None:
+    """At the user's own line, however deep the call."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("trainwidget."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, stacklevel=level)
 
 
 def shown(label: Any) -> str:
@@ -39,7 +53,10 @@ class Table:
     columns: tuple[Hashable, ...] | None = None
 
     def refuse(self, wrong: Array, what: str, cure: str) -> NoReturn:
-        """Name the first cell that is ``wrong``."""
+        raise ValueError(self.complaint(wrong, what, cure))
+
+    def complaint(self, wrong: Array, what: str, cure: str) -> str:
+        """It names the first cell that is ``wrong``."""
         row, *rest = np.unravel_index(int(np.argmax(wrong)), wrong.shape)
         place = f"row {shown(row if self.rows is None else self.rows[int(row)])}"
         if self.columns is not None:
@@ -49,7 +66,7 @@ class Table:
         elif rest:
             place += f", position {tuple(map(int, rest))}"
         more = f" (and {count - 1:,} more)" if (count := int(wrong.sum())) > 1 else ""
-        raise ValueError(f"{self.name} has {what} in {place}{more}. {cure}")
+        return f"{self.name} has {what} in {place}{more}. {cure}"
 
     def check_finite(self, cure: str | None = "Fill it in, or drop the row.") -> None:
         """With no ``cure``, missing values may stay."""
@@ -71,11 +88,12 @@ class Table:
 
 def raw_table(name: str, data: Any) -> Table:
     """Whatever ``data`` holds, text too."""
+    data = as_pandas(data)
     if isinstance(data, pd.DataFrame):
-        return Table(name, data.to_numpy(), data.index, tuple(data.columns))
+        return Table(name, data.to_numpy(), rows_of(data), tuple(data.columns))
     if isinstance(data, pd.Series):
         columns = None if data.name is None else (data.name,)
-        return Table(name, data.to_numpy(), data.index, columns)
+        return Table(name, data.to_numpy(), rows_of(data), columns)
     if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor):
         data = [each.detach().cpu().numpy() for each in data]
     if isinstance(data, Tensor):
@@ -87,8 +105,8 @@ def raw_table(name: str, data: Any) -> Table:
         raise ValueError(f"{name} has rows of different lengths. Pad or cut them to one.") from None
     if values.ndim == 0:
         raise TypeError(
-            f"{name} is a {type(data).__name__}. Give an array, a tensor, a list or a pandas "
-            "object, with a row for each sample. For a Dataset or a DataLoader, use tw.Trainer."
+            f"{name} is a {type(data).__name__}. Give an array, a tensor, a list or a frame, "
+            "with a row for each sample. For a Dataset or a DataLoader, use tw.Trainer."
         )
     if values.dtype.kind in "US" and isinstance(data, list | tuple):
         values = np.asarray(data, object)  # NumPy made text of the numbers beside the text
@@ -99,10 +117,11 @@ def raw_table(name: str, data: Any) -> Table:
 
 def number_table(name: str, data: Any) -> Table:
     """Bools, whole numbers or floats, with NaN for what is missing."""
+    data = as_pandas(data)
     if isinstance(data, pd.DataFrame) and data.size and data.dtypes.nunique() > 1:
         # By column, or a single bool among floats would turn every cell into an object.
         parts = [number_table(name, data.iloc[:, [i]]).values for i in range(data.shape[1])]
-        return Table(name, np.hstack(parts), data.index, tuple(data.columns))
+        return Table(name, np.hstack(parts), rows_of(data), tuple(data.columns))
     table = raw_table(name, data)
     values = table.values
     if not values.size:
@@ -117,20 +136,29 @@ def number_table(name: str, data: Any) -> Table:
     if (wrong := ~(is_number(values).astype(bool) | absent)).any():
         first = values[wrong][0]
         kind = "text" if isinstance(first, str | bytes) else f"a {type(first).__name__}"
-        table.refuse(wrong, f"{kind}, {shown(first)[:40]},", _TEXT_CURE)
+        unsplit = table.columns and any(sign in str(table.columns[0]) for sign in ";\t|")
+        table.refuse(wrong, f"{kind}, {shown(first)[:40]},", _UNSPLIT if unsplit else _TEXT_CURE)
     return Table(name, np.where(absent, np.nan, values).astype(float), table.rows, table.columns)
 
 
 def in_order(name: str, data: Any, columns: tuple[Hashable, ...] | None) -> Any:
     """A frame's ``columns`` alone, in that order. Other data goes by position."""
+    data = as_pandas(data)
     if columns is None or not isinstance(data, pd.DataFrame) or tuple(data.columns) == columns:
         return data
-    if absent := [each for each in columns if each not in data.columns]:
-        raise ValueError(
-            f"{name} lacks the column {listed(absent)}. Give it those of the training data: "
-            f"{listed(columns)}."
-        )
+    check_columns(name, data, columns, f"Give it those of the training data: {listed(columns)}.")
     return data[list(columns)]
+
+
+def check_columns(name: str, frame: pd.DataFrame, columns: Sequence[Hashable], cure: str) -> None:
+    if not (absent := [each for each in columns if each not in frame.columns]):
+        return
+    others = {str(each).strip().lower(): each for each in frame.columns if each not in columns}
+    if near := difflib.get_close_matches(str(absent[0]).strip().lower(), others, 1, 0.8):
+        cure = f"Is it {shown(others[near[0]])}? {cure}"
+    if frame.shape[1] == 1 and str(absent[0]) in str(frame.columns[0]) and not near:
+        cure = _UNSPLIT
+    raise ValueError(f"{name} lacks the column {listed(absent)}. {cure}")
 
 
 def check_paired(X: Table, y: Table) -> None:

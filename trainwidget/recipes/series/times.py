@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .tables import Array, shown
+from ..tables.arrays import Array, Table, listed, raw_table, shown
+from ..tables.cells import first_of
+from ..tables.dates import ORDERS, AmbiguousDates, holds_dates, read_dates
 
 _SPARSEST = 10  # steps for each row. Beyond it the times are uneven, not a series with gaps
 _BY_ROW = "reset_index(drop=True) to count in rows"
@@ -35,6 +38,55 @@ def _range(like: "pd.Index[Any]", start: Any, step: Any, count: int) -> "pd.Inde
         return pd.Index(periods, name=like.name)
     values: Array = start + step * np.arange(count)
     return pd.Index(values, name=like.name)
+
+
+def with_times(name: str, data: Any, order: str) -> tuple[Any, str]:
+    """With its dates as its index, if they were text or a column. Also what they put first."""
+    if not isinstance(data, pd.DataFrame | pd.Series) or data.empty:
+        return data, order
+    index = data.index
+    if isinstance(data, pd.DataFrame) and index.dtype.kind in "iu":
+        tables = (raw_table(name, data.iloc[:, place]) for place in range(data.shape[1]))
+        dated = [each.values.dtype.kind in "OM" and holds_dates(each) for each in tables]
+        if sum(dated) > 1:
+            raise ValueError(
+                f"{name} has dates in the columns {listed(data.columns[dated])}. Make one its "
+                "index with set_index, and drop the others."
+            )
+        if any(dated):
+            # A spreadsheet's export may end in bare separators, below and on the right.
+            data = data.dropna(how="all")
+            index = pd.Index(data.iloc[:, dated.index(True)])
+            bare = data.isna().all().to_numpy() & data.columns.astype(str).str.match("Unnamed: ")
+            data = data.iloc[:, ~(bare | dated)]
+    if index.inferred_type in ("string", "categorical", "mixed"):
+        cells = Table(name, index.to_numpy(), None, None if index.name is None else (index.name,))
+        if holds_dates(cells):
+            times, order = _times_of(cells, order)
+            index = times.rename(index.name)
+    return data.set_axis(index), order
+
+
+def _times_of(cells: Table, order: str) -> tuple[pd.DatetimeIndex, str]:
+    try:
+        times, strays, order = read_dates(cells, order)
+    except AmbiguousDates as doubt:
+        # 01/02 and 01/03 are months apart or days apart. A series without gaps shows which.
+        even = []
+        for each in ORDERS:
+            with suppress(ValueError):
+                times = read_dates(cells, each).times
+                if len(grid_of(cells.name, times).times) == len(times):
+                    even.append((times, each))
+        if even and all(times.equals(even[0][0]) for times, _ in even):
+            return even[0]
+        cure = "Convert it with pandas.to_datetime(..., dayfirst=True or False)."
+        raise ValueError(f"{doubt} {cure}") from None
+    if strays.any():
+        cells.refuse(
+            strays, f"{first_of(cells, strays)} for a date", "Correct it, or drop the row."
+        )
+    return times, order
 
 
 def grid_of(name: str, index: "pd.Index[Any]", like: Grid | None = None) -> Grid:

@@ -1,0 +1,1 @@
+"""Reading a series: its times, its gaps and its windows."""

@@ -1,0 +1,1 @@
+"""Reading tables: from arrays and frames as people hold them to numbers."""

@@ -1,0 +1,192 @@
+"""The ways in which a column becomes a model's inputs. Each is plain data, learnt from training."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .arrays import Array, Table, warn
+from .cells import Distinct, first_of, tidy
+from .dates import AmbiguousDates, read_dates
+from .numbers import Spelling, is_money, read_numbers
+
+AS_A_GAP = "That is read as a gap."
+
+
+def key_of(cell: Any, *, keep_case: bool = False) -> str:
+    """One text for a category however it was read: 7, 7.0 and "007", or True and "TRUE"."""
+    text = tidy(str(cell))
+    if whole := re.fullmatch(r"0*(\d+)(\.0)?", text):
+        return whole[1]
+    return text if keep_case else text.casefold()
+
+
+def keys_of(cells: Table, *, keep_case: bool = False) -> Array:
+    """A gap's key is empty."""
+    distinct = Distinct(cells)
+    return distinct.spread(distinct.each(lambda c: key_of(c, keep_case=keep_case), object), "")
+
+
+def words_of(key: str) -> set[str]:
+    # Chinese and Japanese have no spaces, so each sign counts as a word.
+    return set(re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", key))
+
+
+def commonest(counts: Counter[Any], least: int, most: int) -> tuple[Any, ...]:
+    """Sorted, and whatever the order of the rows."""
+    ranked = sorted((-count, each) for each, count in counts.items() if count >= least)
+    return tuple(sorted(each for _, each in ranked[:most]))
+
+
+def _flags(values: Array, levels: Sequence[Any]) -> Array:
+    places = pd.Index(levels, dtype=values.dtype).get_indexer(pd.Index(values, dtype=values.dtype))
+    flags: Array = places[:, None] == np.arange(len(levels))
+    return flags
+
+
+@dataclass(frozen=True)
+class Column:
+    """By itself it is one that is left out. The fields of every kind are stored: keep the names."""
+
+    name: Hashable
+    note: str  # how it is read, for people
+
+    @property
+    def reading(self) -> str:
+        return self.note
+
+    @property
+    def features(self) -> list[str]:
+        return []
+
+    def encode(self, cells: Table) -> list[Array]:
+        """Blocks of one or more features, each with a row for each cell."""
+        return []
+
+
+@dataclass(frozen=True)
+class NumberColumn(Column):
+    """A standard score, which is 0 in a gap, and flags for what the score cannot say."""
+
+    mean: float
+    spread: float
+    spelling: Spelling = Spelling()  # noqa: RUF009
+    gaps: bool = False
+    levels: tuple[float, ...] = ()  # whole numbers that may be codes
+    strays: tuple[str, ...] = ()  # such as "refused" or "<5"
+
+    @property
+    def reading(self) -> str:
+        codes = f", and {len(self.levels)} categories" if self.levels else ""
+        return self.note.replace("numbers", f"numbers{codes}", 1)
+
+    @property
+    def features(self) -> list[str]:
+        flags = [*(f"{each:.0f}" for each in self.levels), *self.strays, *["(gap)"] * self.gaps]
+        return [str(self.name), *(f"{self.name}={each}" for each in flags)]
+
+    def read(self, cells: Table) -> Array:
+        """With NaN for gaps."""
+        values, strays, spelling = read_numbers(cells, self.spelling)
+        if spelling.unit != self.spelling.unit and not is_money(spelling.unit):
+            rows = ~np.isnan(values)
+            cure = "The training data had bare numbers: write it in that way."
+            cells.refuse(rows, f"a number with a unit, {first_of(cells, rows)},", cure)
+        if strays.any() and (new := strays & ~np.isin(keys_of(cells), self.strays)).any():
+            warn(cells.complaint(new, f"{first_of(cells, new)} among numbers", AS_A_GAP))
+        elif not self.gaps and (gaps := np.isnan(values)).any():
+            cure = f"Training had none there, so it is read as the mean, {self.mean:.4g}."
+            warn(cells.complaint(gaps, "a missing value", cure))
+        return values
+
+    def encode(self, cells: Table) -> list[Array]:
+        values = self.read(cells)
+        gaps = np.isnan(values)
+        scores = np.where(gaps, 0.0, (values - self.mean) / self.spread)
+        strays = [_flags(keys_of(cells), self.strays)] if self.strays else []
+        return [scores, _flags(values, self.levels), *strays, *[gaps] * self.gaps]
+
+
+@dataclass(frozen=True)
+class CategoryColumn(Column):
+    """A flag for each category. One that training lacked raises none."""
+
+    levels: tuple[str, ...]
+    keep_case: bool = False
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={each or '(gap)'}" for each in self.levels]
+
+    def encode(self, cells: Table) -> list[Array]:
+        keys = keys_of(cells, keep_case=self.keep_case)
+        flags = _flags(keys, self.levels)
+        if len(keys) >= 20 and keys.astype(bool).all() and not flags.any():
+            what = f"only categories that training lacked, such as {first_of(cells, keys != '')}"
+            warn(cells.complaint(keys != "", f"{what},", "Is it written as it was then?"))
+        return [flags]
+
+
+@dataclass(frozen=True)
+class TextColumn(Column):
+    """Which of the commonest words a cell has, scaled so that long texts weigh no more."""
+
+    words: tuple[str, ...]
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name} has {each}" for each in self.words]
+
+    def encode(self, cells: Table) -> list[Array]:
+        places = {word: place for place, word in enumerate(self.words)}
+        block = np.zeros((len(cells.values), len(places)), np.float32)
+        for row, key in zip(block, keys_of(cells), strict=True):
+            if found := [places[word] for word in words_of(key) if word in places]:
+                row[found] = min(1, 2 / len(found) ** 0.5)
+        return [block]
+
+
+def days_of(times: pd.DatetimeIndex) -> Array:
+    """Since 1970, with NaN for gaps."""
+    days: Array = (times.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(
+        1, "D"
+    )
+    return days
+
+
+@dataclass(frozen=True)
+class DateColumn(Column):
+    """A standard score of the time, and its place in those ``cycles`` that training went round."""
+
+    mean: float  # in days
+    spread: float
+    order: str
+    cycles: tuple[str, ...]  # of "year", "week" and "day"
+    gaps: bool
+
+    @property
+    def features(self) -> list[str]:
+        counts = {cycle: 7 if cycle == "week" else 4 for cycle in self.cycles}
+        places = [f"{self.name} in the {c}, {i + 1}" for c, n in counts.items() for i in range(n)]
+        return [str(self.name), *places, *[f"{self.name}=(gap)"] * self.gaps]
+
+    def encode(self, cells: Table) -> list[Array]:
+        try:
+            times, strays, _ = read_dates(cells, self.order)
+        except AmbiguousDates as doubt:
+            raise ValueError(f"{doubt} Convert the column with pandas.to_datetime.") from None
+        if strays.any():
+            warn(cells.complaint(strays, f"{first_of(cells, strays)} among dates", AS_A_GAP))
+        days = days_of(times)
+        blocks = [(days - self.mean) / self.spread]
+        for cycle in self.cycles:
+            if cycle == "week":
+                blocks.append(_flags(np.floor(days) % 7, range(7)))
+            else:
+                turns = days[:, None] / (365.2425 if cycle == "year" else 1) * [1, 2]
+                blocks += [np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)]
+        return [*map(np.nan_to_num, blocks), *[np.isnan(days)] * self.gaps]
