@@ -12,6 +12,8 @@ class Host:
 
     # Someone is there who could resume a paused run.
     attended = False
+    # The run's last picture is saved, even if nobody is there.
+    keeps_picture = False
 
     def adopt(self, run: Handle, *, show: bool, owned: bool = True) -> None:
         """Called once, on the thread that starts the run, before training begins.

@@ -20,6 +20,7 @@ from ..core.present import charts
 from ..core.present.charts import Chart
 from ..core.present.text import event_text
 from ..core.record import Record
+from .cards import cards
 from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
 from .sweep import draw_sweep
 
@@ -66,18 +67,22 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
 
 
 def picture(record: Record) -> bytes:
-    """The chart as a PNG that is small enough to keep in a notebook."""
-    canvas: Any = plot([record]).canvas
+    """The chart over the views and samples, as a PNG that is small enough to keep in a notebook."""
+    chart = plot([record])
+    parts: list[Any] = [
+        each.canvas for each in (chart, cards(record, chart.get_figwidth())) if each
+    ]
     # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
     # catch_warnings would not be safe here, off the main thread.
     warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)
-    canvas.draw()
-    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    for canvas in parts:
+        canvas.draw()
+    image = Image.fromarray(np.vstack([each.buffer_rgba() for each in parts])).convert("RGB")
     colors = 256
     while True:
         file = io.BytesIO()
         image.quantize(colors, dither=Image.Dither.NONE).save(file, "PNG")
-        if file.tell() < PICTURE_BYTES:
+        if file.tell() < PICTURE_BYTES * len(parts):
             return file.getvalue()
         if colors > 16:
             colors //= 4

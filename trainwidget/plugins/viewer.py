@@ -68,8 +68,9 @@ class Viewer(Plugin):
 
     def _may_be_seen(self) -> bool:
         """Nothing is drawn later for a run that stands still, so this is the last chance."""
-        loop, record = self._loop, self._record
-        return loop.rank == 0 and bool(loop.host.attended or record.watched or record.folder)
+        host, record = self._loop.host, self._record
+        is_kept = host.keeps_picture or record.folder is not None
+        return self._loop.rank == 0 and (host.attended or record.watched or is_kept)
 
     def opened(self) -> None:
         for slot in self._slots:

@@ -20,7 +20,9 @@ class LiveChart(anywidget.AnyWidget):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
-    _css = bundle.styles("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css")
+    _css = bundle.styles(
+        "dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css"
+    )
     options = traitlets.Dict().tag(sync=True)
 
 

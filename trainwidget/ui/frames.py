@@ -13,6 +13,7 @@ from ..core.record import Record
 from ..core.replay import as_code
 from . import status
 from .curves import Curves, Window, last_of
+from .samples import Samples
 from .views import Scenes
 
 Frame = dict[str, Any]
@@ -27,6 +28,7 @@ class Framer:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._curves, self._scenes = Curves(), Scenes(record)
+        self.samples = Samples(record)
         self._sources: dict[str, Any] = {}
         self._charts: list[Chart] = []
         self._events: tuple[list[Event] | None, int] = (None, 0)
@@ -42,6 +44,8 @@ class Framer:
         self._add_events(frame)
         if scenes := self._scenes.news():
             frame["scenes"] = scenes
+        if samples := self.samples.news():
+            frame["samples"] = samples
         if pane == "Epochs":
             self._add_epochs(frame)
         elif pane == "Output":

@@ -183,6 +183,7 @@ class Publisher:
             view.credit = max(1, min(int(message.get("credit", 1)), MAX_CREDIT))
             view.steps_a_pixel = float(message.get("stepsAPixel") or 0)
             view.pane, view.hands = message.get("pane"), frozenset(message.get("hands", ()))
+            view.framer.samples.pick(message.get("picks"))
             view.owed, view.asked = True, time.monotonic()
             self._record.watched_until = view.asked + WATCH_SECONDS
         elif view is not None:

@@ -5,6 +5,7 @@ import { Header } from "./header.js";
 import { Link } from "./link.js";
 import { Panes } from "./panes.js";
 import { keepRoom } from "./room.js";
+import { Samples } from "./samples.js";
 import { Store } from "./store.js";
 import { Views } from "./views.js";
 
@@ -17,6 +18,7 @@ const ROUTINE = [
   "curves",
   "latest",
   "scenes",
+  "samples",
   "ahead",
   "best",
   "earliest",
@@ -56,6 +58,7 @@ class LiveView {
         window: this.lens.window,
         stepsAPixel: this.charts.stepsAPixel(),
         pane: this.panes.open,
+        picks: this.samples.picks(),
         hands: this.hands?.names() ?? [],
       }),
       state: () => this.store.run.state,
@@ -77,6 +80,8 @@ class LiveView {
       announce: (text) => setText(this.header.announcer, text),
     });
     this.views = new Views(this.options.palette, () => this.redraw());
+    /** @type {Samples} */
+    this.samples = new Samples(this.views, () => this.link.ask());
     this.unzoom = button("Show all", "tw-switch-button tw-hidden", () => this.charts.zoom(null));
     const switches = [
       this.unzoom,
@@ -135,6 +140,7 @@ class LiveView {
     this.store.apply(frame, bytes);
     this.panes.apply(frame);
     this.views.apply(frame.scenes ?? []);
+    this.samples.apply(frame);
     if (frame.answer) this.hands?.label();
     // Only a view that has something to show takes the place of the saved picture.
     if (frame.number === 0) this.hidePicture();

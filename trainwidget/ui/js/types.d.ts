@@ -125,6 +125,7 @@ interface Frame extends Partial<Facts> {
   epochs?: Rows<Epoch>;
   output?: string;
   scenes?: ViewScene[];
+  samples?: SampleNews[];
 }
 
 /** `age` is 0 for the current branch, and counts back through the abandoned ones. */

@@ -66,3 +66,10 @@ interface Panel {
   axes?: [string, string];
   lines?: string[];
 }
+
+/** A name without steps has no samples on this branch. `shown` is left out while it stays. */
+interface SampleNews {
+  name: string;
+  steps: number[];
+  shown?: { step: number; png?: string; txt?: string };
+}
