@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..data.sources import Samples
 from ..storage import files, status
-from .needs import AnyLoop
+from .base_loop import BaseLoop
 from .options import RunOptions
 from .plugin import Plugin
 
@@ -26,10 +27,9 @@ MAX_DEPTH = 8
 
 
 class Configuration(Plugin):
-    def __init__(
-        self, loop: AnyLoop, model: nn.Module, options: RunOptions, facts: Mapping[str, Any]
-    ) -> None:
-        self._record, self._model, self._options, self._facts = loop.record, model, options, facts
+    def __init__(self, loop: BaseLoop, options: RunOptions) -> None:
+        self._record, self._model, self._options = loop.record, loop.model, options
+        self._facts = _facts_of(loop)
         given = {} if options.config is None else _fields(options.config)
         if given is None:
             raise TypeError(
@@ -67,6 +67,15 @@ class Configuration(Plugin):
             "trainwidget": _own_version(),
             "date": datetime.now().isoformat(" ", "seconds"),
         }
+
+
+def _facts_of(loop: Any) -> dict[str, Any]:
+    """A watched loop has ``rates``, and ours has its ``state``."""
+    if hasattr(loop, "rates"):
+        return {"optimizer": loop.rates[0].optimizer, "batch_size": loop._extent.data}  # noqa: SLF001
+    state, fit = loop.state, loop.state.fit
+    batches = fit.batch_size if isinstance(state.train, Samples) else fit.train
+    return {"optimizer": state.config.optimizer, "batch_size": batches, "seed": fit.seed}
 
 
 def batch_size_of(data: Any) -> int | None:
