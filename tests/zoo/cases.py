@@ -217,7 +217,7 @@ def schedule_free(model):
 
 
 def schedule_free_wrapper(model):
-    inner = optim.RMSprop(model.parameters(), 0.01)
+    inner = optim.SGD(model.parameters(), 0.1)
     return pytest.importorskip("schedulefree").ScheduleFreeWrapper(inner)
 
 
