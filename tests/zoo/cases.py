@@ -337,4 +337,9 @@ ZOO = {
         inputs=TOKENS.T,
     ),
 }
-SLOW = {"torch.compile", "LoRA"}  # to import
+# Slow to import, or close to what other tests hold.
+SLOW = {
+    *("torch.compile", "LoRA", "convolutions", "attention", "spectral and weight norm"),
+    *("activation checkpoints", "a model's own loss", "groups with their own rates"),
+    *("fused AdamW", "augmentation", "a stream", "a sampler with a generator"),
+}

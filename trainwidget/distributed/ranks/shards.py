@@ -36,6 +36,12 @@ class Filler:
 
 
 def shard_of(source: Source, peers: Peers) -> Source:
+    shard = _shard_of(source, peers)
+    shard.epochs = source.epochs
+    return shard
+
+
+def _shard_of(source: Source, peers: Peers) -> Source:
     if isinstance(source, Samples):
         return _shard_of_samples(source, peers)
     loader = source.iterable

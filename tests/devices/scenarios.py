@@ -1,0 +1,195 @@
+"""Runs on the stand-in accelerator. ``test_stand_in.py`` gives them a process of their own."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import trainwidget as tw
+from harness import accelerator
+from tests.fixtures import attended, quiet_and_strict  # noqa: F401
+from tests.support import adam, assert_same_weights, batches, blobs, loader, network, trainer
+from trainwidget.core.run import record_of
+
+DEVICE = accelerator.install()
+
+
+def plain_loop(data, epochs, *, clip_norm=None):
+    model, losses = network().to(DEVICE), []
+    optimizer = adam(model)
+    for _ in range(epochs):
+        for x, y in data:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
+            loss.backward()
+            if clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            optimizer.step()
+            losses.append(loss.item())
+    return model, losses
+
+
+def test_the_device_refuses_mixing_counts_waits_and_has_its_own_generator():
+    there = torch.arange(3.0, device=DEVICE)
+    with pytest.raises(RuntimeError, match="same device"):
+        there + torch.ones(3)
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.stack([there[0], torch.tensor(1.0)])
+    accelerator.waits.clear()
+    doubled, state = there * torch.tensor(2.0), torch.get_rng_state()
+    torch.rand(2, device=DEVICE)
+    assert not accelerator.waits and torch.equal(state, torch.get_rng_state())
+    assert (doubled.tolist(), doubled.sum().item()) == ([0, 2, 4], 6)
+    assert accelerator.waits.total() == 2
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+def test_training_and_undo_equal_a_plain_loop(clip_norm):
+    expected, losses = plain_loop(loader(50), 2, clip_norm=clip_norm)
+    steered = trainer(device="auto", clip_norm=clip_norm)
+    run = steered.start(loader(50), loader(20), epochs=2, paused=True)
+    run.advance(3), run.set_lr(1e-4), run.advance(2), run.undo(), run.evaluate(blobs(20))
+    torch.rand(3, device=DEVICE), run.resume()
+    assert_same_weights(run.wait().model, expected)
+    assert run.history["train/loss"].values.tolist() == losses
+    x = blobs(4)[0]
+    assert run.predict(x).is_cpu and run.predict(x.to(DEVICE)).device == DEVICE
+
+
+def test_a_resumed_run_equals_a_plain_loop(tmp_path):
+    expected, _ = plain_loop(loader(50), 2)
+    options = {"epochs": 2, "folder": tmp_path / "run", "if_exists": "resume"}
+    run = trainer(device=DEVICE).start(loader(50), loader(20), paused=True, **options)
+    run.advance(5), run.stop()
+    resumed = trainer(device=DEVICE).fit(loader(50), loader(20), **options)
+    assert_same_weights(resumed.model, expected)
+
+
+def test_metrics_and_accumulation_agree_with_the_cpu():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def row(device):
+        torch.manual_seed(0)
+        model, loss = nn.Linear(8, 3), nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]))
+        f1 = torchmetrics.F1Score("multiclass", num_classes=3)
+        metrics = {"top": lambda output, _: output.amax(1).mean(), "f1": f1}
+        metrics["on the host"] = lambda output, _: output.cpu().mean()
+        steered = tw.Trainer(model, adam(model), loss, metrics=metrics, accumulate=2, device=device)
+        last = steered.fit(blobs(40), blobs(20), epochs=1, batch_size=13, seed=0).history.epochs[-1]
+        return {name: value for name, value in last.items() if "/" in name}
+
+    assert row(DEVICE) == pytest.approx(row("cpu"), rel=1e-5)
+
+
+def test_a_step_waits_once_and_validation_hardly_at_all(monkeypatch):
+    monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", 3600)
+    steered = trainer(device=DEVICE, clip_norm=1.0, metrics={"top": lambda x, y: x.max()})
+    run = steered.start(blobs(80), blobs(80), epochs=1, batch_size=4, paused=True)
+    accelerator.waits.clear()
+    run.resume(), run.wait()
+    # A snapshot, and the copy of the best weights, wait once for each tensor.
+    waits = [n for module, n in accelerator.waits.items() if not module.endswith(".tensors")]
+    assert 20 <= sum(waits) < 30, accelerator.waits
+
+
+def test_a_logged_parameter_has_the_value_of_its_step():
+    model, seen = nn.Linear(8, 1), []
+
+    def forward(model, batch):
+        seen.append(model.bias.item())
+        return {"loss": model(batch[0]).square().mean(), "bias": model.bias}
+
+    run = tw.Trainer(model, adam(model), forward=forward, device=DEVICE).fit(batches(), epochs=1)
+    assert run.history["train/bias"].values.tolist() == seen
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.1])
+def test_a_model_on_two_devices_trains_as_on_one(clip_norm):
+    class Split(nn.Sequential):
+        def forward(self, x):
+            return self[2:](self[1](self[0](x)).to(self[2].weight.device)).to(x.device)
+
+        def __getitem__(self, index):
+            layers = list(self.children())[index]
+            return nn.Sequential(*layers) if isinstance(index, slice) else layers
+
+    def trained(first, second):
+        torch.manual_seed(0)
+        model = Split(
+            nn.Linear(8, 4).to(first),
+            nn.BatchNorm1d(4).to(first),
+            nn.Linear(4, 3).to(second),
+            nn.BatchNorm1d(3).to(second),
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        steered = tw.Trainer(model, optimizer, nn.CrossEntropyLoss(), clip_norm=clip_norm)
+        return steered.fit(batches(48), batches(16), epochs=1).model.cpu().state_dict()
+
+    for devices in [(DEVICE, "cpu"), ("cpu", DEVICE)]:
+        torch.testing.assert_close(trained(*devices), trained("cpu", "cpu"))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_the_default_device_is_followed(seed):
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0] + torch.zeros(8)), batch[1])
+
+    data = tuple(each.numpy() for each in blobs(40))
+    with torch.device(DEVICE):
+        model = network()
+        run = tw.Trainer(model, adam(model), forward=forward).fit(data, data, epochs=1, seed=seed)
+        assert run.evaluate(data)["loss"] == run.history["valid/loss"].values[-1]
+        assert run.predict(data[0]).shape == (40, 3)
+
+
+def test_a_nan_batch_stays_out_of_weights_and_buffers():
+    data = batches()
+    expected, _ = plain_loop(data[:2], 1)
+    data[2][0][0, 0] = float("nan")
+    with pytest.raises(FloatingPointError):
+        (steered := trainer(device=DEVICE)).fit(data, epochs=1)
+    assert_same_weights(steered.model, expected)
+
+
+def drawn(run):
+    scenes = record_of(run).views
+    assert not [scene.data for scene in scenes if scene.kind in ("error", "note")]
+    return len(scenes)
+
+
+def test_views_draw_and_leave_no_trace(attended):  # noqa: F811
+    expected, _ = plain_loop(loader(50), 1)
+    views = [tw.views.Confusion(), tw.views.Worst(), tw.views.Layers()]
+    run = trainer(device=DEVICE).start(loader(50), loader(20), epochs=1, views=views, paused=True)
+    run.advance(2), run.resume()
+    assert_same_weights(run.wait().model, expected)
+    assert drawn(run) == 3
+
+
+@pytest.fixture
+def recipe(attended):  # noqa: F811
+    return {"epochs": 1, "device": "auto", "seed": 0}
+
+
+@accelerator.without_doubles()
+def test_a_classifier(recipe):
+    x, y = (each.numpy() for each in blobs(40))
+    run = tw.train_classifier(
+        None, x[:, :2].astype(float), y, views=[tw.views.Boundary()], **recipe
+    )
+    assert run.predict(x[:, :2].astype(float)).shape == (40,) and drawn(run)
+
+
+@accelerator.without_doubles()
+def test_a_regressor(recipe):
+    x = np.linspace(0, 1, 40)[:, None]
+    run = tw.train_regressor(None, x, 2 * x[:, 0], views=[tw.views.Fit()], **recipe)
+    assert run.predict(x).shape == (40,) and drawn(run)
+
+
+def test_a_forecaster(recipe):
+    series, views = np.sin(np.arange(80.0)), [tw.views.Forecast()]
+    run = tw.train_forecaster(None, series, window=6, horizon=2, views=views, **recipe)
+    assert len(run.forecast(steps=5)) == 5 and drawn(run)
+    assert len(run.predict(series[None, :6])) == 1
