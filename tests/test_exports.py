@@ -20,4 +20,4 @@ def test_each_name_loads_by_itself_and_without_a_heavy_library():
 
 def test_the_lazy_names_are_the_exported_ones():
     lazy = {name for names in tw._HOMES.values() for name in names}
-    assert lazy | {"views"} == set(tw.__all__) == set(dir(tw))
+    assert lazy | {"export", "views"} == set(tw.__all__) == set(dir(tw))

@@ -6,6 +6,7 @@ import typing as _typing
 __all__ = [
     "Callback",
     "CommandError",
+    "Comparison",
     "Context",
     "Display",
     "Every",
@@ -20,6 +21,8 @@ __all__ = [
     "Trainer",
     "WatchedRun",
     "at",
+    "compare",
+    "export",
     "open_run",
     "runs",
     "train_classifier",
@@ -31,8 +34,9 @@ __all__ = [
 
 # Each name loads on first use, so a program pays for the parts that it uses, and the adapters'
 # frameworks are never imported otherwise.
-_MODULES = ("lightning", "transformers", "views")
+_MODULES = ("export", "lightning", "transformers", "views")
 _HOMES = {
+    ".comparing": ("Comparison", "compare"),
     ".core.commands": ("CommandError",),
     ".core.display": ("Display",),
     ".core.every": ("Every",),
@@ -52,9 +56,10 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from . import export, views
     from . import lightning as lightning
     from . import transformers as transformers
-    from . import views
+    from .comparing import Comparison, compare
     from .core.commands import CommandError
     from .core.display import Display
     from .core.every import Every

@@ -1,7 +1,9 @@
 """What surrounds a run: a script or a notebook. The real ones are in ``hosts``."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 Handle = Any  # a Run, which holds its host
@@ -39,3 +41,12 @@ class Host:
 
     def plot(self, runs: Sequence[Handle], **options: Any) -> Any:
         raise NotImplementedError
+
+    def page(self, run: Handle) -> str:
+        raise NotImplementedError
+
+
+def write_page(path: str | os.PathLike[str], html: str) -> None:
+    file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(html.encode(errors="replace"))

@@ -13,7 +13,7 @@ from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import waiting
 from .history import History
-from .host import Host
+from .host import Host, write_page
 from .journal import Event
 from .present import text
 from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
@@ -273,6 +273,13 @@ class Run:
         """The chart as a matplotlib figure, with any other runs laid over it."""
         figure: Figure = self._host.plot([self, *others], log=log, smooth=smooth)
         return figure
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the charts, events, output, config, views and samples to one file.
+
+        It needs no network and no kernel. Curves are thinned to keep it under 2 MB plus pictures.
+        """
+        write_page(path, self._host.page(self))
 
     def __repr__(self) -> str:
         return f"<Run {text.headline(self._record)}>"

@@ -22,6 +22,11 @@ class PlottingHost(Host):
                 raise TypeError(f"plot() lays other runs over this one, but was given {run!r}.")
         return figures.plot([record_of(run) for run in runs], **options)
 
+    def page(self, run: Run) -> str:
+        from ..ui.sharing.page import run_page
+
+        return run_page(record_of(run))
+
 
 def planned_steps(record: Record) -> int | None:
     lengths = [phase.steps for phase in record.plan]

@@ -15,15 +15,24 @@ from .publisher import Publisher
 from .sender import Sender
 from .views import PALETTE
 
+STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css")
+
 
 class LiveChart(anywidget.AnyWidget):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
-    _css = bundle.styles(
-        "dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css"
-    )
+    _css = bundle.styles(*STYLES)
     options = traitlets.Dict().tag(sync=True)
+
+
+def chart_options(picture_id: str, wanted: Set[str]) -> dict[str, Any]:
+    return {
+        "pictureId": picture_id,
+        "palette": PALETTE,
+        "more": "more" in wanted,
+        "rewind": bool({"undo", "reset"} & wanted),
+    }
 
 
 class Dashboard:
@@ -36,12 +45,7 @@ class Dashboard:
         self._send = Sender(run, lambda: self._publisher.hurry())
         self._controls = Controls(kit, record, self._send)
         self._messages = Messages(kit, record, self._send)
-        options = {
-            "pictureId": picture_id,
-            "palette": PALETTE,
-            "more": "more" in wanted,
-            "rewind": bool({"undo", "reset"} & wanted),
-        }
+        options = chart_options(picture_id, wanted)
         self._chart = kit.make(LiveChart, "tw-live", options=options)
         self._chart.on_msg(self._received)
         # The style sheet slots the live chart's header and panes in around the other parts.

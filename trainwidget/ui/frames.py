@@ -14,6 +14,7 @@ from ..core.replay import as_code
 from . import status
 from .curves import Curves, Window, last_of
 from .samples import Samples
+from .sharing.overlay import Overlay
 from .views import Scenes
 
 Frame = dict[str, Any]
@@ -29,6 +30,7 @@ class Framer:
         self._record = record
         self._curves, self._scenes = Curves(), Scenes(record)
         self.samples = Samples(record)
+        self._overlay = Overlay(record)
         self._sources: dict[str, Any] = {}
         self._charts: list[Chart] = []
         self._events: tuple[list[Event] | None, int] = (None, 0)
@@ -141,12 +143,13 @@ class Framer:
     def _add_curves(self, frame: Frame, window: Window) -> bytes:
         record = self._record
         names = names_of(record) or ["train/loss", "lr"]
-        if self._is_new("names", names):
+        if self._is_new("names", (names, self._overlay.names())):
             self._charts = charts_of(names, record.display.reference)
-            frame["charts"] = [asdict(chart) for chart in self._charts]
+            frame["charts"] = [asdict(chart) for chart in self._overlay.laid_under(self._charts)]
             drawn = sum(len(chart.lines) for chart in self._charts)
             frame["undrawn"] = len(names) - drawn
         reset, pieces = self._curves.news(record, self._charts, window)
+        pieces += self._overlay.news(window, reset=reset)
         if reset:
             frame["window"] = window
         if pieces:

@@ -1,0 +1,89 @@
+"""Many runs in one table and on the same charts."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from . import hosts
+from .core.host import write_page
+from .core.present.table import Table
+from .core.record import Record
+from .core.run import Run, record_of
+from .hosts.comparison import ComparisonHost
+from .storage.files import Folder, FolderError
+from .storage.gathering import Gathering
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Comparison:
+    """What ``compare`` returns. It follows the runs that are live, and finds new ones."""
+
+    def __init__(self, gathering: Gathering) -> None:
+        self._gathering, self._looking = gathering, threading.Lock()
+        self._host = ComparisonHost(self._look)
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """Each run, by its name in the table."""
+        self._look()
+        return dict(self._gathering.runs)
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The folders that were left out, each with the reason."""
+        return dict(self._look()[1])
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each run, indexed by name: its config, ``state``, ``step`` and best figures.
+
+        The validation figures are those of the step with the best monitored metric, and
+        ``train/loss`` is that of the last epoch. Nested config names are joined with dots.
+        """
+        table = Table(self._look()[0])
+        return _frame(table, [*table.config, "state", "step", *table.figures])
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the table and the charts to one file, which needs no network and no kernel."""
+        from .ui.sharing.page import comparison_page
+
+        write_page(path, comparison_page(*self._look()))
+
+    def __repr__(self) -> str:
+        table = Table(self._look()[0])
+        return _frame(table, [*table.figures, *table.differing, "step", "state"]).to_string()
+
+    def _ipython_display_(self) -> None:
+        self._host.display(repr(self))
+
+    def _look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
+        with self._looking:
+            self._gathering.look()
+        runs = self._gathering.runs
+        return {name: record_of(run) for name, run in runs.items()}, self._gathering.skipped
+
+
+def _frame(table: Table, columns: list[str]) -> "pandas.DataFrame":
+    import pandas
+
+    index = pandas.Index(list(table.rows), name="name")
+    return pandas.DataFrame(list(table.rows.values()), index=index, columns=columns)
+
+
+def compare(*runs: Run | Folder | Iterable[Run | Folder], show: bool = True) -> Comparison:
+    """Show runs in the same charts, under a table of what differs and their best figures.
+
+    Give runs, their folders, folders of such folders, or lists of these. A folder that is damaged
+    or holds no run is named in a warning and left out. A script prints the table.
+    """
+    gathering = Gathering(runs, hosts.make_host)
+    if not gathering.runs:
+        reasons = "".join(f" {why}" for why in list(gathering.skipped.values())[:3])
+        raise FolderError(f"There is no run to compare.{reasons or ' Give runs or their folders.'}")
+    gathering.warn()
+    comparison = Comparison(gathering)
+    if show:
+        comparison._ipython_display_()
+    return comparison

@@ -1,0 +1,65 @@
+"""``Display(compare=...)``: other runs, as further lines on the dashboard's charts."""
+
+import time
+from dataclasses import replace
+
+from ...core.present.charts import Chart, Line
+from ...core.record import Record
+from ...core.run import record_of
+from ..curves import Piece, Window
+from ..views import PALETTE
+from .sketches import Sketcher
+
+# Translucent, and not those of training and validation.
+COLORS = [f"{color}99" for color in (*PALETTE[:5:-1], *PALETTE[2:6])]
+MAX_POINTS = 2400  # of a series, in all the runs
+REDRAW_SECONDS = 1.0
+
+
+class Overlay:
+    """Remembers what one view has of them."""
+
+    def __init__(self, record: Record) -> None:
+        self._others = {name: record_of(run) for name, run in record.compared.items()}
+        self._sketcher = Sketcher()
+        self._sent: dict[str, tuple[int, float]] = {}
+        self._lines: list[Line] = []
+
+    def names(self) -> list[list[str]]:
+        return [list(other.history) for other in self._others.values()]
+
+    def laid_under(self, charts: list[Chart]) -> list[Chart]:
+        self._lines, self._sent = [line for chart in charts for line in chart.lines], {}
+        return [replace(chart, lines=self._lines_on(chart)) for chart in charts]
+
+    def _lines_on(self, chart: Chart) -> tuple[Line, ...]:
+        theirs = [
+            replace(
+                line,
+                name=f"{name}//{line.name}",  # no series can be named so
+                label=f"{name} {line.label}".strip(),
+                color=COLORS[index % len(COLORS)],
+                noisy=False,
+                dots=False,
+            )
+            for index, (name, other) in enumerate(self._others.items())
+            for line in chart.lines
+            if line.name in other.history
+        ]
+        # The planned rate takes its colour from the strip's first line.
+        return (*chart.lines, *theirs) if chart.strip else (*theirs, *chart.lines)
+
+    def news(self, window: Window, *, reset: bool) -> list[Piece]:
+        pieces, now = [], time.monotonic()
+        for name, other in self._others.items():
+            version, at = self._sent.get(name, (None, -REDRAW_SECONDS))
+            due = other.state != "running" or now - at >= REDRAW_SECONDS
+            if reset or (version != other.version and due):
+                self._sent[name], history = (other.version, now), other.history
+                most = MAX_POINTS // len(self._others)
+                pieces += [
+                    self._sketcher.piece(history, line, window, most, name, smooth_only=True)
+                    for line in self._lines
+                    if line.name in history
+                ]
+        return pieces

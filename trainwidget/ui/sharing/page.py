@@ -1,0 +1,145 @@
+"""One file that needs no network and no kernel: a widget's own script, and one frame for it."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from html import escape
+from typing import Any
+
+from ...core.present.table import config_of, config_text
+from ...core.record import Record
+from .. import bundle
+from ..dashboard import STYLES, chart_options
+from ..frames import Framer
+from . import comparison
+from .sketches import Sketcher, fitted
+
+MAX_BYTES = 1_900_000  # without the pictures
+PART_BYTES = 250_000  # for each of the events, the epochs, the code, the config and the texts
+PICTURE_BYTES = 20_000_000
+
+_POLICY = "default-src 'none'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{title}</title>
+<style>{styles}</style>
+</head>
+<body class="tw-page">
+<header><h1>{title}</h1><span>trainwidget · as it stood on {date}</span></header>
+<noscript>The charts need JavaScript.</noscript>
+{body}
+<script type="application/json" id="tw-data">{data}</script>
+<script type="module">{script}</script>
+</body>
+</html>
+"""
+
+
+def run_page(record: Record) -> str:
+    framer = Framer(record)
+    frame, points = framer.news(None, "Epochs", "")
+    for pane in ("Output", "More"):
+        more, _ = framer.news(None, pane, "")
+        frame |= {key: more[key] for key in ("output", "facts", "code") if key in more}
+    for key in frame.keys() & {"events", "epochs"}:
+        frame[key]["rows"] = _within(frame[key]["rows"][::-1])[::-1]
+    if len(frame.get("code", "")) > PART_BYTES:
+        frame["code"] = "# Too long for this page: see run.as_code()."
+    frame["obstacles"] = {}  # a page can send no commands
+    problem = record.error_text or (record.notice.text if record.notice else "")
+    frame.pop("samples", None)
+    samples = _samples(record)
+    body = '<div class="tw-dashboard"><div class="tw-live" id="tw-root"></div></div>'
+    body += f'<pre class="tw-problem">{escape(problem[-5000:])}</pre>' if problem else ""
+    body += _config(record)
+    pictures = sum(len(each.get("png", "")) for shown in samples.values() for each in shown)
+    scenes = frame.get("scenes", ())
+    pictures += sum(len(_json(each)) for each in scenes if each["kind"] in ("image", "boundary"))
+    data = {"frame": frame, "options": chart_options("", {"more"}), "samples": samples}
+    return _page(record.name, body, "main.js", STYLES, data, points, pictures)
+
+
+def comparison_page(records: Mapping[str, Record], skipped: Mapping[str, str]) -> str:
+    frame, points = comparison.frame_of(records, skipped, Sketcher())
+    frame["live"] = False
+    title = f"Comparison of {len(records)} run{'' if len(records) == 1 else 's'}"
+    body = '<div id="tw-root"></div>'
+    return _page(title, body, "comparison.js", comparison.STYLES, {"frame": frame}, points)
+
+
+def _page(
+    title: str,
+    body: str,
+    entry: str,
+    styles: Iterable[str],
+    data: dict[str, Any],
+    points: bytes,
+    pictures: int = 0,
+) -> str:
+    """The curves get the room that the rest leaves."""
+    script = bundle.script(entry).replace("export default", "const widget =")
+    parts = {
+        "policy": _POLICY,
+        "title": escape(title),
+        "date": datetime.now().isoformat(" ", "minutes"),
+        "styles": bundle.styles(*styles, "page.css"),
+        "body": body,
+        "script": f"{script}{bundle.script('page.js')}showSaved(widget);",
+    }
+    taken = len(_PAGE.format(data=_json(data), **parts).encode(errors="replace")) - pictures
+    pieces = fitted(data["frame"].get("curves", []), points, (MAX_BYTES - taken) * 3 // 4)
+    data["frame"]["curves"] = [header for header, _ in pieces]
+    data["points"] = base64.b64encode(b"".join(numbers for _, numbers in pieces)).decode()
+    return _PAGE.format(data=_json(data), **parts)
+
+
+def _json(data: Any) -> str:
+    """With no "<" in it, no text can end the element that holds it."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _within(items: Iterable[Any], size: int = PART_BYTES) -> list[Any]:
+    """The first ones, as many as fit."""
+    kept = []
+    for item in items:
+        if (size := size - len(_json(item))) < 0:
+            break
+        kept.append(item)
+    return kept
+
+
+def _config(record: Record) -> str:
+    rows = _within(
+        f"<div><dt>{escape(name)}</dt><dd>{escape(config_text(name, value))}</dd></div>"
+        for name, value in config_of(record).items()
+    )
+    return f'<h2>Config</h2><dl class="tw-config">{"".join(rows)}</dl>' if rows else ""
+
+
+def _samples(record: Record) -> dict[str, list[dict[str, Any]]]:
+    """Of each name the last, and as many of the others as fit its share, evenly spread."""
+    kept, samples = record.samples.on(record.history), {}
+    for name, all_steps in kept.items():
+        room = (PICTURE_BYTES if all_steps[-1].kind == "png" else PART_BYTES) // len(kept)
+        shown = [
+            {"step": each.step, each.kind: _content(each.kind, data, room)}
+            for each in all_steps
+            if (data := each.read()) is not None
+        ]
+        while len(shown) > 1 and len(_json(shown)) > room:
+            shown = shown[::-2][::-1]
+        if shown:
+            samples[name] = shown
+    return samples
+
+
+def _content(kind: str, data: bytes, room: int) -> str:
+    if kind == "png":
+        return base64.b64encode(data).decode()
+    text = data.decode(errors="replace")
+    return text if len(_json(text)) <= room else text[: room // 12] + "…"

@@ -1,0 +1,77 @@
+"""Whole curves in fewer points than the dashboard's, for where there are many of them."""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ...core.history import History, Values
+from ...core.present.charts import Line
+from ...core.present.thinning import Indices, Thinner, index_range, smoothed
+from ..curves import Piece, Window
+
+POINT_BYTES = 24  # its step, its value, and its value smoothed
+
+
+class Sketcher:
+    def __init__(self) -> None:
+        self._thinners: WeakKeyDictionary[History, dict[str, Thinner]] = WeakKeyDictionary()
+
+    def piece(
+        self,
+        history: History,
+        line: Line,
+        window: Window,
+        most: int,
+        run: str,
+        *,
+        smooth_only: bool = False,
+    ) -> Piece:
+        series = history[line.name]
+        thinner = self._thinners.setdefault(history, {}).setdefault(line.name, Thinner())
+        at = thinner.pick(series.values, *index_range(series, window))
+        at = at[fewer(series.values[at], most)]
+        values = series.values[at]
+        smooth = smoothed(series.values, at) if line.noisy else values
+        numbers = np.concatenate(
+            [series.steps[at], smooth if smooth_only else values, smooth], dtype="<f8"
+        )
+        return {"name": f"{run}//{line.name}", "age": 0, "count": len(at)}, numbers.tobytes()
+
+
+def fewer(values: Values, most: int) -> Indices:
+    """At most that many indices, or four: both ends, and the extremes of each stretch between."""
+    if len(values) <= max(most, 4):
+        return np.arange(len(values))
+    width = -(-len(values) // max(most // 2 - 1, 1))
+    rows = (
+        np.arange(len(values) + -len(values) % width).clip(max=len(values) - 1).reshape(-1, width)
+    )
+    # To argmax a NaN is the highest, so none is lost.
+    table, each = values[rows], np.arange(len(rows))
+    lowest = np.where(np.isnan(table), np.inf, table).argmin(1)
+    ends = [0, len(values) - 1]
+    return np.unique(np.concatenate([ends, rows[each, lowest], rows[each, table.argmax(1)]]))
+
+
+def share_of(counts: Iterable[int], total: int) -> int:
+    """The most that a curve may have, if the short ones are whole and all fit in ``total``."""
+    ranked = sorted(counts)
+    for done, count in enumerate(ranked):
+        if count > (share := total // (len(ranked) - done)):
+            return share
+        total -= count
+    return max(ranked, default=0)
+
+
+def fitted(headers: list[dict[str, Any]], points: bytes, size: int) -> list[Piece]:
+    """A frame's whole curves, within ``size`` bytes."""
+    most = share_of((header["count"] for header in headers), size // POINT_BYTES)
+    numbers, pieces = np.frombuffer(points, "<f8"), []
+    for header in headers:
+        own, numbers = np.split(numbers, [3 * header["count"]])
+        rows = own.reshape(3, -1)
+        kept = rows[:, fewer(rows[1], most)]
+        pieces.append((header | {"count": kept.shape[1]}, kept.tobytes()))
+    return pieces
