@@ -3,8 +3,10 @@
 import json
 import time
 
+import pytest
+
 import trainwidget as tw
-from tests.support import loader, trainer, wait_until
+from tests.support import hooks, loader, trainer, wait_until
 from trainwidget.core.run import record_of
 from trainwidget.storage import files
 
@@ -81,3 +83,19 @@ def test_damaged_pictures_do_not_keep_a_run_shut(tmp_path):
     (tmp_path / "views.json").write_text('{"views": [')
     saved = tw.open_run(tmp_path, show=False)
     assert saved.progress.step == 7 and "damaged" in scenes(saved)[0].content["text"]
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_views_and_what_is_logged_come_back_from_other_processes(processes):
+    def tell(context):
+        context.run.log_text("story", f"epoch {context.progress.epoch}")
+        context.run.log({"valid/length": context.progress.epoch})
+
+    views = [tw.views.Confusion(), tw.views.Layers()]
+    made = trainer(callbacks=[hooks(on_epoch_end=tell)])
+    run = made.fit(loader(), loader(), epochs=2, views=views, processes=processes, show=False)
+    last = run.progress.step
+    assert [(each.kind, each.step) for each in scenes(run)] == [("matrix", last), ("layers", last)]
+    assert sum(scenes(run)[0].content["totals"]) == 100
+    assert list(run.samples["story"].values()) == ["epoch 1", "epoch 2"]
+    assert run.history["valid/length"].values.tolist() == [1, 2]

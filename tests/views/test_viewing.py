@@ -211,7 +211,6 @@ def test_a_state_that_the_model_carries_over_is_put_back(every_step):
         ({"views": ["confusion"]}, "tw.views"),
         ({"views": [lambda axes: None]}, r"\(axes, model\)"),
         ({"views": [tw.views.Confusion(3)]}, "not data"),
-        ({"views": [tw.views.Confusion()], "processes": 2}, "in this process"),
     ],
 )
 def test_what_is_no_view_is_refused_at_the_call(options, words):

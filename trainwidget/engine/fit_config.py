@@ -46,10 +46,6 @@ class FitConfig(RunOptions):
         object.__setattr__(self, "batch_size", int(checks.whole("batch_size", self.batch_size)))
         if self.processes is not None:
             checks.whole("processes", self.processes)
-            if self.views:
-                raise ValueError(
-                    "views need the model in this process. Leave out views or processes."
-                )
         if self.seed is not None:
             object.__setattr__(self, "seed", checks.whole("seed", self.seed, least=0))
         interval("validate_every", self.validate_every)

@@ -65,6 +65,7 @@ class NotebookHost(PlottingHost):
         # Voilà saves no notebook.
         if self._picture is None and not notebook.in_voila():
             self._picture = Picture(record_of(run), headless=not request.interactive)
+            self.keeps_picture = True
         # A headless notebook would save the widget's state, and show that in place of the picture.
         if request.interactive or notebook.in_voila():
             self._show_dashboard(run, request)

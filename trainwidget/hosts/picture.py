@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 
-from ..core.history import epoch_count
+from ..core.history import cursor
 from ..core.present.text import headline
 from ..core.record import Record
 from ..notebook import cells, outputs
@@ -51,8 +51,8 @@ class Picture:
         """Changes whenever the picture would."""
         record = self._record
         history = record.history
-        points = sum(len(series) for series in history.values())
-        return record.state, history, points, epoch_count(history), len(record.events), record.plan
+        pictures = record.views, record.samples.kept
+        return record.state, history, cursor(history), len(record.events), record.plan, pictures
 
     def _wake(self) -> None:
         with self._starting:

@@ -104,9 +104,10 @@ class ViewContext:
         if own and own.given is not trained.given:
             return "", own, True
         wants_valid = not (own or self._prefers_training)
-        if valid and wants_valid and sample_set.can_read(valid, trained):
-            return "validation", valid, True
-        return "training", trained, sample_set.can_read(trained, trained)
+        if valid and wants_valid and sample_set.can_read(_whole(valid), trained):
+            return "validation", _whole(valid), True
+        readable = sample_set.can_read(_whole(trained), trained)
+        return "training", _whole(trained) if readable else trained, readable
 
     def listen(self) -> None:
         """Keep the next training batches, if they are the only way to the view's data."""
@@ -131,3 +132,8 @@ class ViewContext:
 
     def looking(self) -> AbstractContextManager[None]:
         return self.subject.looking(self._own.generators if self._own else ())
+
+
+def _whole(source: Source) -> Source:
+    """A rank's shard can be read only by all the ranks together."""
+    return getattr(source, "whole", source)

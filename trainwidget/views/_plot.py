@@ -53,8 +53,6 @@ class Plot(BuiltInView):
 class Custom(BuiltInView):
     """A view of the user's own class."""
 
-    needs_data = False  # until it asks for some
-
     def __init__(self, view: View) -> None:
         self._view, self.title, self.data = view, str(view.title), getattr(view, "data", None)
 

@@ -36,6 +36,13 @@ class Filler:
 
 
 def shard_of(source: Source, peers: Peers) -> Source:
+    """It keeps the ``whole`` for the views, which rank 0 draws without the others."""
+    shard = _shard(source, peers)
+    shard.whole = source
+    return shard
+
+
+def _shard(source: Source, peers: Peers) -> "_SampleShard | _Shard":
     shard = _shard_of(source, peers)
     shard.epochs = source.epochs
     return shard
@@ -73,7 +80,11 @@ class _RoundBatching:
         return math.ceil(self._batching.batches_in(count) / self._ranks)
 
 
-def _shard_of_samples(source: Samples, peers: Peers) -> Samples:
+class _SampleShard(Samples):
+    whole: Source
+
+
+def _shard_of_samples(source: Samples, peers: Peers) -> _SampleShard:
     def fetch(rows: Tensor) -> Any:
         size, count = source.batching.size, source.batching.batches_in(len(rows))
         batches = rows.tensor_split(list(range(size, count * size, size)))
@@ -82,12 +93,14 @@ def _shard_of_samples(source: Samples, peers: Peers) -> Samples:
         return Filler(source.fetch(batches[0]))
 
     rounds = cast(Batching, _RoundBatching(source.batching, peers.size))
-    shard = Samples(source.count, fetch, rounds)
+    shard = _SampleShard(source.count, fetch, rounds)
     shard.index_device = source.index_device
     return shard
 
 
 class _Shard(Batches):
+    whole: Source
+
     def __init__(self, iterable: Any, peers: Peers) -> None:
         super().__init__(iterable)
         self._peers = peers
