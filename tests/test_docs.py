@@ -1,5 +1,6 @@
 """Every ```python block of the README and the docs runs, top to bottom, page by page."""
 
+import importlib
 import re
 import sys
 import types
@@ -8,8 +9,6 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-
-import trainwidget as tw
 
 REPO = Path(__file__).resolve().parents[1]
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
@@ -26,20 +25,39 @@ def name_of(path):
     return path.name
 
 
+@pytest.fixture
+def afresh():
+    """As in a new process, so that an earlier import cannot hide a fault. torch stays loaded."""
+
+    def take_out():
+        names = [name for name in sys.modules if name.partition(".")[0] == "trainwidget"]
+        return {name: sys.modules.pop(name) for name in names}
+
+    earlier = take_out()
+    yield
+    for run in importlib.import_module("trainwidget").runs():
+        run.stop()
+    take_out()
+    sys.modules.update(earlier)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=name_of)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, afresh):
     text, main = text_of(page), types.ModuleType("__main__")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", main)
     torch.manual_seed(0)
-    try:
-        for block in BLOCK.finditer(text):
-            # Blank lines in front give a traceback the page's own line numbers.
-            source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-            exec(compile(source, str(page), "exec"), vars(main))
-    finally:
-        for run in tw.runs():
-            run.stop()
+    for block in BLOCK.finditer(text):
+        # Blank lines in front give a traceback the page's own line numbers.
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(source, str(page), "exec"), vars(main))
+
+
+def test_a_function_is_a_view_without_an_import_of_the_views(afresh):
+    tw, model = importlib.import_module("trainwidget"), torch.nn.Linear(2, 1)
+    trainer = tw.Trainer(model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.MSELoss())
+    data, views = (torch.ones(4, 2), torch.ones(4, 1)), [lambda ax, model: None]
+    assert trainer.fit(data, epochs=1, views=views, show=False).state == "finished"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
