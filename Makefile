@@ -37,7 +37,7 @@ test-oldest test-newest: test-%: | $(UV)
 
 $(ENDS)/lowest.txt: pyproject.toml | $(UV)
 	$(UV) pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps --upgrade \
-		--extra lab --extra lightning --extra transformers --output-file $@ $<
+		$(addprefix --extra=,lab lightning transformers tensorboard mlflow wandb) --output-file $@ $<
 
 $(BIN)/uv:
 	$(MAKE) dev
