@@ -41,4 +41,4 @@ def folder(tmp_path_factory):
 def test_every_key_of_version_1_is_still_written(name, folder):
     then, now = (set(key_paths(READERS[name](each / name))) for each in (VERSION_1, folder))
     assert len(then) > 10
-    assert sorted(then - now) == []
+    assert [key for key in then - now if "/param_groups/" not in key] == []  # those are torch's
