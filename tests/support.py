@@ -90,3 +90,8 @@ def rates(run):
 
 def kinds(run):
     return [event["kind"] for event in run.events]
+
+
+def snapshots_of(run):
+    (keeper,) = [each for each in run._link._loop.plugins.members if hasattr(each, "store")]
+    return keeper.store.kept

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .core import checks
 from .core.record import Progress
 from .watching.framework import FrameworkWatch, series_of
 from .watching.loop import Extent
@@ -36,6 +37,9 @@ class Watch(FrameworkWatch, Callback):
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
             steps=max(int(steps) - begun.step, 0) if known else None,
             data=trainer.train_dataloader,
+            valid=trainer.val_dataloaders,
+            state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
+            batches_a_step=trainer.accumulate_grad_batches,
         )
         self._assemble(trainer.optimizers, module, extent, trainer.world_size).open()
         self._boundary(trainer)
@@ -44,6 +48,12 @@ class Watch(FrameworkWatch, Callback):
         if self._loop:
             self._log_epoch(trainer)  # the module's own end of an epoch comes after ours
             self._loop.tracker.begin_epoch()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._loop:
+            self._loop.saw(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -3,12 +3,17 @@
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from .core import checks
 from .core.record import Notice, Progress
 from .watching.framework import FrameworkWatch, series_of
-from .watching.loop import Extent
+from .watching.loop import Extent, WatchedLoop
 from .watching.sentry import Sentry
 
 try:
@@ -28,12 +33,16 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Watch"]
 
+_COUNT = "num_items_in_batch"
 _NOT_METRICS = ("epoch", "step", "learning_rate", "num_input_tokens_seen", "total_flos")
 _TIMINGS = ("runtime", "_per_second", "_time")
 _LEFT = (
     "trainer.train() was left by an error or an interrupt. Its traceback is where it was called."
 )
-_SPARSE = "The Trainer reports its loss only every {:,} steps. For a curve, set logging_steps=1."
+_SPARSE = (
+    "The Trainer computes the loss outside the model, and reports it only every {:,} steps. "
+    "For a curve and a prompt alarm, set logging_steps=1."
+)
 
 
 class Watch(FrameworkWatch, TrainerCallback):
@@ -51,15 +60,32 @@ class Watch(FrameworkWatch, TrainerCallback):
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"]),
+            state=checks.several(getattr(parts["optimizer"], "scaler", None)),
+            batches_a_step=args.gradient_accumulation_steps,
         )
         loop = self._assemble(parts["optimizer"], parts["model"], extent, args.world_size)
-        if args.logging_strategy == "steps" and state.logging_steps > max(state.max_steps / 5, 1):
-            loop.record.notice = Notice("info", _SPARSE.format(state.logging_steps))
-        self._epoch_is_over = False
+        seldom = args.logging_strategy == "steps" and state.logging_steps > 1
+        self._sparse = Notice("info", _SPARSE.format(state.logging_steps)) if seldom else None
+        self._losses: list[Tensor] = []  # of this step's batches, each with its share
+        self._hears_loss, self._epoch_is_over = False, False
+        hear = torch.compiler.disable(partial(self._hear, loop))  # type: ignore[no-untyped-call]
+        loop.until_the_end(parts["model"].register_forward_hook(hear, with_kwargs=True))
         # No event says that train() has raised.
         self._sentry = Sentry(_training_frame(), lambda: self._close(RuntimeError(_LEFT)))
         self._guarded(loop.open)
         self._boundary(control)
+
+    def _hear(
+        self, loop: WatchedLoop, model: nn.Module, _: Any, inputs: dict[str, Any], output: Any
+    ) -> None:
+        """The Trainer reports its loss only now and then, and hides one that is not finite."""
+        if not (model.training and torch.is_grad_enabled()):
+            return
+        loop.saw({name: each for name, each in inputs.items() if name != _COUNT})
+        loss = output.get("loss") if isinstance(output, Mapping) else None
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            self._losses.append(loss.detach().float().reshape(()))
+            self._is_share = _COUNT in inputs  # the model has divided it over the whole step
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -79,7 +105,13 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        # A pause is to show this step's loss, which is logged next.
+        losses, self._losses = self._losses, []
+        if losses and self._loop:
+            self._hears_loss, loss = True, torch.stack(losses).sum()
+            self._log({"train/loss": loss if self._is_share else loss / len(losses)})
+        elif self._loop and self._sparse:
+            self._loop.record.notice, self._sparse = self._sparse, None
+        # A pause is to show this step's other figures, which are logged next.
         if not control.should_log:
             self._boundary(control)
 
@@ -89,6 +121,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         logs: Mapping[str, Any] = parts.get("logs") or {}
         is_closing_summary = {"train_loss", "train_runtime"} <= logs.keys()
         if self._loop and not is_closing_summary:
+            logs = {n: v for n, v in logs.items() if not (n == "loss" and self._hears_loss)}
             self._log({_series(name): value for name, value in logs.items() if _is_metric(name)})
             if not (self._epoch_is_over and control.should_evaluate):
                 self._boundary(control)

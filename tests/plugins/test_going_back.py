@@ -19,16 +19,11 @@ from tests.support import (
     network,
     plain_loop,
     rates,
+    snapshots_of,
     trainer,
     weights,
 )
 from trainwidget.core.run import record_of
-from trainwidget.plugins.undo.snapshots import SnapshotKeeper
-
-
-def snapshots_of(run):
-    (keeper,) = [p for p in run._link._loop.plugins.members if isinstance(p, SnapshotKeeper)]
-    return keeper._kept
 
 
 def paused(steered=None, **options):

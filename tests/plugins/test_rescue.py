@@ -83,12 +83,20 @@ def test_rescue_brings_back_a_regression_that_overflows():
 
 
 def test_rescues_are_bounded():
-    data = batches()
-    data[4][0][0, 0] = float("nan")
     steered = trainer()
     with pytest.raises(FloatingPointError):
-        steered.fit(data, epochs=1, rescue=2)
+        steered.fit([(x * torch.nan, y) for x, y in batches()], epochs=9, rescue=2)
     assert len(steered.run.branches) == 2
+
+
+@pytest.mark.parametrize("poison", [torch.nan, 1e6])
+def test_rescue_leaves_out_a_bad_batch_in_every_epoch_and_keeps_the_rate(poison, digits):
+    data = list(zip(digits[0].clone().split(64), digits[1].split(64), strict=True))
+    data[12][0][0] = poison
+    run = classifier().fit(data, epochs=7, rescue=2)
+    assert set(rates(run)) == {1e-3} and "batch 13 of epoch 7" in record_of(run).notice.text
+    assert_same_weights(run.model, classifier().fit(data[:12] + data[13:], epochs=7).model)
+    assert_same_weights(run.model, classifier().fit(data, epochs=7, replay=run.events).model)
 
 
 def test_in_a_script_an_explosion_only_warns(digits):

@@ -19,6 +19,7 @@ import trainwidget as tw
 from tests import support
 from tests.storage.compare import assert_same_record, curves
 from tests.support import assert_same_weights, blobs, loader, trainer, wait_until
+from trainwidget.core.run import record_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -332,8 +333,7 @@ def test_a_steered_run_comes_back_whole_and_replays(tmp_path):
     resumed = start(make, tmp_path, paused=True)
     assert resumed.events[:-1] == run.events
     assert curves(resumed.branches[0].history) == curves(run.branches[0].history)
-    with pytest.raises(tw.CommandError, match="before the run was resumed"):
-        resumed.rewind(2)
+    assert record_of(resumed).earliest == 0
     for _ in range(2):  # the checkpoint's tensors must not be the ones that train
         resumed.advance(5)
         resumed.rewind(9)

@@ -167,8 +167,8 @@ def test_two_loops_never_share_a_model():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda run: run.undo(), "cannot take a watched loop back"),
-        (lambda run: run.rewind(0), "cannot take a watched loop back"),
+        (lambda run: run.undo(), "model=model"),
+        (lambda run: run.rewind(0), "model=model"),
         (lambda run: run.add_epochs(1), "length is in its own code"),
         (lambda run: run.add_phase(tw.Phase("more", epochs=1)), "length is in its own code"),
         (lambda run: run.next_phase(), r"run\.phases"),

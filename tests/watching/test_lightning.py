@@ -106,8 +106,8 @@ def test_it_is_steered_between_whole_steps_stops_in_order_and_is_replayed(tmp_pa
         run.set_knob("dropout", 0.5)
         assert run.predict(blobs(5)[0]).shape == (5, 3)
         run.advance(5)
-        with pytest.raises(tw.CommandError, match="cannot take a watched loop back"):
-            run.undo()
+        with pytest.raises(tw.CommandError, match="cannot return to a step"):
+            run.rewind(0)
         run.stop()
 
     ended = []
@@ -167,3 +167,12 @@ def test_manual_optimization_gets_a_rate_for_each_optimizer():
     watch = Watch(replay=[tw.at(0).set_knob("lr/2", 0.05)])
     assert_same_weights(train(1.0, watch), train(0.05))
     assert watch.run.history["lr/2"].steps.tolist() == list(range(1, 8))
+
+
+def test_a_ruinous_rate_is_rescued_and_views_are_drawn(monkeypatch):
+    monkeypatch.setattr("trainwidget.core.record.Record.watched", True)
+    watch = Watch(rescue=True, replay=[tw.at(6).set_lr(1e6)], views=[tw.views.Confusion()])
+    module = fit(Module(), watch)
+    assert [event["kind"] for event in watch.run.events].count("roll_back") == 1
+    assert module.losses[-1] < 1.5 < max(module.losses)
+    assert sum(watch.run._record.views[0].content["totals"]) == 40

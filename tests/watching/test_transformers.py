@@ -130,7 +130,7 @@ def test_a_stop_needs_no_log_and_leaves_the_weights_of_its_step(make, step):
     trainer.add_callback(AtStep(step, lambda: keep(trainer.model)))
     assert_same_weights(trained(trainer).model, kept[-1])
     assert (watch.run.state, watch.run.progress.step) == ("stopped", step)
-    assert "logging_steps=1" in watch.run.summary()
+    assert len(watch.run.history.get("train/loss", ())) == step
 
 
 def test_an_error_ends_the_run_although_the_trainer_does_not_tell(make):
@@ -147,3 +147,24 @@ def test_an_error_ends_the_run_although_the_trainer_does_not_tell(make):
     failed, failing.step = watch.run, None
     trainer.train()  # at once
     assert (failed.state, watch.run.state, watch.run.progress.step) == ("failed", "finished", 3)
+
+
+@pytest.mark.parametrize("cause", ["rate", "batch"])
+def test_it_is_rescued_at_the_default_logging_interval(make, cause):
+    def spoil(module, inputs, output):
+        if cause == "batch" and watch.run.progress.step == 5 and not spoilt:
+            return spoilt.append(1) or output * float("nan")
+        return output
+
+    spoilt, ruin = [], [tw.at(5).set_lr(1e4)] if cause == "rate" else None
+    trainer = make(watch := Watch(rescue=True, replay=ruin), logging_steps=500)
+    trainer.model.classifier.register_forward_hook(spoil)
+    trainer.train()
+    run, losses = watch.run, watch.run.history["train/loss"].values
+    assert [e["kind"] for e in run.events].count("roll_back") == 1
+    assert (run.progress.step, len(losses)) == (9, 9) and losses[-1] < 1
+    assert all(each.abs().max() < 100 for each in trainer.model.parameters())
+    if cause == "batch":
+        assert run.history["lr"].values[6:].tolist() == pytest.approx(
+            [3e-3 / 7, 2e-3 / 7, 1e-3 / 7]
+        )

@@ -12,12 +12,20 @@ from .record import Branch, Record
 
 def name_of(events: Sequence[Event], taken: Iterable[str]) -> str:
     """By the last intervention, and where others have that too, by the last way back."""
-    last = next((event for event in reversed(events) if is_undoable(event)), None)
-    name, taken = f"{_words(last)} at step {last['step']}" if last else "main", set(taken)
+    last = next((event for event in reversed(events) if _names_it(event)), None)
+    name, taken = "main", set(taken)
+    if last:
+        name = (
+            last["name"] if last["kind"] == "switch" else f"{_words(last)} at step {last['step']}"
+        )
     if name in taken and (back := [e["step"] for e in events if "from_step" in e]):
-        name = f"{name}, again from step {back[-1]}"
+        name = f"{name.partition(', again from')[0]}, again from step {back[-1]}"
     numbered = (f"{name} ({number})" for number in range(2, len(taken) + 3))
     return next(each for each in (name, *numbered) if each not in taken)
+
+
+def _names_it(event: Event) -> bool:
+    return is_undoable(event) or event["kind"] == "switch"
 
 
 def _words(event: Event) -> str:

@@ -54,7 +54,9 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
         sequels = {"add_epochs", "add_phase", "undo", "rewind", "rescue", "switch", "reopen"}
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
         return next(later, None) in (None, "add_epochs", "add_phase")
-    return event["kind"] in ("skip_batch", "drop_batch", "roll_back") or is_undoable(event)
+    if event["kind"] == "roll_back":
+        return event["source"] not in AUTOMATIC_SOURCES
+    return event["kind"] in ("skip_batch", "drop_batch") or is_undoable(event)
 
 
 def cut_at(events: Sequence[Event], step: int, *, keep_plan: bool = False) -> int:

@@ -27,6 +27,7 @@ class Lifecycle(BaseLoop):
     def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
         super().__init__(state.model, host, state.record, state.timing, state.randomness)
         self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)
+        self.batches_a_step = state.config.accumulate
         self.hooks, self.validator = Hooks(self, state, callbacks), Validator(self, state)
         check_plateau_mode(ready_scheduler(state.current.phase.scheduler), state.goal.mode)
 

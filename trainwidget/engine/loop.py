@@ -18,8 +18,11 @@ class Loop(Lifecycle):
                 self._between_steps()
                 going = self.control.attend()
                 while going:
-                    self._step()
-                    self._between_steps()
+                    try:
+                        self._step()
+                        self._between_steps()
+                    except Exception as error:
+                        self.control.give_up(error)  # it raises, unless the run was retraining
                     going = self.control.boundary()
             except BaseException as error:
                 self.fail(error)
@@ -32,6 +35,12 @@ class Loop(Lifecycle):
             if self.control.paused or self.control.ending or at.phase_cut:
                 return
         assert state.data is not None
+        if at.dropping:
+            at.dropping = False
+            for _ in range(self.batches_a_step):
+                if not state.data.exhausted():
+                    state.data.next()
+            return
         began = perf_counter()
         step = state.stepper.step(state.data, state.recorder.meter, self.hooks)
         self.timing.add_batches(step.batches, perf_counter() - began)

@@ -12,6 +12,7 @@ class Position:
     phase_cut: bool = False  # it was told to end early
     epoch_open: bool = False
     validation_due: bool = False
+    dropping: bool = False  # the next step's batches
     step_in_phase: int = 0
     epoch_in_phase: int = 0
     step_in_epoch: int = 0

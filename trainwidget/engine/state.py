@@ -159,6 +159,9 @@ class TrainState:
     def check_lr(self, command: Command) -> None:
         check_groups(command.args["lr"], len(self.config.optimizer.param_groups))
 
+    def drop_batch(self) -> None:
+        self.position.dropping = True
+
     def trains(self, parameter: Tensor) -> bool:
         """As the latest phase has it. Once the run has ended, ``requires_grad`` is put back."""
         names, named = self.current.trainable, self.model.named_parameters()

@@ -10,6 +10,7 @@ from ..torchutil.compat import apart
 from ..torchutil.steering import Steering
 from ..torchutil.tensors import copied
 from ..torchutil.weights import weights_of
+from .metrics.evaluation import evaluate
 from .state import TrainState
 
 
@@ -40,6 +41,17 @@ class TrialSteps:
                 afterwards.callback(setattr, source, "iterable", source.iterable)
                 source.iterable = apart(source.iterable)
             yield step_at
+
+    def higher_is_better(self) -> bool:
+        return self._state.goal.mode == "max"
+
+    def validate(self) -> dict[str, float]:
+        state = self._state
+        if state.valid is None:
+            return {}
+        meter, look = state.valid_meter, state.looking()
+        means = evaluate(state.config, state.objective, meter, state.valid, look) or {}
+        return {f"valid/{name}": value for name, value in means.items()}
 
     def _passes(self) -> Iterator[Pass]:
         epoch = self._state.position.epoch

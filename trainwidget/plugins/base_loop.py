@@ -19,7 +19,7 @@ from ..torchutil.parking import Parking
 from ..torchutil.randomness import Randomness
 from ..views._context import Subject
 from .knobs.bindings import KnobBinding
-from .needs import Checkpointer, Restorable, Trials
+from .needs import Borrowed, Checkpointer, Restorable, Trials
 from .plugin import Plugin, Plugins
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ class Supplies:
     check_replayed: Callable[[int, Command], None]
     subject: Subject | None = None
     state: Restorable | None = None
+    borrowed: Borrowed | None = None
     trials: Trials | None = None
     plugins: Sequence[Plugin] = ()
 
@@ -43,6 +44,7 @@ class BaseLoop(Steered):
     """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
 
     rank, ranks = 0, 1
+    batches_a_step = 1
     superseded = False  # a later run has trained the model
     control: Control
     handle: Run

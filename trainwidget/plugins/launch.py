@@ -10,7 +10,7 @@ from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
 from ..storage.gathering import Gathering
 from ..torchutil import owners
-from .alarms import Alarms
+from .alarms.plugin import Alarms
 from .base_loop import BaseLoop, Supplies
 from .config import Configuration
 from .export import Export
@@ -21,8 +21,11 @@ from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
 from .sweep import Sweeper
+from .undo.rollback import RollBack
+from .undo.script import Script
 from .undo.snapshots import SnapshotKeeper
 from .undo.timeline import Timeline
+from .undo.tryout import TryOut
 from .viewer import Viewer
 
 R = TypeVar("R", bound=Run)
@@ -39,13 +42,15 @@ def _features(
         yield Viewer(loop, has.subject, options.views)
     if has.trials and has.state:
         yield Sweeper(loop, has.state, has.trials)
-    if has.subject and has.state:
-        yield Alarms(loop, has.subject, options)
+    yield Alarms(loop, has.subject, options, ours=has.borrowed is None)
     if options.memory:
         yield MemoryWatcher(loop, loop.model, options.memory)
     if has.state:
-        yield (snapshots := SnapshotKeeper(loop, has.state, options.snapshots))
-        yield Timeline(loop, has.state, snapshots, replay)
+        keeper = SnapshotKeeper(loop, has.state, has.borrowed, has.checkpointer, options.snapshots)
+        roll_back = RollBack(loop, has.borrowed, keeper) if has.borrowed else None
+        timeline = Timeline(loop, has.state, keeper, Script(loop, replay), roll_back)
+        yield from filter(None, [keeper, roll_back, timeline])
+        yield TryOut(loop, timeline, keeper, has.trials)
     yield from has.plugins
     if options.export:
         yield Export(loop, options.export)

@@ -12,6 +12,7 @@ from ..core.record import Record
 from ..core.timing import Timing
 from ..storage.log import Mark
 from ..storage.writer import Writer
+from ..torchutil.weights import Weights
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class AnyLoop(Protocol):
     rank: int
     ranks: int
     superseded: bool
+    batches_a_step: int
 
     @property
     def control(self) -> Control: ...
@@ -41,6 +43,8 @@ class AnyLoop(Protocol):
 class Restorable(Protocol):
     """All that decides the future. The dict refers to live tensors, and loading leaves it whole."""
 
+    weights: Weights
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -54,6 +58,20 @@ class Restorable(Protocol):
     def is_exact(self) -> bool:
         """The same steps give the same numbers, bit for bit."""
 
+    def drop_batch(self) -> None:
+        """Pass over the next step's data."""
+
+
+class Borrowed(Protocol):
+    """A loop that is not ours. It can rewind only while we hand it its data."""
+
+    def place(self) -> Any: ...
+
+    def can_return_to(self, place: Any) -> bool: ...
+
+    def roll_back(self, state: dict[str, Any]) -> None:
+        """Load the weights and the optimizer. The data, the step and the schedule go on."""
+
 
 class Trials(Protocol):
     def steps(self) -> AbstractContextManager[Callable[[float], float | None]]:
@@ -61,6 +79,11 @@ class Trials(Protocol):
 
         After the block, all is as it was.
         """
+
+    def higher_is_better(self) -> bool: ...
+
+    def validate(self) -> dict[str, float]:
+        """The validation figures now, if there are any, without a trace."""
 
 
 class Checkpointer:
@@ -77,6 +100,10 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         return False
+
+    def storable(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """A snapshot's state as plain data, if a resumed run could use it. Every rank calls it."""
+        return None
 
     def write(self, writer: Writer | None) -> None:
         """Every rank calls it, and one has the writer."""

@@ -21,15 +21,20 @@ RESCUES = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshots:
-    """For undo: how often the state is copied within an epoch, and the memory for all copies."""
+    """For undo: how often the state is copied within an epoch, and the memory for all copies.
 
-    every: Every = Every(steps=200)  # noqa: RUF009  (it is frozen)
-    megabytes: float = 256
+    ``every`` is 200 steps, or 10 in a loop that rolls back, as far as time allows. Without
+    ``megabytes`` they take a quarter of the free memory, and then of the free temporary disk.
+    """
+
+    every: Every | None = None
+    megabytes: float | None = None
 
     def __post_init__(self) -> None:
-        if interval("every", self.every).steps is None:
+        if self.every is not None and interval("every", self.every).steps is None:
             raise ValueError("Snapshots: each epoch has one already. Give every=Every(steps=...).")
-        checks.amount("megabytes", self.megabytes)
+        if self.megabytes is not None:
+            checks.amount("megabytes", self.megabytes)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,12 @@ class Plugin:
 
     def saw_batch(self, batch: Any) -> None: ...
 
+    def before_update(self) -> None:
+        """The weights that train are about to change."""
+
+    def began_to_iterate(self) -> None:
+        """A watched loop has entered its first ``run.epochs``."""
+
     def saw_loss(self, step: int, loss: float, targets: float) -> None:
         """On a device it comes some steps late."""
 

@@ -1,8 +1,8 @@
 """A run's folder: what keeps it on disk, and the transport between processes."""
 
-from .checkpoints import read_checkpoint
 from .claims import Claim, check_folder, claim
 from .files import FolderError, holds_run
+from .latest import read_checkpoint
 from .reader import Reader
 from .writer import Writer
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..torchutil.frozen import FrozenWeight
 from . import files
-from .files import Folder, FolderError
 
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes}
 _AS_THEY_ARE |= {torch.Size, torch.dtype, torch.device}
@@ -27,7 +27,7 @@ class NotPlain(TypeError):
 
 def plain(state: Any, where: str, leave_out: Callable[[NotPlain], None] | None = None) -> Any:
     """The state in types that load safely. With ``leave_out``, dicts drop what has no such form."""
-    if type(state) in _AS_THEY_ARE or isinstance(state, torch.Tensor):
+    if type(state) in _AS_THEY_ARE or isinstance(state, torch.Tensor | FrozenWeight):
         return state
     if isinstance(state, np.number | np.bool_ | np.str_):
         return state.item()
@@ -58,21 +58,16 @@ def write(file: Path, content: dict[str, Any]) -> None:
         torch.serialization.set_crc32_options(checksums)
 
 
-def read_checkpoint(folder: Folder) -> dict[str, Any]:
-    """The latest one, on the CPU. It needs no lock: a checkpoint is replaced whole."""
-    file = files.path_of(folder) / files.LATEST
-    if not file.exists():
-        raise FolderError(
-            f"{file} is missing, so there is nothing to resume from. tw.open_run(folder) still "
-            'shows the run. To start again, pass if_exists="new".'
-        )
+def read(file: Path, *, verify: bool = True, mmap: bool = False) -> dict[str, Any]:
+    """On the CPU. It needs no lock: such a file is replaced whole."""
     with file.open("rb") as stream:
         try:
             # torch.load does not look at the checksums.
-            if (entry := zipfile.ZipFile(stream).testzip()) is not None:
+            if verify and (entry := zipfile.ZipFile(stream).testzip()) is not None:
                 raise ValueError(f"the checksum of {entry} is wrong")
             stream.seek(0)
-            content: dict[str, Any] = torch.load(stream, map_location="cpu", weights_only=True)
+            source = file if mmap else stream
+            content: dict[str, Any] = torch.load(source, "cpu", weights_only=True, mmap=mmap)
         except MemoryError:
             raise
         except pickle.UnpicklingError:
@@ -80,6 +75,4 @@ def read_checkpoint(folder: Folder) -> dict[str, Any]:
         except Exception as error:
             raise files.damaged(file, error) from None
     files.check_stamp(file, content)
-    if missing := {"model", "state", "log", "job", "progress"} - content.keys():
-        raise files.damaged(file, f"it has no {min(missing)!r}")
     return content

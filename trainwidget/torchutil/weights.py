@@ -1,74 +1,108 @@
-"""The state of the user's model and optimizer, by parameter name."""
+"""The state of the user's model and optimizers, by parameter name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from . import compat, optimizer_state
 from .compat import plain_name
-from .tensors import copied
+from .frozen import FrozenWeight, FrozenWeights
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in model.state_dict().items()}
-
-
-def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    state = model.state_dict()  # it carries the modules' version numbers
-    for name in state:
-        state[name] = weights[plain_name(name)]
-    model.load_state_dict(state)
+    """Lazy ones have no value yet."""
+    return {plain_name(n): value for n, value in model.state_dict().items() if not is_lazy(value)}
 
 
 class Weights:
-    """The model and the optimizer as one part of a snapshot."""
+    """The model and the optimizers as one part of a snapshot."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, loss: object) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, loss: object, more: Sequence[Optimizer] = ()
+    ) -> None:
+        self._model, self._optimizers = model, [optimizer, *more]
         self._loss = loss if isinstance(loss, nn.Module) else nn.Module()
         self._outside: list[Tensor] = []  # optimized, but in neither the model nor the loss
+        self.frozen = FrozenWeights(model)
 
     def parameters(self) -> dict[str, Tensor]:
         """Everything that could be trained, the model's first and in its order."""
         named: dict[str, Tensor] = {plain_name(n): p for n, p in self._model.named_parameters()}
         named |= {f"(loss).{name}": each for name, each in self._loss.named_parameters()}
         known = {id(each) for each in [*named.values(), *self._outside]}
-        for group in self._optimizer.param_groups:
+        for group in (group for each in self._optimizers for group in each.param_groups):
             self._outside += [each for each in group["params"] if id(each) not in known]
         return named | {f"(outside).{i}": each for i, each in enumerate(self._outside)}
 
-    def _others(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
-        """What decides the future but is not in the model's state_dict."""
-        buffers = {plain_name(name): each for name, each in self._model.named_buffers()}
-        buffers |= {f"(loss).{name}": each for name, each in self._loss.named_buffers()}
-        everything = self.parameters() | buffers
-        return {name: each.detach() for name, each in everything.items() if name not in weights}
-
-    def state_dict(self) -> dict[str, Any]:
-        names = {id(each): name for name, each in self.parameters().items()}
-        groups = self._optimizer.param_groups
-        weights = weights_of(self._model)
+    def _slots(self) -> dict[str, tuple[dict[str, Any], str]]:
+        """Where each buffer is, or may come to be: one can begin as None."""
+        modules = [*self._model.named_modules(), *self._loss.named_modules(prefix="(loss)")]
         return {
-            "model": weights,
-            "others": self._others(weights),
-            "optimizer": self._optimizer.state_dict(),
-            "groups": [[names[id(each)] for each in group["params"]] for group in groups],
+            plain_name(f"{path}.{name}").lstrip("."): (slots, name)
+            for path, slots in [(path, compat.buffer_slots(module)) for path, module in modules]
+            for name, _ in slots.items()
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_weights(self._model, state["model"])
-        for name, tensor in self._others(state["model"]).items():
-            saved = state["others"].get(name)
-            if saved is not None and saved.shape == tensor.shape:  # a cache may have grown
-                tensor.copy_(saved)
-        parameters = self.parameters()
+    def shapeless(self) -> set[str]:
+        """What may have no shape yet, or another one later: buffers, and lazy weights."""
+        return {*self._slots(), *(name for name, p in self.parameters().items() if is_lazy(p))}
+
+    def of_model(self) -> dict[str, Any]:
+        """Its ``state_dict``, with large frozen weights by reference."""
+        weights = weights_of(self._model)
+        frozen = self.frozen.by_name()
+        return weights | {name: frozen[name] for name in frozen.keys() & weights.keys()}
+
+    def state_dict(self) -> dict[str, Any]:
+        weights, parameters = self.of_model(), self.parameters()
+        buffers = {name: slots[key] for name, (slots, key) in self._slots().items()}
+        names = {id(each): name for name, each in parameters.items()}
+        first, *more = (optimizer_state.save(each, names) for each in self._optimizers)
+        others = {  # what decides the future but is not in the model's state_dict
+            name: each.detach()
+            for name, each in (parameters | buffers).items()
+            if name not in weights and each is not None and not is_lazy(each)
+        }
+        empty = [name for name, each in buffers.items() if each is None]
+        return {"model": weights, "others": others, "empty": empty, **first, "more": more}
+
+    def load_model(self, weights: Mapping[str, Any]) -> None:
+        self._fit_buffers(weights)
+        state = self._model.state_dict(keep_vars=True)  # it carries the modules' version numbers
+        for name, live in list(state.items()):
+            saved = weights.get(plain_name(name), live)
+            if saved is live or (isinstance(live, Tensor) and self.frozen.holds(live, saved)):
+                del state[name]
+            else:
+                self.frozen.before_writing(live)
+                state[name] = saved.value if isinstance(saved, FrozenWeight) else saved
+        self._model.load_state_dict(state, strict=False)
+
+    def _fit_buffers(self, saved: Mapping[str, Any], *, resize: bool = True) -> None:
+        device = next(iter(self.parameters().values())).device
+        for name, (slots, key) in self._slots().items():
+            value, live = saved.get(name), slots[key]
+            if not isinstance(value, Tensor) or is_lazy(live):
+                continue
+            if live is None or (resize and live.shape != value.shape):
+                slots[key] = value.to(device if live is None else live.device, copy=True)
+
+    def load_state_dict(self, state: dict[str, Any], *, keep: Collection[str] = ()) -> None:
+        """``keep`` names the options of the parameter groups that stay as they are."""
+        self.load_model(state["model"])
+        self._fit_buffers(state["others"], resize=False)
+        parameters, slots = self.parameters(), self._slots()
+        for home, key in (slots[name] for name in state.get("empty", ()) if name in slots):
+            home[key] = None
+        live = parameters | {name: home[key] for name, (home, key) in slots.items()}
+        for name, saved in state["others"].items():
+            # A cache may have grown.
+            if (tensor := live.get(name)) is not None and saved.shape == tensor.shape:
+                tensor.detach().copy_(saved)
         for parameter in parameters.values():
             parameter.grad = None
-        # Groups may have been added since. The optimizer keeps the tensors it is given.
-        saved_groups = zip(state["optimizer"]["param_groups"], state["groups"], strict=True)
-        self._optimizer.param_groups = [
-            {**group, "params": [parameters[name] for name in names]}
-            for group, names in saved_groups
-        ]
-        self._optimizer.load_state_dict(copied(state["optimizer"]))
+        for each, saved in zip(self._optimizers, [state, *state.get("more", ())], strict=True):
+            optimizer_state.load(each, saved, parameters, keep=keep)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..core.display import Display
 from ..core.run import Run
-from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions
+from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
 from .assembly import assemble
 from .handle import FrameworkRun
 from .loop import Extent, WatchedLoop
@@ -35,6 +35,9 @@ class FrameworkWatch:
         folder: Folder | None = None,
         if_exists: IfExists = "error",
         replay: Replay | None = None,
+        rescue: bool | int = False,
+        snapshots: Snapshots = Snapshots(),
+        views: Iterable[Any] = (),
         config: Any = None,
         export: Iterable[Any] = (),
     ) -> None:

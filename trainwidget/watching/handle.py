@@ -1,7 +1,6 @@
 """The handle of a watched loop: a ``Run`` that the loop also reports to."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -20,13 +19,9 @@ from ..torchutil.modes import evaluating
 from ..torchutil.tensors import tensors_in, to_device
 from . import refusals
 from .logbook import checked_count
-from .loop import WatchedLoop
+from .loop import Stopped, WatchedLoop
 
 T = TypeVar("T")
-
-
-class Stopped(BaseException):
-    """Carries a stop out of the user's loop, past any ``except Exception``."""
 
 
 class WatchedAccess:
@@ -95,6 +90,10 @@ class WatchedRun(FrameworkRun):
 
     _can_cut = False
 
+    def __init__(self, loop: WatchedLoop) -> None:
+        super().__init__(loop)
+        loop.on_began = lambda what: self._allow_cut(what != "phase")
+
     def log(
         self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any
     ) -> None:
@@ -110,23 +109,21 @@ class WatchedRun(FrameworkRun):
             if not isinstance(values, Mapping):
                 raise TypeError('log needs a name for each value: log(loss=x) or log({"loss": x}).')
             named = {**values, **named}
+        if (iterators := loop.iterators).target:  # on the way back to an earlier batch
+            return
         step, weight = loop.tracker.step, checked_count(count)
         for name, value in named.items():
             loop.logbook.add(step, name, value, weight)
-        if not loop.boundary():
+        if not loop.boundary(soon_again=iterators.exact and iterators.in_batches):
             raise Stopped(self._loop)
+        if iterators.target:
+            iterators.leave()
 
     def phases(self, phases: Sequence[str] | Mapping[str, int | None]) -> Iterator[str]:
         """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""
         loop, lengths = self._live_loop("phases"), _lengths(phases)
         loop.control.register({"next_phase": Handler(self._next_phase, self._cannot_cut)})
-        for phase in loop.tracker.plan(lengths):
-            self._go_on()
-            loop.tracker.begin_phase(phase)
-            self._allow_cut(False)
-            yield phase.name
-        self._go_on()
-        loop.tracker.end_phase()
+        yield from loop.iterators.phases(lengths)
         self._allow_cut(False)
 
     def epochs(self, count: int | None = None) -> Iterator[int]:
@@ -134,37 +131,17 @@ class WatchedRun(FrameworkRun):
 
         Without ``count`` it has the length given in ``phases``, or else no end of its own.
         """
-        loop = self._live_loop("epochs")
-        left = loop.tracker.expect_epochs(None if count is None else checks.whole("count", count))
-        self._allow_cut(True)
-        for epoch in itertools.count() if left is None else range(left):
-            if not self._go_on():
-                return
-            loop.tracker.begin_epoch()
-            yield epoch
-            if not loop.end_epoch():
-                raise Stopped(self._loop)
+        length = None if count is None else checks.whole("count", count)
+        yield from self._live_loop("epochs").iterators.epochs(length)
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
-        """Yield the training batches, and end at Next phase without finishing the epoch."""
-        loop = self._live_loop("batches")
-        total = _length(data)
-        self._allow_cut(True)
-        if not self._go_on():
-            return
-        for done, batch in enumerate(data, 1):
-            step = loop.tracker.step
-            yield batch
-            if total and loop.tracker.step != step:
-                loop.tracker.expect_batches(done, total)
-            if not self._go_on():
-                return
+        """Yield the training batches. Within ``epochs``, this lets the run rewind exactly.
 
-    def _go_on(self) -> bool:
-        """False if the phase is to end."""
-        if not self._live_loop("An iterator of the run").boundary():
-            raise Stopped(self._loop)
-        return not self._loop.tracker.cut
+        It ends at Next phase without finishing the epoch.
+        """
+        loop = self._live_loop("batches")
+        self._allow_cut(True)
+        yield from loop.iterators.batches(data)
 
     def _live_loop(self, what: str) -> WatchedLoop:
         if not self._on_loop():
@@ -188,13 +165,6 @@ class WatchedRun(FrameworkRun):
     def _next_phase(self, command: Command) -> None:
         self._loop.tracker.cut = True
         self._loop.control.note(command, phase=self._loop.tracker.phase.name)
-
-
-def _length(data: object) -> int | None:
-    try:
-        return len(data) if isinstance(data, Sized) else None
-    except TypeError:  # a DataLoader over a dataset without a length
-        return None
 
 
 def _lengths(phases: Any) -> dict[str, int | None]:

@@ -5,9 +5,10 @@ point, which are those of the accumulated batches. Any other series, such as "va
 mean of the values that were logged between two steps.
 """
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..core import checks, history
 from ..core.record import Best, Record
 
 Entry = tuple[int, str, float | Tensor, float]  # step, series, value, count
+_USUAL_BATCH = 8  # for the alarm, where the loop gives no count
 _NUMBER = "Log one number under each name, such as a loss or a mean."
 
 
@@ -36,8 +38,12 @@ class _Mean:
 
 
 class Logbook:
-    def __init__(self, record: Record, rate_names: list[str]) -> None:
-        self._record = record
+    def __init__(
+        self, record: Record, rate_names: list[str], on_loss: Callable[[int, float, float], None]
+    ) -> None:
+        self._record, self._on_loss = record, on_loss
+        self._loss = ""  # the series that the alarm listens to
+        self.bad_without_step = 0  # non-finite losses, as when a scaler skips every step
         self._series: dict[str, str] = {}  # by the name that it is logged under
         self._known = {*rate_names, *record.history}
         self._entries: list[Entry] = []
@@ -76,15 +82,26 @@ class Logbook:
         series = name if "/" in name else f"train/{name}"
         if series not in self._known:
             history.check_room(series, len(self._known))
+        is_loss = series.startswith("train/") and "loss" in series.lower()
+        if series == "train/loss" or (is_loss and not self._loss):
+            self._loss = series
         self._known.add(series)
         self._series[name] = series
         return series
 
-    def flush(self, *, whole: bool = False) -> None:
-        """Write out the points that are complete. ``whole``: so is this step's validation."""
+    def take_in(self) -> None:
+        """What is on the CPU already, so that an alarm comes at its own step."""
+        if self._entries and all(type(entry[2]) is float for entry in self._entries):
+            self._take_entries()
+
+    def _take_entries(self) -> None:
         entries, self._entries = self._entries, []
         for step, series, value, count in _fetched(entries):
             self._take(step, series, float(value), count)
+
+    def flush(self, *, whole: bool = False) -> None:
+        """Write out the points that are complete. ``whole``: so is this step's validation."""
+        self._take_entries()
         now = self._record.progress.step
         for series in [name for name in self._waiting if not name.startswith("train/")]:
             if whole or self._last_step[series] < now:
@@ -101,19 +118,27 @@ class Logbook:
         self._last_step[series] = step
         if is_train:
             self._train_means[series].add(value, count)
+        if is_train and not math.isfinite(value) and "loss" in series.lower():
+            self.bad_without_step = 0 if is_new else self.bad_without_step + 1
+            self._on_loss(step + (not is_new), value, count)
         if is_train and is_new and series not in self._waiting:  # the usual case
-            self.add_point(step, series, value)
+            self._add_logged(step, series, value, count)
             return
         self._waiting[series].append((value, count))
         if is_train and is_new:
             self._close(series)
+
+    def _add_logged(self, step: int, series: str, value: float, count: float) -> None:
+        self.add_point(step, series, value)
+        if series == self._loss and math.isfinite(value):
+            self._on_loss(step, value, count if count > 1 else _USUAL_BATCH)
 
     def _close(self, series: str) -> None:
         step, logged = self._last_step[series], self._waiting.pop(series)
         value = logged[0][0]
         if len(logged) > 1:
             value = sum(v * count for v, count in logged) / sum(count for _, count in logged)
-        self.add_point(step, series, value)
+        self._add_logged(step, series, value, sum(count for _, count in logged))
         if not series.startswith("train/"):
             self._latest[series] = value
         record = self._record
@@ -130,6 +155,19 @@ class Logbook:
     def epoch_values(self) -> Mapping[str, float]:
         self.flush(whole=True)
         return {**{name: mean.value for name, mean in self._train_means.items()}, **self._latest}
+
+    def state_dict(self) -> dict[str, Any]:
+        means = {name: [mean.total, mean.count] for name, mean in self._train_means.items()}
+        own = {"waiting": dict(self._waiting), "last": self._last_step, "latest": self._latest}
+        return own | {"means": means, "epoch": self._epoch, "best": self._record.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        self._entries, self._waiting = [], defaultdict(list, state["waiting"])
+        self._points.clear()
+        self._train_means = defaultdict(_Mean, {n: _Mean(*m) for n, m in state["means"].items()})
+        self._last_step, self._latest = state["last"], state["latest"]
+        self._epoch, self._record.best = state["epoch"], state["best"]
 
 
 def _number(name: str, value: Any) -> float:

@@ -5,14 +5,18 @@ scaler, or an accumulation window, half done. Commands are served in ``boundary`
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..core.clock import PUBLISH_SECONDS
 from ..core.commands import Command, CommandError, command
@@ -21,22 +25,31 @@ from ..core.failure import record_failure
 from ..core.host import Host
 from ..core.record import Progress, Record
 from ..core.timing import Timing
+from ..data.passes import BatchPass
+from ..data.sources import Batches
 from ..plugins.base_loop import BaseLoop, Supplies
-from ..plugins.knobs.bindings import by_name
+from ..plugins.knobs.bindings import UserKnobs, by_name
 from ..plugins.knobs.ready_made import bindings_of
 from ..plugins.needs import Checkpointer
 from ..plugins.options import RunOptions
 from ..storage import holds_run, log, status
 from ..torchutil.randomness import Randomness
-from ..torchutil.steering import check_groups
+from ..torchutil.tensors import copied
 from . import refusals
 from .control import WatchedControl
+from .iterators import Iterators
 from .logbook import Logbook
 from .rates import SteeredRate
+from .state import Steerings, WatchedState, WatchedSubject
 from .tracker import Tracker
 
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0
+_SKIPPED_STEPS = 16
+
+
+class Stopped(BaseException):
+    """Carries a stop out of the user's loop, past any ``except Exception``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +60,9 @@ class Extent:
     epochs: int | None = None
     steps: int | None = None
     data: object = None
+    valid: object = None
+    state: Sequence[Any] = ()  # further objects for the snapshots
+    batches_a_step: int = 1
     has_phases: bool = False
 
 
@@ -68,7 +84,8 @@ class WatchedLoop(BaseLoop, Checkpointer):
         trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
         self.given_model, self.device = model, trained[0].device
         model = trained if model is None else model
-        super().__init__(model, host, Record(), Timing(), Randomness(self.device))
+        self._generators: list[torch.Generator] = []
+        super().__init__(model, host, Record(), Timing(), Randomness(self.device, self._generators))
         self.control = WatchedControl(
             self.record, self, lambda: self.tracker.show(), options.paused
         )
@@ -79,22 +96,35 @@ class WatchedLoop(BaseLoop, Checkpointer):
         self._attached = ExitStack()
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
         self._stalled_since: float | None = None
+        self.iterators, self._user_knobs = Iterators(self), UserKnobs(options.knobs)
+        self.on_began: Callable[[str], None] = lambda what: None
+        self._state = WatchedState(model, [*optimizers.values()], extent.state, self.iterators)
+        self.subject = WatchedSubject(model, optimizers["lr"], self._user_knobs, extent.valid)
+        self.batches_a_step = extent.batches_a_step
+        if self.given_model is None and (options.views or options.rescue):
+            raise ValueError(f"{'views' if options.views else 'rescue'} {refusals.NEEDS_MODEL}")
         self.control.add_check("advance", self._check_advance)
 
     def supplies(self) -> Supplies:
         optimizer, data = self.rates[0].optimizer, [self._extent.data]
         knobs = bindings_of(self._options.knobs, self.given_model, optimizer, data)
+        state = None if self.given_model is None else self._state
         return Supplies(
-            commands={"set_lr": Handler(self._set_lr, check=self.check_lr)},
+            commands={"set_lr": Handler(self._set_lr, check=self._state.check_lr)},
             knobs=by_name([*self.rates[1:], *knobs.values()]),
             checkpointer=self,
             check_replayed=self._check_replayed,
+            subject=self.subject if state else None,
+            state=state,
+            borrowed=self._state,
         )
 
     def _check_replayed(self, step: int, sent: Command) -> None:
         if sent.kind == "set_lr":
-            self.check_lr(sent)
-        elif sent.kind not in ("set_knob", "stop", *["next_phase"] * self._extent.has_phases):
+            self._state.check_lr(sent)
+            return
+        kinds = ["set_knob", "stop", *["roll_back"] * (self.given_model is not None)]
+        if sent.kind not in kinds + ["next_phase", "drop_batch"] * self._extent.has_phases:
             raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
 
     def mount(self) -> None:
@@ -102,11 +132,20 @@ class WatchedLoop(BaseLoop, Checkpointer):
         record, extent = self.record, self._extent
         # A folder can be ahead of the checkpoint that the loop goes on from. Curves never run back.
         record.progress = max(record.progress, extent.begun, key=lambda progress: progress.step)
-        self.logbook = Logbook(record, [rate.name for rate in self.rates])
+        self.logbook = Logbook(record, [rate.name for rate in self.rates], self.plugins.saw_loss)
         self.tracker = Tracker(record, self.logbook, self.timing, self._count_trainable)
         self.tracker.phase.epochs, self.tracker.phase.steps = extent.epochs, extent.steps
         self._served_step = self._timed_step = self._parked_step = self.tracker.step
         self._timed_seconds = 0.0
+        self._state.pieces = {
+            "rates": Steerings(self.rates),
+            **self.plugins.stateful,
+            "logbook": self.logbook,
+            "tracker": self.tracker,
+            "timing": self.timing,
+            "iterators": self.iterators,
+            "random": self.randomness,
+        }
 
     def take_over(self, folder: Path, *, resume: bool) -> log.Mark | None:
         """The checkpoints are the loop's own affair, so all of the history is kept."""
@@ -130,46 +169,91 @@ class WatchedLoop(BaseLoop, Checkpointer):
         self._tick = self._attached.enter_context(self.host.waiting())
         for rate in self.rates:
             self._attached.callback(rate.detach)
-            rate.attach()
+            rate.attach(self.plugins.before_update)
         if self._reopened:
             self.record.note("reopen", "system")
         self.timing.clock.start()
         self.plugins.opened()
+        self.plugins.phase_began()
+        self.plugins.between_steps()
         self.control.attend()
         self.notice_stop()
 
+    def until_the_end(self, hook: RemovableHandle) -> None:
+        self._attached.callback(hook.remove)
+
     def _count_step(self, rate: SteeredRate, lr: float) -> None:
         """With several optimizers, a new step begins when one of them makes a second update."""
-        if self.control.ending:
+        if self.control.ending or self.iterators.target:
             return
         if rate in self._stepped:
+            self.iterators.exact &= self.iterators.in_batches
             self._stepped.clear()
             self.tracker.add_step(lr)
         self._stepped.add(rate)
         self.logbook.add_point(self.tracker.step, rate.name, lr)
 
-    def boundary(self, *, epoch_ended: bool = False) -> bool:
+    def boundary(self, *, epoch_ended: bool = False, soon_again: bool = False) -> bool:
         """Call it as often as you like. False means that the loop is to end.
 
         Only the first call after a step serves commands, so that they never fall inside an
-        accumulation window, and a replay applies them at the very same place.
+        accumulation window, and a replay applies them at the very same place. That is left to
+        the next call if it comes ``soon_again``, at a place that a rewind can return to.
         """
-        control = self.control
-        due = epoch_ended or self.tracker.step != self._served_step
+        control, stepped = self.control, self.tracker.step != self._served_step
+        due = epoch_ended or (stepped and not soon_again)
+        self.logbook.take_in()
         if self.timing.clock.publish_is_due() or epoch_ended:
             self._tick()
             self.publish()
             self.record.announce()
             due = due or self._stop_has_waited()
-        if due or control.paused:
+        # A scaler skips the step of a loss that is not finite, and may then never take another.
+        windows, into = divmod(self.logbook.bad_without_step, self.batches_a_step)
+        due = due or (windows >= _SKIPPED_STEPS and not into and not soon_again)
+        if due or (control.paused and not soon_again):
+            self.tracker.show()
+            if stepped:
+                self.plugins.stepped(None, None)
+            self.plugins.between_steps()
             control.boundary()
             self._served_step, self._stalled_since = self.tracker.step, None
+            self.logbook.bad_without_step = 0
         return control.ending is None
 
     def end_epoch(self) -> bool:
         if self.control.ending is None:
             self.tracker.end_epoch()
         return self.boundary(epoch_ended=True)
+
+    # What the iterators call.
+
+    def go_on(self, *, epoch_ended: bool = False) -> bool:
+        if threading.get_ident() != self.thread_id:
+            raise CommandError(refusals.outside("An iterator of the run"))
+        if not (self.end_epoch() if epoch_ended else self.boundary()):
+            raise Stopped(self)
+        self.batches_a_step = self.tracker.batches_a_step
+        return not self.tracker.cut
+
+    def began(self, what: str) -> None:
+        self.on_began(what)
+        if self.iterators.target is None:
+            self.publish()
+            (self.plugins.phase_began if what == "phase" else self.plugins.began_to_iterate)()
+
+    def saw(self, batch: Any) -> None:
+        self.plugins.saw_batch(batch)
+
+    def pass_over(self, source: Batches) -> BatchPass:
+        new = [each for each in source.generators if each not in self._generators]
+        self._generators += new
+        self._state.first_draws += [each.get_state() for each in new]
+        self.subject.trained_on.length = source.length  # type: ignore[misc]
+        return BatchPass(source, 0, self.randomness, self.record.warn, self._user_knobs)
+
+    def set_aside(self) -> Callable[[], None]:
+        return partial(self._state.load_state_dict, copied(self._state.state_dict()))
 
     def _stop_has_waited(self) -> bool:
         self._stalled_since = self._stalled_since or perf_counter()
@@ -227,14 +311,12 @@ class WatchedLoop(BaseLoop, Checkpointer):
         """For a command that an ended run still takes."""
         self.plugins.opened()
         self.control.attend()
+        self.publish()
         self._finish()
 
     def _check_advance(self, command: Command) -> None:
         if "epochs" in command.args and not self.tracker.may_have_epochs:
             raise CommandError(refusals.NO_EPOCHS)
-
-    def check_lr(self, command: Command) -> None:
-        check_groups(command.args["lr"], len(self.rates[0].optimizer.param_groups))
 
     def _set_lr(self, command: Command) -> None:
         previous = self.rates[0].read()
@@ -249,9 +331,11 @@ class WatchedLoop(BaseLoop, Checkpointer):
     def publish(self) -> None:
         record, clock, step = self.record, self.timing.clock, self.tracker.step
         if record.ended:
+            self.plugins.publish()
             return
         self.tracker.show()
         self.logbook.flush()
+        self._timed_step = min(self._timed_step, step)
         if step > self._timed_step:
             now = clock.now()
             self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)

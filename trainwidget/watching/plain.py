@@ -11,17 +11,19 @@ from torch import nn
 
 from ..core import checks
 from ..core.display import Display
-from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions
+from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
 from .assembly import assemble
-from .handle import Stopped, WatchedRun
-from .loop import Extent, WatchedLoop
+from .handle import WatchedRun
+from .loop import Extent, Stopped, WatchedLoop
 from .rates import Optimizers, named_optimizers
+from .state import checked_objects
 
 
 def watch(
     optimizer: Optimizers,
     *,
     model: nn.Module | None = None,
+    state: Iterable[Any] = (),
     steps: int | None = None,
     knobs: Knobs = (),
     paused: bool = False,
@@ -30,6 +32,9 @@ def watch(
     folder: Folder | None = None,
     if_exists: IfExists = "error",
     replay: Replay | None = None,
+    rescue: bool | int = False,
+    snapshots: Snapshots = Snapshots(),
+    views: Iterable[Any] = (),
     config: Any = None,
     export: Iterable[Any] = (),
 ) -> "Watch":
@@ -43,6 +48,10 @@ def watch(
 
     ``tw.watch(...).start(loop)`` calls ``loop(run)`` in the background instead. A list or dict of
     optimizers gives each a rate control. ``steps`` is the planned length, for the progress bar.
+
+    With ``model`` the run has snapshots, ``undo``, ``rescue`` and ``views``. ``state`` lists
+    further objects to restore, such as a scheduler and a scaler. A loop on ``run.epochs`` and
+    ``run.batches`` rewinds exactly. In any other, the weights roll back and the loop goes on.
     """
     named_optimizers(optimizer)
     if model is not None and not isinstance(model, nn.Module):
@@ -51,16 +60,22 @@ def watch(
         )
     length = None if steps is None else checks.whole("steps", steps)
     options = RunOptions.among(locals())
-    return Watch(optimizer, model, length, options)
+    extent = Extent(steps=length, state=checked_objects(checks.several(state)), has_phases=True)
+    return Watch(optimizer, model, extent, options)
 
 
 class Watch:
     """What ``watch`` returns. Nothing happens until it is entered or started."""
 
     def __init__(
-        self, optimizer: Optimizers, model: nn.Module | None, steps: int | None, options: RunOptions
+        self, optimizer: Optimizers, model: nn.Module | None, extent: Extent, options: RunOptions
     ) -> None:
-        self._optimizer, self._model, self._steps, self._options = optimizer, model, steps, options
+        self._optimizer, self._model, self._extent, self._options = (
+            optimizer,
+            model,
+            extent,
+            options,
+        )
 
     def __enter__(self) -> WatchedRun:
         run, self._loop = self._assemble(blocks=True)
@@ -92,7 +107,7 @@ class Watch:
         return run
 
     def _assemble(self, *, blocks: bool) -> tuple[WatchedRun, WatchedLoop]:
-        extent, options = Extent(steps=self._steps, has_phases=True), self._options
+        extent, options = self._extent, self._options
         return assemble(WatchedRun, self._optimizer, self._model, options, extent, blocks=blocks)
 
     def __repr__(self) -> str:

@@ -63,9 +63,11 @@ class SteeredRate(KnobBinding):
         self._typed: list[float] | None = None
         self._scheduled: list[float] | None = None  # during a step
         self._in_use: list[float] = []
+        self._before_update: Callable[[], None] = lambda: None
         self._hooks: list[RemovableHandle] = []
 
-    def attach(self) -> None:
+    def attach(self, before_update: Callable[[], None]) -> None:
+        self._before_update = before_update
         # A compiled step would trace the hooks, and be compiled again as their state changes.
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._hooks = [
@@ -93,6 +95,7 @@ class SteeredRate(KnobBinding):
     def _before_step(self, *_: object) -> None:
         if self._scheduled is not None:
             return  # a subclass's step has called its parent's
+        self._before_update()
         scheduled = self._scheduled = self._in_use = self._in_groups()
         if self._typed is not None:
             self._steering.take(self._typed, scheduled)
@@ -117,6 +120,13 @@ class SteeredRate(KnobBinding):
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"typed": self._typed, "steering": self._steering.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._typed = state["typed"]
+        self._steering.load_state_dict(state["steering"])
 
     # As a knob, which the rate of each optimizer after the first is.
 

@@ -15,17 +15,16 @@ NO_LOSS = (
     "Call your own evaluation inside `with run.hold():`."
 )
 
-_BACK = "cannot take a watched loop back, since its place in the data is its own. Use tw.Trainer."
+NEEDS_MODEL = "needs the model. Pass it: tw.watch(optimizer, model=model)."
 _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
 _WHY = {
-    "undo": _BACK,
-    "rewind": _BACK,
-    "rescue": _BACK,
+    **dict.fromkeys(("undo", "rewind", "rescue", "roll_back", "switch", "try_out"), NEEDS_MODEL),
     "add_epochs": _PLAN,
     "add_phase": _PLAN,
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
     "find_lr": "has to take steps of its own, which a watched loop does not allow. Use tw.Trainer.",
     "reset_memory_counters": "has nothing to reset: only tw.Trainer samples the memory.",
+    "drop_batch": "needs a model, and a loop that goes through run.batches(...).",
     "skip_batch": "cannot leave a batch out of a watched loop. Use tw.Trainer.",
 }
 

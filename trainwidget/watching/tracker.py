@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..core import history
 from ..core.record import PhaseStatus, Progress, Record
 from ..core.timing import Timing
 from .logbook import Logbook
+
+_POSITION = ("step", "epoch", "cut", "_epoch_in_phase", "_epoch_start")
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Tracker:
         self._count_trainable = trainable
         self.step, self.epoch = record.progress.step, record.progress.epoch
         self.first_step = self.step
+        self.batches_a_step = 1
         self.cut = False  # the phase is to end early
         self.phase = TrackedPhase("train", start=self.step, trainable=trainable())
         earlier = (
@@ -43,7 +47,6 @@ class Tracker:
         self.show()
 
     def show(self) -> None:
-        """Not after each step: on a small model that would cost a hundredth of its time."""
         name = self.phase.name
         self._record.progress = Progress(self.step, self.epoch, name, self._epoch_in_phase)
 
@@ -85,10 +88,23 @@ class Tracker:
             self.phase.epochs = self._epoch_in_phase + count
         return self.phase.epochs and self.phase.epochs - self._epoch_in_phase
 
-    def expect_batches(self, done: int, total: int) -> None:
+    def expect_batches(self, done: int, total: int | None) -> None:
         """Until an epoch has shown its length in steps, its batches are the guide."""
-        if self._epoch_start is not None and (steps := self.step - self._epoch_start):
-            self._steps_per_epoch = math.ceil(total / max(round(done / steps), 1))
+        if self._epoch_start is not None and self.step == self._epoch_start + 1:
+            self.batches_a_step = done = self.batches_a_step if self.epoch else done
+            self._steps_per_epoch = total and math.ceil(total / done)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in _POSITION}
+        phases = [dict(vars(each)) for each in self._phases]
+        return own | {"phases": phases, "current": self._phases.index(self.phase)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _POSITION})
+        for phase, saved in zip(self._phases, state["phases"], strict=False):
+            vars(phase).update(saved)
+        self.phase = self._phases[state["current"]]
+        self.show()
 
     @property
     def may_have_epochs(self) -> bool:

@@ -13,8 +13,8 @@ def is_light(item: Item) -> bool:
 
 
 class Backlog(deque[Item]):
-    def has_stop(self) -> bool:
-        return any(isinstance(item, Request) and item.command.kind == "stop" for item in self)
+    def has(self, *kinds: str) -> bool:
+        return any(isinstance(item, Request) and item.command.kind in kinds for item in self)
 
     def take_light_item(self) -> Item | None:
         for item in self:

@@ -24,6 +24,7 @@ from .state import RunState
 Answer = tuple[Future[Any], Any]
 
 # What a callback sends takes effect as its hook returns, if it is one of these.
+_REPEATED = {"stop", "drop_batch"}
 _PROMPT = CHANGES | {"pause", "stop"}
 
 
@@ -129,7 +130,7 @@ class Control(RunState):
         self.collect(0)
         halted = False
         while not self.stop_is_queued():
-            if not self.retraining and (item := self._queue.take_light_item()):
+            if not self.busy and (item := self._queue.take_light_item()):
                 if isinstance(item, Hold):
                     with self._aside():
                         item.grant()
@@ -168,15 +169,30 @@ class Control(RunState):
         request.answer.add_done_callback(self._report_refusal)
         self._serve(request)
 
+    def give_up(self, error: Exception) -> None:
+        """A retraining that does not arrive has changed nothing. Any other error ends the run."""
+        if not self.retraining:
+            raise error
+        self._call_off(f"Retraining failed: {error!r}")
+
+    def _call_off(self, why: str) -> None:
+        if self.retraining:
+            answers, self._arrival_answers = self._arrival_answers, []
+            refusal = CommandError(f"The run is where it was, and nothing is lost. {why}")
+            self._answers += [(answer, refusal) for answer, _ in answers]
+        self.call_off()
+
     # Serving.
 
     def _serve_next(self) -> bool:
-        until, retraining = self.until, self.retraining
+        until, busy = self.until, self.busy
         if self._own:
             self._serve(self._own.popleft())
-        elif until and (until.done() or (retraining and self.stop_is_queued())):
+        elif until and until.done():
             self.pause()
-        elif self._queue and not retraining:
+        elif busy and self._queue.has("pause", "stop"):
+            self._call_off("A pause or a stop called off the retraining.")
+        elif self._queue and not busy:
             item = self._queue.popleft()
             if isinstance(item, Hold):
                 with self._resting():
@@ -219,7 +235,7 @@ class Control(RunState):
             raise
         else:
             set_out = self.until is not None and self.until is not until
-            if set_out and self.retraining:  # what a callback sent next is meant for its end
+            if set_out and self.busy:  # what a callback sent next is meant for its end
                 self._queue.extendleft(self._own.pop() for _ in range(len(self._own)))
             (self._arrival_answers if set_out else self._answers).append((request.answer, result))
 
@@ -227,18 +243,21 @@ class Control(RunState):
         """Answer the request now if there is nothing to apply."""
         command = request.command
         # While the run retrains, its callbacks repeat themselves. Only their changes count.
-        repeated = self.retraining and command.kind not in CHANGES | {"stop"}
+        repeated = self.retraining and command.kind not in CHANGES | _REPEATED
         if repeated or (self.ending and is_harmless_after_end(command.kind, self.record)):
             self._answers.append((request.answer, None))
             return False
         try:
-            if reason := self._refusal(command.kind):
-                raise CommandError(reason)
-            self._handlers[command.kind].check(command)
+            self.check(command)
         except Exception as refusal:
             request.answer.set_exception(refusal)
             return False
         return True
+
+    def check(self, command: Command) -> None:
+        if reason := self._refusal(command.kind):
+            raise CommandError(reason)
+        self._handlers[command.kind].check(command)
 
     def _refusal(self, kind: str) -> str | None:
         if (handler := self._handlers.get(kind)) is None:  # a replay can ask for anything
@@ -257,7 +276,7 @@ class Control(RunState):
             self.record.warn(f"A command was not applied. {refusal}")
 
     def stop_is_queued(self) -> bool:
-        return self._queue.has_stop()
+        return self._queue.has("stop")
 
     def _halt(self) -> bool:
         """Sit out a pause inside long work. False if what came needs that work to end first."""
@@ -300,7 +319,7 @@ class Control(RunState):
         if self.until is None:
             answers, self._arrival_answers = answers + self._arrival_answers, []
         for answer, result in answers:
-            answer.set_result(result)
+            (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
 
     def _delay(self) -> float:
         limit = self.record.speed_limit

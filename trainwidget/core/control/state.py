@@ -9,10 +9,14 @@ Ending = Literal["finished", "stopped", "failed"]
 
 @dataclass(frozen=True)
 class RunUntil:
-    """Train until ``done``, then pause and call ``then``. Commands wait while it is retraining."""
+    """Train until ``done``, then pause and call ``then``.
+
+    While one with ``cancel`` runs, other commands wait, and a pause or a stop calls it off.
+    """
 
     done: Callable[[], bool]
     then: Callable[[], None] = lambda: None
+    cancel: Callable[[], None] | None = None
     retraining: bool = False
 
 
@@ -25,6 +29,15 @@ class RunState:
     @property
     def retraining(self) -> bool:
         return self.until is not None and self.until.retraining
+
+    @property
+    def busy(self) -> bool:
+        return self.until is not None and self.until.cancel is not None
+
+    def call_off(self) -> None:
+        until, self.until, self.paused = self.until, None, True
+        if until and until.cancel:
+            until.cancel()
 
     def resume(self, until: RunUntil | None = None) -> None:
         self.paused, self.until = False, until

@@ -33,8 +33,8 @@ from .parcel import Scratch, pack, receive, send_parcel
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 30
 _LOST_RANK_SECONDS = 3
-_GOES_ON = ("add_epochs", "add_phase")
-_GONE = "The run's process has ended, and its snapshots with it. add_epochs() makes it go on."
+_GOES_ON = ("add_epochs", "add_phase", "undo", "rewind", "rescue", "switch")
+_GONE = "The run's process has ended. add_epochs() makes it go on."
 _OVERWRITTEN = (
     "The model was changed here, but it trains in another process, whose weights have now replaced "
     "the change. To train on from changed weights, start a new run."
@@ -170,6 +170,10 @@ class Remote:
             return SUPERSEDED
         if self._failure:
             return 'The run has failed. With a folder, start it again with if_exists="resume".'
+        if kind == "undo" and self.record.undo_to is None:
+            return "There is nothing to undo: no intervention has changed the training."
+        if kind == "switch" and not self.record.branches:
+            return "The run has no other branch."
         return None if kind in _GOES_ON else _GONE
 
     def _take_weights(self) -> None:
@@ -238,7 +242,7 @@ class Remote:
         return answer
 
     def _go_on(self, sent: Command, answer: Future[Any]) -> None:
-        """New processes take up the folder, and end the run again before they lengthen it."""
+        """New processes take up the folder, and end the run again before they change it."""
         try:
             with self._changing:
                 if not self.record.ended:

@@ -119,9 +119,10 @@ class _Worker:
         run = Run(loop.record, loop.control, host, Access(loop.state, loop.hold))
         handback = [] if self._rank else [_Handback(loop, self._scratch)]
         launch(loop, parcel.fit, lambda: run, will_wait=False, extra=handback)
-        for command in () if self._rank else parcel.first:
-            loop.control.submit(command)
+        answers = [loop.control.submit(each) for each in (() if self._rank else parcel.first)]
         loop.start()
+        for answer in answers:
+            answer.result()  # the starter raises a refusal
         if not self._rank:
             send(str(loop.record.folder), self._scratch.ready)
         return run

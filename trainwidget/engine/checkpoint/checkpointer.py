@@ -5,15 +5,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ... import storage
 from ...core.present.text import count_text
 from ...core.record import Best, Progress
 from ...plugins.needs import AnyLoop, Checkpointer
 from ...plugins.plugin import Plugin
-from ...storage import checkpoints, files, log, status
+from ...storage import checkpoints, files, frozen, log, status
 from ...storage.checkpoints import NotPlain, plain
 from ...storage.log import Mark
 from ...torchutil import compat
+from ...torchutil.frozen import frozen_in
 from ..state import TrainState
 from .cadence import Cadence
 from .resuming import Resumption, description_of
@@ -87,18 +90,10 @@ class TrainerCheckpointer(Checkpointer, Plugin):
         if loop.agree(self._saved == (now := self._situation())):
             return
         loop.publish()
-        try:
-            state, left_out = plain_state(self._state.state_dict())
-            for what, obstacle in left_out.items():
-                self._tell(f"Checkpoints leave out {what}: {obstacle}. {_PLAIN}")
-            if loop.ranks > 1:
-                state["ranks"] = loop.gather({key: state[key] for key in _EACH_RANKS_OWN})
-            if writer:
-                with writer.forgiving("a checkpoint"):
-                    self._write(writer, state, sorted(left_out))
-                    self._saved = now
-        except NotPlain as obstacle:
-            self._tell(f"No checkpoint can be written: {obstacle}. {_PLAIN}")
+        if (state := self.storable(self._state.state_dict())) and writer:
+            with writer.forgiving("a checkpoint"):
+                self._write(writer, state)
+                self._saved = now
         self._cadence.written(time.perf_counter() - began)
 
     def _situation(self) -> object:
@@ -113,7 +108,7 @@ class TrainerCheckpointer(Checkpointer, Plugin):
             edits,
         )
 
-    def _write(self, writer: storage.Writer, state: dict[str, Any], left_out: list[str]) -> None:
+    def _write(self, writer: storage.Writer, state: dict[str, Any]) -> None:
         record, scores = self._loop.record, state["scores"]
         stops = [event["source"] for event in record.events if event["kind"] == "stop"]
         content = {
@@ -123,21 +118,73 @@ class TrainerCheckpointer(Checkpointer, Plugin):
             "job": plain(self._description, "the job"),
             "log": asdict(writer.mark()),
             "stopped_itself": self._loop.control.ending == "stopped" and stops[-1:] == ["callback"],
-            "left_out": left_out,
+            "left_out": self._left_out,
         }
+        best = scores["best"] and scores["best"] | {"monitor": record.monitor}
+        if self._loop.control.ending and any(frozen_in(state)):
+            self._write_whole(writer.path, content, best, scores["weights"])
+            return
+        frozen.store(writer.path, state)
         if self._saved_best != (writer.path, record.best):
             if scores["weights"] is None:
                 (writer.path / files.BEST).unlink(missing_ok=True)
             else:
-                best = {"model": scores["weights"], "monitor": record.monitor} | scores["best"]
+                best = frozen.by_reference(best | {"model": scores["weights"]})
                 checkpoints.write(writer.path / files.BEST, best)
             self._saved_best = writer.path, record.best
-        checkpoints.write(writer.path / files.LATEST, content)
+        checkpoints.write(writer.path / files.LATEST, frozen.by_reference(content))
+
+    def _write_whole(
+        self, folder: Path, content: dict[str, Any], best: Any, best_weights: Any
+    ) -> None:
+        """At the end, each file's "model" loads in plain PyTorch. Where it can, one is both."""
+        self._saved_best = None
+        same = best_weights is not None and _are_equal(best_weights, content["model"])
+        whole = frozen.held_whole(content | (best if same else {}))
+        checkpoints.write(folder / files.LATEST, whole)
+        if best_weights is None:
+            (folder / files.BEST).unlink(missing_ok=True)
+        elif not (same and _linked(folder / files.LATEST, folder / files.BEST)):
+            checkpoints.write(
+                folder / files.BEST, frozen.held_whole(best | {"model": best_weights})
+            )
+        frozen.drop_copies(folder, whole)
+
+    def storable(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            state, left_out = plain_state(state)
+        except NotPlain as obstacle:
+            self._tell(f"No checkpoint can be written: {obstacle}. {_PLAIN}")
+            return None
+        for what, why in left_out.items():
+            self._tell(f"Checkpoints leave out {what}: {why}. {_PLAIN}")
+        self._left_out = sorted(left_out)
+        if self._loop.ranks > 1:
+            state["ranks"] = self._loop.gather({key: state[key] for key in _EACH_RANKS_OWN})
+        return state
 
     def _tell(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self._loop.record.warn(text)
+
+
+def _are_equal(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        dense = all(isinstance(each, Tensor) and not each.is_sparse for each in (a, b))
+        return a is b or (dense and a.equal(b.cpu()))
+
+    return one.keys() == other.keys() and all(same(one[name], other[name]) for name in one)
+
+
+def _linked(file: Path, name: Path) -> bool:
+    partial = name.with_name(name.name + files.PARTIAL)
+    try:
+        partial.hardlink_to(file)
+    except OSError:  # not every file system has links
+        return False
+    partial.replace(name)
+    return True
 
 
 def _has_not_begun(folder: Path) -> bool:

@@ -155,7 +155,9 @@ class Resumption:
     def _check_model(self) -> None:
         config, saved = self._state.config, self._saved["weights"]
         ours, theirs = weights_of(config.model), saved["model"]
-        for name in [*ours, *theirs]:
+        # A buffer may begin as None or grow, and a lazy weight has no shape yet.
+        flexible = Weights(config.model, config.optimizer, config.loss).shapeless()
+        for name in [each for each in [*ours, *theirs] if each not in flexible]:
             here, there = _form(ours, name), _form(theirs, name)
             if here != there:
                 raise self._refusal(f"of another model: {name} is {there} there and {here} here")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...core.record import Best, Notice, Record
 from ...torchutil.tensors import Frozen, copied
-from ...torchutil.weights import Weights, load_weights, weights_of
+from ...torchutil.weights import Weights
 from ..schedule.phase import Mode, Plateau
 from ..trainer_config import TrainerConfig
 
@@ -143,10 +143,10 @@ class Scores:
         return others
 
     def _copy(self) -> tuple[Frozen, Frozen]:
-        return Frozen(copied(weights_of(self._config.model))), Frozen(copied(self._others()))
+        return Frozen(copied(self._weights.of_model())), Frozen(copied(self._others()))
 
     def _load(self, weights: Frozen, others: Frozen) -> None:
-        load_weights(self._config.model, weights)
+        self._weights.load_model(weights)
         for name, tensor in self._others().items():
             if name in others and others[name].shape == tensor.shape:
                 tensor.detach().copy_(others[name])

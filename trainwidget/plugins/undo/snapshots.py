@@ -1,120 +1,233 @@
-"""Copies of the whole state, for going back: when they are taken, and which are kept."""
+"""When snapshots are taken, which are worth the most, and which one a way back begins from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 from ...core import history
 from ...core.commands import Command
-from ...core.every import due
-from ...core.journal import AUTOMATIC_SOURCES
+from ...core.history import History
+from ...core.journal import AUTOMATIC_SOURCES, Event
 from ...core.record import Notice
+from ...torchutil.frozen import frozen_in
 from ...torchutil.tensors import copied, size_of
-from ..needs import AnyLoop, Restorable
+from ..needs import AnyLoop, Borrowed, Checkpointer, Restorable
 from ..options import Snapshots
 from ..plugin import Plugin
+from .snapshot import Reason, Snapshot, mark_of
+from .store import SnapshotStore
 
 _SHARE_OF_TIME = 0.012
-_MOST = 64
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    step: int
-    events: int  # the journal's length
-    reach: dict[str, Any]  # the history's cursor
-    state: dict[str, Any]
-    size: int
+_BYTES_A_SECOND = 1e9  # a cautious guess at copying, before any has been timed
+_LARGE = 32 * 2**20
+_STEPS_APART = 200
+_STEPS_APART_TO_ROLL_BACK = 10  # nothing is retrained, so all since the snapshot is lost
 
 
 class SnapshotKeeper(Plugin):
-    def __init__(self, loop: AnyLoop, state: Restorable, options: Snapshots) -> None:
-        self._loop, self._state, self._options = loop, state, options
-        self._stretch: object = None  # the epoch and the phase
-        self._kept: list[Snapshot] = []
-        self._spent = 0.0
-        self._begun = False
+    def __init__(
+        self,
+        loop: AnyLoop,
+        state: Restorable,
+        borrowed: Borrowed | None,
+        checkpointer: Checkpointer,
+        options: Snapshots,
+    ) -> None:
+        self._loop, self._record, self._state, self._options = loop, loop.record, state, options
+        self._borrowed, self._checkpointer = borrowed, checkpointer
+        self.store = SnapshotStore(loop, options.megabytes, self._by_worth)
+        self.wanted: set[int] = set()  # the steps that a replay will roll back to
         self.why_none = "No snapshot has been taken yet."
+        self._stretch: object = None  # the epoch and the phase
+        self._spent, self._size, self._first_step = 0.0, 0, -1
+        self._on_line: tuple[object, set[Snapshot]] = None, set()
+
+    # When.
 
     def between_steps(self) -> None:
-        loop, at = self._loop, self._loop.record.progress
+        loop, at = self._loop, self._record.progress
         before, self._stretch = self._stretch, (at.epoch, at.phase)
-        if before == self._stretch and self._begun and not due(self._options.every, step=at.step):
-            return
-        if not self._begun:
-            self.take()
-        elif not loop.control.ending and loop.agree(self._has_time()):
-            began = perf_counter()
-            self.take()
-            self._spent += perf_counter() - began
+        if self._first_step < 0:
+            self._first_step = at.step
+            if self._record.folder and self._checkpointer.keeps_weights:
+                self.store.read_folder(self._record.folder)
+            self._timed_take("anchor")
+        elif at.step in self.wanted:
+            self.take("anchor")
+        elif before != self._stretch or at.step % self._steps_apart() == 0:
+            alarmed = self._record.notice is not None and self._record.notice.level == "alarm"
+            if not (loop.control.ending or alarmed) and loop.agree(self._has_time()):
+                self._timed_take("automatic")
+        elif at.step == self._first_step + 1:  # by now the optimizer has its state
+            self._size = loop.agree(size_of(self._state.state_dict()))
+            self._warn_ahead(self.store.why_no_room(self._size, needed=True))
+
+    def _steps_apart(self) -> int:
+        usual = _STEPS_APART_TO_ROLL_BACK if self._record.way_back == "roll back" else _STEPS_APART
+        return (self._options.every and self._options.every.steps) or usual
 
     def _has_time(self) -> bool:
-        return self._spent <= _SHARE_OF_TIME * self._loop.timing.clock.now()
+        expected = self._size / _BYTES_A_SECOND if self._size > _LARGE / 32 else 0
+        in_share = self._spent + expected <= _SHARE_OF_TIME * self._loop.timing.clock.now()
+        return in_share and not self.store.is_writing
+
+    def _timed_take(self, reason: Reason) -> None:
+        began = perf_counter()
+        self.take(reason)
+        if reason == "automatic" or self._size > _LARGE:
+            self._spent += perf_counter() - began
 
     def before_change(self, command: Command) -> None:
-        if command.source not in AUTOMATIC_SOURCES:
-            self.take()
-
-    def take(self) -> None:
-        loop, record, step = self._loop, self._loop.record, self._loop.record.progress.step
-        # A stop is not in the state, and while retraining the journal is not the final one.
-        if loop.control.retraining or loop.control.ending in ("stopped", "failed"):
+        if command.source in AUTOMATIC_SOURCES:
             return
-        self._begun = True
+        # A slider sends many changes at one step, and a rewind repeats those without training.
+        last = self.latest(step := self._record.progress.step, len(self._record.events))
+        if last and last.step == step and last.size > _LARGE and self._borrowed is None:
+            last.reason = "anchor"
+            self.store.persist(self._checkpointer)
+        else:
+            self.take("anchor")
+
+    def saw_batch(self, batch: Any) -> None:
+        self._state.weights.frozen.before_training()
+
+    def before_update(self) -> None:
+        self._state.weights.frozen.before_training()
+
+    def began_to_iterate(self) -> None:
+        """Those from before know no place in the loop. No step lies between, so they take this."""
+        earlier = [each for each in self.store.kept if each.step == self._record.progress.step]
+        if earlier and (now := self.take("anchor")) and now.state:
+            for each in earlier:
+                own = {key: (each.state or {})[key] for key in ("rates", "knobs")}
+                each.state, each.place = now.state | own, now.place
+
+    def closing(self) -> None:
+        if self._loop.control.ending != "failed" and not self._loop.superseded:
+            self.store.persist(self._checkpointer)
+        self.store.finish_writing()
+
+    def superseded(self) -> None:
+        self.store.kept.clear()
+        self.publish()
+
+    # Taking.
+
+    def take(self, reason: Reason) -> Snapshot | None:
+        loop, kept = self._loop, self.store.kept
+        # A failure leaves a step half done, and while retraining the journal is not the final one.
+        if loop.control.retraining or loop.control.ending == "failed":
+            return None
         if not self._state.repeatable:
             self.why_none = "The training data is a generator, which cannot be read twice."
             self.superseded()
-            return
-        if self._kept and (self._kept[-1].step, self._kept[-1].events) == (
-            step,
-            len(record.events),
-        ):
-            return
+            return None
+        loop.publish()
+        snapshot = self.of_now(reason)
+        for twin in kept:
+            if twin.state and _facts(twin) == _facts(snapshot) and reason != "tip":
+                twin.reason = max(twin.reason, reason, key=lambda each: each == "anchor")
+                self.store.persist(self._checkpointer)
+                return twin
         state = self._state.state_dict()
-        if self._make_room(size := loop.agree(size_of(state))):
-            reach = history.cursor(record.history)
-            self._kept.append(Snapshot(step, len(record.events), reach, copied(state), size))
-        self._tell()
+        snapshot.size = self._size = loop.agree(size_of(state))
+        self._drop_those_overtaken()
+        self.store.shared_bytes = self._state.weights.frozen.thawed_bytes()
+        why = self.store.add(snapshot, state)
+        if reason != "automatic":
+            self._warn_ahead(why)
+        if not why:
+            self._on_line[1].add(snapshot)
+            self.store.persist(self._checkpointer)
+        self.publish()
+        loop.control.refresh()
+        return None if why else snapshot
 
-    def _make_room(self, size: int) -> bool:
-        budget, kept = self._options.megabytes * 2**20, self._kept
-        if size > budget:
-            text = (
-                f"A snapshot takes {size / 2**20:,.1f} MB, and the budget is "
-                f"{self._options.megabytes:,g} MB. For undo, raise tw.Snapshots(megabytes=...)."
-            )
-            if budget and not self.why_none.startswith("A snapshot takes"):
-                self._loop.record.notice = Notice("info", text)
-            self.why_none = text
-            return False
-        while kept and (len(kept) >= _MOST or sum(each.size for each in kept) + size > budget):
-            del kept[self._least_missed()]
-        return True
-
-    def _least_missed(self) -> int:
-        """The first stays as long as it can. Gaps may grow with their age."""
-        kept, now = self._kept, self._loop.record.progress.step
-        steps = [each.step for each in kept] + [now]
-        return min(
-            range(1, len(kept)),
-            key=lambda i: (steps[i + 1] - steps[i - 1]) / (now - steps[i] + 1),
-            default=0,
+    def of_now(self, reason: Reason) -> Snapshot:
+        record, reach = self._record, history.cursor(self._record.history)
+        step, count = record.progress.step, len(record.events)
+        mark = mark_of(record.history, reach, record.events, count)
+        return Snapshot(
+            step, count, reach, mark, 0, reason, self._borrowed and self._borrowed.place()
         )
 
-    def latest(self, step: int, events: int) -> Snapshot | None:
-        return next(
-            (s for s in reversed(self._kept) if s.step <= step and s.events <= events), None
+    def backup(self) -> dict[str, Any]:
+        """The state now, whether or not there is room to keep it as the tip of its branch."""
+        tip = self.take("tip")
+        state: dict[str, Any] = tip.state if tip and tip.state else copied(self._state.state_dict())
+        return state
+
+    def _drop_those_overtaken(self) -> None:
+        """Their frozen weights have been changed without gradients, so they cannot come back."""
+        frozen = {
+            each for s in self.store.kept for each in frozen_in((s.state or {}).get("weights"))
+        }
+        if changed := {each for each in frozen if not each.is_intact()}:
+            for snapshot in self.store.kept[:]:
+                if changed.intersection(frozen_in((snapshot.state or {}).get("weights"))):
+                    self.store.remove(snapshot)
+
+    def _warn_ahead(self, why: str) -> None:
+        record, before = self._record, self.why_none
+        self.why_none = why or self.why_none
+        if why and self.store.kept and record.way_back == "rewind":
+            why = f"Undo would retrain from step {self.on_line()[-1].step:,}. {why}"
+        elif why:
+            why = f"A change made now cannot be undone. {why}"
+        if why and self._options.megabytes != 0 and before != self.why_none and not record.notice:
+            record.notice = Notice("info", why)
+        record.irreversible = why if self._options.megabytes != 0 else ""
+
+    # Which.
+
+    def on_line(self) -> list[Snapshot]:
+        """Those of the current branch, oldest first."""
+        record, (journal, known) = self._record, self._on_line
+        if journal is not record.events and not self._loop.control.retraining:
+            known = {s for s in self.store.kept if s.lies_on(record.history, record.events)}
+            self._on_line = record.events, known
+        return sorted((each for each in self.store.kept if each in known), key=_order)
+
+    def latest(
+        self, step: int, events: int, line: tuple[History, Sequence[Event]] | None = None
+    ) -> Snapshot | None:
+        """The last one up to that step and that length of the journal."""
+        on_line = (
+            self.on_line() if line is None else [s for s in self.store.kept if s.lies_on(*line)]
         )
+        early = [each for each in on_line if each.step <= step and each.events <= events]
+        return max(reversed(early), key=_order, default=None)
 
-    def drop_after(self, snapshot: Snapshot) -> None:
-        del self._kept[[id(each) for each in self._kept].index(id(snapshot)) + 1 :]
+    def can_rewind_to(self, snapshot: Snapshot) -> bool:
+        return self._borrowed is None or self._borrowed.can_return_to(snapshot.place)
 
-    def superseded(self) -> None:
-        self._kept = []
-        self._tell()
+    def _by_worth(self) -> list[Snapshot]:
+        """The least missed first. The first stays as long as it can, and gaps grow with age."""
+        line, now = self.on_line(), self._record.progress.step
+        steps = [each.step for each in line] + [now]
+        gaps = {
+            each: (steps[i + 1] - steps[i - 1]) / (abs(now - each.step) + 1) if i else float("inf")
+            for i, each in enumerate(line)
+        }
+        last_change = next((each for each in reversed(line) if each.reason == "anchor"), None)
 
-    def _tell(self) -> None:
-        earliest = self._kept[0].step if self._kept else None
-        if earliest != self._loop.record.earliest:
-            self._loop.record.earliest = earliest
-            self._loop.control.refresh()
+        def worth(each: Snapshot) -> tuple[int, float]:
+            if each not in gaps:
+                return (2 if each.reason == "tip" else 0), 0
+            return (4 if each is last_change else 1 if each.reason != "anchor" else 3), gaps[each]
+
+        return sorted(self.store.kept, key=worth)
+
+    def publish(self) -> None:
+        record, steps = self._record, tuple(dict.fromkeys(each.step for each in self.on_line()))
+        record.earliest, record.snapshots = steps[0] if steps else None, steps
+        exact = self._borrowed is None or self._borrowed.can_return_to(self._borrowed.place())
+        record.way_back = "rewind" if exact else "roll back"
+
+
+def _facts(snapshot: Snapshot) -> object:
+    return snapshot.step, snapshot.events, snapshot.mark, snapshot.reach, snapshot.place
+
+
+def _order(snapshot: Snapshot) -> tuple[int, int]:
+    return snapshot.step, snapshot.events

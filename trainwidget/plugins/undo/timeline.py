@@ -1,25 +1,22 @@
-"""Going back: undo, rewind and rescue. A replay's cues follow the run wherever it goes."""
+"""The commands that go back: undo, rewind, rescue and switch."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
-
-from ...core import branches, history, journal
+from ...core import branches, journal
 from ...core.commands import SUPERSEDED, Command, CommandError, command
 from ...core.control.handlers import Handler
-from ...core.control.state import RunUntil
-from ...core.history import History
-from ...core.journal import Event
-from ...core.replay import ScheduledCommand, scheduled_from
+from ...core.record import Branch
 from ..needs import AnyLoop, Restorable
 from ..plugin import Plugin
-from .snapshots import Snapshot, SnapshotKeeper
+from .rollback import RollBack
+from .script import Script
+from .snapshots import SnapshotKeeper
+from .travel import Destination, Travel
 
-INEXACT = (
-    "Retraining up to step {step} did not repeat the first time's losses, so the rewind is not "
-    "exact. Something outside the snapshots differs: another user of the random generators, a "
-    "change made in a cell, or a callback without state_dict."
+ONLY_ROLLS_BACK = (
+    "This loop's place in the data is its own, so it cannot return to a step. undo() rolls the "
+    "weights back. A loop rewinds exactly while it iterates run.epochs(n) and run.batches(loader)."
 )
 
 
@@ -29,58 +26,63 @@ class Timeline(Plugin):
         loop: AnyLoop,
         state: Restorable,
         snapshots: SnapshotKeeper,
-        replay: list[ScheduledCommand],
+        script: Script,
+        roll_back: RollBack | None,
     ) -> None:
-        self._loop, self._state, self._snapshots, self._script = loop, state, snapshots, replay
-        self._record, self._control = loop.record, loop.control
+        self._loop, self._state, self._snapshots, self._script = loop, state, snapshots, script
+        self._record, self._control, self._roll_back = loop.record, loop.control, roll_back
+        self.travel = Travel(loop, state, snapshots, script)
         self._undoable = journal.Undoable()
 
     def commands(self) -> dict[str, Handler]:
-        blocked = self._cannot_go_back
         return {
             "undo": Handler(self._undo, self._cannot_undo, after_end=True),
-            "rewind": Handler(self._rewind, blocked, self._check_step, after_end=True),
-            "rescue": Handler(self._rescue, blocked, self._check_rescue, after_end=True),
+            "rewind": Handler(self._rewind, self.cannot_rewind, self._check_step, after_end=True),
+            "rescue": Handler(self._rescue, self._cannot_go_back, self._check_rescue, True),
+            "switch": Handler(self._switch, self._cannot_switch, self._check_switch, True),
+            "drop_batch": Handler(self._drop_batch),
         }
 
     def opened(self) -> None:
-        if not self._record.ended:  # it may have been resumed from a folder
-            self.schedule_replay()
+        if not (self._record.ended or self._roll_back):  # it may have been resumed from a folder
+            self._script.line_up()
 
-    def schedule_replay(self) -> None:
-        """Line up what the replay has still to do, given the journal so far."""
-        step = self._record.progress.step
-        done = sum(e["step"] == step and e["source"] == "replay" for e in self._record.events)
-        ahead = [planned for planned in self._script if planned.step >= step]
-        self._control.scheduled = deque(ahead[done:])
+    def publish(self) -> None:
+        index = self._undoable.last_in(events := self._record.events)
+        self._record.undo_to = None if index is None else events[index]
 
     def closing(self) -> None:
-        if self._control.ending == "finished" and self._control.scheduled:
+        if self._control.ending == "finished" and self._control.scheduled and not self._roll_back:
             first = self._control.scheduled[0]
             self._record.warn(
                 f"The run finished at step {self._record.progress.step:,}, before the replay's "
                 f"{first.command.kind} at step {first.step:,}. Are the data and the plan the same?"
             )
 
+    # What can be reached.
+
     def _cannot_go_back(self) -> str | None:
         if self._loop.superseded:
             return SUPERSEDED
         return self._snapshots.why_none if self._record.earliest is None else None
 
+    def cannot_rewind(self) -> str | None:
+        rolls_back = self._record.way_back == "roll back"
+        return self._cannot_go_back() or (ONLY_ROLLS_BACK if rolls_back else None)
+
     def _cannot_undo(self) -> str | None:
         index = self._undoable.last_in(self._record.events)
         if index is None:
             return "There is nothing to undo: no intervention has changed the training."
-        return self._cannot_go_back() or self._out_of_reach(
-            self._record.events[index]["step"], index
-        )
+        step = self._record.events[index]["step"]
+        return self._cannot_go_back() or self._out_of_reach(step, index)
 
     def _out_of_reach(self, step: int, cut: int) -> str | None:
         if self._snapshots.latest(step, cut):
             return None
         if any(event["kind"] == "reopen" for event in self._record.events[cut:]):
             return (
-                "That was before the run was resumed from its folder, which keeps no snapshots. "
+                "That was before the run was resumed, and its folder has no snapshot from then. "
                 f"It can go back to step {self._record.earliest:,}."
             )
         return (
@@ -105,84 +107,99 @@ class Timeline(Plugin):
         keeps_plan = sent.kind == "rescue"
         return journal.cut_at(self._record.events, sent.args["step"], keep_plan=keeps_plan)
 
+    # Going back on this branch.
+
     def _undo(self, sent: Command) -> None:
         cut = self._undoable.last_in(self._record.events)
         assert cut is not None
         undone = self._record.events[cut]
         if undone["source"] == "replay":
-            same = (undone["step"], undone["kind"])
-            scheduled = [
-                planned for planned in self._script if (planned.step, planned.command.kind) == same
-            ]
-            self._script = [planned for planned in self._script if planned not in scheduled[-1:]]
+            self._script.strike(
+                lambda *each: each == (undone["step"], undone["kind"]), last_only=True
+            )
         self._go_back(sent, undone["step"], cut)
 
     def _rewind(self, sent: Command) -> None:
         self._go_back(sent, sent.args["step"], self._cut_for(sent))
 
     def _rescue(self, sent: Command) -> None:
-        span = range(sent.args["step"], self._record.progress.step + 1)
-        self._script = [c for c in self._script if c.command.kind != "set_lr" or c.step not in span]
+        record, control, lr = self._record, self._control, sent.args["lr"]
+        span = range(sent.args["step"], record.progress.step + 1)
+        present, knobs = record.lr, record.knobs
+        if lr is not None:
+            self._script.strike(lambda step, kind: kind == "set_lr" and step in span)
 
-        def go_on_slower() -> None:
-            if not self._control.ending:
-                self._control.apply(command("set_lr", "rescue", lr=sent.args["lr"]))
-                self._control.resume()
+        def go_on() -> None:
+            if control.ending:
+                return
+            self._loop.publish()
+            if record.events[-1]["kind"] == "roll_back":  # it may have gone past sound changes
+                for then, now in zip(knobs, record.knobs, strict=True):
+                    if then != now:
+                        control.apply(
+                            command("set_knob", "rescue", name=then.name, value=then.value)
+                        )
+                if (rate := present if lr is None else lr) != record.lr:
+                    control.apply(command("set_lr", "rescue", lr=rate))
+            elif lr is None:
+                control.apply(command("drop_batch", "rescue"))
+            else:
+                control.apply(command("set_lr", "rescue", lr=lr))
+            control.resume()
 
-        self._go_back(sent, sent.args["step"], self._cut_for(sent), go_on_slower)
+        self._go_back(sent, sent.args["step"], self._cut_for(sent), go_on)
+
+    def _drop_batch(self, sent: Command) -> None:
+        self._state.drop_batch()
+        self._control.note(sent)
 
     def _go_back(
         self, sent: Command, step: int, cut: int, then: Callable[[], None] = lambda: None
     ) -> None:
-        """Load the snapshot before ``step``, and retrain from it with the journal up to ``cut``."""
-        record, control = self._record, self._control
-        snapshot = self._snapshots.latest(step, cut)
+        record, snapshot = self._record, self._snapshots.latest(step, cut)
         assert snapshot is not None
-        old, events, from_step = record.history, record.events, record.progress.step
-        arrival = {**sent.args, "step": step, "kind": sent.kind, "source": sent.source}
-        kept = [*events[:cut], {**arrival, "from_step": from_step}]
-        branches.fork(record, step, cut)
-        self._load(snapshot, old, events)
-        control.scheduled = deque(
-            scheduled_from(kept[i], kept[i]["source"])
-            for i in range(snapshot.events, cut)
-            if journal.must_repeat(kept, i)
-        )
+        if self._snapshots.can_rewind_to(snapshot):
+            arrival = {**sent.args, "kind": sent.kind, "source": sent.source}
+            to = Destination(snapshot, record.history, record.events, step, cut, arrival)
+            self.travel.go(to, partial(branches.fork, record, step, cut), then)
+        elif self._roll_back and sent.kind != "rewind":
+            self._roll_back.to(snapshot, sent.source)
+            then()
+        else:
+            raise CommandError("That step was in an earlier run.epochs(), which has ended.")
 
-        def is_there() -> bool:
-            return record.progress.step >= step and not control.scheduled
+    # Going to another.
 
-        def arrive() -> None:
-            record.activity = ""
-            if is_there():
-                record.events = journal.as_retraced(kept, record.events)
-                self._check_repeated(old, snapshot.step)
-            else:  # a stop or an alarm came first
-                record.note(sent.kind, sent.source, from_step=from_step)
-            self.schedule_replay()
-            self._snapshots.take()
-            if record.progress.step >= step:
-                then()
+    def _cannot_switch(self) -> str | None:
+        if not self._record.branches:
+            return "The run has no other branch. Undo, rewind and try_out make them."
+        return self.cannot_rewind()
 
-        record.activity = "retraining"
-        control.resume(RunUntil(is_there, arrive, retraining=True))
+    def _check_switch(self, sent: Command) -> None:
+        names = [each.name for each in (*self._record.branches, branches.current(self._record))]
+        if sent.args["name"] not in names:
+            raise ValueError(f"There is no branch {sent.args['name']!r}. Use one of {names}.")
 
-    def _load(self, snapshot: Snapshot, old: History, events: Sequence[Event]) -> None:
-        record = self._record
-        self._snapshots.drop_after(snapshot)
-        record.notice, record.error, record.error_text = None, None, ""
-        record.history = history.head(old, snapshot.reach)
-        record.events = list(events[: snapshot.events])
-        self._control.reopen()
-        self._state.load_state_dict(snapshot.state)
+    def _switch(self, sent: Command) -> None:
+        for branch in self._record.branches:
+            if branch.name == sent.args["name"]:
+                self.switch_to(branch, sent.source)
+                return
+        self._control.pause()
 
-    def _check_repeated(self, old: History, start: int) -> None:
-        self._loop.publish()
-        new, step = self._record.history, self._record.progress.step
-        if step == start or "train/loss" not in new or "train/loss" not in old:
-            return
-        again = new["train/loss"].values
-        first = old["train/loss"].values[: len(again)]
-        tolerance = 0 if self._state.is_exact else 1e-2
-        if first.shape != again.shape or not np.allclose(first, again, tolerance, tolerance / 10):
-            self._record.warn(INEXACT.format(step=step))
+    def switch_to(
+        self, branch: Branch, source: str, then: Callable[[], None] = lambda: None
+    ) -> None:
+        curves, events = branch.whole, branch.journal
+        if curves is None or events is None:
+            raise CommandError(
+                f'Only the curves of "{branch.name}" were saved, by an older version.'
+            )
+        ends = [series.steps[-1] for series in curves.values() if len(series)]
+        tip = int(max(branch.step, *ends, *(event["step"] for event in events[-1:]), 0))
+        snapshot = self._snapshots.latest(tip, len(events), (curves, events))
+        if snapshot is None or not self._snapshots.can_rewind_to(snapshot):
+            raise CommandError(f'No snapshot of "{branch.name}", or of its way there, is left.')
+        arrival = {"kind": "switch", "source": source, "name": branch.name}
+        to = Destination(snapshot, curves, events, tip, len(events), arrival)
+        self.travel.go(to, partial(branches.switch, self._record, branch), then)

@@ -1,0 +1,92 @@
+"""Noticing that the loss has exploded."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_OPENING_STEPS = 10  # they set the level that later losses are held against
+_FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
+_STREAK = 8  # steps over the threshold, less those under it; one far over counts for several
+_WARY_STEPS = 100  # after a raised rate, the threshold comes from the losses of the last steps
+LATELY = 20
+_CALM_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Onset:
+    """The first step over the threshold, and by how many times."""
+
+    step: int
+    excess: float
+    out_of_the_blue: bool  # the steps before it were ordinary
+
+
+class Detector:
+    def __init__(self) -> None:
+        self.level, self.armed = 0.0, True
+        self.onset: Onset | None = None
+        self.begin_again()
+
+    def begin_again(self) -> None:
+        """A new phase or a knob may rescale the loss."""
+        self._steps, self._targets, self._first = 0, 0.0, 0.0  # of the opening
+        self.streak, self.wary_until, self._wary_of = 0, 0, 0.0
+        self._last: deque[float] = deque(maxlen=_CALM_STEPS)
+
+    def rate_was_raised(self, step: int, lately: Sequence[float]) -> None:
+        """That often wrecks a network by sending its loss back to where it began."""
+        self._last.clear()
+        if self._steps:  # what comes now must not pass for the usual level
+            self._targets = max(self._targets, _FIRST_TARGETS)
+        if self._steps >= _OPENING_STEPS and len(lately):
+            threshold = max(3 * max(map(abs, lately)), self.level / 2)
+            self._wary_of = min(threshold, self._wary_of) if step <= self.wary_until else threshold
+            self.wary_until = step + _WARY_STEPS
+
+    def is_calm(self, least: int = _CALM_STEPS) -> bool:
+        """The last steps were ordinary, and gave no sign of running away."""
+        last = list(map(abs, self._last))
+        growing = len(last) > 1 and last[-1] > 3 * max(last[:-1]) and last[-1] > self.level / 2
+        return len(last) >= least and not self.streak and not growing
+
+    def see(self, step: int, loss: float, targets: float) -> bool:
+        """Whether the alarm sounds at this loss."""
+        if self._steps < _OPENING_STEPS or self._targets < _FIRST_TARGETS:
+            if self._targets < _FIRST_TARGETS:
+                self._first = max(self._first, abs(loss))
+            self._steps, self._targets = self._steps + 1, self._targets + targets
+            # A rate that is too high shows at once, and must not pass for the usual level.
+            if abs(loss) <= 4 * max(self._first, 0.25):
+                self.level = max(self.level, abs(loss))
+        threshold = max(1.0, 4 * self.level)
+        if step <= self.wary_until:
+            threshold = min(threshold, self._wary_of)
+        if loss <= threshold:
+            self._last.append(loss)
+            if self.streak:
+                self.streak -= 1
+            self.armed = self.armed or not self.streak
+            return False
+        if not self.streak and not (self.onset and step - self.onset.step <= _CALM_STEPS):
+            self.onset = Onset(step, loss / threshold, self.is_calm())
+        weight = 4 if loss > 10 * threshold else 2 if loss > 3 * threshold else 1
+        self.streak = min(self.streak + weight, _STREAK)
+        sounds = self.streak >= _STREAK and self.armed
+        self.armed = self.armed and not sounds
+        return sounds
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "level": self.level,
+            "opening": [self._steps, self._targets, self._first],
+            "wary": [self.wary_until, self._wary_of],
+            "armed": self.armed,
+            "last": list(self._last),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.level, self.armed, self.streak, self.onset = state["level"], state["armed"], 0, None
+        self._steps, self._targets, self._first = state["opening"]
+        self.wary_until, self._wary_of = state["wary"]
+        self._last = deque(state.get("last", ()), _CALM_STEPS)

@@ -1,0 +1,217 @@
+"""What happens at an alarm: a rescue, a pause with one on offer, a warning or an error."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ...core.commands import Command, command
+from ...core.journal import AUTOMATIC_SOURCES
+from ...core.record import Notice
+from ...views._context import Subject
+from ..needs import AnyLoop
+from ..options import RunOptions
+from ..plugin import Plugin
+from . import rescue
+from .detector import LATELY, Detector
+
+_SPIKE = 10  # times the threshold: with rescue on, one such batch is not trained on
+_ABSURD_SPIKE = 1000  # not even large targets excuse it
+_SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
+_NOT_FINITE = "not finite (NaN or infinite)"
+
+
+class NonFiniteError(FloatingPointError):
+    """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
+
+
+@dataclass(frozen=True)
+class _Trouble:
+    reason: str
+    batch: int | None  # the step whose data is the likely cause
+    finite: bool = True
+    left_out: bool = False  # the weights never saw it
+
+
+class Alarms(Plugin):
+    """Somebody else's loop is never paused or failed: an overnight job must not sit idle."""
+
+    key = "alarms"
+
+    def __init__(
+        self, loop: AnyLoop, subject: Subject | None, options: RunOptions, *, ours: bool
+    ) -> None:
+        self._loop, self._record, self._control = loop, loop.record, loop.control
+        self._subject, self._ours, self._replays = subject, ours, bool(options.replay)
+        self._rescues_left, self._detector = options.rescues(), Detector()
+        self._trouble: _Trouble | None = None
+        self._skipped: list[int] = []  # the steps of the last few, if they came close together
+        self._raised_at, self._is_nan = -1, False
+
+    def phase_began(self) -> None:
+        self._detector.begin_again()
+
+    def before_change(self, command: Command) -> None:
+        record = self._record
+        if command.kind == "set_knob":
+            self._detector.begin_again()
+        by_hand = command.kind == "set_lr" and command.source not in AUTOMATIC_SOURCES
+        if by_hand and np.max(command.args["lr"]) > record.lr:
+            losses, self._raised_at = record.history.get("train/loss"), record.progress.step
+            lately = losses.values[-LATELY:].tolist() if losses else []
+            self._detector.rate_was_raised(record.progress.step, lately)
+
+    # Noticing.
+
+    def saw_loss(self, step: int, loss: float, targets: float) -> None:
+        detector = self._detector
+        if not math.isfinite(loss):
+            if not self._is_nan:
+                reason = f"The loss was {_NOT_FINITE} at step {step:,}."
+                self._trouble = self._trouble or _Trouble(reason, self._if_calm(step), False)
+            self._is_nan = True
+            return
+        self._is_nan = False
+        if detector.see(step, loss, targets) or (detector.streak and self._is_spike(step)):
+            onset, reason = detector.onset, f"The loss exploded to {loss:.3g} at step {step:,}."
+            sudden = onset is not None and onset.out_of_the_blue and onset.excess > 3
+            self._trouble = self._trouble or _Trouble(
+                reason, onset.step if onset and sudden else None
+            )
+
+    def _is_spike(self, step: int, excess: float = _SPIKE) -> bool:
+        onset = self._detector.onset
+        if not (self._rescues_left and onset and onset.step == step):
+            return False
+        return onset.out_of_the_blue and onset.excess > excess
+
+    def _if_calm(self, step: int) -> int | None:
+        """A ruinous rate may give NaN at once, but then it does so again."""
+        just_raised = 0 <= self._raised_at < step <= self._raised_at + 3
+        return step if self._detector.is_calm(0) and not just_raised else None
+
+    def stepped(self, loss: Tensor | None, target: Any) -> None:
+        """In a regression, large targets explain a loss that is no worse than predicting zero."""
+        detector, step = self._detector, self._record.progress.step
+        if not (detector.streak and self._subject) or step <= detector.wary_until:
+            return
+        if self._loop.agree(self._subject.objective.beats_zero(loss, target)):
+            detector.streak = 0
+            if self._trouble and self._trouble.finite and not self._is_spike(step, _ABSURD_SPIKE):
+                self._trouble, detector.armed = None, True
+
+    def left_out_batch(self, what: str) -> None:
+        control, record, step = self._control, self._record, self._record.progress.step
+        due = control.scheduled[0] if control.scheduled else None
+        if due and (due.step, due.command.kind) == (step, "skip_batch"):
+            control.note(control.scheduled.popleft().command)
+            return
+        batch = rescue.batch_text(record, step + 1, self._loop.batches_a_step)
+        reason = (
+            f"The {what} was {_NOT_FINITE} at step {step + 1:,}, in {batch}. "
+            "That batch was left out, and the weights are those from before it."
+        )
+        trouble = _Trouble(reason, self._if_calm(step + 1), finite=False, left_out=True)
+        can_go_on = self._blames_data(trouble) or record.earliest is not None
+        if not (
+            self._loop.host.attended or self._is_trying() or (self._rescues_left and can_go_on)
+        ):
+            raise NonFiniteError(f"{reason} Check the data for NaN, or lower the learning rate.")
+        record.note("skip_batch", "guard", batch=batch)
+        self._trouble = trouble
+
+    def _is_trying(self) -> bool:
+        return self._control.busy and not self._control.retraining
+
+    def _blames_data(self, trouble: _Trouble) -> bool:
+        """Unless leaving batches out has just been tried, and has not helped."""
+        if trouble.batch is None:
+            return False
+        gap = 0 if trouble.left_out else 10 if trouble.finite else 2
+        if self._skipped and abs(trouble.batch - self._skipped[-1]) > gap:
+            self._skipped.clear()
+        return len(self._skipped) < _SKIPS_IN_A_ROW
+
+    # Acting.
+
+    def between_steps(self) -> None:
+        if self._trouble is None:
+            return
+        trouble, self._trouble, control = self._trouble, None, self._control
+        rolls_back_anyway = any(each.command.kind == "roll_back" for each in control.scheduled)
+        if control.ending in ("stopped", "failed") or self._is_trying() or rolls_back_anyway:
+            return
+        if control.retraining:
+            if not trouble.left_out:
+                return
+            control.pause()
+        self._loop.publish()
+        self._act(trouble, self._blames_data(trouble))
+
+    def ending(self) -> None:
+        """A watched loop may end before its last losses have been heard."""
+        if self._trouble and not self._ours:
+            self._rescues_left = 0
+            self.between_steps()
+
+    def _act(self, trouble: _Trouble, by_data: bool) -> None:
+        control, record, reason = self._control, self._record, trouble.reason
+        offer, words = self._offer(trouble, by_data)
+        if not trouble.left_out and by_data and trouble.batch:
+            batch = rescue.batch_text(record, trouble.batch, self._loop.batches_a_step)
+            reason += f" It began with {batch}."
+        if offer and self._rescues_left:
+            self._rescue(trouble, reason, offer, words, by_data)
+            return
+        attended = self._loop.host.attended
+        if trouble.left_out or (not self._replays and (attended or not self._ours)):
+            if not trouble.left_out:
+                record.note("alarm", "guard", reason=reason)
+            if self._ours:
+                control.pause()
+        elif self._replays:
+            return
+        if not attended and not trouble.left_out:
+            cure = "A lower learning rate may help; rescue=True tries one by itself."
+            record.warn(f"{reason} {'rescue=True leaves such a batch out.' if by_data else cure}")
+        if attended or trouble.left_out or not self._ours:
+            button = offer and command(offer.kind, "control", **offer.args)
+            record.notice = Notice("alarm", reason, button, f"Rescue: {words}" if offer else "")
+
+    def _offer(self, trouble: _Trouble, by_data: bool) -> tuple[Command | None, str]:
+        record = self._record
+        if by_data and trouble.left_out:
+            return command("resume", "rescue"), "go on without it at the same rate"
+        if record.earliest is None:
+            return None, ""
+        if by_data and trouble.batch and trouble.batch > record.earliest:
+            offer = rescue.without_batch(trouble.batch)
+            batch = rescue.batch_text(record, trouble.batch, self._loop.batches_a_step)
+            return offer, rescue.words(offer, batch)
+        offer = rescue.at_a_lower_rate(record, self._detector.level)
+        return offer, rescue.words(offer, "")
+
+    def _rescue(
+        self, trouble: _Trouble, reason: str, offer: Command, words: str, by_data: bool
+    ) -> None:
+        """Leaving a batch out uses up no rescue: a bad row comes again in every epoch."""
+        record, control = self._record, self._control
+        if by_data and trouble.batch:
+            self._skipped.append(trouble.batch)
+        else:
+            self._rescues_left, self._skipped = self._rescues_left - 1, []
+        if offer.kind == "rescue":
+            record.note("alarm", "guard", reason=reason)
+            control.apply(offer)
+            self._loop.settle()
+        record.notice = Notice("info", text := f"{reason} Rescued: {words}.")
+        record.output.write(text + "\n")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._detector.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._detector.load_state_dict(state)
+        self._trouble, self._is_nan, self._raised_at = None, False, -1

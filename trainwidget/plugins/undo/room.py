@@ -1,0 +1,101 @@
+"""How much room the machine has for snapshots, and copies that live in a temporary file."""
+
+import mmap
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...torchutil.tensors import copied, map_leaves, tensors_in
+
+SHARE = 0.25  # of what would be free without the snapshots
+_SMALL_BYTES = 4096
+_CGROUPS = Path("/sys/fs/cgroup")
+# For each version of cgroups: its folder, the limit, the use, and the caches within that use.
+_LIMITS = (
+    ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+
+
+def free_memory() -> int:
+    """The machine's, or less if a container or a job scheduler has set a limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    own = Path("/proc/self/cgroup")
+    lines = own.read_text().splitlines() if own.exists() else []
+    groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines} | {Path()}
+    for group in {above for each in groups for above in (each, *each.parents)}:
+        for home, limit, use, caches in _LIMITS:
+            folder = _CGROUPS / home / group
+            try:
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                used = int((folder / use).read_text()) - sum(int(stat[name]) for name in caches)
+                free = min(free, int((folder / limit).read_text()) - used)
+            except (OSError, ValueError, KeyError):  # there is no such group, or no limit
+                continue
+    return max(free, 0)
+
+
+@cache
+def temporary_folder() -> str | None:
+    """One that is not in memory itself, as /tmp often is."""
+    import psutil
+
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    for folder in (Path(tempfile.gettempdir()).resolve(), Path("/var/tmp")):
+        mount = next((each for each in (folder, *folder.parents) if each in kinds), folder)
+        if folder.is_dir() and kinds.get(mount) not in ("tmpfs", "ramfs"):
+            return str(folder)
+    return None
+
+
+def free_disk(folder: str | Path | None) -> int:
+    try:
+        return shutil.disk_usage(folder).free if folder else 0
+    except OSError:
+        return 0
+
+
+class _Place(str):
+    """Stands for a tensor while the rest of a state is copied."""
+
+
+def copied_to_disk(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy whose tensors are mapped from a file. The file has no name, so a kill leaves none."""
+    large = {_key(each): each for each in tensors_in(state) if _is_large(each)}
+    mapped: dict[str, Tensor] = {}
+    with tempfile.TemporaryFile(prefix="trainwidget-", dir=temporary_folder()) as file:
+        starts = []
+        for tensor in large.values():
+            starts.append(file.seek(-(-file.tell() // 64) * 64))
+            file.write(tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
+        file.flush()
+        memory = large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    for (key, each), start in zip(large.items(), starts, strict=True):
+        flat = torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=start)
+        mapped[key] = flat.view(each.shape)
+    hollow = map_leaves(lambda leaf: _key(leaf) if _is_large(leaf) else leaf, state)
+    whole: dict[str, Any] = map_leaves(
+        lambda leaf: mapped[leaf] if isinstance(leaf, _Place) else leaf, copied(hollow)
+    )
+    return whole
+
+
+def _is_large(leaf: Any) -> bool:
+    plain = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_quantized
+    return plain and leaf.numel() * leaf.element_size() > _SMALL_BYTES
+
+
+def _key(tensor: Tensor) -> _Place:
+    return _Place((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))

@@ -1,0 +1,84 @@
+"""Large frozen weights are written to a folder once. Checkpoints and snapshots name them."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torchutil.frozen import FrozenWeight, frozen_in
+from . import checkpoints, files
+
+_PATTERN = "frozen-*.pt"
+_REFERENCE = "trainwidget.frozen"
+
+
+def store(folder: Path, state: Mapping[str, Any]) -> None:
+    """Write those of the state's frozen weights that the folder does not have yet."""
+    wanted = {_key_of(each): each.value for each in frozen_in(state)}
+    have = {key for file in folder.glob(_PATTERN) if wanted for key in _held_in(file)}
+    if new := {key: value for key, value in wanted.items() if key not in have}:
+        name = _PATTERN.replace("*", f"{zlib.crc32(''.join(sorted(new)).encode()):08x}")
+        checkpoints.write(folder / name, {"frozen": new})
+
+
+def by_reference(state: Any) -> Any:
+    return _replaced(state, lambda each: {_REFERENCE: _key_of(each)})
+
+
+def held_whole(content: dict[str, Any]) -> dict[str, Any]:
+    """The content of a file whose "model" loads by itself, and which is a store as well."""
+    frozen = {_key_of(each): each.value for each in frozen_in(content)}
+    model = _replaced(content["model"], lambda each: each.value)
+    whole: dict[str, Any] = by_reference(content)
+    return whole | {"model": model} | ({"frozen": frozen} if frozen else {})
+
+
+def drop_copies(folder: Path, content: Mapping[str, Any]) -> None:
+    """The folder has a whole file with that content."""
+    for file in folder.glob(_PATTERN):
+        if _held_in(file).keys() <= content.get("frozen", {}).keys():
+            file.unlink()
+
+
+def resolved(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """With a tensor for each reference."""
+    known: dict[str, Tensor] = dict(content.get("frozen", {}))
+
+    def visit(item: Any) -> Any:
+        if type(item) is not dict:
+            return item
+        if (key := item.get(_REFERENCE)) is None:
+            return {name: visit(each) for name, each in item.items()}
+        if key not in known:
+            for file in [*folder.glob(_PATTERN), folder / files.LATEST]:
+                known.update(_held_in(file, verify=True))
+        if key not in known:
+            raise files.damaged(folder / _PATTERN, f"the frozen weight {key} is missing")
+        return known[key]
+
+    whole: dict[str, Any] = visit(content)
+    return whole
+
+
+def _held_in(file: Path, *, verify: bool = False) -> dict[str, Tensor]:
+    held: dict[str, Tensor] = checkpoints.read(file, verify=verify, mmap=True).get("frozen", {})
+    return held
+
+
+def _key_of(frozen: FrozenWeight) -> str:
+    """By its content, so that a resumed run finds what the earlier one wrote."""
+    if not frozen.key:
+        content = frozen.value.reshape(-1).view(torch.uint8).cpu().numpy()
+        frozen.key = f"{frozen.name} {zlib.crc32(content.data):08x}"
+    return frozen.key
+
+
+def _replaced(item: Any, change: Any) -> Any:
+    if isinstance(item, FrozenWeight):
+        return change(item)
+    if isinstance(item, dict) and any(frozen_in(item)):
+        return {name: _replaced(each, change) for name, each in item.items()}
+    return item

@@ -1,0 +1,112 @@
+"""Weights that do not train are not copied. A saved state refers to them until they thaw."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import compat
+from .tensors import size_of
+
+# Less than this is simply copied, which also covers weights that change without gradients.
+LEAST_BYTES = 32 * 2**20
+_SAMPLES = 64
+
+
+class FrozenWeight:
+    """One parameter's value. Copies of a state share it."""
+
+    def __init__(self, name: str, parameter: nn.Parameter) -> None:
+        self.name, self.value = name, parameter.detach()
+        self.key = ""  # in a run's folder
+        self.parameter: nn.Parameter | None = parameter  # while the value is the parameter's own
+        self._edits, self._sample = compat.edit_count([parameter]), _sample(self.value)
+
+    def is_intact(self) -> bool:
+        """An edit through ``.data``, as of an averaged teacher, shows only in the values."""
+        if self.parameter is None:
+            return True
+        same = compat.edit_count([self.value]) == self._edits
+        return same and torch.equal(_sample(self.value), self._sample)
+
+    def thaw(self) -> None:
+        if self.parameter is not None and self.is_intact():
+            self.value, self.parameter = self.value.to("cpu", copy=True), None
+
+    def __deepcopy__(self, memo: object) -> "FrozenWeight":
+        return self
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    return flat[:: (len(flat) // _SAMPLES) | 1].clone().view(torch.uint8)
+
+
+def frozen_in(nest: Any) -> Iterator[FrozenWeight]:
+    for item in nest.values() if isinstance(nest, Mapping) else ():
+        yield from [item] if isinstance(item, FrozenWeight) else frozen_in(item)
+
+
+class FrozenWeights:
+    """Those of one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # By the parameter's id, for as long as some state refers to it.
+        self._live: weakref.WeakValueDictionary[int, FrozenWeight] = weakref.WeakValueDictionary()
+        self._changing: set[str] = set()  # without gradients
+        self._thawed: weakref.WeakSet[FrozenWeight] = weakref.WeakSet()
+
+    def by_name(self) -> dict[str, FrozenWeight]:
+        self.before_training()
+        for key, each in list(self._live.items()):
+            if not each.is_intact():
+                self._changing.add(self._live.pop(key).name)
+        named = {
+            compat.plain_name(name): each
+            for name, each in self._model.named_parameters(remove_duplicate=False)
+            if not each.requires_grad and each.grad is None and _is_plain(each)
+        }
+        moving = {id(named[name]) for name in self._changing & named.keys()}
+        named = {name: each for name, each in named.items() if id(each) not in moving}
+        if size_of(list(named.values())) < LEAST_BYTES:
+            return {}
+        return {name: self._frozen(name, each) for name, each in named.items()}
+
+    def _frozen(self, name: str, parameter: nn.Parameter) -> FrozenWeight:
+        known = self._live.get(id(parameter))
+        if known is None or known.value.data_ptr() != parameter.data_ptr():
+            known = self._live[id(parameter)] = FrozenWeight(name, parameter)
+        return known
+
+    def before_training(self) -> None:
+        if self._live:
+            for each in [each for each in self._live.values() if _trains(each.parameter)]:
+                self.before_writing(each.parameter)
+
+    def before_writing(self, parameter: object) -> None:
+        if frozen := self._live.pop(id(parameter), None):
+            frozen.thaw()
+            self._thawed.add(frozen)
+
+    def holds(self, parameter: Tensor, value: Tensor | FrozenWeight) -> bool:
+        """Whether a frozen parameter has that value already."""
+        if (frozen := self._live.get(id(parameter))) is None:
+            return False
+        if isinstance(value, FrozenWeight):
+            return value is frozen or self.holds(parameter, value.value)
+        return value.shape == parameter.shape and torch.equal(parameter, value.to(parameter))
+
+    def thawed_bytes(self) -> int:
+        return size_of([each.value for each in self._thawed])
+
+
+def _trains(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad
+
+
+def _is_plain(parameter: nn.Parameter) -> bool:
+    dense = parameter.layout == torch.strided and not parameter.is_meta
+    return type(parameter) is nn.Parameter and dense and parameter.is_contiguous()
