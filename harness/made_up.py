@@ -75,5 +75,5 @@ def steered_record(seed=0):
     ]
     ghost = histories.History()
     histories.extend(ghost, "train/loss", steps[299:380], loss[299:380] + np.arange(81) / 50)
-    record.branches = (Branch(300, ghost, []),)
+    record.branches = (Branch(300, ghost, [], "lr 0.1 at step 300"),)
     return record

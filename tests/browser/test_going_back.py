@@ -28,9 +28,9 @@ def test_undo_and_reset_go_back_and_leave_a_ghost(desk):
     desk.expect_step(12)
     expect(desk.part("[aria-live]")).to_contain_text(re.compile(r"Paused.*step 12\."))
     assert desk.value("[run.lr, weights()]") == [0.05, before]
-    expect(desk.part(".tw-ghost:visible")).to_have_text("abandoned")
+    expect(desk.part(".tw-ghost:visible")).to_have_text("lr 0.1 at step 12")
     desk.page.mouse.move(*desk.point(0.22))
-    expect(desk.part(".tw-tip:visible")).to_contain_text("abandoned train")
+    expect(desk.part(".tw-tip:visible")).to_contain_text("lr 0.1 at step 12")
     desk.click("More")
     expect(desk.part(".tw-facts")).to_contain_text("can go back as far as its start")
     desk.click("Reset")

@@ -12,6 +12,7 @@ from harness.made_up import add_points, blank_record, steered_record
 from trainwidget import figures
 from trainwidget.core.display import Display
 from trainwidget.core.history import extend
+from trainwidget.core.present.charts import BRANCH_COLORS
 from trainwidget.core.record import Sweep
 
 
@@ -33,7 +34,7 @@ def test_the_figure_has_the_curves_phases_marks_ghost_and_best():
     np.testing.assert_equal(loss.lines[1].get_ydata(), record.history["train/loss"].values)
     assert (marked(loss, "D"), marked(loss, "<"), marked(loss, "*")) == ([210], [300], [630])
     written = texts(figure)
-    assert {"head", "fine-tune", "abandoned", "chance"} <= set(written)
+    assert {"head", "fine-tune", "lr 0.1 at step 300", "chance"} <= set(written)
     assert any("step 210: learning rate 1e-3 → 3e-4" in text for text in written)
     assert not _pylab_helpers.Gcf.figs  # pyplot has not heard of it
 
@@ -72,6 +73,24 @@ def test_an_abandoned_rate_does_not_flatten_the_strip(log):
     extend(record.branches[0].history, "lr", [300, 301], [3e-4, 1.0])
     low, high = figures.plot([record], log=log).axes[-1].get_ylim()
     assert low < 3e-4 and 3e-3 < high < 5e-3
+
+
+def test_a_ghost_has_the_colour_of_its_branch():
+    record = steered_record()
+    record.branches += (replace(record.branches[0], number=1, name="other"),)
+    ghosts = figures.plot([record]).axes[0].lines[:2]
+    assert [line.get_color() for line in ghosts] == list(BRANCH_COLORS[:2])
+
+
+def test_what_was_rolled_back_is_shaded_and_does_not_flatten_the_strip():
+    record = blank_record()
+    add_points(record, "train/loss", np.ones(60))
+    add_points(record, "lr", [1e-3] * 40 + [1.0] * 20)
+    record.note("roll_back", "control", to=40, after=0, undid=1)
+    figure = figures.plot([record])
+    for axes in figure.axes:
+        assert [(each.get_x(), each.get_width()) for each in axes.patches] == [(40, 20)]
+    assert figure.axes[-1].get_ylim()[1] < 2e-3 and "rolled back" in texts(figure)
 
 
 def test_an_alarm_at_the_step_of_a_change_stands_above_it():

@@ -12,6 +12,7 @@ from . import checks
 from .samples import checks as logged
 
 MOST_TRIES = 32
+CALLED_OFF = "A pause or a stop called off the retraining."
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
 
 

@@ -6,7 +6,19 @@ from typing import Any
 
 from . import checks
 
-CONTROLS = ("pause", "step", "next_phase", "undo", "reset", "stop", "lr", "knobs", "speed", "more")
+CONTROLS = (
+    "pause",
+    "step",
+    "next_phase",
+    "undo",
+    "reset",
+    "stop",
+    "lr",
+    "knobs",
+    "speed",
+    "more",
+    "try_out",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """One chart on its axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.font_manager import fontManager
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
@@ -16,7 +17,7 @@ from ..core.present import charts
 from ..core.present.charts import Chart, Line
 from ..core.present.text import rate_text, value_text
 from ..core.present.thinning import Thinner, smoothed
-from ..core.record import Record
+from ..core.record import Branch, Record
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}
@@ -34,8 +35,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "fontfamily": _FO
 
 def reach_of(record: Record) -> int:
     histories = [record.history, *(branch.history for branch in charts.ghosts_of(record))]
-    ends = [int(s.steps[-1]) for history in histories for s in history.values() if len(s)]
-    return max([record.progress.step, *ends])
+    return max(record.progress.step, *map(charts.last_step, histories))
 
 
 class Panel:
@@ -46,18 +46,17 @@ class Panel:
         self._lift = 5  # the points from the plot's top to the legend
         self._curves: list[tuple[Any, Values, str]] = []
         self._ghosts: list[Values] = []
+        self._taken_back: list[tuple[int, int]] = []
         self._legend: list[tuple[Any, str]] = []
 
     def draw_alone(self, record: Record, *, name_phases: bool) -> None:
         self._bands(record, name_phases)
-        ghost = None
-        for branch in charts.ghosts_of(record):
-            for line in self._chart.lines:
-                ghost = self._ghost(branch.history, record.history, line) or ghost
+        keys = [*self._ghosts_of(record), *self._shade_taken_back(record)]
         for line in self._chart.lines:
             self._line(record.history, line, line.label, line.color, "o")
-        if ghost:
-            self._legend.append((ghost, "abandoned"))
+        # They are named once, where there is most room.
+        if self._chart.strip or (name_phases and "lr" not in charts.names_of(record)):
+            self._legend += keys
         self._marks(record)
         self._best(record, named=True)
 
@@ -99,13 +98,40 @@ class Panel:
         self._curves.append((steps, raw, color))
         self._legend += [(drawn, label)] if label else []
 
-    def _ghost(self, ghost: History, history: History, line: Line) -> Any:
-        if line.name not in ghost:
-            return None
+    def _ghosts_of(self, record: Record) -> Iterator[tuple[Any, str]]:
+        for branch in charts.ghosts_of(record):
+            for line in self._chart.lines:
+                if line.name in branch.history:
+                    self._ghost(branch, record.history, line)
+            yield Line2D([], [], color=charts.color_of(branch), linewidth=1), branch.name
+
+    def _ghost(self, branch: Branch, history: History, line: Line) -> None:
+        ghost = branch.history
         steps, _, calm = self._points(ghost, line, charts.lead_of(ghost, history, line.name))
         self._ghosts.append(calm)
-        style = (0, line.dash) if line.dash else "-"
-        return self._axes.plot(steps, calm, color="#aaaaaa", linewidth=1, linestyle=style)[0]
+        self._axes.plot(
+            steps,
+            calm,
+            color=charts.color_of(branch),
+            alpha=0.8,
+            linewidth=1,
+            linestyle=(0, line.dash) if line.dash else "-",
+            marker="o" if len(steps) == 1 else "",
+            markersize=2.5,
+        )
+
+    def _shade_taken_back(self, record: Record) -> list[tuple[Any, str]]:
+        self._taken_back = charts.taken_back(record.events[:])
+        style: dict[str, Any] = {"color": ALARM, "alpha": 0.1, "linewidth": 0, "zorder": 0}
+        shades = [self._axes.axvspan(*span, **style) for span in self._taken_back]
+        return [(shade, "rolled back") for shade in shades[:1]]
+
+    def _standing(self, steps: Any, values: Values) -> Values:
+        """Without what was rolled back, which is often a blow-up."""
+        kept = np.ones(len(steps), bool)
+        for start, end in self._taken_back:
+            kept &= (steps <= start) | (steps > end)
+        return values[kept] if kept.any() else values
 
     def _bands(self, record: Record, named: bool) -> None:
         reach = reach_of(record)
@@ -225,7 +251,7 @@ class Panel:
     def _fit_values(self) -> None:
         """Keep spikes from flattening the rest, and flag on the edge what is left out."""
         chart, axes = self._chart, self._axes
-        curves = [raw for _, raw, _ in self._curves] or self._ghosts
+        curves = [self._standing(steps, raw) for steps, raw, _ in self._curves] or self._ghosts
         curves = [*curves, *(np.array([level]) for level in chart.levels.values())]
         with np.errstate(all="ignore"):
             curves = [np.log10(curve) for curve in curves] if self._log else curves

@@ -2,28 +2,34 @@
 
 import time
 from collections.abc import Callable, Set
+from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import ipywidgets
 
+from ..core.present.text import count_text
 from ..core.record import Record
+from . import going_back
 from .fields import Field, RateField, knob_field, speed_field
-from .kit import Kit, Widget, set_class, set_usable
+from .kit import Kit, Widget, set_class, set_text, set_usable
 from .sender import Sender
 from .status import rise_text
 
-# Reset and the speed limit are under More unless they are asked for.
+# Reset, Try 3 and the speed limit are under More unless they are asked for.
 USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 # A second click on these would do harm unseen, so a double click counts once.
-ONCE = ("next_phase", "undo", "find_lr", "add_epochs")
+ONCE = ("next_phase", "undo", "switch", "try_out", "find_lr", "add_epochs")
+TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
+TRY_LENGTHS += [("epochs", n) for n in (1, 2, 5)]
 
 HINTS = {
     "pause": "Pause after this step",
     "resume": "Go on training",
     "advance": "Go on by one batch or epoch, then pause",
     "next_phase": "End this phase now",
-    "undo": "Go back to just before the last change",
+    "try_out": "Train at a third of the rate, the rate and three times it, and keep the best",
     "rewind": "Go back to step 0",
     "stop": "End the run, and keep the weights",
     "find_lr": "Try a range of rates from the present weights, and leave no trace",
@@ -58,6 +64,8 @@ class Controls:
         )
         self._speed = speed_field(kit, sender)
         self._by_command += [("set_lr", self._rate.box), ("set_speed_limit", self._speed.box)]
+        self._redo = self._button("Redo", "switch", self._switch_back)
+        self._irreversible = kit.text("tw-rise tw-irreversible tw-hidden")
         buttons = {
             "pause": self._toggle,
             "step": self._step(),
@@ -65,13 +73,17 @@ class Controls:
             "undo": self._button("Undo", "undo"),
             "reset": self._button("Reset", "rewind", lambda: sender("rewind", step=0)),
             "stop": self._button("Stop", "stop"),
+            "try_out": self._try_three(),
         }
+        buttons["undo"].add_class("tw-undo")
         self._knob_row = kit.box("tw-knobs")
-        row = kit.box("tw-buttons", [buttons[name] for name in buttons if name in self._wanted])
+        chosen = [buttons[name] for name in buttons if name in self._wanted]
+        # Redo comes and goes, so it stands last, where it moves no other button.
+        row = kit.box("tw-buttons", chosen + [self._redo] * bool({"undo", "reset"} & self._wanted))
         fields = {"speed": self._speed.box, "lr": self._rate.box}
         shown = [field for name, field in fields.items() if name in self._wanted]
-        self.bar = kit.box("tw-controls", [row, *shown, self._knob_row])
-        spare = {"reset": buttons["reset"], "speed": self._speed.box}
+        self.bar = kit.box("tw-controls", [row, *shown, self._knob_row, self._irreversible])
+        spare = {"try_out": buttons["try_out"], "reset": buttons["reset"], "speed": self._speed.box}
         more = [self._button("Find rate", "find_lr"), self._add_epochs()]
         more += [widget for name, widget in spare.items() if name not in self._wanted]
         self.more = kit.box("tw-more-controls", more if "more" in self._wanted else [])
@@ -112,16 +124,37 @@ class Controls:
         )
         return self._pair("add_epochs", button, "Epochs to add", count)
 
+    def _try_three(self) -> Widget:
+        lengths = {count_text(count, unit[:-1]): {unit: count} for unit, count in TRY_LENGTHS}
+        length = self._kit.make(
+            ipywidgets.Dropdown, "tw-menu", options=list(lengths), value="100 steps"
+        )
+
+        def send() -> None:
+            rate = self._record.lr
+            rates = [float(f"{rate / 3:.3g}"), rate, float(f"{rate * 3:.3g}")]
+            self._send("try_out", name="lr", values=rates, **lengths[length.value])
+
+        button = self._button("Try 3", "try_out", send)
+        return self._pair("try_out", button, "Length of each try", length)
+
+    def _switch_back(self) -> None:
+        if branch := going_back.just_left(self._record):
+            self._send("switch", name=branch.name)
+
     def _pause_or_resume(self) -> None:
         # By the label, not the state: a run that has just paused itself must not be resumed.
         self._send(self._toggle.description.lower())
 
     def refresh(self, hands: Set[str], *, urgent: bool) -> None:
         record = self._record
-        situation = (record.state, dict(record.commands), record.earliest)
-        if situation != self._buttons_for:
-            self._buttons_for = situation
-            self._refresh_buttons()
+        situation = (record.state, dict(record.commands), record.earliest, record.way_back)
+        hints = {"undo": going_back.undo_text(record)}
+        if record.state != "running" and (left := going_back.just_left(record)):
+            hints["switch"] = f"Return to the end of “{left.name}”"
+        if (situation, hints, record.lr > 0) != self._buttons_for:
+            self._buttons_for = (situation, hints, record.lr > 0)
+            self._refresh_buttons(HINTS | hints)
         moment = (situation, len(record.events), record.progress.phase, hands)
         due = time.monotonic() - self._followed >= FOLLOW_SECONDS
         if urgent or due or moment != self._fields_for or record.state != "running":
@@ -133,23 +166,47 @@ class Controls:
         obstacle = record.commands.get(kind, "This run does not support it.")
         if kind == "rewind" and obstacle is None and record.earliest:
             return f"This run can go back only as far as step {record.earliest:,}."
+        if kind == "try_out" and obstacle is None and not record.lr > 0:
+            return "The rate is 0, so all three would be the same."
+        if kind == "set_knob" and self._epochs_after_a_turn():
+            return None
         return obstacle
 
-    def _refresh_buttons(self) -> None:
+    def _epochs_after_a_turn(self) -> int:
+        """A knob that is turned after the finish trains on, for the last phase's first length."""
+        record = self._record
+        if record.state != "finished" or record.commands.get("add_epochs", "") is not None:
+            return 0
+        if not record.plan:
+            return 0
+        last = record.plan[-1]
+        added = (e for e in record.events if e["kind"] == "add_epochs")
+        since = sum(event["epochs"] for event in added if event["step"] >= (last.start or 0))
+        return max((last.epochs or 0) - since, 1)
+
+    def _turn(self, name: str, value: object) -> Future[Any] | None:
+        if not self._send.awaits("add_epochs") and (epochs := self._epochs_after_a_turn()):
+            self._send("add_epochs", epochs=epochs)
+        return self._send("set_knob", name=name, value=value)
+
+    def _refresh_buttons(self, hints: dict[str, str]) -> None:
         toggle = "resume" if self._record.state == "paused" else "pause"
         with self._toggle.hold_sync():
             self._toggle.description = toggle.capitalize()
             set_class(self._toggle, "tw-primary", toggle == "resume")
             set_usable(self._toggle, self._obstacle(toggle), HINTS[toggle])
         for kind, widget in self._by_command:
-            set_class(widget, "tw-hidden", kind not in self._record.commands)
+            idle = widget is self._redo and kind not in hints
+            set_class(widget, "tw-hidden", idle or not going_back.has(self._record, kind))
         for kind, widget in self._usable:
-            set_usable(widget, self._obstacle(kind), HINTS[kind])
+            set_usable(widget, self._obstacle(kind), hints.get(kind, ""))
 
     def _refresh_fields(self, hands: Set[str]) -> None:
         record = self._record
         self._rate.show(record.lr, self._obstacle("set_lr"), hands)
         self._rate.warn(rise_text(record))
+        can_change = self._wanted & {"lr", "knobs", "next_phase"} and not record.ended
+        set_text(self._irreversible, record.irreversible if can_change else "")
         self._speed.show(record.speed_limit, self._obstacle("set_speed_limit"), hands)
         knobs = [
             knob
@@ -159,8 +216,8 @@ class Controls:
         ]
         for knob in knobs:
             if knob.name not in self._knobs:
-                now = partial(self._knob_value, knob.name)
-                self._knobs[knob.name] = knob_field(self._kit, knob, now, self._send)
+                now, turn = partial(self._knob_value, knob.name), partial(self._turn, knob.name)
+                self._knobs[knob.name] = knob_field(self._kit, knob, now, turn, self._send)
             self._knobs[knob.name].show(knob.value, self._obstacle("set_knob"), hands)
         self._knob_row.children = tuple(self._knobs[knob.name].box for knob in knobs)
 

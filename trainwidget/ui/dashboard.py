@@ -78,5 +78,7 @@ class Dashboard:
                 self._publisher.request(message)
             case {"type": "rewind", "step": step}:
                 self._send("rewind", step=step)
+            case {"type": "switch", "name": name}:
+                self._send("switch", name=name)
             case {"type": "set_lr", "lr": lr}:
                 self._send("set_lr", lr=lr)

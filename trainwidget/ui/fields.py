@@ -254,10 +254,9 @@ def speed_field(kit: Kit, sender: Sender) -> Field:
     )
 
 
-def knob_field(kit: Kit, knob: KnobStatus, now: Callable[[], Any], sender: Sender) -> Field:
-    def submit(value: Scalar) -> Future[Any] | None:
-        return sender("set_knob", name=knob.name, value=value)
-
+def knob_field(
+    kit: Kit, knob: KnobStatus, now: Callable[[], Any], submit: Submit, sender: Sender
+) -> Field:
     if knob.kind == "rate":
         return RateField(kit, knob.name, submit, now, sender)
     if knob.kind == "menu":

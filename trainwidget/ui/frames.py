@@ -11,7 +11,7 @@ from ..core.present import text
 from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
 from ..core.record import Record
 from ..core.replay import as_code
-from . import status
+from . import going_back, status
 from .curves import Curves, Window, last_of
 from .samples import Samples
 from .sharing.overlay import Overlay
@@ -43,6 +43,8 @@ class Framer:
         self._add_status(frame)
         self._put(frame, "halting", halting)
         self._add_overlays(frame)
+        for key, value in going_back.news(self._record, pane).items():
+            self._put(frame, key, value)
         self._add_events(frame)
         if scenes := self._scenes.news():
             frame["scenes"] = scenes
@@ -90,7 +92,7 @@ class Framer:
         if self._is_new("ahead", ahead):
             frame["ahead"] = [point for point in ahead if math.isfinite(point[1])]
         self._put(frame, "earliest", record.earliest)
-        kinds = [kind for kind in ("rewind", "set_lr") if kind in commands]
+        kinds = [kind for kind in ("rewind", "set_lr") if going_back.has(record, kind)]
         self._put(frame, "obstacles", {kind: commands[kind] for kind in kinds})
         if self._is_new("sweep", sweep):
             frame["sweep"] = sweep and {
@@ -169,6 +171,7 @@ def _event(event: Event) -> dict[str, Any]:
         "text": text.event_text(event),
         "source": event["source"],
         "mark": mark,
+        "to": event["to"] if event["kind"] == "roll_back" else None,
         "symbol": SYMBOLS[mark] if mark else "",
     }
 

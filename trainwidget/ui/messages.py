@@ -28,6 +28,8 @@ class Messages:
     def refresh(self) -> None:
         record, refusal = self._record, self._send.refusal
         notice, error = record.notice, record.error_text
+        if notice and notice.text == record.irreversible:  # that stands beside the controls
+            notice = None
         offer = notice.offer if notice else None
         obstacle = record.commands.get(offer.kind) if offer else None
         if (notice, refusal, error, obstacle) == self._shown:

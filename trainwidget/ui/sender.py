@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..core.commands import command
+from ..core.commands import CALLED_OFF, command
 from ..core.run import Run, send
 
 _WHILE_AWAITED = {"stop": "stopping", "pause": "pausing"}
@@ -44,4 +44,5 @@ class Sender:
 
     def _done(self, future: Future[Any]) -> None:
         error = None if future.cancelled() else future.exception()
-        self.refuse("" if error is None else str(error) or type(error).__name__)
+        reason = "" if error is None else str(error) or type(error).__name__
+        self.refuse("" if reason.endswith(CALLED_OFF) else reason)  # the user asked for that

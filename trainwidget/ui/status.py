@@ -8,6 +8,7 @@ from ..core.journal import AUTOMATIC_SOURCES
 from ..core.present.charts import Band
 from ..core.present.text import count_text, duration_text, rate_text
 from ..core.record import Record
+from .going_back import step_seconds
 
 STEEP_RISE = 2  # times the present rate
 
@@ -28,7 +29,10 @@ def position_text(record: Record) -> str:
     elif progress.epoch or any(lengths):
         parts.append(f"epoch {progress.epoch + 1:,}")
     parts.append(f"step {progress.step:,}")
-    if record.activity and not record.ended:
+    if span := record.retraining:
+        done = (progress.step - span[0]) / (span[1] - span[0])
+        parts.append(f"retraining to step {span[1]:,}, {min(max(done, 0), 1):.0%} done…")
+    elif record.activity and not record.ended:
         parts.append(f"{record.activity}…")
     return " · ".join(parts)
 
@@ -39,6 +43,9 @@ def pace_text(record: Record, bands: Sequence[Band]) -> str:
     if record.state != "running":
         took = f"{spent:.1f} s" if spent < 60 else duration_text(spent)
         return f"{took} of training" if spent else ""
+    if span := record.retraining:
+        seconds = (span[1] - record.progress.step) * step_seconds(record)
+        return f"{duration_text(max(seconds, 0))} left · Pause calls it off"
     if not speed > 0:
         return ""
     digits = 0 if speed >= 10 else 1
@@ -94,6 +101,8 @@ def facts(record: Record) -> list[str]:
     if "rewind" in record.commands:
         if record.earliest is None:
             lines.append("No snapshot is kept, so the run cannot go back.")
+        elif record.way_back == "roll back":
+            lines.append("Undo and rescue roll the weights back. The data and the steps go on.")
         else:
             reach = f"step {record.earliest:,}" if record.earliest else "its start"
             lines.append(f"The run can go back as far as {reach}.")

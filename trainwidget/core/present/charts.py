@@ -17,6 +17,8 @@ RATE = "learning rate"
 
 # Hues that colour-blind viewers can tell apart, at a lightness that suits white and black.
 COLORS = ("#1f83c9", "#dd6b0d", "#0f9d77", "#c569a0", "#a08a00", "#7d7d8c")
+# For the other branches: none is the blue of training or the orange of validation.
+BRANCH_COLORS = ("#8d6bd9", "#0f9d77", "#d4589b", "#a08a00", "#7d7d8c", "#b5654a")
 DASHES: tuple[tuple[float, ...], ...] = ((), (4, 2), (1, 2), (6, 2, 1, 2), (8, 3), (2, 2))
 _USUAL = {"train": 0, "valid": 1}
 
@@ -99,9 +101,22 @@ def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
 
 
 def ghosts_of(record: Record) -> tuple[Branch, ...]:
-    """The latest abandoned branches that took a step."""
+    """The latest of the other branches that took a step."""
     trained = (branch for branch in reversed(record.branches) if len(branch.history))
     return tuple(islice(trained, MAX_GHOSTS))[::-1]
+
+
+def color_of(branch: Branch) -> str:
+    return BRANCH_COLORS[branch.number % len(BRANCH_COLORS)]
+
+
+def last_step(history: History) -> int:
+    return max((int(series.steps[-1]) for series in history.values() if len(series)), default=0)
+
+
+def taken_back(events: Iterable[Event]) -> list[tuple[int, int]]:
+    """The stretches that are no longer in the weights: after the first step, up to the second."""
+    return [(event["to"], event["step"]) for event in events if event["kind"] == "roll_back"]
 
 
 def names_of(record: Record) -> list[str]:
@@ -137,9 +152,9 @@ def bands_of(record: Record) -> list[Band]:
 def mark_of(event: Event) -> MarkKind | None:
     """How an event is marked. A tick is for a pause, and for what a callback may do each step."""
     kind = event["kind"]
-    if kind in ("undo", "rewind", "rescue"):
+    if kind in ("undo", "rewind", "rescue", "roll_back", "switch"):
         return "back"
-    if kind in ("alarm", "skip_batch"):
+    if kind in ("alarm", "skip_batch", "drop_batch"):
         return "alarm"
     if kind in ("set_lr", "set_knob") and event["source"] in AUTOMATIC_SOURCES:
         return "tick"

@@ -81,8 +81,16 @@ def event_text(event: Event) -> str:
             return f"added phase “{event['phase']['name']}”"
         case "undo" | "rewind" | "rescue":
             return f"{event['kind']} from step {event['from_step']:,}"
+        case "roll_back":
+            return f"rolled the weights back to step {event['to']:,}"
+        case "switch":
+            return f"switched to “{event['name']}”"
         case "skip_batch":
-            return "left out a non-finite batch"
+            return f"left out {event.get('batch', 'a batch')}, which was not finite"
+        case "drop_batch":
+            return (
+                "rescued: left out a batch" if event["source"] == "rescue" else "left out a batch"
+            )
         case "alarm":
             return str(event["reason"])
         case "reopen":

@@ -1,3 +1,4 @@
+import { colorSample } from "./branches.js";
 import { element, setShown, setText } from "./dom.js";
 import { stepText, valueText } from "./format.js";
 import { paintChart } from "./paint.js";
@@ -11,16 +12,17 @@ const REPAINT_MS = 1000; // a spike must show, however slowly the curve grows
 
 /** A sample of a line for a legend: its dashes tell it apart as well as its colour. @param {Line} line */
 function swatch({ color, dash }) {
-  const made = element("span", dash.length ? "tw-swatch tw-dashed" : "tw-swatch");
-  made.style.color = color;
-  return made;
+  return colorSample(color, dash.length > 0);
 }
 
 /** One chart: its title and latest values, its canvas, and the values under the cursor. */
 export class Card {
   tip = element("div", "tw-tip tw-hidden");
   best = element("span", "tw-key tw-best tw-hidden");
-  ghost = element("span", "tw-key tw-ghost tw-hidden", element("span", "tw-swatch"), "abandoned");
+  ghosts = element("span", "tw-ghosts");
+  /** @type {Ghost[]} */
+  named = [];
+  takenBack = element("span", "tw-key tw-taken-back tw-hidden", colorSample(""), "rolled back");
   peak = element("span", "tw-key tw-peak tw-hidden");
   /** @type {Axis | null} */
   x = null;
@@ -42,7 +44,8 @@ export class Card {
     const title = element("span", "tw-title", chart.title);
     title.title = chart.title;
     this.plot = element("div", "tw-plot", this.canvas, this.tip);
-    const head = element("div", "tw-card-head", title, this.ghost, this.best, this.peak, ...keys);
+    const others = [this.ghosts, this.takenBack, this.best, this.peak];
+    const head = element("div", "tw-card-head", title, ...others, ...keys);
     this.root = element("div", chart.strip ? "tw-card tw-strip" : "tw-card", head, this.plot);
   }
 
@@ -69,7 +72,8 @@ export class Card {
       setText(this.values[i], latest === undefined ? "–" : valueText(chart, latest));
     });
     this.showBest(store.run.best);
-    if (chart.strip) this.showKeys(store);
+    if (chart.strip) this.showPeak(store);
+    if (chart === store.run.charts.at(-1)) this.nameGhosts(store);
     const { cursor } = lens;
     const reading = pointed && cursor !== null && !lens.drag && lens.rewind === null;
     setShown(this.tip, reading);
@@ -84,12 +88,19 @@ export class Card {
   }
 
   /** @param {Store} store */
-  showKeys(store) {
-    const { ahead, step } = store.run;
-    setShown(
-      this.ghost,
-      store.curves.some((curve) => curve.age),
+  nameGhosts({ run, takenBack }) {
+    setShown(this.takenBack, takenBack.length > 0);
+    if (run.ghosts === this.named) return;
+    this.named = run.ghosts;
+    const keys = run.ghosts.map(({ name, color }) =>
+      element("span", "tw-key tw-ghost", colorSample(color), name),
     );
+    this.ghosts.replaceChildren(...keys.reverse());
+  }
+
+  /** @param {Store} store */
+  showPeak(store) {
+    const { ahead, step } = store.run;
     // The peak may lie beyond the axis, and a rate that is typed in a warm-up moves it.
     const coming = ahead.filter(([at]) => at > step).map(([, rate]) => rate);
     const peak = Math.max(...coming);
@@ -106,24 +117,24 @@ export class Card {
       const live = cursor <= store.run.step ? store.curve(line.name) : undefined;
       const ghost = store
         .ghosts(line.name)
-        .filter((g) => g.steps[0] < cursor && cursor <= g.steps[g.steps.length - 1]);
-      for (const curve of [live, ghost.at(-1)]) {
+        .filter((g) => g.steps[0] <= cursor && cursor <= g.steps[g.steps.length - 1]);
+      for (const curve of [live, ...ghost]) {
         const i = curve ? nearest(curve.steps, cursor) : -1;
         if (!curve || i < 0) continue;
         const asides =
           line.noisy && lens.smooth ? [`smoothed ${valueText(chart, curve.smooth[i])}`] : [];
         if (curve.steps[i] !== cursor) asides.push(`step ${stepText(curve.steps[i])}`);
-        const name = `${curve.age ? "abandoned " : ""}${line.label}`;
-        const sample = swatch(curve.age ? { ...line, color: "var(--tw-muted)" } : line);
+        const branch = curve.age ? store.branchOf(curve) : null;
+        const sample = swatch({ ...line, color: branch?.color ?? line.color });
         const value = element("span", "tw-value", valueText(chart, curve.values[i]));
         rows.push(
           element(
             "div",
             "tw-key",
             sample,
-            name,
+            line.label,
             value,
-            element("span", "tw-aside", asides.join(", ")),
+            element("span", "tw-aside", branch?.name ?? asides.join(", ")),
           ),
         );
       }

@@ -1,3 +1,4 @@
+import { retrainingText } from "./branches.js";
 import { Card } from "./card.js";
 import { button, element, setShown, setText } from "./dom.js";
 import { stepText } from "./format.js";
@@ -207,7 +208,8 @@ export class Charts {
     const tooFar = earliest !== null && step < earliest;
     const target = tooFar ? earliest : step;
     const limit = tooFar ? "The run cannot go back that far. " : "";
-    const question = `${limit}Rewind to step ${stepText(target)}? What follows stays as a ghost.`;
+    const cost = retrainingText(this.store.run, target);
+    const question = `${limit}Rewind to step ${stepText(target)}?${cost} What follows stays as a branch.`;
     setText(this.question, obstacles.rewind ?? question);
     setShown(this.yes, !obstacles.rewind);
     this.lens.rewind = target;

@@ -37,14 +37,16 @@ export class Header {
     this.bar.setAttribute("aria-label", "Phases");
   }
 
-  /** @param {Facts} run @param {keyof TROUBLES} trouble */
-  show(run, trouble) {
+  /** @param {Facts} run @param {keyof TROUBLES} trouble @param {boolean} [undoing] */
+  show(run, trouble, undoing) {
     const halting = run.state === "running" && run.halting;
     const state = trouble === "gone" ? "disconnected" : halting || run.state || "connecting";
     const name = state[0].toUpperCase() + state.slice(1) + (state === halting ? "…" : "");
     setText(this.state, name);
     if (this.state.dataset.state !== state) this.state.dataset.state = state;
-    setText(this.position, run.position);
+    const foretold = undoing && run.undo?.text;
+    setText(this.position, foretold || run.position);
+    setShown(this.pace, !foretold);
     // Numbers that change several times a second cannot be read.
     if (
       run.state !== "running" ||

@@ -1,3 +1,4 @@
+import { watchUndo } from "./branches.js";
 import { Charts } from "./charts.js";
 import { button, element, setShown, setText } from "./dom.js";
 import { Hands } from "./hands.js";
@@ -26,6 +27,11 @@ const ROUTINE = [
   "epochs",
   "output",
   "facts",
+  "halting",
+  "branches",
+  "snapshots",
+  "stepSeconds",
+  "undo",
 ];
 const TEXT_MS = 230;
 
@@ -89,7 +95,7 @@ class LiveView {
       this.toggle("Smooth", "smooth"),
     ];
     /** @type {Panes} */
-    this.panes = new Panes(this.options, switches, changed);
+    this.panes = new Panes(this.options, switches, changed, (message) => this.link.send(message));
     el.append(
       this.header.root,
       this.charts.root,
@@ -129,6 +135,11 @@ class LiveView {
       this.observer.observe(root);
       const { signal } = this.closing;
       keepRoom(root, this.charts.root, signal);
+      const foretell = (/** @type {boolean} */ on) => {
+        this.lens.undoing = on;
+        this.redraw();
+      };
+      watchUndo(root, foretell, signal);
       for (const name of ["pointerover", "click", "change", "keydown"])
         root.addEventListener(name, () => this.link.stir(), { capture: true, signal });
     }
@@ -146,6 +157,7 @@ class LiveView {
     if (frame.number === 0) this.hidePicture();
     const news = Object.keys(frame).filter((key) => !ENVELOPE.includes(key));
     if (!news.length) return;
+    if (frame.halting) this.written = 0; // its word cannot wait, but the charts can
     this.redraw(this.store.run.state !== "running" || news.some((key) => !ROUTINE.includes(key)));
     // The text goes with a frame where it can, which spares the page a painting of its own.
     clearTimeout(this.catchUp);
@@ -178,7 +190,7 @@ class LiveView {
       if (!writing) return;
       this.written = now;
       this.charts.write();
-      this.header.show(this.store.run, this.trouble);
+      this.header.show(this.store.run, this.trouble, this.lens.undoing);
       this.panes.show(this.store);
       setShown(this.unzoom, this.lens.window !== null);
     });

@@ -28,6 +28,7 @@ export function paintChart(sheet, chart, store, lens) {
   const x = axisOf(lens.window ?? store.extent(), [sheet.left, sheet.right], false);
   const scene = { sheet, chart, store, lens, x, y: valueAxis(sheet, chart, store, lens, x) };
   paintBands(scene);
+  paintTakenBack(scene);
   paintAxes(scene);
   clipped(sheet, () => {
     const levels = Object.values(chart.levels).map(scene.y.at);
@@ -53,11 +54,15 @@ function namesPhases(chart, { run }) {
 function valueAxis(sheet, chart, store, lens, x) {
   const names = chart.lines.map((line) => line.name);
   const curves = store.curves.filter((curve) => names.includes(curve.name));
+  /** What was rolled back is often a blow-up, and is shown whole only in a zoom. @param {number} step */
+  const counts = (step) =>
+    lens.window
+      ? step >= x.low && step <= x.high
+      : !store.takenBack.some(([from, to]) => step > from && step <= to);
   /** @param {Curve} curve */
   const inView = ({ steps, values }) => {
-    const kept = lens.window
-      ? values.filter((_, i) => steps[i] >= x.low && steps[i] <= x.high)
-      : values;
+    const all = !lens.window && (chart.percent || !store.takenBack.length);
+    const kept = all ? values : values.filter((_, i) => counts(steps[i]));
     return kept.length ? kept : values;
   };
   const live = curves.filter((curve) => !curve.age).map(inView);
@@ -128,6 +133,18 @@ function paintBands({ sheet, chart, store, x }) {
 }
 
 /** @param {Scene} scene */
+function paintTakenBack({ sheet, store, x }) {
+  const { pen, theme, left, right, top, bottom } = sheet;
+  if (!store.takenBack.length) return;
+  fill(sheet, { color: theme.alarm, alpha: 0.13 }, () => {
+    for (const span of store.takenBack) {
+      const [from, to] = span.map((step) => clamp(x.at(step), left, right));
+      pen.rect(from, top, to - from, bottom - top);
+    }
+  });
+}
+
+/** @param {Scene} scene */
 function nameLevels({ sheet, chart, y }) {
   const em = sheet.theme.size;
   let [right, last] = [0, Infinity];
@@ -149,14 +166,11 @@ function nameLevels({ sheet, chart, y }) {
 
 /** @param {Scene} scene @param {Line} line */
 function paintGhosts({ sheet, chart, store, lens, x, y }, line) {
-  for (const { steps, values, smooth, age } of store.ghosts(line.name)) {
-    const ink = {
-      color: sheet.theme.muted,
-      width: 1.2,
-      alpha: age === 1 ? 0.75 : 0.4,
-      dash: line.dash,
-    };
-    if (line.noisy && lens.smooth) drawSmooth(sheet, ink, steps.map(x.at), smooth.map(y.at));
+  for (const curve of store.ghosts(line.name)) {
+    const { steps, values, smooth } = curve;
+    const ink = { color: store.branchOf(curve).color, width: 1.2, alpha: 0.85, dash: line.dash };
+    if (steps.length === 1) drawDots(sheet, ink.color, [[x.at(steps[0]), y.at(values[0])]], 0.2);
+    else if (line.noisy && lens.smooth) drawSmooth(sheet, ink, steps.map(x.at), smooth.map(y.at));
     else drawPath(sheet, ink, steps.map(x.at), values.map(y.at), chart.strip);
   }
 }
@@ -264,10 +278,11 @@ function paintBest({ sheet, chart, store, x, y }) {
   }
 }
 
-/** The cursor, the range being dragged, and what a rewind would abandon. @param {Scene} scene */
+/** The cursor, the range being dragged, and what a rewind or an undo would take back. @param {Scene} scene */
 function paintPointer({ sheet, chart, store, lens, x, y }) {
   const { pen, theme, left, right, top, bottom } = sheet;
-  const shaded = lens.drag ?? (lens.rewind === null ? null : [lens.rewind, store.run.step]);
+  const back = lens.rewind ?? (lens.undoing ? store.run.undo?.step : null);
+  const shaded = lens.drag ?? (back == null ? null : [back, store.run.step]);
   if (shaded) {
     const [from, to] = shaded.map((step) => clamp(x.at(step), left, right));
     fill(sheet, { color: theme.ink, alpha: 0.12 }, () =>

@@ -1,3 +1,4 @@
+import { BranchesPane } from "./branches.js";
 import { button, element, setShown, setText } from "./dom.js";
 import { stepText } from "./format.js";
 import { Store } from "./store.js";
@@ -18,7 +19,7 @@ function tableRow(tag, cells) {
   return element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
 }
 
-/** A line for the last intervention, the chart's switches, and the Events, Epochs, Output and More panes. */
+/** A line for the last intervention, the chart's switches, and the panes. */
 export class Panes {
   /** @type {string | null} */
   open = null;
@@ -31,8 +32,10 @@ export class Panes {
   code = element("pre", "tw-code");
   copy = button("Copy as Python", "tw-button", () => this.copyCode());
   copied = element("span", "tw-aside");
+  branches = new BranchesPane((message) => this.send(message));
   /** @type {Record<string, HTMLElement>} */
   panes = {
+    Branches: this.branches.root,
     Events: element(
       "div",
       "tw-pane tw-events",
@@ -68,8 +71,12 @@ export class Panes {
   starred;
   read = 0;
 
-  /** @param {Options} options @param {HTMLElement[]} switches @param {() => void} changed */
-  constructor(options, switches, changed) {
+  /**
+   * @param {Options} options @param {HTMLElement[]} switches @param {() => void} changed
+   * @param {(message: object) => void} [send]
+   */
+  constructor(options, switches, changed, send = () => {}) {
+    this.send = send;
     if (!options.more) delete this.panes.More;
     for (const [name, pane] of Object.entries(this.panes)) {
       this.tabs[name] = button(name, `tw-tab tw-tab-${name.toLowerCase()}`, () => {
@@ -79,6 +86,7 @@ export class Panes {
       if (name !== "More") pane.tabIndex = 0;
     }
     this.select(null);
+    setShown(this.tabs.Branches, false);
     this.copied.setAttribute("role", "status");
     const tabs = element("span", "tw-tabs", ...Object.values(this.tabs));
     this.footer = element(
@@ -113,6 +121,7 @@ export class Panes {
   show({ run, events }) {
     if (this.open === "Output") this.read = run.printed;
     this.tabs.Output.classList.toggle("tw-unread", run.printed > this.read);
+    setShown(this.tabs.Branches, run.ghosts.length > 0 || this.open === "Branches");
     const last = events.filter((event) => event.symbol).at(-1) ?? events.at(-1);
     setText(this.latest, last ? `step ${stepText(last.step)} · ${last.text}` : "");
     if (this.open === "Events" && events !== this.listed) {
@@ -128,6 +137,8 @@ export class Panes {
         this.starred?.classList.remove("tw-starred");
         (this.starred = starred)?.classList.add("tw-starred");
       }
+    } else if (this.open === "Branches") {
+      this.branches.show(run.branches);
     } else if (this.open === "More") {
       setText(this.facts, run.facts.join("\n"));
       setText(this.code, run.code);

@@ -27,11 +27,18 @@ export class Store {
     undrawn: 0,
     facts: [],
     code: "",
+    ghosts: [],
+    branches: [],
+    undo: null,
+    snapshots: [],
+    stepSeconds: 0,
   };
   /** @type {Curve[]} */
   curves = [];
   /** @type {RunEvent[]} */
   events = [];
+  /** The stretches that were rolled back: after the first step, up to the second. @type {Span[]} */
+  takenBack = [];
 
   get ended() {
     return ENDED.includes(this.run.state);
@@ -47,6 +54,7 @@ export class Store {
       this.events = [...(frame.events.reset ? [] : this.events), ...frame.events.rows].slice(
         -KEPT_EVENTS,
       );
+      this.takenBack = this.events.flatMap(({ to, step }) => (to == null ? [] : [[to, step]]));
     }
     if ("window" in frame) this.curves = [];
     if (!frame.curves || !bytes) return;
@@ -83,6 +91,11 @@ export class Store {
     const sent = Object.hasOwn(this.run.latest, name) && this.run.latest[name].map(Number);
     const [value, smooth] = sent || [curve?.values.at(-1), curve?.smooth.at(-1)];
     return smoothed && Number.isFinite(value) ? smooth : value;
+  }
+
+  /** The name and colour of a ghost's curve. @param {Curve} curve */
+  branchOf({ age }) {
+    return this.run.ghosts[age - 1] ?? { name: "", color: "gray" };
   }
 
   /** @param {string} name */

@@ -1,0 +1,89 @@
+"""What the screen says about going back: where Undo and Redo lead, and the branches."""
+
+from typing import Any
+
+from ..core import branches
+from ..core.present import charts
+from ..core.present.text import count_text, duration_text, event_text, value_text
+from ..core.record import Branch, Record
+
+# These return to a step, which a loop that only rolls back cannot do.
+_EXACT = ("rewind", "switch", "try_out")
+_AFTER_GOING_BACK = ("pause", "switch", "set_speed_limit")
+
+
+def has(record: Record, kind: str) -> bool:
+    """Whether the command deserves a control."""
+    return kind in record.commands and not (kind in _EXACT and record.way_back == "roll back")
+
+
+def step_seconds(record: Record) -> float:
+    """The pace of retraining, which no speed limit slows. It is 0 until a step has been timed."""
+    free = 1 / record.speed if record.speed > 0 and not record.speed_limit else 0
+    return float(f"{free or record.times.batch:.1e}")
+
+
+def undo_text(record: Record) -> str:
+    if (event := record.undo_to) is None:
+        return "Go back to just before the last change"
+    step, change = event["step"], event_text(event)
+    start = max((each for each in record.snapshots if each <= step), default=step)
+    if record.way_back == "roll back":
+        return f"Roll the weights back to step {start:,}, before: {change}. The data goes on."
+    text = f"Rewind to step {step:,}, before: {change}."
+    if start == step:
+        return text
+    seconds = (step - start) * step_seconds(record)
+    time = f", in about {duration_text(seconds)}" if seconds >= 1 else ""
+    return f"{text} It retrains {count_text(step - start, 'step')}{time}."
+
+
+def just_left(record: Record) -> Branch | None:
+    """The branch that an undo or a rewind left, as long as nothing has been done since."""
+    step, number = record.progress.step, record.branch_number
+    last = next((e for e in reversed(record.events) if e["kind"] not in _AFTER_GOING_BACK), None)
+    if not last or last["kind"] not in ("undo", "rewind") or last["step"] != step:
+        return None
+    left = (b for b in reversed(record.branches) if (b.parent_number, b.step) == (number, step))
+    return next((b for b in left if b.number < number and b.journal is not None), None)
+
+
+def news(record: Record, pane: str | None) -> dict[str, Any]:
+    """The part of a frame that ``js/branches-types.d.ts`` describes."""
+    ghosts, event = charts.ghosts_of(record), record.undo_to
+    can_undo = event and record.commands.get("undo", "") is None
+    parts = {
+        "ghosts": [{"name": b.name, "color": charts.color_of(b)} for b in reversed(ghosts)],
+        "undo": {"step": event["step"], "text": undo_text(record)} if event and can_undo else None,
+        "snapshots": record.snapshots,
+        "stepSeconds": step_seconds(record),
+    }
+    return parts | {"branches": _rows(record)} if pane == "Branches" else parts
+
+
+def _rows(record: Record) -> list[dict[str, Any]]:
+    """In the order in which they were made, so that none moves when it is clicked."""
+    current = branches.current(record)
+    trained = [each for each in branches.named(record) if len(each.history)]
+    return [
+        _row(record, each, each is current)
+        for each in sorted([current, *trained], key=lambda b: (b.number >= 0, abs(b.number)))
+    ]
+
+
+def _row(record: Record, branch: Branch, is_current: bool) -> dict[str, Any]:
+    obstacle = record.commands.get("switch", "This run cannot switch.")
+    if branch.journal is None:
+        obstacle = "Only its curves were saved."
+    return {
+        "name": branch.name,
+        "color": charts.COLORS[0] if is_current else charts.color_of(branch),
+        "current": is_current,
+        "obstacle": obstacle,
+        "cells": {
+            "parent": branch.parent or "",
+            "from step": "" if is_current else f"{branch.step:,}",
+            "to step": f"{charts.last_step(branch.history):,}",
+            **{name: value_text(name, value) for name, value in branch.valid.items()},
+        },
+    }

@@ -1,0 +1,32 @@
+// What going_back.py adds to a frame.
+
+interface Ghost {
+  name: string;
+  color: string;
+}
+interface BranchRow extends Ghost {
+  current: boolean;
+  /** Why a click cannot switch to it. */
+  obstacle: string | null;
+  cells: Record<string, string>;
+}
+
+interface Facts {
+  /** The latest first: a curve's `age` counts through them from 1. */
+  ghosts: Ghost[];
+  branches: BranchRow[];
+  undo: { step: number; text: string } | null;
+  /** The steps to which a rewind retrains nothing. */
+  snapshots: number[];
+  stepSeconds: number;
+}
+
+interface RunEvent {
+  /** For a roll-back, the step whose weights it returned to. */
+  to?: number | null;
+}
+
+interface Lens {
+  /** The pointer or the keyboard is on Undo. */
+  undoing?: boolean;
+}
