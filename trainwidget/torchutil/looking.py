@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from . import compat, optimizers
 from .modes import modes_of, set_modes
 from .randomness import Randomness
-from .tensors import size_of
 
 # Few forward passes write into their weights, and a large model has no room for a second copy.
 _MOST_BYTES = 32 * 2**20
 _MOST_ITEMS = 1000  # a longer list is kept, but not searched
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_CONSTANTS = frozenset({type(None), bool, int, float, str})
 _TOO_LARGE = (
     "The model writes into its own weights in eval mode, and is too large to copy, so validation "
     "and predict change it. Write only if self.training, or to a buffer."
@@ -35,6 +36,7 @@ class Imprint:
 
     def __init__(self, modules: Iterable[nn.Module], written: Iterable[Tensor] = ()) -> None:
         self._containers: dict[int, tuple[Any, Any]] = {}
+        self._empty: list[Any] = []
         self._tensors: dict[int, Tensor] = {}
         self._undo: list[Callable[[], object]] = []
         sure = set(map(id, written := list(written)))
@@ -53,20 +55,24 @@ class Imprint:
                 self._undo.append(partial(setattr, module, "__class__", type(module)))
         self._uncopied: list[Tensor] = []
         room = _MOST_BYTES
-        for tensor in sorted(self._tensors.values(), key=size_of):
-            room -= 0 if id(tensor) in sure else size_of(tensor)
+        sizes = {key: 0 if key in sure else _size_of(each) for key, each in self._tensors.items()}
+        for key in sorted(sizes, key=sizes.__getitem__):
+            tensor, room = self._tensors[key], room - sizes[key]
             self._keep(tensor, copy=room >= 0 or id(tensor) in sure)
         self._edits = compat.edit_count(self._uncopied)
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, dict | list | set | deque):
+        if isinstance(value, (dict, list, set, deque)):
             if id(value) in self._containers:
                 return
             self._containers[id(value)] = value, _contents(value)
-        if isinstance(value, dict | list | tuple | deque):
+        if isinstance(value, (dict, list, tuple, deque)):
             if len(value) <= _MOST_ITEMS:
                 for item in value.values() if isinstance(value, dict) else value:
-                    self._visit(item)
+                    if (kind := type(item)) in _CONTAINERS and not item:  # as most of a module's
+                        self._empty.append(item)
+                    elif kind not in _CONSTANTS:
+                        self._visit(item)
         elif isinstance(value, Tensor):
             self._tensors[id(value)] = value
         elif isinstance(value, torch.Generator):
@@ -97,14 +103,21 @@ class Imprint:
                 self._uncopied.append(tensor)
 
     def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
         for container, saved in self._containers.values():
-            if (container or saved) and not _same(_contents(container), saved):
+            if not _same(_contents(container), saved):
                 _refill(container, saved)
         for undo in self._undo:
             undo()
 
     def missed_an_edit(self) -> bool:
         return compat.edit_count(self._uncopied) != self._edits
+
+
+def _size_of(tensor: Tensor) -> int:
+    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.nbytes if dense else 0  # the others are not copied by their size
 
 
 def _contents(container: Any) -> list[Any]:
