@@ -49,10 +49,7 @@ def start(case, valid, folder):
     return trainer.start(data, valid, epochs=EPOCHS, paused=True, folder=folder, if_exists="resume")
 
 
-NOT_RESTORED_YET = {
-    *("quantization-aware", "lazy modules", "a buffer that starts as None"),
-    *("Lookahead", "a schedule-free wrapper"),
-}
+NOT_RESTORED_YET = {"a schedule-free wrapper"}
 
 
 def marked(name):
