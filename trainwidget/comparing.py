@@ -10,7 +10,7 @@ from .core.host import write_page
 from .core.present.table import Table
 from .core.record import Record
 from .core.run import Run, record_of
-from .hosts.comparison import ComparisonHost
+from .hosts.comparison import ComparisonHost, has_widgets
 from .storage.files import Folder, FolderError
 from .storage.gathering import Gathering
 
@@ -76,13 +76,14 @@ def compare(*runs: Run | Folder | Iterable[Run | Folder], show: bool = True) -> 
     """Show runs in the same charts, under a table of what differs and their best figures.
 
     Give runs, their folders, folders of such folders, or lists of these. A folder that is damaged
-    or holds no run is named in a warning and left out. A script prints the table.
+    or holds no run is named and left out. A script prints the table.
     """
     gathering = Gathering(runs, hosts.make_host)
     if not gathering.runs:
         reasons = "".join(f" {why}" for why in list(gathering.skipped.values())[:3])
         raise FolderError(f"There is no run to compare.{reasons or ' Give runs or their folders.'}")
-    gathering.warn()
+    if not (show and has_widgets()):  # the widget names them itself
+        gathering.warn()
     comparison = Comparison(gathering)
     if show:
         comparison._ipython_display_()

@@ -150,6 +150,21 @@ def test_each_branch_is_a_run_with_every_step_once(tracker):
     assert "→ 0.5" not in runs["wide branch 1"][1]
 
 
+def test_a_switch_goes_on_with_that_branchs_run(board):
+    run = trainer().start(
+        loader(), epochs=3, paused=True, show=False, name="a", export=board.exporter
+    )
+    run.advance(4), run.try_out("lr", [1e-3, 3e-2], steps=5)
+    run.switch(run.branches[-1].name), run.resume(), run.wait()
+    settled()
+    runs = board.read()
+    for branch in (run.branch, *run.branches):
+        assert_holds(
+            runs.pop(f"a branch {branch.number}" if branch.number else "a")[0], branch.whole
+        )
+    assert runs == {}
+
+
 @pytest.mark.slow
 def test_an_ended_run_that_goes_on_stays_one_run(tracker):
     run = trainer().fit(loader(), epochs=1, show=False, name="on", export=tracker.exporter)

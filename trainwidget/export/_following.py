@@ -94,6 +94,7 @@ class Follower:
         self._hurry = threading.Event()
         self._thread: threading.Thread | None = None
         self._batches, self._failing, self._warned = 0, False, False
+        self._has_all = False  # only the closing of the ended run is left
         self._look(record.state if record.ended else None)
 
     def follow(self) -> None:
@@ -115,7 +116,7 @@ class Follower:
             self._changed.wait_for(
                 lambda: self._thread is None or self._failing, deadline - time.monotonic()
             )
-            behind = self._thread is not None
+            behind = self._thread is not None and not self._has_all
         if behind:
             self._warn(f"{self._tracker} is behind the run. It catches up in the background.")
 
@@ -176,6 +177,7 @@ class Follower:
     def _sending(self) -> Iterator[None]:
         """Sends what is new, and yields after each batch."""
         current, others, outcome = self._seen
+        self._has_all = False
         for each in others:
             wanted = each.number in self._lines or each.number not in self._left_out
             if wanted and each.whole is not None and each.journal is not None:
@@ -184,6 +186,7 @@ class Follower:
         if current and not any(each.whole is current[1] for each in others):
             yield from self._send(*current)
             if outcome:
+                self._has_all = True
                 self._close(current[0], outcome, branches.name_of(current[2], ()))
 
     def _send(self, number: int, history: History, journal: list[Event]) -> Iterator[None]:

@@ -9,6 +9,10 @@ from ..notebook import cells, inbox, outputs
 Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 
+def has_widgets() -> bool:
+    return notebook.in_kernel() and (notebook.request().interactive or notebook.in_voila())
+
+
 class ComparisonHost:
     def __init__(self, look: Look) -> None:
         self._look = look
@@ -22,7 +26,7 @@ class ComparisonHost:
         if request.header == self._last_shown_by:  # compare() as the last line of a cell
             return
         self._last_shown_by = request.header
-        if not (request.interactive or notebook.in_voila()):
+        if not has_widgets():
             print(table)
             return
         from ..ui.sharing.comparison import ComparisonWidget

@@ -44,7 +44,7 @@ def frame_of(
         for i, history, line in curves
         if i in stale
     ]
-    columns = [*table.figures, *table.differing, "step", "state"]
+    columns = _columns(table)
     frame = {
         "columns": columns,
         "figures": len(table.figures),
@@ -69,6 +69,13 @@ def frame_of(
         "curves": [header for header, _ in pieces],
     }
     return frame, b"".join(numbers for _, numbers in pieces)
+
+
+def _columns(table: Table) -> list[str]:
+    """What says least comes last, or not at all."""
+    all_train = all(row.get("trainable") == row.get("parameters") for row in table.rows.values())
+    differing = [name for name in table.differing if name != "trainable" or not all_train]
+    return sorted([*table.figures, *differing, "step", "state"], key=lambda name: name == "date")
 
 
 def _drawn(names: list[str]) -> list[tuple[Chart, Line]]:

@@ -10,8 +10,8 @@ from ..curves import Piece, Window
 from ..views import PALETTE
 from .sketches import Sketcher
 
-# Translucent, and not those of training and validation.
-COLORS = [f"{color}99" for color in (*PALETTE[:5:-1], *PALETTE[2:6])]
+# Translucent, and first those least like training, validation and a grey ghost.
+COLORS = [f"{PALETTE[index]}a6" for index in (8, 2, 3, 4, 7, 9, 6)]
 MAX_POINTS = 2400  # of a series, in all the runs
 REDRAW_SECONDS = 1.0
 
