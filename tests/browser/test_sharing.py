@@ -45,7 +45,7 @@ def test_a_runs_page_has_it_all_and_keeps_text_as_text(browser, tmp_path):
     run = start(paused=True, folder=tmp_path / "run", **options)
     run.advance(2), run.log_text("story", "first"), run.set_lr(3e-3), run.advance(2)
     run.log_text("story", MARKUP), run.log_images("digits", torch.rand(4, 1, 8, 8))
-    run.resume(), run.wait()
+    run.set_lr(1.0), run.advance(2), run.undo(), run.resume(), run.wait()
     tw.open_run(tmp_path / "run", show=False).to_html(tmp_path / "run.html")
     with offline(browser, tmp_path / "run.html") as page:
         expect(page.locator(".tw-state")).to_have_text("Finished")
@@ -58,6 +58,8 @@ def test_a_runs_page_has_it_all_and_keeps_text_as_text(browser, tmp_path):
         expect(page.locator(".tw-sample-text")).to_have_text("first")
         page.get_by_role("button", name="Events").click()
         expect(page.locator(".tw-events")).to_contain_text("learning rate 1e-2 → 3e-3")
+        page.get_by_role("button", name="Branches").click()
+        expect(page.locator(".tw-branches")).to_contain_text("lr 1 at step 4")
 
 
 def test_a_comparisons_rows_sort_and_hide_their_curves(browser, tmp_path):

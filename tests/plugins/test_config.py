@@ -63,8 +63,9 @@ def test_a_resumed_run_keeps_its_first_config(tmp_path):
 def test_a_watched_loop_has_a_config():
     optimizer = adam(network(), 0.02)
     with tw.watch(optimizer, config={"width": 16}, show=False) as run:
-        optimizer.step()
-    expected = {"width": 16, "optimizer": "Adam", "lr": 0.02, "parameters": 227}
+        for _ in run.batches(loader()):
+            optimizer.step()
+    expected = {"width": 16, "optimizer": "Adam", "lr": 0.02, "batch_size": 16, "parameters": 227}
     assert expected.items() <= run.config.items()
 
 

@@ -9,6 +9,7 @@ from ..core.failure import record_failure
 from ..core.host import Host
 from ..data.sources import Samples
 from ..plugins.base_loop import BaseLoop, Supplies
+from ..plugins.config import Origin
 from ..plugins.knobs.batch_size import BatchSize
 from ..plugins.knobs.ready_made import bindings_of
 from .callback import Callback
@@ -42,11 +43,13 @@ class Lifecycle(BaseLoop):
 
         data = [state.fit.train, *(entry.phase.data for entry in state.plan.entries)]
         optimizer, resizer = state.config.optimizer, batch_size if counts() else None
+        fit = state.fit
         return Supplies(
             commands=PlanCommands(self, state).handlers(),
             knobs=bindings_of(state.fit.knobs, self.model, optimizer, data, resizer),
             checkpointer=checkpointer,
             check_replayed=_check_replayed,
+            origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
             subject=state,
             state=state,
             trials=TrialSteps(state),

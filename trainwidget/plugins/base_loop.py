@@ -18,6 +18,7 @@ from ..torchutil import owners
 from ..torchutil.parking import Parking
 from ..torchutil.randomness import Randomness
 from ..views._context import Subject
+from .config import Origin
 from .knobs.bindings import KnobBinding
 from .needs import Borrowed, Checkpointer, Restorable, Trials
 from .plugin import Plugin, Plugins
@@ -33,6 +34,7 @@ class Supplies:
     knobs: dict[str, KnobBinding]
     checkpointer: Checkpointer
     check_replayed: Callable[[int, Command], None]
+    origin: Origin
     subject: Subject | None = None
     state: Restorable | None = None
     borrowed: Borrowed | None = None

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.sources import Samples
+from ..core.record import Record
 from ..storage import files, status
-from .base_loop import BaseLoop
 from .options import RunOptions
 from .plugin import Plugin
 
@@ -26,10 +25,20 @@ MAX_CHARACTERS = 1000
 MAX_DEPTH = 8
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a loop knows of its start. ``batches`` is their size, or the loader that makes them."""
+
+    optimizer: torch.optim.Optimizer
+    batches: object
+    seed: int | None = None
+
+
 class Configuration(Plugin):
-    def __init__(self, loop: BaseLoop, options: RunOptions) -> None:
-        self._record, self._model, self._options = loop.record, loop.model, options
-        self._facts = _facts_of(loop)
+    def __init__(
+        self, record: Record, model: nn.Module, origin: Origin, options: RunOptions
+    ) -> None:
+        self._record, self._model, self._origin, self._options = record, model, origin, options
         given = {} if options.config is None else _fields(options.config)
         if given is None:
             raise TypeError(
@@ -52,13 +61,12 @@ class Configuration(Plugin):
 
     def _seen(self) -> dict[str, Any]:
         parameters = [each for each in self._model.parameters() if not nn.parameter.is_lazy(each)]
-        record, facts = self._record, self._facts
-        optimizer, seed = facts.get("optimizer"), facts.get("seed")
+        record, origin = self._record, self._origin
         return {
-            "optimizer": optimizer and type(optimizer).__name__,
+            "optimizer": type(origin.optimizer).__name__,
             "lr": record.lr,
-            "batch_size": batch_size_of(facts.get("batch_size")),
-            "seed": torch.initial_seed() if seed is None else seed,
+            "batch_size": batch_size_of(origin.batches),
+            "seed": torch.initial_seed() if origin.seed is None else origin.seed,
             "parameters": sum(each.numel() for each in parameters),
             "trainable": (record.plan and record.plan[0].trainable)
             or sum(each.numel() for each in parameters if each.requires_grad),
@@ -69,13 +77,10 @@ class Configuration(Plugin):
         }
 
 
-def _facts_of(loop: Any) -> dict[str, Any]:
-    """A watched loop has ``rates``, and ours has its ``state``."""
-    if hasattr(loop, "rates"):
-        return {"optimizer": loop.rates[0].optimizer, "batch_size": loop._extent.data}  # noqa: SLF001
-    state, fit = loop.state, loop.state.fit
-    batches = fit.batch_size if isinstance(state.train, Samples) else fit.train
-    return {"optimizer": state.config.optimizer, "batch_size": batches, "seed": fit.seed}
+def note_batches(record: Record, data: object) -> None:
+    """A loop of the user's shows its loader only once it has begun."""
+    if record.config.get("batch_size") is None:
+        record.config = record.config | {"batch_size": batch_size_of(data)}
 
 
 def batch_size_of(data: Any) -> int | None:

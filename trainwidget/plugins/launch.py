@@ -36,7 +36,7 @@ def _features(
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
     yield Logger(loop)
-    yield Configuration(loop, options)
+    yield Configuration(loop.record, loop.model, has.origin, options)
     yield KnobSet(loop.control, has.knobs, replay, loop.randomness)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)

@@ -14,6 +14,7 @@ from ..core.history import History
 from ..core.record import Progress
 from ..core.run import Run
 from ..forward.calling import Caller, logits_of
+from ..plugins.config import note_batches
 from ..torchutil.arrays import as_tensors
 from ..torchutil.modes import evaluating
 from ..torchutil.tensors import tensors_in, to_device
@@ -141,6 +142,7 @@ class WatchedRun(FrameworkRun):
         """
         loop = self._live_loop("batches")
         self._allow_cut(True)
+        note_batches(loop.record, data)
         yield from loop.iterators.batches(data)
 
     def _live_loop(self, what: str) -> WatchedLoop:

@@ -28,6 +28,7 @@ from ..core.timing import Timing
 from ..data.passes import BatchPass
 from ..data.sources import Batches
 from ..plugins.base_loop import BaseLoop, Supplies
+from ..plugins.config import Origin
 from ..plugins.knobs.bindings import UserKnobs, by_name
 from ..plugins.knobs.ready_made import bindings_of
 from ..plugins.needs import Checkpointer
@@ -114,6 +115,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
             knobs=by_name([*self.rates[1:], *knobs.values()]),
             checkpointer=self,
             check_replayed=self._check_replayed,
+            origin=Origin(optimizer, self._extent.data),
             subject=self.subject if state else None,
             state=state,
             borrowed=self._state,

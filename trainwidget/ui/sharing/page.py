@@ -43,14 +43,17 @@ _PAGE = """<!doctype html>
 def run_page(record: Record) -> str:
     framer = Framer(record)
     frame, points = framer.news(None, "Epochs", "")
-    for pane in ("Output", "More"):
+    for pane in ("Output", "More", "Branches"):
         more, _ = framer.news(None, pane, "")
-        frame |= {key: more[key] for key in ("output", "facts", "code") if key in more}
+        frame |= {key: more[key] for key in ("output", "facts", "code", "branches") if key in more}
     for key in frame.keys() & {"events", "epochs"}:
         frame[key]["rows"] = _within(frame[key]["rows"][::-1])[::-1]
     if len(frame.get("code", "")) > PART_BYTES:
         frame["code"] = "# Too long for this page: see run.as_code()."
     frame["obstacles"] = {}  # a page can send no commands
+    frame["branches"] = _within(
+        row | {"obstacle": "A page cannot switch."} for row in frame.get("branches", ())
+    )
     problem = record.error_text or (record.notice.text if record.notice else "")
     frame.pop("samples", None)
     samples = _samples(record)
