@@ -1,6 +1,7 @@
 """The trainer: how to take a step, and the two ways to begin a run."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -167,6 +168,7 @@ class Trainer:
     def _launch(self, method: str, fit: FitConfig) -> Run:
         check_pairing(method, fit.train, fit.valid, has_forward=self._config.forward is not None)
         config, callbacks = self._config, self._callbacks
+        fit = replace(fit, has_callbacks=bool(callbacks))
         host, waits = hosts.make_host(), method == "fit"
         if fit.processes:
             from .distributed.processes.launching import launch_processes  # it is slow to import

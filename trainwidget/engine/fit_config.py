@@ -37,6 +37,7 @@ class FitConfig(RunOptions):
     restore_best: bool
     checkpoint_every: Every | None
     processes: int | None
+    has_callbacks: bool = False  # so the monitor may be a number that one of them logs
     batch_size_given: bool | None = None  # it is found out, and then kept by a copy
 
     def __post_init__(self) -> None:

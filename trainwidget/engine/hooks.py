@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ..plugins.base_loop import BaseLoop
+from ..plugins.logger import Logger
 from ..torchutil.modes import modes_kept
 from .callback import Callback, Context
 from .metrics.readings import Reading
@@ -19,6 +20,10 @@ class Hooks(BatchHooks):
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
 
+    @property
+    def logger(self) -> Logger:
+        return next(each for each in self._loop.plugins.members if isinstance(each, Logger))
+
     def context(self, metrics: Mapping[str, float] | None = None) -> Context:
         state = self._state
         index = max(state.position.phase, 0)
@@ -29,7 +34,9 @@ class Hooks(BatchHooks):
             phase=state.plan.entries[index].phase,
             phase_index=index,
             progress=state.record.progress,
-            metrics=dict(state.recorder.latest if metrics is None else metrics),
+            metrics=self.logger.latest | state.recorder.latest
+            if metrics is None
+            else dict(metrics),
         )
 
     def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:

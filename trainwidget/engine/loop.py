@@ -6,6 +6,7 @@ from time import perf_counter
 from ..core.commands import Command, command
 from ..core.every import due
 from .lifecycle import Lifecycle
+from .metrics.scores import Goal
 
 
 class Loop(Lifecycle):
@@ -111,6 +112,7 @@ class Loop(Lifecycle):
             if self._is_unvalidated() and not self._validate(steers=False):
                 return
             if at.phase + 1 == len(state.plan.entries) and not at.phase_open:  # a hook may add more
+                self._warn_if_never_logged()
                 self.control.end(self.control.ending or "finished")
             return
         at.phase, at.phase_open, at.phase_cut = at.phase + 1, True, False
@@ -165,9 +167,13 @@ class Loop(Lifecycle):
             state.data.close()
         state.show_progress()
         row = {"epoch": at.epoch, "phase": state.current.phase.name, "step": at.step}
-        state.recorder.add_epoch(**row, steps=steps, seconds=self.timing.end_epoch())
+        state.recorder.add_epoch(
+            self.hooks.logger.end_epoch(), **row, steps=steps, seconds=self.timing.end_epoch()
+        )
         state.rates.after_epoch()
         self.hooks.call("on_epoch_end")
+        self._judge_logged()
+        self.hooks.logger.end_epoch()  # too late for this row, and not meant for the next
         return True
 
     def _validate(self, *, steers: bool = True) -> bool:
@@ -180,14 +186,38 @@ class Loop(Lifecycle):
         state.recorder.add_validation(state.position.step, means)
         self._judge(state.recorder.latest, steers=steers)
         self.hooks.call("on_validation_end")
+        self._judge_logged(steers=steers)
         return True
 
-    def _judge(self, values: Mapping[str, float], *, steers: bool = True) -> None:
+    def _warn_if_never_logged(self) -> None:
+        goal, curves = self.state.goal, self.record.history
+        if goal.logged_as and not goal.name_in(dict.fromkeys(curves, 0.0)):
+            self.record.warn(
+                f"The monitor {goal.name!r} was never measured or logged, so there is no best "
+                f"epoch. Use one of {list(curves)}, or log it with context.run.log."
+            )
+
+    def _judge_logged(self, *, steers: bool = True) -> None:
+        state, until = self.state, self.state.current.phase.until
+        fresh = self.hooks.logger.take_fresh()
+        if state.goal.logged_as or (until and state.goal_of(until).logged_as):
+            self._judge(self.agree(fresh), steers=steers, logged=True)
+
+    def _judge(
+        self, values: Mapping[str, float], *, steers: bool = True, logged: bool = False
+    ) -> None:
         state, at, until = self.state, self.state.position, self.state.current.phase.until
-        with state.weights_to_use():
-            value = state.scores.judge(values, epoch=at.epoch + at.epoch_open, step=at.step)
-        if not steers:
+
+        def is_due(goal: Goal) -> bool:
+            return bool(goal.name_in(values)) if goal.logged_as else not logged
+
+        if is_due(state.goal):
+            with state.weights_to_use():
+                value = state.scores.judge(values, epoch=at.epoch + at.epoch_open, step=at.step)
+            self.record.monitor = state.goal.name_in(values) or state.goal.name
+            if steers:
+                state.rates.after_validation(value, state.goal.mode)
+        if not (until and steers and is_due(goal := state.goal_of(until))):
             return
-        state.rates.after_validation(value, state.goal.mode)
-        if until and state.scores.has_plateaued(until, state.goal_of(until), values):
+        if state.scores.has_plateaued(until, goal, values):
             self.control.apply(command("next_phase", "until"))

@@ -60,7 +60,9 @@ class TrainState:
         if self.valid:
             self.valid.given = fit.valid
         self.plan = Plan(config, fit.plan(), self._source_for)
-        self.goal = goal_of("monitor", fit.monitored(), fit.monitor_mode, config, bool(self.valid))
+        self.goal = goal_of(
+            "monitor", fit.monitored(), fit.monitor_mode, config, *self._measuring()
+        )
         self.record.monitor = self.goal.name
         self._suspended: dict[str, Any] | None = None
 
@@ -108,7 +110,10 @@ class TrainState:
         return self.train if phase.data is None else self._source("data", phase.data, self.batching)
 
     def goal_of(self, until: Plateau) -> Goal:
-        return goal_of("until", until.metric, until.mode, self.config, bool(self.valid))
+        return goal_of("until", until.metric, until.mode, self.config, *self._measuring())
+
+    def _measuring(self) -> tuple[bool, bool]:
+        return bool(self.valid), self.fit.has_callbacks
 
     def new_meter(self) -> Meter:
         meter = Meter(self.config.metrics, self.objective.facts, self.config.home)

@@ -28,7 +28,7 @@ class Logger(Plugin):
         self._open: Sums = {}  # in this step
         self._epoch: Sums = {}
         self.latest: dict[str, float] = {}  # as an epoch's row would have them
-        self.unjudged: set[str] = set()  # logged since the loop last looked at its monitor
+        self._fresh: set[str] = set()
 
     def commands(self) -> dict[str, Handler]:
         handler = Handler(self._serve, self._refusal, self._check, after_end=True)
@@ -83,13 +83,19 @@ class Logger(Plugin):
                 self._epoch.pop(name, None)
             _add(self._epoch, name, total, weight)
             self.latest[name] = self._epoch[name][0] / self._epoch[name][1]
-        self.unjudged.update(logged)
+        self._fresh.update(logged)
 
     def between_steps(self) -> None:
         self.add_points()
 
     def closed(self) -> None:
         self.add_points()
+
+    def take_fresh(self) -> dict[str, float]:
+        """What was logged since the last call."""
+        self.add_points()
+        names, self._fresh = self._fresh, set()
+        return {name: self.latest[name] for name in names}
 
     def end_epoch(self) -> dict[str, float]:
         """The figures for its row."""
@@ -100,9 +106,9 @@ class Logger(Plugin):
     def state_dict(self) -> dict[str, Any]:
         self.add_points()
         epoch = {name: list(pair) for name, pair in self._epoch.items()}
-        return {"epoch": epoch, "latest": dict(self.latest), "unjudged": sorted(self.unjudged)}
+        return {"epoch": epoch, "latest": dict(self.latest), "fresh": sorted(self._fresh)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._open = {}
         self._epoch = {name: (a, b) for name, (a, b) in state["epoch"].items()}
-        self.latest, self.unjudged = dict(state["latest"]), set(state["unjudged"])
+        self.latest, self._fresh = dict(state["latest"]), set(state["fresh"])

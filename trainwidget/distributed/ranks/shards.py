@@ -37,18 +37,12 @@ class Filler:
 
 def shard_of(source: Source, peers: Peers) -> Source:
     """It keeps the ``whole`` for the views, which rank 0 draws without the others."""
-    shard = _shard(source, peers)
-    shard.whole = source
-    return shard
-
-
-def _shard(source: Source, peers: Peers) -> "_SampleShard | _Shard":
     shard = _shard_of(source, peers)
-    shard.epochs = source.epochs
+    shard.epochs, shard.whole = source.epochs, source
     return shard
 
 
-def _shard_of(source: Source, peers: Peers) -> Source:
+def _shard_of(source: Source, peers: Peers) -> "_SampleShard | _Shard":
     if isinstance(source, Samples):
         return _shard_of_samples(source, peers)
     loader = source.iterable

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import storage
+from ...core import history
 from ...core.present.text import count_text
 from ...core.record import Best, Progress
 from ...plugins.needs import AnyLoop, Checkpointer
@@ -104,6 +105,7 @@ class TrainerCheckpointer(Checkpointer, Plugin):
             record.folder,
             asdict(self._state.position),
             journal,
+            history.cursor(record.history),  # a cell may have logged something
             self._loop.control.ending,
             edits,
         )

@@ -89,10 +89,10 @@ class Recorder:
         for name, value in self._validated.items():
             history.extend(self._record.history, name, [step], [value])
 
-    def add_epoch(self, **columns: Any) -> None:
+    def add_epoch(self, logged: Mapping[str, float], /, **columns: Any) -> None:
         means = self.train_means()
         self.latest = {**self.latest, **means}
-        row = {**columns, **means, **self._validated}
+        row = {**columns, **means, **self._validated, **logged}
         history.add_epoch(self._record.history, row)
         self.meter.reset()
         self._validated = {}

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from ...torchutil.weights import Weights
 from ..schedule.phase import Mode, Plateau
 from ..trainer_config import TrainerConfig
 
-_LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer"
+_LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer fid"
 _HIGHER = "accuracy acc f1 auc auroc precision recall iou dice r2 bleu rouge psnr ssim reward"
 
 
@@ -24,11 +25,15 @@ class Goal:
 
     name: str
     mode: Mode
+    logged_as: tuple[str, ...] = ()  # the loop may not measure it, and a callback may log these
+
+    def name_in(self, values: Mapping[str, float]) -> str | None:
+        return next((name for name in (self.name, *self.logged_as) if name in values), None)
 
     def value(self, values: Mapping[str, float]) -> float:
-        if self.name not in values:
+        if (name := self.name_in(values)) is None:
             raise ValueError(f"There is no metric {self.name!r}. Use one of {list(values)}.")
-        return values[self.name]
+        return values[name]
 
     def beats(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         if not math.isfinite(value):
@@ -37,16 +42,25 @@ class Goal:
 
 
 def goal_of(
-    argument: str, name: str, mode: Mode | None, config: TrainerConfig, validates: bool
+    argument: str,
+    name: str,
+    mode: Mode | None,
+    config: TrainerConfig,
+    validates: bool,
+    may_log: bool,
 ) -> Goal:
     split, _, metric = name.partition("/")
     if split not in ("train", "valid") or not metric:
         split, metric = "valid" if validates else "train", name
+    known = ["loss", "accuracy", *config.metrics]
+    is_slip = get_close_matches(metric, known, cutoff=0.9)
+    if may_log and (not is_slip or (metric in known and split == "valid" and not validates)):
+        names = (name,) if "/" in name else (f"valid/{name}", f"train/{name}")
+        return Goal(f"{split}/{metric}", mode or _direction(argument, metric, None), names)
     if split == "valid" and not validates:
         raise ValueError(
             f"{argument}={name!r} needs validation data. Give valid, or use 'train/{metric}'."
         )
-    known = ["loss", "accuracy", *config.metrics]
     if metric not in known and config.forward is None and config.valid_forward is None:
         raise ValueError(f"{argument}={name!r} is not measured. Use one of {known}, or add it.")
     return Goal(

@@ -27,6 +27,10 @@ class SampleCard {
       element("div", "tw-view-foot", slider, this.step),
     );
     this.root.setAttribute("aria-label", name);
+    // JupyterLab's shortcuts for whatever has the focus would take these keys.
+    this.root.addEventListener("keydown", (event) => {
+      if (/^(Arrow\w+|Home|End|Page(Up|Down))$/.test(event.key)) event.stopPropagation();
+    });
     image.alt = name;
     // Small images show their pixels, and large ones are smoothed as they shrink.
     image.onload = () => image.classList.toggle("tw-enlarged", this.scale() > 1.5);
