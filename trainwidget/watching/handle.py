@@ -13,6 +13,7 @@ from ..core.control.handlers import Handler
 from ..core.history import History
 from ..core.record import Progress
 from ..core.run import Run
+from ..core.samples.checks import named_values
 from ..forward.calling import Caller, logits_of
 from ..plugins.config import note_batches
 from ..torchutil.arrays import as_tensors
@@ -74,6 +75,16 @@ class FrameworkRun(Run):
             self._loop.publish()
         return super().lr
 
+    def log(
+        self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any
+    ) -> None:
+        """Chart numbers or one-element tensors beside those that the framework reports."""
+        if not self._on_loop():
+            return super().log(values, count=count, **named)
+        for name, value in named_values(values, named).items():
+            self._loop.logbook.add(self._loop.tracker.step, name, value, checked_count(count))
+        return None
+
     def _on_loop(self) -> bool:
         return get_ident() == self._loop.thread_id
 
@@ -107,9 +118,7 @@ class WatchedRun(FrameworkRun):
         if get_ident() != loop.thread_id:
             raise CommandError(refusals.outside("log"))
         if values is not None:
-            if not isinstance(values, Mapping):
-                raise TypeError('log needs a name for each value: log(loss=x) or log({"loss": x}).')
-            named = {**values, **named}
+            named = named_values(values, named)
         if (iterators := loop.iterators).target:  # on the way back to an earlier batch
             return
         step, weight = loop.tracker.step, checked_count(count)
@@ -119,6 +128,10 @@ class WatchedRun(FrameworkRun):
             raise Stopped(self._loop)
         if iterators.target:
             iterators.leave()
+
+    def _log(self, sent: Command) -> None:
+        if not (self._on_loop() and self._loop.iterators.target):  # it belongs to no step
+            super()._log(sent)
 
     def phases(self, phases: Sequence[str] | Mapping[str, int | None]) -> Iterator[str]:
         """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""

@@ -6,9 +6,12 @@ import torch
 
 import trainwidget as tw
 from tests.support import (
+    adam,
     assert_same_weights,
+    batches,
     hooks,
     loader,
+    network,
     plain_loop,
     trainer,
     wait_until,
@@ -53,6 +56,8 @@ def test_samples_follow_an_undo_also_for_a_reader_of_the_folder(tmp_path):
     assert stories(run) == {7: "rate 0.01"}
     run.advance(6)
     assert stories(run) == {7: "rate 0.01", 14: "rate 0.01"}
+    run.switch(run.branches[0].name)
+    assert stories(run) == {7: "rate 0.01", 14: "rate 0.5"}
     run.stop()
     assert stories(reader.wait()) == stories(run)
     run.rewind(0)
@@ -95,6 +100,24 @@ def test_a_watched_loop_logs_samples_at_its_step(tmp_path):
             optimizer.step()
             run.log_text("story", str(step))
     assert stories(run) == stories(tw.open_run(tmp_path, show=False)) == {1: "1", 2: "2", 3: "3"}
+
+
+def test_samples_follow_a_rewind_of_a_watched_loop():
+    model, data, laps = network(), batches(48), iter(range(100))
+    optimizer = adam(model)
+    with tw.watch(optimizer, model=model, show=False) as run:
+        for _ in run.epochs(2):
+            for x, y in run.batches(data):
+                optimizer.zero_grad()
+                (loss := torch.nn.functional.cross_entropy(model(x), y)).backward()
+                optimizer.step()
+                run.log(loss=loss)
+                run.log_text("story", repr(loss.item()))
+                if next(laps) == 3:
+                    run.rewind(2), run.resume()
+    losses = run.history["train/loss"].values.tolist()
+    assert stories(run) == dict(zip(range(1, 7), map(repr, losses), strict=True))
+    assert len(run.branches) == 1
 
 
 def test_many_steps_are_thinned_evenly_in_memory_and_on_disk(tmp_path, monkeypatch):
