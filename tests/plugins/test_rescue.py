@@ -150,3 +150,15 @@ def test_the_offered_rate_trains_well(optimizer, trained, digits):
     assert (run.lr, run.progress.step, len(sweep.rates)) == (lr, trained, len(sweep.losses))
     run.set_lr(sweep.lr), run.advance(150)
     assert 3e-3 < sweep.lr < 0.2 and run.evaluate(digits)["loss"] < 0.18
+
+
+def deep():
+    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(("step", "lr"), [(10, 1), (10, 3), (20, 1), (20, 3), (43, 1)])
+def test_a_network_that_dies_early_is_rescued(step, lr, digits):
+    made = classifier(deep, sgd, lr=0.05)
+    run = made.fit(digits, epochs=5, seed=0, rescue=True, replay=[tw.at(step).set_lr(lr)])
+    assert "rescue" in kinds(run) and run.evaluate(digits)["accuracy"] > 0.85

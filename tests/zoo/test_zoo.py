@@ -49,11 +49,8 @@ def start(case, valid, folder):
     return trainer.start(data, valid, epochs=EPOCHS, paused=True, folder=folder, if_exists="resume")
 
 
-NOT_RESTORED_YET = {"a schedule-free wrapper"}
-
-
 def marked(name):
-    marks = [pytest.mark.slow] * (name in SLOW) + [pytest.mark.xfail] * (name in NOT_RESTORED_YET)
+    marks = [pytest.mark.slow] * (name in SLOW)
     return pytest.param(name, marks=marks)
 
 

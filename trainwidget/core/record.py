@@ -224,6 +224,12 @@ class Record:
     def watched(self) -> bool:
         return time.monotonic() < self.watched_until
 
+    def to_peak_at(self, lr: float) -> float:
+        """The rate to set now, so that the schedule's highest from here on is ``lr``."""
+        step = self.progress.step
+        peak = max((rate for at, rate in self.lr_ahead if at > step), default=0.0)
+        return lr * self.lr / peak if peak > self.lr > 0 else lr
+
     def go_on_from(self, past: "Record") -> None:
         self.history, self.events, self.branches = past.history, past.events, past.branches
         self.branch_number = past.branch_number

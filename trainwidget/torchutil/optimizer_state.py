@@ -59,6 +59,8 @@ def load(
     groups[len(held) :] = groups[len(held) :] if keep else []
     groups += [{} for _ in held[len(groups) :]]
     for group, options, members in zip(groups, own["param_groups"], held, strict=False):
+        for added in group.keys() - options.keys():
+            del group[added]
         group.update({key: _into(group.get(key), options[key]) for key in options}, params=members)
     if own.keys() == {"state", "param_groups"} and _loads_as_torch_does(inner):
         _load_state(inner, own, held)

@@ -21,9 +21,13 @@ class Weights:
     """The model and the optimizers as one part of a snapshot."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, loss: object, more: Sequence[Optimizer] = ()
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        loss: object = None,
+        more: Sequence[Optimizer] = (),
     ) -> None:
-        self._model, self._optimizers = model, [optimizer, *more]
+        self._model, self._optimizers = model, [] if optimizer is None else [optimizer, *more]
         self._loss = loss if isinstance(loss, nn.Module) else nn.Module()
         self._outside: list[Tensor] = []  # optimized, but in neither the model nor the loss
         self.frozen = FrozenWeights(model)

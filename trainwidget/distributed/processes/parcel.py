@@ -166,7 +166,7 @@ def share_code_with_loaders() -> None:
             return pickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
 
-    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 def environment() -> dict[str, str]:

@@ -42,8 +42,8 @@ def description_of(state: TrainState) -> dict[str, Any]:
         "optimizer": type(config.optimizer).__name__,
         "options": _options_of(config.optimizer),
         "meaning": {
-            name: list(value)
-            for name in (*_NAMES, "split")
+            name: value if name == "recipe" else list(value)
+            for name in (*_NAMES, "split", "recipe")
             if (value := getattr(config.meaning, name))
         },
         "monitor": [state.goal.name, state.goal.mode],
@@ -64,8 +64,9 @@ def description_of(state: TrainState) -> dict[str, Any]:
 
 def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     """Each group's rate, weight decay and other such numbers."""
+    names = getattr(optimizer, "defaults", ["lr"])
     return [
-        {name: n for name in optimizer.defaults if (n := _numbers(group.get(name))) is not None}
+        {name: n for name in names if (n := _numbers(group.get(name))) is not None}
         for group in optimizer.param_groups
     ]
 

@@ -1,9 +1,12 @@
 """Noticing that the loss has exploded."""
 
+import copy
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
+
+from .setback import Setback
 
 _OPENING_STEPS = 10  # they set the level that later losses are held against
 _FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
@@ -33,10 +36,12 @@ class Detector:
         self._steps, self._targets, self._first = 0, 0.0, 0.0  # of the opening
         self.streak, self.wary_until, self._wary_of = 0, 0, 0.0
         self._last: deque[float] = deque(maxlen=_CALM_STEPS)
+        self.setback = Setback()
 
     def rate_was_raised(self, step: int, lately: Sequence[float]) -> None:
         """That often wrecks a network by sending its loss back to where it began."""
         self._last.clear()
+        self.setback.rate_was_raised(step, lately)
         if self._steps:  # what comes now must not pass for the usual level
             self._targets = max(self._targets, _FIRST_TARGETS)
         if self._steps >= _OPENING_STEPS and len(lately):
@@ -83,6 +88,7 @@ class Detector:
             "wary": [self.wary_until, self._wary_of],
             "armed": self.armed,
             "last": list(self._last),
+            "setback": asdict(self.setback),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -90,3 +96,4 @@ class Detector:
         self._steps, self._targets, self._first = state["opening"]
         self.wary_until, self._wary_of = state["wary"]
         self._last = deque(state.get("last", ()), _CALM_STEPS)
+        self.setback = Setback(**copy.deepcopy(state.get("setback", {})))

@@ -33,6 +33,7 @@ class _Trouble:
     batch: int | None  # the step whose data is the likely cause
     finite: bool = True
     left_out: bool = False  # the weights never saw it
+    since: int | None = None  # the raise of the rate that is known to be the cause
 
 
 class Alarms(Plugin):
@@ -60,7 +61,7 @@ class Alarms(Plugin):
         by_hand = command.kind == "set_lr" and command.source not in AUTOMATIC_SOURCES
         if by_hand and np.max(command.args["lr"]) > record.lr:
             losses, self._raised_at = record.history.get("train/loss"), record.progress.step
-            lately = losses.values[-LATELY:].tolist() if losses else []
+            lately = [*filter(math.isfinite, losses.values[-LATELY:].tolist())] if losses else []
             self._detector.rate_was_raised(record.progress.step, lately)
 
     # Noticing.
@@ -79,6 +80,14 @@ class Alarms(Plugin):
             sudden = onset is not None and onset.out_of_the_blue and onset.excess > 3
             self._trouble = self._trouble or _Trouble(
                 reason, onset.step if onset and sudden else None
+            )
+        if detector.setback.see(step, loss) and detector.armed:
+            reason = (
+                f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
+                f"fallen back from {detector.setback.best:.3g} to {loss:.3g}, and stays there."
+            )
+            self._trouble = self._trouble or _Trouble(
+                reason, None, since=detector.setback.raised_at
             )
 
     def _is_spike(self, step: int, excess: float = _SPIKE) -> bool:
@@ -190,7 +199,7 @@ class Alarms(Plugin):
             offer = rescue.without_batch(trouble.batch)
             batch = rescue.batch_text(record, trouble.batch, self._loop.batches_a_step)
             return offer, rescue.words(offer, batch)
-        offer = rescue.at_a_lower_rate(record, self._detector.level)
+        offer = rescue.at_a_lower_rate(record, self._detector.level, trouble.since)
         return offer, rescue.words(offer, "")
 
     def _rescue(

@@ -15,12 +15,14 @@ def without_batch(step: int) -> Command:
     return command("rescue", "rescue", step=step - 1, lr=None)
 
 
-def at_a_lower_rate(record: Record, level: float) -> Command:
+def at_a_lower_rate(record: Record, level: float, since: int | None) -> Command:
     """Back to before the rate was raised, or else to the last healthy point."""
     now, events = record.progress.step, record.events
     floor = max(record.earliest or 0, *(phase.start or 0 for phase in record.plan))
     for index in reversed(range(len(events))):
-        if (event := events[index])["step"] < max(floor, now - _LOOK_BACK):
+        if (event := events[index])["step"] < max(
+            floor, now - _LOOK_BACK if since is None else since
+        ):
             break
         if event["kind"] == "roll_back":  # what came before it is no longer in the weights
             floor = event["step"]
