@@ -23,6 +23,7 @@ __all__ = [
     "at",
     "compare",
     "export",
+    "load",
     "open_run",
     "runs",
     "train_classifier",
@@ -49,7 +50,7 @@ _HOMES = {
     ".engine.schedule.phase": ("Phase", "Plateau"),
     ".engine.schedule.schedulers": ("Schedule",),
     ".trainer": ("Trainer",),
-    ".recipes": ("train_classifier", "train_forecaster", "train_regressor"),
+    ".recipes": ("load", "train_classifier", "train_forecaster", "train_regressor"),
     ".opening": ("open_run",),
     ".storage": ("FolderError",),
     ".watching": ("WatchedRun", "watch"),
@@ -72,7 +73,7 @@ if _typing.TYPE_CHECKING:
     from .opening import open_run
     from .plugins.knobs.knob import Knob
     from .plugins.options import MemoryWatch, Snapshots
-    from .recipes import train_classifier, train_forecaster, train_regressor
+    from .recipes import load, train_classifier, train_forecaster, train_regressor
     from .storage import FolderError
     from .trainer import Trainer
     from .watching import WatchedRun, watch

@@ -19,6 +19,7 @@ class Meaning:
     targets: tuple[str, ...] = ()  # of each output column or channel
     target_channels: tuple[int, ...] = ()  # the input channel that each forecast continues
     split: tuple[int, ...] = ()  # if rows were drawn for validation: of how many, and a checksum
+    recipe: str = ""  # all that tw.load needs beside the weights, as JSON
     # From a batch as the model has it to the user's units.
     input_units: Callable[[Tensor], Tensor] = _unchanged
     target_units: Callable[[Tensor], Tensor] = _unchanged  # for outputs too

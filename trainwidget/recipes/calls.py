@@ -1,12 +1,14 @@
-"""The three calls. The rest of the package loads on use, since it needs pandas."""
+"""The three calls, and ``load``. The rest of the package loads on use, since it needs pandas."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
-from .recipe import Recipe
+from .recipe import R, Recipe, Task
 
 if TYPE_CHECKING:
     from .classifier import ClassifierRun
@@ -53,7 +55,7 @@ def train_classifier(
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     given = Given(model, X, y, columns, numbers=False)
-    return recipe.fit(classification(recipe, model, given, valid, classes, class_weight))
+    return _fit(recipe, classification(recipe, model, given, valid, classes, class_weight))
 
 
 def train_regressor(
@@ -84,7 +86,7 @@ def train_regressor(
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     given = Given(model, X, y, columns, numbers=True)
-    return recipe.fit(regression(recipe, model, given, valid))
+    return _fit(recipe, regression(recipe, model, given, valid))
 
 
 def train_forecaster(
@@ -119,7 +121,32 @@ def train_forecaster(
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     windowing = Windowing(window, horizon, season, missing)
-    run = recipe.fit(forecasting(recipe, model, series, valid, target, windowing))
+    run = _fit(recipe, forecasting(recipe, model, series, valid, target, windowing))
     for line in error_lines(run) if options.get("show", True) else ():
         print(line)
     return run
+
+
+def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> Any:
+    """The model that one of the three calls kept in ``folder``, ready for data as it was given.
+
+    The result has the run's ``predict`` and ``model``, and as the call has them ``predict_proba``,
+    ``classes``, ``columns`` and ``forecast``. The weights are those that the run ended with, or
+    for one that has not ended, those that it would end with at its last checkpoint.
+
+    No code is read from the folder. So for a model of your own, build it again and give it as
+    ``model``: it gets the weights, and stays on its device. A label of a type other than text,
+    numbers, times and intervals comes back as its text.
+    """
+    from .loading import loaded
+
+    return loaded(folder, model)
+
+
+def _fit(recipe: Recipe, task: Task[R]) -> R:
+    """With what ``load`` needs in every checkpoint."""
+    from .models import layers_of
+    from .stored import Description, to_json
+
+    description = Description(task.coding, layers_of(task.model), recipe.restores_best(task))
+    return recipe.fit(replace(task, meaning=replace(task.meaning, recipe=to_json(description))))

@@ -1,0 +1,171 @@
+"""What a call learnt from its data, as the JSON that its checkpoints hold. Reading runs no code.
+
+An object is stored as its fields beside its "kind", and only the kinds listed here are rebuilt.
+"""
+
+import dataclasses
+import datetime as dt
+import json
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .classifier import ClassifierCoding
+from .forecaster import ForecasterCoding
+from .inputs import Inputs
+from .labels import Labels
+from .regressor import RegressorCoding
+from .scaling import Scale
+from .series.reading import TimeSeries
+from .series.times import Grid
+from .series.windows import Windowing
+from .tables.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
+from .tables.encoding import Encoding
+from .tables.numbers import Spelling
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    coding: ClassifierCoding | RegressorCoding | ForecasterCoding
+    layers: list[str]  # by which the small model is told from another
+    restore_best: bool
+
+
+class TooNew(ValueError):
+    pass
+
+
+_DATACLASSES: dict[str, type] = {
+    "description": Description,
+    "classifier": ClassifierCoding,
+    "regressor": RegressorCoding,
+    "forecaster": ForecasterCoding,
+    "inputs": Inputs,
+    "labels": Labels,
+    "encoding": Encoding,
+    "left out": Column,
+    "numbers": NumberColumn,
+    "categories": CategoryColumn,
+    "words": TextColumn,
+    "dates": DateColumn,
+    "spelling": Spelling,
+    "scale": Scale,
+    "series": TimeSeries,
+    "grid": Grid,
+    "windowing": Windowing,
+}
+_KINDS = {each: kind for kind, each in _DATACLASSES.items()}
+_OFFSETS = {
+    name: each
+    for name, each in vars(pd.offsets).items()
+    if isinstance(each, type) and issubclass(each, pd.offsets.BaseOffset)
+}
+_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+
+
+def _array(items: list[Any], dtype: str, shape: list[int]) -> Any:
+    if np.dtype(dtype).kind in "mM":
+        return np.array(items, np.int64).view(dtype).reshape(shape)
+    return np.fromiter(items, dtype, len(items)).reshape(shape)
+
+
+def _timestamp(text: str, zone: str | None, unit: Any) -> pd.Timestamp:
+    time = pd.Timestamp(text).as_unit(unit)
+    return time.tz_convert(zone) if zone else time
+
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    **_DATACLASSES,
+    "tuple": lambda items: tuple(items),
+    "bytes": lambda digits: bytes.fromhex(digits),
+    "decimal": lambda text: Decimal(text),
+    "array": _array,
+    "scalar": lambda array: array[()],
+    "tensor": lambda array: torch.tensor(array),
+    "dtype": lambda name: _DTYPES[name],
+    "index": lambda items, name: pd.Index(items, name=name),
+    "timestamp": _timestamp,
+    "date": lambda text: dt.date.fromisoformat(text),
+    "time": lambda text: dt.time.fromisoformat(text),
+    "duration": lambda array: pd.Timedelta(array),
+    "period": lambda ordinal, step: pd.Period(ordinal=ordinal, freq=step),
+    "interval": lambda left, right, closed: pd.Interval(left, right, closed),
+    "offset": lambda name, n, options: _OFFSETS[name](n, **dict(options)),
+}
+
+
+def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
+    if kind := _KINDS.get(type(value)):
+        return kind, {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    match value:
+        case tuple():
+            return "tuple", {"items": list(value)}
+        case bytes():
+            return "bytes", {"digits": value.hex()}
+        case Decimal():
+            return "decimal", {"text": str(value)}
+        case np.ndarray():
+            items = (value.view(np.int64) if value.dtype.kind in "mM" else value).ravel().tolist()
+            return "array", {"items": items, "dtype": value.dtype.str, "shape": list(value.shape)}
+        case np.datetime64() | np.timedelta64():
+            return "scalar", {"array": np.array(value)}
+        case torch.Tensor():
+            return "tensor", {"array": value.numpy()}
+        case torch.dtype():
+            return "dtype", {"name": str(value)}
+        case pd.Index():
+            return "index", {"items": list(value), "name": value.name}
+        case dt.datetime():
+            time = pd.Timestamp(value)
+            zone = getattr(time.tz, "key", None) or getattr(time.tz, "zone", None)
+            return "timestamp", {"text": time.isoformat(), "zone": zone, "unit": time.unit}
+        case dt.date() | dt.time():
+            return "date" if isinstance(value, dt.date) else "time", {"text": value.isoformat()}
+        case dt.timedelta():
+            return "duration", {"array": pd.Timedelta(value).to_timedelta64()}
+        case pd.Period():
+            return "period", {"ordinal": value.ordinal, "step": value.freq}
+        case pd.Interval():
+            return "interval", {"left": value.left, "right": value.right, "closed": value.closed}
+        case pd.offsets.BaseOffset():
+            options = [list(each) for each in value.kwds.items() if each[0] != "calendar"]
+            return "offset", {"name": type(value).__name__, "n": value.n, "options": options}
+    return None
+
+
+def _plain(value: Any) -> Any:
+    """A label of any other type, such as a member of an Enum, is kept as its text."""
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if parts := _parts(value):
+        return {"kind": parts[0], **{name: _plain(each) for name, each in parts[1].items()}}
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
+def _rebuilt(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebuilt(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {name: _rebuilt(each) for name, each in value.items() if name != "kind"}
+    return _MAKERS[value["kind"]](**fields)
+
+
+def to_json(description: Description) -> str:
+    return json.dumps({"version": VERSION, "content": _plain(description)}, separators=(",", ":"))
+
+
+def from_json(text: str) -> Description:
+    stored = json.loads(text)
+    if stored["version"] > VERSION:
+        raise TooNew(f"version {stored['version']}, and this trainwidget reads up to {VERSION}")
+    if not isinstance(description := _rebuilt(stored["content"]), Description):
+        raise ValueError("it holds something else")
+    return description
