@@ -1,7 +1,8 @@
 """Misses and false alarms: a rate is raised by hand, over a grid of models, rates and steps.
 
 A plain loop records each run's losses, and the alarm's own detector then reads them. A run is
-ruined if it ends with under half the accuracy of the one left alone, and sound if within five points.
+ruined if it ends with under half the accuracy of the one left alone, and sound if it is
+within five points.
 """
 
 import copy

@@ -39,7 +39,7 @@ class Dashboard:
     """The widgets for one run. They can be shown any number of times."""
 
     def __init__(self, run: Run, *, picture_id: str = "") -> None:
-        record = record_of(run)
+        record = self._record = record_of(run)
         wanted = wanted_controls(record)
         self._kit = kit = Kit()
         self._send = Sender(run, lambda: self._publisher.hurry())
