@@ -3,12 +3,12 @@
 import atexit
 import itertools
 import multiprocessing.util  # noqa: F401  (its exit handler kills loader workers; ours goes first)
-import threading
 import time
 import weakref
 from concurrent.futures import wait
 
 from .commands import command
+from .control import threads
 from .run import Run, record_of, send
 
 # A live run is kept alive by its own thread.
@@ -40,6 +40,4 @@ def stop_all(timeout: float = 10) -> None:
     ours = [run for run in runs() if run not in _outliving]
     wait([send(run, command("stop", "system")) for run in ours], timeout)
     # A run that has ended may still be freeing its tensors.
-    for thread in threading.enumerate():
-        if thread.name == "trainwidget" and thread is not threading.current_thread():
-            thread.join(max(deadline - time.monotonic(), 0))
+    threads.wait_until_idle(deadline)

@@ -1,11 +1,13 @@
 """Around the loop: what it supplies to the plugins, and how each life of its thread goes."""
 
+from contextlib import suppress
+
 import torch
 
 from ..core.commands import Command
 from ..core.control import waiting
 from ..core.control.control import Control
-from ..core.failure import record_failure
+from ..core.control.ending import each_regardless
 from ..core.host import Host
 from ..data.sources import Samples
 from ..plugins.base_loop import BaseLoop, Supplies
@@ -70,7 +72,11 @@ class Lifecycle(BaseLoop):
             raise RuntimeError(waiting.ENDLESS)
 
     def start(self) -> None:
-        self.state.take_seed()
+        try:
+            self.state.take_seed()
+        except BaseException as error:
+            self.control.abandon(error)
+            raise
         self.control.mailbox.start_reader()
         if self.state.fit.paused or self.state.fit.folder is not None:
             with self.control.hold():  # granted once the run stands where it begins
@@ -102,6 +108,7 @@ class Lifecycle(BaseLoop):
 
     def open(self) -> None:
         state = self.state
+        torch.set_grad_enabled(True)  # an earlier run may have had this thread
         if state.config.home.type == "cuda":
             torch.cuda.set_device(state.config.home)  # it is set for each thread
         state.freezer.open()
@@ -111,25 +118,19 @@ class Lifecycle(BaseLoop):
         self.plugins.opened()
 
     def fail(self, error: BaseException) -> None:
-        if self.control.ending != "failed":
-            record_failure(self.record, error)
-            self.control.end("failed")
-        self.state.stepper.clear_gradients()
+        self.control.fail(error)
+        with suppress(Exception):
+            self.state.stepper.clear_gradients()
 
     def close(self) -> None:
         state, hooks, each = self.state, self.hooks, self.plugins.each
         self.record.activity, self.record.lr_ahead, state.closing = "", (), True
         stages = [*each("ending"), hooks.end_phase, self.publish, *each("closing")]
         stages += [lambda: state.put_back(finished=self.control.ending == "finished")]
-        for stage in [*stages, hooks.end_run, *each("closed")]:
-            try:  # each runs whatever became of the one before it
-                with self.randomness.untouched():
-                    stage()
-            except BaseException as error:
-                self.fail(error)
+        stages += [hooks.end_run, *each("closed")]
+        each_regardless(stages, self.fail, self.randomness.untouched)
         state.closing = False
-        self.timing.clock.stop()
-        self.parking.park()
+        each_regardless([self.timing.clock.stop, self.parking.park], self.fail)
         self.control.finish()
 
 

@@ -103,8 +103,9 @@ def launch(
         owners.claim(loop)
         with loop.randomness.untouched():
             loop.host.adopt(run, show=bool(options.show))
-    except BaseException:
+    except BaseException as error:
         folder.let_go("stopped")
+        loop.control.abandon(error)
         raise
     live.track(run)
     return run

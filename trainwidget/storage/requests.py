@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core import checks
 from ..core.commands import ARGUMENTS, Command, CommandError, command
+from ..core.control.ending import text_of
 from ..core.record import Sweep
 from . import files, status
 
@@ -60,7 +61,7 @@ def read(file: Path, writer: str) -> Command:
 def answer_of(done: Future[Any]) -> dict[str, Any]:
     if (refusal := done.exception()) is not None:
         kinds = (name for name, kind in _REFUSALS.items() if isinstance(refusal, kind))
-        return {"refusal": next(kinds, "CommandError"), "text": str(refusal)}
+        return {"refusal": next(kinds, "CommandError"), "text": text_of(refusal)}
     return {"sweep" if isinstance(done.result(), Sweep) else "result": done.result()}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core import checks
 from ..core.commands import command
+from ..core.control.ending import text_of
 from ..core.display import Display
 from ..core.record import (
     ENDED,
@@ -125,7 +126,7 @@ class Status:
 def fields_of(record: Record) -> dict[str, Any]:
     fields = {name: getattr(record, name) for name in FIELDS}
     if (error := fields["error"]) is not None:
-        fields["error"] = {"type": type(error).__name__, "text": str(error)}
+        fields["error"] = {"type": type(error).__name__, "text": text_of(error)}
     return fields | {"output": record.output.since(0)}
 
 

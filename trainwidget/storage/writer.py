@@ -91,7 +91,7 @@ class Writer:
         """A write that fails warns, once until one succeeds, and the training goes on."""
         try:
             yield
-        except (OSError, FolderError) as error:
+        except Exception as error:
             if what not in self._failing:
                 self._failing.add(what)
                 with suppress(Warning):

@@ -6,7 +6,7 @@ scaler, or an accumulation window, half done. Commands are served in ``boundary`
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.clock import PUBLISH_SECONDS
 from ..core.commands import Command, CommandError, command
+from ..core.control.ending import each_regardless
 from ..core.control.handlers import Handler
-from ..core.failure import record_failure
 from ..core.host import Host
 from ..core.record import Progress, Record
 from ..core.timing import Timing
@@ -271,50 +271,50 @@ class WatchedLoop(BaseLoop, Checkpointer):
                 rate.set(0.0)
 
     def close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
-        """The loop has been left, perhaps by ``error``. Take away all that we added."""
-        control = self.control
+        """The loop has been left, perhaps by ``error``. Take away all that we added.
+
+        ``keep_frames`` is for a loop on the user's stack, where a failure to close is raised too.
+        """
+        control, logbook = self.control, self.logbook
         control.mailbox.become_reader()
         self.thread_id = None
-        try:
-            with self._attached:
-                self._conclude(error, keep_frames)
-        finally:
-            control.end(control.ending or "failed")
-            self.timing.clock.stop()
-            self._finish()
-            control.release()
+        if isinstance(error, Exception):
+            control.fail(error, keep_frames=keep_frames)
+        self._finish(
+            self.tracker.show,
+            partial(self._conclude, error),
+            self.publish,
+            partial(logbook.flush, whole=True),
+            self._attached.close,
+            self.timing.clock.stop,
+        )
+        failure = self.record.error
+        control.release()
+        if failure is not None and error is None and keep_frames:
+            raise failure
 
-    def _conclude(self, error: BaseException | None, keep_frames: bool) -> None:
+    def _conclude(self, error: BaseException | None) -> None:
         control = self.control
-        self.tracker.show()
-        if error is not None and not isinstance(error, Exception):  # an interrupt, or an exit
-            if control.ending is None:
-                source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
-                control.apply(command("stop", source))
-        elif error is not None:
-            record_failure(self.record, error, keep_frames=keep_frames)
-            control.end("failed")
+        if control.ending is None and error is not None:  # an interrupt, or an exit
+            source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
+            control.apply(command("stop", source))
         elif control.ending is None:
             control.end("finished")
             self.tracker.end_phase()
             if self.tracker.step == self.tracker.first_step:
-                self.record.warn(refusals.NO_STEP)
-        self.publish()
-        self.logbook.flush(whole=True)
+                with suppress(Warning):
+                    self.record.warn(refusals.NO_STEP)
 
-    def _finish(self) -> None:
-        with ExitStack() as stages:  # each runs whatever became of the one before it
-            stages.callback(self.control.finish)
-            for hook in ("closed", "closing", "ending"):
-                for stage in reversed(self.plugins.each(hook)):
-                    stages.callback(stage)
+    def _finish(self, *first: Callable[[], None]) -> None:
+        hooks = [
+            stage for hook in ("ending", "closing", "closed") for stage in self.plugins.each(hook)
+        ]
+        each_regardless([*first, *hooks], self.control.fail)
+        self.control.finish()
 
     def run(self) -> None:
         """For a command that an ended run still takes."""
-        self.plugins.opened()
-        self.control.attend()
-        self.publish()
-        self._finish()
+        self._finish(self.plugins.opened, self.control.attend, self.publish)
 
     def _check_advance(self, command: Command) -> None:
         if "epochs" in command.args and not self.tracker.may_have_epochs:

@@ -1,8 +1,8 @@
 """``tw.watch``: the user's own loop, in a ``with`` block or in the background."""
 
-import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..core import checks
+from ..core.control import threads
 from ..core.display import Display
 from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
 from .assembly import assemble
@@ -98,9 +99,7 @@ class Watch:
         if not callable(loop):
             raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
         run, watched = self._assemble(blocks=False)
-        threading.Thread(
-            target=_train, args=(loop, run, watched), name="trainwidget", daemon=True
-        ).start()
+        threads.start(partial(_train, loop, run, watched), watched.control.mailbox.is_over)
         if self._options.paused:
             with watched.control.hold():  # granted once the run stands where it begins
                 pass
@@ -115,8 +114,10 @@ class Watch:
 
 
 def _train(function: Callable[[WatchedRun], object], run: WatchedRun, loop: WatchedLoop) -> None:
-    with loop.host.training():
+    with ExitStack() as hosted:
         try:
+            hosted.enter_context(loop.host.training())
+            torch.set_grad_enabled(True)  # an earlier run may have had this thread
             if loop.device.type == "cuda":
                 torch.cuda.set_device(loop.device)  # it is set for each thread
             loop.open()
@@ -126,4 +127,4 @@ def _train(function: Callable[[WatchedRun], object], run: WatchedRun, loop: Watc
         except BaseException as error:
             loop.close(error, keep_frames=False)
         else:
-            loop.close()
+            loop.close(keep_frames=False)

@@ -7,15 +7,17 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from ..commands import Command, CommandError
+from ..failure import record_failure
 from ..journal import CHANGES
 from ..record import Record, State
 from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
+from .ending import text_of
 from .handlers import Handler, Steered
 from .mailbox import Hold, Mailbox, Request
 from .pacing import Pacing, is_harmless_after_end
@@ -33,7 +35,7 @@ class Control(RunState):
         super().__init__(paused=paused)
         self.record = record
         self.scheduled: deque[ScheduledCommand] = deque()
-        self.mailbox = Mailbox(self._live)
+        self.mailbox = Mailbox(self._live, lambda: record.ended)
         self._loop = loop
         self._queue = Backlog()
         self._own: deque[Request] = deque()  # sent from the loop's thread
@@ -132,8 +134,7 @@ class Control(RunState):
         while not self.stop_is_queued():
             if not self.busy and (item := self._queue.take_light_item()):
                 if isinstance(item, Hold):
-                    with self._aside():
-                        item.grant()
+                    self._grant(item, self._aside())
                 else:
                     self._serve(item)
                     if not (halted := self.paused):
@@ -148,16 +149,37 @@ class Control(RunState):
         self._queue.refuse_changes_before_stop()
         return False
 
+    def fail(self, error: BaseException, *, keep_frames: bool = False) -> None:
+        """The first error is the run's. This never raises."""
+        if self.ending != "failed":
+            self.record.error = error
+            self.record.error_text = f"{type(error).__name__}: {text_of(error)}"
+            with suppress(Exception):
+                record_failure(self.record, error, keep_frames=keep_frames)
+            self.end("failed")
+
     def finish(self) -> None:
         """The loop has ended and has put everything back. ``ending`` says how."""
         assert self.ending is not None
         self.resume()
-        self._announce(self.ending)
+        with suppress(Exception):
+            self.refresh()
+        self.record.set_state(self.ending)
+        with suppress(Exception):
+            self.record.announce()
+        self._answer()
+
+    def abandon(self, error: BaseException) -> None:
+        """The run could not be set going. Whoever has its handle or its model must not wait."""
+        self.fail(error, keep_frames=True)
+        self.finish()
+        if not self.mailbox.retire_reader():
+            self.mailbox.start_reader()
 
     def release(self) -> None:
         """For a loop on the user's thread: after ``finish``, answer what is left and let go."""
         while self._await_work():
-            self._loop.run()
+            self._run()
 
     def refresh(self) -> None:
         """Say which commands could apply now."""
@@ -195,8 +217,7 @@ class Control(RunState):
         elif self._queue and not busy:
             item = self._queue.popleft()
             if isinstance(item, Hold):
-                with self._resting():
-                    item.grant()
+                self._grant(item, self._resting())
                 self._collect_after_hold()
                 return True
             self._serve(item)
@@ -208,6 +229,12 @@ class Control(RunState):
             return False
         self._loop.settle()
         return True
+
+    def _grant(self, hold: Hold, aside: AbstractContextManager[None]) -> None:
+        self._queue.appendleft(hold)  # if standing aside fails the run, it is granted after that
+        with aside:
+            self._queue.remove(hold)
+            hold.grant()
 
     def _take_due(self) -> ScheduledCommand | None:
         step = self.record.progress.step
@@ -313,8 +340,10 @@ class Control(RunState):
         self.refresh()
         self.record.set_state(state)
         self.record.announce()
-        if not answering:
-            return
+        if answering:
+            self._answer()
+
+    def _answer(self) -> None:
         answers, self._answers = self._answers, []
         if self.until is None:
             answers, self._arrival_answers = answers + self._arrival_answers, []
@@ -327,12 +356,19 @@ class Control(RunState):
             return 0
         return min(self._last_step_at + 1 / limit - time.perf_counter(), 0.1)
 
-    # The thread of a loop that we drive. It exits when the run ends, and mail starts another.
+    # The thread of a loop that we drive. It is let go when the run ends, and mail calls it back.
 
     def _live(self) -> None:
         self.mailbox.become_reader()
         while not self.ending or self._await_work():
+            self._run()
+
+    def _run(self) -> None:
+        try:
             self._loop.run()
+        except BaseException as error:
+            self.fail(error)
+            self.finish()
 
     def _await_work(self) -> bool:
         """Answer what an ended run can. True if a command needs the loop again."""
@@ -347,7 +383,8 @@ class Control(RunState):
                 elif is_harmless_after_end(item.command.kind, self.record):
                     item.answer.set_result(None)
                 elif item is self._revived_for:
-                    item.answer.set_exception(CommandError(f"The run failed: {self.record.error}"))
+                    why = self.record.error and text_of(self.record.error)
+                    item.answer.set_exception(CommandError(f"The run failed: {why}"))
                 elif self._admit(item):
                     self._revived_for = item
                     self._queue.appendleft(item)

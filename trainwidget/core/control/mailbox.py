@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..commands import Command
+from . import threads
 
 
 @dataclass(eq=False)
@@ -35,16 +36,20 @@ Item = Request | Hold
 class Mailbox:
     """While nobody reads it, as after a run has ended, a new item starts a thread on ``reader``."""
 
-    def __init__(self, reader: Callable[[], None]) -> None:
+    def __init__(self, reader: Callable[[], None], has_ended: Callable[[], bool]) -> None:
         self.items: deque[Item] = deque()
-        self._reader = reader
+        self._reader, self._has_ended = reader, has_ended
         self._arrived = threading.Condition()
         self._has_reader = True
         self._reader_id: int | None = None
         self._holder_id: int | None = None
 
     def start_reader(self) -> None:
-        threading.Thread(target=self._reader, name="trainwidget", daemon=True).start()
+        threads.start(self._reader, self.is_over)
+
+    def is_over(self) -> bool:
+        """The reader is about to retire."""
+        return self._has_ended() and self._holder_id is None
 
     def become_reader(self) -> None:
         self._reader_id = threading.get_ident()

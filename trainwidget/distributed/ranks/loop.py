@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.commands import Command
+from ...core.control.ending import text_of
 from ...core.host import Host
 from ...core.run import Run
 from ...data.sources import Batching, Source
@@ -115,7 +116,7 @@ class SharedLoop(Loop):
         return super()._validate(steers=steers)
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, RuntimeError) and any(w in str(error) for w in ("gloo", "NCCL")):
+        if isinstance(error, RuntimeError) and any(w in text_of(error) for w in ("gloo", "NCCL")):
             lost = RankLostError(
                 f"Rank {self.rank} has lost another rank, whose own error says why. With a folder, "
                 'start the run again with if_exists="resume".'
@@ -152,8 +153,8 @@ class _Parting(Plugin):
 
     def closed(self) -> None:
         loop, orderly = self._loop, self._loop.control.ending != "failed"
-        loop.state.stepper.unwrap()
         try:
+            loop.state.stepper.unwrap()
             if orderly:
                 loop.peers.copy_from_first(loop.model.buffers())
         finally:
