@@ -72,6 +72,16 @@ def test_by_default_only_epochs_that_take_a_while_are_saved(
     assert written == steps
 
 
+def test_an_hour_of_short_epochs_is_saved_seventeen_times(tmp_path, written, monkeypatch):
+    made = trainer()
+    monkeypatch.setattr(
+        tw.core.clock.Clock, "now", lambda _: made.run.progress.step * 20 if made.run else 0
+    )
+    made.fit(blobs(8), epochs=180, folder=tmp_path, show=False)
+    assert written[:7] == [0, 1, 2, 4, 8, 16, 31]
+    assert (len(written), max(np.diff(written))) == (17, 15)
+
+
 def test_a_pause_is_saved_only_if_something_has_changed(tmp_path, written):
     run = trainer().start(loader(), epochs=2, folder=tmp_path, paused=True, show=False)
     run.advance(3)
@@ -143,8 +153,6 @@ DAMAGE = {
     "flipped checkpoint": (flip("latest.pt"), r"latest\.pt is damaged"),
     "short checkpoint": (halve("latest.pt"), r"latest\.pt is damaged"),
     "no checkpoint": (lambda folder: (folder / "latest.pt").unlink(), r"latest\.pt is missing"),
-    "flipped log": (flip("log.jsonl"), r"log\.jsonl is damaged"),
-    "short log": (halve("log.jsonl"), r"log\.jsonl is damaged"),
     "newer": (rewrite(version=3), r"latest\.pt has format version 3"),
     "foreign": (rewrite(format="other"), r"latest\.pt was not written by trainwidget"),
     "object": (rewrite(extra=range(3)), r"latest\.pt .*more than tensors and plain data"),

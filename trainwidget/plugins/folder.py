@@ -1,5 +1,6 @@
 """Keeping a run in a folder: from its start or from ``save``, with its loop's checkpoints."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from torch import nn
@@ -9,7 +10,7 @@ from ..core.commands import Command, CommandError
 from ..core.control.handlers import Handler
 from ..core.record import State
 from ..storage import claims, files
-from ..storage.writer import writer_in
+from ..storage.writer import Writer, writer_in
 from ..torchutil import owners
 from .needs import AnyLoop, Checkpointer
 from .options import RunOptions
@@ -23,7 +24,7 @@ class RunFolder(Plugin):
         self, loop: AnyLoop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
     ) -> None:
         self._loop, self._checkpointer, self._options = loop, checkpointer, options
-        self._writer: storage.Writer | None = None
+        self._writer: Writer | None = None
         self._keeps = loop.record.attachable = options.folder is not None
         if options.folder is None:
             return
@@ -50,7 +51,7 @@ class RunFolder(Plugin):
         try:
             mark = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
             if claim:
-                self._writer = storage.Writer(claim, loop.record, loop.control)
+                self._writer = Writer(claim, loop.record, loop.control)
                 if mark:
                     self._writer.go_on_from(mark)
                 self._writer.start()
@@ -88,9 +89,16 @@ class RunFolder(Plugin):
             self.ending()
 
     def ending(self) -> None:
+        what = "the last checkpoint" if self._loop.control.ending else "a checkpoint"
+        self._checkpoint(self._writer, forgiving=what)
+
+    def _checkpoint(self, writer: Writer | None, *, forgiving: str = "") -> bool:
+        """False if the state cannot be stored."""
         # A failure leaves a step half done.
-        if self._keeps and not self._loop.superseded and self._loop.control.ending != "failed":
-            self._checkpointer.write(self._writer)
+        if not self._keeps or self._loop.superseded or self._loop.control.ending == "failed":
+            return True
+        guard = writer.forgiving(forgiving) if writer and forgiving else nullcontext()
+        return self._checkpointer.write(writer, guard)
 
     def closed(self) -> None:
         self._loop.control.refresh()
@@ -118,13 +126,34 @@ class RunFolder(Plugin):
     def _save(self, sent: Command) -> None:
         """From now on the new folder is the one that is kept up to date."""
         loop = self._loop
-        if not self._is_ours(sent):
-            try:
-                claim = storage.claim(sent.args["folder"])
-                writer = storage.Writer(claim, loop.record, loop.control)
-                writer.start()
-            except (OSError, storage.FolderError) as error:
-                raise CommandError(f"The run was not saved: {error}") from None
-            self.let_go(loop.control.ending or "stopped")
-            self._writer, self._keeps, loop.record.folder = writer, True, writer.path
-        self.ending()
+        try:
+            if self._writer and self._is_ours(sent):
+                self._write_all(self._writer)
+                return
+            writer = self._begin_in(sent.args["folder"])
+        except (OSError, storage.FolderError) as error:
+            raise CommandError(
+                f"The run was not saved in {sent.args['folder']}: {error}. It is as it was, and "
+                "so is any earlier checkpoint."
+            ) from None
+        self.let_go(loop.control.ending or "stopped")
+        self._writer = writer
+
+    def _begin_in(self, folder: str) -> Writer:
+        """Whole, or the folder is left empty for another try."""
+        record, claim = self._loop.record, storage.claim(folder)
+        before, writer = (self._keeps, record.folder), Writer(claim, record, self._loop.control)
+        try:
+            writer.start()
+            self._keeps, record.folder = True, writer.path
+            self._write_all(writer)
+        except BaseException:
+            self._keeps, record.folder = before
+            writer.discard()
+            raise
+        return writer
+
+    def _write_all(self, writer: Writer) -> None:
+        writer.flush()
+        if not self._checkpoint(writer):
+            raise storage.FolderError("its state holds more than tensors and plain data")

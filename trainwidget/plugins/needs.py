@@ -105,5 +105,9 @@ class Checkpointer:
         """A snapshot's state as plain data, if a resumed run could use it. Every rank calls it."""
         return None
 
-    def write(self, writer: Writer | None) -> None:
-        """Every rank calls it, and one has the writer."""
+    def write(self, writer: Writer | None, guard: AbstractContextManager[None]) -> bool:
+        """Every rank calls it. One has the writer, and writes within ``guard``.
+
+        False if the state cannot be stored.
+        """
+        return True

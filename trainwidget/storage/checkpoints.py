@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..torchutil.frozen import FrozenWeight
+from ..torchutil.tensors import copied, tensors_in
 from . import files
 
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes}
@@ -47,6 +48,9 @@ def plain(state: Any, where: str, leave_out: Callable[[NotPlain], None] | None =
 
 
 def write(file: Path, content: dict[str, Any]) -> None:
+    """Its tensors are on the CPU, so that it opens on any machine."""
+    if not all(each.is_cpu for each in tensors_in(content)):
+        content = copied(content)
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:

@@ -8,6 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..core.record import Branch, Record
 from . import files
 
 Answers = dict[str, dict[str, Any]]
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NOWHERE: dict[str, Any] = {"points": {}, "epochs": 0}
 
 
@@ -102,7 +104,7 @@ def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
         for line in map(json.loads, data.splitlines()):
             _apply(line, record)
             answers |= line.get("answers", {})
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except _MALFORMED as error:
         raise files.damaged(file, repr(error)) from None
     return answers
 
@@ -112,6 +114,16 @@ def restored(folder: Path, mark: Mark) -> Record:
     record = Record()
     read(folder, record, Mark(), mark)
     return record
+
+
+def whole_lines(folder: Path, most: int | None) -> tuple[Record, Mark]:
+    """As far as the file's first ``most`` bytes can be read. No checksum vouches for them."""
+    record, mark = Record(), Mark()
+    with suppress(OSError, *_MALFORMED):
+        for line in (folder / files.LOG).read_bytes()[:most].split(b"\n")[:-1]:
+            _apply(json.loads(line), record)
+            mark = mark.after(line + b"\n")
+    return restored(folder, mark), mark
 
 
 def _apply(line: Mapping[str, Any], record: Record) -> None:

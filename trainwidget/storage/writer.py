@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..core import live
 from ..core.commands import Link
+from ..core.control.ending import text_of
 from ..core.record import Record, State
 from . import files, pictures, requests, status
 from .claims import Claim
@@ -76,6 +78,23 @@ class Writer:
             if now or not self._pending:
                 self._close()
 
+    def discard(self) -> None:
+        """Take back all that was written to a folder that was vacant."""
+        with self._lock:
+            self._thread = None
+            self._unsubscribe()
+            _writing.discard(self)
+            self.claim.release()
+            with suppress(OSError):
+                for each in self.path.iterdir():
+                    shutil.rmtree(each) if each.is_dir() else each.unlink()
+
+    def flush(self) -> None:
+        """Write the record now, or raise."""
+        with self._lock:
+            self._mirror()
+            self._pictures.write()
+
     def mark(self) -> Mark:
         """For a checkpoint, on the loop's thread: put the log on disk, up to this moment."""
         with self._lock:
@@ -96,8 +115,8 @@ class Writer:
                 self._failing.add(what)
                 with suppress(Warning):
                     self._record.warn(
-                        f"Could not write {what} to {self.path}: {error}. Training goes on, and "
-                        "so do the attempts. Make room there, or call run.save(another_folder)."
+                        f"Could not write {what} to {self.path}: {text_of(error)}. The run is not "
+                        "harmed. Make room there, or call run.save(another_folder)."
                     )
         else:
             self._failing.discard(what)

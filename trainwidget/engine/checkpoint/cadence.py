@@ -3,8 +3,9 @@
 from ...core.every import Every, due
 from ...plugins.needs import AnyLoop
 
-# Without checkpoint_every: at the ends of epochs, with this much training between two.
-_LEAST_SECONDS, _LEAST_IN_WRITES, _MOST_SECONDS = 1.0, 20, 600.0
+# Without checkpoint_every: at the ends of epochs, with this much training between two. The gap
+# doubles with each, because a network drive may keep every file that is replaced.
+_FIRST_GAP, _LONGEST_GAP, _LEAST_IN_WRITES, _MOST_SECONDS = 1.0, 300.0, 20, 600.0
 _STEPS_BETWEEN_AGREEMENTS = 20
 
 
@@ -23,7 +24,8 @@ class Cadence:
             return due(self._every, step=at.step, epoch=at.epoch if epoch_ended else None)
         if not epoch_ended and loop.ranks > 1 and at.step % _STEPS_BETWEEN_AGREEMENTS:
             return False
-        least = min(max(_LEAST_SECONDS, _LEAST_IN_WRITES * self._cost), _MOST_SECONDS)
+        gap = min(max(self._saved_at, _FIRST_GAP), _LONGEST_GAP)
+        least = min(max(gap, _LEAST_IN_WRITES * self._cost), _MOST_SECONDS)
         since = loop.timing.clock.now() - self._saved_at
         return loop.agree(since >= (least if epoch_ended else _MOST_SECONDS))
 

@@ -1,6 +1,7 @@
 """The trainer's checkpoints in a run's folder: going on from one, and writing the next."""
 
 import time
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ...core.present.text import count_text
 from ...core.record import Best, Progress
 from ...plugins.needs import AnyLoop, Checkpointer
 from ...plugins.plugin import Plugin
-from ...storage import checkpoints, files, frozen, log, status
+from ...storage import checkpoints, files, frozen, salvage, status
 from ...storage.checkpoints import NotPlain, plain
 from ...storage.log import Mark
 from ...torchutil import compat
@@ -58,15 +59,15 @@ class TrainerCheckpointer(Checkpointer, Plugin):
                 f"has {self._loop.ranks}. Resume it on as many, or load its weights into a new run."
             )
         self._resumption = Resumption(self._state, folder, checkpoint)
-        self._past, self._read_as = log.restored(folder, Mark(**checkpoint["log"])), read_as
+        self._past, self._read_as = salvage.past_of(folder, Mark(**checkpoint["log"])), read_as
 
     def take_over(self, folder: Path, *, resume: bool) -> Mark | None:
         record = self._loop.record
         if resume:
             self.check(folder)
         if resumption := self._resumption:
-            record.go_on_from(self._past)
             record.progress = Progress(**resumption.checkpoint["progress"])
+            self._past.hand_to(record, writes=not self._loop.rank)
             self._description = resumption.description()
             resumption.warn_of_options()
         if len(set(steps := self._loop.gather(record.progress.step))) > 1:
@@ -74,7 +75,7 @@ class TrainerCheckpointer(Checkpointer, Plugin):
                 f"The ranks would resume from different steps, {steps}. Give a folder that all "
                 "the machines share."
             )
-        return Mark(**resumption.checkpoint["log"]) if resumption else None
+        return self._past.mark if resumption else None
 
     def opened(self) -> None:
         resumption, self._resumption = self._resumption, None
@@ -84,18 +85,19 @@ class TrainerCheckpointer(Checkpointer, Plugin):
     def is_due(self) -> bool:
         return self._cadence.is_due()
 
-    def write(self, writer: storage.Writer | None) -> None:
+    def write(self, writer: storage.Writer | None, guard: AbstractContextManager[None]) -> bool:
         """Unless nothing has changed since the last."""
         loop, began = self._loop, time.perf_counter()
         self._cadence.journal, self._state.scores.keep_weights = loop.record.events, True
         if loop.agree(self._saved == (now := self._situation())):
-            return
+            return True
         loop.publish()
         if (state := self.storable(self._state.state_dict())) and writer:
-            with writer.forgiving("a checkpoint"):
+            with guard:
                 self._write(writer, state)
                 self._saved = now
         self._cadence.written(time.perf_counter() - began)
+        return state is not None
 
     def _situation(self) -> object:
         record, model = self._loop.record, self._state.model
