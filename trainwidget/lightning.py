@@ -22,6 +22,16 @@ __all__ = ["Watch"]
 class Watch(FrameworkWatch, Callback):
     """Shows and steers each ``fit``. The options are those of ``tw.watch``; ``run`` is the run."""
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._loaded: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rates and knobs that were set by hand, which Lightning keeps in its checkpoints."""
+        return self._bookmark()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._seen: dict[str, Tensor] = {}
         self._fresh(trainer, "valid")  # the sanity check's
@@ -34,6 +44,7 @@ class Watch(FrameworkWatch, Callback):
         known = 0 < steps < math.inf
         extent = Extent(
             begun=begun,
+            bookmark=self._loaded,
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
             steps=max(int(steps) - begun.step, 0) if known else None,
             data=trainer.train_dataloader,

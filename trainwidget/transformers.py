@@ -34,6 +34,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Watch"]
 
 _COUNT = "num_items_in_batch"
+_KEY = "trainwidget"
 _NOT_METRICS = ("epoch", "step", "learning_rate", "num_input_tokens_seen", "total_flos")
 _TIMINGS = ("runtime", "_per_second", "_time")
 _LEFT = (
@@ -54,24 +55,31 @@ class Watch(FrameworkWatch, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         begun = Progress(state.global_step, int(state.epoch or 0))
+        kept = state.stateful_callbacks.get(_KEY, {})  # type: ignore[union-attr]
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         extent = Extent(
             begun=begun,
+            bookmark=kept["bookmark"] if kept.get("global_step") == state.global_step else None,
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"]),
             state=checks.several(getattr(parts["optimizer"], "scaler", None)),
             batches_a_step=args.gradient_accumulation_steps,
         )
+        self._state, self._epoch_is_over, frame = state, False, _training_frame()
+        self._losses: list[Tensor] = []  # of this step's batches, each with its share
+        if self._loop and self._sentry.watches(frame):  # auto_find_batch_size tries again
+            self._loop.batches_a_step = extent.batches_a_step
+            self._loop.tracker.try_again(extent.epochs, extent.steps)
+            return
         loop = self._assemble(parts["optimizer"], parts["model"], extent, args.world_size)
         seldom = args.logging_strategy == "steps" and state.logging_steps > 1
         self._sparse = Notice("info", _SPARSE.format(state.logging_steps)) if seldom else None
-        self._losses: list[Tensor] = []  # of this step's batches, each with its share
-        self._hears_loss, self._epoch_is_over = False, False
+        self._hears_loss = False
         hear = torch.compiler.disable(partial(self._hear, loop))  # type: ignore[no-untyped-call]
         loop.until_the_end(parts["model"].register_forward_hook(hear, with_kwargs=True))
         # No event says that train() has raised.
-        self._sentry = Sentry(_training_frame(), lambda: self._close(RuntimeError(_LEFT)))
+        self._sentry: Sentry = Sentry(frame, lambda: self._close(RuntimeError(_LEFT)))
         self._guarded(loop.open)
         self._boundary(control)
 
@@ -156,6 +164,9 @@ class Watch(FrameworkWatch, TrainerCallback):
             ended, self._epoch_is_over = self._epoch_is_over, False
             if not self._guarded(loop.end_epoch if ended else loop.boundary):
                 control.should_training_stop = True
+            if bookmark := self._bookmark():  # the Trainer saves its state with each checkpoint
+                kept = {"global_step": self._state.global_step, "bookmark": bookmark}
+                self._state.stateful_callbacks[_KEY] = kept  # type: ignore[index]
 
     def _guarded(self, call: Callable[[], bool | None]) -> bool | None:
         try:
@@ -167,9 +178,10 @@ class Watch(FrameworkWatch, TrainerCallback):
 
 
 def _training_frame() -> FrameType:
-    """The call that lasts as long as the training: the nearest one in the Trainer's own file."""
+    """The call that lasts as long as the training, with its retries."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(frame for frame in frames if frame.f_globals["__name__"] == Trainer.__module__)
+    own = [frame for frame in frames if frame.f_globals.get("__name__") == Trainer.__module__]
+    return next((frame for frame in own if frame.f_code.co_name == "train"), own[0])
 
 
 def _is_metric(name: str) -> bool:

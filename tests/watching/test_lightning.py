@@ -176,3 +176,35 @@ def test_a_ruinous_rate_is_rescued_and_views_are_drawn(monkeypatch):
     assert [event["kind"] for event in watch.run.events].count("roll_back") == 1
     assert module.losses[-1] < 1.5 < max(module.losses)
     assert sum(watch.run._record.views[0].content["totals"]) == 40
+
+
+def test_a_resume_keeps_what_was_set_by_hand_and_each_checkpoint_finds_its_branch(tmp_path):
+    def watch(**options):
+        return Watch(knobs=["dropout"], folder=tmp_path / "run", if_exists="resume", **options)
+
+    keep = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    first = watch(replay=[tw.at(2).set_lr(0.3), tw.at(3).set_knob("dropout", 0.5)])
+    fit(Module(), first, keep, enable_checkpointing=True)
+    rates = first.run.history["lr"].values.tolist()
+
+    second, seen = watch(replay=[tw.at(5).set_lr(1e-4), tw.at(6).stop()]), set()
+    module = Module(lambda batch: seen.add(module.network[3].p))
+    fit(module, second, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert seen == {0.5}
+    assert second.run.history["lr"].values.tolist() == [*rates[:5], 1e-4]
+    assert [(branch.step, len(branch.whole["lr"])) for branch in second.run.branches] == [(4, 12)]
+    assert second.run.best.step in second.run.history["valid/loss"].steps
+
+    fit(Module(), third := watch(), ckpt_path=tmp_path / "epoch=1.ckpt")
+    for run in (third.run, tw.open_run(tmp_path / "run", show=False)):
+        assert run.history["lr"].values.tolist() == rates
+        assert [row["epoch"] for row in run.history.epochs] == [1, 2, 3]
+        assert sorted(branch.step for branch in run.branches) == [4, 8]
+
+
+def test_a_checkpoint_after_a_stop_goes_on_at_the_typed_rate(tmp_path):
+    first = Watch(replay=[tw.at(1).set_lr(0.3)])
+    module = Module(lambda batch: batch == 7 and first.run.stop())
+    fit(module, first).trainer.save_checkpoint(tmp_path / "last.ckpt")
+    fit(Module(), second := Watch(), ckpt_path=tmp_path / "last.ckpt")
+    assert set(second.run.history["lr"].values) <= {0.3, 0.15, 0.075}

@@ -168,3 +168,37 @@ def test_it_is_rescued_at_the_default_logging_interval(make, cause):
         assert run.history["lr"].values[6:].tolist() == pytest.approx(
             [3e-3 / 7, 2e-3 / 7, 1e-3 / 7]
         )
+
+
+@pytest.mark.parametrize("same_callback", [False, True])
+def test_a_resume_goes_on_at_its_step_with_the_typed_rate(make, tmp_path, same_callback):
+    options = {"save_strategy": "steps", "save_steps": 4, "max_steps": 8}
+    watch = Watch(folder=tmp_path / "run", replay=[tw.at(2).set_lr(1e-4)])
+    first = trained(make(watch, **options))
+    rates = watch.run.history["lr"].values.tolist()
+    watch = watch if same_callback else Watch(folder=tmp_path / "run", if_exists="resume")
+    second = make(watch, **options)
+    second.train(resume_from_checkpoint=str(tmp_path / "output" / "checkpoint-4"))
+    for run in (watch.run, tw.open_run(tmp_path / "run", show=False)):
+        assert run.history["train/loss"].steps.tolist() == list(range(1, 9))
+        assert run.history["lr"].values.tolist() == rates
+        assert [(e["kind"], e["step"]) for e in run.events] == [("set_lr", 2), ("reopen", 4)]
+        assert [(b.step, b.history["lr"].steps[-1]) for b in run.branches] == [(4, 8)]
+    assert [row["epoch"] for row in watch.run.history.epochs] == [1, 2, 3]
+    assert_same_weights(second.model, first.model)
+
+
+def test_a_search_for_the_batch_size_is_one_run(make, tmp_path):
+    def run_out_of_memory(model, args, inputs):
+        if model.training and len(inputs["labels"]) > 1:
+            runs.add(watch.run)
+            raise RuntimeError("CUDA out of memory.")
+
+    runs, watch = set(), Watch(folder=tmp_path / "run")
+    trainer = make(watch, auto_find_batch_size=True)
+    trainer.model.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    trainer.train()
+    assert (runs, watch.run.state) == ({watch.run}, "finished")
+    assert watch.run.history["train/loss"].steps.tolist() == list(range(1, 19))
+    assert [row["steps"] for row in watch.run.history.epochs] == [6, 6, 6]
+    assert tw.open_run(tmp_path / "run", show=False).state == "finished"

@@ -1,5 +1,6 @@
 """The numbers of one branch of a run: append-only, written by one thread, read by any."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +21,30 @@ EPOCH_COLUMNS = ("epoch", "phase", "step", "steps", "seconds")
 Steps = NDArray[np.int32]
 Values = NDArray[np.float64]
 EpochRow = dict[str, Any]
+
+
+_SPLIT = "train|training|val|valid|validation|eval"
+_OTHER_NAMES = (
+    re.compile(rf"train/(?P<split>{_SPLIT})_(?P<metric>[^/]+)"),
+    re.compile(rf"(?P<split>{_SPLIT})/(?P<metric>.+)"),
+    re.compile(rf"(?P<metric>.+)/(?P<split>{_SPLIT})"),
+)
+
+
+def usual_name(series: str) -> str:
+    """Other loggers' "val/loss", "Loss/val" and, with no split, "val_loss" are "valid/loss"."""
+    for pattern in _OTHER_NAMES if isinstance(series, str) else ():
+        if (found := pattern.fullmatch(series)) and not series.startswith(("lr/", "/")):
+            split = "train" if found["split"].startswith("train") else "valid"
+            return f"{split}/{'loss' if found['metric'] == 'Loss' else found['metric']}"
+    return series
+
+
+class _Row(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        if usual_name(name) not in self:
+            raise KeyError(name)
+        return self[usual_name(name)]
 
 
 class Series:
@@ -46,13 +71,13 @@ class History(Mapping[str, Series]):
         self._epochs: list[EpochRow] = []
 
     def __getitem__(self, name: str) -> Series:
-        if name not in self._buffers:
+        if not (buffer := self._buffers.get(name) or self._buffers.get(usual_name(name))):
             raise KeyError(f"The history has no {name!r}. So far it has {list(self)}.")
-        steps, values, length = self._buffers[name]
+        steps, values, length = buffer
         return Series(steps[:length], values[:length])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._buffers
+        return name in self._buffers or (type(name) is str and usual_name(name) in self._buffers)
 
     def __iter__(self) -> Iterator[str]:
         return iter([name for name in list(self._buffers) if not name.startswith(HIDDEN)])
@@ -70,7 +95,7 @@ class History(Mapping[str, Series]):
     @property
     def epochs(self) -> list[EpochRow]:
         """A row per epoch: its number, phase, last step, steps, seconds and each metric's mean."""
-        return epochs_since(self, 0)
+        return [_Row(row) for row in self._epochs[:]]
 
     def to_frame(self, *, by: Literal["epoch", "step"] = "epoch") -> "pandas.DataFrame":
         """The epoch rows, or by "step" a ``step`` column and every curve, NaN where it has none."""

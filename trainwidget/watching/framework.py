@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snaps
 from .assembly import assemble
 from .handle import FrameworkRun
 from .loop import Extent, WatchedLoop
+from .resuming import Bookmark
 
 _SPLIT = "train|training|val|valid|validation|eval"
 _SPLIT_IN_NAME = re.compile(rf"^(?:{_SPLIT})[_/](?=.)|(?<=.)[_/](?:{_SPLIT})$")
@@ -44,6 +46,7 @@ class FrameworkWatch:
         self._options = RunOptions.among(locals())
         self._run: Run | None = None
         self._loop: WatchedLoop | None = None  # while it trains
+        self._last: WatchedLoop | None = None
         self._refused = False
 
     @property
@@ -59,11 +62,20 @@ class FrameworkWatch:
                 f"Watch steers one process, and this trainer has {processes}: a command would "
                 "reach only one of them. Train on one device, or use tw.Trainer with processes=."
             )
-        self._run, self._loop = assemble(
-            FrameworkRun, optimizer, model, self._options, extent, blocks=True
-        )
+        options, extent = self._options, replace(extent, counts_steps=True)
+        if bookmark := extent.bookmark:  # we do not count the steps that a scaler skips
+            extent = replace(extent, begun=replace(extent.begun, step=bookmark["step"]))
+        if extent.begun.step and self._last and (folder := self._last.record.folder):
+            options = replace(options, folder=folder, if_exists="resume")  # it is our own
+        self._run, self._loop = assemble(FrameworkRun, optimizer, model, options, extent, blocks=True)
+        self._last = self._loop
         self._refused = False
         return self._loop
+
+    def _bookmark(self) -> Bookmark:
+        """Empty while there is nothing to go on with, so that the checkpoint has no trace of us."""
+        loop = self._last
+        return loop.bookmark() if loop and (loop.record.events or loop.record.folder) else {}
 
     def _log(self, values: Mapping[str, Any]) -> None:
         """What cannot be charted is no reason to end a training that would go on without us."""

@@ -20,7 +20,7 @@ from ..torchutil.arrays import as_tensors
 from ..torchutil.modes import evaluating
 from ..torchutil.tensors import tensors_in, to_device
 from . import refusals
-from .logbook import checked_count
+from .logbook import checked_count, checked_step
 from .loop import Stopped, WatchedLoop
 
 T = TypeVar("T")
@@ -113,6 +113,9 @@ class WatchedRun(FrameworkRun):
 
         A bare name is a ``train/`` series; for others write ``log({"valid/loss": value})``.
         ``count`` is the number of samples behind the values: their weight in a mean.
+
+        As in other loggers, ``val_loss`` and ``val/loss`` are ``valid/loss`` too, and ``step``
+        places the values at that step, unless their curve is past it.
         """
         loop = self._loop
         if get_ident() != loop.thread_id:
@@ -122,8 +125,9 @@ class WatchedRun(FrameworkRun):
         if (iterators := loop.iterators).target:  # on the way back to an earlier batch
             return
         step, weight = loop.tracker.step, checked_count(count)
+        at = None if (given := named.pop("step", None)) is None else checked_step(given)
         for name, value in named.items():
-            loop.logbook.add(step, name, value, weight)
+            loop.logbook.add(step, name, value, weight, at)
         if not loop.boundary(soon_again=iterators.exact and iterators.in_batches):
             raise Stopped(self._loop)
         if iterators.target:

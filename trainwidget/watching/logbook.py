@@ -18,7 +18,7 @@ from torch import Tensor
 from ..core import checks, history
 from ..core.record import Best, Record
 
-Entry = tuple[int, str, float | Tensor, float]  # step, series, value, count
+Entry = tuple[int, str, float | Tensor, float, int | None]  # step, series, value, count, at
 _USUAL_BATCH = 8  # for the alarm, where the loop gives no count
 _NUMBER = "Log one number under each name, such as a loss or a mean."
 
@@ -50,12 +50,13 @@ class Logbook:
         self._waiting: dict[str, list[tuple[float, float]]] = defaultdict(list)  # for their point
         self._last_step: dict[str, int] = {}
         self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        self._first_step = record.progress.step
+        self._first_step = self._now = record.progress.step
         self._epoch = 0  # the one that began last, counted from 1
         self._train_means: dict[str, _Mean] = defaultdict(_Mean)  # in this epoch
         self._latest: dict[str, float] = {}  # likewise, of the other series
 
-    def add(self, step: int, name: str, value: Any, count: float = 1) -> None:
+    def add(self, step: int, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
+        """``at`` is the step that the user has given for the point."""
         series = self._series.get(name) or self._admit(name)
         if isinstance(value, Tensor):
             try:
@@ -67,7 +68,7 @@ class Logbook:
                 raise ValueError(f"{name} has the shape {tuple(value.shape)}. {_NUMBER}") from None
         elif type(value) is not float:
             value = _number(name, value)
-        self._entries.append((step, series, value, count))
+        self._entries.append((step, series, value, count, at))
 
     def add_point(self, step: int, series: str, value: float) -> None:
         steps, values = self._points[series]
@@ -80,6 +81,9 @@ class Logbook:
         if name.startswith("lr/"):
             raise ValueError(f"{name!r} is kept for an optimizer's rate, which is charted already.")
         series = name if "/" in name else f"train/{name}"
+        usual = history.usual_name(series)
+        if series not in self._known and usual not in self._series.values():
+            series = usual
         if series not in self._known:
             history.check_room(series, len(self._known))
         is_loss = series.startswith("train/") and "loss" in series.lower()
@@ -96,8 +100,16 @@ class Logbook:
 
     def _take_entries(self) -> None:
         entries, self._entries = self._entries, []
-        for step, series, value, count in _fetched(entries):
-            self._take(step, series, float(value), count)
+        for self._now, series, value, count, at in _fetched(entries):
+            self._take(self._place(series, at), series, float(value), count)
+
+    def _place(self, series: str, at: int | None) -> int:
+        """A curve never runs back."""
+        if at is not None and series not in self._last_step:
+            curves = self._record.history
+            self._last_step[series] = int(curves[series].steps[-1]) if series in curves else -1
+        last = self._last_step.get(series, 0)
+        return max(self._now, last) if at is None or at < last else at
 
     def flush(self, *, whole: bool = False) -> None:
         """Write out the points that are complete. ``whole``: so is this step's validation."""
@@ -120,7 +132,7 @@ class Logbook:
             self._train_means[series].add(value, count)
         if is_train and not math.isfinite(value) and "loss" in series.lower():
             self.bad_without_step = 0 if is_new else self.bad_without_step + 1
-            self._on_loss(step + (not is_new), value, count)
+            self._on_loss(self._now + (not is_new), value, count)
         if is_train and is_new and series not in self._waiting:  # the usual case
             self._add_logged(step, series, value, count)
             return
@@ -131,7 +143,7 @@ class Logbook:
     def _add_logged(self, step: int, series: str, value: float, count: float) -> None:
         self.add_point(step, series, value)
         if series == self._loss and math.isfinite(value):
-            self._on_loss(step, value, count if count > 1 else _USUAL_BATCH)
+            self._on_loss(self._now, value, count if count > 1 else _USUAL_BATCH)
 
     def _close(self, series: str) -> None:
         step, logged = self._last_step[series], self._waiting.pop(series)
@@ -178,6 +190,12 @@ def _number(name: str, value: Any) -> float:
     return float(value.item() if hasattr(value, "item") else value)
 
 
+def checked_step(step: Any) -> int | None:
+    """None for one that a curve cannot hold, such as a count of tokens."""
+    number = step if type(step) is int else _number("step", step)
+    return int(number) if 0 <= number < 2**31 else None
+
+
 def checked_count(count: Any) -> float:
     return count if type(count) is int and count > 0 else checks.amount("count", count, zero=False)
 
@@ -185,7 +203,7 @@ def checked_count(count: Any) -> float:
 def _fetched(entries: list[Entry]) -> list[Entry]:
     """The same entries as plain numbers, with one transfer for each device and dtype."""
     places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-    for index, (_, _, value, _) in enumerate(entries):
+    for index, (_, _, value, _, _) in enumerate(entries):
         if isinstance(value, Tensor):
             places[value.device, value.dtype][index] = value
     if not places:
@@ -193,4 +211,4 @@ def _fetched(entries: list[Entry]) -> list[Entry]:
     numbers: dict[int, float] = {}
     for tensors in places.values():
         numbers.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
-    return [(s, name, numbers.get(i, v), n) for i, (s, name, v, n) in enumerate(entries)]
+    return [(s, name, numbers.get(i, v), n, at) for i, (s, name, v, n, at) in enumerate(entries)]

@@ -33,14 +33,15 @@ from ..plugins.knobs.bindings import UserKnobs, by_name
 from ..plugins.knobs.ready_made import bindings_of
 from ..plugins.needs import Checkpointer
 from ..plugins.options import RunOptions
-from ..storage import holds_run, log, status
+from ..storage import holds_run, log
 from ..torchutil.randomness import Randomness
 from ..torchutil.tensors import copied
-from . import refusals
+from . import refusals, resuming
 from .control import WatchedControl
 from .iterators import Iterators
 from .logbook import Logbook
 from .rates import SteeredRate
+from .resuming import Bookmark
 from .state import Steerings, WatchedState, WatchedSubject
 from .tracker import Tracker
 
@@ -65,6 +66,8 @@ class Extent:
     state: Sequence[Any] = ()  # further objects for the snapshots
     batches_a_step: int = 1
     has_phases: bool = False
+    counts_steps: bool = False  # so ``begun`` holds, whatever the folder says
+    bookmark: Bookmark | None = None  # from the checkpoint that it goes on from
 
 
 class WatchedLoop(BaseLoop, Checkpointer):
@@ -72,6 +75,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
 
     control: WatchedControl
     _reopened = False
+    _before_stop: Bookmark | None = None
 
     def __init__(
         self,
@@ -132,7 +136,6 @@ class WatchedLoop(BaseLoop, Checkpointer):
     def mount(self) -> None:
         """Take up the record where it stands."""
         record, extent = self.record, self._extent
-        # A folder can be ahead of the checkpoint that the loop goes on from. Curves never run back.
         record.progress = max(record.progress, extent.begun, key=lambda progress: progress.step)
         self.logbook = Logbook(record, [rate.name for rate in self.rates], self.plugins.saw_loss)
         self.tracker = Tracker(record, self.logbook, self.timing, self._count_trainable)
@@ -150,11 +153,9 @@ class WatchedLoop(BaseLoop, Checkpointer):
         }
 
     def take_over(self, folder: Path, *, resume: bool) -> log.Mark | None:
-        """The checkpoints are the loop's own affair, so all of the history is kept."""
         if not (resume and holds_run(folder)):
             return None
-        mark, self.record.progress = status.read(folder).mark, status.progress_in(folder)
-        self.record.go_on_from(log.restored(folder, mark))
+        mark = resuming.read_folder(folder, self.record)
         self._reopened = True
         self.mount()
         self.publish()
@@ -172,14 +173,42 @@ class WatchedLoop(BaseLoop, Checkpointer):
         for rate in self.rates:
             self._attached.callback(rate.detach)
             rate.attach(self.plugins.before_update)
-        if self._reopened:
-            self.record.note("reopen", "system")
+        self._take_up()
         self.timing.clock.start()
         self.plugins.opened()
         self.plugins.phase_began()
         self.plugins.between_steps()
         self.control.attend()
         self.notice_stop()
+
+    def _take_up(self) -> None:
+        """The folder's writer is at work by now, so it hears of a new branch."""
+        record, control, extent = self.record, self.control, self._extent
+        if self._reopened:
+            if extent.counts_steps:
+                resuming.go_back(record, extent.begun, extent.bookmark)
+                self.mount()
+            record.best = resuming.best_of(record)
+            record.note("reopen", "system")
+        if bookmark := extent.bookmark:
+            for rate in self.rates:
+                rate.load_state_dict(bookmark["rates"].get(rate.name) or rate.state_dict())
+            offered = {each.name for each in record.knobs} - bookmark["rates"].keys()
+            turned = {name: v for name, v in bookmark["knobs"].items() if name in offered}
+            self.plugins.stateful["knobs"].load_state_dict({"turned": turned})
+            while control.scheduled and control.scheduled[0].step <= bookmark["step"]:
+                control.scheduled.popleft()  # the checkpoint has its effect
+
+    def bookmark(self) -> Bookmark:
+        """What was set by hand, and where the run stands, for the framework's checkpoint."""
+        return self._before_stop or {
+            "version": 1,
+            "step": self.tracker.step,
+            "branch": self.record.branch_number,
+            "events": len(self.record.events),
+            "rates": Steerings(self.rates).state_dict(),
+            "knobs": self.plugins.stateful["knobs"].state_dict()["turned"],
+        }
 
     def until_the_end(self, hook: RemovableHandle) -> None:
         self._attached.callback(hook.remove)
@@ -267,6 +296,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
     def notice_stop(self) -> None:
         """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
         if self.control.ending:
+            self._before_stop = self.bookmark()
             for rate in self.rates:
                 rate.set(0.0)
 

@@ -30,6 +30,9 @@ class Sentry:
         for sentry in list(cls._posted):
             sentry.check()
 
+    def watches(self, frame: FrameType) -> bool:
+        return frame is self._frame
+
     def dismiss(self) -> None:
         with self._lock:
             self._frame = None

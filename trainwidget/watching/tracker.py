@@ -88,6 +88,13 @@ class Tracker:
             self.phase.epochs = self._epoch_in_phase + count
         return self.phase.epochs and self.phase.epochs - self._epoch_in_phase
 
+    def try_again(self, epochs: int | None, steps: int | None) -> None:
+        """The loop has begun anew, with the weights as they are, and has that far to go."""
+        if self._epoch_start == self.step:
+            self._epoch_start = None
+        self.expect_epochs(epochs)
+        self.phase.steps = steps and self.step - (self.phase.start or 0) + steps
+
     def expect_batches(self, done: int, total: int | None) -> None:
         """Until an epoch has shown its length in steps, its batches are the guide."""
         if self._epoch_start is not None and self.step == self._epoch_start + 1:
