@@ -29,10 +29,15 @@ def test_step_is_a_step(step, steps):
     history = logged(lambda run, i: run.log({"x": i, "val/y": i}, step=step(i))).history
     assert sorted(history) == ["lr", "train/x", "valid/y"]
     for name in ("train/x", "valid/y"):
-        assert (history[name].steps.tolist(), history[name].values.tolist()) == (steps, [0, 1, 2, 3])
+        assert (history[name].steps.tolist(), history[name].values.tolist()) == (
+            steps,
+            [0, 1, 2, 3],
+        )
 
 
-@pytest.mark.parametrize("name", ["val_loss", "val/loss", "eval_loss", "validation/loss", "Loss/val"])
+@pytest.mark.parametrize(
+    "name", ["val_loss", "val/loss", "eval_loss", "validation/loss", "Loss/val"]
+)
 def test_the_usual_names_are_validation_loss_and_still_find_their_curve(name, tmp_path):
     run = logged(lambda run, i: run.log({name: (i - 2) ** 2}), folder=tmp_path)
     assert (run.best.step, run.best.value) == (3, 0)

@@ -85,7 +85,8 @@ class Writer:
             self._unsubscribe()
             _writing.discard(self)
             self.claim.release()
-            with suppress(OSError):
+            with suppress(OSError, FolderError):
+                self.claim.verify()
                 for each in self.path.iterdir():
                     shutil.rmtree(each) if each.is_dir() else each.unlink()
 

@@ -67,7 +67,9 @@ class FrameworkWatch:
             extent = replace(extent, begun=replace(extent.begun, step=bookmark["step"]))
         if extent.begun.step and self._last and (folder := self._last.record.folder):
             options = replace(options, folder=folder, if_exists="resume")  # it is our own
-        self._run, self._loop = assemble(FrameworkRun, optimizer, model, options, extent, blocks=True)
+        self._run, self._loop = assemble(
+            FrameworkRun, optimizer, model, options, extent, blocks=True
+        )
         self._last = self._loop
         self._refused = False
         return self._loop

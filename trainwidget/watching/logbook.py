@@ -55,7 +55,9 @@ class Logbook:
         self._train_means: dict[str, _Mean] = defaultdict(_Mean)  # in this epoch
         self._latest: dict[str, float] = {}  # likewise, of the other series
 
-    def add(self, step: int, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
+    def add(
+        self, step: int, name: str, value: Any, count: float = 1, at: int | None = None
+    ) -> None:
         """``at`` is the step that the user has given for the point."""
         series = self._series.get(name) or self._admit(name)
         if isinstance(value, Tensor):
@@ -192,7 +194,7 @@ def _number(name: str, value: Any) -> float:
 
 def checked_step(step: Any) -> int | None:
     """None for one that a curve cannot hold, such as a count of tokens."""
-    number = step if type(step) is int else _number("step", step)
+    number = int(step) if isinstance(step, int | Tensor) else _number("step", step)
     return int(number) if 0 <= number < 2**31 else None
 
 

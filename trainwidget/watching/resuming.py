@@ -34,7 +34,12 @@ def read_folder(folder: Path, record: Record) -> Mark:
 def go_back(record: Record, begun: Progress, bookmark: Bookmark | None) -> None:
     """The framework goes on from an earlier step. What came after that becomes a branch."""
     for line in record.branches:
-        if bookmark and line.number == bookmark["branch"] and line.whole and line.journal is not None:
+        if (
+            bookmark
+            and line.number == bookmark["branch"]
+            and line.whole
+            and line.journal is not None
+        ):
             branches.switch(record, line)
             record.history, record.events = line.whole, line.journal
     curves, events, step = record.history, record.events, begun.step
