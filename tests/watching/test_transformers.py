@@ -86,7 +86,7 @@ def test_untouched_the_weights_are_the_same_and_what_is_logged_is_charted(make):
     assert (run.state, run.progress.step, run.progress.epoch) == ("finished", 9, 3)
     assert {name: history[name].values.tolist() for name in history} == {
         "lr": logged(plain, "learning_rate"),
-        "train/loss": logged(plain, "loss"),
+        "train/loss": pytest.approx(logged(plain, "loss"), abs=6e-5),  # version 4 rounds its log
         "train/grad_norm": logged(plain, "grad_norm"),
         "valid/loss": logged(plain, "eval_loss"),
     }
