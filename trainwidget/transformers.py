@@ -55,7 +55,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         begun = Progress(state.global_step, int(state.epoch or 0))
-        kept = state.stateful_callbacks.get(_KEY, {})  # type: ignore[union-attr]
+        kept = _saved_with(state).get(_KEY, {})
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         extent = Extent(
             begun=begun,
@@ -164,9 +164,9 @@ class Watch(FrameworkWatch, TrainerCallback):
             ended, self._epoch_is_over = self._epoch_is_over, False
             if not self._guarded(loop.end_epoch if ended else loop.boundary):
                 control.should_training_stop = True
-            if bookmark := self._bookmark():  # the Trainer saves its state with each checkpoint
+            if bookmark := self._bookmark():
                 kept = {"global_step": self._state.global_step, "bookmark": bookmark}
-                self._state.stateful_callbacks[_KEY] = kept  # type: ignore[index]
+                _saved_with(self._state)[_KEY] = kept
 
     def _guarded(self, call: Callable[[], bool | None]) -> bool | None:
         try:
@@ -175,6 +175,11 @@ class Watch(FrameworkWatch, TrainerCallback):
             self._sentry.dismiss()
             self._close(error)
             raise
+
+
+def _saved_with(state: Any) -> Any:
+    """A dict that the Trainer writes into each checkpoint, and reads back at a resume."""
+    return state.stateful_callbacks
 
 
 def _training_frame() -> FrameType:

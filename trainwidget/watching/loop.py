@@ -335,7 +335,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
                 with suppress(Warning):
                     self.record.warn(refusals.NO_STEP)
 
-    def _finish(self, *first: Callable[[], None]) -> None:
+    def _finish(self, *first: Callable[[], object]) -> None:
         hooks = [
             stage for hook in ("ending", "closing", "closed") for stage in self.plugins.each(hook)
         ]
