@@ -209,6 +209,7 @@ def test_a_seed_set_during_a_pause_is_still_there_after_the_stop():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 def test_a_scripted_model_trains_and_rewinds():
     expected, _ = plain_loop(loader(), 1)
     model = torch.jit.script(network())
