@@ -1,4 +1,21 @@
-"""Joins a run to its surroundings: the dashboard in Jupyter, a progress bar elsewhere."""
+"""Joins a run to its surroundings: the dashboard in Jupyter, a progress bar elsewhere.
+
+Most output of the training thread goes to the dashboard's Output pane.
+
+Two kinds of text do go to a cell: the prints of your own loop under ``tw.watch``, and those of
+DataLoader worker processes, which Jupyter puts under the latest cell.
+
+An error in your model names its cell and line, in the dashboard and under ``fit``. The frames of
+trainwidget and torch are folded there; ``%xmode --show`` unfolds them.
+
+trainwidget never imports pyplot, so your figures, backend and ``rcParams`` stay as they are.
+
+A saved notebook keeps a picture of each chart.
+
+The picture is redrawn when the run pauses or ends. While the run trains, it is first drawn after 10
+seconds, and then rarely enough to take under 1% of the time. A reloaded page no longer takes new
+pictures for the old output: show ``run`` in a cell to get one that is kept current.
+"""
 
 import warnings
 

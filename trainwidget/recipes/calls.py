@@ -115,6 +115,25 @@ def train_forecaster(
     all. ``season``, in rows, adds the seasonal-naive forecast to the report. ``valid`` is a later
     series, or the share to hold out: the last fifth by default. The rest is as for the regressor.
     The times are the index, or a frame's one column of dates. They may be text.
+
+    The split:
+
+    No training window holds a validation row, and every validation target comes after the cut. The
+    inputs of the first validation windows reach back into the training rows, as a real forecast's
+    do. The same goes for a ``valid`` or an evaluated series whose index goes on where ``series``
+    ended.
+
+    The index and its gaps:
+
+    The index may hold dates, periods, durations or numbers, or a frame may have one column of
+    dates. Dates and numbers may be text, as in tables. Without a ``freq``, the step is worked out:
+    fixed, workdays, office hours, half months or whole months. Repeated, unsorted and unevenly
+    spaced times are refused by name. For trading days, whose holidays are not gaps, use
+    ``reset_index(drop=True)``.
+
+    Interpolation drops the rows before every column has begun, and holds the last value to the end.
+    It never carries a validation value into training. A window that ends inside a gap is left out
+    of the errors, since the filled value was made from its answer. Filled targets do count.
     """
     from .forecaster import error_lines, forecasting
     from .series.windows import Windowing

@@ -65,6 +65,7 @@ class FrameworkRun(Run):
 
     @property
     def progress(self) -> Progress:
+        """The completed ``step``, ``epoch`` and ``epoch_in_phase``, and the ``phase``'s name."""
         if self._on_loop():
             self._loop.tracker.show()
         return super().progress
