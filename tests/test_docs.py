@@ -41,7 +41,14 @@ def afresh():
     sys.modules.update(earlier)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=name_of)
+def examples():
+    for page in PAGES:
+        if code := "".join(BLOCK.findall(text_of(page))):
+            downloads = ".from_pretrained(" in code
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] if downloads else [])
+
+
+@pytest.mark.parametrize("page", list(examples()))
 def test_the_examples_run(page, tmp_path, monkeypatch, afresh):
     text, main = text_of(page), types.ModuleType("__main__")
     monkeypatch.chdir(tmp_path)
