@@ -10,8 +10,8 @@ from ..curves import Piece, Window
 from ..views import PALETTE
 from .sketches import Sketcher
 
-# Translucent, and first those least like training, validation and a grey ghost.
-COLORS = [f"{PALETTE[index]}a6" for index in (8, 2, 3, 4, 7, 9, 6)]
+# Translucent. Grey and brown come first, since the run and its branches have the bright ones.
+COLORS = [f"{PALETTE[index]}a6" for index in (5, 9, 6, 7, 4, 3, 2)]
 MAX_POINTS = 2400  # of a series, in all the runs
 REDRAW_SECONDS = 1.0
 
