@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from playwright.sync_api import expect
 
 from harness.jupyter import REPO, Notebook, Server
@@ -56,6 +57,21 @@ def test_the_old_widget_stack_steers_while_fit_blocks(browser, tmp_path):
             notebook.run(0, wait=False)
             steer(notebook)
             assert notebook.value("sys.modules['ipywidgets'].__version__") == "7.7.1"
+
+
+@pytest.mark.slow
+def test_a_reopened_notebook_shows_its_picture_and_no_widget_error(open_notebook):
+    notebook = open_notebook(SETUP + "run = make().fit(data, data, epochs=2)")
+    notebook.run(0)
+    expect(notebook.dashboard().locator(".tw-state")).to_contain_text("Finished")
+    expect(notebook.dashboard()).to_be_visible()
+    notebook.save()
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    notebook.reload()
+    outputs = notebook.page.locator(".jp-OutputArea-child")
+    expect(outputs.get_by_text("model not found")).to_have_count(1)
+    expect(outputs.locator("img")).to_be_visible()
+    expect(outputs.filter(visible=True)).to_have_count(1)
 
 
 def test_binders_workspace_opens_the_quickstart(browser, tmp_path):

@@ -132,7 +132,7 @@ def test_one_current_picture_is_saved_and_shows_once_the_kernel_is_gone(open_not
     expect(pictures(notebook)).to_be_hidden()
 
     saved = notebook.save()
-    _, picture = saved.cells[0].outputs
+    _style, _widget, picture = saved.cells[0].outputs
     assert picture.data["text/plain"].endswith("30 steps")
     assert saved.cells[1].outputs == []
     assert len(json.dumps(saved)) < 200_000

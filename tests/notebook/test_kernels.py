@@ -183,7 +183,7 @@ def test_a_cell_run_inside_a_cell_is_no_rerun(kernel):
 
 def test_fit_as_a_last_line_leaves_one_dashboard_and_one_finished_picture(kernel):
     cell = kernel.run("make().fit(data, data, epochs=3)")
-    widget, picture = kernel.published("display_data", cell)
+    _style, widget, picture = kernel.published("display_data", cell)
     assert WIDGET in widget["data"]
     assert not kernel.published("execute_result", cell)
     update = kernel.published("update_display_data", cell)[-1]

@@ -1,4 +1,4 @@
-"""The two outputs of a shown run: its widget, and a picture that is saved with the notebook."""
+"""The outputs of a shown run: its widget, and a picture that is saved with the notebook."""
 
 import base64
 import struct
@@ -10,11 +10,20 @@ from .kernel import shell
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 PNG_HEADER_BYTES = 33
+# JupyterLab writes "model not found" in the place of a widget whose kernel is gone. This output
+# hides itself, and the next one while that holds only such words and a picture follows it.
+_QUIET = """<style class="tw-quiet">
+.jp-OutputArea-child:has(.tw-quiet),
+.jp-OutputArea-child:has(.tw-quiet) + :not(:has(.jp-OutputArea-output *)):has(+ * img) {
+  display: none;
+}
+</style>"""
 
 
 def show_widget(widget: Any, text: str) -> None:
     """``text`` is what remains of it where widgets do not run."""
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
+    shell().display_pub.publish({"text/html": _QUIET, "text/plain": ""})
     shell().display_pub.publish({WIDGET: view, "text/plain": text})
 
 
