@@ -120,3 +120,11 @@ def test_a_pause_within_validation_hands_over_the_training_model_and_keeps_edits
     run.resume()
     wait_until(lambda: run.state == "finished")
     assert run.model.calls == 3 and run.model.bias.tolist() == [7, 7, 7]
+
+
+def test_a_watched_loops_predict_leaves_no_trace():
+    model = Restless(MOVES["a counter"])
+    with tw.watch(optimizer := adam(model), model=model) as run:
+        optimizer.step()
+        run.predict(blobs()[0])
+    assert model.calls == 0

@@ -29,7 +29,7 @@ def test_a_schedule_free_run_is_judged_and_saved_on_its_averaged_weights(tmp_pat
     expected, x = used_weights(2), batches()[0][0]
     assert torch.equal(run.predict(x), expected(x))
     assert run.best.epoch == 2
-    for file in ("best.pt",):
+    for file in ("best.pt", "latest.pt"):
         assert_same_weights(torch.load(tmp_path / file)["model"], expected)
     run.resume(), run.wait()
     assert_same_weights(run.model, used_weights(3))

@@ -190,3 +190,21 @@ def test_rescue_works_with_a_scaler_that_skips_every_step_once_the_weights_overf
                 run.log(loss=loss)
     assert run.history["train/loss"].values[-1] < 1 and run.progress.step > 40
     assert scaler.get_scale() == 64
+
+
+def test_undo_takes_back_next_phase():
+    expected, run = unwatched(), Loop().start(paused=True)
+    run.advance(3), run.next_phase(), run.advance(2), run.undo(), run.resume()
+    assert_same_weights(run.wait().model, expected)
+
+
+def test_a_state_that_cannot_be_copied_costs_undo_and_not_the_training():
+    class Stubborn:
+        load_state_dict = None
+
+        def state_dict(self):
+            raise OSError("sharded")
+
+    expected, run = unwatched(), Loop().start(state=[Stubborn()]).wait()
+    assert_same_weights(run.model, expected)
+    assert "sharded" in record_of(run).irreversible

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from .. import storage
 from ..forward.calling import logits_of
 from ..storage import FolderError, files
+from ..torchutil.compat import plain_name
 from ..torchutil.modes import evaluating
-from ..torchutil.weights import Weights, weights_of
+from ..torchutil.weights import Weights
 from . import models, stored
 from .classifier import ClassifierCoding, Classifying
 from .continuing import remember
@@ -118,7 +119,7 @@ def _check_fit(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None
     def form(state: Mapping[str, Any], name: str) -> str:
         return str(tuple(getattr(state[name], "shape", ()))) if name in state else "missing"
 
-    ours = weights_of(model)
+    ours = {plain_name(name): value for name, value in model.state_dict().items()}
     for name in [*ours, *weights]:
         if name in weights and name in ours and nn.parameter.is_lazy(ours[name]):
             continue

@@ -16,8 +16,7 @@ from ..core.run import Run
 from ..core.samples.checks import named_values
 from ..forward.calling import Caller, logits_of
 from ..plugins.config import note_batches
-from ..torchutil.arrays import as_tensors
-from ..torchutil.modes import evaluating
+from ..torchutil.arrays import as_tensors, is_one_batch
 from ..torchutil.tensors import tensors_in, to_device
 from . import refusals
 from .logbook import checked_count, checked_step
@@ -42,9 +41,10 @@ class WatchedAccess:
     def predict(self, inputs: Any) -> Any:
         model = self.model
         given = next(tensors_in(inputs), None)
-        with self.hold(), self._loop.randomness.untouched(), evaluating(model), torch.no_grad():
+        with self.hold(), self._loop.subject.looking():
             weight: Tensor = next(model.parameters())
-            batch = to_device(as_tensors("X", inputs, weight.dtype), weight.device)
+            whole = inputs if is_one_batch(inputs) else as_tensors("X", inputs, weight.dtype)
+            batch = to_device(whole, weight.device)
             output = logits_of(Caller(model).output(model, batch))
             return to_device(output, torch.device("cpu") if given is None else given.device)
 

@@ -19,6 +19,8 @@ from ...storage.checkpoints import NotPlain, plain
 from ...storage.log import Mark
 from ...torchutil import compat
 from ...torchutil.frozen import frozen_in
+from ...torchutil.optimizers import in_training_mode
+from ...torchutil.tensors import copied
 from ..state import TrainState
 from .cadence import Cadence
 from .resuming import Resumption, description_of
@@ -112,11 +114,18 @@ class TrainerCheckpointer(Checkpointer, Plugin):
             edits,
         )
 
+    def _weights_to_use(self) -> dict[str, Any] | None:
+        """A schedule-free optimizer trains at other weights than those that it gives."""
+        if not in_training_mode(self._state.config.optimizer):
+            return None
+        with self._state.weights_to_use():
+            return dict(copied(self._state.weights.of_model()))
+
     def _write(self, writer: storage.Writer, state: dict[str, Any]) -> None:
         record, scores = self._loop.record, state["scores"]
         stops = [event["source"] for event in record.events if event["kind"] == "stop"]
         content = {
-            "model": state["weights"]["model"],
+            "model": self._weights_to_use() or state["weights"]["model"],
             "progress": asdict(record.progress),
             "state": state,
             "job": plain(self._description, "the job"),

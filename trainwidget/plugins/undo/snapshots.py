@@ -56,9 +56,11 @@ class SnapshotKeeper(Plugin):
             self.take("anchor")
         elif before != self._stretch or at.step % self._steps_apart() == 0:
             alarmed = self._record.notice is not None and self._record.notice.level == "alarm"
-            if not (loop.control.ending or alarmed) and loop.agree(self._has_time()):
+            if not loop.control.ending and loop.agree(not alarmed and self._has_time()):
                 self._timed_take("automatic")
-        elif at.step == self._first_step + 1:  # by now the optimizer has its state
+        elif (
+            at.step == self._first_step + 1 and self.store.kept
+        ):  # by now the optimizer has its state
             self._size = loop.agree(size_of(self._state.state_dict()))
             self._warn_ahead(self.store.why_no_room(self._size, needed=True))
 
@@ -96,7 +98,8 @@ class SnapshotKeeper(Plugin):
 
     def began_to_iterate(self) -> None:
         """Those from before know no place in the loop. No step lies between, so they take this."""
-        earlier = [each for each in self.store.kept if each.step == self._record.progress.step]
+        here = [each for each in self.on_line() if each.step == self._record.progress.step]
+        earlier = [each for each in here if not self.can_rewind_to(each)]
         if earlier and (now := self.take("anchor")) and now.state:
             for each in earlier:
                 own = {key: (each.state or {})[key] for key in ("rates", "knobs")}
@@ -118,6 +121,9 @@ class SnapshotKeeper(Plugin):
         # A failure leaves a step half done, and while retraining the journal is not the final one.
         if loop.control.retraining or loop.control.ending == "failed":
             return None
+        if self._options.megabytes == 0:
+            self.why_none = "Snapshots are off: their budget is 0 MB."
+            return None
         if not self._state.repeatable:
             self.why_none = "The training data is a generator, which cannot be read twice."
             self.superseded()
@@ -129,11 +135,12 @@ class SnapshotKeeper(Plugin):
                 twin.reason = max(twin.reason, reason, key=lambda each: each == "anchor")
                 self.store.persist(self._checkpointer)
                 return twin
-        state = self._state.state_dict()
-        snapshot.size = self._size = loop.agree(size_of(state))
-        self._drop_those_overtaken()
-        self.store.shared_bytes = self._state.weights.frozen.thawed_bytes()
-        why = self.store.add(snapshot, state)
+        try:
+            why = self._keep(snapshot)
+        except Exception as error:
+            if self._borrowed is None:
+                raise
+            why = f"The state cannot be copied: {error!r}."  # the user's loop needs none of it
         if reason != "automatic":
             self._warn_ahead(why)
         if not why:
@@ -142,6 +149,13 @@ class SnapshotKeeper(Plugin):
         self.publish()
         loop.control.refresh()
         return None if why else snapshot
+
+    def _keep(self, snapshot: Snapshot) -> str:
+        state = self._state.state_dict()
+        snapshot.size = self._size = self._loop.agree(size_of(state))
+        self._drop_those_overtaken()
+        self.store.shared_bytes = self._state.weights.frozen.thawed_bytes()
+        return self.store.add(snapshot, state)
 
     def of_now(self, reason: Reason) -> Snapshot:
         record, reach = self._record, history.cursor(self._record.history)
@@ -174,9 +188,9 @@ class SnapshotKeeper(Plugin):
             why = f"Undo would retrain from step {self.on_line()[-1].step:,}. {why}"
         elif why:
             why = f"A change made now cannot be undone. {why}"
-        if why and self._options.megabytes != 0 and before != self.why_none and not record.notice:
+        if why and before != self.why_none and not record.notice:
             record.notice = Notice("info", why)
-        record.irreversible = why if self._options.megabytes != 0 else ""
+        record.irreversible = why
 
     # Which.
 
