@@ -43,6 +43,7 @@ class Boundary(DataView):
         super().__init__(data, title, classes)
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         samples = context.samples()
         if self._laid_out != (samples, samples.count):
             self._lay_out(context, samples)

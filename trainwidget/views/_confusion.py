@@ -23,6 +23,7 @@ class Confusion(DataView):
         super().__init__(data, title, classes)
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         samples, pairs, count = context.samples(), [], 0
         for _, output, target in predictions(context, samples):
             scores, truth = classified(context, output, target)

@@ -43,6 +43,7 @@ class Fit(_ValuesView):
         super().__init__(data, title, target)
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         samples, meaning = context.samples(), context.meaning
         inputs, outputs, targets = zip(*predictions(context, samples), strict=True)
         self._check(context, outputs[0], targets[0])
@@ -102,6 +103,7 @@ class Forecast(_ValuesView):
         self._channel = None if channel is None else checks.whole("channel", channel, least=0)
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         samples = context.samples()
         places = torch.linspace(samples.count - 1, 0, self._count).round().long().tolist()
         panels = [self._window(context, samples, place) for place in sorted(set(places))]

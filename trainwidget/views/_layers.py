@@ -23,6 +23,17 @@ class Layers(DataView):
 
     The gradient is a root mean square. The update is a share of the weights' size. A unit is dead
     if the ``nn.ReLU`` after its layer gives zero for each of a few hundred samples of ``data``.
+
+    Each row is about the layer's largest weight tensor.
+
+    - gradient: its root mean square, after any clipping.
+    - update / weight: the norm of one step's change over the norm of the weights, from about 4,000
+      of them if there are more.
+    - dead units: the share of units or channels that are zero for each of a few hundred samples.
+
+    Dead units are found behind ``nn.ReLU`` and ``nn.ReLU6`` modules, and not behind a call of
+    ``F.relu``. The update is measured on some steps only, so after a pause it may be older than the
+    rest. The view then names its step.
     """
 
     needs_a_step = True
@@ -34,10 +45,12 @@ class Layers(DataView):
         super().__init__(data, title)
 
     def before_step(self, context: ViewContext) -> None:
+        """Note the weights before a step that is measured."""
         self._before = {name: _spread(weight) for name, _, weight in _layers(context.model)}
         self._taken = context.record.history, context.step
 
     def after_step(self, context: ViewContext) -> None:
+        """Measure the update that the step made."""
         before, self._before = self._before, None
         history, step = context.record.history, context.step
         if before is None or self._taken[0] is not history or self._taken[1] != step - 1:
@@ -49,6 +62,7 @@ class Layers(DataView):
         self._measured = history, step, sizes
 
     def draw(self, context: ViewContext) -> Scene:
+        """The table of layers as they are now."""
         history, step, sizes = self._measured or (None, 0, {})
         now = context.step
         if history is not context.record.history:

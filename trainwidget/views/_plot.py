@@ -42,6 +42,7 @@ class Plot(BuiltInView):
         import matplotlib.figure  # noqa: F401
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         from matplotlib.figure import Figure
 
         figure = Figure(INCHES, DPI, layout="constrained")

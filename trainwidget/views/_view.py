@@ -32,9 +32,11 @@ class BuiltInView:
     def prepare(self) -> None:
         """Slow work that is done once, before the run's clock starts."""
 
-    def before_step(self, context: ViewContext) -> None: ...
+    def before_step(self, context: ViewContext) -> None:
+        """The run calls this before the optimizer's step."""
 
-    def after_step(self, context: ViewContext) -> None: ...
+    def after_step(self, context: ViewContext) -> None:
+        """The run calls this after the optimizer's step."""
 
     def draw(self, context: ViewContext) -> Scene:
         raise NotImplementedError

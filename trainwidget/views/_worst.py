@@ -41,6 +41,7 @@ class Worst(DataView):
             raise ValueError(f"shape={shape} is no image's. Give ([channels,] height, width).")
 
     def draw(self, context: ViewContext) -> Scene:
+        """The picture of the model as it is now. The run calls this."""
         samples = context.samples()
         candidates: list[tuple[float, Tensor, Tensor, Tensor]] = []
         for inputs, output, target in predictions(context, samples):
