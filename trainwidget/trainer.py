@@ -1,6 +1,6 @@
 """The trainer: how to take a step, and the two ways to begin a run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -92,12 +92,14 @@ class Trainer:
         valid: Any = None,
         *,
         epochs: int | None = None,
+        steps: int | None = None,
         phases: Sequence[Phase] | None = None,
         scheduler: SchedulerLike | None = None,
         warmup: int | float | None = None,
         until: Plateau | None = None,
         batch_size: int = BATCH_SIZE,
         shuffle: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         validate_every: Every = Every(epochs=1),
         log_every: Every | None = None,
@@ -123,7 +125,8 @@ class Trainer:
         """Show the dashboard, begin to train, and return the run at once.
 
         ``train`` and ``valid`` are each a DataLoader, a Dataset, an ``(X, y)`` pair or an
-        iterable of batches. One of ``epochs`` and ``phases`` is required.
+        iterable of batches. ``valid`` may be a mapping of these by name. One of ``epochs``,
+        ``steps`` and ``phases`` is required. ``collate_fn`` makes a batch of a list of samples.
         """
         return self._launch("start", FitConfig.among(locals()))
 
@@ -134,12 +137,14 @@ class Trainer:
         valid: Any = None,
         *,
         epochs: int | None = None,
+        steps: int | None = None,
         phases: Sequence[Phase] | None = None,
         scheduler: SchedulerLike | None = None,
         warmup: int | float | None = None,
         until: Plateau | None = None,
         batch_size: int = BATCH_SIZE,
         shuffle: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         validate_every: Every = Every(epochs=1),
         log_every: Every | None = None,

@@ -36,6 +36,8 @@ def _words(event: Event) -> str:
             return f"{event['name']} {knob_text(event['value'])}"
         case "add_epochs":
             return f"+{event['epochs']} epochs"
+        case "add_steps":
+            return f"+{event['steps']} steps"
         case "add_phase":
             return f"phase {event['phase']['name']}"
     return str(event["kind"]).replace("_", " ")

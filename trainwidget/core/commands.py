@@ -79,6 +79,7 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "set_speed_limit": {"limit": checks.speed_limit},
     "next_phase": {},
     "add_epochs": {"epochs": _epochs},
+    "add_steps": {"steps": _steps},
     "add_phase": {"phase": _phase},
     "undo": {},
     "rewind": {"step": _step},

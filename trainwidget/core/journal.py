@@ -3,8 +3,8 @@
 An event is a JSON-ready dict with ``step``, ``kind``, ``source`` and the command's arguments.
 
 Sources: ``code`` (a method call), ``control`` (the dashboard), ``interrupt``, ``replay``,
-``rescue``, ``system`` (a re-run cell, a later run, exit), ``callback``, ``until`` (a plateau)
-and ``guard`` (an alarm).
+``rescue``, ``system`` (a re-run cell, a later run, exit), ``callback``, ``until`` (a plateau),
+``schedule`` (a knob's, as it takes over) and ``guard`` (an alarm).
 
 A ``roll_back`` has ``undid``: how many of the events just before it were taken back.
 
@@ -17,10 +17,11 @@ from typing import Any
 
 Event = dict[str, Any]
 
+LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
 # The commands that change what the training does.
-CHANGES = frozenset({"set_lr", "set_knob", "next_phase", "add_epochs", "add_phase"})
+CHANGES = frozenset({"set_lr", "set_knob", "next_phase", *LENGTHENINGS})
 # A repeat of the run makes these events again by itself.
-AUTOMATIC_SOURCES = frozenset({"callback", "until"})
+AUTOMATIC_SOURCES = frozenset({"callback", "until", "schedule"})
 
 
 def is_undoable(event: Event) -> bool:
@@ -51,9 +52,9 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
     event = events[index]
     if event["kind"] == "stop" and event["source"] not in AUTOMATIC_SOURCES:
         # Going back, or resuming from a folder, cancels the stop before it.
-        sequels = {"add_epochs", "add_phase", "undo", "rewind", "rescue", "switch", "reopen"}
+        sequels = {*LENGTHENINGS, "undo", "rewind", "rescue", "switch", "reopen"}
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
-        return next(later, None) in (None, "add_epochs", "add_phase")
+        return next(later, None) in (None, *LENGTHENINGS)
     if event["kind"] == "roll_back":
         return event["source"] not in AUTOMATIC_SOURCES
     return event["kind"] in ("skip_batch", "drop_batch") or is_undoable(event)

@@ -51,6 +51,9 @@ class at:
     def add_epochs(self, n: int) -> ScheduledCommand:
         return ScheduledCommand(self._step, command("add_epochs", "replay", epochs=n))
 
+    def add_steps(self, n: int) -> ScheduledCommand:
+        return ScheduledCommand(self._step, command("add_steps", "replay", steps=n))
+
     def add_phase(self, phase: PhaseLike) -> ScheduledCommand:
         return ScheduledCommand(self._step, add_phase_command(phase, "replay"))
 

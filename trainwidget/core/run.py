@@ -165,6 +165,10 @@ class Run:
         """Lengthen the current phase. An ended run goes on for ``n`` more epochs."""
         self._do(command("add_epochs", "code", epochs=n))
 
+    def add_steps(self, n: int) -> None:
+        """Like ``add_epochs``, in steps. An ended run goes on with the batch that was next."""
+        self._do(command("add_steps", "code", steps=n))
+
     def add_phase(self, phase: replay.PhaseLike) -> None:
         """Append a phase to the plan. An ended run goes on with it."""
         self._do(replay.add_phase_command(phase, "code"))
@@ -258,8 +262,11 @@ class Run:
         """The model's output for ``X``, in eval mode. Safe while training."""
         return self._model_access().predict(X)
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """The loss and each metric over ``data``. Safe while training."""
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The loss and each metric over ``data``, or else the validation data. Safe while training.
+
+        Of several validation sets, the names are those of their curves: "valid_news/loss".
+        """
         return self._model_access().evaluate(data)
 
     def summary(self) -> str:

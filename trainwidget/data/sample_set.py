@@ -62,6 +62,8 @@ def can_read(source: Source, trained_on: Source) -> bool:
         if loader is None or loader.collate_fn is not default_collate:
             return isinstance(given, list | tuple)
         given = loader.dataset
+    elif source.batching.collate:
+        return False
     while type(given) is Subset:
         given = given.dataset
     columns = isinstance(given, tuple | list | dict) or hasattr(given, "__array__")

@@ -25,6 +25,10 @@ class Batching:
     shuffle: bool
     seed: int = 0
     join_single: bool = False  # a last sample joins the batch before it, for BatchNorm's sake
+    collate: Callable[[list[Any]], Any] | None = None  # the user's, from samples to a batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "collate"}
 
     def batches_in(self, count: int) -> int:
         alone = self.join_single and count > 1 and count % self.size == 1
@@ -132,6 +136,9 @@ def source_of(
 def _recognise(
     name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
 ) -> Source:
+    if batching.collate and (samples := _samples_of(name, data, dtype)) is not None:
+        collate = batching.collate
+        return Samples(len(samples), lambda rows: collate(_rows(samples, rows.tolist())), batching)
     if type(data) is torch_data.TensorDataset:
         data = data.tensors
     if _is_columns(data):
@@ -139,7 +146,8 @@ def _recognise(
         return _sliced(name, as_tensors(name, columns, dtype), batching, device)
     if isinstance(data, torch_data.IterableDataset):
         # With a generator of its own, the loader draws no seed from the global one.
-        return Batches(torch_data.DataLoader(data, batching.size, generator=torch.Generator()))
+        options: dict[str, Any] = {"generator": torch.Generator(), "collate_fn": batching.collate}
+        return Batches(torch_data.DataLoader(data, batching.size, **options))
     if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
         return Samples(len(data), lambda rows: _collate(data, rows.tolist(), dtype), batching)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
@@ -172,15 +180,39 @@ def _is_samples(data: Any) -> bool:
     return isinstance(first[1], int | float) or getattr(first[1], "ndim", None) == 0
 
 
-def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
+def _samples_of(name: str, data: Any, dtype: torch.dtype) -> Any:
+    """For a ``collate_fn``: a list holds samples, and a tuple or a mapping holds their columns."""
+    if is_array(data):
+        ragged = not isinstance(data, Tensor) and np.asarray(data).dtype.kind in "OUT"
+        return list(np.asarray(data)) if ragged else as_tensors(name, data, dtype)
+    if not isinstance(data, tuple | Mapping):
+        indexed = isinstance(data, list | torch_data.Dataset) or _is_dataset_like(data)
+        return data if indexed and not isinstance(data, torch_data.IterableDataset) else None
+    keyed: Mapping[Any, Any] = data if isinstance(data, Mapping) else dict(enumerate(data))
+    columns = {key: _samples_of(f"{name}[{key!r}]", each, dtype) for key, each in keyed.items()}
+    lengths = {None if each is None else len(each) for each in columns.values()}
+    if len(lengths) != 1 or None in lengths:
+        raise ValueError(
+            f"{name} is read as columns, which differ in length. Give each one row for each "
+            "sample, or give the samples in a list."
+        )
+    stack = torch_data.StackDataset
+    return stack(**columns) if isinstance(data, Mapping) else stack(*columns.values())
+
+
+def _rows(dataset: Any, rows: list[int]) -> list[Any]:
     several = getattr(dataset, "__getitems__", None)
-    samples = several(rows) if several else [dataset[i] for i in rows]
+    return several(rows) if several else [dataset[i] for i in rows]
+
+
+def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
+    samples = _rows(dataset, rows)
     try:
         batch = torch_data.default_collate([_without_lists(each) for each in samples])
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
-            f"The dataset's samples cannot be stacked into a batch ({error}). Give a DataLoader "
-            "with a collate_fn that pads or joins them."
+            f"The dataset's samples cannot be stacked into a batch ({error}). Give fit "
+            "a collate_fn that pads or joins them."
         ) from None
     return map_leaves(lambda leaf: in_models_type(leaf, dtype), batch)
 

@@ -16,7 +16,7 @@ from ..forward.hints import hinted
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers, is_one_batch
 from ..torchutil.compat import apart
 from ..torchutil.tensors import detached, map_leaves, tensors_in, to_device
-from .metrics.evaluation import evaluate
+from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
 _VALUES_A_BATCH = 2**18
@@ -27,6 +27,18 @@ class Access:
         self._state, self.model, self.hold = state, state.model, hold
 
     def evaluate(self, data: Any) -> dict[str, float]:
+        sets = self._state.valid_sets
+        if data is not None:
+            return self._evaluate(data)
+        if not sets:
+            raise ValueError("This run had no validation data. Give evaluate the data.")
+        if not all(source.repeatable for source in sets.values()):
+            raise ValueError("The validation data is a generator. Give evaluate a fresh one.")
+        with self.hold():
+            means = {split: self._evaluate(source.given) for split, source in sets.items()}
+        return means.get("valid") or by_curve(means)
+
+    def _evaluate(self, data: Any) -> dict[str, float]:
         state, config = self._state, self._state.config
         source = source_of("data", apart(data), self._in_order(), config.home, config.dtype)
         with self.hold():
@@ -54,7 +66,8 @@ class Access:
         if is_one_batch(inputs):
             yield inputs
             return
-        if not (is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)):
+        columnar = is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)
+        if not columnar or (self._state.batching.collate and isinstance(inputs, list)):
             for batch in source_of("X", apart(inputs), self._in_order(), config.home, config.dtype):
                 yield _without_target(batch)
             return

@@ -16,6 +16,7 @@ class PlanCommands:
             "set_lr": Handler(self._set_lr, check=self._state.check_lr),
             "next_phase": Handler(self._next_phase, self._no_open_phase),
             "add_epochs": Handler(self._add_epochs, self._cannot_lengthen, after_end=True),
+            "add_steps": Handler(self._add_steps, self._cannot_add_steps, after_end=True),
             "add_phase": Handler(self._add_phase, self._cannot_grow, self._entry_of, True),
         }
 
@@ -64,6 +65,28 @@ class PlanCommands:
             per_epoch = state.plan.steps_per_epoch(entry)
             entry.epochs = entry.epochs and entry.epochs + epochs
             entry.steps = entry.steps and per_epoch and entry.steps + epochs * per_epoch
+        self._lengthened(command)
+
+    def _cannot_add_steps(self) -> str | None:
+        if self._control.ending:
+            return self._cannot_grow()
+        if self._state.steps_left() is None:
+            return f'Phase "{self._state.current.phase.name}" has no known number of steps.'
+        return None
+
+    def _add_steps(self, command: Command) -> None:
+        state, left = self._state, self._state.steps_left() or 0
+        at, entry = state.position, state.current
+        if self._control.ending or (at.phase >= 0 and not at.phase_open):
+            self._take_up_again()
+            at.phase_open, at.phase_cut, left = at.phase >= 0, False, 0
+            at.pass_goes_on = bool(state.data and not at.epoch_open and not state.data.exhausted())
+            state.scores.reset_patience()
+        entry.epochs, entry.steps = None, at.step_in_phase + left + command.args["steps"]
+        self._lengthened(command)
+
+    def _lengthened(self, command: Command) -> None:
+        state, at = self._state, self._state.position
         if at.phase_open:
             left = state.steps_left()
             state.rates.lengthen(left and at.step_in_phase + left)

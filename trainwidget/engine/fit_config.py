@@ -1,6 +1,6 @@
 """What to do: the checked arguments of ``start`` and ``fit``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,14 @@ class FitConfig(RunOptions):
     train: Any
     valid: Any
     epochs: int | None
+    steps: int | None
     phases: Sequence[Phase] | None
     scheduler: SchedulerLike | None
     warmup: int | float | None
     until: Plateau | None
     batch_size: int
     shuffle: bool
+    collate_fn: Callable[[list[Any]], Any] | None
     seed: int | None
     validate_every: Every
     log_every: Every | None
@@ -45,6 +47,8 @@ class FitConfig(RunOptions):
         if self.batch_size_given is None:
             object.__setattr__(self, "batch_size_given", self.batch_size is not BATCH_SIZE)
         object.__setattr__(self, "batch_size", int(checks.whole("batch_size", self.batch_size)))
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise TypeError(f"collate_fn={self.collate_fn!r} cannot be called. Give a function.")
         if self.processes is not None:
             checks.whole("processes", self.processes)
         if self.seed is not None:
@@ -59,10 +63,12 @@ class FitConfig(RunOptions):
 
     def plan(self) -> list[Phase]:
         single: dict[str, Any] = {n: getattr(self, n) for n in ("scheduler", "warmup", "until")}
-        if (self.epochs is None) == (self.phases is None):
-            raise ValueError("Give one of epochs and phases, as in epochs=10.")
+        lengths = {n: count for n in ("epochs", "steps") if (count := getattr(self, n)) is not None}
+        if len(lengths) + (self.phases is not None) != 1:
+            raise ValueError("Give one of epochs and phases, or else steps, as in epochs=10.")
         if self.phases is None:
-            return [Phase("train", epochs=checks.whole("epochs", self.epochs), **single)]
+            single |= {unit: checks.whole(unit, length) for unit, length in lengths.items()}
+            return [Phase("train", **single)]
         for name, value in single.items():
             if value is not None:
                 raise ValueError(f"With phases, {name} belongs to a phase: tw.Phase(..., {name}=).")

@@ -95,7 +95,8 @@ class Loop(Lifecycle):
 
     def _is_unvalidated(self) -> bool:
         state, history = self.state, self.record.history
-        steps = history["valid/loss"].steps[-1:] if "valid/loss" in history else ()
+        loss = f"{next(iter(state.valid_sets), 'valid')}/loss"
+        steps = history[loss].steps[-1:] if loss in history else ()
         return bool(state.valid) and state.position.step not in (0, *steps)
 
     def _phase_is_over(self, *, with_this_epoch: bool = False) -> bool:
@@ -141,7 +142,11 @@ class Loop(Lifecycle):
 
     def _begin_epoch(self) -> None:
         state, at = self.state, self.state.position
-        at.epoch_open, state.data = True, state.pass_over(at.epoch)
+        if at.pass_goes_on and state.data:
+            at.split_epochs += 1
+        else:
+            state.data = state.pass_over(at.epoch - at.split_epochs)
+        at.epoch_open, at.pass_goes_on = True, False
         self.timing.begin_epoch()
         self.hooks.call("on_epoch_begin")
 

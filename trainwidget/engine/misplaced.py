@@ -18,7 +18,7 @@ _ELSEWHERE = {
     "lr": _RATE,
     "learning_rate": _RATE,
     **dict.fromkeys(("weight_decay", "momentum", "betas"), "Give it to the optimizer."),
-    **dict.fromkeys(("steps", "trainable", "on_begin"), "Give it to a tw.Phase in fit's phases."),
+    **dict.fromkeys(("trainable", "on_begin"), "Give it to a tw.Phase in fit's phases."),
     "patience": "Give fit until=tw.Plateau(...).",
 }
 

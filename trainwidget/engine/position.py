@@ -16,3 +16,5 @@ class Position:
     step_in_phase: int = 0
     epoch_in_phase: int = 0
     step_in_epoch: int = 0
+    pass_goes_on: bool = False  # steps were added, and the next epoch is the rest of the last pass
+    split_epochs: int = 0  # how often that has happened

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from ..core.commands import Command
 from ..core.record import Progress, Record
 from ..core.timing import Timing
+from ..data.named_sets import named_sets, splits_of
 from ..data.passes import Pass, pass_over
-from ..data.sources import Batching, Source, source_of
+from ..data.sources import Batching, Samples, Source, source_of
 from ..forward.objective import Objective
 from ..plugins.knobs.bindings import UserKnobs
 from ..torchutil.compat import apart, plain_name
@@ -28,6 +30,7 @@ from .fit_config import FitConfig
 from .metrics.meter import Meter
 from .metrics.recorder import OnLoss, Recorder
 from .metrics.scores import Goal, Scores, goal_of
+from .metrics.whole import WholeMetric
 from .position import Position
 from .schedule.phase import Phase, Plateau
 from .schedule.plan import PhaseState, Plan
@@ -37,6 +40,10 @@ from .trainer_config import TrainerConfig
 
 # Up to this size the best weights are always kept, in case the run is saved later.
 _SMALL_MODEL_BYTES = 64 * 2**20
+_BATCHED_ALREADY = (
+    "has no effect, since the data comes in batches already. Give it to the DataLoader, or give "
+    "the dataset itself."
+)
 
 
 class TrainState:
@@ -50,15 +57,14 @@ class TrainState:
         self.others: dict[str, Any] = {}  # the callbacks and the plugins with state, by key
         self.data: Pass | None = None
         self.closing = self.shows_best = False
-        self.batching = Batching(fit.batch_size, fit.shuffle, join_single=config.join_single)
+        self.batching = Batching(fit.batch_size, fit.shuffle, 0, config.join_single, fit.collate_fn)
         self._generators: list[torch.Generator] = []
         self.randomness = Randomness(config.home, self._generators)
         self.train = self._source("train", fit.train, self.batching)
-        in_order = replace(self.batching, shuffle=False)
-        valid = apart(fit.valid) if fit.valid is fit.train else fit.valid
-        self.valid = None if valid is None else self._source("valid", valid, in_order)
-        if self.valid:
-            self.valid.given = fit.valid
+        sets = named_sets(fit.valid, fit.train)
+        self.splits = splits_of(list(sets))  # by each validation set's name
+        self.valid_sets = {self.splits[name]: self._held_out(name, sets[name]) for name in sets}
+        self.valid = next(iter(self.valid_sets.values()), None)  # the first, which views draw
         self.plan = Plan(config, fit.plan(), self._source_for)
         self.goal = goal_of(
             "monitor", fit.monitored(), fit.monitor_mode, config, *self._measuring()
@@ -72,7 +78,7 @@ class TrainState:
     def mount(self, on_loss: OnLoss) -> None:
         config, fit, record = self.config, self.fit, self.record
         config.move()
-        self._check_batch_size()
+        self._warn_of_idle_options()
         self.plan.recount()
         self.plan.check_for_replaced_layers(record.warn)
         self.weights = Weights(config.model, config.optimizer, config.loss)
@@ -91,17 +97,32 @@ class TrainState:
         self.scores = Scores(record, config, self.weights, self.goal, keep_best)
         self.show_progress()
 
-    def _check_batch_size(self) -> None:
-        size, sources = self.fit.batch_size, [self.valid, *(e.source for e in self.plan.entries)]
-        if self.fit.batch_size_given and not any(each and each.has_size(size) for each in sources):
+    def _warn_of_idle_options(self) -> None:
+        size, trained = self.fit.batch_size, [entry.source for entry in self.plan.entries]
+        sources = [*self.valid_sets.values(), *trained]
+        whole = [n for n, each in self.config.metrics.items() if isinstance(each, WholeMetric)]
+        if whole and not self.valid:
             self.record.warn(
-                f"batch_size={size} has no effect, since the data comes in batches already. Give "
-                "it to the DataLoader, or give the dataset itself."
+                f"The metric {whole[0]!r} gets no curve, since it is measured on validation data. "
+                "Give valid, or use run.evaluate(data)."
             )
+        if self.fit.collate_fn and not any(
+            isinstance(each, Samples) or isinstance(each.given, IterableDataset) for each in sources
+        ):
+            self.record.warn(f"collate_fn {_BATCHED_ALREADY}")
+        if self.fit.batch_size_given and not any(each.has_size(size) for each in sources):
+            self.record.warn(f"batch_size={size} {_BATCHED_ALREADY}")
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
         source = source_of(name, data, batching, self.config.home, self.config.dtype)
         self._generators += [g for g in source.generators if g not in self._generators]
+        return source
+
+    def _held_out(self, name: str, data: Any) -> Source:
+        own = apart(data) if data is self.fit.train else data
+        in_order = replace(self.batching, shuffle=False)
+        source = self._source(f"valid[{name!r}]" if name else "valid", own, in_order)
+        source.given = data
         return source
 
     def _source_for(self, phase: Phase) -> Source:
@@ -112,8 +133,8 @@ class TrainState:
     def goal_of(self, until: Plateau) -> Goal:
         return goal_of("until", until.metric, until.mode, self.config, *self._measuring())
 
-    def _measuring(self) -> tuple[bool, bool]:
-        return bool(self.valid), self.fit.has_callbacks
+    def _measuring(self) -> tuple[dict[str, str], bool]:
+        return self.splits, self.fit.has_callbacks
 
     def new_meter(self) -> Meter:
         meter = Meter(self.config.metrics, self.objective.facts, self.config.home)
@@ -258,7 +279,7 @@ class TrainState:
         return {
             **{key: piece.state_dict() for key, piece in self._pieces().items()},
             "position": asdict(self.position),
-            "batching": asdict(self.batching),
+            "batching": self.batching.state_dict(),
             "rates": self.rates.state_dict(),
             "data": self.data and self.data.state_dict(),
             "random": self.randomness.state_dict(),

@@ -10,7 +10,7 @@ from ..torchutil.compat import apart
 from ..torchutil.steering import Steering
 from ..torchutil.tensors import copied
 from ..torchutil.weights import weights_of
-from .metrics.evaluation import evaluate
+from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
 
@@ -46,12 +46,12 @@ class TrialSteps:
         return self._state.goal.mode == "max"
 
     def validate(self) -> dict[str, float]:
-        state = self._state
-        if state.valid is None:
-            return {}
-        meter, look = state.valid_meter, state.looking()
-        means = evaluate(state.config, state.objective, meter, state.valid, look) or {}
-        return {f"valid/{name}": value for name, value in means.items()}
+        state, meter = self._state, self._state.valid_meter
+        found = {
+            split: evaluate(state.config, state.objective, meter, source, state.looking()) or {}
+            for split, source in state.valid_sets.items()
+        }
+        return by_curve(found)
 
     def _passes(self) -> Iterator[Pass]:
         epoch = self._state.position.epoch

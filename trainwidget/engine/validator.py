@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from ..plugins.needs import AnyLoop
 from ..torchutil.looking import Look
-from .metrics.evaluation import evaluate
+from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
 # A validation this quick is finished first, so that a pause finds a whole epoch.
@@ -28,7 +28,6 @@ class Validator:
     def run(self) -> dict[str, float] | None:
         loop, state, clock = self._loop, self._state, self._loop.timing.clock
         record, began = loop.record, clock.now()
-        assert state.valid is not None
 
         def go_on() -> bool:
             if loop.agree(self._was_quick and clock.now() - began < _QUICK_SECONDS):
@@ -39,11 +38,15 @@ class Validator:
                 record.announce()
             return loop.control.interlude()
 
-        look = self._look = state.looking()
+        found, meter = {}, state.valid_meter
         try:
-            return evaluate(
-                state.config, state.objective, state.valid_meter, state.valid, look, go_on
-            )
+            for split, source in state.valid_sets.items():
+                look = self._look = state.looking()
+                means = evaluate(state.config, state.objective, meter, source, look, go_on)
+                if means is None:
+                    return None
+                found[split] = means
+            return by_curve(found)
         finally:
             self._look = None
             self._was_quick = clock.now() - began < _QUICK_SECONDS

@@ -16,6 +16,7 @@ from .config import Configuration
 from .export import Export
 from .folder import RunFolder
 from .knobs.plugin import KnobSet
+from .knobs.schedules import KnobSchedules
 from .logger import Logger
 from .memory import MemoryWatcher
 from .options import RunOptions
@@ -37,7 +38,9 @@ def _features(
     """In the order in which they hear each hook."""
     yield Logger(loop)
     yield Configuration(loop.record, loop.model, has.origin, options)
-    yield KnobSet(loop.control, has.knobs, replay, loop.randomness)
+    yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
+    if any(each.schedule for each in has.knobs.values()):
+        yield KnobSchedules(loop, knobs, has.knobs)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
     if has.trials and has.state:

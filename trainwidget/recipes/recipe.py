@@ -139,7 +139,8 @@ class Recipe:
     def _plan(self, task: Task[Any]) -> dict[str, Any]:
         if self.options.get("phases") is not None:
             return {"epochs": self.epochs}
-        plan = {"epochs": EPOCHS if self.epochs is None else self.epochs, "scheduler": "one_cycle"}
+        unsaid = self.epochs is None and self.options.get("steps") is None
+        plan = {"epochs": EPOCHS if unsaid else self.epochs, "scheduler": "one_cycle"}
         if self.patience is None:
             return plan
         if task.valid is None:

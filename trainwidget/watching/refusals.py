@@ -20,6 +20,7 @@ _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Ru
 _WHY = {
     **dict.fromkeys(("undo", "rewind", "rescue", "roll_back", "switch", "try_out"), NEEDS_MODEL),
     "add_epochs": _PLAN,
+    "add_steps": _PLAN,
     "add_phase": _PLAN,
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
     "find_lr": "has to take steps of its own, which a watched loop does not allow. Use tw.Trainer.",

@@ -33,7 +33,7 @@ from .parcel import Scratch, pack, receive, send_parcel
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 30
 _LOST_RANK_SECONDS = 3
-_GOES_ON = ("add_epochs", "add_phase", "undo", "rewind", "rescue", "switch")
+_GOES_ON = ("add_epochs", "add_steps", "add_phase", "undo", "rewind", "rescue", "switch")
 _GONE = "The run's process has ended. add_epochs() makes it go on."
 _OVERWRITTEN = (
     "The model was changed here, but it trains in another process, whose weights have now replaced "

@@ -45,11 +45,11 @@ class ShardMeter(Meter):
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
         if not isinstance(outcome, FillerOutcome):
             return super().read(outcome, curve=curve)
-        objects, self._objects = self._objects, {}
+        objects, whole, self._objects, self._whole = self._objects, self._whole, {}, {}
         try:
             names = [reading[0] for reading in super().read(outcome, curve=curve)]
         finally:
-            self._objects = objects
+            self._objects, self._whole = objects, whole
         return [(name, 0.0, 0.0, True) for name in [*names, *objects]]
 
     def means(self) -> dict[str, float]:
@@ -58,6 +58,8 @@ class ShardMeter(Meter):
             self._sums = {}
             for sums in everyones:
                 self.add([(name, total, weight, True) for name, (total, weight) in sums.items()])
+            for name, own in self._parts.items():
+                self._parts[name] = [part for parts in self._peers.gather(own) for part in parts]
         return super().means()
 
 

@@ -1,6 +1,6 @@
 """Running the model without training it, and without leaving a trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +12,10 @@ from .meter import Meter
 from .readings import Reading, fetched
 
 _BATCHES_A_TRANSFER = 64
+
+
+def by_curve(splits: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {f"{split}/{name}": x for split, means in splits.items() for name, x in means.items()}
 
 
 def evaluate(

@@ -8,14 +8,18 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...core import checks
 from ...data.meaning import Meaning
 from ...forward.losses import LossFacts, Number, number, quick, same_shape, true_count
 from ...forward.objective import Outcome
 from .readings import Guesses, Reading, add_up, means_of
+from .whole import BY_NAME, WholeMetric, is_scikit_learns
 
-NAMED = ("accuracy", "mae", "mse", "rmse")
+NAMED = ("accuracy", "f1", "auroc", "perplexity", "mae", "mse", "rmse")
+# These are means over batches after all, so training can have their curves too.
+_SAME_AS = {"mean_absolute_error": "mae", "mean_squared_error": "mse"}
 _FEW_SCORES = 4096
 
 
@@ -40,8 +44,16 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
                 f"metrics: the name {name!r} is missing or taken. Name each metric with a "
                 'mapping: metrics={"top-3": ...}.'
             )
-        named[name] = metric
+        named[name] = _as_measured(metric)
     return named
+
+
+def _as_measured(metric: Any) -> Any:
+    if isinstance(metric, str):
+        return WholeMetric(BY_NAME[metric]) if metric in BY_NAME else metric
+    if is_scikit_learns(metric):
+        return _SAME_AS.get(getattr(metric, "__name__", "")) or WholeMetric(metric)
+    return metric
 
 
 def _name_of(metric: Any) -> str:
@@ -50,6 +62,10 @@ def _name_of(metric: Any) -> str:
     function = getattr(metric, "func", metric)  # of a partial
     kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
     return getattr(function, "__name__", kind)
+
+
+def _is(metric: Any, name: str) -> bool:
+    return isinstance(metric, str) and metric == name  # torchmetrics gives == another meaning
 
 
 def _keeps_state(metric: Any) -> bool:
@@ -62,7 +78,10 @@ class Meter:
     def __init__(self, metrics: Mapping[str, Any], facts: LossFacts, device: torch.device) -> None:
         self._facts = facts
         self.units = Meaning().target_units  # what asked-for metrics are measured in
-        self._plain = {name: each for name, each in metrics.items() if not _keeps_state(each)}
+        self._whole = {n: each for n, each in metrics.items() if isinstance(each, WholeMetric)}
+        self._powers = {name for name, each in metrics.items() if _is(each, "perplexity")}
+        apart = {*self._whole, *self._powers}
+        self._plain = {n: m for n, m in metrics.items() if not (n in apart or _keeps_state(m))}
         self._objects = {
             name: copy.deepcopy(each).to(device)
             for name, each in metrics.items()
@@ -75,11 +94,15 @@ class Meter:
 
     def reset(self) -> None:
         self._sums = {}
+        self._parts: dict[str, list[Any]] = {name: [] for name in self._whole}
         for metric in self._objects.values():
             metric.reset()
 
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
-        """The batch's readings. Without ``curve``, only the means will be asked for."""
+        """The batch's readings. Without ``curve``, only the means will be asked for.
+
+        Only then is the batch kept for the metrics of a whole set: an epoch would be too much.
+        """
         count = outcome.count
         readings: list[Reading] = [("loss", number(outcome.loss), count, outcome.summed)]
         if not self._asked_accuracy and self._is_classification(outcome):
@@ -87,13 +110,27 @@ class Meter:
         if outcome.extras:
             readings = [each for each in readings if each[0] not in outcome.extras]
             readings += [(name, value, count, False) for name, value in outcome.extras.items()]
-        if self._plain or self._objects:
+        if self._powers:
+            entropy = self._cross_entropy(outcome)
+            readings += [(name, *entropy) for name in self._powers]
+        if self._plain or self._objects or (self._whole and not curve):
             readings += self._read_asked(outcome, curve)
         return readings
 
     def _is_classification(self, outcome: Outcome) -> bool:
         binary = self._facts.task in ("logits", "probabilities")
         return outcome.classes or (binary and isinstance(outcome.output, Tensor))
+
+    @torch.no_grad()
+    def _cross_entropy(self, outcome: Outcome) -> tuple[Number, Number, bool]:
+        """From the scores where there are any, since the loss may be smoothed or have a penalty."""
+        if self._facts.task == "values":
+            raise ValueError("perplexity is for classes or tokens, but the loss is a regression's.")
+        if not outcome.classes:
+            return number(outcome.loss), outcome.count, outcome.summed
+        scores, target, ignored = outcome.output.float(), outcome.target, self._facts.ignore_index
+        total = F.cross_entropy(scores, target, ignore_index=ignored, reduction="sum")
+        return number(total), LossFacts(ignore_index=ignored).count(target, classes=True), True
 
     @torch.no_grad()
     def _read_asked(self, outcome: Outcome, curve: bool) -> list[Reading]:
@@ -108,6 +145,8 @@ class Meter:
         output, target = self.units(output), self.units(target)
         count = outcome.targets
         readings: list[Reading] = []
+        for name, whole in () if curve else self._whole.items():
+            self._parts[name].append(whole.part(output, target, self._facts))
         for name, metric in self._plain.items():
             if metric == "accuracy":
                 readings.append((name, *self._accuracy(outcome), True))
@@ -154,12 +193,19 @@ class Meter:
         means = self.finish({name: total / n for name, (total, n) in self._sums.items()})
         for name in self._objects.keys() & means.keys():
             means[name] = float(_one_number(name, self._objects[name].compute()))
+        for name, parts in self._parts.items():
+            if parts:
+                means[name] = float(_one_number(name, self._whole[name](parts)))
+                parts.clear()
         return means
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
         for name in self._roots:
             if name in means:
                 means[name] = math.sqrt(means[name])
+        for name in self._powers:
+            if name in means:
+                means[name] = math.inf if means[name] > 700 else math.exp(means[name])
         return means
 
     def state_dict(self) -> dict[str, Any]:

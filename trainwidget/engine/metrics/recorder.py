@@ -84,7 +84,7 @@ class Recorder:
 
     def add_validation(self, step: int, means: Mapping[str, float]) -> None:
         self.flush()
-        self._validated = _named("valid", means)
+        self._validated = dict(means)
         self.latest = {**self.latest, **self.train_means(), **self._validated}
         for name, value in self._validated.items():
             history.extend(self._record.history, name, [step], [value])

@@ -14,6 +14,7 @@ from ...torchutil.tensors import Frozen, copied
 from ...torchutil.weights import Weights
 from ..schedule.phase import Mode, Plateau
 from ..trainer_config import TrainerConfig
+from .whole import WholeMetric
 
 _LOWER = "loss error err mae mse rmse mape nll perplexity ppl wer cer fid"
 _HIGHER = "accuracy acc f1 auc auroc precision recall iou dice r2 bleu rouge psnr ssim reward"
@@ -46,12 +47,25 @@ def goal_of(
     name: str,
     mode: Mode | None,
     config: TrainerConfig,
-    validates: bool,
+    splits: Mapping[str, str],
     may_log: bool,
 ) -> Goal:
-    split, _, metric = name.partition("/")
-    if split not in ("train", "valid") or not metric:
-        split, metric = "valid" if validates else "train", name
+    """``splits`` has the validation sets' prefixes, by name. "valid" stands for the first."""
+    given, _, metric = name.partition("/")
+    first, validates = next(iter(splits.values()), "valid"), bool(splits)
+    prefixes = {**splits, "train": "train", "valid": first}
+    prefixes |= {f"valid_{each}": prefix for each, prefix in splits.items()}
+    if metric and given in prefixes:
+        split = prefixes[given]
+    elif metric and len(splits) > 1 and metric in ("loss", "accuracy", *config.metrics):
+        raise ValueError(f"{argument}={name!r} names no set. Use one of {list(splits.values())}.")
+    else:
+        split, metric = first if validates else "train", name
+    if split == "train" and isinstance(config.metrics.get(metric), WholeMetric):
+        raise ValueError(
+            f"{argument}={name!r} is measured on validation data only. Give valid, and use "
+            f"'valid/{metric}'."
+        )
     known = ["loss", "accuracy", *config.metrics]
     is_slip = get_close_matches(metric, known, cutoff=0.9)
     if may_log and (not is_slip or (metric in known and split == "valid" and not validates)):

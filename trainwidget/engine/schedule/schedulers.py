@@ -10,7 +10,7 @@ from ...core import checks
 from ...torchutil import compat
 from ...torchutil.optimizers import write_rate
 
-NAMED = ("one_cycle", "cosine")
+NAMED = ("one_cycle", "cosine", "linear")
 Make = Callable[[Optimizer, Any], LRScheduler]
 
 
@@ -65,7 +65,7 @@ def schedule_of(scheduler: object) -> str | Schedule | None:
         return scheduler
     if not isinstance(scheduler, LRScheduler):
         raise TypeError(
-            f"scheduler={scheduler!r} is unknown. Give {' or '.join(map(repr, NAMED))}, a torch "
+            f"scheduler={scheduler!r} is unknown. Give {', '.join(map(repr, NAMED))}, a torch "
             "scheduler, tw.Schedule(make) or tw.Schedule.by_epoch(function)."
         )
     by_step = lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR
@@ -99,6 +99,8 @@ def build(schedule: str | Schedule, optimizer: Optimizer, total: int | None, ris
     assert total is not None
     if schedule == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimizer, total)
+    if schedule == "linear":
+        return lr_scheduler.LambdaLR(optimizer, lambda step: (total - step) / total)
     return lr_scheduler.OneCycleLR(
         optimizer,
         [float(group["lr"]) for group in optimizer.param_groups],

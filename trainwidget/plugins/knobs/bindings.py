@@ -7,13 +7,14 @@ from dataclasses import replace
 from ...core import checks
 from ...core.checks import Scalar
 from ...core.record import KnobStatus
-from .knob import Knob, fitted
+from .knob import Course, Knob, fitted
 
 
 class KnobBinding:
     """Only ``checked`` is called off the loop's thread."""
 
     view: KnobStatus  # its value is ignored
+    schedule: Mapping[str | None, Course] = {}  # by phase, or by None for the whole run
 
     def checked(self, value: Scalar) -> Scalar:
         return fitted(self.view, value)
@@ -39,6 +40,7 @@ class KnobBinding:
 class UserKnob(KnobBinding):
     def __init__(self, knob: Knob, note: str = "") -> None:
         self._knob, self.view = knob, replace(knob._view, note=note)  # noqa: SLF001
+        self.schedule = knob._schedule  # noqa: SLF001
 
     def read(self) -> Scalar:
         return checks.scalar(self._knob.value)

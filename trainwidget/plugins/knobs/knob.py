@@ -1,12 +1,17 @@
 """A value of the user's, with the control that turns it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from ...core import checks
 from ...core.checks import Scalar
 from ...core.record import KnobStatus
+
+# A value, a function of the steps done, or the two ends of a ramp.
+Course = Scalar | Callable[[int], Scalar] | tuple[float, float]
+KnobSchedule = Callable[[int], Scalar] | Mapping[str, Course]
 
 
 class Knob:
@@ -15,6 +20,11 @@ class Knob:
     A bool gets a switch, ``options`` a menu, and a number with ``low`` and ``high`` a slider,
     which moves in whole numbers if all three are ints. ``on_change(value)`` is called between two
     steps whenever the value changes, also by an undo and when it is put back at the run's end.
+
+    ``schedule`` moves it: a function of the steps done, or a mapping from a phase's name to a
+    value, a function of the steps done in it, or a ``(first, last)`` ramp over the length that the
+    phase has as it begins. A ramp is geometric if ``log``. Values stay within ``low`` and ``high``.
+    Other phases leave the knob as it is. A turn by hand holds until the next phase that is named.
     """
 
     def __init__(
@@ -27,6 +37,7 @@ class Knob:
         log: bool = False,
         options: Iterable[Scalar] | None = None,
         on_change: Callable[[Any], object] | None = None,
+        schedule: KnobSchedule | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f'name={name!r} cannot name a knob. Write Knob("noise", 0.1, ...).')
@@ -34,7 +45,7 @@ class Knob:
             raise TypeError(f"on_change={on_change!r} cannot be called. Give a function.")
         self._view = _view_of(name, checks.scalar(value), low, high, log, options)
         self._value = fitted(self._view, self._view.value)
-        self._on_change = on_change
+        self._on_change, self._schedule = on_change, _courses_of(self._view, schedule)
         self._attribute: tuple[Any, str] | None = None
 
     @classmethod
@@ -48,6 +59,7 @@ class Knob:
         high: float | None = None,
         log: bool = False,
         options: Iterable[Scalar] | None = None,
+        schedule: KnobSchedule | None = None,
     ) -> "Knob":
         """A knob on ``owner.attribute``, such as a loss's ``label_smoothing``."""
         value = getattr(owner, attribute)
@@ -57,7 +69,7 @@ class Knob:
                 "value. Use Knob(name, value, on_change=...) to write into it."
             )
         knob = cls(name or attribute, value, low=low, high=high, log=log, options=options)
-        knob._attribute = owner, attribute
+        knob._attribute, knob._schedule = (owner, attribute), _courses_of(knob._view, schedule)
         return knob
 
     @property
@@ -79,10 +91,34 @@ class Knob:
 
     def __getstate__(self) -> dict[str, Any]:
         # A dataset that holds a knob is pickled for spawned workers, which only read it.
-        return {**vars(self), "_on_change": None}
+        schedule = {} if get_spawning_popen() else self._schedule
+        return {**vars(self), "_on_change": None, "_schedule": schedule}
 
     def __repr__(self) -> str:
         return f"Knob({self.name!r}, {self.value!r})"
+
+
+def _courses_of(view: KnobStatus, schedule: KnobSchedule | None) -> dict[str | None, Course]:
+    """By phase. None stands for the whole run."""
+    if schedule is None or callable(schedule):
+        return {} if schedule is None else {None: schedule}
+    if not isinstance(schedule, Mapping) or not all(isinstance(key, str) for key in schedule):
+        raise TypeError(
+            f'Knob "{view.name}" has schedule={schedule!r}. Give a function of the step, or a '
+            'mapping by phase, such as {"warm-up": (0.0, 1.0), "main": 1.0}.'
+        )
+    return {phase: _course_of(view, course) for phase, course in schedule.items()}
+
+
+def _course_of(view: KnobStatus, course: Any) -> Any:
+    if not isinstance(course, tuple | list):
+        return course if callable(course) else fitted(view, checks.scalar(course))
+    if len(course) != 2 or view.kind != "slider" or isinstance(view.low, int):
+        raise ValueError(
+            f'Knob "{view.name}" cannot follow {course!r}. A ramp is (first, last), on a knob '
+            "whose value, low or high is a float."
+        )
+    return tuple(fitted(view, checks.scalar(end)) for end in course)
 
 
 def _view_of(

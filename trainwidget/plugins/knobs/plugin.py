@@ -30,6 +30,7 @@ class KnobSet(Plugin):
     ) -> None:
         self._control, self._bindings, self._randomness = control, bindings, randomness
         self._turned: dict[str, Scalar] = {}
+        self.by_hand: set[str] = set()  # taken from their schedules
         self._put_away = False
         for planned in replay:
             if planned.command.kind == "set_knob":
@@ -57,8 +58,14 @@ class KnobSet(Plugin):
                 binding.write(previous)
             raise CommandError(f"{name} stays at {previous}: {error!r}") from error
         self._turned[name] = value
+        self.by_hand.add(name)
         self._control.note(command, value=value, previous=previous)
         self.publish()
+
+    def put(self, name: str, value: Scalar) -> None:
+        """A turn that is no command."""
+        self._turned[name] = value
+        self._bindings[name].write(value)
 
     def publish(self) -> None:
         """A schedule or the user's code may have moved a value."""
