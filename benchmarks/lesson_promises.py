@@ -1,7 +1,7 @@
 """``python -m benchmarks.lesson_promises [number ...]``: does what the lessons say come true?
 
 Each lesson's own cells are run without their speed limits. The moves that it suggests making by
-hand are made through ``replay=``. Lessons 2, 3, 4, 5 and 7 are covered.
+hand are made through ``replay=``. Lessons 2, 3, 4, 5, 7 and 8 are covered.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class Lesson:
         (path,) = NOTEBOOKS.glob(f"{number:02}-*.ipynb")
         cells = nbformat.read(path, 4).cells
         self.cells = {cell.id: cell.source for cell in cells if cell.cell_type == "code"}
-        self.names = {}
+        self.names, self.printed_by = {}, {}
         print(f"\n{path.name}")
         for cell in self.cells:
             self.run(cell)
@@ -37,7 +37,7 @@ class Lesson:
         assert old in self.cells[cell]
         with contextlib.redirect_stdout(printed := io.StringIO()):
             exec(self.cells[cell].replace(old, new), self.names)
-        self.printed = printed.getvalue()
+        self.printed = self.printed_by[cell] = printed.getvalue()
 
     def steer(self, cell, *moves):
         self.names["moves"] = list(moves)
@@ -81,6 +81,14 @@ def learning_rate():
     constant = last(train("", 0.2))
     kept = last(scheduled) > max(0.95, constant + 0.1)
     promise("the schedule tames 0.2", kept, last(scheduled), constant)
+    tried, winners = lesson["tried"], []
+    promise("the largest of the three is kept", tried.lr == 0.03 and len(tried.branches) == 2)
+    for _ in range(3):
+        rate = tried.lr
+        tried.try_out("lr", [rate / 3, rate, rate * 3], steps=100)
+        winners.append(tried.lr / rate)
+    promise("the largest does not go on winning", min(winners) <= 1, *winners)
+    tried.stop()
 
 
 def playground():
@@ -158,6 +166,11 @@ def rescue_and_replay():
         "the slip does lasting damage", last(wrecked) < 0.15 and dead > 0.9, last(wrecked), dead
     )
     back = [event["step"] for event in rescued.events if event["kind"] == "rescue"]
+    promise("the stub has its name", [b.name for b in rescued.branches] == ["lr 3 at step 200"])
+    spared = lesson["spared"]
+    skips = [event for event in spared.events if event["kind"] == "skip_batch"]
+    kept = len(skips) == 6 and spared.lr == 0.05 and last(spared) > 0.9
+    promise("a bad batch is left out in each epoch, at the same rate", kept, last(spared))
     promise("the rescue goes back to 200", back == [200] and last(rescued) > 0.95, last(rescued))
     promise("replays are exact", lesson.printed.count("Same weights: True") == 2)
     for step in (30, 150, 450):
@@ -166,12 +179,36 @@ def rescue_and_replay():
         promise(f"a slip at step {step} is caught", soon < 15 and last(run) > 0.95, soon)
 
 
+def own_loop():
+    lesson = Lesson(8)
+    promise("the replay is exact", "Same weights: True" in lesson.printed_by["replay"])
+
+    def plain(**options):
+        return lesson["train"](show=False, **options)
+
+    def hugging_face(**options):
+        lesson.names["options"] = options
+        lesson.run("transformers", "Watch(show=slowly)", "Watch(show=False, **options)")
+        return lesson["watch"].run
+
+    for train, way, steps in [(plain, "rescue", (90, 300)), (hugging_face, "roll_back", (170, 300))]:
+        sound = last(train())
+        for step in steps:
+            slip, where = [tw.at(step).set_lr(1.0)], f"{train.__name__}, a slip at step {step}"
+            ruined = last(train(replay=slip))
+            promise(f"{where} ruins it", ruined < sound - 0.05, ruined, sound)
+            run = train(replay=slip, rescue=True)
+            went_back = any(event["kind"] == way for event in run.events)
+            promise(f"{where} is rescued", went_back and last(run) > sound - 0.03, last(run))
+
+
 LESSONS = {
     "2": learning_rate,
     "3": playground,
     "4": overfitting,
     "5": transfer_learning,
     "7": rescue_and_replay,
+    "8": own_loop,
 }
 
 if __name__ == "__main__":

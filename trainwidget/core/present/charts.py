@@ -17,8 +17,8 @@ RATE = "learning rate"
 
 # Hues that colour-blind viewers can tell apart, at a lightness that suits white and black.
 COLORS = ("#1f83c9", "#dd6b0d", "#0f9d77", "#c569a0", "#a08a00", "#7d7d8c")
-# For the other branches: none is the blue of training or the orange of validation.
-BRANCH_COLORS = ("#8d6bd9", "#0f9d77", "#d4589b", "#a08a00", "#7d7d8c", "#b5654a")
+# For the other branches. None is the colour of training, of validation or of the rate.
+BRANCH_COLORS = ("#8d6bd9", "#a08a00", "#d4589b", "#7d7d8c", "#b5654a", "#1fa6b8", "#74a12e")
 DASHES: tuple[tuple[float, ...], ...] = ((), (4, 2), (1, 2), (6, 2, 1, 2), (8, 3), (2, 2))
 _USUAL = {"train": 0, "valid": 1}
 
