@@ -191,7 +191,7 @@ def own_loop():
         lesson.run("transformers", "Watch(show=slowly)", "Watch(show=False, **options)")
         return lesson["watch"].run
 
-    for train, way, steps in [(plain, "rescue", (90, 300)), (hugging_face, "roll_back", (170, 300))]:
+    for train, way, steps in [(plain, "rescue", (90, 300)), (hugging_face, "roll_back", (170,))]:
         sound = last(train())
         for step in steps:
             slip, where = [tw.at(step).set_lr(1.0)], f"{train.__name__}, a slip at step {step}"

@@ -28,6 +28,9 @@ GAPS = """knobs => knobs.map(knob => {
     const before = knob.previousSibling?.getBoundingClientRect();
     return [own.left - label.right, before?.right < label.left ? label.left - before.right : 99];
 })"""
+GONE_BACK = """
+run.try_out("lr", [1e-3, 3e-3, 1e-2], steps=10)
+run.undo()"""
 
 
 def manuals_example():
@@ -65,6 +68,7 @@ def projector(desk):
     [
         pytest.param(manuals_example(), id="manual"),
         pytest.param(playground(), id="playground"),
+        pytest.param(playground() + GONE_BACK, id="with Redo", marks=pytest.mark.slow),
         *(
             pytest.param(digits(f"tw.views.{view}()"), id=view, marks=pytest.mark.slow)
             for view in ("Confusion", "Worst", "Layers")
