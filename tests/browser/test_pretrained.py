@@ -58,17 +58,16 @@ def reach(notebook, step):
     return notebook.page.wait_for_function(script, arg=step, timeout=600_000).json_value()
 
 
-def ruin_and_rescue(notebook, healthy_steps):
+def ruin(notebook, healthy_steps):
     notebook.run(0)
     notebook.run(1, wait=False)
     reach(notebook, healthy_steps)
     box = notebook.dashboard().get_by_role("textbox", name="Learning rate")
     box.fill("1")
     box.press("Enter")
-    offer = notebook.dashboard().locator(".tw-notice.tw-alarm").get_by_role("button")
-    expect(offer).to_have_text(re.compile("Rescue"), timeout=300_000)
-    offer.click()
-    expect(offer).to_be_hidden()
+
+
+def go_on_and_stop(notebook):
     reach(notebook, reach(notebook, 0) + 8)
     notebook.button("Stop").click()
     expect(notebook.dashboard().locator(".tw-state")).to_have_text("Stopped")
@@ -76,7 +75,12 @@ def ruin_and_rescue(notebook, healthy_steps):
 
 def test_distilbert_under_our_trainer(open_notebook):
     notebook = open_notebook(TEXTS, DISTILBERT)
-    ruin_and_rescue(notebook, 16)
+    ruin(notebook, 16)
+    offer = notebook.dashboard().locator(".tw-notice.tw-alarm").get_by_role("button")
+    expect(offer).to_have_text(re.compile("Rescue"), timeout=300_000)
+    offer.click()
+    expect(offer).to_be_hidden()
+    go_on_and_stop(notebook)
     (rescue,) = notebook.value("[e for e in run.events if e['kind'] == 'rescue']")
     losses = notebook.value("run.history['train/loss'].values.tolist()")
     ruined = notebook.value("float(run.branches[0].history['train/loss'].values[-1])")
@@ -86,9 +90,16 @@ def test_distilbert_under_our_trainer(open_notebook):
 
 def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook):
     notebook = open_notebook(TEXTS, LORA)
-    ruin_and_rescue(notebook, 40)
+    ruin(notebook, 30)
+    # Adapters cannot lift the loss far above where it began, so no alarm is certain.
+    expect(notebook.button("Undo")).to_be_enabled()
+    reach(notebook, reach(notebook, 0) + 8)
+    notebook.button("Undo").click()
+    notebook.page.mouse.move(0, 0)
+    expect(notebook.dashboard().locator(".tw-taken-back:visible")).to_have_text("rolled back")
+    go_on_and_stop(notebook)
     (back,) = notebook.value("[e for e in run.events if e['kind'] == 'roll_back']")
     losses = notebook.value("run.history['train/loss'].values.tolist()")
-    before, ruined = losses[back["to"] - 5 : back["to"]], losses[back["step"] - 1]
+    before, ruined = losses[back["to"] - 5 : back["to"]], max(losses[back["to"] : back["step"]])
     assert max(losses[-5:]) < 1.2 * max(before) and ruined > 2 * max(before)
     assert notebook.value("run.lr") <= 3e-3

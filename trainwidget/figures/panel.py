@@ -118,6 +118,7 @@ class Panel:
             linestyle=(0, line.dash) if line.dash else "-",
             marker="o" if len(steps) == 1 else "",
             markersize=2.5,
+            drawstyle="steps-pre" if self._chart.strip else "default",
         )
 
     def _shade_taken_back(self, record: Record) -> list[tuple[Any, str]]:
