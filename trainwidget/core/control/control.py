@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ..commands import Command, CommandError
+from ..commands import CALLED_OFF, Command, CommandError
 from ..failure import record_failure
 from ..journal import CHANGES
 from ..record import Record, State
@@ -213,7 +213,7 @@ class Control(RunState):
         elif until and until.done():
             self.pause()
         elif busy and self._queue.has("pause", "stop"):
-            self._call_off("A pause or a stop called off the retraining.")
+            self._call_off(CALLED_OFF)
         elif self._queue and not busy:
             item = self._queue.popleft()
             if isinstance(item, Hold):
