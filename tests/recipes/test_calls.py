@@ -78,6 +78,7 @@ def test_a_refused_call_leaves_the_model_as_it_was():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 def test_a_scripted_model_trains():
     model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     run = tw.train_classifier(model, X, X[:, 0] > 0, epochs=2, show=False)

@@ -52,6 +52,7 @@ def test_views_leave_the_numbers_of_a_plain_loop(every_step):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 def test_a_scripted_model_can_be_viewed(watched):
     model = torch.jit.script(network())
     made = tw.Trainer(model, adam(model), nn.CrossEntropyLoss())

@@ -343,3 +343,5 @@ SLOW = {
     *("activation checkpoints", "a model's own loss", "groups with their own rates"),
     *("fused AdamW", "augmentation", "a stream", "a sampler with a generator"),
 }
+if not hasattr(torch.jit, "script"):
+    del ZOO["TorchScript"]

@@ -1,6 +1,7 @@
 """The numbers of one branch of a run: append-only, written by one thread, read by any."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -45,6 +46,10 @@ class _Row(dict[str, Any]):
         if usual_name(name) not in self:
             raise KeyError(name)
         return self[usual_name(name)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that rows which a user has saved with torch load with ``weights_only``."""
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 class Series:

@@ -174,11 +174,11 @@ class SnapshotStore:
             if each.file != file and each.state and (state := checkpointer.storable(each.state)):
                 each.file, facts = file, {name: getattr(each, name) for name in _FACTS}
                 if (writer := writer_in(folder)) and writer.link is self._loop.control:
-                    with suppress(OSError, storage.FolderError):
+                    with writer.forgiving("a snapshot"):
                         writer.claim.verify()
                         frozen.store(folder, state)
                         content = facts | {"state": frozen.by_reference(state)}
-                        self._jobs.append(partial(_write, file, content))
+                        self._jobs.append(partial(_write, writer, file, content))
         self.set_going()
 
     def _unlink(self, snapshot: Snapshot) -> None:
@@ -206,12 +206,13 @@ class SnapshotStore:
         return state
 
 
-def _write(file: Path, content: dict[str, Any]) -> None:
+def _write(writer: storage.Writer, file: Path, content: dict[str, Any]) -> None:
     """The checkpoints have the first claim on the disk."""
-    if content["size"] <= room.SHARE * room.free_disk(file.parent.parent):
-        with suppress(OSError):
-            file.parent.mkdir(exist_ok=True)
-            checkpoints.write(file, content)
+    with writer.forgiving("a snapshot"):
+        if content["size"] > room.SHARE * room.free_disk(writer.path):
+            raise OSError("it would take over a quarter of the free disk")
+        file.parent.mkdir(exist_ok=True)
+        checkpoints.write(file, content)
 
 
 def _remove(file: Path) -> None:
