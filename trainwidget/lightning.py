@@ -20,7 +20,18 @@ __all__ = ["Watch"]
 
 
 class Watch(FrameworkWatch, Callback):
-    """Shows and steers each ``fit``. The options are those of ``tw.watch``; ``run`` is the run."""
+    """Shows and steers each ``fit``. The options are those of ``tw.watch``; ``run`` is the run.
+
+    - What the module passes to ``self.log`` is charted, as ``train/`` or ``valid/`` by the loop
+      that logged it. ``train_loss`` and ``val_loss`` share the chart ``loss``. If no training loss
+      is logged by step, the one that ``training_step`` returns is used.
+    - In an epoch's row, a value logged by step is the plain mean over its batches.
+    - Stop sets ``trainer.should_stop``, so Lightning validates, saves and ends as in early
+      stopping. It overrides ``min_epochs`` and ``min_steps``.
+    - Rates and knobs that you set are kept in the framework's checkpoints, and a resume goes on
+      with them. With ``folder=`` and ``if_exists="resume"`` the curves go on at the checkpoint's
+      step, and what had come after it becomes a branch.
+    """
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._loaded: dict[str, Any] | None = None

@@ -14,6 +14,22 @@ def open_run(folder: Folder, *, show: bool = True, export: Iterable[Exporter] = 
 
     If it is still training, in any process, it is live and can be steered from here.
     ``export`` sends it to trackers before this returns, and a live run goes on being sent.
+
+    - Steering needs write access to ``commands/`` in the folder. Without it you get a view with no
+      controls. Re-running the cell that opened a run does not stop the run.
+    - ``predict``, ``evaluate``, ``hold`` and ``save`` are refused. So is ``add_phase`` with a
+      function, data or modules in the phase: name the scheduler and the trainable parts.
+    - An ended run takes no commands through its folder. Resume it instead.
+    - ``run.error`` keeps its type if that is built into Python, and is a ``RuntimeError``
+      otherwise.
+
+    The job writes a heartbeat twice a second. After a silence, the run is shown as follows.
+
+    - 1.5 s, and the job's lock is free: failed, since the job has died.
+    - 5 s, and the lock is held: a warning that the job is stalled; failed after 60 s.
+    - 5 s, and the reader may not try the lock: failed.
+
+    Commands that are waiting then raise ``tw.CommandError``, and no later job applies them.
     """
     exporters = exporters_of(export)
     reader, host = Reader(folder), hosts.make_host()

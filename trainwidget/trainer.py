@@ -35,6 +35,23 @@ class Trainer:
     ``loss(output, target)`` may be left out if the model or ``forward(model, batch)`` returns its
     own. ``metrics`` holds names, functions of ``(output, target)`` and torchmetrics objects.
     ``accumulate`` batches make one step. ``device`` is where the model is, unless given or "auto".
+
+    From the same random state, a run ends with the same weights as a loop that only trains, bit for
+    bit on the CPU. Validation, pauses, ``hold``, ``predict``, ``evaluate``, snapshots and rate
+    sweeps leave no trace, even where a forward pass changes buffers, attributes or weights (of the
+    weights, the smallest 32 MB are put back; a write to others warns if torch can see it). The
+    exception is other code that draws from the global random generators while the run is running, a
+    second run included. During a pause and inside ``hold`` the generators are yours.
+
+    However a run ends, it puts back ``requires_grad``, the module modes, and the rates and momentum
+    that it changed. The weights and the optimizer's state carry on, so a second ``fit`` continues
+    the training. Starting a run on a model stops that model's earlier run.
+
+    The optimizer may hold only a part of the model. If it also holds parameters that are in neither
+    the model nor the loss, as after a layer was replaced, ``start`` warns and names what will not
+    train. An optimizer with ``train()`` and ``eval()``, such as a schedule-free one, is switched
+    for you: validation, ``predict``, the best weights and the ended run have its evaluation
+    weights.
     """
 
     @names_misplaced
@@ -70,10 +87,12 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
+        """The model that is trained."""
         return self._config.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer that the rate control steers."""
         return self._config.optimizer
 
     @property
@@ -122,11 +141,8 @@ class Trainer:
         snapshots: Snapshots = Snapshots(),
         memory: MemoryWatch = MemoryWatch(),
     ) -> Run:
-        """Show the dashboard, begin to train, and return the run at once.
-
-        ``train`` and ``valid`` are each a DataLoader, a Dataset, an ``(X, y)`` pair or an
-        iterable of batches. ``valid`` may be a mapping of these by name. One of ``epochs``,
-        ``steps`` and ``phases`` is required. ``collate_fn`` makes a batch of a list of samples.
+        """Show the dashboard, begin to train, and return the run at once. The options are
+        ``fit``'s.
         """
         return self._launch("start", FitConfig.among(locals()))
 
@@ -167,8 +183,57 @@ class Trainer:
         snapshots: Snapshots = Snapshots(),
         memory: MemoryWatch = MemoryWatch(),
     ) -> Run:
-        """``start(...).wait()``. The controls stay live while the cell waits."""
+        """Train, and return the run once it has ended. The controls stay live while the cell waits.
+
+        Args:
+            train: An ``(X, y)`` pair, a Dataset, a DataLoader or an iterable of batches.
+            valid: Validation data in the same forms, or a mapping of several sets by name.
+            epochs: How long to train. One of ``epochs``, ``steps`` and ``phases`` is required.
+            steps: How long to train, in optimizer updates.
+            phases: A list of ``tw.Phase``, each with its own length, rate and schedule.
+            scheduler: "cosine", "one_cycle", a ``tw.Schedule`` or a torch scheduler. With
+                ``phases``, give this and the next two to a phase.
+            warmup: The steps, or the fraction of them, over which the rate rises.
+            until: A ``tw.Plateau``, to stop early.
+            batch_size: For data that is not batched yet. One that has no effect warns.
+            shuffle: Whether such data is shuffled at each epoch.
+            collate_fn: Makes a batch of a list of samples, as in a DataLoader. With it a list
+                holds samples, and ``evaluate``, ``predict`` and views use it too.
+            seed: Seeds torch, NumPy, ``random`` and the shuffle. Without it, the shuffle follows
+                torch's global random state.
+            validate_every: Such as ``tw.Every(steps=100)``. A run that finishes is validated at
+                its last step too; ``stop()`` does not wait for that.
+            log_every: A ``tw.Every`` for a line of metrics in the run's output.
+            monitor: The metric that says what is best, across all phases. Without validation
+                data the default is each epoch's "train/loss".
+            monitor_mode: "min" or "max", for a metric whose name does not tell.
+            restore_best: Load the best weights however the run ends, with whatever else the
+                optimizer trains. It warns if the monitored value was never finite.
+            paused: Start paused, at step 0.
+            show: False is silent, and a ``tw.Display`` shapes the dashboard.
+            name: The run's name in charts and comparisons.
+            folder: Keep the curves, the journal and checkpoints there.
+            if_exists: If the folder holds a run: "error", "resume", or "new" for a folder beside
+                it.
+            checkpoint_every: A ``tw.Every``. By default the gap grows to about five minutes.
+            replay: Interventions to repeat: ``run.events``, or ``[tw.at(210).set_lr(3e-4)]``.
+            rescue: Recover unattended from a loss that explodes or is not finite. A number says
+                how often the rate may be lowered; True is 5.
+            views: Live pictures of the model: from ``tw.views``, or functions of ``(axes,
+                model)``.
+            knobs: Values to turn by hand: ``tw.Knob`` objects, "weight_decay", "momentum",
+                "dropout" and "batch_size".
+            config: Your settings, kept for ``tw.compare``: a dict, a dataclass or a Namespace.
+            export: Trackers to send the run to, from ``tw.export``.
+            processes: 1 trains in a process of its own, and more train with DDP.
+            snapshots: A ``tw.Snapshots``, for how often and in how much memory undo keeps its
+                state.
+            memory: A ``tw.MemoryWatch``, for the limits on a graph that leaks.
+        """
         return self._launch("fit", FitConfig.among(locals())).wait()
+
+    # Shift-Tab on start explains the options too.
+    start.__doc__ = "\n\n".join([start.__doc__ or "", *(fit.__doc__ or "").split("\n\n")[1:]])
 
     def _launch(self, method: str, fit: FitConfig) -> Run:
         check_pairing(method, fit.train, fit.valid, has_forward=self._config.forward is not None)

@@ -34,30 +34,41 @@ def _skip_batch(step: int, source: str) -> ScheduledCommand:
 
 
 class at:
-    """An intervention for ``replay=``, made after ``step`` steps: ``at(210).set_lr(3e-4)``."""
+    """An intervention for ``replay=``, made after ``step`` steps: ``at(210).set_lr(3e-4)``.
+
+    A journal cannot hold functions or data. For a phase that was added with ``on_begin``, ``data``
+    or a scheduler other than a named one, ``replay=run.events`` is refused, and ``as_code()``
+    writes ``...`` where you fill them in.
+    """
 
     def __init__(self, step: int) -> None:
         self._step = checks.whole("step", step, least=0)
 
     def set_lr(self, lr: float | Sequence[float]) -> ScheduledCommand:
+        """Set the rate of the steps that follow."""
         return ScheduledCommand(self._step, command("set_lr", "replay", lr=lr))
 
     def set_knob(self, name: str, value: checks.Scalar) -> ScheduledCommand:
+        """Turn a knob at this step."""
         return ScheduledCommand(self._step, command("set_knob", "replay", name=name, value=value))
 
     def next_phase(self) -> ScheduledCommand:
+        """End the phase at this step."""
         return ScheduledCommand(self._step, command("next_phase", "replay"))
 
     def add_epochs(self, n: int) -> ScheduledCommand:
+        """Lengthen the phase that is under way at this step."""
         return ScheduledCommand(self._step, command("add_epochs", "replay", epochs=n))
 
     def add_steps(self, n: int) -> ScheduledCommand:
         return ScheduledCommand(self._step, command("add_steps", "replay", steps=n))
 
     def add_phase(self, phase: PhaseLike) -> ScheduledCommand:
+        """Append a phase to the plan."""
         return ScheduledCommand(self._step, add_phase_command(phase, "replay"))
 
     def stop(self) -> ScheduledCommand:
+        """End the run at this step."""
         return ScheduledCommand(self._step, command("stop", "replay"))
 
     def roll_back(self, to: int, after: int = 0) -> ScheduledCommand:

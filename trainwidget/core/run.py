@@ -40,7 +40,17 @@ class ModelAccess(Protocol):
 
 
 class Run:
-    """A training run. A command returns once it has taken effect."""
+    """A training run: its commands, and what has happened so far.
+
+    A command is applied between two steps, after any validation and any change of epoch or phase
+    that is due there. It returns once it has taken effect. From a callback, a control or inside
+    ``hold()``, it is queued and does not block. One that cannot apply raises ``tw.CommandError``
+    with the reason, or warns if it was queued. Repeating ``pause``, ``resume`` or ``stop`` is
+    harmless. Any other ``resume`` on an ended run is refused.
+
+    Pause, stop and ``hold`` also answer between the batches of a long validation. Other commands
+    wait for the validation to end, and a stop that overtakes a waiting change cancels it.
+    """
 
     def __init__(self, record: Record, link: Link, host: Host, access: ModelAccess | None) -> None:
         self._record, self._link, self._host, self._access = record, link, host, access
@@ -71,6 +81,7 @@ class Run:
 
     @property
     def progress(self) -> Progress:
+        """The completed ``step``, ``epoch`` and ``epoch_in_phase``, and the ``phase``'s name."""
         return self._record.progress
 
     @property
@@ -90,7 +101,33 @@ class Run:
 
     @property
     def samples(self) -> Mapping[str, SampleSeries]:
-        """The current branch's texts and images: ``run.samples["story"][step]``."""
+        """The current branch's texts and images: ``run.samples["story"][step]``.
+
+        What can be logged:
+
+        - ``log(values, count=1)``: Numbers or one-element tensors by name. A bare name is a
+          ``train/`` series. Several in one step give their mean, weighted by ``count``.
+        - ``log_images(name, images, value_range=None)``: A tensor or array as (height, width), with
+          1, 3 or 4 channels first or last, or a batch of those; a PIL image; a matplotlib figure;
+          or a list. The first 64 make one grid, of at most 1,024 pixels a side.
+        - ``log_text(name, text)``: A text or a list of texts, up to 20,000 characters.
+
+        Pixel values are read as 0 to 1, -1 to 1 or 0 to 255 if they fit, and are otherwise
+        stretched from the smallest to the largest. ``value_range=(-1, 1)`` fixes the scale.
+
+        - A logged number can be the ``monitor``, or the metric of a ``Plateau``. It is judged after
+          ``on_validation_end`` or ``on_epoch_end``, if it was logged since. An epoch's row has what
+          was logged before ``on_epoch_end``.
+        - The budget is 64 MB a run, in memory and on disk alike, with 200 steps for each of up to
+          32 names, and 200 more on other branches. Beyond that, the steps that are kept stay evenly
+          spread from the first to the latest. The name that takes the most room is thinned first,
+          beginning with its other branches.
+        - A cell can log too, also after the end, as in ``run.log({"test/accuracy": 0.9})``. With
+          ``processes=`` or ``tw.open_run`` the job must still be alive. On several ranks, what rank
+          0 logs counts.
+        - Your callback is part of the training. Unlike a view, it moves the random generators if it
+          draws from them. Make a GAN's noise once, beforehand.
+        """
         kept = self._record.samples.on(self._record.history)
         return {name: SampleSeries(samples) for name, samples in kept.items()}
 
@@ -111,29 +148,43 @@ class Run:
 
     @property
     def best(self) -> Best | None:
+        """The ``epoch``, ``step`` and ``value`` at which the monitored metric was best, or None."""
         return self._record.best
 
     @property
     def plan(self) -> text.PlanTable:
-        """The phases. It prints as a table."""
+        """The phases. It prints as a table.
+
+        The last column counts the trainable parameters that the optimizer holds. Since an
+        ``on_begin`` may add groups, a phase at or after one counts every trainable parameter until
+        it begins. Lazy modules count once they have seen a batch.
+        """
         return text.PlanTable(self._record.plan)
 
     @property
     def times(self) -> Times:
+        """Seconds without the pauses: ``total``, and the means for an ``epoch`` and a ``batch``."""
         return self._record.times
 
     @property
     def memory(self) -> Memory:
+        """The graph's ``nodes``, and the ``bytes`` that are resident or, on CUDA, allocated.
+
+        Each has ``samples``, ``total``, ``peak``, ``mean`` and ``last``.
+        """
         return self._record.memory
 
     @property
     def model(self) -> Any:
+        """The model itself. While it trains, use it inside ``with run.hold():``."""
         return self._model_access().model
 
     def pause(self) -> None:
+        """Pause between two steps. Once this returns, the model is still."""
         self._do(command("pause", "code"))
 
     def resume(self) -> None:
+        """Go on after a pause."""
         self._do(command("resume", "code"))
 
     def stop(self) -> None:
@@ -147,10 +198,23 @@ class Run:
         self._do(command("advance", "code", **(distance or {"steps": 1})))
 
     def set_lr(self, lr: float | Sequence[float]) -> None:
-        """Set the largest group's rate and keep the ratios, or give one rate per group."""
+        """Set the largest group's rate and keep the ratios, or give one rate per group.
+
+        After ``set_lr(typed)``, the rate is typed × (schedule now ÷ schedule when typed). The next
+        step uses exactly the typed rate, and the scheduler never sees it. Where the schedule was at
+        zero or has ended, the typed rate is held. Early in one-cycle the schedule is 25 times below
+        its peak, so a rate typed there peaks 25 times higher. The dashboard draws the projected
+        curve. For that a schedule's function is called ahead of time, and an error from it counts
+        only when its step comes.
+
+        One number sets the group with the largest rate, and the others keep their ratios. A rate
+        that you write into ``optimizer.param_groups`` acts like a typed one, but it is not in the
+        journal, so undo and replay do not know it. A rate held in a tensor is filled in place.
+        """
         self._do(command("set_lr", "code", lr=lr))
 
     def set_knob(self, name: str, value: Scalar) -> None:
+        """Turn a knob. Like a change of rate, it is in the journal and can be undone."""
         self._do(command("set_knob", "code", name=name, value=value))
 
     def set_speed_limit(self, limit: float | None) -> None:
@@ -162,7 +226,14 @@ class Run:
         self._do(command("next_phase", "code"))
 
     def add_epochs(self, n: int) -> None:
-        """Lengthen the current phase. An ended run goes on for ``n`` more epochs."""
+        """Lengthen the current phase. An ended run goes on for ``n`` more epochs.
+
+        On a finished or stopped run, ``add_epochs(n)`` completes ``n`` more epochs of the phase in
+        which it ended, and ``add_phase`` goes on with the new phase. An epoch that was stopped half
+        way is the first of the ``n``. ``add_steps(n)`` goes on with the batch that was next. All
+        drop the phases that had not begun, reset the patience, and start from the last weights,
+        even with ``restore_best``. None works once a later run has trained the model.
+        """
         self._do(command("add_epochs", "code", epochs=n))
 
     def add_steps(self, n: int) -> None:
@@ -212,6 +283,11 @@ class Run:
         """Sweep the rate from the present weights and leave no trace. ``.lr`` is the offer.
 
         From a callback the sweep is queued, and None is returned.
+
+        The result has ``rates``, the smoothed ``losses``, and the offer ``lr``. The offer is a
+        tenth of the highest rate whose loss is within the noise of the lowest. It is ``None`` if
+        the sweep ended within 10 steps. With ``peak=True``, as in the dashboard, it becomes the
+        highest rate that a warm-up or a schedule will reach.
         """
         sweep: Sweep | None = self._do(command("find_lr", "code"))
         return sweep
@@ -247,10 +323,16 @@ class Run:
         self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))
 
     def reset_memory_counters(self) -> None:
+        """Start the figures of ``memory`` afresh."""
         self._do(command("reset_memory_counters", "code"))
 
     def wait(self, timeout: float | None = None) -> "Run":
-        """Return the run once it has ended, or raise its error, or ``TimeoutError``."""
+        """Return the run once it has ended, or raise its error, or ``TimeoutError``.
+
+        Where no control can reach the run (a script, a headless notebook, ``show=False``,
+        ``%%capture``), ``wait()`` without a timeout raises on a pause, or on a plan that nothing
+        can end. A run with a ``folder`` waits, because ``tw.open_run`` can steer it.
+        """
         waiting.until_ended(self._record, self._link, self._host, timeout)
         return self
 
@@ -270,6 +352,7 @@ class Run:
         return self._model_access().evaluate(data)
 
     def summary(self) -> str:
+        """The run's state and its main figures, as text."""
         return text.summary(self._record)
 
     def as_code(self) -> str:

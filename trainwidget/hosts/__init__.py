@@ -15,6 +15,12 @@ A saved notebook keeps a picture of each chart.
 The picture is redrawn when the run pauses or ends. While the run trains, it is first drawn after 10
 seconds, and then rarely enough to take under 1% of the time. A reloaded page no longer takes new
 pictures for the old output: show ``run`` in a cell to get one that is kept current.
+
+To keep the controls live while a cell blocks, trainwidget takes its own widgets' messages ahead of
+the kernel's queue, after the usual signature check. That rests on private parts of ipykernel, all
+in ``trainwidget/notebook/inbox.py``. On a kernel that lacks them the dashboard says so, and the
+controls work between cells. On ipykernel 6 they answer during ``fit``, ``wait`` and ``tw.watch``,
+but not during your other cells.
 """
 
 import warnings

@@ -25,6 +25,17 @@ class Snapshots:
 
     ``every`` is 200 steps, or 10 in a loop that rolls back, as far as time allows. Without
     ``megabytes`` they take a quarter of the free memory, and then of the free temporary disk.
+
+    - They take up to a quarter of the free memory, container limits included. Older ones then go to
+      a quarter of the free temporary disk, in files that even a kill leaves nothing of.
+    - Frozen weights of over 32 MB are not copied until they thaw. If they change without gradients,
+      as an averaged teacher does, they are copied from then on, and the snapshots before are
+      dropped.
+    - With ``folder=``, the start and the last 15 interventions are also kept there, so undo reaches
+      back past a resume.
+    - ``snapshots=tw.Snapshots(megabytes=n)`` sets the memory. Only a snapshot that undo needs and
+      that exceeds it goes to disk. If not even the first fits, or ``n`` is 0, there are none.
+    - Without room the run trains on, and says beforehand that a change could not be undone.
     """
 
     every: Every | None = None
@@ -39,7 +50,20 @@ class Snapshots:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryWatch:
-    """Limits on the autograd graph, in nodes. None is no limit. A steady graph only warns."""
+    """Limits on the autograd graph, in nodes. None is no limit. A steady graph only warns.
+
+    A model that stores a tensor with its graph, such as ``self.losses.append(loss)``, leaks that
+    graph at every step. The watch counts the autograd nodes behind the loss and behind the
+    attributes of the model's modules. It samples at most 128 steps apart, and at most 16 apart
+    while the count grows.
+
+    - ``warn_at=25_000``: Warns once at this many nodes, or earlier on steady growth, and names the
+      attribute.
+    - ``limit=50_000``: A graph that is still growing here pauses the run. After a resume, the limit
+      is twice the count. A large but steady graph goes on.
+    - ``on_limit="pause"``: ``"detach"`` detaches the held tensors and goes on.
+    - ``warn=True``: ``False`` turns the warning off. ``None`` turns either limit off.
+    """
 
     warn_at: int | None = 25_000
     limit: int | None = 50_000

@@ -99,7 +99,60 @@ class FrameworkRun(Run):
 
 
 class WatchedRun(FrameworkRun):
-    """The run of ``tw.watch``. Commands take effect in ``log`` and in the iterators."""
+    """The run of ``tw.watch``. Commands take effect in ``log`` and in the iterators.
+
+    ``run.log`` takes numbers and one-element tensors, and keeps no graph. Tensors on an accelerator
+    leave it together, about every 40 ms. A run holds at most 256 series.
+
+    - ``run.log(loss=loss)``: a point of ``train/loss`` at the present step.
+    - the same for each accumulated batch: one point a step: the mean of its batches.
+    - the same before the step: each value lands one step early, and the first two share a point.
+    - the same now and then: fewer points. Steps and rates are still recorded for every step.
+    - ``run.log({"valid/loss": value})``: a point of ``valid/loss``. Values logged between two steps
+      are averaged. The lowest point is ``run.best``.
+    - ``run.log(val_loss=value)``, ``run.log({"val/loss": value})``: ``valid/loss`` too. Either name
+      finds the curve in ``run.history``.
+    - ``run.log({"x": value}, step=3)``: a point at step 3, unless its curve is past that.
+    - ``run.log(loss=loss, count=len(inputs))``: the value has that weight in its point and its
+      epoch's mean. The default is 1.
+
+    A step is one call of ``optimizer.step()``. Commands are served at the first ``run.log`` or
+    iterator call after a step (in a loop that rewinds, between two batches), and at the end of an
+    epoch. So they never fall inside an accumulation window, and a replay meets them at the same
+    place. A loop that logs every tenth step is steered every tenth step.
+
+    - A long validation: Pause waits for its end. Stop is also served at any ``run.log`` once no
+      step has come for 2 s.
+    - ``GradScaler`` skips a step: it is not counted, unless the optimizer is fused and so is called
+      anyway.
+    - A command from the loop's own code: a rate or a knob changes at once; pause and stop wait for
+      the next ``run.log`` or iterator call. A replay leaves these commands to the code.
+    - A stop that the loop has not reached yet: a step taken meanwhile has a rate of zero. Buffers
+      and the optimizer's state still move. ``run.batches`` avoids that step.
+    - An error: the run fails, and the error goes on up as usual. In the background ``run.wait()``
+      raises it.
+    - An interrupt: the run stops, and ``KeyboardInterrupt`` goes on up. An interrupt in
+      ``run.wait()`` only pauses a background loop.
+    - A pause that nothing can end: ``RuntimeError``: the loop blocks the main thread, and there is
+      no dashboard, folder or other thread of yours.
+
+    The rate of a step is *typed × (schedule now / schedule when typed)*, so the next step uses
+    exactly the typed rate. The schedule is whatever your code leaves in ``param_groups``, by a
+    scheduler or by hand. Where it was at zero, as at the start of a warm-up, the typed rate is
+    held.
+
+    The steered rate is in the optimizer only during ``optimizer.step()``. Schedulers, checkpoints
+    and the frameworks' own logs see the scheduled rate; ``run.lr`` and ``run.history["lr"]`` have
+    the one in use. It ends with the block.
+
+    Going back in a watched loop:
+
+    An alarm never pauses such a loop. It listens to ``train/loss``, or else the first series with
+    "loss" in its name. Your own variables are not restored. A rewind to another epoch ends the
+    present one, so the code after the batches runs once more; what it does to the model, ``state``
+    and the charts is taken back. Snapshots of a watched loop do not outlast its process. A view
+    draws its own ``data=``, or else the batches that ``run.batches`` or the framework hands out.
+    """
 
     _can_cut = False
 

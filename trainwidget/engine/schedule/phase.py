@@ -15,7 +15,12 @@ Mode = Literal["min", "max"]
 
 @dataclass(frozen=True)
 class Plateau:
-    """Ends a phase after ``patience`` validations in a row that gain no more than ``min_delta``."""
+    """Ends a phase after ``patience`` validations in a row that gain no more than ``min_delta``.
+
+    For ``monitor`` and ``Plateau``, the direction comes from the metric's ``higher_is_better`` or
+    from a word in its name, such as "loss", "error", "accuracy" or "f1". Otherwise the call is
+    refused, and asks for ``monitor_mode`` or ``mode``. NaN is never best.
+    """
 
     metric: str = "valid/loss"
     patience: int = 3
@@ -38,6 +43,18 @@ class Phase:
     ``lr`` is one number or one for each parameter group. ``warmup`` is a number of steps or a
     fraction of the phase. ``trainable`` holds modules, parameters or their names. ``on_begin`` is
     called with a context as the phase is entered. ``data`` replaces the training data.
+
+    Each phase starts with a new epoch. An epoch that is cut short, by ``steps``, a plateau or
+    ``next_phase()``, counts as an epoch and is validated like one. ``stop()`` does not validate.
+
+    Outside ``trainable``, parameters and buffers stay bit-identical: weight decay and momentum do
+    not move them, and BatchNorm and other layers that learn buffers go into eval mode. Dropout
+    stays on. Build the optimizer on ``model.parameters()``, so that it holds what a later phase
+    thaws.
+
+    A phase without ``trainable`` sets no layer to eval mode, as a plain loop would not. A module
+    that you put in eval mode stays so. A model that is in eval mode as a whole, as
+    ``from_pretrained`` leaves it, is trained in training mode and put back afterwards.
     """
 
     name: str

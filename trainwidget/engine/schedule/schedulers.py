@@ -20,6 +20,15 @@ class Schedule:
     ``make(optimizer, total)`` builds it as the phase begins. ``total`` is the phase's length in
     that unit, or None if it has none. For a single phase, ``make`` may be a ready scheduler.
     A ``ReduceLROnPlateau`` advances at each validation, on the monitored metric.
+
+    ``warmup`` is a number of steps, or a fraction of the phase below 1. The rate rises in a line
+    and reaches its full value at the last warm-up step. A step-wise schedule that the phase builds
+    starts after the warm-up, and any other runs under it. With ``"one_cycle"``, ``warmup`` sets the
+    length of the rise. A named schedule and a fraction need a phase of known length.
+
+    ``add_epochs`` stretches a named schedule over the new length, so the rate moves to the longer
+    curve. Any other schedule holds its last rate past its planned end, with a warning if that is
+    under a twentieth of the phase's rate.
     """
 
     def __init__(self, make: Make | LRScheduler, every: Literal["step", "epoch"] = "step") -> None:

@@ -25,6 +25,23 @@ class Knob:
     value, a function of the steps done in it, or a ``(first, last)`` ramp over the length that the
     phase has as it begins. A ramp is geometric if ``log``. Values stay within ``low`` and ``high``.
     Other phases leave the knob as it is. A turn by hand holds until the next phase that is named.
+
+    ``knobs=`` also takes the names "weight_decay", "momentum", "dropout" and "batch_size".
+
+    With several groups or layers, the knob sets the largest value and the others keep their ratios.
+    So a group without weight decay keeps none, unless all of them start at zero.
+
+    After a change of batch size an epoch is still one pass over the data, so a phase in epochs
+    takes more or fewer steps. ``"cosine"`` and ``"one_cycle"`` go on from where they are and end
+    with the phase. Your own schedule that counts steps keeps its length, with a warning. A size
+    that would leave ``BatchNorm1d`` with a single flat sample is refused.
+
+    When a turn reaches training data that reads the knob:
+
+    - read in this process: at the next batch.
+    - a DataLoader with workers: at the next epoch, which a note beside the knob says.
+    - persistent workers: never. A knob on a dataset's attribute is refused, and another gets a
+      note.
     """
 
     def __init__(
@@ -74,6 +91,7 @@ class Knob:
 
     @property
     def name(self) -> str:
+        """Its label on the dashboard, and its name in ``set_knob``."""
         return self._view.name
 
     @property
