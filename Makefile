@@ -8,7 +8,7 @@ NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
 	$(wildcard tests/notebook/stacks/*.txt))
 
-.PHONY: lab test test-all test-oldest test-newest notebooks lint images pins dev chromium
+.PHONY: lab test test-all test-oldest test-newest notebooks lint docs images pins dev chromium
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
@@ -54,6 +54,10 @@ lint: dev node_modules/.package-lock.json
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	npx tsc --checkJs
+
+# The manual as a site, in build/site. A broken link or anchor fails it.
+docs: dev
+	$(BIN)/mkdocs build
 
 images: dev chromium
 	$(BIN)/python -m scripts.record_quickstart
