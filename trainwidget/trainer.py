@@ -23,10 +23,11 @@ from .engine.metrics.meter import named_metrics
 from .engine.misplaced import check_pairing, names_misplaced
 from .engine.schedule.phase import Mode, Phase, Plateau
 from .engine.schedule.schedulers import SchedulerLike
-from .engine.trainer_config import TrainerConfig, device_of
+from .engine.trainer_config import TrainerConfig, average_of, device_of
 from .forward.objective import Forward, Loss
 from .plugins.launch import launch
 from .plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, Snapshots
+from .torchutil.optimizers import Optimizers, by_rate_name
 
 
 class Trainer:
@@ -35,6 +36,13 @@ class Trainer:
     ``loss(output, target)`` may be left out if the model or ``forward(model, batch)`` returns its
     own. ``metrics`` holds names, functions of ``(output, target)`` and torchmetrics objects.
     ``accumulate`` batches make one step. ``device`` is where the model is, unless given or "auto".
+
+    ``step(model, batch)`` makes the update itself, with one optimizer or a list or dict of them,
+    and returns a loss or a mapping of numbers. "train/loss" is the entry "loss", or else their sum.
+    The rate and the schedules are the first optimizer's; each other has a knob, "lr/<name>".
+
+    ``ema`` is the decay of a moving average of the weights, as torch's ``AveragedModel`` takes it.
+    Validation, ``predict``, views and the best weights use it. The model keeps the trained ones.
 
     From the same random state, a run ends with the same weights as a loop that only trains, bit for
     bit on the CPU. Validation, pauses, ``hold``, ``predict``, ``evaluate``, snapshots and rate
@@ -58,7 +66,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         loss: Loss | None = None,
         *,
         metrics: Any = (),
@@ -68,11 +76,14 @@ class Trainer:
         device: str | torch.device | None = None,
         forward: Forward | None = None,
         valid_forward: Forward | None = None,
+        step: Forward | None = None,
+        ema: float | None = None,
         callbacks: Iterable[Callback] = (),
     ) -> None:
+        optimizers = by_rate_name(optimizer)
         self._config = TrainerConfig(
             model=model,
-            optimizer=optimizer,
+            optimizer=optimizers.pop("lr"),
             loss=loss,
             metrics=named_metrics(() if metrics is None else metrics),
             accumulate=accumulate,
@@ -81,6 +92,9 @@ class Trainer:
             device=device_of(device),
             forward=forward,
             valid_forward=valid_forward,
+            step=step,
+            further=optimizers,
+            average=average_of(ema),
         )
         self._callbacks = [checked_callback(each) for each in checks.several(callbacks)]
         self._run: Run | None = None
@@ -236,8 +250,10 @@ class Trainer:
     start.__doc__ = "\n\n".join([start.__doc__ or "", *(fit.__doc__ or "").split("\n\n")[1:]])
 
     def _launch(self, method: str, fit: FitConfig) -> Run:
-        check_pairing(method, fit.train, fit.valid, has_forward=self._config.forward is not None)
         config, callbacks = self._config, self._callbacks
+        has_forward = config.forward is not None or config.step is not None
+        check_pairing(method, fit.train, fit.valid, has_forward=has_forward)
+        config.check_job(validates=fit.valid is not None, processes=fit.processes)
         fit = replace(fit, has_callbacks=bool(callbacks))
         host, waits = hosts.make_host(), method == "fit"
         if fit.processes:

@@ -16,8 +16,9 @@ from .schedule.phase import Phase
 class Context:
     """What a hook or a phase's ``on_begin`` is given.
 
-    ``metrics`` has names such as "train/loss". In ``on_batch_end`` it holds that batch's values;
-    elsewhere those of the last epoch and validation. Commands sent to ``run`` do not block.
+    ``metrics`` has names such as "train/loss". In ``on_batch_end`` it holds that batch's values,
+    in ``on_step_end`` that step's, and elsewhere those of the last epoch and validation. Commands
+    sent to ``run`` do not block. Of several optimizers, ``optimizer`` is the first.
     """
 
     run: Run
@@ -65,6 +66,9 @@ class Callback:
 
     def on_batch_end(self, context: Context) -> None:
         """After each training batch, and after the optimizer's step if the batch led to one."""
+
+    def on_step_end(self, context: Context) -> None:
+        """After each step and its last ``on_batch_end``, and before any validation that is due."""
 
     def on_validation_end(self, context: Context) -> None:
         pass

@@ -13,6 +13,7 @@ from ..data.sources import Samples
 from ..plugins.base_loop import BaseLoop, Supplies
 from ..plugins.config import Origin
 from ..plugins.knobs.batch_size import BatchSize
+from ..plugins.knobs.bindings import by_name
 from ..plugins.knobs.ready_made import bindings_of
 from .callback import Callback
 from .checkpoint.checkpointer import TrainerCheckpointer
@@ -46,16 +47,18 @@ class Lifecycle(BaseLoop):
         data = [state.fit.train, *(entry.phase.data for entry in state.plan.entries)]
         optimizer, resizer = state.config.optimizer, batch_size if counts() else None
         fit = state.fit
+        knobs = bindings_of(fit.knobs, self.model, optimizer, data, resizer)
+        further = state.further_rates
         return Supplies(
             commands=PlanCommands(self, state).handlers(),
-            knobs=bindings_of(state.fit.knobs, self.model, optimizer, data, resizer),
+            knobs=by_name([*further.knobs, *knobs.values()]),
             checkpointer=checkpointer,
             check_replayed=_check_replayed,
             origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
             subject=state,
             state=state,
             trials=TrialSteps(state),
-            plugins=[checkpointer],
+            plugins=[checkpointer, further] if further.knobs else [checkpointer],
         )
 
     def mount(self) -> None:

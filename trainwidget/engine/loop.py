@@ -57,8 +57,11 @@ class Loop(Lifecycle):
         state.recorder.add_step(at.step, max(state.rates.present), step)
         if not step.overflowed:
             state.rates.after_step()
+        if state.config.average:
+            state.config.average.update(state.model)
         self.plugins.stepped(step.loss, step.target)
         self.hooks.after_batch(step.last_readings)
+        self.hooks.after_step(step.readings)
 
     def _between_steps(self) -> None:
         self.settle()

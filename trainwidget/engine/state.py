@@ -32,9 +32,12 @@ from .metrics.recorder import OnLoss, Recorder
 from .metrics.scores import Goal, Scores, goal_of
 from .metrics.whole import WholeMetric
 from .position import Position
+from .schedule.further import FurtherRates
 from .schedule.phase import Phase, Plateau
 from .schedule.plan import PhaseState, Plan
 from .schedule.rates import Rates
+from .step.average import AveragedWeights
+from .step.own import OwnStepper
 from .step.stepper import Stepper
 from .trainer_config import TrainerConfig
 
@@ -54,6 +57,7 @@ class TrainState:
         self.valid_forward = config.valid_forward or config.forward
         self.record, self.position, self.timing = Record(), Position(), Timing()
         self.knobs = UserKnobs(fit.knobs)
+        self.further_rates = FurtherRates(config.further, self.record)
         self.others: dict[str, Any] = {}  # the callbacks and the plugins with state, by key
         self.data: Pass | None = None
         self.closing = self.shows_best = False
@@ -81,14 +85,14 @@ class TrainState:
         self._warn_of_idle_options()
         self.plan.recount()
         self.plan.check_for_replaced_layers(record.warn)
-        self.weights = Weights(config.model, config.optimizer, config.loss)
+        self.weights = self._new_weights()
         self.lazy = LazyModules(config.model)
         self.freezer = Freezer(config.model)
         self.rates = Rates(config.optimizer, record.warn)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
         self.objective.doubts.warn = record.warn
         self.optimizer_mode = OptimizerMode(config.optimizer)
-        self.stepper = Stepper(config, self.objective, self.weights)
+        self.stepper = self._new_stepper()
         on_cpu = config.home.type == "cpu"
         self.recorder = Recorder(record, self.new_meter(), fit.log_every, on_cpu, on_loss)
         self.valid_meter = self.new_meter()
@@ -96,6 +100,21 @@ class TrainState:
         keep_best = small or fit.restore_best or fit.folder is not None
         self.scores = Scores(record, config, self.weights, self.goal, keep_best)
         self.show_progress()
+
+    def _new_weights(self) -> Weights:
+        config = self.config
+        parts = config.model, config.optimizer, config.loss, config.optimizers[1:]
+        if config.average is None:
+            return Weights(*parts)
+        weights = AveragedWeights(*parts)
+        weights.average = config.average
+        return weights
+
+    def _new_stepper(self) -> Stepper:
+        parts = self.config, self.objective, self.weights
+        return (
+            OwnStepper(*parts, validates=bool(self.valid)) if self.config.step else Stepper(*parts)
+        )
 
     def _warn_of_idle_options(self) -> None:
         size, trained = self.fit.batch_size, [entry.source for entry in self.plan.entries]
@@ -198,11 +217,20 @@ class TrainState:
     def looking(self, generators: Sequence[torch.Generator] = ()) -> Look:
         config = self.config
         randomness = Randomness(config.home, [*self._generators, *generators])
-        return Look(config.model, randomness, loss=config.loss, optimizer=config.optimizer)
+        weights = self.weights
+        stand_in = weights.averaged if isinstance(weights, AveragedWeights) else nullcontext
+        return Look(
+            config.model,
+            randomness,
+            loss=config.loss,
+            optimizer=config.optimizer,
+            stand_in=stand_in,
+        )
 
     def weights_to_use(self) -> AbstractContextManager[None]:
         """For the block, the model has the weights that are judged and saved."""
-        return self.looking() if in_training_mode(self.config.optimizer) else nullcontext()
+        differ = self.config.average or in_training_mode(self.config.optimizer)
+        return self.looking() if differ else nullcontext()
 
     # Keeping the record current.
 
@@ -243,6 +271,10 @@ class TrainState:
                 self.rates.load_state_dict(self._suspended["rates"], self.current.phase)
             self.stepper.refresh()
         self.optimizer_mode.open()
+        for rate in self.further_rates.knobs:
+            rate.open()
+        if self.config.average:
+            self.config.average.set_aside = False
 
     def put_back(self, *, finished: bool) -> None:
         try:
@@ -253,12 +285,16 @@ class TrainState:
         finally:
             self.freezer.put_back()
             self.rates.put_back()
+            for rate in self.further_rates.knobs:
+                rate.close()
             self.optimizer_mode.close()
             if self.data:
                 self.data.close()
             if self.fit.restore_best:
                 self.shows_best = True
                 self.scores.restore_best(finished=finished)
+                if self.config.average:
+                    self.config.average.set_aside = self.record.best is not None
 
     # Everything that decides the future.
 

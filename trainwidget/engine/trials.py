@@ -1,5 +1,6 @@
 """Steps that leave no trace, for the rate finder."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -29,7 +30,8 @@ class TrialSteps:
             step = state.stepper.step(next(passes), meter)
             if step.trouble:
                 return None
-            return (last := state.recorder.values_of(step.readings).get("train/loss", last))
+            last = state.recorder.values_of(step.readings).get("train/loss", last)
+            return last if math.isfinite(last) else None
 
         pieces: tuple[Any, ...] = (state.randomness, state.stepper, state.weights)
         with ExitStack() as afterwards:

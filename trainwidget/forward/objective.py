@@ -91,7 +91,7 @@ class Objective:
                 if len(found) != 1:
                     self.doubts.check(forward, targets, counted, found)
             count = found[0] if len(found) == 1 else targets
-        extras = {} if forward is None else _extras(parts)
+        extras = {} if forward is None else extras_of(parts)
         summed = self.facts.summed and not own
         return Outcome(loss, count, summed, detached(output), target, classes, extras, targets)
 
@@ -145,7 +145,7 @@ def _has_rows(target: object) -> TypeGuard[Tensor]:
     return isinstance(target, Tensor) and target.ndim > 0
 
 
-def _extras(parts: Mapping[str, Any]) -> dict[str, Number]:
+def extras_of(parts: Mapping[str, Any]) -> dict[str, Number]:
     """The further numbers that a forward returned. Arrays, such as logits, are not curves."""
     return {
         str(name): number(detached(value))

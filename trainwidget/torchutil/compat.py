@@ -57,6 +57,11 @@ def rates_of(scheduler: Any) -> list[float]:
     return list(map(float, getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr)()))
 
 
+def mark_as_stepped(optimizer: Any) -> None:
+    """A scheduler warns if it has not seen ``step``, which a wrapper such as SAM never calls."""
+    optimizer._opt_called = True
+
+
 def apart(data: Any) -> Any:
     """A persistent loader has one iterator, which a second reader would reset under the first."""
     if not getattr(data, "persistent_workers", False):

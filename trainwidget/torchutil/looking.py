@@ -4,7 +4,7 @@ import random
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import is_
 from typing import Any
@@ -184,7 +184,7 @@ class Look:
     """A block in eval mode and without gradients, after which all is as it was.
 
     That covers the modes, the random state, an ``Imprint`` of the model and the loss, and the
-    weights of an optimizer that has modes.
+    weights of an optimizer that has modes. ``stand_in`` gives the model other weights for a block.
     """
 
     def __init__(
@@ -194,7 +194,9 @@ class Look:
         *,
         loss: object = None,
         optimizer: object = None,
+        stand_in: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        self._stand_in, self._standing_in = stand_in, ExitStack()
         self._model, self._randomness, self._optimizer = model, randomness, optimizer
         self._roots = [model, *([loss] if isinstance(loss, nn.Module) else [])]
 
@@ -207,6 +209,7 @@ class Look:
         self._outside = self._imprint(self._written)
         self._random, self._modes = self._randomness.capture(), modes_of(self._model)
         self._had_gradients = torch.is_grad_enabled()
+        self._standing_in.enter_context(self._stand_in())
         self._model.eval()
         if self._switches:
             optimizers.set_mode(self._optimizer, training=False)
@@ -217,6 +220,7 @@ class Look:
         if self._switches:
             optimizers.set_mode(self._optimizer, training=True)
         set_modes(self._model, self._modes)
+        self._standing_in.close()
         self._outside.restore()  # last, since a switch of modes there and back may round
         self._randomness.restore(self._random)
         if self._outside.missed_an_edit():

@@ -1,14 +1,16 @@
 """Optimizers that are not quite torch's: wrappers, those with modes, and rates held in tensors."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .tensors import copied
 
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _METHODS = ("step", "zero_grad", "state_dict", "load_state_dict")
 _in_eval_mode: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -16,6 +18,19 @@ _in_eval_mode: weakref.WeakSet[Any] = weakref.WeakSet()
 def is_optimizer(value: object) -> bool:
     """Not every wrapper is a subclass."""
     return hasattr(value, "param_groups") and all(hasattr(value, name) for name in _METHODS)
+
+
+def by_rate_name(given: object) -> dict[str, Any]:
+    """One optimizer or several, by the name of each one's rate: "lr", and then "lr/<name>"."""
+    if isinstance(given, Mapping):
+        items = list(given.items())
+    else:
+        items = list(enumerate(given if isinstance(given, list | tuple) else [given], 1))
+    if not items:
+        raise ValueError("optimizer is empty. Give an optimizer, or a list or dict of them.")
+    if len({id(each) for _, each in items}) < len(items):
+        raise ValueError("An optimizer was given twice. Give each one once, under its own name.")
+    return {f"lr/{name}" if index else "lr": each for index, (name, each) in enumerate(items)}
 
 
 def layers_of(optimizer: Any) -> Iterator[Any]:
@@ -47,6 +62,10 @@ def _with_modes(optimizer: Any) -> Any:
         if callable(getattr(each, "train", None)) and callable(getattr(each, "eval", None)):
             return each
     return None
+
+
+def has_modes(optimizer: Any) -> bool:
+    return _with_modes(optimizer) is not None
 
 
 def in_training_mode(optimizer: Any) -> bool:

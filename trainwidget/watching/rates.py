@@ -4,7 +4,7 @@ A steered rate is in the groups only for the length of ``optimizer.step()``. So 
 checkpoints never see it, and a rate that nobody has touched is never written at all.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -17,23 +17,17 @@ from ..core import checks
 from ..core.checks import Rate, Scalar
 from ..core.record import KnobStatus
 from ..plugins.knobs.bindings import KnobBinding
+from ..torchutil.optimizers import Optimizers as Optimizers
+from ..torchutil.optimizers import by_rate_name
 from ..torchutil.steering import Steering
 
-Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _LR = itemgetter("lr")
 
 
 def named_optimizers(given: object) -> dict[str, Optimizer]:
     """By the name of each one's rate: "lr" for the first, "lr/<name>" for the others."""
-    if isinstance(given, Mapping):
-        items = list(given.items())
-    else:
-        items = list(enumerate(given if isinstance(given, list | tuple) else [given], 1))
-    if not items:
-        raise ValueError("optimizer is empty. Give an optimizer, or a list or dict of them.")
-    named = {"lr" if not i else f"lr/{name}": _unwrapped(o) for i, (name, o) in enumerate(items)}
-    if len(set(map(id, named.values()))) < len(items):
-        raise ValueError("An optimizer was given twice. Give each one once, under its own name.")
+    named = {name: _unwrapped(each) for name, each in by_rate_name(given).items()}
+    by_rate_name(named)  # two wrappers may hold the same one
     return named
 
 

@@ -40,6 +40,7 @@ def description_of(state: TrainState) -> dict[str, Any]:
     return {
         "modules": [plain_name(f"{name}.").strip(".") for name, _ in config.model.named_modules()],
         "optimizer": type(config.optimizer).__name__,
+        "further": [f"{type(each).__name__} at {name}" for name, each in config.further.items()],
         "options": _options_of(config.optimizer),
         "meaning": {
             name: value if name == "recipe" else list(value)
@@ -53,6 +54,7 @@ def description_of(state: TrainState) -> dict[str, Any]:
             "accumulate": config.accumulate,
             "clip_norm": config.clip_norm,
             "precision": config.precision,
+            "ema": config.average and config.average.decay,
             "the device": config.home.type,
             "the version of torch": str(torch.__version__),
             "the length of the training data": getattr(train, "count", train.length),
@@ -166,18 +168,21 @@ class Resumption:
             raise self._refusal("of another model: the weights fit, but the layers differ")
 
     def _check_optimizer(self) -> None:
-        config, saved = self._state.config, self._saved["weights"]["groups"]
+        config, weights = self._state.config, self._saved["weights"]
         if (kind := self._then["optimizer"]) != self._now["optimizer"]:
             raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
-        parameters = Weights(config.model, config.optimizer, config.loss).parameters()
+        if (then := self._then.get("further", [])) != (now := self._now["further"]):
+            raise self._refusal(f"of other optimizers: after the first it had {then}, not {now}")
+        first, *more = config.optimizers
+        parameters = Weights(config.model, first, config.loss, more).parameters()
         names = {id(each): name for name, each in parameters.items()}
-        groups = [
-            [names[id(p)] for p in group["params"]] for group in config.optimizer.param_groups
-        ]
-        # A phase's on_begin may have added groups, to this optimizer or to that one.
-        differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
-        if differs or any(name not in parameters for group in saved for name in group):
-            raise self._refusal("of another optimizer: its groups hold other parameters")
+        states = [weights, *weights.get("more", ())]
+        for optimizer, saved in zip(config.optimizers, (s["groups"] for s in states), strict=True):
+            groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+            # A phase's on_begin may have added groups, to this optimizer or to that one.
+            differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
+            if differs or any(name not in parameters for group in saved for name in group):
+                raise self._refusal("of another optimizer: its groups hold other parameters")
 
     def _check_meaning(self) -> None:
         then, now = self._then["meaning"], self._now["meaning"]

@@ -75,7 +75,7 @@ def goal_of(
         raise ValueError(
             f"{argument}={name!r} needs validation data. Give valid, or use 'train/{metric}'."
         )
-    if metric not in known and config.forward is None and config.valid_forward is None:
+    if metric not in known and not (config.forward or config.valid_forward or config.step):
         raise ValueError(f"{argument}={name!r} is not measured. Use one of {known}, or add it.")
     return Goal(
         f"{split}/{metric}", mode or _direction(argument, metric, config.metrics.get(metric))
@@ -161,8 +161,7 @@ class Scores:
     def _others(self) -> dict[str, Tensor]:
         """What is learned outside the model, such as a loss's temperature."""
         config, loss = self._config, self._config.loss
-        held = {id(each) for group in config.optimizer.param_groups for each in group["params"]}
-        held -= {id(each) for each in config.model.parameters()}
+        held = config.held() - {id(each) for each in config.model.parameters()}
         if not held:
             return {}
         others = {name: p for name, p in self._weights.parameters().items() if id(p) in held}

@@ -77,7 +77,7 @@ class Plan:
         entry.size = sum(each.numel() for each in sized)
 
     def _missing(self, names: Iterable[str]) -> list[str]:
-        held = {id(p) for group in self._config.optimizer.param_groups for p in group["params"]}
+        held = self._config.held()
         return sorted(name for name in names if id(self._parameters[name]) not in held)
 
     def check_for_replaced_layers(self, warn: Callable[[str], None]) -> None:
@@ -85,8 +85,7 @@ class Plan:
         config = self._config
         modules = [each for each in (config.model, config.loss) if isinstance(each, nn.Module)]
         known = {id(each) for module in modules for each in module.parameters()}
-        held = {id(p) for group in config.optimizer.param_groups for p in group["params"]}
-        if held - known and (missing := self._missing(self._at_start)):
+        if config.held() - known and (missing := self._missing(self._at_start)):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             warn(
                 f"{missing[0]}{more} will not train: the optimizer holds other parameters, which "
@@ -184,7 +183,9 @@ class Plan:
             raise ValueError(f"warmup={phase.warmup} is longer than its {steps} steps. Shorten it.")
         ready = ready_scheduler(phase.scheduler)
         if ready is not None and ready.optimizer not in layers_of(self._config.optimizer):
-            raise ValueError("scheduler belongs to another optimizer. Build it on the trainer's.")
+            raise ValueError(
+                "scheduler belongs to another optimizer. Build it on the trainer's (first) one."
+            )
 
     def steps_per_epoch(self, entry: PhaseState) -> int | None:
         batches = entry.source.length

@@ -38,7 +38,7 @@ class BatchHooks:
         """The stepper calls it between two batches, and the loop after the last."""
 
 
-_NO_HOOKS = BatchHooks()
+NO_HOOKS = BatchHooks()
 
 
 class Stepper:
@@ -61,7 +61,7 @@ class Stepper:
         self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
         self._buffers = BufferBackup(self._config.model)
 
-    def step(self, data: Pass, meter: Meter, hooks: BatchHooks = _NO_HOOKS) -> Step:
+    def step(self, data: Pass, meter: Meter, hooks: BatchHooks = NO_HOOKS) -> Step:
         self.clear_gradients()
         self._buffers.save()
         step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))

@@ -1,0 +1,84 @@
+"""A step of the user's own, which zeroes the gradients, runs backward and updates by itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.passes import Pass
+from ...forward.counting import samples_in
+from ...forward.losses import number
+from ...forward.objective import Objective, extras_of
+from ...torchutil import compat
+from ...torchutil.optimizers import layers_of
+from ...torchutil.weights import Weights
+from ..metrics.meter import Meter
+from ..trainer_config import TrainerConfig
+from .stepper import NO_HOOKS, BatchHooks, Step, Stepper
+
+
+class OwnStepper(Stepper):
+    """Nothing is left out: a loss that is not finite has reached the weights already."""
+
+    def __init__(
+        self, config: TrainerConfig, objective: Objective, weights: Weights, *, validates: bool
+    ) -> None:
+        super().__init__(config, objective, weights)
+        self._validates = validates
+        self._losses_alone = Meter({}, objective.facts, objective.device)
+        for layer in layers_of(config.optimizer):
+            compat.mark_as_stepped(layer)
+
+    def step(self, data: Pass, meter: Meter, hooks: BatchHooks = NO_HOOKS) -> Step:
+        step = Step([], batches=1)
+
+        def call(model: Any, batch: Any) -> dict[str, Any]:
+            assert self._config.step is not None
+            count = samples_in(batch, data.samples)
+            parts = _parts_of(self._config.step(model, batch))
+            step.loss = parts["loss"]
+            return {"count": count, **parts, "loss": step.loss.detach()}
+
+        hooks.before_batch()
+        hooks.saw_batch(batch := data.next())
+        outcome = self._objective(self._config.model, batch, call)
+        if outcome.output is None:
+            meter = self._losses_alone
+            if self._config.metrics and not self._validates:
+                raise ValueError(
+                    "metrics need the model's output, but step gave none. Return "
+                    '{"loss": ..., "output": ..., "target": ...}, or give valid to measure them on.'
+                )
+        step.readings = step.last_readings = meter.read(outcome)
+        step.target = outcome.target
+        return step
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step may add to the gradients that the last one left."""
+        named = self._weights.parameters().items()
+        return {"gradients": {name: p.grad.detach() for name, p in named if p.grad is not None}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.refresh()
+        for name, parameter in self._weights.parameters().items():
+            saved = state.get("gradients", {}).get(name)
+            parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
+
+
+def _parts_of(returned: Any) -> dict[str, Any]:
+    """With a "loss" that is a tensor. Where the step names none, it is the sum of its numbers."""
+    parts = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    if "loss" not in parts and (losses := extras_of(parts)):
+        parts["loss"] = sum(losses.values())
+    loss = parts.get("loss")
+    if not extras_of({"it": loss}):
+        shape = f" of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else ""
+        what = "None" if returned is None else f"a {type(returned).__name__}"
+        raise TypeError(
+            f"step returned {what}{shape}. Return the loss as one number, or a mapping of them, "
+            'such as {"judge": judge_loss, "maker": maker_loss}.'
+        )
+    if not isinstance(loss, Tensor):
+        parts["loss"] = torch.tensor(number(loss), dtype=torch.float64, device="cpu")
+    return parts
