@@ -3,9 +3,21 @@
 import pytest
 
 import trainwidget as tw
-from tests.support import assert_same_weights, blobs, loader, rates, trainer
+from tests.support import assert_same_weights, blobs, kinds, loader, rates, trainer
 
 DATA = pytest.mark.parametrize("data", [blobs, loader])
+
+
+@DATA
+@pytest.mark.parametrize("first", [5, 28])  # within an epoch, and at the end of one
+def test_a_resume_that_asks_for_more_steps_ends_as_one_longer_run(data, first, tmp_path):
+    (whole := trainer()).fit(data(), blobs(20), steps=37)
+    for steps in (first, 30, 37, 37):
+        options = {"steps": steps, "folder": tmp_path / "run", "if_exists": "resume"}
+        run = (fitter := trainer()).fit(data(), blobs(20), **options)
+        assert run.progress.step == run.history["valid/loss"].steps[-1] == steps
+    assert_same_weights(fitter.model, whole.model)
+    assert kinds(run).count("add_steps") == 2
 
 
 @DATA

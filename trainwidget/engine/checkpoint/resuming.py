@@ -49,7 +49,9 @@ def description_of(state: TrainState) -> dict[str, Any]:
         },
         "monitor": [state.goal.name, state.goal.mode],
         "phases": [entry.described for entry in state.plan.entries],
-        "epochs": {e.phase.name: e.phase.epochs for e in state.plan.entries},  # the most asked
+        "epochs": {
+            e.phase.name: _length(e.described)[1] for e in state.plan.entries
+        },  # see _length
         "settings": {
             "accumulate": config.accumulate,
             "clip_norm": config.clip_norm,
@@ -62,6 +64,12 @@ def description_of(state: TrainState) -> dict[str, Any]:
             "shuffle": fit.shuffle if batched_here else None,
         },
     }
+
+
+def _length(described: Mapping[str, Any]) -> tuple[str, int]:
+    """A phase's unit, and its length in that. A job keeps the most that was ever asked."""
+    unit = "epochs" if "epochs" in described else "steps"
+    return unit, described.get(unit, 0)
 
 
 def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -227,16 +235,14 @@ class Resumption:
                 )
             else:
                 entry = plan.entry_for(saved["described"], entries)
-            epochs = entry.phase.epochs or 0
-            longer = epochs > (
-                self._then["epochs"].get(name) or saved["described"].get("epochs", 0)
-            )
+            unit, length = _length(entry.described)
+            longer = length > (self._then["epochs"].get(name) or _length(saved["described"])[1])
             if longer and index > at["phase"]:
                 entries.append(entry)
                 continue
             entries.append(replace(entry, **(saved | {"described": entry.described})))
             if longer:
-                self._ask_for(epochs, index, saved)
+                self._ask_for(unit, length, index, entries[-1])
         self._commands += [
             add_phase_command(entry.phase, "system") for n, entry in given.items() if n not in first
         ]
@@ -245,22 +251,24 @@ class Resumption:
     def _check_phase(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         for field in sorted(then.keys() | now.keys()):
             old, new = then.get(field), now.get(field)
-            if old != new and not (field == "epochs" and old and new and new > old):
+            if old != new and not (field == _length(now)[0] and old and new and new > old):
                 raise self._refusal(
                     f'of another plan: phase "{now["name"]}" had {field}={old!r}, and now has '
                     f"{field}={new!r}",
-                    f"Only epochs may grow, and phases be added at the end. {_ANOTHER}",
+                    f"Only epochs or steps may grow, and phases be added at the end. {_ANOTHER}",
                 )
 
-    def _ask_for(self, epochs: int, index: int, saved: Mapping[str, Any]) -> None:
+    def _ask_for(self, unit: str, length: int, index: int, saved: PhaseState) -> None:
         at = self._saved["position"]
         if index < at["phase"]:
-            name = saved["described"]["name"]
+            name = saved.phase.name
             raise self._refusal(f'of a run whose phase "{name}" is over, and cannot grow')
         under_way = at["phase_open"] and not self.checkpoint.get("stopped_itself")
-        planned = (saved["epochs"] or 0) if under_way else at["epoch_in_phase"]
-        if epochs > planned:
-            self._commands.append(command("add_epochs", "system", epochs=epochs - planned))
+        whole = saved.epochs if unit == "epochs" else self._state.plan.length(saved)[1]
+        planned = (whole or 0) if under_way else at[f"{unit[:-1]}_in_phase"]
+        if length > planned:
+            more: dict[str, Any] = {unit: length - planned}
+            self._commands.append(command(f"add_{unit}", "system", **more))
 
     def _differences(self) -> list[str]:
         then, now = self._then["settings"], self._now["settings"]
