@@ -20,8 +20,8 @@ def test_each_set_has_the_curves_that_it_would_have_alone_on_shared_charts():
             curve = f"valid_{name}/{metric}"
             assert list(run.history[curve].values) == list(alone.history[f"valid/{metric}"].values)
             assert run.evaluate()[curve] == run.history.epochs[-1][curve] == value
-    lines = [line.label for line in charts_of(run.history, {})[0].lines]
-    assert lines == ["train", "valid_near", "valid_far"]
+    lines = [(line.label, line.dots) for line in charts_of(run.history, {})[0].lines]
+    assert lines == [("train", False), ("valid_near", True), ("valid_far", True)]
 
 
 @pytest.mark.parametrize(

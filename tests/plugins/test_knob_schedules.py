@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 import trainwidget as tw
 from tests.support import adam, assert_same_weights, loader, network
+from trainwidget.core.present.text import event_text
 
 PHASES = [tw.Phase("warm-up", steps=5), tw.Phase("main", steps=4), tw.Phase("last", steps=3)]
 BY_PHASE = {"warm-up": (0.0, 1.0), "last": lambda step: 0.5 / (step + 1)}
@@ -70,6 +71,7 @@ def test_it_follows_the_phases_that_it_names():
     run, _, _ = begin(BY_PHASE)
     assert curve(run) == [0, 0.25, 0.5, 0.75, 1, 1, 1, 1, 1, 0.5, 0.25, 0.5 / 3]
     assert scheduled(run) == [0, 9] and run.as_code() == "replay=[]"
+    assert event_text(run.events[1]) == "beta follows its schedule, from 0.5"
 
 
 def test_a_turn_holds_until_the_next_named_phase_and_is_replayed():

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ..history import History, Values
-from ..journal import AUTOMATIC_SOURCES, Event
+from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
 from ..record import Branch, Record, Sweep
 
 MAX_CHARTS = 12
@@ -95,7 +95,7 @@ def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
         look = _USUAL.get(label, spare) % len(COLORS)
         spare += label not in _USUAL
         dash = DASHES[look] if lines or label == "valid" else ()
-        noisy, dots = label == "train" and not strip, label == "valid" and not strip
+        noisy, dots = label == "train" and not strip, label.startswith("valid") and not strip
         lines.append(Line(name, label, COLORS[look], dash, noisy, dots))
     return tuple(lines)
 
@@ -158,7 +158,7 @@ def mark_of(event: Event) -> MarkKind | None:
         return "alarm"
     if kind in ("set_lr", "set_knob") and event["source"] in AUTOMATIC_SOURCES:
         return "tick"
-    if kind in ("set_lr", "set_knob", "next_phase", "add_epochs", "add_phase", "stop"):
+    if kind in CHANGES or kind == "stop":
         return "change"
     return "tick" if kind in ("pause", "reopen") else None
 

@@ -64,6 +64,8 @@ def event_text(event: Event) -> str:
         case "set_lr":
             name = "rescued: learning rate" if event["source"] == "rescue" else "learning rate"
             return _change_text(name, rate_text(event["previous"]), rate_text(event["lr"]))
+        case "set_knob" if event["source"] == "schedule":
+            return f"{event['name']} follows its schedule, from {knob_text(event['value'])}"
         case "set_knob":
             before, after = knob_text(event["previous"]), knob_text(event["value"])
             return _change_text(event["name"], before, after)
@@ -77,6 +79,8 @@ def event_text(event: Event) -> str:
             return f"phase “{event['phase']}” {reason}"
         case "add_epochs":
             return f"added {count_text(event['epochs'], 'epoch')}"
+        case "add_steps":
+            return f"added {count_text(event['steps'], 'step')}"
         case "add_phase":
             return f"added phase “{event['phase']['name']}”"
         case "undo" | "rewind" | "rescue":
