@@ -1,7 +1,7 @@
 """``python -m benchmarks.lesson_promises [number ...]``: does what the lessons say come true?
 
 Each lesson's own cells are run without their speed limits. The moves that it suggests making by
-hand are made through ``replay=``. Lessons 2, 3, 4, 5, 7 and 8 are covered.
+hand are made through ``replay=``. Lessons 2, 3, 4, 5, 7, 8 and 9 are covered.
 """
 
 import contextlib
@@ -202,6 +202,21 @@ def own_loop():
             promise(f"{where} is rescued", went_back and last(run) > sound - 0.03, last(run))
 
 
+def gan():
+    lesson = Lesson(9)
+    collapsed, undone = (float(lesson.printed_by[c].split()[-1]) for c in ("collapse", "undo"))
+    promise("the move collapses the pictures", collapsed < 0.1, collapsed)
+    promise("undo brings them back", undone > 0.7, undone)
+    moves = [tw.at(800).set_knob("lr/maker", 0.2), tw.at(1100).set_knob("lr/maker", 1e-3)]
+    run = lesson["train"](replay=moves, show=False)
+    left = lesson["variety"](run.model)
+    promise("the old rate does not bring them back", left < 0.1, left)
+    run.undo()
+    run.undo()
+    back = lesson["variety"](run.model)
+    promise("two undos do", run.progress.step == 800 and back > 0.5, back)
+
+
 LESSONS = {
     "2": learning_rate,
     "3": playground,
@@ -209,6 +224,7 @@ LESSONS = {
     "5": transfer_learning,
     "7": rescue_and_replay,
     "8": own_loop,
+    "9": gan,
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The lessons in JupyterLab with the kernel on one CPU, and what the views cost. Linux only.
 
-``python -m benchmarks.lessons [1 ... 7] [views]`` runs those named, or all.
+``python -m benchmarks.lessons [1 ... 9] [views]`` runs those named, or all.
 """
 
 import os
@@ -123,7 +123,7 @@ def main() -> None:
         Server(folder) as server,
     ):
         browser = launch_chromium(playwright)
-        for name in sys.argv[1:] or [*"1234567", "views"]:
+        for name in sys.argv[1:] or [*"123456789", "views"]:
             if name == "views":
                 _views(browser, server)
             else:
