@@ -1,4 +1,4 @@
-"""Steers the quickstart in real JupyterLab, and writes the README's picture and animation.
+"""Ruins the quickstart in real JupyterLab, undoes that, and writes the picture and the animation.
 
 Run it with `make images`.
 """
@@ -19,6 +19,8 @@ IMAGES = REPO / "docs/images"
 GIF_WIDTH, GIF_BYTES = 900, 2_000_000
 FRAME_MS, HOLD_MS = 110, 900
 MARGIN = 14
+OUTLINE = "element => element.style.outline = '3px solid #e69f00'"
+NO_OUTLINE = "element => { element.style.outline = ''; element.blur(); }"
 
 
 class Camera:
@@ -49,17 +51,30 @@ class Camera:
                 due = step + every
             time.sleep(0.02)
 
+    def skip_to(self, step):
+        self.notebook.page.mouse.move(0, 0)
+        while self.step() < step:
+            time.sleep(0.02)
+
+    def type_rate(self, text):
+        box = self.dashboard.get_by_role("textbox", name="Learning rate")
+        box.fill(text)
+        box.evaluate(OUTLINE)
+        self.shoot(HOLD_MS)
+        box.press("Enter")
+        box.evaluate(NO_OUTLINE)
+
     def state(self):
         return self.dashboard.locator(".tw-state")
 
     def press(self, name, then=None):
         button = self.notebook.button(name)
         outline = button.element_handle()
-        outline.evaluate("element => element.style.outline = '3px solid #e69f00'")
+        outline.evaluate(OUTLINE)
         self.shoot(HOLD_MS // 2)
         button.click()
         self.notebook.page.mouse.move(0, 0)
-        outline.evaluate("element => { element.style.outline = ''; element.blur(); }")
+        outline.evaluate(NO_OUTLINE)
         if then:
             expect(self.state()).to_contain_text(then)
 
@@ -83,25 +98,21 @@ def steer(notebook):
     camera = Camera(notebook)
     camera.dashboard.scroll_into_view_if_needed()
     expect(camera.state()).to_contain_text("Running")
-    camera.film(200)
-    camera.press("Pause", then="Paused")
-    camera.press("×2")
-    camera.press("×2")
-    camera.press("Resume", then="Running")
-    camera.film(250)
-    camera.press("Next phase")
-    camera.film(500, every=25)
-    camera.press("÷2")
-    camera.film(500, every=30)
-    camera.press("Next phase")
-    camera.film(550, every=45)
-    camera.photo().save(IMAGES / "dashboard.png", optimize=True)
-    camera.film(1000, every=45)
-    expect(camera.state()).to_contain_text("Finished")
+    notebook.button("Next phase").click()  # past the cautious warm-up
+    camera.skip_to(150)
+    camera.film(150, every=15)
+    camera.type_rate("1")
+    expect(camera.state()).to_contain_text("Paused")  # by the alarm
     camera.shoot(3 * HOLD_MS)
+    camera.press("Undo")
+    expect(notebook.button("Redo")).to_be_enabled()
+    camera.shoot(2 * HOLD_MS)
+    camera.press("Resume", then="Running")
+    camera.film(350, every=20)
+    camera.press("Pause", then="Paused")
+    camera.shoot(2 * HOLD_MS)
+    camera.frames[-1].save(IMAGES / "dashboard.png", optimize=True)
     camera.save(IMAGES / "steering.gif")
-    print(notebook.value("run.summary()"))
-    print(f"Test accuracy: {notebook.value('float(accuracy)'):.1%}")
 
 
 def main():
