@@ -19,7 +19,7 @@ IMAGES = REPO / "docs/images"
 GIF_WIDTH, GIF_BYTES = 900, 2_000_000
 FRAME_MS, HOLD_MS = 110, 900
 MARGIN = 14
-OUTLINE = "element => element.style.outline = '3px solid #e69f00'"
+OUTLINE = "({style}) => { style.outline = '3px solid #e69f00'; style.outlineOffset = '-3px'; }"
 NO_OUTLINE = "element => { element.style.outline = ''; element.blur(); }"
 
 
@@ -100,15 +100,22 @@ def steer(notebook):
     expect(camera.state()).to_contain_text("Running")
     notebook.button("Next phase").click()  # past the cautious warm-up
     camera.skip_to(150)
-    camera.film(150, every=15)
+    camera.film(100, every=12)
     camera.type_rate("1")
     expect(camera.state()).to_contain_text("Paused")  # by the alarm
-    camera.shoot(3 * HOLD_MS)
+    camera.shoot(2 * HOLD_MS)
+    # Go on regardless, to show that the network does not recover by itself.
+    end = camera.step() + 90
+    while camera.step() < end:
+        camera.press("Resume", then="Running")
+        camera.film(end - camera.step(), every=12)
+    camera.press("Pause", then="Paused")
+    camera.shoot(HOLD_MS)
     camera.press("Undo")
     expect(notebook.button("Redo")).to_be_enabled()
     camera.shoot(2 * HOLD_MS)
     camera.press("Resume", then="Running")
-    camera.film(350, every=20)
+    camera.film(250, every=15)
     camera.press("Pause", then="Paused")
     camera.shoot(2 * HOLD_MS)
     camera.frames[-1].save(IMAGES / "dashboard.png", optimize=True)
