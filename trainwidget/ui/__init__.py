@@ -1,4 +1,44 @@
-"""The dashboard. It reads a run's record and sends it commands, and knows nothing of loops."""
+"""The dashboard. It reads a run's record and sends it commands, and knows nothing of loops.
+
+The rate's controls follow a schedule twice a second. The slider stays still while the pointer is on
+it, and the box while it has the focus. If the schedule will raise a rate that you have set to twice
+as much or more, a line under the box gives the peak. A double click on Next phase, Undo, Redo, Try
+3, Find rate or Add epochs counts once.
+
+Thinning. A curve of more than 1,200 points is cut into 600 buckets, and each keeps its lowest
+point, its highest and a non-finite one. A zoom thins only the steps in view, so at 1,200 points or
+fewer all are back.
+
+Smoothing. The smooth value at the n-th point is the mean of the last √n points or so, at most 128.
+It never changes once drawn, and lags by half that window. Non-finite values are left out, and so is
+a single value that outweighs all the others in the window; the raw curve still shows it. While
+Smooth is on, the training value above a chart is the smoothed one.
+
+Range. The step axis grows in a few jumps, up to the end of the plan. A spike that would flatten the
+rest is cut off and flagged ▲. Zoom in on it to see all of it. Log scale applies to every chart but
+accuracy.
+
+How frames travel:
+
+The controls are ipywidgets. The status, charts and panes are one anywidget, written in plain
+JavaScript in ``trainwidget/ui/js/``; ``npm ci && npx tsc`` checks its types.
+
+A visible dashboard grants the kernel 40 frames at a time, and a thread sends them, each with only
+what is new. They are spaced so that the curves grow about two pixels in each: 4 to 12 a second, or
+up to 20 under a speed limit. A run with views always gets the most, and a click is answered at
+once. The numbers and the rate's strip are redrawn up to four times a second. ``python -m
+benchmarks.dashboard live`` measures the cost. A dashboard that is scrolled away or in a hidden tab
+withdraws its grant, and a closed page leaves at most 40 frames in the server. A paused or ended run
+sends none.
+
+Until 15 s after its run ends, a visible dashboard asks the kernel for a sign of life every 2.5 s.
+After 5 s of silence it says that the kernel is not answering, and after a restart or a shutdown
+that the kernel is gone.
+
+On Colab the dashboard asks for each frame, ten times a second, because Colab is reported to deliver
+only answers. It stops 3 s after the run ends, and asks again when the pointer comes to it. That
+path is tested in JupyterLab, not on Colab itself.
+"""
 
 from .dashboard import Dashboard
 
