@@ -1,6 +1,7 @@
 """Watching changes nothing: the weights are a plain loop's, bit for bit."""
 
 import random
+import threading
 from collections import namedtuple
 
 import numpy as np
@@ -236,3 +237,16 @@ def test_sparse_gradients_train():
         opt.zero_grad(), nn.functional.cross_entropy(expected(x), y).backward(), opt.step()
     run = tw.Trainer(*make(), nn.CrossEntropyLoss()).fit([(x, y)], epochs=3)
     assert_same_weights(run.model, expected)
+
+
+def test_what_a_cell_draws_just_after_a_hold_is_not_taken_from_a_paused_run(monkeypatch):
+    expected, _ = plain_loop(loader(), 1)
+    run, drawn = trainer().start(loader(), epochs=1, paused=True), threading.Event()
+    loop, park = run._link._loop, run._link._loop.parking.park
+    # It lingers where it has the run's generators, for as long as the cell might draw.
+    monkeypatch.setattr(loop.parking, "park", lambda: (drawn.wait(0.1), park()))
+    with run.hold():
+        pass
+    assert loop.parking._parked is not None
+    torch.rand(5), drawn.set(), run.resume()
+    assert_same_weights(run.wait().model, expected)

@@ -162,3 +162,12 @@ def test_a_network_that_dies_early_is_rescued(step, lr, digits):
     made = classifier(deep, sgd, lr=0.05)
     run = made.fit(digits, epochs=5, seed=0, rescue=True, replay=[tw.at(step).set_lr(lr)])
     assert "rescue" in kinds(run) and run.evaluate(digits)["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("options", [{"scheduler": "one_cycle"}, {"warmup": 50}])
+def test_an_offer_becomes_the_peak_of_a_schedule(options, digits):
+    run = classifier(deep, sgd).start(digits, epochs=4, seed=0, paused=True, **options)
+    offer = run.find_lr().lr
+    run.set_lr(offer, peak=True), run.resume()
+    assert max(rates(run.wait())) == pytest.approx(offer, rel=0.02)
+    assert run.evaluate(digits)["accuracy"] > 0.8

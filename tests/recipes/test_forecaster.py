@@ -87,6 +87,7 @@ def test_errors_are_in_the_series_units_beside_the_naive_ones(capsys):
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 300), (1e-8, 0), (1, 1e10)])
+@pytest.mark.slow
 def test_the_small_model_follows_a_trend_out_of_the_training_range(unit, offset):
     times = np.arange(306)
     series = offset + unit * (0.1 * times + 3 * np.sin(2 * np.pi * times / 12))

@@ -354,3 +354,22 @@ def test_a_folder_of_format_version_1_opens_and_resumes(tmp_path):
     resumed = fit(folder, if_exists="resume")
     # Another processor rounds differently, and Adam blows that up in a bias ahead of BatchNorm.
     torch.testing.assert_close(resumed.model[4].weight, model[4].weight, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*not exact")  # on another processor, or another torch
+def test_a_folder_of_format_version_2_opens_resumes_and_goes_back(tmp_path):
+    folder = shutil.copytree(VERSION_1.with_name("version-2"), tmp_path / "run")
+    saved = tw.open_run(folder, show=False)
+    assert (saved.state, saved.branch.name, saved.config["width"]) == (
+        "stopped",
+        "lr 3e-3 at step 4",
+        16,
+    )
+    assert (saved.samples["note"], saved._record.views[0].kind) == ({10: "<b>ten</b>"}, "matrix")
+    options = {"epochs": 2, "show": False, "folder": folder, "if_exists": "resume", "paused": True}
+    resumed = trainer().start(loader(), blobs(30), **options)
+    resumed.switch("lr 0.1 at step 4")
+    assert (resumed.progress.step, resumed.lr) == (6, 0.1)
+    resumed.undo(), resumed.resume(), resumed.wait()
+    model, _ = support.plain_loop(loader(), 2)
+    torch.testing.assert_close(resumed.model[4].weight, model[4].weight, atol=1e-4, rtol=1e-3)

@@ -1,6 +1,9 @@
+import pytest
+
 from harness import kills
 
 
+@pytest.mark.slow
 def test_a_kill_loses_at_most_the_interval_and_the_run_ends_as_if_unbroken(tmp_path):
     tally = kills.measure(tmp_path, kills=15, seed=0)
     assert len(tally.lost) == 15

@@ -86,6 +86,7 @@ def test_damaged_pictures_do_not_keep_a_run_shut(tmp_path):
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_views_and_what_is_logged_come_back_from_other_processes(processes):
     def tell(context):
         context.run.log_text("story", f"epoch {context.progress.epoch}")

@@ -156,6 +156,7 @@ def test_an_error_inside_a_steered_step_leaves_the_optimizer_as_it_was():
     assert hooks_of(script.optimizer) == []
 
 
+@pytest.mark.slow
 def test_a_compiled_step_is_steered_and_is_not_compiled_again_and_again():
     def backend(graph, inputs):
         graphs.append(graph)

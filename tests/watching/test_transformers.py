@@ -188,6 +188,7 @@ def test_a_resume_goes_on_at_its_step_with_the_typed_rate(make, tmp_path, same_c
     assert_same_weights(second.model, first.model)
 
 
+@pytest.mark.slow
 def test_a_search_for_the_batch_size_is_one_run(make, tmp_path):
     def run_out_of_memory(model, args, inputs):
         if model.training and len(inputs["labels"]) > 1:

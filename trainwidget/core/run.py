@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import branches, replay
+from . import branches, checks, replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import waiting
@@ -197,7 +197,7 @@ class Run:
         distance: dict[str, Any] = {unit: n for unit, n in given.items() if n is not None}
         self._do(command("advance", "code", **(distance or {"steps": 1})))
 
-    def set_lr(self, lr: float | Sequence[float]) -> None:
+    def set_lr(self, lr: float | Sequence[float], *, peak: bool = False) -> None:
         """Set the largest group's rate and keep the ratios, or give one rate per group.
 
         After ``set_lr(typed)``, the rate is typed × (schedule now ÷ schedule when typed). The next
@@ -210,7 +210,11 @@ class Run:
         One number sets the group with the largest rate, and the others keep their ratios. A rate
         that you write into ``optimizer.param_groups`` acts like a typed one, but it is not in the
         journal, so undo and replay do not know it. A rate held in a tensor is filled in place.
+
+        With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
         """
+        if peak:
+            lr = self._record.to_peak_at(checks.amount("lr", lr))
         self._do(command("set_lr", "code", lr=lr))
 
     def set_knob(self, name: str, value: Scalar) -> None:

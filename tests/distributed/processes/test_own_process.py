@@ -130,6 +130,7 @@ def test_what_cannot_be_sent_is_named_at_the_call():
         own.start(blobs(), epochs=1, processes=0)
 
 
+@pytest.mark.slow
 def test_a_lost_rank_fails_the_run_and_leaves_a_folder_to_resume(tmp_path):
     options = {"epochs": 3, "batch_size": 8, "seed": 1, "processes": 2, "show": False}
     run = trainer().start(blobs(), blobs(30), folder=tmp_path / "run", paused=True, **options)
@@ -157,6 +158,7 @@ input()
 """
 
 
+@pytest.mark.slow
 def test_only_a_run_with_a_folder_outlives_its_starter(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", STARTER, tmp_path / "run"],

@@ -47,6 +47,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_settings_carry_over_and_spawned_loaders_get_a_scripts_own_classes(tmp_path, method):
     new_names = hasattr(torch.backends, "fp32_precision")
     source = SCRIPT if new_names else SCRIPT.replace('fp32_precision = "tf32"', "allow_tf32 = True")
@@ -73,6 +74,7 @@ class Picky(tw.Callback):
         raise KeyError("not here")
 
 
+@pytest.mark.slow
 def test_an_interrupt_passes_it_by_and_a_failed_handback_ends_the_run():
     own = trainer(callbacks=[Picky()])
     run = own.start(loader(num_workers=1), phases=[tw.Phase("on")], processes=1, show=False)

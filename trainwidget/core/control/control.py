@@ -217,7 +217,9 @@ class Control(RunState):
         elif self._queue and not busy:
             item = self._queue.popleft()
             if isinstance(item, Hold):
+                item.rested = Future() if self.paused else None
                 self._grant(item, self._resting())
+                self._answers += [(item.rested, None)] if item.rested else []
                 self._collect_after_hold()
                 return True
             self._serve(item)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -11,6 +11,8 @@ from typing import Any
 
 from ..commands import Command
 from . import threads
+
+_REST_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -21,6 +23,9 @@ class Request:
 
 class Hold:
     """Another thread's turn with the model."""
+
+    # A paused loop borrows the generators once more after a hold. Then it sets this.
+    rested: Future[Any] | None = None
 
     def __init__(self) -> None:
         self.granted, self.released = threading.Event(), threading.Event()
@@ -105,3 +110,5 @@ class Mailbox:
             if self._holder_id == me:
                 self._holder_id = None
             hold.released.set()
+        if hold.rested:
+            wait([hold.rested], _REST_SECONDS)
