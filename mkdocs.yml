@@ -38,6 +38,7 @@ nav:
   - Recipes:
       - recipes/fine-tune.md
       - recipes/lora.md
+      - recipes/gan.md
       - recipes/csv.md
       - recipes/three-rates.md
       - recipes/overnight.md
