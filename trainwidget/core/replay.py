@@ -61,6 +61,7 @@ class at:
         return ScheduledCommand(self._step, command("add_epochs", "replay", epochs=n))
 
     def add_steps(self, n: int) -> ScheduledCommand:
+        """Lengthen the phase that is under way at this step, by a number of steps."""
         return ScheduledCommand(self._step, command("add_steps", "replay", steps=n))
 
     def add_phase(self, phase: PhaseLike) -> ScheduledCommand:
