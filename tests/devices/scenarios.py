@@ -9,7 +9,17 @@ from torch.nn import functional as F
 import trainwidget as tw
 from harness import accelerator
 from tests.fixtures import attended, quiet_and_strict  # noqa: F401
-from tests.support import adam, assert_same_weights, batches, blobs, loader, network, trainer
+from tests.support import (
+    adam,
+    assert_same_weights,
+    batches,
+    blobs,
+    loader,
+    network,
+    trainer,
+    wait_until,
+    weights,
+)
 from trainwidget.core.run import record_of
 
 DEVICE = accelerator.install()
@@ -82,7 +92,7 @@ def test_metrics_and_accumulation_agree_with_the_cpu():
     assert row(DEVICE) == pytest.approx(row("cpu"), rel=1e-5)
 
 
-def test_a_step_waits_once_and_validation_hardly_at_all(monkeypatch):
+def test_a_step_never_waits_and_validation_hardly_at_all(monkeypatch):
     monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", 3600)
     steered = trainer(device=DEVICE, clip_norm=1.0, metrics={"top": lambda x, y: x.max()})
     run = steered.start(blobs(80), blobs(80), epochs=1, batch_size=4, paused=True)
@@ -90,7 +100,7 @@ def test_a_step_waits_once_and_validation_hardly_at_all(monkeypatch):
     run.resume(), run.wait()
     # A snapshot, and the copy of the best weights, wait once for each tensor.
     waits = [n for module, n in accelerator.waits.items() if not module.endswith(".tensors")]
-    assert 20 <= sum(waits) < 30, accelerator.waits
+    assert sum(waits) < 10, accelerator.waits
 
 
 def test_a_logged_parameter_has_the_value_of_its_step():
@@ -143,13 +153,58 @@ def test_the_default_device_is_followed(seed):
         assert run.predict(data[0]).shape == (40, 3)
 
 
-def test_a_nan_batch_stays_out_of_weights_and_buffers():
+def poisoned(index):
     data = batches()
-    expected, _ = plain_loop(data[:2], 1)
-    data[2][0][0, 0] = float("nan")
-    with pytest.raises(FloatingPointError):
-        (steered := trainer(device=DEVICE)).fit(data, epochs=1)
+    data[index][0][0, 0] = float("nan")
+    return data
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+def test_a_nan_batch_stays_out_of_weights_and_buffers(clip_norm):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    expected = trainer(sgd, device=DEVICE, clip_norm=clip_norm).fit(batches()[:2], epochs=1).model
+    with pytest.raises(FloatingPointError, match="at step 3"):
+        (steered := trainer(sgd, device=DEVICE, clip_norm=clip_norm)).fit(poisoned(2)[:3], epochs=1)
     assert_same_weights(steered.model, expected)
+
+
+def test_a_nan_gradient_under_a_finite_loss_is_kept_out():
+    def loss(output, target):
+        return (output - output.detach()).abs().sqrt().sum()
+
+    before = weights(model := network().to(DEVICE))
+    with pytest.raises(FloatingPointError, match="gradient"):
+        tw.Trainer(model, adam(model), loss).fit(batches(), epochs=1)
+    assert_same_weights(model, before)
+
+
+@pytest.mark.parametrize("heard_after", [0, 3600])
+def test_a_nan_batch_that_is_heard_late_is_rescued_as_if_left_out(heard_after, monkeypatch):
+    monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", heard_after)
+    data = poisoned(2)
+    expected, losses = plain_loop(data[:2] + data[3:], 2)
+    run = trainer(device=DEVICE).fit(data, epochs=2, rescue=True)
+    assert_same_weights(run.model, expected)
+    assert run.history["train/loss"].values.tolist() == losses
+    assert_same_weights(
+        trainer(device=DEVICE).fit(data, epochs=2, replay=run.events).model, expected
+    )
+
+
+def test_a_nan_batch_is_survived_without_snapshots():
+    off = tw.Snapshots(megabytes=0)
+    run = trainer(device=DEVICE).fit(poisoned(2), epochs=2, rescue=True, snapshots=off)
+    assert all(each.isfinite().all() for each in run.model.state_dict().values())
+    assert np.isfinite(run.history.epochs[-1]["train/loss"])
+
+
+def test_a_nan_batch_pauses_an_attended_run(attended):  # noqa: F811
+    run = trainer(device=DEVICE).start(poisoned(2), epochs=2)
+    wait_until(lambda: run.state != "running")
+    assert run.state == "paused" and "batch 3 of epoch 1" in record_of(run).notice.text
+    run.stop()
 
 
 def drawn(run):

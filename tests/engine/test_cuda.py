@@ -84,14 +84,22 @@ def test_undo_rewind_and_a_sweep_leave_the_same_weights(precision, optimizer):
     assert_same_weights(run.wait().model, expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 1e9}, {"precision": "fp16"}], ids=str)
-def test_a_nan_batch_stays_out_of_weights_and_buffers(options, attended):
+def test_a_nan_batch_stays_out_of_weights_and_buffers_under_a_scaler(attended):
     data = batches()
-    expected, _ = plain_loop(data[:2], 1, **options)
+    expected, _ = plain_loop(data[:2], 1, precision="fp16")
     data[2][0][0, 0] = float("nan")
-    run = trainer(device="cuda", **options).start(data, epochs=1)
+    run = trainer(device="cuda", precision="fp16").start(data, epochs=1)
     wait_until(lambda: run.state != "running")
     assert (run.state, run.progress.step) == ("paused", 2)
+    assert_same_weights(run.model, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1e9}, {"precision": "bf16"}], ids=str)
+def test_a_nan_batch_that_is_heard_late_is_rescued_as_if_left_out(options):
+    data = batches()
+    expected, _ = plain_loop(data[:2] + data[3:], 2, **options)
+    data[2][0][0, 0] = float("nan")
+    run = trainer(device="cuda", **options).fit(data, epochs=2, rescue=True)
     assert_same_weights(run.model, expected)
 
 
@@ -130,7 +138,7 @@ def test_metrics_and_accumulation_agree_with_the_cpu():
 
 
 def test_metrics_leave_the_device_in_batches(monkeypatch):
-    """The finite check waits once a step. Nothing else does, in training or in validation."""
+    """No step waits, in training or in validation."""
     monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", 3600)
     steered = trainer(device="cuda", clip_norm=1.0, metrics={"top": lambda x, y: x.max()})
     run = steered.start(blobs(1600), blobs(1600), epochs=1, batch_size=8, paused=True)
@@ -144,5 +152,5 @@ def test_metrics_leave_the_device_in_batches(monkeypatch):
     waits = [each for each in caught if "called a synchronizing" in str(each.message)]
     # A snapshot, and the copy of the best weights, wait once for each tensor.
     in_steps = [each for each in waits if not each.filename.endswith("tensors.py")]
-    assert 200 <= len(in_steps) < 230
+    assert len(in_steps) < 30
     assert len(run.history["train/top"]) == 200

@@ -28,10 +28,10 @@ class Clock:
         """Count time that was spent before a resume."""
         self._counted += seconds
 
-    def publish_is_due(self) -> bool:
+    def publish_is_due(self, periods: int = 1) -> bool:
         if (now := perf_counter()) < self._publish_at:
             return False
-        self._publish_at = now + PUBLISH_SECONDS
+        self._publish_at = now + periods * PUBLISH_SECONDS
         return True
 
     def speed(self, step: int) -> float:

@@ -8,6 +8,8 @@ from ..core.every import due
 from .lifecycle import Lifecycle
 from .metrics.scores import Goal
 
+_PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
+
 
 class Loop(Lifecycle):
     _left_validation = False  # a stop cut it short
@@ -66,7 +68,8 @@ class Loop(Lifecycle):
     def _between_steps(self) -> None:
         self.settle()
         self.plugins.between_steps()
-        if self.timing.clock.publish_is_due():
+        is_free = self.state.recorder.on_cpu or self.record.speed_limit
+        if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
             self.publish()
             self.record.announce()
 

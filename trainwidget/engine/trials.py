@@ -28,7 +28,7 @@ class TrialSteps:
             nonlocal last
             state.rates.write(Steering().spread(rate, present))
             step = state.stepper.step(next(passes), meter)
-            if step.trouble:
+            if step.trouble or (step.sound is not None and not step.sound):
                 return None
             last = state.recorder.values_of(step.readings).get("train/loss", last)
             return last if math.isfinite(last) else None

@@ -45,7 +45,10 @@ class Plugin:
         """A watched loop has entered its first ``run.epochs``."""
 
     def saw_loss(self, step: int, loss: float, targets: float) -> None:
-        """On a device it comes some steps late."""
+        """On a device it comes some steps late, and NaN over no targets is a step held back.
+
+        Such a step was not finite, and the optimizer took it with no gradient.
+        """
 
     def left_out_batch(self, what: str) -> None:
         """Its ``what``, such as "loss", was not finite. The weights have not moved."""

@@ -169,6 +169,9 @@ class SharedStepper(Stepper):
         if step.grad_norm is not None:
             step.grad_norm = float(step.grad_norm)
 
+    def _may_ask_later(self) -> bool:
+        return False  # the exchange has waited already
+
     def _statistics(self) -> float:
         return 0.0  # each rank has its own, and all must decide alike
 

@@ -1,6 +1,7 @@
 """From readings to the history: curves, epoch rows and log lines."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from .readings import Reading, fetched, means_of
 
 OnLoss = Callable[[int, float, float], None]
 logger = logging.getLogger("trainwidget")
+_SOUND = "\0sound"  # it is fetched with the readings, under a name that no metric has
 
 
 class Recorder:
@@ -33,6 +35,8 @@ class Recorder:
         readings = step.readings
         if step.grad_norm is not None:
             readings = [*readings, ("grad_norm", step.grad_norm, 1, False)]
+        if step.sound is not None:
+            readings = [*readings, (_SOUND, step.sound, 1, False)]
         self._waiting.append((number, lr, readings))
         if self.on_cpu:
             self._tell_loss(number, readings)
@@ -53,6 +57,10 @@ class Recorder:
         waiting, self._waiting = self._waiting, []
         plain = fetched([readings for _, _, readings in waiting])
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
+            if readings[-1][0] == _SOUND and not readings.pop()[1]:
+                self._points.append((number, lr, {}))
+                self._on_loss(number, math.nan, 0)
+                continue
             self._points.append((number, lr, self.meter.add(readings)))
             if not self.on_cpu:
                 self._tell_loss(number, readings)

@@ -11,6 +11,7 @@ from ...torchutil import compat
 
 # Its square overflows, in a norm and in Adam's state, and a step with it can overflow the weights.
 _HUGE = 1.8e19
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def witness(tensors: list[Tensor]) -> float | Tensor:
@@ -40,6 +41,21 @@ def is_finite(value: float | Tensor) -> bool:
     return math.isfinite(value)
 
 
+def keep_if(sound: Tensor, tensors: list[Tensor]) -> None:
+    """Zero them unless ``sound``, without asking the device. As integers, even NaN times 0 is 0."""
+    by_type = defaultdict(list)
+    for each in map(_bits, tensors):
+        by_type[each.device, each.dtype].append(each)
+    for (device, dtype), same in by_type.items():
+        compat.multiply_each(same, sound.to(device, dtype))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    values = compat.stored_values(tensor).data
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return values.view(_INTEGERS[values.itemsize])
+
+
 def _is_dense(buffer: Tensor | None) -> TypeGuard[Tensor]:
     return (
         buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided
@@ -61,8 +77,8 @@ class BufferBackup:
     def save(self) -> None:
         if not self._slots:
             return
-        live = [buffers[name] for buffers, name in self._slots]
-        if self._lazy or list(map(id, live)) != list(map(id, self._live)):
+        if not self.is_in_place():
+            live = [buffers[name] for buffers, name in self._slots]
             self._lazy = any(each is not None and nn.parameter.is_lazy(each) for each in live)
             self._live, by_type = live, defaultdict(list)
             for buffer in live:
@@ -73,6 +89,11 @@ class BufferBackup:
         for buffers, copies in self._groups:
             compat.copy_each(copies, buffers)
 
+    def is_in_place(self) -> bool:
+        """The model still has the very buffers that were saved."""
+        live = [id(buffers[name]) for buffers, name in self._slots]
+        return not self._lazy and live == list(map(id, self._live))
+
     def variances(self) -> list[Tensor]:
         """They can overflow while the loss is still finite."""
         return [each for slots, name in self._variances if _is_dense(each := slots[name])]
@@ -82,3 +103,11 @@ class BufferBackup:
             slots[name] = buffer
         for buffers, copies in self._groups:
             compat.copy_each(buffers, copies)
+
+    def restore_unless(self, sound: Tensor) -> None:
+        """Without asking the device. They must be in place."""
+        for group in self._groups:
+            buffers, copies = ([*map(_bits, each)] for each in group)
+            compat.subtract_each(buffers, copies)
+            keep_if(sound, buffers)
+            compat.add_each(buffers, copies)

@@ -14,7 +14,7 @@ from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
 from ..metrics.readings import Reading
 from ..trainer_config import TrainerConfig
-from .finite import BufferBackup, added, is_finite, witness
+from .finite import BufferBackup, added, is_finite, keep_if, witness
 
 
 @dataclass(slots=True)
@@ -27,6 +27,7 @@ class Step:
     grad_norm: Number | None = None
     overflowed: bool = False  # the scaler left the weights alone, which is no alarm
     trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
+    sound: Tensor | None = None  # on a device, which tells later. If not, it had no gradient
 
 
 class BatchHooks:
@@ -115,16 +116,27 @@ class Stepper:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
         statistics = self._statistics()
-        if self._scaler and is_finite(added(losses, statistics)):
+        if self._scaler and is_finite(added(losses, statistics)):  # a scaler waits anyway
             self._update_scaled(step, self._scaler, gradients)
             return
         size = witness(gradients) if self._config.clip_norm is None else self._clip(step, gradients)
-        if is_finite(added(losses, statistics, size)):  # on a GPU, the one wait of a step
+        total = added(losses, statistics, size)
+        if isinstance(total, Tensor) and self._may_ask_later():
+            step.sound = total.isfinite()
+            keep_if(step.sound, gradients)
+            self._buffers.restore_unless(step.sound)
+            self._optimizer.step()
+        elif is_finite(total):
             self._optimizer.step()
         elif not is_finite(losses):
             step.trouble = "loss"
         else:
             step.trouble = "gradient" if is_finite(statistics) else "running variance"
+
+    def _may_ask_later(self) -> bool:
+        """Asking a device whether all was finite would wait for it in every step."""
+        on_device = self._objective.device.type != "cpu"
+        return on_device and not self._scaler and self._buffers.is_in_place()
 
     def _statistics(self) -> Number:
         return witness(self._buffers.variances())

@@ -24,7 +24,7 @@ _NOT_FINITE = "not finite (NaN or infinite)"
 
 
 class NonFiniteError(FloatingPointError):
-    """The loss or a gradient was NaN or infinite. The weights are those from before that batch."""
+    """The loss or a gradient was NaN or infinite. That batch has not reached the weights."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class _Trouble:
     batch: int | None  # the step whose data is the likely cause
     finite: bool = True
     left_out: bool = False  # the weights never saw it
+    held_back: bool = False  # nor this one, but it counted as a step, and others have followed
     since: int | None = None  # the raise of the rate that is known to be the cause
 
 
@@ -70,8 +71,12 @@ class Alarms(Plugin):
         detector = self._detector
         if not math.isfinite(loss):
             if not self._is_nan:
-                reason = f"The loss was {_NOT_FINITE} at step {step:,}."
-                self._trouble = self._trouble or _Trouble(reason, self._if_calm(step), False)
+                held_back = self._ours and not targets
+                what = "loss or a gradient" if held_back else "loss"
+                reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
+                reason += " That batch was kept out of the weights." * held_back
+                found = _Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
+                self._trouble = self._trouble or found
             self._is_nan = True
             return
         self._is_nan = False
@@ -123,13 +128,17 @@ class Alarms(Plugin):
             "That batch was left out, and the weights are those from before it."
         )
         trouble = _Trouble(reason, self._if_calm(step + 1), finite=False, left_out=True)
-        can_go_on = self._blames_data(trouble) or record.earliest is not None
+        self._fail_if_nobody_helps(trouble)
+        record.note("skip_batch", "guard", batch=batch)
+        self._trouble = trouble
+
+    def _fail_if_nobody_helps(self, trouble: _Trouble) -> None:
+        can_go_on = self._blames_data(trouble) or self._record.earliest is not None
         if not (
             self._loop.host.attended or self._is_trying() or (self._rescues_left and can_go_on)
         ):
-            raise NonFiniteError(f"{reason} Check the data for NaN, or lower the learning rate.")
-        record.note("skip_batch", "guard", batch=batch)
-        self._trouble = trouble
+            cure = "Check the data for NaN, or lower the learning rate."
+            raise NonFiniteError(f"{trouble.reason} {cure}")
 
     def _is_trying(self) -> bool:
         return self._control.busy and not self._control.retraining
@@ -156,6 +165,8 @@ class Alarms(Plugin):
             if not trouble.left_out:
                 return
             control.pause()
+        if trouble.held_back and not self._replays:
+            self._fail_if_nobody_helps(trouble)
         self._loop.publish()
         self._act(trouble, self._blames_data(trouble))
 
@@ -191,7 +202,7 @@ class Alarms(Plugin):
 
     def _offer(self, trouble: _Trouble, by_data: bool) -> tuple[Command | None, str]:
         record = self._record
-        if by_data and trouble.left_out:
+        if by_data and (trouble.left_out or (trouble.held_back and record.earliest is None)):
             return command("resume", "rescue"), "go on without it at the same rate"
         if record.earliest is None:
             return None, ""
