@@ -14,9 +14,11 @@ lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
+# In their own order, the browser's files follow each other and share one JupyterLab.
 test: MARKS := not slow
 test test-all: dev chromium $(STACKS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m '$(MARKS)' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
+		-m '$(MARKS)' $(ARGS)
 
 # The two ends of what pyproject.toml allows, each in an environment of its own. uv finds the
 # Python, or fetches it. The extras' lower bounds count too; the test tools are the newest that fit.

@@ -72,7 +72,7 @@ def test_an_installed_copy_trains_and_is_steered(origin, source, without_node, t
         cell = kernel.submit("run = make().fit(data, data, epochs=20, paused=True)")
         kernel.click("Resume")
         kernel.finish(cell)
-        assert WIDGET in kernel.published("display_data", cell)[0]["data"]
+        assert any(WIDGET in each["data"] for each in kernel.published("display_data", cell))
         assert kernel.value("run.history.epochs[-1]['valid/accuracy']") > 0.9
     finally:
         kernel.close()

@@ -45,6 +45,7 @@ def two_nodes(tmp_path):
         node.wait()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_are_steered_from_a_notebook(two_nodes, open_notebook, tmp_path):
     folder = tmp_path / "run"
     notebook = open_notebook(f"import trainwidget as tw\nrun = tw.open_run({str(folder)!r})")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
@@ -103,6 +104,7 @@ def test_the_controls_return_after_a_reload_while_fit_blocks(open_notebook):
     assert notebook.value("run.progress.step") == 2
 
 
+@pytest.mark.slow
 def test_a_run_shown_twice_and_a_second_run_stay_in_step(open_notebook):
     notebook = open_notebook(SETUP + START, "run", START.replace("run =", "other ="))
     notebook.page.set_viewport_size({"width": 1400, "height": 4000})

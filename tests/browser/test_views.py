@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from harness.jupyter import REPO, Notebook, Server
@@ -72,6 +73,7 @@ def test_a_knob_turned_by_hand_is_journalled_and_undone(desk):
     expect(menu.locator("option:checked")).to_have_text("32")
 
 
+@pytest.mark.slow
 def test_the_playground_is_a_voila_app(browser, tmp_path):
     with Server(tmp_path, "voila") as server:
         shutil.copy(REPO / "notebooks/03-playground.ipynb", server.root)

@@ -129,7 +129,9 @@ def test_hooks_come_in_order_and_can_be_added_later():
     calls, steered = [], trainer(accumulate=2)
     steered.add_callback(recorder(calls))
     steered.fit(batches(48), blobs(), phases=[tw.Phase(name, epochs=1) for name in "ab"])
-    epoch = ["epoch_begin", *["batch_begin", "batch_end"] * 3, "validation_end", "epoch_end"]
+    batch = ["batch_begin", "batch_end"]
+    steps = [*batch, *batch, "step_end", *batch, "step_end"]
+    epoch = ["epoch_begin", *steps, "validation_end", "epoch_end"]
     assert calls == ["run_begin", *["phase_begin", *epoch, "phase_end"] * 2, "run_end"]
 
 

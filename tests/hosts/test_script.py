@@ -57,8 +57,9 @@ def test_a_lengthened_run_gets_a_new_bar_and_repeats_no_epoch_line(capsys):
 
 
 def test_the_bar_starts_no_thread():
+    before = set(threading.enumerate())  # another library's bar may have left one
     make().fit(DATA, epochs=1)
-    assert not [thread for thread in threading.enumerate() if "tqdm" in thread.name.lower()]
+    assert not [each for each in {*threading.enumerate()} - before if "tqdm" in each.name.lower()]
 
 
 def test_a_closed_stderr_does_not_fail_the_run(monkeypatch, tmp_path):

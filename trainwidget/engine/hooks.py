@@ -66,8 +66,8 @@ class Hooks(BatchHooks):
             self.call("on_batch_end", self._state.recorder.values_of(readings))
 
     def after_step(self, readings: list[Reading]) -> None:
-        heard = self.callbacks and self._listeners("on_step_end")
-        self.call("on_step_end", self._state.recorder.values_of(readings) if heard else None)
+        if self.callbacks and self._listeners("on_step_end"):
+            self.call("on_step_end", self._state.recorder.values_of(readings))
 
     def begin_phase(self) -> None:
         self._in_phase = True

@@ -183,6 +183,12 @@ class _SharedHooks(Hooks):
         else:
             self._share("on_batch_end")
 
+    def after_step(self, readings: list[Reading]) -> None:
+        if self._listeners("on_step_end"):
+            super().after_step(readings)
+        else:
+            self._share("on_step_end")
+
     def _share(self, hook: str) -> None:
         if hook in self._shared:
             self._control.share_callbacks()

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping
+from operator import eq
 from typing import Any, cast
 
 import torch
@@ -14,13 +15,13 @@ from ...core import checks
 from ...data.meaning import Meaning
 from ...forward.losses import LossFacts, Number, number, quick, same_shape, true_count
 from ...forward.objective import Outcome
-from .readings import Guesses, Reading, add_up, means_of
+from .readings import Reading, add_up, means_of
 from .whole import BY_NAME, WholeMetric, is_scikit_learns
 
 NAMED = ("accuracy", "f1", "auroc", "perplexity", "mae", "mse", "rmse")
 # These are means over batches after all, so training can have their curves too.
 _SAME_AS = {"mean_absolute_error": "mae", "mean_squared_error": "mse"}
-_FEW_SCORES = 4096
+_FEW_LABELS = 256
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:
@@ -164,12 +165,12 @@ class Meter:
                 readings.append((name, _one_number(name, value) if curve else 0.0, count, False))
         return readings
 
-    def _accuracy(self, outcome: Outcome) -> tuple[Number | Guesses, Number]:
+    def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
         output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
-        small = outcome.classes and output.is_cpu and output.numel() <= _FEW_SCORES
-        if small and ignored < 0 and (output.ndim, target.ndim) == (2, 1):
-            numbers = target.tolist()
-            return Guesses(output.clone(), numbers), len(numbers) - numbers.count(ignored)
+        few = outcome.classes and output.is_cpu and (output.ndim, target.ndim) == (2, 1)
+        if few and ignored < 0 and target.numel() <= _FEW_LABELS:  # then lists are quickest
+            guesses, numbers = quick(output).argmax(1).tolist(), target.tolist()
+            return sum(map(eq, guesses, numbers)), len(numbers) - numbers.count(ignored)
         binary = self._facts.task in ("logits", "probabilities")
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0

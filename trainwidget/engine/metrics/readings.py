@@ -1,22 +1,12 @@
 """What is read from a batch. Some of it becomes a number only later, for many batches at once."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby, islice
-from operator import eq
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...forward.losses import Number
-
-
-class Guesses(NamedTuple):
-    """A small batch's class scores. Counting its hits alone would take a twentieth of its step."""
-
-    scores: Tensor
-    labels: list[int]
-
 
 # A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
 Reading = tuple[str, Any, Number, bool]
@@ -38,28 +28,15 @@ def means_of(readings: list[Reading]) -> dict[str, float]:
 
 def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
     """The same readings as plain numbers, with one transfer from the device for them all."""
-    found = [x for each in batches for r in each for x in r[1:3] if type(x) not in (float, int)]
-    if not found:
+    tensors = [x for each in batches for r in each for x in r[1:3] if isinstance(x, Tensor)]
+    if not tensors:
         return batches
-    guesses = [x for x in found if isinstance(x, Guesses)]
-    tensors = [x for x in found if isinstance(x, Tensor)]
-    hits, values = iter(_hits(guesses)), iter(_transferred(tensors))
+    values = iter(_transferred(tensors))
 
-    def plain(x: Any) -> Any:
-        if type(x) is Guesses:
-            return next(hits)
-        return next(values) if tensors and isinstance(x, Tensor) else x
+    def plain(x: Number) -> float:
+        return next(values) if isinstance(x, Tensor) else x
 
     return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]
-
-
-def _hits(guesses: list[Guesses]) -> list[int]:
-    hits = []
-    for _, group in groupby(guesses, lambda each: each.scores.shape[1]):
-        alike = list(group)
-        chosen = iter(torch.cat([each.scores for each in alike]).argmax(1).tolist())
-        hits += [sum(map(eq, islice(chosen, len(labels)), labels)) for _, labels in alike]
-    return hits
 
 
 def _transferred(tensors: list[Tensor]) -> list[float]:

@@ -16,16 +16,17 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def witness(tensors: list[Tensor]) -> float | Tensor:
     """One number that is finite if they all are. Off the CPU it is not fetched."""
-    if not tensors:
-        return 0.0
-    total, elsewhere = 0.0, defaultdict(list)
+    total = 0.0
+    elsewhere: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.is_cpu:
-            total += abs((tensor.float() if tensor.dtype == torch.half else tensor).sum().item())
+            total += abs((tensor.float() if tensor.dtype is torch.half else tensor).sum().item())
         else:
-            elsewhere[tensor.device].append(compat.stored_values(tensor))
-    sums = [torch.stack(compat.norms(each)).float().sum() for each in elsewhere.values()]
-    return added(total if total < _HUGE else math.inf, *sums)
+            elsewhere.setdefault(tensor.device, []).append(compat.stored_values(tensor))
+    total = total if total < _HUGE else math.inf
+    if not elsewhere:
+        return total
+    return added(total, *(torch.stack(compat.norms(x)).float().sum() for x in elsewhere.values()))
 
 
 def added(*numbers: float | Tensor) -> float | Tensor:
