@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import distributed as dist
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import trainwidget as tw
+from trainwidget.distributed.ranks.stepping import _Learner
 
 from . import cases
 from .pairing import compare, report_ratios, timed
@@ -49,6 +51,18 @@ def _steerable(case: cases.Case, root: str) -> None:
     trainer.fit(_loader(), epochs=case.epochs, folder=f"{root}/run", if_exists="new", show=False)
 
 
+def _apart(case: cases.Case, root: str) -> None:
+    """The step's metrics get a collective of their own, as they do on a GPU."""
+    build = _Learner.__init__
+
+    def without_carrier(self, config) -> None:
+        build(self, config)
+        self.carrier = None
+
+    with patch.object(_Learner, "__init__", without_carrier):
+        _steerable(case, root)
+
+
 def main() -> None:
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as root:
@@ -57,6 +71,11 @@ def main() -> None:
             ratios = compare(timed(partial(_plain, case)), ours, rounds=5)
             if dist.get_rank() == 0:
                 report_ratios("Two ranks with a folder to steer through, against plain DDP", ratios)
+        short = cases.Case(cases.mlp, 30)
+        apart = {"metrics sent apart": timed(partial(_apart, short, root))}
+        ratios = compare(timed(partial(_steerable, short, root)), apart, rounds=7)
+        if dist.get_rank() == 0:
+            report_ratios("MLP on two ranks, against metrics that ride with the gradients", ratios)
     dist.destroy_process_group()
 
 

@@ -111,9 +111,13 @@ def test_an_error_there_is_raised_here_with_the_users_frames():
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     own = trainer(forward=faulty_forward)
+    knob = tw.Knob("n", 1, low=0, high=3, on_change=lambda value: print("turned to", value))
+    turn = {"knobs": [knob], "replay": [tw.at(2).set_knob("n", 2)]}
     with pytest.raises(ZeroDivisionError, match="sixth"):
-        own.fit(loader(), epochs=2, processes=1, show=False)
+        own.fit(loader(), epochs=2, processes=1, show=False, **turn)
     record = own.run._record
+    assert 'raise ZeroDivisionError("sixth")' in record.error_text
+    assert "turned to 2" in record.output.since(0)[0]
     assert "faulty_forward" in record.error_text and "from the process" in record.output.since(0)[0]
     reference = trainer().fit(loader(), epochs=1, replay=[tw.at(5).stop()], show=False)
     assert_same_weights(own.model, reference.model)

@@ -4,6 +4,7 @@ These are pickles, so they stay in a private temporary folder and never in the r
 """
 
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,7 @@ from ...core.commands import Command
 from ...engine.callback import Callback
 from ...engine.fit_config import FitConfig
 from ...engine.trainer_config import TrainerConfig
+from ...plugins.knobs.knob import Knob
 from ...torchutil.randomness import Randomness
 from . import settings
 
@@ -111,9 +113,19 @@ def pack(
     return Parcel(config, fit, callbacks, extras, surroundings, attended, outlives, first)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Knob):  # its own pickle is for those who only read it
+            return object.__new__, (type(value),), vars(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file that an error names
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def send(value: Any, path: Path) -> None:
     partial = path.with_suffix(".partial")
-    torch.save(value, partial, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    module = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+    torch.save(value, partial, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     partial.replace(path)
 
 
@@ -151,7 +163,7 @@ def _contents(parcel: Parcel) -> Iterator[tuple[str, Any]]:
 def _pickles(value: Any) -> bool:
     try:
         with open(os.devnull, "wb") as nowhere:
-            cloudpickle.dump(value, nowhere)
+            _Pickler(nowhere).dump(value)
     except Exception:
         return False
     return True
