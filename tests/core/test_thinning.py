@@ -84,3 +84,9 @@ def test_a_pick_after_new_points_copies_nothing_of_the_length_of_the_series():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 500_000
+
+
+def test_smoothing_begins_afresh_after_a_roll_back():
+    values = np.repeat([1.0, 900.0, 2.0], 500)
+    assert (smoothed(values, np.arange(1000, 1500), fresh=[1000]) == 2).all()
+    assert smoothed(values, np.array([1005]))[0] > 500

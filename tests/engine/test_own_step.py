@@ -297,3 +297,8 @@ def test_on_step_end_comes_once_a_step_with_the_mean_of_its_batches():
     losses = trainer.fit(loader(), epochs=1).history["train/loss"]
     assert [step for step, _ in seen] == [1, 2, 3]
     assert [loss for _, loss in seen] == pytest.approx(losses.values.tolist())
+
+
+def test_rivals_have_no_best_epoch_unless_a_monitor_is_named():
+    assert made(gan).fit(loader(), epochs=2).best is None
+    assert made(gan).fit(loader(), epochs=2, monitor="train/loss").best.epoch in (1, 2)

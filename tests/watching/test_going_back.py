@@ -208,3 +208,53 @@ def test_a_state_that_cannot_be_copied_costs_undo_and_not_the_training():
     expected, run = unwatched(), Loop().start(state=[Stubborn()]).wait()
     assert_same_weights(run.model, expected)
     assert "sharded" in record_of(run).irreversible
+
+
+def regression(run, optimizer, model, steps, at_step=lambda step: None):
+    torch.manual_seed(0)
+    x = torch.randn(64, 8)
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss := (model(x) - x[:, :1]).square().mean()).backward()
+        optimizer.step()
+        run.log({"valid/loss": loss} if step % 10 == 9 else {}, loss=loss)
+        at_step(step)
+
+
+def linear(rate):
+    torch.manual_seed(1)
+    return torch.optim.SGD((model := nn.Linear(8, 1)).parameters(), rate), model
+
+
+def test_what_was_rolled_back_is_neither_the_best_nor_the_plans_rate():
+    optimizer, model = linear(1e-3)
+    replay = [tw.at(20).set_lr(0.2), tw.at(60).roll_back(20, 0)]
+    with tw.watch(optimizer, model=model, replay=replay, show=False) as run:
+        regression(run, optimizer, model, 80)
+    valid = run.history["valid/loss"].values
+    assert valid[5] < valid[-1] / 100
+    assert (run.best.step, run.best.value, run.plan[0].lr) == (80, valid[-1], 1e-3)
+    assert tw.compare(run, show=False).to_frame()["valid/loss"].tolist() == [valid[-1]]
+    assert "epoch 0" not in run.summary() and "0 epochs" not in run.summary()
+
+
+def test_after_a_stop_undo_brings_back_the_rate():
+    run = Loop(iterates=False).start(paused=True)
+    run.advance(4), run.set_lr(1e-5), run.advance(2), run.stop(), run.undo()
+    assert 9e-3 < run.lr < 1e-2
+
+
+def test_a_leap_of_the_rate_from_inside_the_loop_is_not_blamed_on_a_batch():
+    optimizer, model = linear(1e-3)
+    with tw.watch(optimizer, model=model, rescue=True, show=False) as run:
+        regression(run, optimizer, model, 80, lambda step: step == 30 and run.set_lr(100))
+    assert kinds(run).count("roll_back") == 1 and run.lr == 1e-3
+    assert "batch" not in record_of(run).notice.text
+
+
+def test_under_a_warm_up_the_config_has_the_peak_rate():
+    optimizer, model = linear(5e-3)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 10, 1))
+    with tw.watch(optimizer, model=model, state=[warm_up], show=False) as run:
+        regression(run, optimizer, model, 2)
+    assert run.config["lr"] == 5e-3

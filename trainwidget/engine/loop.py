@@ -222,7 +222,7 @@ class Loop(Lifecycle):
         def is_due(goal: Goal) -> bool:
             return bool(goal.name_in(values)) if goal.logged_as else not logged
 
-        if is_due(state.goal):
+        if is_due(state.goal) and state.has_a_best:
             with state.weights_to_use():
                 value = state.scores.judge(values, epoch=at.epoch + at.epoch_open, step=at.step)
             self.record.monitor = state.goal.name_in(values) or state.goal.name

@@ -167,6 +167,12 @@ class TrainState:
     def current(self) -> PhaseState:
         return self.plan.entries[max(self.position.phase, 0)]
 
+    @property
+    def has_a_best(self) -> bool:
+        """Rivals, as in a GAN, are not at their best where the sum of their losses is lowest."""
+        asked = self.fit.monitor == self.fit.monitored() or self.fit.restore_best
+        return asked or not self.config.further or self.rates.follows_a_metric
+
     def steps_left(self) -> int | None:
         """In this phase, if that is known."""
         at, entry, per_epoch = self.position, self.current, self.plan.steps_per_epoch(self.current)

@@ -16,7 +16,7 @@ from ..core.history import History, Values
 from ..core.present import charts
 from ..core.present.charts import Chart, Line
 from ..core.present.text import rate_text, value_text
-from ..core.present.thinning import Thinner, smoothed
+from ..core.present.thinning import Thinner, after_each, smoothed
 from ..core.record import Branch, Record
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
@@ -75,8 +75,10 @@ class Panel:
         series = history[line.name]
         at = Thinner().pick(series.values, 0, len(series))
         raw = series.values[at]
-        calm = smoothed(series.values, at, lead=lead) if line.noisy and self._smooth else raw
-        return series.steps[at], raw, calm
+        if not (line.noisy and self._smooth):
+            return series.steps[at], raw, raw
+        fresh = after_each(series, self._taken_back)
+        return series.steps[at], raw, smoothed(series.values, at, lead=lead, fresh=fresh)
 
     def _line(self, history: History, line: Line, label: str, color: str, marker: str) -> None:
         if line.name not in history:
@@ -195,7 +197,8 @@ class Panel:
             star.set(clip_on=False, in_layout=False)
             if named:
                 value = value_text(record.monitor, best.value)
-                self._legend.append((star, f"best: {value}, epoch {best.epoch}"))
+                when = f"epoch {best.epoch}" if best.epoch else f"step {best.step:,}"
+                self._legend.append((star, f"best: {value}, {when}"))
 
     def _legend_shape(self) -> tuple[int, int, bool]:
         """Its columns and rows, and whether the title has room beside it."""

@@ -32,6 +32,7 @@ class Origin:
     optimizer: torch.optim.Optimizer
     batches: object
     seed: int | None = None
+    scheduled: bool = False  # the present rate may be the start of a warm-up
 
 
 class Configuration(Plugin):
@@ -64,7 +65,7 @@ class Configuration(Plugin):
         record, origin = self._record, self._origin
         return {
             "optimizer": type(origin.optimizer).__name__,
-            "lr": record.lr,
+            "lr": _peak_rate(origin.optimizer) if origin.scheduled else record.lr,
             "batch_size": batch_size_of(origin.batches),
             "seed": torch.initial_seed() if origin.seed is None else origin.seed,
             "parameters": sum(each.numel() for each in parameters),
@@ -75,6 +76,11 @@ class Configuration(Plugin):
             "trainwidget": _own_version(),
             "date": datetime.now().isoformat(" ", "seconds"),
         }
+
+
+def _peak_rate(optimizer: torch.optim.Optimizer) -> float:
+    groups = optimizer.param_groups
+    return max(float(each.get("max_lr", each.get("initial_lr", each["lr"]))) for each in groups)
 
 
 def note_batches(record: Record, data: object) -> None:

@@ -4,6 +4,7 @@ A view is sent each curve thinned and smoothed, and after that the new points as
 and smooths those itself (``js/curve.js``), which halves what a frame costs the kernel.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,8 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..core.history import History, Series
-from ..core.present.charts import Chart, Line, ghosts_of, lead_of
-from ..core.present.thinning import BUCKETS, WIDEST_MEAN, Thinner, index_range, smoothed
+from ..core.journal import Event
+from ..core.present.charts import Chart, Line, ghosts_of, lead_of, taken_back
+from ..core.present.thinning import BUCKETS, WIDEST_MEAN, Thinner, after_each, index_range, smoothed
 from ..core.record import Record
 
 Window = tuple[float, float] | None
@@ -45,14 +47,22 @@ class Curves:
     def __init__(self) -> None:
         self._source: object = None
         self._sent: dict[str, _Sent] = {}
+        self._read: tuple[list[Event] | None, int] = None, 0
+        self._taken_back: list[tuple[int, int]] = []  # smoothing begins afresh after each
+
+    def _read_journal(self, events: list[Event]) -> None:
+        start = self._read[1] if events is self._read[0] else 0
+        self._read = events, (count := len(events))
+        self._taken_back = (self._taken_back if start else []) + taken_back(events[start:count])
 
     def news(self, record: Record, charts: list[Chart], window: Window) -> tuple[bool, list[Piece]]:
         """Whether the view must drop all it has, and the pieces that bring it up to date."""
         history, ghosts = record.history, [branch.history for branch in ghosts_of(record)]
         lines = [line for chart in charts for line in chart.lines]
         pieces = []
-        if reset := (history, ghosts, window) != self._source:
-            self._source, self._sent = (history, ghosts, window), {}
+        self._read_journal(record.events)
+        if reset := (source := (history, ghosts, window, self._taken_back)) != self._source:
+            self._source, self._sent = source, {}
             for age, ghost in enumerate(reversed(ghosts), start=1):
                 for line in (line for line in lines if line.name in ghost):
                     series, lead = ghost[line.name], lead_of(ghost, history, line.name)
@@ -67,12 +77,14 @@ class Curves:
         start, stop = index_range(series, window)
         if sent and sent.stop == stop:
             return None
+        fresh = after_each(series, self._taken_back)
         if sent is None or not sent.can_add(start, stop):
             self._sent[line.name] = _Sent(stop, stop - start)
-            return _whole(history, series, line, window)
+            return _whole(history, series, line, window, fresh=fresh)
         first, sent.stop, sent.additions = sent.stop, stop, sent.additions + 1
         buckets = -(-BUCKETS * (stop - first) // (stop - start))
-        return _addition(series, line, first, stop, buckets)
+        since = first - max((each for each in fresh if each <= first), default=0)
+        return _addition(series, line, first, stop, buckets, since)
 
 
 def last_of(history: History, line: Line) -> tuple[float, float]:
@@ -83,18 +95,24 @@ def last_of(history: History, line: Line) -> tuple[float, float]:
 
 
 def _whole(
-    history: History, series: Series, line: Line, window: Window, age: int = 0, lead: int = 0
+    history: History,
+    series: Series,
+    line: Line,
+    window: Window,
+    age: int = 0,
+    lead: int = 0,
+    fresh: Sequence[int] = (),
 ) -> Piece:
     thinner = _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
     at = thinner.pick(series.values, *index_range(series, window))
     values = series.values[at]
-    smooth = smoothed(series.values, at, lead=lead) if line.noisy else values
+    smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else values
     numbers = np.concatenate([series.steps[at], values, smooth], dtype="<f8")
     return {"name": line.name, "age": age, "count": len(at)}, numbers.tobytes()
 
 
-def _addition(series: Series, line: Line, first: int, stop: int, buckets: int) -> Piece:
-    before = min(first, WIDEST_MEAN - 1) if line.noisy else 0
+def _addition(series: Series, line: Line, first: int, stop: int, buckets: int, since: int) -> Piece:
+    before = min(since, WIDEST_MEAN - 1) if line.noisy else 0
     steps, values = series.steps[first:stop], series.values[first - before : stop]
     added = {"first": first, "before": before, "buckets": buckets, "noisy": line.noisy}
     header = {"name": line.name, "age": 0, "count": stop - first, "added": added}

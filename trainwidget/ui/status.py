@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.journal import AUTOMATIC_SOURCES
 from ..core.present.charts import Band
-from ..core.present.text import count_text, duration_text, rate_text
+from ..core.present.text import count_text, duration_text, epoch_time_text, rate_text
 from ..core.record import Record
 from .going_back import step_seconds
 
@@ -109,7 +109,7 @@ def facts(record: Record) -> list[str]:
     times, memory = record.times, record.memory
     if times.total:
         lines.append(
-            f"Time: {duration_text(times.total)} in all · {times.epoch:.2g} s an epoch"
+            f"Time: {duration_text(times.total)} in all{epoch_time_text(times)}"
             f" · {times.batch * 1000:,.1f} ms a batch"
         )
     if memory.nodes.samples:

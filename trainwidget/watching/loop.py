@@ -33,6 +33,7 @@ from ..plugins.knobs.bindings import UserKnobs, by_name
 from ..plugins.knobs.ready_made import bindings_of
 from ..plugins.needs import Checkpointer
 from ..plugins.options import RunOptions
+from ..plugins.undo.rollback import best_of
 from ..storage import holds_run, log
 from ..torchutil.randomness import Randomness
 from ..torchutil.tensors import copied
@@ -114,12 +115,14 @@ class WatchedLoop(BaseLoop, Checkpointer):
         optimizer, data = self.rates[0].optimizer, [self._extent.data]
         knobs = bindings_of(self._options.knobs, self.given_model, optimizer, data)
         state = None if self.given_model is None else self._state
+        has_scheduler = any(hasattr(each, "get_last_lr") for each in self._extent.state)
+        scheduled = has_scheduler or not self.rates[0].read()
         return Supplies(
             commands={"set_lr": Handler(self._set_lr, check=self._state.check_lr)},
             knobs=by_name([*self.rates[1:], *knobs.values()]),
             checkpointer=self,
             check_replayed=self._check_replayed,
-            origin=Origin(optimizer, self._extent.data),
+            origin=Origin(optimizer, self._extent.data, scheduled=scheduled),
             subject=self.subject if state else None,
             state=state,
             borrowed=self._state,
@@ -188,7 +191,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
             if extent.counts_steps:
                 resuming.go_back(record, extent.begun, extent.bookmark)
                 self.mount()
-            record.best = resuming.best_of(record)
+            record.best = best_of(record)
             record.note("reopen", "system")
         if bookmark := extent.bookmark:
             for rate in self.rates:
@@ -220,7 +223,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
         if rate in self._stepped:
             self.iterators.exact &= self.iterators.in_batches
             self._stepped.clear()
-            self.tracker.add_step(lr)
+            self.tracker.add_step(lr, typed=rate.is_typed)
         self._stepped.add(rate)
         self.logbook.add_point(self.tracker.step, rate.name, lr)
 
@@ -363,6 +366,8 @@ class WatchedLoop(BaseLoop, Checkpointer):
     def publish(self) -> None:
         record, clock, step = self.record, self.timing.clock, self.tracker.step
         if record.ended:
+            if record.events and record.events[-1]["kind"] == "roll_back":
+                record.lr = self.rates[0].read()
             self.plugins.publish()
             return
         self.tracker.show()

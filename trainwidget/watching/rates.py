@@ -77,6 +77,10 @@ class SteeredRate(KnobBinding):
     def set(self, rate: Rate) -> None:
         self._typed = self._steering.spread(rate, self._present())
 
+    @property
+    def is_typed(self) -> bool:
+        return self._steering.typed is not None
+
     def _present(self) -> list[float]:
         scheduled = self._scheduled or self._in_groups()
         if self._typed is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core import branches, history, journal
-from ..core.record import Best, Progress, Record
+from ..core.record import Progress, Record
 from ..storage import FolderError, salvage, status
 from ..storage.log import Mark
 
@@ -53,15 +53,3 @@ def go_back(record: Record, begun: Progress, bookmark: Bookmark | None) -> None:
     kept = {"points": {name: length for name, length in points.items() if length}, "epochs": epochs}
     record.history = history.head(curves, kept)
     record.progress = replace(record.progress, step=step, epoch=begun.epoch)
-
-
-def best_of(record: Record) -> Best | None:
-    if record.monitor not in record.history:
-        return None
-    series = record.history[record.monitor]
-    if not np.isfinite(series.values).any():
-        return None
-    at = int(np.nanargmin(series.values))
-    step = int(series.steps[at])
-    epoch = 1 + sum(row["step"] < step for row in record.history.epochs)
-    return Best(epoch, step, float(series.values[at]))

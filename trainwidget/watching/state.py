@@ -98,6 +98,7 @@ class WatchedState:
             each.load_state_dict(copied(saved))
 
     def roll_back(self, state: dict[str, Any]) -> None:
+        self.pieces["logbook"].flush(whole=True)  # what is logged so far is of the present weights
         self.weights.load_state_dict(state["weights"], keep=_SCHEDULED)
         for key in _ROLLED_BACK:
             self.pieces[key].load_state_dict(state[key])

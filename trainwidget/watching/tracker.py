@@ -50,11 +50,11 @@ class Tracker:
         name = self.phase.name
         self._record.progress = Progress(self.step, self.epoch, name, self._epoch_in_phase)
 
-    def add_step(self, lr: float) -> None:
+    def add_step(self, lr: float, *, typed: bool) -> None:
         self.step += 1
         if self.phase.lr is None:  # by now the loop has frozen and set what it wants
             self.phase.lr, self.phase.trainable = lr, self._count_trainable()
-        elif lr > self.phase.lr:  # the plan shows the peak, not the start of a warm-up
+        elif lr > self.phase.lr and not typed:  # the plan shows the peak of a warm-up
             self.phase.lr = lr
 
     def plan(self, lengths: Mapping[str, int | None]) -> list[TrackedPhase]:

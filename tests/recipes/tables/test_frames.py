@@ -89,7 +89,8 @@ def test_validation_rows_have_no_say_in_the_encoding():
     other.loc[held, ["shop", "city", "size", "note"]] = ["south", "Baku", 1e6, "never came"]
     other.loc[held, "day"] = "25/12/2040"
     call = QUICK | {"restore_best": False}
-    first, second = (tw.train_regressor(None, each, "y", **call) for each in (RAW, other))
+    with pytest.warns(UserWarning, match="an outlier|a date far"):
+        first, second = (tw.train_regressor(None, each, "y", **call) for each in (RAW, other))
     np.testing.assert_array_equal(first.predict(RAW), second.predict(RAW))
 
 
@@ -184,3 +185,13 @@ def test_polars_targets_and_series_are_read_by_name():
 def test_bad_tables_are_refused_by_name(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tw.train_regressor(**{"model": None, "X": RAW, "y": "y", **QUICK, **arguments})
+
+
+def test_a_cell_far_outside_the_training_range_is_named_and_a_late_date_is_held():
+    run = tw.train_regressor(None, RAW, "y", **QUICK)
+    # 28 years on, a date has the same place in the year and the week.
+    late, later = (RAW[:5].assign(day=f"15/06/{year}") for year in (2040, 2068))
+    with pytest.warns(UserWarning, match="a date far from those of training.*column 'day'"):
+        assert run.predict(late).tolist() == pytest.approx(run.predict(later).tolist(), abs=0.01)
+    with pytest.warns(UserWarning, match="an outlier, 5000.*column 'size'"):
+        run.predict(RAW[:5].assign(size=5000.0))

@@ -91,7 +91,7 @@ def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]
 def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
     lines: list[Line] = []
     spare = len(_USUAL)
-    for name, label in sorted(labels.items(), key=lambda item: _USUAL.get(item[1], 2)):
+    for name, label in sorted(labels.items(), key=lambda x: _USUAL.get(x[1], 2 + bool(x[1]))):
         look = _USUAL.get(label, spare) % len(COLORS)
         spare += label not in _USUAL
         dash = DASHES[look] if lines or label == "valid" else ()

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..history import epoch_count, epochs_since
 from ..record import Record
+from .charts import taken_back
 from .text import rate_text
 from .thinning import smoothed
 
@@ -33,7 +34,7 @@ def figures_of(record: Record) -> dict[str, float]:
     """Validation as it was at the run's best step, and training in its last epoch."""
     history, figures = record.history, {}
     best = record.best.step if record.best and record.monitor.startswith("valid") else None
-    if best is None and "valid/loss" in history:
+    if best is None and "valid/loss" in history and not taken_back(record.events):
         losses = history["valid/loss"]
         if np.isfinite(losses.values).any():
             best = int(losses.steps[np.nanargmin(losses.values)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
 from ..journal import Event
-from ..record import PhaseStatus, Record
+from ..record import PhaseStatus, Record, Times
 
 
 def rate_text(rate: float | Sequence[float]) -> str:
@@ -125,7 +125,12 @@ class PlanTable(tuple[PhaseStatus, ...]):
 
 def headline(record: Record) -> str:
     steps, epochs = record.progress.step, record.progress.epoch
-    return f"{record.state} after {count_text(epochs, 'epoch')}, {count_text(steps, 'step')}"
+    whole = f"{count_text(epochs, 'epoch')}, " if epochs else ""
+    return f"{record.state} after {whole}{count_text(steps, 'step')}"
+
+
+def epoch_time_text(times: Times) -> str:
+    return f" · {times.epoch:.3g} s an epoch" if times.epoch else ""
 
 
 class Summary(str):
@@ -156,9 +161,10 @@ def summary(record: Record) -> Summary:
         lines.append(f"Last epoch: {values_text(row)}")
     if best := record.best:
         value = value_text(record.monitor, best.value)
-        lines.append(f"Best: {record.monitor} {value} in epoch {best.epoch}, step {best.step:,}")
+        when = f"in epoch {best.epoch}," if best.epoch else "at"
+        lines.append(f"Best: {record.monitor} {value} {when} step {best.step:,}")
     lines.append(
-        f"Time: {times.total:.1f} s in all · {times.epoch:.3g} s an epoch"
+        f"Time: {times.total:.1f} s in all{epoch_time_text(times)}"
         f" · {times.batch * 1000:.3g} ms a batch"
     )
     if memory.nodes.samples:

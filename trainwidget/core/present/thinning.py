@@ -1,5 +1,7 @@
 """Few points that look like many: thinning and smoothing at a cost that length does not change."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -79,18 +81,19 @@ def _extremes(values: Values, rows: Indices) -> Indices:
     return picked
 
 
-def smoothed(values: Values, at: Indices, *, lead: int = 0) -> Values:
+def smoothed(values: Values, at: Indices, *, lead: int = 0, fresh: Sequence[int] = ()) -> Values:
     """The mean of the finite values that lead up to each index, less one that outweighs the rest.
 
     The window grows with the index alone, so a smoothed point never moves once it is drawn, and a
     spike leaves no trace once it has left the window. ``lead`` counts the points that came before
-    ``values`` began, for an abandoned branch.
+    ``values`` began, for an abandoned branch. No window reaches back past an index in ``fresh``.
     """
     if not len(at):
         return np.empty(0)
     place = at + lead
-    reach = np.minimum(np.minimum(place // 8, np.sqrt(place)), np.minimum(at, WIDEST_MEAN - 1))
-    back = np.arange(int(reach[-1]) + 1)
+    since = at - np.array([0, *fresh])[np.searchsorted(fresh, at, "right")]
+    reach = np.minimum(np.minimum(place // 8, np.sqrt(place)), np.minimum(since, WIDEST_MEAN - 1))
+    back = np.arange(int(reach.max()) + 1)
     table = values.take(at[:, None] - back, mode="clip")
     counted = (back <= reach[:, None]) & np.isfinite(table)
     sizes = np.where(counted, np.abs(table), 0)
@@ -99,6 +102,11 @@ def smoothed(values: Values, at: Indices, *, lead: int = 0) -> Values:
         counted &= (2 * sizes <= sizes.sum(1, keepdims=True)) | (reach[:, None] < _FEW)
         means: Values = table.sum(1, where=counted) / counted.sum(1)
     return means
+
+
+def after_each(series: Series, stretches: Sequence[tuple[int, int]]) -> list[int]:
+    """The index of the first point after each stretch of steps."""
+    return [int(np.searchsorted(series.steps, np.int32(end), "right")) for _, end in stretches]
 
 
 def index_range(series: Series, window: tuple[float, float] | None) -> tuple[int, int]:

@@ -116,7 +116,7 @@ def _grid(tiles: list[Image.Image]) -> Image.Image:
     columns = math.ceil(count / rows)
     rows, gap = math.ceil(count / columns), 1 if max(width, height) < 20 else _GAP
     size = columns * (width + gap) - gap, rows * (height + gap) - gap
-    grid = Image.new(max((each.mode for each in tiles), key=len), size, "white")
+    grid = Image.new(max((each.mode for each in tiles), key=len), size, "gray")
     for index, tile in enumerate(tiles):
         grid.paste(tile, (index % columns * (width + gap), index // columns * (height + gap)))
     grid.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.BOX)

@@ -69,6 +69,10 @@ class Rates:
     def will_move(self) -> bool:
         return self._scheduler is not None or self._at.steps < self._at.warmup
 
+    @property
+    def follows_a_metric(self) -> bool:
+        return isinstance(self._scheduler, ReduceLROnPlateau)
+
     def open(self) -> None:
         self._tensors = {}
         for index, group in enumerate(self._optimizer.param_groups):

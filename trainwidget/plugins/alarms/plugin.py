@@ -19,6 +19,7 @@ from .detector import LATELY, Detector
 
 _SPIKE = 10  # times the threshold: with rescue on, one such batch is not trained on
 _ABSURD_SPIKE = 1000  # not even large targets excuse it
+_LEAP = 5  # a callback that raises the rate by less may be warming it up
 _SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
 _NOT_FINITE = "not finite (NaN or infinite)"
 
@@ -59,8 +60,11 @@ class Alarms(Plugin):
         record = self._record
         if command.kind == "set_knob":
             self._detector.begin_again()
-        by_hand = command.kind == "set_lr" and command.source not in AUTOMATIC_SOURCES
-        if by_hand and np.max(command.args["lr"]) > record.lr:
+        if command.kind != "set_lr":
+            return
+        rate = np.max(command.args["lr"])
+        by_hand = command.source not in AUTOMATIC_SOURCES
+        if rate > record.lr and (by_hand or rate > _LEAP * record.lr > 0):
             losses, self._raised_at = record.history.get("train/loss"), record.progress.step
             lately = [*filter(math.isfinite, losses.values[-LATELY:].tolist())] if losses else []
             self._detector.rate_was_raised(record.progress.step, lately)

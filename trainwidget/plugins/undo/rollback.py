@@ -1,8 +1,12 @@
 """Rolling back: the weights and the optimizer return, and the data and the step count go on."""
 
+import numpy as np
+
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
 from ...core.journal import CHANGES
+from ...core.present.charts import taken_back
+from ...core.record import Best, Record
 from ..needs import AnyLoop, Borrowed
 from ..plugin import Plugin
 from .snapshot import Snapshot
@@ -44,8 +48,25 @@ class RollBack(Plugin):
             self._borrowed.roll_back(backup)
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
         line = self._snapshots.on_line()
-        for taken_back in line[line.index(snapshot) + 1 :] if snapshot in line else ():
-            store.remove(taken_back)
+        for later in line[line.index(snapshot) + 1 :] if snapshot in line else ():
+            store.remove(later)
         done = command("roll_back", source, to=snapshot.step, after=self._changes_before(snapshot))
         self._loop.control.note(done, undid=len(record.events) - snapshot.events)
         record.notice = None
+        if record.best and record.best.step > snapshot.step:
+            record.best = best_of(record)
+
+
+def best_of(record: Record) -> Best | None:
+    """The lowest monitored value, of the steps that are still in the weights."""
+    if (series := record.history.get(record.monitor)) is None:
+        return None
+    values = np.where(np.isfinite(series.values), series.values, np.inf)
+    for start, end in taken_back(record.events):
+        values[(series.steps > start) & (series.steps <= end)] = np.inf
+    if not np.isfinite(values).any():
+        return None
+    step = int(series.steps[at := int(values.argmin())])
+    epoch = 1 + sum(row["step"] < step for row in record.history.epochs)
+    has_epochs = record.best is None or record.best.epoch > 0
+    return Best(epoch * has_epochs, step, float(values[at]))

@@ -15,6 +15,8 @@ from .dates import AmbiguousDates, read_dates
 from .numbers import Spelling, is_money, read_numbers
 
 AS_A_GAP = "That is read as a gap."
+# In widths of the training range. A network goes on in a straight line, however far it is asked to.
+_FAR, _TREND_GOES_ON = 1.0, 0.25
 
 
 def key_of(cell: Any, *, keep_case: bool = False) -> str:
@@ -48,6 +50,15 @@ def _flags(values: Array, levels: Sequence[Any]) -> Array:
     return flags
 
 
+def _beyond(values: Array, extent: tuple[float, ...], widths: float) -> Array:
+    """How far each lies outside the extent, once that is widened. It is 0 for a gap."""
+    if not extent or extent[0] == extent[1]:
+        return np.zeros(len(values))
+    margin = widths * (extent[1] - extent[0])
+    excess: Array = np.nan_to_num(values - values.clip(extent[0] - margin, extent[1] + margin))
+    return excess
+
+
 @dataclass(frozen=True)
 class Column:
     """By itself it is one that is left out. The fields of every kind are stored: keep the names."""
@@ -78,6 +89,7 @@ class NumberColumn(Column):
     gaps: bool = False
     levels: tuple[float, ...] = ()  # whole numbers that may be codes
     strays: tuple[str, ...] = ()  # such as "refused" or "<5"
+    extent: tuple[float, ...] = ()  # the lowest and the highest in training
 
     @property
     def reading(self) -> str:
@@ -105,6 +117,10 @@ class NumberColumn(Column):
 
     def encode(self, cells: Table) -> list[Array]:
         values = self.read(cells)
+        if (far := _beyond(values, self.extent, _FAR) != 0).any():
+            cure = "Training had {:.4g} to {:.4g}, so the prediction there may be far off."
+            what = f"an outlier, {first_of(cells, far)},"
+            warn(cells.complaint(far, what, cure.format(*self.extent)))
         gaps = np.isnan(values)
         scores = np.where(gaps, 0.0, (values - self.mean) / self.spread)
         strays = [_flags(keys_of(cells), self.strays)] if self.strays else []
@@ -167,6 +183,7 @@ class DateColumn(Column):
     order: str
     cycles: tuple[str, ...]  # of "year", "week" and "day"
     gaps: bool
+    extent: tuple[float, ...] = ()
 
     @property
     def features(self) -> list[str]:
@@ -182,7 +199,12 @@ class DateColumn(Column):
         if strays.any():
             warn(cells.complaint(strays, f"{first_of(cells, strays)} among dates", AS_A_GAP))
         days = days_of(times)
-        blocks = [(days - self.mean) / self.spread]
+        if (far := _beyond(days, self.extent, _FAR) != 0).any():
+            cure = "It is read as lying just outside them."
+            what = f"a date far from those of training, {first_of(cells, far)},"
+            warn(cells.complaint(far, what, cure))
+        held = days - _beyond(days, self.extent, _TREND_GOES_ON)
+        blocks = [(held - self.mean) / self.spread]
         for cycle in self.cycles:
             if cycle == "week":
                 blocks.append(_flags(np.floor(days) % 7, range(7)))

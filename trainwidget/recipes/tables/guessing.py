@@ -113,6 +113,7 @@ class Learner:
             bool(gaps.any()),
             tuple(levels.tolist()) if codes else (),
             flagged,
+            (float(levels[0]), float(levels[-1])),
         )
 
     def _numbers_the_rows(self, known: Array, levels: Array) -> bool:
@@ -156,6 +157,7 @@ class Learner:
             order,
             tuple(cycle for cycle, seen in cycles.items() if seen),
             gaps,
+            (float(known.min()), float(known.max())),
         )
 
     def _text(self) -> Column:

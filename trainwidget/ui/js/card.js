@@ -15,6 +15,11 @@ function swatch({ color, dash }) {
   return colorSample(color, dash.length > 0);
 }
 
+/** A loop need not have epochs. @param {Best} best */
+function whenText({ epoch, step }) {
+  return epoch ? `epoch ${stepText(epoch)}` : `step ${stepText(step)}`;
+}
+
 /** One chart: its title and latest values, its canvas, and the values under the cursor. */
 export class Card {
   tip = element("div", "tw-tip tw-hidden");
@@ -84,7 +89,7 @@ export class Card {
   showBest(best) {
     const ours = best !== null && this.chart.lines.some((line) => line.name === best.name);
     setShown(this.best, ours);
-    if (ours) setText(this.best, `epoch ${stepText(best.epoch)}`);
+    if (ours) setText(this.best, whenText(best));
   }
 
   /** @param {Store} store */
@@ -153,7 +158,7 @@ export class Card {
     /** @param {{step: number}} marked */
     const isNear = ({ step }) => Math.abs(x.at(step) - x.at(cursor)) <= MARK_PIXELS;
     if (best && isNear(best))
-      rows.push(element("div", "", `★ best ${best.name}, epoch ${stepText(best.epoch)}`));
+      rows.push(element("div", "", `★ best ${best.name}, ${whenText(best)}`));
     for (const event of store.events.filter((each) => each.mark && isNear(each)).slice(-3)) {
       rows.push(element("div", "", `${event.symbol} ${event.text}`));
     }

@@ -42,7 +42,7 @@ function keptIndices(values, buckets) {
 
 /** @param {Float64Array} values @param {number} at @param {number} place its index in the series */
 function smoothedAt(values, at, place) {
-  const reach = Math.floor(Math.min(place / 8, Math.sqrt(place), WIDEST_MEAN - 1));
+  const reach = Math.floor(Math.min(place / 8, Math.sqrt(place), WIDEST_MEAN - 1, at));
   let [sum, size, count, largest] = [0, 0, 0, 0];
   for (let i = at - reach; i <= at; i++) {
     let value = values[i];
