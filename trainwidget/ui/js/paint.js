@@ -66,7 +66,12 @@ function valueAxis(sheet, chart, store, lens, x) {
     return kept.length ? kept : values;
   };
   const live = curves.filter((curve) => !curve.age).map(inView);
-  const ghosts = curves.filter((curve) => curve.age).map(inView);
+  // The strip shows the rates that were tried beside this one whole, and leaves a ruinous one out.
+  const highest = chart.strip ? 5 * (fullRange(live)?.[1] || Infinity) : Infinity;
+  const ghosts = curves
+    .filter((curve) => curve.age)
+    .map(inView)
+    .filter((values) => !chart.strip || values.every((value) => value <= highest));
   const ahead = chart.strip
     ? store.run.ahead.filter(([step]) => step <= x.high && step >= x.low)
     : [];
@@ -83,8 +88,8 @@ function valueAxis(sheet, chart, store, lens, x) {
   const own = rangeOf(scaled([...live, ...extras]));
   const all = ghosts.length ? rangeOf(scaled([...live, ...ghosts, ...extras])) : own;
   // A ghost is often a run that blew up. It may stretch the axis, but not flatten the curve.
-  const spread =
-    own && live.length && !chart.percent ? own[1] - own[0] || Math.abs(own[1]) : Infinity;
+  const bounded = own && live.length && !chart.percent && !chart.strip;
+  const spread = bounded ? own[1] - own[0] || Math.abs(own[1]) : Infinity;
   /** @type {Span} */
   const range =
     own && all
