@@ -1,5 +1,6 @@
 """The user's own loop blocks its cell, and the controls still reach it."""
 
+import pytest
 from playwright.sync_api import expect
 
 TWO_OPTIMIZERS = """
@@ -46,6 +47,7 @@ def test_the_controls_steer_a_loop_that_blocks_its_cell(desk):
 
 
 def test_a_pause_that_has_to_wait_is_seen_to_be_heard(desk):
+    pytest.importorskip("ipykernel", minversion="7")  # before it, the loop itself reads the clicks
     source = """
 import pathlib, time
 gate = pathlib.Path("validated")

@@ -82,6 +82,11 @@ def test_a_ghost_has_the_colour_of_its_branch():
     assert [line.get_color() for line in ghosts] == list(BRANCH_COLORS[:2])
 
 
+def steps_under(shade):
+    steps = shade.get_patch_transform().transform(shade.get_path().vertices)[:, 0]
+    return steps.min(), steps.max()
+
+
 def test_what_was_rolled_back_is_shaded_and_does_not_flatten_the_strip():
     record = blank_record()
     add_points(record, "train/loss", np.ones(60))
@@ -89,7 +94,7 @@ def test_what_was_rolled_back_is_shaded_and_does_not_flatten_the_strip():
     record.note("roll_back", "control", to=40, after=0, undid=1)
     figure = figures.plot([record])
     for axes in figure.axes:
-        assert [(each.get_x(), each.get_width()) for each in axes.patches] == [(40, 20)]
+        assert [steps_under(each) for each in axes.patches] == [(40, 60)]
     assert figure.axes[-1].get_ylim()[1] < 2e-3 and "rolled back" in texts(figure)
 
 

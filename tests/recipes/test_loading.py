@@ -64,7 +64,7 @@ def test_a_forecaster_continues_its_series(kind, tmp_path):
     run = tw.train_forecaster(None, series, window=4, horizon=2, folder=tmp_path, **QUICK)
     loaded = tw.load(tmp_path)
     pd.testing.assert_series_equal(loaded.forecast(steps=5), run.forecast(steps=5))
-    pd.testing.assert_series_equal(loaded.predict(series[:9]), run.predict(series[:9]))
+    pd.testing.assert_series_equal(loaded.predict(series.head(9)), run.predict(series.head(9)))
 
 
 @pytest.mark.parametrize("restore_best", [True, False])

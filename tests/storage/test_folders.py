@@ -340,6 +340,13 @@ def test_every_length_of_the_log_is_the_run_as_it_stood(tmp_path, seed):
     assert [view(log.restored(tmp_path, mark)) for mark, _ in past] == [seen for _, seen in past]
 
 
+def skip_if_dropout_draws_otherwise():
+    """Builds of torch differ in it, and the stored runs have drawn theirs already."""
+    torch.manual_seed(0)
+    if torch.dropout(torch.ones(8), 0.5, True).tolist() != [0, 0, 2, 0, 0, 0, 2, 2]:
+        pytest.skip("It opened and resumed, but this torch cannot repeat its first steps.")
+
+
 @pytest.mark.filterwarnings("ignore:This resume is not exact. the version of torch")
 def test_a_folder_of_format_version_1_opens_and_resumes(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "run")
@@ -352,6 +359,7 @@ def test_a_folder_of_format_version_1_opens_and_resumes(tmp_path):
 
     model, _ = support.plain_loop(loader(), 2, before_step=slow_down)
     resumed = fit(folder, if_exists="resume")
+    skip_if_dropout_draws_otherwise()
     # Another processor rounds differently, and Adam blows that up in a bias ahead of BatchNorm.
     torch.testing.assert_close(resumed.model[4].weight, model[4].weight, atol=1e-4, rtol=1e-3)
 
@@ -371,5 +379,6 @@ def test_a_folder_of_format_version_2_opens_resumes_and_goes_back(tmp_path):
     resumed.switch("lr 0.1 at step 4")
     assert (resumed.progress.step, resumed.lr) == (6, 0.1)
     resumed.undo(), resumed.resume(), resumed.wait()
+    skip_if_dropout_draws_otherwise()
     model, _ = support.plain_loop(loader(), 2)
     torch.testing.assert_close(resumed.model[4].weight, model[4].weight, atol=1e-4, rtol=1e-3)

@@ -187,7 +187,8 @@ def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):
 
 
 def test_a_closed_dashboard_leaves_no_comm_and_lets_go_of_the_run():
-    comm = pytest.importorskip("comm", reason="ipykernel 6.17 has comms of its own")
+    pytest.importorskip("ipykernel", minversion="6.19", reason="it has comms of its own")
+    import comm
 
     before = set(comm.get_comm_manager().comms)
     record = blank_record()

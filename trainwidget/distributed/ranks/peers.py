@@ -55,7 +55,9 @@ class Peers:
         return self._small is not None
 
     def sum(self, values: list[float]) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64)
+        # Kept past the group's end. In torch 2.6 that end holds the interpreter while it waits for
+        # gloo's threads, and one that had to free this tensor would wait for the interpreter.
+        totals = self._totals = torch.tensor(values, dtype=torch.float64)
         self._small.allreduce([totals]).wait()
         return totals.tolist()
 
