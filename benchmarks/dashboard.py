@@ -51,7 +51,7 @@ def _in_cell(notebook: Notebook, call: str) -> Callable[[], float]:
 def _training(notebook: Notebook) -> None:
     notebook.execute("from benchmarks import others")
     # Longer than in a script, as runs that people watch are: showing a dashboard has a fixed cost.
-    for name, epochs in (("MLP", 150), ("CNN", 30)):
+    for name, epochs in (("MLP", 100), ("CNN", 20)):
         notebook.execute(f"case = cases.Case(cases.CASES[{name!r}].make, {epochs})")
         calls = {
             "DataLoader": "cases.ours(case)",
@@ -60,12 +60,12 @@ def _training(notebook: Notebook) -> None:
         }
         contenders = {f"trainwidget, {k}": _in_cell(notebook, call) for k, call in calls.items()}
         baseline = _in_cell(notebook, "cases.plain(case)")
-        ratios = compare(baseline, contenders, rounds=7 if name == "MLP" else 3)
+        ratios = compare(baseline, contenders, rounds=5 if name == "MLP" else 3)
         if name == "MLP":
             ours = {"train_classifier, against its usual form": "cases.our_recipe(case)"}
             usual = _in_cell(notebook, "cases.usual_recipe(case)")
-            ratios |= compare(usual, {k: _in_cell(notebook, call) for k, call in ours.items()}, 5)
-        notebook.execute("case = cases.Case(case.make, 15)")
+            ratios |= compare(usual, {k: _in_cell(notebook, call) for k, call in ours.items()}, 3)
+        notebook.execute("case = cases.Case(case.make, 8)")
         rival = {"livelossplot": _in_cell(notebook, "others.with_livelossplot(case)")}
         report_ratios(f"{name}, live, against the plain loop", ratios | compare(baseline, rival, 3))
 
