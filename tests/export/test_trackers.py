@@ -278,5 +278,5 @@ def test_mistakes_are_named_before_anything_trains(monkeypatch):
     with pytest.raises(TypeError, match="not a local folder"):
         tw.export.TensorBoard(torch.zeros(1))
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(ImportError, match=r"pip install 'trainwidget\[wandb\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[wandb\]'"):
         tw.export.WandB()

@@ -32,7 +32,7 @@ def require(module: str, extra: str) -> None:
         importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"This exporter needs {extra} ({error}). Run: pip install 'trainwidget[{extra}]'"
+            f"This exporter needs {extra} ({error}). In a clone, run: pip install '.[{extra}]'"
         ) from error
 
 
