@@ -92,7 +92,7 @@ def page(browser, tmp_path):
 @pytest.mark.slow
 def test_the_bar_follows_a_run_after_its_cell_and_a_rerun_stops_the_run(page):
     bar, plot = page.locator("marimo-progress"), page.locator(".output-area img")
-    expect(bar).to_contain_text("Paused after 0 epochs")
+    expect(bar).to_contain_text("Paused after 0 steps")
     page.get_by_role("button", name="One epoch").click()
     expect(bar).to_contain_text("Paused after 1 epoch, 2 steps")
     expect(bar).to_contain_text("epoch 1 · <b>*a*</b> · train/loss")
@@ -100,7 +100,7 @@ def test_the_bar_follows_a_run_after_its_cell_and_a_rerun_stops_the_run(page):
     expect(page.get_by_text("own loop: finished")).to_be_visible()
 
     page.locator(".cm-content", has_text="started.append").press("Control+Enter")
-    expect(bar).to_contain_text("Paused after 0 epochs")
+    expect(bar).to_contain_text("Paused after 0 steps")
 
     def first_was_stopped():
         page.get_by_role("button", name="Look").click()
