@@ -248,3 +248,12 @@ def test_a_forecaster(recipe):
     run = tw.train_forecaster(None, series, window=6, horizon=2, views=views, **recipe)
     assert len(run.forecast(steps=5)) == 5 and drawn(run)
     assert len(run.predict(series[None, :6])) == 1
+
+
+def test_shared_and_expanded_buffers_come_through_sound_and_nan_batches():
+    model, mask = network().to(DEVICE), torch.full((3,), 1.5, device=DEVICE)
+    model[0].register_buffer("mask", mask), model[4].register_buffer("mask", mask)
+    model.register_buffer("ones", torch.ones(1, device=DEVICE).expand(4))
+    with pytest.raises(FloatingPointError):
+        tw.Trainer(model, adam(model), nn.CrossEntropyLoss()).fit(poisoned(2), epochs=1)
+    assert (model[0].mask.tolist(), model.ones.tolist()) == ([1.5] * 3, [1.0] * 4)

@@ -14,7 +14,7 @@ Loss = nn.modules.loss._Loss
 norms = torch._foreach_norm
 copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
-subtract_each = torch._foreach_sub_
+differences = torch._foreach_sub
 multiply_each = torch._foreach_mul_
 _MEANS_OF_ALL = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
 

@@ -63,6 +63,11 @@ def _is_dense(buffer: Tensor | None) -> TypeGuard[Tensor]:
     )
 
 
+def _is_expanded(buffer: Tensor) -> bool:
+    """Then it cannot be written to."""
+    return any(n > 1 and not step for n, step in zip(buffer.shape, buffer.stride(), strict=True))
+
+
 class BufferBackup:
     """A forward pass writes to buffers, such as BatchNorm's, before the loss is known."""
 
@@ -83,7 +88,7 @@ class BufferBackup:
             self._lazy = any(each is not None and nn.parameter.is_lazy(each) for each in live)
             self._live, by_type = live, defaultdict(list)
             for buffer in live:
-                if _is_dense(buffer):
+                if _is_dense(buffer) and not _is_expanded(buffer):
                     by_type[buffer.device, buffer.dtype].append(buffer.detach())
             self._groups = [(same, [b.clone() for b in same]) for same in by_type.values()]
             return
@@ -109,6 +114,7 @@ class BufferBackup:
         """Without asking the device. They must be in place."""
         for group in self._groups:
             buffers, copies = ([*map(_bits, each)] for each in group)
-            compat.subtract_each(buffers, copies)
-            keep_if(sound, buffers)
-            compat.add_each(buffers, copies)
+            kept = list(compat.differences(buffers, copies))  # apart, since two may share memory
+            keep_if(sound, kept)
+            compat.add_each(kept, copies)
+            compat.copy_each(buffers, kept)
