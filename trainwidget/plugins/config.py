@@ -16,6 +16,7 @@ from torch import nn
 
 from ..core.record import Record
 from ..storage import files, status
+from ..torchutil.optimizers import peak_rates
 from .options import RunOptions
 from .plugin import Plugin
 
@@ -65,7 +66,7 @@ class Configuration(Plugin):
         record, origin = self._record, self._origin
         return {
             "optimizer": type(origin.optimizer).__name__,
-            "lr": _peak_rate(origin.optimizer) if origin.scheduled else record.lr,
+            "lr": max(peak_rates(origin.optimizer)) if origin.scheduled else record.lr,
             "batch_size": batch_size_of(origin.batches),
             "seed": torch.initial_seed() if origin.seed is None else origin.seed,
             "parameters": sum(each.numel() for each in parameters),
@@ -76,11 +77,6 @@ class Configuration(Plugin):
             "trainwidget": _own_version(),
             "date": datetime.now().isoformat(" ", "seconds"),
         }
-
-
-def _peak_rate(optimizer: torch.optim.Optimizer) -> float:
-    groups = optimizer.param_groups
-    return max(float(each.get("max_lr", each.get("initial_lr", each["lr"]))) for each in groups)
 
 
 def note_batches(record: Record, data: object) -> None:

@@ -106,3 +106,8 @@ class OptimizerMode:
             trained = copied(weights)
             set_mode(self._optimizer, training=False)
             self._left = list(zip(weights, trained, copied(weights), strict=True))
+
+
+def peak_rates(optimizer: Optimizer) -> list[float]:
+    """For each group, the rate that a scheduler on it scales."""
+    return [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in optimizer.param_groups]

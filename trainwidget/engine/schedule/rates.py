@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from ...core.checks import Rate
 from ...core.present.text import rate_text
-from ...torchutil.optimizers import layers_of, write_rate
+from ...torchutil.optimizers import layers_of, peak_rates, write_rate
 from ...torchutil.steering import Steering
 from .phase import Phase
 from .projection import can_project, groups_at
@@ -119,8 +119,7 @@ class Rates:
         at.total = (steps and max(steps - at.delay, 1)) if by_step else epochs
         self._build()
         if ready is not None:
-            groups = self._optimizer.param_groups
-            at.base = [float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups]
+            at.base = peak_rates(self._optimizer)
             if isinstance(ready, OneCycleLR):
                 left = ready.total_steps - ready.last_epoch
                 if at.total is None or at.total > left:
@@ -187,7 +186,7 @@ class Rates:
         return (
             self._scheduler is not None
             and unit_of(self._schedule) == unit
-            and not isinstance(self._scheduler, ReduceLROnPlateau)
+            and not self.follows_a_metric
         )
 
     def _tick(self) -> None:
