@@ -250,3 +250,16 @@ def test_what_a_cell_draws_just_after_a_hold_is_not_taken_from_a_paused_run(monk
     assert loop.parking._parked is not None
     torch.rand(5), drawn.set(), run.resume()
     assert_same_weights(run.wait().model, expected)
+
+
+def test_a_run_has_the_present_number_of_threads_whatever_an_earlier_one_had():
+    seen = []
+
+    def forward(model, batch):
+        seen.append(torch.get_num_threads())
+        return model(batch[0]).square().mean()
+
+    for count in (1, 2, 1):
+        torch.set_num_threads(count)
+        trainer(forward=forward).fit(blobs(), steps=1)
+    assert seen == [1, 2, 1]

@@ -2,8 +2,6 @@
 
 from contextlib import suppress
 
-import torch
-
 from ..core.commands import Command
 from ..core.control import waiting
 from ..core.control.control import Control
@@ -15,6 +13,7 @@ from ..plugins.config import Origin
 from ..plugins.knobs.batch_size import BatchSize
 from ..plugins.knobs.bindings import by_name
 from ..plugins.knobs.ready_made import bindings_of
+from ..torchutil.devices import take_thread
 from .callback import Callback
 from .checkpoint.checkpointer import TrainerCheckpointer
 from .commands import PlanCommands
@@ -111,9 +110,7 @@ class Lifecycle(BaseLoop):
 
     def open(self) -> None:
         state = self.state
-        torch.set_grad_enabled(True)  # an earlier run may have had this thread
-        if state.config.home.type == "cuda":
-            torch.cuda.set_device(state.config.home)  # it is set for each thread
+        take_thread(state.config.home)
         state.freezer.open()
         state.rates.open()
         self.unpark()

@@ -1,7 +1,8 @@
-"""Where this process stands among several."""
+"""Where this process stands among several, and what a training thread begins with."""
 
 import os
 
+import torch
 from torch import distributed as dist
 
 
@@ -14,3 +15,11 @@ def is_one_of_several() -> bool:
 
 def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def take_thread(device: torch.device) -> None:
+    """torch keeps these for each thread, and an earlier run may have had this one."""
+    torch.set_grad_enabled(True)
+    torch.init_num_threads()  # their number decides how sums are rounded
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

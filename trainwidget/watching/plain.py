@@ -6,13 +6,13 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..core import checks
 from ..core.control import threads
 from ..core.display import Display
 from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
+from ..torchutil.devices import take_thread
 from .assembly import assemble
 from .handle import WatchedRun
 from .loop import Extent, Stopped, WatchedLoop
@@ -117,9 +117,7 @@ def _train(function: Callable[[WatchedRun], object], run: WatchedRun, loop: Watc
     with ExitStack() as hosted:
         try:
             hosted.enter_context(loop.host.training())
-            torch.set_grad_enabled(True)  # an earlier run may have had this thread
-            if loop.device.type == "cuda":
-                torch.cuda.set_device(loop.device)  # it is set for each thread
+            take_thread(loop.device)
             loop.open()
             with suppress(Stopped):
                 if loop.control.ending is None:
