@@ -6,7 +6,7 @@ from unittest.mock import patch
 from torch import nn
 
 import trainwidget as tw
-from trainwidget.engine.step.stepper import Stepper
+from trainwidget.trainer.step.stepper import Stepper
 
 from . import cases
 from .pairing import compare, report_ratios

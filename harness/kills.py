@@ -65,7 +65,7 @@ def processes():
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trainwidget.trainer", "torch._dynamo", "filelock", "psutil"])
+    context.set_forkserver_preload(["trainwidget.training", "torch._dynamo", "filelock", "psutil"])
     return context
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from trainwidget.core import history as histories
 from trainwidget.core.commands import ARGUMENTS
+from trainwidget.core.facts import Best, Branch, PhaseStatus, Progress
 from trainwidget.core.host import Host
-from trainwidget.core.record import Best, Branch, PhaseStatus, Progress, Record
+from trainwidget.core.record import Record
 from trainwidget.core.run import Run
 
 

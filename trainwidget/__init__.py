@@ -45,21 +45,22 @@ _HOMES = {
     ".core.live": ("runs",),
     ".core.run": ("Run",),
     ".core.replay": ("at",),
-    ".engine.callback": ("Callback", "Context"),
+    ".trainer.callback": ("Callback", "Context"),
     ".plugins.options": ("MemoryWatch", "Snapshots"),
-    ".engine.schedule.phase": ("Phase", "Plateau"),
-    ".engine.schedule.schedulers": ("Schedule",),
-    ".trainer": ("Trainer",),
+    ".trainer.schedule.phase": ("Phase", "Plateau"),
+    ".trainer.schedule.schedulers": ("Schedule",),
+    ".training": ("Trainer",),
     ".recipes": ("load", "train_classifier", "train_forecaster", "train_regressor"),
     ".opening": ("open_run",),
     ".storage": ("FolderError",),
-    ".watching": ("WatchedRun", "watch"),
+    ".adapters": ("WatchedRun", "watch"),
 }
 
 if _typing.TYPE_CHECKING:
     from . import export, views
     from . import lightning as lightning
     from . import transformers as transformers
+    from .adapters import WatchedRun, watch
     from .comparing import Comparison, compare
     from .core.commands import CommandError
     from .core.display import Display
@@ -67,16 +68,15 @@ if _typing.TYPE_CHECKING:
     from .core.live import runs
     from .core.replay import at
     from .core.run import Run
-    from .engine.callback import Callback, Context
-    from .engine.schedule.phase import Phase, Plateau
-    from .engine.schedule.schedulers import Schedule
     from .opening import open_run
     from .plugins.knobs.knob import Knob
     from .plugins.options import MemoryWatch, Snapshots
     from .recipes import load, train_classifier, train_forecaster, train_regressor
     from .storage import FolderError
-    from .trainer import Trainer
-    from .watching import WatchedRun, watch
+    from .trainer.callback import Callback, Context
+    from .trainer.schedule.phase import Phase, Plateau
+    from .trainer.schedule.schedulers import Schedule
+    from .training import Trainer
 else:
 
     def __getattr__(name):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .adapters.framework import FrameworkWatch, series_of
+from .adapters.loop import LoopInfo
 from .core import checks
-from .core.record import Progress
-from .watching.framework import FrameworkWatch, series_of
-from .watching.loop import Extent
+from .core.facts import Progress
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -53,7 +53,7 @@ class Watch(FrameworkWatch, Callback):
         begun = Progress(trainer.global_step // len(trainer.optimizers), trainer.current_epoch)
         epochs, steps = trainer.max_epochs or -1, trainer.estimated_stepping_batches
         known = 0 < steps < math.inf
-        extent = Extent(
+        info = LoopInfo(
             begun=begun,
             bookmark=self._loaded,
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
@@ -63,7 +63,7 @@ class Watch(FrameworkWatch, Callback):
             state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
             batches_a_step=trainer.accumulate_grad_batches,
         )
-        self._assemble(trainer.optimizers, module, extent, trainer.world_size).open()
+        self._assemble(trainer.optimizers, module, info, trainer.world_size).open()
         self._boundary(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:

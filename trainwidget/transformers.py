@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .adapters.framework import FrameworkWatch, series_of
+from .adapters.loop import LoopInfo, WatchedLoop
+from .adapters.transformers.exit_watcher import ExitWatcher
 from .core import checks
-from .core.record import Notice, Progress
-from .watching.framework import FrameworkWatch, series_of
-from .watching.loop import Extent, WatchedLoop
-from .watching.sentry import Sentry
+from .core.facts import Notice, Progress
 
 try:
     from transformers import (
@@ -57,7 +57,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         begun = Progress(state.global_step, int(state.epoch or 0))
         kept = _saved_with(state).get(_KEY, {})
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
-        extent = Extent(
+        info = LoopInfo(
             begun=begun,
             bookmark=kept["bookmark"] if kept.get("global_step") == state.global_step else None,
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
@@ -68,18 +68,20 @@ class Watch(FrameworkWatch, TrainerCallback):
         )
         self._state, self._epoch_is_over, frame = state, False, _training_frame()
         self._losses: list[Tensor] = []  # of this step's batches, each with its share
-        if self._loop and self._sentry.watches(frame):  # auto_find_batch_size tries again
-            self._loop.batches_a_step = extent.batches_a_step
-            self._loop.tracker.try_again(extent.epochs, extent.steps)
+        if self._loop and self._exit_watcher.watches(frame):  # auto_find_batch_size tries again
+            self._loop.batches_a_step = info.batches_a_step
+            self._loop.tracker.try_again(info.epochs, info.steps)
             return
-        loop = self._assemble(parts["optimizer"], parts["model"], extent, args.world_size)
+        loop = self._assemble(parts["optimizer"], parts["model"], info, args.world_size)
         seldom = args.logging_strategy == "steps" and state.logging_steps > 1
         self._sparse = Notice("info", _SPARSE.format(state.logging_steps)) if seldom else None
         self._hears_loss = False
         hear = torch.compiler.disable(partial(self._hear, loop))  # type: ignore[no-untyped-call]
         loop.until_the_end(parts["model"].register_forward_hook(hear, with_kwargs=True))
         # No event says that train() has raised.
-        self._sentry: Sentry = Sentry(frame, lambda: self._close(RuntimeError(_LEFT)))
+        self._exit_watcher: ExitWatcher = ExitWatcher(
+            frame, lambda: self._close(RuntimeError(_LEFT))
+        )
         self._guarded(loop.open)
         self._boundary(control)
 
@@ -156,7 +158,7 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        self._sentry.dismiss()
+        self._exit_watcher.dismiss()
         self._close()
 
     def _boundary(self, control: TrainerControl) -> None:
@@ -172,7 +174,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         try:
             return call()
         except BaseException as error:
-            self._sentry.dismiss()
+            self._exit_watcher.dismiss()
             self._close(error)
             raise
 

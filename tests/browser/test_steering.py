@@ -166,4 +166,4 @@ def test_an_error_shows_with_the_users_own_frames(desk):
     source = "def my_loss(out, y):\n    raise ValueError('<no good>')\nrun = start(my_loss)"
     desk.show(source, "Failed")
     expect(desk.part(".tw-error")).to_contain_text(re.compile("my_loss.*<no good>", re.DOTALL))
-    expect(desk.part(".tw-error")).not_to_contain_text("engine")
+    expect(desk.part(".tw-error")).not_to_contain_text("stepper")

@@ -10,8 +10,9 @@ from tests.support import wait_until
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.control.control import Control
 from trainwidget.core.control.handlers import Handler, Steered
+from trainwidget.core.facts import Progress
 from trainwidget.core.host import Host
-from trainwidget.core.record import Progress, Record
+from trainwidget.core.record import Record
 from trainwidget.core.run import Run
 
 

@@ -93,7 +93,7 @@ def test_metrics_and_accumulation_agree_with_the_cpu():
 
 
 def test_a_step_never_waits_and_validation_hardly_at_all(monkeypatch):
-    monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", 3600)
+    monkeypatch.setattr("trainwidget.core.timing.PUBLISH_SECONDS", 3600)
     steered = trainer(device=DEVICE, clip_norm=1.0, metrics={"top": lambda x, y: x.max()})
     run = steered.start(blobs(80), blobs(80), epochs=1, batch_size=4, paused=True)
     accelerator.waits.clear()
@@ -182,7 +182,7 @@ def test_a_nan_gradient_under_a_finite_loss_is_kept_out():
 
 @pytest.mark.parametrize("heard_after", [0, 3600])
 def test_a_nan_batch_that_is_heard_late_is_rescued_as_if_left_out(heard_after, monkeypatch):
-    monkeypatch.setattr("trainwidget.core.clock.PUBLISH_SECONDS", heard_after)
+    monkeypatch.setattr("trainwidget.core.timing.PUBLISH_SECONDS", heard_after)
     data = poisoned(2)
     expected, losses = plain_loop(data[:2] + data[3:], 2)
     run = trainer(device=DEVICE).fit(data, epochs=2, rescue=True)

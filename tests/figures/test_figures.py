@@ -11,9 +11,9 @@ from PIL import Image
 from harness.made_up import add_points, blank_record, steered_record
 from trainwidget import figures
 from trainwidget.core.display import Display
+from trainwidget.core.facts import Sweep
 from trainwidget.core.history import extend
 from trainwidget.core.present.charts import BRANCH_COLORS
-from trainwidget.core.record import Sweep
 
 
 def texts(figure):

@@ -19,7 +19,8 @@ from tests.storage.compare import assert_same_record
 from tests.support import assert_same_weights, blobs, loader, trainer, wait_until, weights
 from trainwidget import storage
 from trainwidget.core import history
-from trainwidget.core.record import Branch, Record
+from trainwidget.core.facts import Branch
+from trainwidget.core.record import Record
 from trainwidget.storage import checkpoints, log
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -64,7 +65,7 @@ def test_by_default_only_epochs_that_take_a_while_are_saved(
 ):
     made = trainer()
     monkeypatch.setattr(
-        tw.core.clock.Clock,
+        tw.core.timing.Clock,
         "now",
         lambda _: made.run.progress.step * seconds_a_step if made.run else 0,
     )
@@ -75,7 +76,7 @@ def test_by_default_only_epochs_that_take_a_while_are_saved(
 def test_an_hour_of_short_epochs_is_saved_seventeen_times(tmp_path, written, monkeypatch):
     made = trainer()
     monkeypatch.setattr(
-        tw.core.clock.Clock, "now", lambda _: made.run.progress.step * 20 if made.run else 0
+        tw.core.timing.Clock, "now", lambda _: made.run.progress.step * 20 if made.run else 0
     )
     made.fit(blobs(8), epochs=180, folder=tmp_path, show=False)
     assert written[:7] == [0, 1, 2, 4, 8, 16, 31]

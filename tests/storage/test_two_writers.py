@@ -7,7 +7,7 @@ import pytest
 
 import trainwidget as tw
 from tests.support import loader, trainer
-from trainwidget.storage import claims
+from trainwidget.storage import locks
 
 
 def start(folder):
@@ -16,8 +16,8 @@ def start(folder):
 
 
 def move_to_another_machine(monkeypatch):
-    monkeypatch.setattr(claims, "_acquired", lambda lock: True)
-    monkeypatch.setattr(claims, "_machine", lambda: "elsewhere")
+    monkeypatch.setattr(locks, "_acquired", lambda lock: True)
+    monkeypatch.setattr(locks, "_machine", lambda: "elsewhere")
 
 
 def test_a_fresh_heartbeat_refuses_a_second_job(tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_a_fresh_heartbeat_refuses_a_second_job(tmp_path, monkeypatch):
     move_to_another_machine(monkeypatch)
     with pytest.raises(tw.FolderError, match="Another run is writing"):
         start(tmp_path)
-    assert claims.is_abandoned(tmp_path) is None  # so a reader does not call it dead at once
+    assert locks.is_abandoned(tmp_path) is None  # so a reader does not call it dead at once
     first.advance(2)
     assert tw.storage.read_checkpoint(tmp_path)["progress"]["step"] == 2
 
@@ -45,5 +45,5 @@ def test_a_silent_jobs_folder_is_taken(tmp_path, monkeypatch, age, listening):
     run.stop()
     (tmp_path / "status.json").write_text(json.dumps(status | {"time": time.time() - age}))
     move_to_another_machine(monkeypatch)
-    monkeypatch.setattr(claims, "_LISTENING", listening)
+    monkeypatch.setattr(locks, "_LISTENING", listening)
     assert start(tmp_path).progress.step == 4

@@ -8,7 +8,7 @@ from harness.made_up import blank_record, run_of
 from tests.support import wait_until
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display
-from trainwidget.core.record import KnobStatus, Notice
+from trainwidget.core.facts import KnobStatus, Notice
 from trainwidget.ui import Dashboard
 
 

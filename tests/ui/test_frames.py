@@ -4,8 +4,8 @@ import numpy as np
 
 from harness.made_up import add_points, blank_record, steered_record
 from tests.support import wait_until
+from trainwidget.core.facts import Best, Branch, KnobStatus, Sweep
 from trainwidget.core.history import History
-from trainwidget.core.record import Best, Branch, KnobStatus, Sweep
 from trainwidget.ui import publisher
 
 

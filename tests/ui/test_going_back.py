@@ -6,8 +6,8 @@ from harness.made_up import add_points, blank_record, steered_record
 from trainwidget.core import branches, history
 from trainwidget.core.commands import CALLED_OFF, CommandError
 from trainwidget.core.display import Display
+from trainwidget.core.facts import KnobStatus, Notice, PhaseStatus, Progress, Times
 from trainwidget.core.present import charts
-from trainwidget.core.record import KnobStatus, Notice, PhaseStatus, Progress, Times
 
 TYPED = {"step": 120, "kind": "set_lr", "source": "control", "lr": 1.0, "previous": 0.1}
 

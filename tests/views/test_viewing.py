@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import trainwidget as tw
 from tests.support import adam, assert_same_weights, blobs, loader, network, plain_loop, trainer
-from trainwidget.core.clock import Clock
+from trainwidget.core.facts import Scene
 from trainwidget.core.run import record_of
-from trainwidget.core.scene import Scene
+from trainwidget.core.timing import Clock
 from trainwidget.plugins import viewer
 
 

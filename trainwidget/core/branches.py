@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from . import history
+from .facts import Branch
 from .journal import Event, is_undoable
 from .present.text import knob_text, rate_text
-from .record import Branch, Record
+from .record import Record
 
 
 def name_of(events: Sequence[Event], taken: Iterable[str]) -> str:

@@ -12,11 +12,12 @@ from . import branches, checks, replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import waiting
+from .facts import Best, Branch, Memory, Progress, State, Sweep, Times
 from .history import History
 from .host import Host, write_page
 from .journal import Event
 from .present import text
-from .record import Best, Branch, Memory, Progress, Record, State, Sweep, Times
+from .record import Record
 from .samples import checks as logged
 from .samples.store import SampleSeries
 

@@ -14,9 +14,9 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from PIL import Image
 
+from ..core.facts import Scene
 from ..core.present.charts import COLORS
 from ..core.record import Record
-from ..core.scene import Scene
 from .panel import MUTED, PLAIN
 
 MOST_CARDS = 9

@@ -12,12 +12,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
+from ..core.facts import Branch
 from ..core.history import History, Values
 from ..core.present import charts
 from ..core.present.charts import Chart, Line
 from ..core.present.text import rate_text, value_text
 from ..core.present.thinning import Thinner, after_each, smoothed
-from ..core.record import Branch, Record
+from ..core.record import Record
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}

@@ -3,9 +3,9 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from ..core.facts import Sweep
 from ..core.present.charts import Chart, sweep_range
 from ..core.present.text import rate_text
-from ..core.record import Sweep
 from .panel import INK, MUTED, label_axes
 
 

@@ -6,7 +6,7 @@ from .. import notebook
 from ..core.record import Record
 from ..notebook import cells, inbox, outputs
 
-Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 
 def has_widgets() -> bool:
@@ -14,7 +14,7 @@ def has_widgets() -> bool:
 
 
 class ComparisonHost:
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: IsolatedEval) -> None:
         self._look = look
         self._last_shown_by: object = None
 

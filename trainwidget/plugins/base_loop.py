@@ -15,19 +15,19 @@ from ..core.record import Record
 from ..core.run import Run
 from ..core.timing import Timing
 from ..torchutil import owners
-from ..torchutil.parking import Parking
+from ..torchutil.pause_guard import PauseGuard
 from ..torchutil.randomness import Randomness
 from ..views._context import Subject
 from .config import Origin
 from .knobs.bindings import KnobBinding
-from .needs import Borrowed, Checkpointer, Restorable, Trials
 from .plugin import Plugin, Plugins
+from .protocols import Checkpointer, ExternalLoop, Restorable, Trials
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supplies:
+class LoopCapabilities:
     """A loop gets every plugin that these allow."""
 
     commands: dict[str, Handler]
@@ -37,7 +37,7 @@ class Supplies:
     origin: Origin
     subject: Subject | None = None
     state: Restorable | None = None
-    borrowed: Borrowed | None = None
+    external: ExternalLoop | None = None
     trials: Trials | None = None
     plugins: Sequence[Plugin] = ()
 
@@ -55,10 +55,10 @@ class BaseLoop(Steered):
         self, model: nn.Module, host: Host, record: Record, timing: Timing, randomness: Randomness
     ) -> None:
         self.model, self.host, self.record, self.timing = model, host, record, timing
-        self.randomness, self.parking = randomness, Parking(model, randomness)
+        self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness)
         self.plugins = Plugins()
 
-    def supplies(self) -> Supplies:
+    def capabilities(self) -> LoopCapabilities:
         raise NotImplementedError
 
     def mount(self) -> None:
@@ -98,8 +98,8 @@ class BaseLoop(Steered):
     def park(self) -> None:
         self.timing.clock.stop()
         self.plugins.resting()
-        self.parking.park()
+        self.pause_guard.park()
 
     def unpark(self) -> None:
-        self.parking.unpark()
+        self.pause_guard.unpark()
         self.timing.clock.start()

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..export._exporter import exporters_of
 from ..export._following import Follower
-from .needs import AnyLoop
 from .plugin import Plugin
+from .protocols import AnyLoop
 
 END_SECONDS = 5.0
 

@@ -8,13 +8,13 @@ from torch import nn
 from .. import storage
 from ..core.commands import Command, CommandError
 from ..core.control.handlers import Handler
-from ..core.record import State
-from ..storage import claims, files
+from ..core.facts import State
+from ..storage import files, locks
 from ..storage.writer import Writer, writer_in
 from ..torchutil import owners
-from .needs import AnyLoop, Checkpointer
 from .options import RunOptions
 from .plugin import Plugin
+from .protocols import AnyLoop, Checkpointer
 
 
 class RunFolder(Plugin):
@@ -118,7 +118,7 @@ class RunFolder(Plugin):
         return self._loop.record.folder == Path(sent.args["folder"])
 
     def _check(self, sent: Command) -> None:
-        if not self._is_ours(sent) and not claims.is_vacant(Path(sent.args["folder"])):
+        if not self._is_ours(sent) and not locks.is_vacant(Path(sent.args["folder"])):
             raise FileExistsError(
                 f"{sent.args['folder']} exists, and nothing is overwritten. Give a new folder."
             )

@@ -11,7 +11,7 @@ from ..core.run import Run
 from ..storage.gathering import Gathering
 from ..torchutil import owners
 from .alarms.plugin import Alarms
-from .base_loop import BaseLoop, Supplies
+from .base_loop import BaseLoop, LoopCapabilities
 from .config import Configuration
 from .export import Export
 from .folder import RunFolder
@@ -22,8 +22,8 @@ from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
 from .sweep import Sweeper
+from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
-from .undo.script import Script
 from .undo.snapshots import SnapshotKeeper
 from .undo.timeline import Timeline
 from .undo.tryout import TryOut
@@ -33,7 +33,7 @@ R = TypeVar("R", bound=Run)
 
 
 def _features(
-    loop: BaseLoop, has: Supplies, options: RunOptions, replay: list[ScheduledCommand]
+    loop: BaseLoop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
     yield Logger(loop)
@@ -45,13 +45,13 @@ def _features(
         yield Viewer(loop, has.subject, options.views)
     if has.trials and has.state:
         yield Sweeper(loop, has.state, has.trials)
-    yield Alarms(loop, has.subject, options, ours=has.borrowed is None)
+    yield Alarms(loop, has.subject, options, ours=has.external is None)
     if options.memory:
         yield MemoryWatcher(loop, loop.model, options.memory)
     if has.state:
-        keeper = SnapshotKeeper(loop, has.state, has.borrowed, has.checkpointer, options.snapshots)
-        roll_back = RollBack(loop, has.borrowed, keeper) if has.borrowed else None
-        timeline = Timeline(loop, has.state, keeper, Script(loop, replay), roll_back)
+        keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
+        roll_back = RollBack(loop, has.external, keeper) if has.external else None
+        timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
         yield from filter(None, [keeper, roll_back, timeline])
         yield TryOut(loop, timeline, keeper, has.trials)
     yield from has.plugins
@@ -63,7 +63,7 @@ def prepare(
     loop: BaseLoop, options: RunOptions, *, will_wait: bool, extra: Sequence[Plugin] = ()
 ) -> RunFolder:
     """Check everything, and only then take the model from any earlier run."""
-    has, replay = loop.supplies(), read_replay(options.replay or ())
+    has, replay = loop.capabilities(), read_replay(options.replay or ())
     for planned in replay:
         has.check_replayed(planned.step, planned.command)
     display = display_of(options.show)

@@ -9,8 +9,8 @@ from typing import Any
 from ..core import history
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
-from .needs import AnyLoop
 from .plugin import Plugin
+from .protocols import AnyLoop
 
 Sums = dict[str, tuple[float, float]]  # a total and its weight
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ..core.commands import Command
 from ..core.control.handlers import Handler
-from ..core.record import Gauge, Memory, Notice
+from ..core.facts import Gauge, Memory, Notice
 from ..torchutil.graphs import count_nodes, detach_held, holders
-from .needs import AnyLoop
 from .options import MemoryWatch
 from .plugin import Plugin
+from .protocols import AnyLoop
 
 _LONGEST_GAP = 128  # steps between two samples
 _GAP_WHILE_GROWING = 16

@@ -6,9 +6,9 @@ import numpy as np
 
 from ..core.commands import Command, CommandError
 from ..core.control.handlers import Handler
-from ..core.record import Sweep
-from .needs import AnyLoop, Restorable, Trials
+from ..core.facts import Sweep
 from .plugin import Plugin
+from .protocols import AnyLoop, Restorable, Trials
 
 RATES = np.geomspace(1e-6, 10, 100).tolist()
 _MEMORY = 0.8  # of the smoothed loss

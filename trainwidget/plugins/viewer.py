@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.clock import PUBLISH_SECONDS
+from ..core.facts import Scene
 from ..core.failure import users_traceback
-from ..core.scene import Scene
+from ..core.timing import PUBLISH_SECONDS
 from ..torchutil import compat
 from ..views._context import NoData, SampleStore, Subject, ViewContext, ViewError
 from ..views._plot import Custom, Plot
 from ..views._view import BuiltInView, View
-from .needs import AnyLoop
 from .plugin import Plugin
+from .protocols import AnyLoop
 
 SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
 # Time that a view has not used is kept this long, so that one slow drawing causes no gap.

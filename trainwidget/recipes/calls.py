@@ -168,4 +168,4 @@ def _fit(recipe: Recipe, task: Task[R]) -> R:
     from .stored import Description, to_json
 
     description = Description(task.coding, layers_of(task.model), recipe.restores_best(task))
-    return recipe.fit(replace(task, meaning=replace(task.meaning, recipe=to_json(description))))
+    return recipe.fit(replace(task, schema=replace(task.schema, recipe=to_json(description))))

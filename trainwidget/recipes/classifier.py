@@ -129,7 +129,7 @@ def classification(
         loss=loss,
         train=(features[~held], targets[~held]),
         valid=validation,
-        meaning=replace(inputs.meaning(held), classes=names_of(list(labels.classes))),
+        schema=replace(inputs.schema(held), classes=names_of(list(labels.classes))),
         coding=coding,
         report=given.report,
         make_run=partial(ClassifierRun, coding, validation),

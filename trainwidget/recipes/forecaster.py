@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..core import checks
 from ..core.present import text
 from ..core.run import Run
-from ..data.meaning import Meaning
+from ..data.schema import DataSchema
 from ..forward.objective import Loss
 from . import models
 from .continuing import Names, layer_of, names_in, remember
@@ -246,7 +246,7 @@ def forecasting(
         loss=loss,
         train=coding.pair(train),
         valid=None if held is None else coding.pair(held, windowing.fair(held)),
-        meaning=Meaning(
+        schema=DataSchema(
             features=names_of(series.columns),
             targets=tuple(_names(coding)) if series.columns else (),
             target_channels=tuple(targets),

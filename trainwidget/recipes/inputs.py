@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..data.meaning import Meaning
+from ..data.schema import DataSchema
 from . import models
 from .continuing import as_before, names_in
 from .scaling import Scale
@@ -36,9 +36,9 @@ class Inputs:
             return self.encoding.readings
         return Readings.fromkeys(self.columns or (), "numbers")  # type: ignore[return-value]
 
-    def meaning(self, held: Array) -> Meaning:
-        meaning = Meaning(features=names_of(self.columns), split=split_mark(held))
-        return replace(meaning, input_units=self.encoding.in_units) if self.encoding else meaning
+    def schema(self, held: Array) -> DataSchema:
+        schema = DataSchema(features=names_of(self.columns), split=split_mark(held))
+        return replace(schema, input_units=self.encoding.in_units) if self.encoding else schema
 
     def table(self, name: str, X: Any) -> Table:
         X, encoding = as_pandas(X), self.encoding

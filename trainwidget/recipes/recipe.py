@@ -16,13 +16,13 @@ from ..core.display import display_of
 from ..core.host import Host
 from ..core.record import Record
 from ..core.run import ModelAccess, Run
-from ..data.meaning import Meaning
-from ..engine.metrics.meter import named_metrics
-from ..engine.schedule.phase import Plateau
-from ..engine.trainer_config import device_of
+from ..data.schema import DataSchema
 from ..forward.objective import Loss
 from ..torchutil import compat
-from ..trainer import Trainer
+from ..trainer.metrics.meter import named_metrics
+from ..trainer.schedule.phase import Plateau
+from ..trainer.trainer_config import device_of
+from ..training import Trainer
 
 R = TypeVar("R", bound=Run)
 Pair = tuple[Tensor, Tensor]
@@ -38,7 +38,7 @@ class Task(Generic[R]):
     loss: Loss
     train: Pair
     valid: Pair | None
-    meaning: Meaning
+    schema: DataSchema
     coding: Any  # between the user's data and the model's, as tw.load needs it
     report: str = ""  # how the data was read
     make_run: Callable[[Record, Link, Host, ModelAccess], R]
@@ -51,7 +51,7 @@ class _TaskTrainer(Trainer):
     def __init__(self, task: Task[Any], optimizer: torch.optim.Optimizer, **options: Any) -> None:
         super().__init__(task.model, optimizer, **options)
         normalises = any(isinstance(each, compat.BatchNorm) for each in task.model.modules())
-        self._config = replace(self._config, meaning=task.meaning, join_single=normalises)
+        self._config = replace(self._config, schema=task.schema, join_single=normalises)
         self._task = task
 
     def _make_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:

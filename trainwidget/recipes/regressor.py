@@ -131,7 +131,7 @@ def regression(
         loss=loss,
         train=(features[~held], targets[~held]),
         valid=validation,
-        meaning=replace(inputs.meaning(held), targets=names_of(values.columns)),
+        schema=replace(inputs.schema(held), targets=names_of(values.columns)),
         coding=coding,
         report=given.report,
         make_run=partial(RegressorRun, coding, validation),

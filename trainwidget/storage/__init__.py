@@ -103,15 +103,15 @@ A line of the log has any of these keys, applied in this order:
   …}``.
 """
 
-from .claims import Claim, check_folder, claim
 from .files import FolderError, holds_run
 from .latest import read_checkpoint
+from .locks import FolderLock, check_folder, claim
 from .reader import Reader
 from .writer import Writer
 
 __all__ = [
-    "Claim",
     "FolderError",
+    "FolderLock",
     "Reader",
     "Writer",
     "check_folder",

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from ..core import branches, history
+from ..core.facts import Branch
 from ..core.history import History
 from ..core.journal import Event
-from ..core.record import Branch, Record
+from ..core.record import Record
 from . import files
 
 Answers = dict[str, dict[str, Any]]

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ..core.facts import Scene
 from ..core.record import Record
 from ..core.samples.store import Sample
-from ..core.scene import Scene
 from . import files
 
 # A reader renews its word more often than the job forgets it.

@@ -13,8 +13,9 @@ from typing import Any
 
 from ..core.commands import Command, CommandError
 from ..core.control.pacing import is_harmless_after_end
-from ..core.record import Notice, Record
-from . import claims, files, log, pictures, requests, status
+from ..core.facts import Notice
+from ..core.record import Record
+from . import files, locks, log, pictures, requests, status
 from .files import Folder, FolderError
 from .log import Answers
 from .status import Status
@@ -124,7 +125,7 @@ class Reader:
         if not self._is_alive() or silence < _SUSPECT or now - self._probed_at < 0.5:
             return
         self._probed_at = now
-        abandoned = claims.is_abandoned(self.path) if self._may_steer else None
+        abandoned = locks.is_abandoned(self.path) if self._may_steer else None
         if self._read():
             return
         if abandoned:

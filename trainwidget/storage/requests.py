@@ -9,7 +9,7 @@ from typing import Any
 from ..core import checks
 from ..core.commands import ARGUMENTS, Command, CommandError, command
 from ..core.control.ending import text_of
-from ..core.record import Sweep
+from ..core.facts import Sweep
 from . import files, status
 
 SUFFIX = ".json"

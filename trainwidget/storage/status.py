@@ -13,7 +13,7 @@ from ..core import checks
 from ..core.commands import command
 from ..core.control.ending import text_of
 from ..core.display import Display
-from ..core.record import (
+from ..core.facts import (
     ENDED,
     Best,
     Gauge,
@@ -22,10 +22,10 @@ from ..core.record import (
     Notice,
     PhaseStatus,
     Progress,
-    Record,
     Sweep,
     Times,
 )
+from ..core.record import Record
 from . import files
 from .log import Mark
 

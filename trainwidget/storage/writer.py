@@ -13,10 +13,11 @@ from typing import Any
 from ..core import live
 from ..core.commands import Link
 from ..core.control.ending import text_of
-from ..core.record import Record, State
+from ..core.facts import State
+from ..core.record import Record
 from . import files, pictures, requests, status
-from .claims import Claim
 from .files import FolderError
+from .locks import FolderLock
 from .log import Answers, LogWriter, Mark
 
 _POLL_SECONDS = 0.05
@@ -27,7 +28,7 @@ _writing: set["Writer"] = set()
 
 
 class Writer:
-    def __init__(self, claim: Claim, record: Record, link: Link) -> None:
+    def __init__(self, claim: FolderLock, record: Record, link: Link) -> None:
         self.claim, self.path, self.link, self._record = claim, claim.path, link, record
         self._log = LogWriter(claim.path)
         self._pictures = pictures.PictureWriter(claim.path, record)

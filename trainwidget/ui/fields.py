@@ -12,8 +12,8 @@ from typing import Any
 import ipywidgets
 
 from ..core.checks import Scalar
+from ..core.facts import KnobStatus
 from ..core.present.text import knob_text, rate_text
-from ..core.record import KnobStatus
 from .kit import Kit, Widget, set_text, set_usable
 from .sender import Sender
 

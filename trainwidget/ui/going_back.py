@@ -3,9 +3,10 @@
 from typing import Any
 
 from ..core import branches
+from ..core.facts import Branch
 from ..core.present import charts
 from ..core.present.text import count_text, duration_text, event_text, value_text
-from ..core.record import Branch, Record
+from ..core.record import Record
 
 # These return to a step, which a loop that only rolls back cannot do.
 _EXACT = ("rewind", "switch", "try_out")

@@ -1,6 +1,7 @@
 """What the user should read: a notice with its offer, a refusal, a warning or the run's error."""
 
-from ..core.record import Notice, Record
+from ..core.facts import Notice
+from ..core.record import Record
 from .kit import Kit, set_class, set_text, set_usable
 from .sender import Sender
 

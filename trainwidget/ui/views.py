@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..core.facts import Scene
 from ..core.present.charts import COLORS
 from ..core.record import Record
-from ..core.scene import Scene
 
 # A page renews its request well within this time, for as long as it is visible.
 WATCH_SECONDS = 4.0

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext, ViewError
 from ._reading import (
@@ -81,7 +81,7 @@ class Boundary(DataView):
         points, classes = points[known], classes[known]
         shown = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
         shown = shown[:MOST_POINTS]
-        units, features = context.meaning.input_units, context.meaning.features
+        units, features = context.schema.input_units, context.schema.features
         x, y = units(points[shown]).unbind(1)
         corners = units(torch.tensor(spans, dtype=points.dtype).T)
         self._backdrop = {

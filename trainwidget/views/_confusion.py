@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ._context import ViewContext, ViewError
 from ._reading import DataView, classified, predictions
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..core.record import Record
 from ..data import sample_set
-from ..data.meaning import Meaning
 from ..data.passes import KnobValues
 from ..data.sample_set import SampleSet, cloned
+from ..data.schema import DataSchema
 from ..data.sources import Batching, Source, source_of
 from ..forward.calling import logits_of
 from ..forward.objective import Forward, Objective, Outcome
@@ -32,7 +32,7 @@ class Subject(Protocol):
     """A model in training, and a way to look at it without a trace."""
 
     model: nn.Module
-    meaning: Meaning
+    schema: DataSchema
     objective: Objective
     valid_forward: Forward | None
     batching: Batching
@@ -82,7 +82,7 @@ class ViewContext:
     def __init__(
         self, subject: Subject, record: Record, store: SampleStore, data: Any, *, training: bool
     ) -> None:
-        self.subject, self.record, self.meaning = subject, record, subject.meaning
+        self.subject, self.record, self.schema = subject, record, subject.schema
         # A compiled model would be compiled again for each of the views' shapes.
         self.model = compat.uncompiled(subject.model)
         self._store, self._prefers_training = store, training

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core import checks
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext, ViewError
 from ._panels import Panel, trace
@@ -44,15 +44,15 @@ class Fit(_ValuesView):
 
     def draw(self, context: ViewContext) -> Scene:
         """The picture of the model as it is now. The run calls this."""
-        samples, meaning = context.samples(), context.meaning
+        samples, schema = context.samples(), context.schema
         inputs, outputs, targets = zip(*predictions(context, samples), strict=True)
         self._check(context, outputs[0], targets[0])
         said = self._values(context, torch.cat(outputs))
         true = self._values(context, torch.cat(targets).reshape(torch.cat(outputs).shape))
-        name, floats = name_at(meaning.targets, self._target, ""), inputs[0].is_floating_point()
+        name, floats = name_at(schema.targets, self._target, ""), inputs[0].is_floating_point()
         if sum(map(torch.numel, inputs)) == len(true) == samples.count and floats:
             panel = self._curve(context, torch.cat(inputs), true)
-            panel["axes"] = [name_at(meaning.features, 0, "input"), name]
+            panel["axes"] = [name_at(schema.features, 0, "input"), name]
         else:
             ends = torch.tensor(span(true))
             traces = [
@@ -66,13 +66,13 @@ class Fit(_ValuesView):
         return Scene("panels", {"panels": [panel]}, caption)
 
     def _values(self, context: ViewContext, values: Tensor) -> Tensor:
-        values = context.meaning.target_units(values.float())
+        values = context.schema.target_units(values.float())
         return self._chosen(values if values.ndim > 1 else values[:, None]).reshape(-1)
 
     def _curve(self, context: ViewContext, inputs: Tensor, true: Tensor) -> Panel:
         grid = torch.linspace(*span(inputs, 0.04), CURVE_POINTS, dtype=inputs.dtype)
         grid = grid.reshape(-1, *inputs.shape[1:])
-        x, along = (context.meaning.input_units(each).reshape(-1) for each in (inputs, grid))
+        x, along = (context.schema.input_units(each).reshape(-1) for each in (inputs, grid))
         traces = [
             trace(x, true, color=0, name="data", style="dots"),
             trace(along, self._values(context, context.output(grid).cpu()), color=1, name="model"),
@@ -107,22 +107,22 @@ class Forecast(_ValuesView):
         samples = context.samples()
         places = torch.linspace(samples.count - 1, 0, self._count).round().long().tolist()
         panels = [self._window(context, samples, place) for place in sorted(set(places))]
-        name = name_at(context.meaning.targets, self._target, "")
+        name = name_at(context.schema.targets, self._target, "")
         caption = f"{len(panels)} of {samples.describe().split(' of ')[-1]}"
         return Scene("panels", {"panels": panels}, f"{name} in {caption}" if name else caption)
 
     def _window(self, context: ViewContext, samples: SampleSet, place: int) -> Panel:
-        meaning, (one, row) = context.meaning, samples.around(place)
+        schema, (one, row) = context.schema, samples.around(place)
         inputs, output, target = next(predictions(context, one))
         self._check(context, output, target)
         said, true = (
-            self._chosen(_channels(meaning.target_units(each.float().reshape(output.shape))))[row]
+            self._chosen(_channels(schema.target_units(each.float().reshape(output.shape))))[row]
             for each in (output, target)
         )
-        known = _channels(meaning.input_units(inputs).float())[row]
+        known = _channels(schema.input_units(inputs).float())[row]
         channel = self._channel
         if channel is None:
-            channel = (meaning.target_channels or range(self._target + 1))[self._target]
+            channel = (schema.target_channels or range(self._target + 1))[self._target]
         if channel >= len(known):
             raise ViewError(f"channel={channel}, but the inputs' last one is {len(known) - 1}.")
         past = known[channel][-max(4 * len(true), 24) :]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext
 from ._reading import DataView

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ._context import ViewContext, ViewError
 from ._view import BuiltInView, View
 

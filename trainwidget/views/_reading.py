@@ -23,7 +23,7 @@ class DataView(BuiltInView):
         self._classes = () if classes is None else tuple(map(str, classes))
 
     def _names(self, context: ViewContext, count: int) -> list[str]:
-        names = self._classes or context.meaning.classes
+        names = self._classes or context.schema.classes
         if names and len(names) != count:
             raise ViewError(
                 f"classes has {len(names)} names, but the model tells {count} classes apart. "

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ._context import ViewContext
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core import checks
-from ..core.scene import Scene
+from ..core.facts import Scene
 from ._context import ViewContext, ViewError
 from ._panels import Panel, image, trace
 from ._reading import DataView, classified, is_classifier, predictions
@@ -58,7 +58,7 @@ class Worst(DataView):
         return Scene("panels", {"panels": panels, "small": True}, f"of {samples.describe()}")
 
     def _picture(self, context: ViewContext, inputs: Tensor) -> Panel:
-        sample = context.meaning.input_units(inputs)[0]
+        sample = context.schema.input_units(inputs)[0]
         if self._shape is not None:
             if sample.numel() != math.prod(self._shape):
                 raise ViewError(f"shape={self._shape} does not hold {sample.numel()} values.")
@@ -85,9 +85,7 @@ class Worst(DataView):
             return [f"true {true}", f"said {names[guess]} · {scores.softmax(1).max():.0%}"]
         if context.subject.objective.facts.task in ("logits", "probabilities"):
             return [f"loss {float(_badness(context, output, target)):.3g}"]
-        said, true_values = map(
-            context.meaning.target_units, (output, target.reshape(output.shape))
-        )
+        said, true_values = map(context.schema.target_units, (output, target.reshape(output.shape)))
         if said.numel() == 1:
             return [f"true {float(true_values):.4g}", f"said {float(said):.4g}"]
         return [f"off by {float((said - true_values).abs().mean()):.3g}"]

@@ -12,9 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..commands import CALLED_OFF, Command, CommandError
+from ..facts import State
 from ..failure import record_failure
 from ..journal import CHANGES
-from ..record import Record, State
+from ..record import Record
 from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
 from .ending import text_of

@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from ..facts import Branch, Sweep
 from ..history import History, Values
 from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
-from ..record import Branch, Record, Sweep
+from ..record import Record
 
 MAX_CHARTS = 12
 MAX_GHOSTS = 4

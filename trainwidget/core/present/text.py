@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..facts import PhaseStatus, Times
 from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
 from ..journal import Event
-from ..record import PhaseStatus, Record, Times
+from ..record import Record
 
 
 def rate_text(rate: float | Sequence[float]) -> str:

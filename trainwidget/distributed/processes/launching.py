@@ -14,15 +14,15 @@ from ...core.commands import Link
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import ModelAccess, Run
-from ...engine.access import Access
-from ...engine.callback import Callback
-from ...engine.fit_config import FitConfig
-from ...engine.loop import Loop
-from ...engine.state import TrainState
-from ...engine.trainer_config import TrainerConfig
 from ...plugins.launch import prepare
 from ...torchutil import owners
 from ...torchutil.devices import is_one_of_several
+from ...trainer.access import Access
+from ...trainer.callback import Callback
+from ...trainer.fit_config import FitConfig
+from ...trainer.loop import Loop
+from ...trainer.state import TrainState
+from ...trainer.trainer_config import TrainerConfig
 from .remote import Remote
 
 

@@ -19,16 +19,17 @@ from ... import storage
 from ...core.commands import SUPERSEDED, Command, CommandError, Link, command
 from ...core.control.ending import text_of
 from ...core.control.pacing import is_harmless_after_end
+from ...core.facts import ENDED, Notice, State
 from ...core.failure import users_traceback
-from ...core.record import ENDED, Notice, Record, State
+from ...core.record import Record
 from ...core.run import Run
-from ...engine.callback import Callback
-from ...engine.loop import Loop
-from ...engine.trainer_config import TrainerConfig
 from ...torchutil import compat, owners
+from ...trainer.callback import Callback
+from ...trainer.loop import Loop
+from ...trainer.trainer_config import TrainerConfig
 from ..ranks.loop import phase_as_data
-from .crew import Crew
-from .parcel import Scratch, pack, receive, send_parcel
+from .payload import Scratch, pack, receive, send_payload
+from .worker_group import WorkerGroup
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 30
@@ -77,13 +78,13 @@ class Remote:
         self._holding = threading.RLock()
         self._holder: int | None = None
         self._changing = threading.RLock()
-        self._crew: Crew | None = None
+        self._workers: WorkerGroup | None = None
         self._failure: tuple[BaseException, str] | None = None
 
     def launch(self, first: list[Command]) -> None:
         local, scratch = self._local, self._scratch
         attended = local.host.attended
-        parcel = pack(
+        payload = pack(
             self._config,
             self._fit,
             self._callbacks,
@@ -91,20 +92,20 @@ class Remote:
             outlives=self.outlives,
             first=first,
         )
-        send_parcel(parcel, scratch.parcel)
+        send_payload(payload, scratch.payload)
         local.state.rates.open()
         self._random_at_launch = torch.get_rng_state()
-        crew = Crew(scratch, local.state.fit.processes or 1)
+        workers = WorkerGroup(scratch, local.state.fit.processes or 1)
         try:
-            self.folder = crew.await_folder()
+            self.folder = workers.await_folder()
         finally:
-            scratch.parcel.unlink()
+            scratch.payload.unlink()
         self._fit = replace(self._fit, folder=self.folder, if_exists="resume", paused=False)
-        self._crew, self._failure, self._has_last_weights = crew, None, False
-        self.process_ids = [process.pid for process in crew.processes]
+        self._workers, self._failure, self._has_last_weights = workers, None, False
+        self.process_ids = [process.pid for process in workers.processes]
         self._reader = storage.Reader(self.folder, record=self.record)
         threading.Thread(
-            target=self._watch, args=[crew], name="trainwidget-crew", daemon=True
+            target=self._watch, args=[workers], name="trainwidget-workers", daemon=True
         ).start()
 
     def keep(self, run: Run) -> None:
@@ -119,21 +120,21 @@ class Remote:
             f"one. To see or stop it from anywhere: tw.open_run({self.folder!r})"
         )
 
-    def _watch(self, crew: Crew) -> None:
+    def _watch(self, workers: WorkerGroup) -> None:
         """A process that was killed tells the folder nothing."""
-        while self._crew is crew and not crew.has_lost_one():
+        while self._workers is workers and not workers.has_lost_one():
             time.sleep(_POLL_SECONDS)
-        crew.end(grace=_LOST_RANK_SECONDS if self._crew is crew else _EXIT_SECONDS)
-        if self._crew is crew:
+        workers.end(grace=_LOST_RANK_SECONDS if self._workers is workers else _EXIT_SECONDS)
+        if self._workers is workers:
             time.sleep(_POLL_SECONDS)  # for the folder's last words
-            if self._crew is crew:
-                self._reader.give_up(crew.failure()[1])
+            if self._workers is workers:
+                self._reader.give_up(workers.failure()[1])
 
     # What comes back.
 
     def before_showing(self, state: State) -> State:
-        if state in ENDED and self._crew is not None:
-            self._take_leave(self._crew, failed=state == "failed")
+        if state in ENDED and self._workers is not None:
+            self._take_leave(self._workers, failed=state == "failed")
         elif state == "paused":
             try:
                 self._take_weights()
@@ -145,18 +146,18 @@ class Remote:
         self._describe_end()
         return "failed" if self._failure else state
 
-    def _take_leave(self, crew: Crew, *, failed: bool) -> None:
+    def _take_leave(self, workers: WorkerGroup, *, failed: bool) -> None:
         try:
-            crew.end(grace=_LOST_RANK_SECONDS if failed else _EXIT_SECONDS)
+            workers.end(grace=_LOST_RANK_SECONDS if failed else _EXIT_SECONDS)
             if failed:
-                self._failure = crew.failure()
+                self._failure = workers.failure()
             self._take_weights()
             if not self._has_last_weights:
                 self._take_checkpoint()
         except Exception as error:
             self._failure = self._failure or (error, users_traceback(error))
         finally:
-            self._crew = None
+            self._workers = None
 
     def _describe_end(self) -> None:
         record = self.record
@@ -266,12 +267,12 @@ class Remote:
         scratch = self._scratch
         with self._holding:
             try:
-                if self._crew is not None:
+                if self._workers is not None:
                     scratch.hold_asked.touch()
-                    while self._crew is not None and not scratch.hold_granted.exists():
+                    while self._workers is not None and not scratch.hold_granted.exists():
                         time.sleep(_POLL_SECONDS / 20)
                 with self._model_in_use:
-                    if self._crew is not None:
+                    if self._workers is not None:
                         self._take_weights()
                     self._holder = threading.get_ident()
                     yield

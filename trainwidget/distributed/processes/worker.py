@@ -21,14 +21,14 @@ from ...core.failure import record_failure
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import Run, record_of
-from ...engine.access import Access
-from ...engine.loop import Loop
 from ...plugins.launch import launch
 from ...plugins.plugin import Plugin
 from ...torchutil.randomness import take_seed
+from ...trainer.access import Access
+from ...trainer.loop import Loop
 from ..ranks import peers
 from ..ranks.loop import loop_for
-from .parcel import Parcel, Scratch, receive, send, share_code_with_loaders
+from .payload import JobPayload, Scratch, receive, send, share_code_with_loaders
 
 _POLL_SECONDS = 0.05
 
@@ -106,20 +106,20 @@ class _Worker:
         return int(record.error is not None)
 
     def _start(self) -> Run:
-        parcel = self._unpack()
-        self._outlives = parcel.outlives
+        payload = self._unpack()
+        self._outlives = payload.outlives
         if self._ranks > 1:
             meeting = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
             peers.join(init_method=meeting, rank=self._rank, world_size=self._ranks)
-        parcel.surroundings.adopt(parcel.config.home, self._ranks)
-        if self._rank and parcel.fit.seed is None:  # or every rank would draw the same dropout
+        payload.surroundings.adopt(payload.config.home, self._ranks)
+        if self._rank and payload.fit.seed is None:  # or every rank would draw the same dropout
             take_seed(take_seed(None) + self._rank)
-        host = _WorkerHost(parcel.attended)
-        loop = loop_for(parcel.config, parcel.fit, parcel.callbacks, host)
+        host = _WorkerHost(payload.attended)
+        loop = loop_for(payload.config, payload.fit, payload.callbacks, host)
         run = Run(loop.record, loop.control, host, Access(loop.state, loop.hold))
         handback = [] if self._rank else [_Handback(loop, self._scratch)]
-        launch(loop, parcel.fit, lambda: run, will_wait=False, extra=handback)
-        answers = [loop.control.submit(each) for each in (() if self._rank else parcel.first)]
+        launch(loop, payload.fit, lambda: run, will_wait=False, extra=handback)
+        answers = [loop.control.submit(each) for each in (() if self._rank else payload.first)]
         loop.start()
         for answer in answers:
             answer.result()  # the starter raises a refusal
@@ -127,18 +127,18 @@ class _Worker:
             send(str(loop.record.folder), self._scratch.ready)
         return run
 
-    def _unpack(self) -> Parcel:
+    def _unpack(self) -> JobPayload:
         def place(storage: Any, location: str) -> Any:
             own = self._ranks > 1 and location.startswith("cuda")
             return storage.cuda(self._rank) if own else None
 
-        parcel: Parcel = receive(self._scratch.parcel, place)
-        vars(parcel.config.optimizer).update(parcel.optimizer_extras)
-        if self._ranks > 1 and parcel.config.home.type == "cuda":
+        payload: JobPayload = receive(self._scratch.payload, place)
+        vars(payload.config.optimizer).update(payload.optimizer_extras)
+        if self._ranks > 1 and payload.config.home.type == "cuda":
             own = torch.device("cuda", self._rank)
             torch.cuda.set_device(own)
-            return replace(parcel, config=replace(parcel.config, device=own))
-        return parcel
+            return replace(payload, config=replace(payload.config, device=own))
+        return payload
 
     def _follow(self, run: Run) -> Record:
         record, scratch = record_of(run), self._scratch

@@ -11,18 +11,18 @@ from ...core.control.ending import text_of
 from ...core.host import Host
 from ...core.run import Run
 from ...data.sources import Batching, Source
-from ...engine.callback import Callback
-from ...engine.fit_config import FitConfig
-from ...engine.hooks import Hooks
-from ...engine.loop import Loop
-from ...engine.metrics.readings import Reading
-from ...engine.metrics.recorder import OnLoss
-from ...engine.schedule.phase import described_phase
-from ...engine.state import TrainState
-from ...engine.trainer_config import TrainerConfig
-from ...plugins.base_loop import Supplies
+from ...plugins.base_loop import LoopCapabilities
 from ...plugins.plugin import Plugin
 from ...torchutil.devices import is_one_of_several
+from ...trainer.callback import Callback
+from ...trainer.fit_config import FitConfig
+from ...trainer.hooks import Hooks
+from ...trainer.loop import Loop
+from ...trainer.metrics.readings import Reading
+from ...trainer.metrics.recorder import OnLoss
+from ...trainer.schedule.phase import described_phase
+from ...trainer.state import TrainState
+from ...trainer.trainer_config import TrainerConfig
 from .control import SharedControl
 from .measuring import ShardMeter, ShardObjective
 from .peers import Peers
@@ -74,7 +74,7 @@ class SharedState(TrainState):
 
     def new_meter(self) -> ShardMeter:
         meter = ShardMeter(self.config.metrics, self.objective.facts, self.config.home)
-        meter.units = self.config.meaning.target_units
+        meter.units = self.config.schema.target_units
         return meter.connect(None, sums_are_shared=False)
 
     def take_seed(self) -> None:
@@ -97,8 +97,8 @@ class SharedLoop(Loop):
         self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
         self.hooks, state.control = _SharedHooks(self, callbacks), self.control
 
-    def supplies(self) -> Supplies:
-        return replace(own := super().supplies(), plugins=[*own.plugins, _Parting(self)])
+    def capabilities(self) -> LoopCapabilities:
+        return replace(own := super().capabilities(), plugins=[*own.plugins, _Parting(self)])
 
     def _as_data(self, command: Command) -> Command:
         if command.attachment is None:

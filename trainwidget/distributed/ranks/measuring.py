@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...engine.metrics.meter import Meter
-from ...engine.metrics.readings import Reading, add_up, fetched
 from ...forward.objective import Forward, Objective, Outcome
+from ...trainer.metrics.meter import Meter
+from ...trainer.metrics.readings import Reading, add_up, fetched
 from .peers import Peers
 from .shards import Filler
 

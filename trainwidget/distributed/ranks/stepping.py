@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...engine.step.stepper import Step, Stepper, Window
-from ...engine.trainer_config import TrainerConfig
 from ...forward.objective import Objective, Outcome
 from ...torchutil import compat
 from ...torchutil.graphs import count_nodes
 from ...torchutil.weights import Weights
+from ...trainer.step.stepper import Step, Stepper, Window
+from ...trainer.trainer_config import TrainerConfig
 from .control import SharedControl
 from .measuring import FillerOutcome, Tally
 from .peers import Peers

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from ...core.commands import Command, command
+from ...core.facts import Notice
 from ...core.journal import AUTOMATIC_SOURCES
-from ...core.record import Notice
 from ...views._context import Subject
-from ..needs import AnyLoop
 from ..options import RunOptions
 from ..plugin import Plugin
+from ..protocols import AnyLoop
 from . import rescue
 from .detector import LATELY, Detector
 

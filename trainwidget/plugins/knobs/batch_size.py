@@ -7,7 +7,7 @@ from torch import nn
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobStatus
+from ...core.facts import KnobStatus
 from ...data.sources import Batching
 from .bindings import KnobBinding
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobStatus
+from ...core.facts import KnobStatus
 from .knob import Course, Knob, fitted
 
 

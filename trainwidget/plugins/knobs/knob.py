@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobStatus
+from ...core.facts import KnobStatus
 
 # A value, a function of the steps done, or the two ends of a ramp.
 Course = Scalar | Callable[[int], Scalar] | tuple[float, float]

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...core import checks
 from ...core.checks import Scalar
-from ...core.record import KnobStatus
+from ...core.facts import KnobStatus
 from ...torchutil import compat
 from .bindings import KnobBinding, UserKnob, by_name
 from .knob import Knob

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...core import checks, history
 from ...core.checks import Scalar
-from ..needs import AnyLoop
 from ..plugin import Plugin
+from ..protocols import AnyLoop
 from .bindings import KnobBinding
 from .knob import Course
 from .plugin import KnobSet

@@ -4,19 +4,20 @@ import numpy as np
 
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
+from ...core.facts import Best
 from ...core.journal import CHANGES
 from ...core.present.charts import taken_back
-from ...core.record import Best, Record
-from ..needs import AnyLoop, Borrowed
+from ...core.record import Record
 from ..plugin import Plugin
+from ..protocols import AnyLoop, ExternalLoop
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
 
 class RollBack(Plugin):
-    def __init__(self, loop: AnyLoop, borrowed: Borrowed, snapshots: SnapshotKeeper) -> None:
+    def __init__(self, loop: AnyLoop, external: ExternalLoop, snapshots: SnapshotKeeper) -> None:
         self._loop, self._record = loop, loop.record
-        self._borrowed, self._snapshots = borrowed, snapshots
+        self._external, self._snapshots = external, snapshots
 
     def commands(self) -> dict[str, Handler]:
         return {"roll_back": Handler(self._replay, after_end=True)}
@@ -43,9 +44,9 @@ class RollBack(Plugin):
         record, store = self._record, self._snapshots.store
         backup = self._snapshots.backup()
         try:
-            self._borrowed.roll_back(store.state_of(snapshot))
+            self._external.roll_back(store.state_of(snapshot))
         except Exception as error:
-            self._borrowed.roll_back(backup)
+            self._external.roll_back(backup)
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
         line = self._snapshots.on_line()
         for later in line[line.index(snapshot) + 1 :] if snapshot in line else ():

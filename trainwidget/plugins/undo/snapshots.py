@@ -6,14 +6,14 @@ from typing import Any
 
 from ...core import history
 from ...core.commands import Command
+from ...core.facts import Notice
 from ...core.history import History
 from ...core.journal import AUTOMATIC_SOURCES, Event
-from ...core.record import Notice
 from ...torchutil.frozen import frozen_in
 from ...torchutil.tensors import copied, size_of
-from ..needs import AnyLoop, Borrowed, Checkpointer, Restorable
 from ..options import Snapshots
 from ..plugin import Plugin
+from ..protocols import AnyLoop, Checkpointer, ExternalLoop, Restorable
 from .snapshot import Reason, Snapshot, mark_of
 from .store import SnapshotStore
 
@@ -29,12 +29,12 @@ class SnapshotKeeper(Plugin):
         self,
         loop: AnyLoop,
         state: Restorable,
-        borrowed: Borrowed | None,
+        external: ExternalLoop | None,
         checkpointer: Checkpointer,
         options: Snapshots,
     ) -> None:
         self._loop, self._record, self._state, self._options = loop, loop.record, state, options
-        self._borrowed, self._checkpointer = borrowed, checkpointer
+        self._external, self._checkpointer = external, checkpointer
         self.store = SnapshotStore(loop, options.megabytes, self._by_worth)
         self.wanted: set[int] = set()  # the steps that a replay will roll back to
         self.why_none = "No snapshot has been taken yet."
@@ -84,7 +84,7 @@ class SnapshotKeeper(Plugin):
             return
         # A slider sends many changes at one step, and a rewind repeats those without training.
         last = self.latest(step := self._record.progress.step, len(self._record.events))
-        if last and last.step == step and last.size > _LARGE and self._borrowed is None:
+        if last and last.step == step and last.size > _LARGE and self._external is None:
             last.reason = "anchor"
             self.store.persist(self._checkpointer)
         else:
@@ -138,7 +138,7 @@ class SnapshotKeeper(Plugin):
         try:
             why = self._keep(snapshot)
         except Exception as error:
-            if self._borrowed is None:
+            if self._external is None:
                 raise
             why = f"The state cannot be copied: {error!r}."  # the user's loop needs none of it
         if reason != "automatic":
@@ -162,7 +162,7 @@ class SnapshotKeeper(Plugin):
         step, count = record.progress.step, len(record.events)
         mark = mark_of(record.history, reach, record.events, count)
         return Snapshot(
-            step, count, reach, mark, 0, reason, self._borrowed and self._borrowed.place()
+            step, count, reach, mark, 0, reason, self._external and self._external.place()
         )
 
     def backup(self) -> dict[str, Any]:
@@ -213,7 +213,7 @@ class SnapshotKeeper(Plugin):
         return max(reversed(early), key=_order, default=None)
 
     def can_rewind_to(self, snapshot: Snapshot) -> bool:
-        return self._borrowed is None or self._borrowed.can_return_to(snapshot.place)
+        return self._external is None or self._external.can_return_to(snapshot.place)
 
     def _by_worth(self) -> list[Snapshot]:
         """The least missed first. The first stays as long as it can, and gaps grow with age."""
@@ -235,7 +235,7 @@ class SnapshotKeeper(Plugin):
     def publish(self) -> None:
         record, steps = self._record, tuple(dict.fromkeys(each.step for each in self.on_line()))
         record.earliest, record.snapshots = steps[0] if steps else None, steps
-        exact = self._borrowed is None or self._borrowed.can_return_to(self._borrowed.place())
+        exact = self._external is None or self._external.can_return_to(self._external.place())
         record.way_back = "rewind" if exact else "roll back"
 
 

@@ -11,7 +11,7 @@ from ... import storage
 from ...storage import checkpoints, frozen
 from ...storage.writer import writer_in
 from ...torchutil.tensors import copied
-from ..needs import AnyLoop, Checkpointer
+from ..protocols import AnyLoop, Checkpointer
 from . import room
 from .snapshot import Snapshot
 

@@ -6,13 +6,13 @@ from functools import partial
 from ...core import branches, journal
 from ...core.commands import SUPERSEDED, Command, CommandError, command
 from ...core.control.handlers import Handler
-from ...core.record import Branch
-from ..needs import AnyLoop, Restorable
+from ...core.facts import Branch
 from ..plugin import Plugin
+from ..protocols import AnyLoop, Restorable
+from .replay_queue import ReplayQueue
+from .rewinder import Destination, Rewinder
 from .rollback import RollBack
-from .script import Script
 from .snapshots import SnapshotKeeper
-from .travel import Destination, Travel
 
 ONLY_ROLLS_BACK = (
     "This loop's place in the data is its own, so it cannot return to a step. undo() rolls the "
@@ -26,12 +26,12 @@ class Timeline(Plugin):
         loop: AnyLoop,
         state: Restorable,
         snapshots: SnapshotKeeper,
-        script: Script,
+        script: ReplayQueue,
         roll_back: RollBack | None,
     ) -> None:
-        self._loop, self._state, self._snapshots, self._script = loop, state, snapshots, script
+        self._loop, self._state, self._snapshots, self._replays = loop, state, snapshots, script
         self._record, self._control, self._roll_back = loop.record, loop.control, roll_back
-        self.travel = Travel(loop, state, snapshots, script)
+        self.rewinder = Rewinder(loop, state, snapshots, script)
         self._undoable = journal.Undoable()
 
     def commands(self) -> dict[str, Handler]:
@@ -45,7 +45,7 @@ class Timeline(Plugin):
 
     def opened(self) -> None:
         if not (self._record.ended or self._roll_back):  # it may have been resumed from a folder
-            self._script.line_up()
+            self._replays.line_up()
 
     def publish(self) -> None:
         index = self._undoable.last_in(events := self._record.events)
@@ -114,7 +114,7 @@ class Timeline(Plugin):
         assert cut is not None
         undone = self._record.events[cut]
         if undone["source"] == "replay":
-            self._script.strike(
+            self._replays.strike(
                 lambda *each: each == (undone["step"], undone["kind"]), last_only=True
             )
         self._go_back(sent, undone["step"], cut)
@@ -127,7 +127,7 @@ class Timeline(Plugin):
         span = range(sent.args["step"], record.progress.step + 1)
         present, knobs = record.lr, record.knobs
         if lr is not None:
-            self._script.strike(lambda step, kind: kind == "set_lr" and step in span)
+            self._replays.strike(lambda step, kind: kind == "set_lr" and step in span)
 
         def go_on() -> None:
             if control.ending:
@@ -161,7 +161,7 @@ class Timeline(Plugin):
         if self._snapshots.can_rewind_to(snapshot):
             arrival = {**sent.args, "kind": sent.kind, "source": sent.source}
             to = Destination(snapshot, record.history, record.events, step, cut, arrival)
-            self.travel.go(to, partial(branches.fork, record, step, cut), then)
+            self.rewinder.go(to, partial(branches.fork, record, step, cut), then)
         elif self._roll_back and sent.kind != "rewind":
             self._roll_back.to(snapshot, sent.source)
             then()
@@ -202,4 +202,4 @@ class Timeline(Plugin):
             raise CommandError(f'No snapshot of "{branch.name}", or of its way there, is left.')
         arrival = {"kind": "switch", "source": source, "name": branch.name}
         to = Destination(snapshot, curves, events, tip, len(events), arrival)
-        self.travel.go(to, partial(branches.switch, self._record, branch), then)
+        self.rewinder.go(to, partial(branches.switch, self._record, branch), then)

@@ -10,13 +10,13 @@ from ...core import branches, history
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
 from ...core.control.state import RunUntil
+from ...core.facts import Notice
 from ...core.present.text import knob_text, rate_text
-from ...core.record import Notice
-from ..needs import AnyLoop, Trials
 from ..plugin import Plugin
+from ..protocols import AnyLoop, Trials
+from .rewinder import Destination
 from .snapshots import SnapshotKeeper
 from .timeline import Timeline
-from .travel import Destination
 
 _BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
 
@@ -95,7 +95,7 @@ class TryOut(Plugin):
                 origin, record.history, record.events, origin.step, origin.events, None
             )
             regraft = partial(branches.fork, record, origin.step, origin.events)
-            self._timeline.travel.go(to, regraft, self._try_next if more else self._tell)
+            self._timeline.rewinder.go(to, regraft, self._try_next if more else self._tell)
         elif best != record.branch_number:
             (winner,) = [each for each in record.branches if each.number == best]
             self._timeline.switch_to(winner, sent.source, self._tell)

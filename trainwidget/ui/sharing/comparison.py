@@ -16,7 +16,7 @@ from ..views import PALETTE
 from .sketches import Sketcher, share_of
 
 Frame = dict[str, Any]
-Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "comparison.css")
 MAX_POINTS = 100_000
@@ -105,7 +105,7 @@ class ComparisonWidget(anywidget.AnyWidget):
     _esm = bundle.script("comparison.js")
     _css = bundle.styles(*STYLES)
 
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: IsolatedEval) -> None:
         super().__init__()
         self._look, self._sketcher = look, Sketcher()
         self.on_msg(self._received)

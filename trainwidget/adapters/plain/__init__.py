@@ -1,0 +1,1 @@
+"""A loop that the user wrote."""

@@ -1,0 +1,186 @@
+"""What a job's processes are sent, and what they send back.
+
+These are pickles, so they stay in a private temporary folder and never in the run's own.
+"""
+
+import linecache
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ...core.commands import Command
+from ...plugins.knobs.knob import Knob
+from ...torchutil.randomness import Randomness
+from ...trainer.callback import Callback
+from ...trainer.fit_config import FitConfig
+from ...trainer.trainer_config import TrainerConfig
+from . import settings
+
+# Optimizers leave out of their pickle any attribute of a subclass.
+_REBUILT = ("defaults", "state", "param_groups", "step")
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The files by which a run's processes and their starter talk."""
+
+    path: Path
+
+    @property
+    def payload(self) -> Path:
+        return self.path / "payload"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    @property
+    def ready(self) -> Path:
+        """It holds the run's folder."""
+        return self.path / "ready"
+
+    @property
+    def hold_asked(self) -> Path:
+        return self.path / "hold"
+
+    @property
+    def hold_granted(self) -> Path:
+        return self.path / "held"
+
+    def error(self, rank: int) -> Path:
+        return self.path / f"error-{rank}"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"log-{rank}"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The settings of this process that decide the numbers, and the cells' source lines."""
+
+    random: dict[str, Any]
+    threads: int = field(default_factory=torch.get_num_threads)
+    others: dict[str, Any] = field(default_factory=settings.present)
+    cells: dict[str, Any] = field(
+        default_factory=lambda: {
+            name: entry
+            for name, entry in linecache.cache.copy().items()
+            if len(entry) == 4 and entry[1] is None
+        }
+    )
+
+    def adopt(self, device: torch.device, ranks: int) -> None:
+        torch.set_num_threads(max(self.threads // ranks, 1))
+        settings.adopt(self.others)
+        linecache.cache.update(self.cells)
+        Randomness(device).load_state_dict(self.random)
+
+
+@dataclass(frozen=True)
+class JobPayload:
+    config: TrainerConfig
+    fit: FitConfig
+    callbacks: list[Callback]
+    optimizer_extras: dict[str, Any]
+    surroundings: Surroundings
+    attended: bool
+    outlives: bool
+    first: list[Command]  # served before any step
+
+
+def pack(
+    config: TrainerConfig,
+    fit: FitConfig,
+    callbacks: list[Callback],
+    *,
+    attended: bool,
+    outlives: bool,
+    first: list[Command],
+) -> JobPayload:
+    own = vars(config.optimizer).items()
+    extras = {key: each for key, each in own if not key.startswith("_") and key not in _REBUILT}
+    surroundings = Surroundings(Randomness(config.home).state_dict())
+    return JobPayload(config, fit, callbacks, extras, surroundings, attended, outlives, first)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Knob):  # its own pickle is for those who only read it
+            return object.__new__, (type(value),), vars(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file that an error names
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def send(value: Any, path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    module = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+    torch.save(value, partial, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    partial.replace(path)
+
+
+def receive(path: Path, device: Any = None) -> Any:
+    return torch.load(path, map_location=device, weights_only=False)
+
+
+def send_payload(payload: JobPayload, path: Path) -> None:
+    try:
+        send(payload, path)
+    except OSError:
+        raise
+    except Exception as error:
+        culprit = next((name for name, each in _contents(payload) if not _pickles(each)), "The job")
+        raise TypeError(
+            f"{culprit} cannot be sent to another process: {error}. It may hold, or a function in "
+            "it may use, an open file, a lock, a generator or a widget. Leave that out, or train "
+            "without processes=."
+        ) from None
+
+
+def _contents(payload: JobPayload) -> Iterator[tuple[str, Any]]:
+    """The smaller parts first, so that the culprit is named closely."""
+    for path, module in payload.config.model.named_modules(prefix="model"):
+        for name, value in vars(module).items():
+            if not name.startswith("_"):
+                yield f"{path}.{name}", value
+    yield from vars(payload.config).items()
+    yield from ((f"callbacks: {type(each).__name__}", each) for each in payload.callbacks)
+    for phase in payload.fit.phases or ():
+        yield from ((f'Phase "{phase.name}": {name}', each) for name, each in vars(phase).items())
+    yield from vars(payload.fit).items()
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            _Pickler(nowhere).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def share_code_with_loaders() -> None:
+    """A loader worker that is spawned cannot import what came in the payload as code."""
+
+    def reduce(pickler: object, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType)
+        if is_code and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            return pickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
+
+
+def environment() -> dict[str, str]:
+    """So that the processes import what this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(entry or os.getcwd() for entry in sys.path)}

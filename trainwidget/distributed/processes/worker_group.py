@@ -1,0 +1,117 @@
+"""A job's processes, seen from the one that started them."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from ..ranks.loop import RankLostError
+from .payload import Scratch, environment, receive
+
+_POLL_SECONDS = 0.02
+_LOG_TAIL = 2000
+
+
+class WorkerGroup:
+    def __init__(self, scratch: Scratch, size: int) -> None:
+        self._scratch = scratch
+        self._killed: set[int] = set()
+        self.processes: list[subprocess.Popen[bytes]] = []
+        env = {**environment(), "TRAINWIDGET_LAUNCH": uuid.uuid4().hex}
+        scratch.ready.unlink(missing_ok=True)
+        for rank in range(size):
+            scratch.error(rank).unlink(missing_ok=True)
+            place = map(str, (scratch.path, rank, size, os.getpid()))
+            with scratch.log(rank).open("wb") as log, _interrupts_blocked():
+                # In a session of its own, a restart of the kernel passes it by.
+                process = subprocess.Popen(
+                    [sys.executable, "-m", f"{__package__}.worker", *place],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=env,
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                )
+            self.processes.append(process)
+
+    def await_folder(self) -> str:
+        """The run's folder, once the run has begun. If it cannot begin, its error is raised."""
+        try:
+            while not self._scratch.ready.exists():
+                if self.has_lost_one() and not self._scratch.ready.exists():
+                    self.end(grace=1)
+                    raise self.failure()[0]
+                time.sleep(_POLL_SECONDS)
+        except BaseException:
+            self.end(grace=0)
+            raise
+        return str(receive(self._scratch.ready))
+
+    def has_lost_one(self) -> bool:
+        return any(process.poll() for process in self.processes)
+
+    def has_ended(self) -> bool:
+        return all(process.poll() is not None for process in self.processes)
+
+    def end(self, *, grace: float) -> None:
+        """Wait that long for the processes to exit, then kill what is left of them."""
+        deadline = time.monotonic() + grace
+        for rank, process in enumerate(self.processes):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            if process.poll() is None:
+                self._killed.add(rank)
+                with suppress(psutil.NoSuchProcess):
+                    for loader_worker in psutil.Process(process.pid).children(recursive=True):
+                        loader_worker.kill()
+                process.kill()
+                process.wait()
+
+    def failure(self) -> tuple[BaseException, str]:
+        """The first cause and its traceback. The other ranks only say that they lost one."""
+        failures = [found for rank in range(len(self.processes)) if (found := self._failure(rank))]
+        failures.sort(key=lambda found: isinstance(found[0], RankLostError))
+        return failures[0] if failures else _explained("The training process ended unexpectedly.")
+
+    def _failure(self, rank: int) -> tuple[BaseException, str] | None:
+        if self._scratch.error(rank).exists():
+            pickled, summary, text = receive(self._scratch.error(rank))
+            try:
+                return pickle.loads(pickled), text
+            except Exception:
+                return RuntimeError(summary), text
+        code = self.processes[rank].returncode
+        if not code or rank in self._killed:
+            return None
+        who = f"Rank {rank}" if len(self.processes) > 1 else "The training process"
+        how = f"exited with code {code}"
+        if code < 0:
+            name = signal.Signals(-code).name
+            how = f"was killed by {name}{', as when memory runs out' if name == 'SIGKILL' else ''}"
+        log = self._scratch.log(rank).read_text(errors="replace")[-_LOG_TAIL:]
+        return _explained(f"{who} {how}.", log)
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """VS Code interrupts every descendant of the kernel. A new process inherits this mask."""
+    if sys.platform == "win32":  # there, a new process group is deaf already
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _explained(cause: str, log: str = "") -> tuple[BaseException, str]:
+    return RuntimeError(cause), f"{log}\n{cause}".strip()

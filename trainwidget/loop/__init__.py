@@ -1,0 +1,1 @@
+"""What every loop has: its position, metric log, rates, state and place in the data."""

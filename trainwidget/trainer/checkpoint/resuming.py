@@ -1,0 +1,327 @@
+"""Whether a checkpoint fits the job that would go on from it, and what that job asks beyond it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ...core.commands import Command, command
+from ...core.control.control import Control
+from ...core.present.text import rate_text
+from ...core.replay import ScheduledCommand, add_phase_command, read_replay
+from ...data.passes import fingerprint
+from ...data.sources import Samples
+from ...storage import FolderError
+from ...storage.files import LATEST
+from ...torchutil.compat import plain_name
+from ...torchutil.weights import Weights, weights_of
+from ..schedule.plan import PhaseState
+from ..state import TrainState
+
+_ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
+_NAMES = {
+    "features": "the columns",
+    "classes": "the classes",
+    "targets": "the targets",
+    "target_channels": "the target channels",
+}
+
+
+def description_of(state: TrainState) -> dict[str, Any]:
+    """What a resume compares. It is read before any command has changed the plan."""
+    config, fit, train = state.config, state.fit, state.train
+    batched_here = isinstance(train, Samples)
+    return {
+        "modules": [plain_name(f"{name}.").strip(".") for name, _ in config.model.named_modules()],
+        "optimizer": type(config.optimizer).__name__,
+        "further": [f"{type(each).__name__} at {name}" for name, each in config.further.items()],
+        "options": _options_of(config.optimizer),
+        "meaning": {
+            name: value if name == "recipe" else list(value)
+            for name in (*_NAMES, "split", "recipe")
+            if (value := getattr(config.schema, name))
+        },
+        "monitor": [state.goal.name, state.goal.mode],
+        "phases": [entry.described for entry in state.plan.entries],
+        "epochs": {
+            e.phase.name: _length(e.described)[1] for e in state.plan.entries
+        },  # see _length
+        "settings": {
+            "accumulate": config.accumulate,
+            "clip_norm": config.clip_norm,
+            "precision": config.precision,
+            "ema": config.average and config.average.decay,
+            "the device": config.home.type,
+            "the version of torch": str(torch.__version__),
+            "the length of the training data": getattr(train, "count", train.length),
+            "batch_size": fit.batch_size if batched_here else None,
+            "shuffle": fit.shuffle if batched_here else None,
+        },
+    }
+
+
+def _length(described: Mapping[str, Any]) -> tuple[str, int]:
+    """A phase's unit, and its length in that. A job keeps the most that was ever asked."""
+    unit = "epochs" if "epochs" in described else "steps"
+    return unit, described.get(unit, 0)
+
+
+def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's rate, weight decay and other such numbers."""
+    names = getattr(optimizer, "defaults", ["lr"])
+    return [
+        {name: n for name in names if (n := _numbers(group.get(name))) is not None}
+        for group in optimizer.param_groups
+    ]
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_numbers, value))
+    single = isinstance(value, torch.Tensor) and value.numel() == 1
+    is_number = not isinstance(value, bool) and isinstance(value, Real)
+    return float(value) if single or is_number else None
+
+
+class Resumption:
+    """Building one checks the checkpoint and changes nothing."""
+
+    def __init__(self, state: TrainState, folder: Path, checkpoint: dict[str, Any]) -> None:
+        self._state, self._file, self.checkpoint = state, folder / LATEST, checkpoint
+        self._saved, self._now = checkpoint["state"], description_of(state)
+        self._then = checkpoint["job"]
+        self._commands: list[Command] = []  # for what is asked beyond the saved plan
+        self._check_model()
+        self._check_optimizer()
+        self._check_meaning()
+        if self._then["monitor"] != self._now["monitor"]:
+            name, mode = self._then["monitor"]
+            raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
+        self._entries = self._merged_plan(read_replay(state.fit.replay or ()))
+
+    def description(self) -> dict[str, Any]:
+        asked = self._then["epochs"]
+        more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
+        kept = {name: self._then[name] for name in ("phases", "options")}
+        schema = self._then["meaning"] | self._now["meaning"]
+        return self._now | kept | {"epochs": asked | more, "meaning": schema}
+
+    def warn_of_options(self) -> None:
+        """Once earlier runs have put the optimizer back. A value set by hand is no change."""
+        given = _options_of(self._state.config.optimizer)
+        saved = self._saved["weights"]["optimizer"]["param_groups"]
+        changed = {
+            name: value
+            for now, first, last in zip(given, self._then["options"], saved, strict=False)
+            for name, value in now.items()
+            if value not in (first.get(name, value), _numbers(last.get(name)))
+        }
+        texts = []
+        if changed.pop("lr", None) is not None:
+            rates = ", ".join(rate_text(group["lr"]) for group in given)
+            rates = f"[{rates}]" if len(given) > 1 else rates
+            texts.append(
+                f"The run goes on with the rate of its checkpoint, not lr={rates}. To change it, "
+                "use run.set_lr(...), or add a phase with its own lr."
+            )
+        if changed:
+            texts.append(
+                f"The run goes on with the {' and '.join(changed)} of its checkpoint. For other "
+                'values, pass if_exists="new".'
+            )
+        if texts:
+            self._state.record.warn(" ".join(texts))
+
+    def load(self, control: Control) -> None:
+        """On the loop's thread."""
+        state, saved = self._state, self._saved
+        # The rest is found again by name: the saved lengths are not the ones that were asked for.
+        state.plan.known |= {entry.phase.name: replace(entry) for entry in self._entries}
+        entries = [
+            {name: getattr(entry, name) for name in _SAVED_FIELDS} for entry in self._entries
+        ]
+        # The model may be compiled now and not then, or the other way round.
+        modes = dict(zip(self._then["modules"], saved["freezer"]["modes"], strict=False))
+        freezer = saved["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
+        state.load_state_dict(
+            saved | {"plan": saved["plan"] | {"legs": entries}, "freezer": freezer}
+        )
+        state.record.note("reopen", "system")
+        if self.checkpoint.get("stopped_itself"):
+            control.end("stopped")
+        if causes := self._differences():
+            state.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
+        for each in self._commands:
+            control.apply(each)
+
+    def _refusal(self, what: str, cure: str = _ANOTHER) -> FolderError:
+        return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
+
+    def _check_model(self) -> None:
+        config, saved = self._state.config, self._saved["weights"]
+        ours, theirs = weights_of(config.model), saved["model"]
+        # A buffer may begin as None or grow, and a lazy weight has no shape yet.
+        flexible = Weights(config.model, config.optimizer, config.loss).shapeless()
+        for name in [each for each in [*ours, *theirs] if each not in flexible]:
+            here, there = _form(ours, name), _form(theirs, name)
+            if here != there:
+                raise self._refusal(f"of another model: {name} is {there} there and {here} here")
+        if set(self._then["modules"]) != set(self._now["modules"]):
+            raise self._refusal("of another model: the weights fit, but the layers differ")
+
+    def _check_optimizer(self) -> None:
+        config, weights = self._state.config, self._saved["weights"]
+        if (kind := self._then["optimizer"]) != self._now["optimizer"]:
+            raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
+        if (then := self._then.get("further", [])) != (now := self._now["further"]):
+            raise self._refusal(f"of other optimizers: after the first it had {then}, not {now}")
+        first, *more = config.optimizers
+        parameters = Weights(config.model, first, config.loss, more).parameters()
+        names = {id(each): name for name, each in parameters.items()}
+        states = [weights, *weights.get("more", ())]
+        for optimizer, saved in zip(config.optimizers, (s["groups"] for s in states), strict=True):
+            groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+            # A phase's on_begin may have added groups, to this optimizer or to that one.
+            differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
+            if differs or any(name not in parameters for group in saved for name in group):
+                raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _check_meaning(self) -> None:
+        then, now = self._then["meaning"], self._now["meaning"]
+        for name, words in _NAMES.items():
+            if name in then and name in now and then[name] != now[name]:
+                pairs = enumerate(zip_longest(then[name], now[name]))
+                at, (old, new) = next((i, pair) for i, pair in pairs if pair[0] != pair[1])
+                raise self._refusal(
+                    f"of other data: {words} had {old!r} at position {at}, and now have {new!r}",
+                    'Give the same ones in the same order, or pass if_exists="new".',
+                )
+        if self._split_differs() and then["split"][0] == now["split"][0]:
+            raise self._refusal(
+                "of a run that held out other rows for validation",
+                'Give the same seed, valid and order of rows, or pass if_exists="new".',
+            )
+
+    def _split_differs(self) -> bool:
+        then, now = (each["meaning"].get("split") for each in (self._then, self._now))
+        return bool(then and now and then != now)
+
+    def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
+        """The saved plan, with this job's functions and data in its phases."""
+        plan, at = self._state.plan, self._saved["position"]
+        given = {entry.phase.name: entry for entry in plan.entries}
+        first = {each["name"]: each for each in self._then["phases"]}
+        if list(given)[: len(first)] != list(first):
+            raise self._refusal(f"of another plan: its phases are {list(first)}, not {list(given)}")
+        added = [planned.command.attachment for planned in script if planned.command.attachment]
+        entries: list[PhaseState] = []
+        for index, saved in enumerate(self._saved["plan"]["legs"]):
+            name = saved["described"]["name"]
+            if name in given:
+                entry = given.pop(name)
+                self._check_phase(first.get(name, saved["described"]), entry.described)
+            elif phase := next((each for each in added if each.name == name), None):
+                entry = plan.fit(phase, after=entries)
+            elif code := saved["described"].get("code"):
+                raise self._refusal(
+                    f'of a run to which phase "{name}" was added with {" and ".join(code)}',
+                    "A file cannot hold that. Put the phase at the end of phases=[...].",
+                )
+            else:
+                entry = plan.entry_for(saved["described"], entries)
+            unit, length = _length(entry.described)
+            longer = length > (self._then["epochs"].get(name) or _length(saved["described"])[1])
+            if longer and index > at["phase"]:
+                entries.append(entry)
+                continue
+            entries.append(replace(entry, **(saved | {"described": entry.described})))
+            if longer:
+                self._ask_for(unit, length, index, entries[-1])
+        self._commands += [
+            add_phase_command(entry.phase, "system") for n, entry in given.items() if n not in first
+        ]
+        return entries
+
+    def _check_phase(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        for field in sorted(then.keys() | now.keys()):
+            old, new = then.get(field), now.get(field)
+            if old != new and not (field == _length(now)[0] and old and new and new > old):
+                raise self._refusal(
+                    f'of another plan: phase "{now["name"]}" had {field}={old!r}, and now has '
+                    f"{field}={new!r}",
+                    f"Only epochs or steps may grow, and phases be added at the end. {_ANOTHER}",
+                )
+
+    def _ask_for(self, unit: str, length: int, index: int, saved: PhaseState) -> None:
+        at = self._saved["position"]
+        if index < at["phase"]:
+            name = saved.phase.name
+            raise self._refusal(f'of a run whose phase "{name}" is over, and cannot grow')
+        under_way = at["phase_open"] and not self.checkpoint.get("stopped_itself")
+        whole = saved.epochs if unit == "epochs" else self._state.plan.length(saved)[1]
+        planned = (whole or 0) if under_way else at[f"{unit[:-1]}_in_phase"]
+        if length > planned:
+            more: dict[str, Any] = {unit: length - planned}
+            self._commands.append(command(f"add_{unit}", "system", **more))
+
+    def _differences(self) -> list[str]:
+        then, now = self._then["settings"], self._now["settings"]
+        causes = [
+            f"{name} was {then[name]!r} and is {value!r}"
+            for name, value in now.items()
+            if then.get(name, value) != value and name not in _FROM_THE_CHECKPOINT
+        ]
+        for name in _FROM_THE_CHECKPOINT:
+            if None not in (then[name], now[name]) and then[name] != now[name]:
+                self._state.record.warn(f"The run goes on with the {name} of its checkpoint.")
+        if self._split_differs():
+            causes.append(
+                "the rows were split again, so validation may hold some that it trained on"
+            )
+        if self._state.position.step and self._has_private_randomness():
+            causes.append("the dataset has a random generator inside it, which cannot be saved")
+        present = self._state.others["callbacks"].state_dict()
+        for key, own in self._saved["callbacks"].items():
+            if own and key not in present:
+                causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
+        return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
+
+    def _has_private_randomness(self) -> bool:
+        """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
+        state, source, data = self._state, self._state.current.source, self._saved["data"] or {}
+        loader = getattr(source, "iterable", None)
+        if isinstance(source, Samples):
+            read = partial(
+                source.fetch, torch.zeros(1, dtype=torch.long, device=source.index_device)
+            )
+        elif isinstance(loader, DataLoader) and not loader.num_workers and source.length_is_exact:
+            if data.get("epoch") != 0 or not data["done"]:
+                return False
+            read = partial(_first_batch, loader)
+        else:
+            return False
+        with state.randomness.untouched():
+            once = fingerprint(read())
+        with state.randomness.untouched():
+            return fingerprint(read()) != once
+
+
+_SAVED_FIELDS = ("described", "epochs", "steps", "start", "lr")
+_FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
+
+
+def _first_batch(loader: DataLoader[Any]) -> Any:
+    return next(iter(loader))
+
+
+def _form(weights: Mapping[str, Any], name: str) -> str:
+    if name not in weights:
+        return "missing"
+    value = weights[name]
+    return f"{tuple(value.shape)} {value.dtype}" if isinstance(value, torch.Tensor) else "present"

@@ -1,0 +1,139 @@
+"""Around the loop: what it supplies to the plugins, and how each life of its thread goes."""
+
+from contextlib import suppress
+
+from ..core.commands import Command
+from ..core.control import waiting
+from ..core.control.control import Control
+from ..core.control.ending import each_regardless
+from ..core.host import Host
+from ..data.sources import Samples
+from ..plugins.base_loop import BaseLoop, LoopCapabilities
+from ..plugins.config import Origin
+from ..plugins.knobs.batch_size import BatchSize
+from ..plugins.knobs.bindings import by_name
+from ..plugins.knobs.ready_made import bindings_of
+from ..torchutil.devices import take_thread
+from .callback import Callback
+from .checkpoint.checkpointer import TrainerCheckpointer
+from .commands import PlanCommands
+from .hooks import Hooks
+from .schedule.phase import described_phase
+from .schedule.rates import check_plateau_mode
+from .schedule.schedulers import ready_scheduler
+from .state import TrainState
+from .trials import TrialSteps
+from .validator import Validator
+
+
+class Lifecycle(BaseLoop):
+    def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
+        super().__init__(state.model, host, state.record, state.timing, state.randomness)
+        self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)
+        self.batches_a_step = state.config.accumulate
+        self.hooks, self.validator = Hooks(self, state, callbacks), Validator(self, state)
+        check_plateau_mode(ready_scheduler(state.current.phase.scheduler), state.goal.mode)
+
+    def capabilities(self) -> LoopCapabilities:
+        state, checkpointer = self.state, TrainerCheckpointer(self, self.state)
+
+        def counts() -> list[int]:
+            return [e.source.count for e in state.plan.entries if isinstance(e.source, Samples)]
+
+        def batch_size() -> BatchSize:
+            return BatchSize(state.batching, state.model, counts, state.resizing_batches)
+
+        data = [state.fit.train, *(entry.phase.data for entry in state.plan.entries)]
+        optimizer, resizer = state.config.optimizer, batch_size if counts() else None
+        fit = state.fit
+        knobs = bindings_of(fit.knobs, self.model, optimizer, data, resizer)
+        further = state.further_rates
+        return LoopCapabilities(
+            commands=PlanCommands(self, state).handlers(),
+            knobs=by_name([*further.knobs, *knobs.values()]),
+            checkpointer=checkpointer,
+            check_replayed=_check_replayed,
+            origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
+            subject=state,
+            state=state,
+            trials=TrialSteps(state),
+            plugins=[checkpointer, further] if further.knobs else [checkpointer],
+        )
+
+    def mount(self) -> None:
+        self.state.others = {"callbacks": self.hooks, **self.plugins.stateful}
+        self.state.mount(self.plugins.saw_loss)
+
+    def refuse_to_hang(self) -> None:
+        if self.control.paused:
+            raise RuntimeError(
+                "fit(paused=True) would never return, since no control can reach the run here. "
+                "Use start(paused=True), and then resume() or advance()."
+            )
+        if self.record.endless:
+            raise RuntimeError(waiting.ENDLESS)
+
+    def start(self) -> None:
+        try:
+            self.state.take_seed()
+        except BaseException as error:
+            self.control.abandon(error)
+            raise
+        self.control.mailbox.start_reader()
+        if self.state.fit.paused or self.state.fit.folder is not None:
+            with self.control.hold():  # granted once the run stands where it begins
+                pass
+
+    def steps_left(self) -> int | None:
+        return self.state.steps_left()
+
+    def park(self) -> None:
+        self.validator.stand_aside()
+        super().park()
+
+    def unpark(self) -> None:
+        super().unpark()
+        self.validator.come_back()
+
+    def publish(self) -> None:
+        self.state.publish()
+        self.plugins.publish()
+        self.record.endless = self._is_endless()
+
+    def _is_endless(self) -> bool:
+        control, kinds = self.control, [each.command.kind for each in self.control.scheduled]
+        if control.ending or control.until or self.hooks.callbacks or "stop" in kinds:
+            return False
+        ahead = self.state.plan.entries[max(self.state.position.phase, 0) :]
+        unbounded = sum(not (entry.epochs or entry.steps or entry.phase.until) for entry in ahead)
+        return unbounded > kinds.count("next_phase")
+
+    def open(self) -> None:
+        state = self.state
+        take_thread(state.config.home)
+        state.freezer.open()
+        state.rates.open()
+        self.unpark()
+        state.take_up()
+        self.plugins.opened()
+
+    def fail(self, error: BaseException) -> None:
+        self.control.fail(error)
+        with suppress(Exception):
+            self.state.stepper.clear_gradients()
+
+    def close(self) -> None:
+        state, hooks, each = self.state, self.hooks, self.plugins.each
+        self.record.activity, self.record.lr_ahead, state.closing = "", (), True
+        stages = [*each("ending"), hooks.end_phase, self.publish, *each("closing")]
+        stages += [lambda: state.put_back(finished=self.control.ending == "finished")]
+        stages += [hooks.end_run, *each("closed")]
+        each_regardless(stages, self.fail, self.randomness.untouched)
+        state.closing = False
+        each_regardless([self.timing.clock.stop, self.pause_guard.park], self.fail)
+        self.control.finish()
+
+
+def _check_replayed(step: int, command: Command) -> None:
+    if command.kind == "add_phase" and command.attachment is None:
+        described_phase(command.args["phase"])

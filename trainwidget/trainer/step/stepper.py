@@ -1,0 +1,225 @@
+"""One optimizer step: forward, backward, accumulation, loss scaling and clipping."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.passes import Pass
+from ...forward.losses import Number, number
+from ...forward.objective import Objective, Outcome
+from ...torchutil import compat
+from ...torchutil.weights import Weights
+from ..metrics.meter import Meter
+from ..metrics.readings import Reading
+from ..trainer_config import TrainerConfig
+from .finite import BufferBackup, added, finite_total, is_finite, keep_if
+
+
+@dataclass(slots=True)
+class Step:
+    readings: list[Reading]
+    batches: int = 0
+    last_readings: list[Reading] = field(default_factory=list)
+    loss: Tensor | None = None  # the last batch's, with its graph
+    target: Any = None  # the last batch's
+    grad_norm: Number | None = None
+    overflowed: bool = False  # the scaler left the weights alone, which is no alarm
+    trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
+    sound: Tensor | None = None  # on a device, which tells later. If not, it had no gradient
+
+
+class BatchHooks:
+    def before_batch(self) -> None: ...
+
+    def saw_batch(self, batch: Any) -> None: ...
+
+    def after_batch(self, readings: list[Reading]) -> None:
+        """The stepper calls it between two batches, and the loop after the last."""
+
+
+NO_HOOKS = BatchHooks()
+
+
+class Stepper:
+    def __init__(self, config: TrainerConfig, objective: Objective, weights: Weights) -> None:
+        self._config, self._objective, self._weights = config, objective, weights
+        self._optimizer = config.optimizer
+        half = config.precision == "fp16"
+        self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
+        zero_grad = getattr(type(self._optimizer), "zero_grad", None)
+        self._own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again at the parameters and buffers, which the user's code may have changed."""
+        groups = self._optimizer.param_groups
+        held = {id(each) for group in groups for each in group["params"]}
+        self._all = list(self._weights.parameters().values())
+        self._optimized = [each for each in self._all if id(each) in held]
+        self._groups = len(groups)
+        self._alike = len({(each.device, each.dtype) for each in self._optimized}) == 1
+        self._buffers = BufferBackup(self._config.model)
+
+    def step(self, data: Pass, meter: Meter, hooks: BatchHooks = NO_HOOKS) -> Step:
+        self.clear_gradients()
+        self._buffers.save()
+        step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
+        try:
+            while True:
+                hooks.before_batch()
+                step.batches += 1
+                may_be_last = step.batches == window.size or data.left is None
+                hooks.saw_batch(batch := data.next())
+                self._objective.loaded = data.samples
+                outcome = self._forward(batch, may_be_last=may_be_last)
+                readings = meter.read(outcome)
+                step.readings += readings
+                self._backward(window.share(outcome), step, window)
+                if step.batches == window.size or data.exhausted():
+                    break
+                hooks.after_batch(readings)
+            step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
+            self._update(step, window)
+        except BaseException:
+            self._buffers.restore()
+            raise
+        if step.trouble:
+            self._buffers.restore()
+            self.clear_gradients()
+        return step
+
+    def _new_window(self, size: int) -> "Window":
+        return Window(size)
+
+    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+        return self._objective(self._config.model, batch, self._config.forward)
+
+    def clear_gradients(self) -> None:
+        if self._own_zero_grad:
+            self._optimizer.zero_grad()
+        for parameter in self._all:  # zero_grad adds 5% to a small step: benchmarks/shortcuts.py
+            parameter.grad = None
+
+    def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
+        torch.autograd.backward(self._scaler.scale(loss) if self._scaler else loss)
+
+    def _update(self, step: Step, window: "Window") -> None:
+        if self._groups != len(self._optimizer.param_groups):
+            buffers = self._buffers
+            self.refresh()
+            self._buffers = buffers
+        gradients = [g for each in self._optimized if (g := each.grad) is not None]
+        if (correction := window.correction()) != 1:
+            for gradient in gradients:
+                gradient.mul_(correction)
+        losses = _counted_losses(step.readings)
+        statistics = self._statistics()
+        if self._scaler and is_finite(added(losses, statistics)):  # a scaler waits anyway
+            self._update_scaled(step, self._scaler, gradients)
+            return
+        size = (
+            finite_total(gradients)
+            if self._config.clip_norm is None
+            else self._clip(step, gradients)
+        )
+        total = added(losses, statistics, size)
+        if isinstance(total, Tensor) and self._may_ask_later():
+            step.sound = total.isfinite()
+            keep_if(step.sound, gradients)
+            self._buffers.restore_unless(step.sound)
+            self._optimizer.step()
+        elif is_finite(total):
+            self._optimizer.step()
+        elif not is_finite(losses):
+            step.trouble = "loss"
+        else:
+            step.trouble = "gradient" if is_finite(statistics) else "running variance"
+
+    def _may_ask_later(self) -> bool:
+        """Asking a device whether all was finite would wait for it in every step."""
+        on_device = self._objective.device.type != "cpu"
+        return on_device and not self._scaler and self._buffers.is_in_place()
+
+    def _statistics(self) -> Number:
+        return finite_total(self._buffers.variances())
+
+    def _update_scaled(
+        self, step: Step, scaler: torch.amp.GradScaler, gradients: list[Tensor]
+    ) -> None:
+        scale = scaler.get_scale()
+        if self._config.clip_norm is not None:
+            scaler.unscale_(self._optimizer)
+            self._clip(step, gradients)
+        scaler.step(self._optimizer)
+        scaler.update()
+        if scaler.get_scale() < scale:
+            step.overflowed, step.grad_norm = True, None
+            if scale < 1:  # no scale would have helped
+                step.trouble = "gradient"
+
+    def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
+        limit = self._config.clip_norm or 0.0
+        sparse = [each for each in gradients if each.is_sparse]
+        if sparse:  # a row that was looked up twice is there twice
+            gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        if gradients and self._alike:  # clip_grad_norm_ adds 17%: benchmarks/shortcuts.py
+            norm = torch.linalg.vector_norm(torch.stack(compat.norms(gradients)))
+        else:
+            norm = nn.utils.get_total_norm(gradients)
+        step.grad_norm = number(norm)
+        if sparse:
+            share = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for each in self._optimized:
+                if each.grad is not None:
+                    each.grad.mul_(share.to(each.grad.device))
+        # Well under the limit, clipping multiplies by exactly one.
+        elif isinstance(step.grad_norm, Tensor) or not step.grad_norm + 1e-5 < 0.99 * limit:
+            nn.utils.clip_grads_with_norm_(self._optimized, limit, norm)
+        return step.grad_norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self._scaler.state_dict() if self._scaler else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scaler and state["scaler"]:
+            # A new one, since a step that failed can leave the old one half way.
+            self._scaler = torch.amp.GradScaler(self._objective.device.type)
+            self._scaler.load_state_dict(state["scaler"])
+        self.refresh()
+
+
+def _counted_losses(readings: list[Reading]) -> Number:
+    total: Number = 0.0
+    for name, value, weight, _ in readings:
+        if name == "loss":
+            if isinstance(weight, Tensor):
+                total = total + torch.where(weight > 0, value, 0.0)
+            elif weight:
+                total = total + value
+    return total
+
+
+class Window:
+    """Weighs the batches of one step so that their gradient is that of one large batch.
+
+    A count is known only after its forward pass. So each batch is weighed against the first, and
+    the sum is corrected at the end. Even batches come to ``loss / size``, as in a plain loop.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self._first, self._total = size, 0.0, 0.0
+
+    def share(self, outcome: Outcome) -> Tensor:
+        if self.size == 1 or outcome.summed:
+            return outcome.loss
+        count = float(outcome.count)
+        self._first = self._first or count
+        self._total += count
+        if count and count == self._first:
+            return outcome.loss / self.size
+        return outcome.loss * (count and count / self._first / self.size)
+
+    def correction(self) -> float:
+        return self._first * self.size / self._total if self._total else 1.0
