@@ -24,6 +24,7 @@ __all__ = [
     "compare",
     "export",
     "load",
+    "load_weights",
     "open_run",
     "runs",
     "train_classifier",
@@ -51,7 +52,7 @@ _HOMES = {
     ".trainer.schedule.schedulers": ("Schedule",),
     ".training": ("Trainer",),
     ".recipes": ("load", "train_classifier", "train_forecaster", "train_regressor"),
-    ".opening": ("open_run",),
+    ".opening": ("load_weights", "open_run"),
     ".storage": ("FolderError",),
     ".adapters": ("WatchedRun", "watch"),
 }
@@ -68,7 +69,7 @@ if _typing.TYPE_CHECKING:
     from .core.live import runs
     from .core.replay import at
     from .core.run import Run
-    from .opening import open_run
+    from .opening import load_weights, open_run
     from .plugins.knobs.knob import Knob
     from .plugins.options import MemoryWatch, Snapshots
     from .recipes import load, train_classifier, train_forecaster, train_regressor

@@ -1,12 +1,23 @@
 """Opening a run that is kept in a folder."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from . import hosts
 from .core.run import Run
 from .export._exporter import Exporter, exporters_of
-from .storage import Reader
-from .storage.files import Folder
+from .storage import Reader, read_checkpoint
+from .storage.files import Folder, path_of
+
+
+def load_weights(file: Folder) -> dict[str, Any]:
+    """The model's ``state_dict`` in a run's "best.pt" or "latest.pt", on the CPU.
+
+    Large frozen weights are read from the files beside it. No code from the folder is run.
+    """
+    path = path_of(file)
+    weights: dict[str, Any] = read_checkpoint(path.parent, path.name)["model"]
+    return weights
 
 
 def open_run(folder: Folder, *, show: bool = True, export: Iterable[Exporter] = ()) -> Run:

@@ -9,6 +9,7 @@ from typing import Any
 from ..core.commands import Command
 from ..core.control.control import Control
 from ..core.control.handlers import Steered
+from ..core.control.mailbox import Request
 from ..core.record import Record
 
 # They are older than this package in the process, as a kernel's own threads are.
@@ -33,6 +34,17 @@ class WatchedControl(Control):
 
     def add_check(self, kind: str, check: Callable[[Command], object]) -> None:
         self.register({kind: replace(self._handlers[kind], check=check)})
+
+    def stop_is_due(self) -> bool:
+        return self.stop_is_queued() or any(
+            x.command.kind == "stop" for x in list(self.scheduled)[:1]
+        )
+
+    def serve_stop(self) -> None:
+        """Ahead of all that waits, in a loop that takes no step."""
+        stop = next(x for x in self._queue if isinstance(x, Request) and x.command.kind == "stop")
+        self._queue.remove(stop)
+        self._serve(stop)
 
     def may_get_mail(self) -> bool:
         """Whether another thread lives that has sent commands, or that the user has started.

@@ -1,29 +1,85 @@
 """What the Lightning and Hugging Face callbacks share."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from ..core.control import threads
 from ..core.display import Display
+from ..core.every import Every
 from ..core.run import Run
-from ..plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
+from ..hosts.base import deaf_to_interrupts
+from ..loop.best import Mode
+from ..loop.cursor import DataCursor
+from ..plugins.knobs.bindings import UserKnobs
+from ..plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
+from ..torchutil import owners
+from ..torchutil.devices import take_thread
+from . import refusals
 from .assembly import assemble
+from .driver import CallbackState, Driver, LoopInfo
 from .handle import FrameworkRun
-from .loop import LoopInfo, WatchedLoop
-from .resuming import CallbackState
+from .loop import Stopped, WatchedLoop
+from .saved_files import SavedFiles
 
 _SPLIT = "train|training|val|valid|validation|eval"
-_SPLIT_IN_NAME = re.compile(rf"^(?:{_SPLIT})[_/](?=.)|(?<=.)[_/](?:{_SPLIT})$")
+_SPLIT_IN_NAME = re.compile(rf"^({_SPLIT})[_/](?=.)|(?<=.)[_/]({_SPLIT})$")
 
 
 @lru_cache(maxsize=1024)
 def series_of(split: str, name: str) -> str:
-    """Both "val_loss" and "loss/val" become "valid/loss", on one chart with "train/loss"."""
+    """Both "val_loss" and "loss/val" become "valid/loss", whichever ``split`` has logged them."""
+    if (found := _SPLIT_IN_NAME.search(name)) and "_" not in split:
+        split = "train" if (found[1] or found[2]).startswith("train") else "valid"
     return f"{split}/{_SPLIT_IN_NAME.sub('', name, count=1)}"
+
+
+def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Ours, and the framework's."""
+    ours = {each.name for each in fields(RunOptions)} & given.keys()
+    return {name: given[name] for name in ours}, {n: given[n] for n in given.keys() - ours}
+
+
+class FrameworkDriver(Driver):
+    """The framework calls us before it fetches each step's batches, and goes back right there."""
+
+    def __init__(self, options: RunOptions, logs: Callable[[], Iterable[Path]]) -> None:
+        self.cursors, self.files = list[DataCursor](), SavedFiles(logs)
+        self.pieces = {"data": self, "files": self.files}
+        self._knobs = UserKnobs(options.knobs)
+        self.loop: WatchedLoop
+
+    def add_cursor(self) -> DataCursor:
+        self.cursors.append(DataCursor(self._knobs, lambda why: self.loop.record.doubt(why)))
+        return self.cursors[-1]
+
+    def state_dict(self) -> list[Any]:
+        return [each.state_dict() for each in self.cursors]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for cursor, saved in zip(self.cursors, state, strict=False):
+            cursor.load_state_dict(saved)
+
+    def is_iterating(self) -> bool:
+        return True
+
+    def obstacle(self) -> str:
+        return "" if all(each.is_repeatable for each in self.cursors) else refusals.GENERATOR
+
+    def has_more(self) -> bool:
+        return (left := self.loop.steps_left()) is None or left > 1
+
+    def keep_sweeping(self, go_back: Callable[[], None]) -> None:
+        if self.loop.sweep.steps >= (self.loop.steps_left() or 2**31) - 1:
+            go_back()
 
 
 class FrameworkWatch:
@@ -42,35 +98,109 @@ class FrameworkWatch:
         views: Iterable[Any] = (),
         config: Any = None,
         export: Iterable[Any] = (),
+        monitor: str = "valid/loss",
+        monitor_mode: Mode | None = None,
+        restore_best: bool = False,
+        checkpoint_every: Every | None = None,
+        memory: MemoryWatch = MemoryWatch(),
     ) -> None:
         self._options = RunOptions.among(locals())
         self._run: Run | None = None
         self._loop: WatchedLoop | None = None  # while it trains
         self._last: WatchedLoop | None = None
+        self._patches = ExitStack()
         self._refused = False
+        # In the background: what the thread asks its starter to do, and the answer.
+        self._errand: tuple[Future[Any], Future[Any]] | None = None
 
     @property
     def run(self) -> Run | None:
         """The latest run. There is one as soon as training has begun."""
         return self._run
 
-    def _assemble(
-        self, optimizer: object, model: nn.Module, info: LoopInfo, processes: int
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the run ends, ``wrapper`` is called in that method's place, and given it first."""
+        own = vars(owner)
+        self._patches.callback(
+            partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name)
+        )
+        own[name] = partial(wrapper, getattr(owner, name))
+
+    def _open(
+        self,
+        driver: FrameworkDriver,
+        optimizer: object,
+        model: nn.Module,
+        info: LoopInfo,
+        processes: int,
+        monitor: tuple[str, Mode] | None,
     ) -> WatchedLoop:
+        """``monitor`` is the framework's own, which decides what is best unless we were told."""
         if processes > 1:
             raise RuntimeError(
                 f"Watch steers one process, and this trainer has {processes}: a command would "
                 "reach only one of them. Train on one device, or use tw.Trainer with processes=."
             )
-        options, info = self._options, replace(info, counts_steps=True)
+        options, info = self._options, replace(info, is_framework=True)
+        if monitor and options.monitor == "valid/loss":
+            options = replace(options, monitor=monitor[0], monitor_mode=monitor[1])
         if bookmark := info.bookmark:  # we do not count the steps that a scaler skips
             info = replace(info, begun=replace(info.begun, step=bookmark["step"]))
-        if info.begun.step and self._last and (folder := self._last.record.folder):
-            options = replace(options, folder=folder, if_exists="resume")  # it is our own
-        self._run, self._loop = assemble(FrameworkRun, optimizer, model, options, info, blocks=True)
-        self._last = self._loop
+        if self._last and (folder := self._last.record.folder):  # it is our own
+            if info.begun.step:
+                options = replace(options, folder=folder, if_exists="resume")
+            elif options.if_exists == "error":
+                options = replace(options, if_exists="new")
+        parts = FrameworkRun, lambda _: driver, optimizer, model, options, info
+        if self._errand:  # a notebook shows a run in the cell that starts it
+            self._errand[0].set_result(partial(assemble, *parts, blocks=False))
+        self._run, loop = (
+            self._errand[1].result() if self._errand else assemble(*parts, blocks=True)
+        )
+        self._loop = self._last = driver.loop = loop
         self._refused = False
-        return self._loop
+        self._patches.callback(driver.files.close)
+        if self._errand:
+            self._patches.enter_context(loop.host.training())
+            take_thread(loop.device)
+        loop.state.variables.ignored.append(self)
+        return loop
+
+    def _start(self, train: Callable[[], object], model: nn.Module | None) -> Run:
+        """Call ``train`` on a thread of its own, and return once it has a run."""
+        asked, answer = self._errand = Future[Any](), Future[Any]()
+
+        def work() -> None:
+            error: BaseException = RuntimeError("The trainer has ended without training.")
+            try:
+                take_thread(torch.device("cpu"))
+                with deaf_to_interrupts(), suppress(Stopped):
+                    train()
+                self._close(keep_frames=False)
+            except BaseException as raised:
+                self._close(error := raised, keep_frames=False)
+            if not asked.done():
+                asked.set_exception(error)
+
+        if model is not None:
+            owners.stop_runs_on(model)
+        threads.start(work, lambda: self._last is not None and self._last.control.mailbox.is_over())
+        try:
+            answer.set_result(asked.result()())
+        except BaseException:
+            answer.set_exception(Stopped())
+            raise
+        run, loop = answer.result()
+        if self._options.paused:
+            with loop.control.hold():  # granted once the run stands where it begins
+                pass
+        return run  # type: ignore[no-any-return]
+
+    def _before_step(self, *, is_first_of_epoch: bool) -> bool:
+        """False if the training is to end."""
+        assert self._loop is not None
+        self._loop.arrive("head")
+        return self._loop.boundary("head" if is_first_of_epoch else "step")
 
     def _bookmark(self) -> CallbackState:
         """Empty while there is nothing to go on with, so that the checkpoint has no trace of us."""
@@ -82,7 +212,7 @@ class FrameworkWatch:
         assert self._loop is not None
         for series, value in values.items():
             try:
-                self._loop.logbook.add(self._loop.tracker.step, series, value)
+                self._loop.hear(series, value)
             except TypeError:
                 continue  # a text or a table
             except ValueError as refusal:
@@ -90,7 +220,10 @@ class FrameworkWatch:
                     self._refused = True
                     self._loop.record.warn(f"A metric is not charted. {refusal}")
 
-    def _close(self, error: BaseException | None = None) -> None:
+    def _close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
         loop, self._loop = self._loop, None
-        if loop is not None:
-            loop.close(error)
+        if loop is None:
+            self._patches.close()
+        else:
+            loop.attached.enter_context(self._patches.pop_all())
+            loop.close(error, keep_frames=keep_frames)

@@ -1,4 +1,4 @@
-"""Why a watched loop cannot do what a Trainer can."""
+"""Why a watched loop cannot do what was asked."""
 
 STUCK = (
     "The run is paused and no control can reach it, so the loop would never go on. Pause only "
@@ -14,24 +14,54 @@ NO_LOSS = (
     "A watched loop keeps its loss to itself, so the run cannot evaluate. "
     "Call your own evaluation inside `with run.hold():`."
 )
+OWN_DATA = (
+    "This loop's place in the data is its own, so it cannot return to a step. undo() rolls the "
+    "weights back. For exact rewinds, loop over run.steps(n) or run.batches(loader)."
+)
+ENDED = "The loop has ended, so it cannot return to a step. undo() rolls the weights back."
+ELSEWHERE = "That step was taken by another loop of the code, which has ended."
+GENERATOR = "The data is a generator, which cannot be read twice. Give run.batches a DataLoader."
+OTHER_LOOP = (
+    "The run cannot resume, since its loops are not nested as they were when the "
+    'checkpoint was written. Run that code, or pass if_exists="new".'
+)
 
 NEEDS_MODEL = "needs the model. Pass it: tw.watch(optimizer, model=model)."
+_GOING_BACK = (
+    "undo",
+    "rewind",
+    "rescue",
+    "roll_back",
+    "switch",
+    "try_out",
+    "find_lr",
+    "drop_batch",
+)
 _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
 _WHY = {
-    **dict.fromkeys(("undo", "rewind", "rescue", "roll_back", "switch", "try_out"), NEEDS_MODEL),
-    "add_epochs": _PLAN,
-    "add_steps": _PLAN,
-    "add_phase": _PLAN,
+    **dict.fromkeys(_GOING_BACK, NEEDS_MODEL),
+    **dict.fromkeys(("add_epochs", "add_steps", "add_phase"), _PLAN),
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
-    "find_lr": "has to take steps of its own, which a watched loop does not allow. Use tw.Trainer.",
-    "reset_memory_counters": "has nothing to reset: only tw.Trainer samples the memory.",
-    "drop_batch": "needs a model, and a loop that goes through run.batches(...).",
-    "skip_batch": "cannot leave a batch out of a watched loop. Use tw.Trainer.",
+    "skip_batch": "cannot leave a batch out of a watched loop. Use drop_batch.",
 }
 
 
 def unsupported(kind: str) -> str:
     return f"{kind} {_WHY.get(kind, 'does not work with a watched loop.')}"
+
+
+def stranger(kind: str) -> str:
+    return (
+        f"One of the loops goes through a {kind}, which cannot be set back. Loop over a range, a "
+        "list or the run's iterators, also in enumerate, zip or tqdm, and leave it with break."
+    )
+
+
+def drawn_from(name: str) -> str:
+    return (
+        f"The loop draws from the iterator `{name}`, whose place cannot be restored. Loop over "
+        "run.batches(loader), or choose each batch by its step or from the global generators."
+    )
 
 
 def outside(what: str) -> str:

@@ -1,38 +1,120 @@
-"""Taking up the record of a loop that loads its own checkpoints."""
+"""Resuming a watched loop: from our checkpoint, or beside one that it has loaded by itself."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
+from .. import storage
 from ..core import branches, history, journal
+from ..core.control.control import Control
 from ..core.facts import Progress
 from ..core.record import Record
-from ..storage import FolderError, salvage, status
-from ..storage.log import Mark
+from ..data.passes import fingerprint
+from ..plugins.checkpoints.job import FromCheckpoint, Job, Resumption, described
+from ..plugins.undo.rollback import best_of
+from ..storage import FolderError, files, salvage, status
+from ..torchutil import compat
+from .driver import CallbackState, LoopInfo
+from .state import WatchedState
 
-# Plain data that a framework keeps for us in its checkpoint: see ``WatchedLoop.bookmark``.
-CallbackState = dict[str, Any]
+# How often the weights had been changed when a run was cut short, in this process.
+_cut_short: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
 
 
-def read_folder(folder: Path, record: Record) -> Mark:
+class WatchedJob(Job):
+    loose_pieces = ("variables", "attributes")
+
+    def __init__(
+        self,
+        state: WatchedState,
+        optimizers: dict[str, Any],
+        info: LoopInfo,
+        take_up: Callable[[dict[str, Any] | None], None],
+    ) -> None:
+        self._state, self._optimizers, self._info, self._take_up = state, optimizers, info, take_up
+        self.has_model = True
+        self.is_complete = True  # the latest checkpoint needs no other after it
+
+    def edits(self) -> int:
+        return compat.edit_count(self._state.weights.model.parameters())
+
+    def describe(self) -> dict[str, Any]:
+        model = self._state.weights.model
+        made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
+        start = {"weights": fingerprint(made[-8:]), "edits": self.edits()}
+        return described(model, self._optimizers) | {"start": start}
+
+    def note_cut_short(self) -> None:
+        _cut_short[self._state.weights.model] = self.edits()
+
+    def resumption(self, folder: Path) -> Resumption:
+        if (folder / files.LATEST).exists() and not self._info.begun.step:
+            if not self.has_model:
+                raise FolderError(
+                    f"{folder} has a checkpoint. To resume from it, pass model=model."
+                )
+            ours = _Ours(
+                folder, storage.read_checkpoint(folder), self._state.weights, self.describe()
+            )
+            if not self._has_its_own(ours.checkpoint["job"]["start"]):
+                ours.take_up = self._take_up
+                return ours
+        return _LoopsOwn(folder, self._info, self._take_up)
+
+    def _has_its_own(self, then: dict[str, int]) -> bool:
+        """A model that is made as it was the first time has had as many writes to its weights."""
+        now, weights = self.describe()["start"], self._state.weights
+        if self._info.is_framework or _cut_short.get(weights.model) == now["edits"]:
+            return False
+        was_loaded = now["edits"] > then["edits"] or any(each.state for each in weights.optimizers)
+        return now["weights"] != then["weights"] and was_loaded
+
+    def replaces_latest(self) -> bool:
+        return self._state.point is not None or not self.is_complete
+
+
+class _Ours(FromCheckpoint):
+    take_up: Callable[[dict[str, Any]], None]
+
+    def description(self, now: dict[str, Any]) -> dict[str, Any]:
+        return now | {"start": self._then["start"]}
+
+    def load(self, control: Control) -> None:
+        control.record.note("reopen", "system")
+        self.take_up(self._state_to_load())
+
+
+class _LoopsOwn(Resumption):
     """All of the history is kept."""
-    try:
-        mark, progress = status.read(folder).mark, status.progress_in(folder)
-    except FolderError as refusal:
-        if "format version" in str(refusal):
-            raise
-        past = salvage.past_of(folder, None)
-        progress = Progress(past.last_step, history.epoch_count(past.record.history))
-    else:
-        past = salvage.past_of(folder, mark)
-    record.progress = progress
-    past.hand_to(record)
-    return past.mark
+
+    def __init__(self, folder: Path, info: LoopInfo, take_up: Callable[[None], None]) -> None:
+        self._info, self._take_up = info, take_up
+        try:
+            mark, self.progress = status.read(folder).mark, status.progress_in(folder)
+        except FolderError as refusal:
+            if "format version" in str(refusal):
+                raise
+            self.past = salvage.past_of(folder, None)
+            self.progress = Progress(
+                self.past.last_step, history.epoch_count(self.past.record.history)
+            )
+        else:
+            self.past = salvage.past_of(folder, mark)
+
+    def load(self, control: Control) -> None:
+        if self._info.is_framework:
+            _go_back(control.record, self._info.begun, self._info.bookmark)
+        control.record.best = best_of(control.record)
+        control.record.note("reopen", "system")
+        self._take_up(None)
 
 
-def go_back(record: Record, begun: Progress, bookmark: CallbackState | None) -> None:
+def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) -> None:
     """The framework goes on from an earlier step. What came after that becomes a branch."""
     for line in record.branches:
         if (

@@ -1,137 +1,127 @@
-"""The state of somebody else's loop, for snapshots, and its model, for views."""
+"""The state of somebody else's loop, and the places in its code that it can return to."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import uuid
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
 from ..core.commands import Command
-from ..data.schema import DataSchema
-from ..data.sources import Batches, Batching, Source
-from ..forward.objective import Forward, Objective
-from ..plugins.knobs.bindings import UserKnobs
-from ..torchutil.isolation import IsolatedEval
+from ..loop.position import Position
+from ..loop.rates import SteeredRates
+from ..loop.state import Attributes, Gradients, Stateful, StateRegistry
+from ..loop.steering import check_groups
+from ..torchutil.isolation import LazyModules
 from ..torchutil.modes import Freezer
-from ..torchutil.randomness import Randomness
-from ..torchutil.steering import check_groups
-from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
-from .plain.iterators import Iterators, Place
-from .rates import SteeredRate
+from . import refusals
+from .driver import Driver, LoopInfo, Point
+from .stack.variables import Variables
 
 # A schedule writes these, and in a roll-back it goes on.
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
-_ROLLED_BACK = ("rates", "knobs", "alarms")
+_ROLLED_BACK = ("attributes", "rates", "knobs", "alarms")
 
 
-def checked_objects(given: Iterable[Any]) -> list[Any]:
-    for each in (objects := list(given)):
-        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-            raise TypeError(
-                f"state holds {each!r}. Give objects with state_dict and load_state_dict, such as "
-                "a scheduler or a GradScaler."
-            )
-    return objects
-
-
-class Steerings:
-    def __init__(self, rates: Sequence[SteeredRate]) -> None:
-        self._rates = rates
-
-    def state_dict(self) -> dict[str, Any]:
-        return {each.name: each.state_dict() for each in self._rates}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for each in self._rates:
-            each.load_state_dict(state[each.name])
-
-
-class WatchedState:
-    """``pieces`` are the further parts with state, in the order in which they are loaded."""
-
+class WatchedState(StateRegistry):
     repeatable = True
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        objects: Sequence[Any],
-        iterators: Iterators,
-    ) -> None:
-        self._optimizer, self._objects, self._iterators = optimizers[0], objects, iterators
-        self.weights = Weights(model, optimizers[0], None, optimizers[1:])
-        self.pieces: Mapping[str, Any] = {}
-        self._freezer = Freezer(model)
+    def __init__(self, model: nn.Module, rates: SteeredRates, info: LoopInfo) -> None:
+        self._rates, (first, *more) = rates, [each.optimizer for each in rates]
+        self.weights, self.driver = Weights(model, first, None, more), Driver()
+        self.gradients, self._lazy = Gradients(self.weights), LazyModules(model)
+        self.variables = Variables(model, info.state, info.roots)
+        self.variables.ignored += [first, *more]
         self.is_exact = next(iter(self.weights.parameters().values())).is_cpu
-        self.first_draws: list[Tensor] = []  # of each loader's generator, as it was first seen
+        self.point: Point | None = None
+        self.is_iterated = False  # its last step was on data that passed through us
+        self.has_ended = self.has_finished = self.is_leaving = self.is_advancing = False
+        self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
+        self._stranger = "", False
+
+    def register(self, position: Position, own: Mapping[str, Stateful], random: Stateful) -> None:
+        model = self.weights.model
+        self.pieces = {
+            "position": position,
+            "weights": self.weights,
+            "attributes": Attributes(model, None, *self.weights.optimizers),
+            "freezer": Freezer(model),
+            "stepper": self.gradients,
+            "rates": self._rates,
+            **own,
+            **self.driver.pieces,
+            "variables": self.variables,
+            "random": random,
+        }
 
     def check_lr(self, command: Command) -> None:
-        check_groups(command.args["lr"], len(self._optimizer.param_groups))
-
-    def drop_batch(self) -> None:
-        self._iterators.dropping = True
-
-    def place(self) -> Place:
-        return self._iterators.place()
-
-    def can_return_to(self, place: Place) -> bool:
-        return self._iterators.can_return_to(place)
-
-    def _all(self) -> dict[str, Any]:
-        return {"weights": self.weights, "freezer": self._freezer, **self.pieces}
+        check_groups(command.args["lr"], len(self._rates[0].optimizer.param_groups))
 
     def state_dict(self) -> dict[str, Any]:
-        own = {key: piece.state_dict() for key, piece in self._all().items()}
-        return own | {"objects": [each.state_dict() for each in self._objects]}
+        # Straight after a step they are spent. Later, a window may have been left open.
+        self.gradients.are_pending = self.point in ("head", "outer")
+        return super().state_dict() | {"place": self._place()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        seen = state["random"]["loaders"]
-        state = state | {
-            "random": state["random"] | {"loaders": seen + self.first_draws[len(seen) :]}
-        }
-        for key, piece in self._all().items():
-            piece.load_state_dict(state[key])
-        for each, saved in zip(self._objects, state["objects"], strict=True):
-            each.load_state_dict(copied(saved))
+        if "weights" in state:
+            self._lazy.unmake_all_but(state["weights"]["model"])
+        super().load_state_dict(state)
+        if self.point and state["place"]["point"]:
+            self.point = state["place"]["point"]
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """In another process, whose code may have been edited, and its loops lengthened."""
+        if frames := self.variables.frames():
+            self._sites[frames.site()] = state["place"]["site"]
+        self.load_state_dict(state | {"variables": self.variables.lengthened(state["variables"])})
 
     def roll_back(self, state: dict[str, Any]) -> None:
-        self.pieces["logbook"].flush(whole=True)  # what is logged so far is of the present weights
+        log: Any = self.pieces["logged"]
+        log.flush(whole=True)  # what is logged so far is of the present weights
         self.weights.load_state_dict(state["weights"], keep=_SCHEDULED)
         for key in _ROLLED_BACK:
             self.pieces[key].load_state_dict(state[key])
-        for each, saved in zip(self._objects, state["objects"], strict=True):
-            if not hasattr(each, "get_last_lr") and not hasattr(each, "optimizer"):
-                each.load_state_dict(copied(saved))
-        self._iterators.exact = False  # no retraining could cross this
+        self.variables.roll_back(state["variables"])
 
+    # Places.
 
-class WatchedSubject:
-    """The loop keeps its loss to itself, so views get only outputs and targets."""
+    def place(self) -> dict[str, Any] | None:
+        return None if self.is_iterated and self.point == "outer" else self._place()
 
-    valid_forward: Forward | None = None
-    shows_best = False
+    def _place(self) -> dict[str, Any]:
+        frames, site = self.variables.frames(), None
+        if frames and self.is_iterated and self.point not in (None, "log"):
+            site = self._sites.setdefault(frames.site(), uuid.uuid4().hex)
+            self._stranger = self._stranger if self.point == "outer" else frames.stranger()
+        own = {"point": self.point, "laps": self.driver.laps()}
+        return own | {
+            "site": site,
+            "is_iterated": self.is_iterated,
+            "has_finished": self.has_finished,
+        }
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, knobs: UserKnobs, valid: object
-    ) -> None:
-        self.model, self._optimizer, self.knobs = model, optimizer, knobs
-        self.schema, self.batching = DataSchema(), Batching(32, shuffle=False)
-        self._device = optimizer.param_groups[0]["params"][0].device
-        self.objective = Objective(model, lambda *_: torch.zeros(()), self._device, None)
-        self.trained_on: Source = Batches(iter(()))  # it is only overheard
-        self.valid: Source | None = None
-        if type(valid) is torch.utils.data.DataLoader:
-            self.valid = Batches(valid)
-            self.valid.given = valid
+    def obstacle(self, place: Any = None) -> str:
+        name, moves = self._stranger
+        if self.is_leaving:
+            return ""
+        if not self.is_iterated:
+            return refusals.OWN_DATA
+        if self.has_ended or (self.point == "outer" and not self.driver.has_more()):
+            return refusals.ENDED
+        if moves:
+            return refusals.stranger(name)
+        if place is None or self.driver.obstacle():
+            return self.driver.obstacle()
+        if place["site"] != (here := self._place())["site"]:
+            return refusals.ELSEWHERE
+        return refusals.stranger(name) if name and place["laps"][0] != here["laps"][0] else ""
 
-    def trains(self, parameter: Tensor) -> bool:
-        return parameter.requires_grad
+    def doubt(self) -> str:
+        name = self.is_iterated and self.variables.iterator
+        return refusals.drawn_from(name) if name else ""
 
-    def looking(self, generators: Sequence[torch.Generator] = ()) -> AbstractContextManager[Any]:
-        own = self.valid.generators if self.valid else ()
-        return IsolatedEval(
-            self.model, Randomness(self._device, [*own, *generators]), optimizer=self._optimizer
-        )
+    def is_last_chance(self) -> bool:
+        return self.is_leaving or (self.point != "outer" and not self.driver.has_more())
+
+    def pauses_between_epochs(self) -> bool:
+        return self.is_advancing and self.point == "tail"

@@ -74,7 +74,7 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "resume": {},
     "stop": {},
     "advance": {"steps": _steps, "epochs": _epochs},
-    "set_lr": {"lr": checks.rate},
+    "set_lr": {"lr": checks.rate, "peak": bool},
     "set_knob": {"name": str, "value": checks.scalar},
     "set_speed_limit": {"limit": checks.speed_limit},
     "next_phase": {},
@@ -103,7 +103,9 @@ def command(kind: str, source: str, *, attachment: Any = None, **args: Any) -> C
     lengths = {"steps", "epochs"} if kind in ("advance", "try_out") else set()
     if lengths and len(lengths & args.keys()) != 1:
         raise ValueError(f"{kind} takes one of steps and epochs, as in steps=10.")
-    if args.keys() - lengths != wanted.keys() - lengths:
+    if not args.get("peak", True):
+        del args["peak"]
+    if (args.keys() ^ wanted.keys()) - lengths - {"peak"}:
         raise TypeError(f"{kind} takes {list(wanted)}, but was given {list(args)}.")
     checked = {name: wanted[name](value) for name, value in args.items()}
     return Command(kind, checked, source, attachment=attachment)

@@ -31,6 +31,10 @@ class Host:
         """Whether a control can reach the run while ``wait`` blocks, or could once it is shown."""
         return False
 
+    def shows_pauses(self) -> bool:
+        """Whether someone would see that the run has paused by itself."""
+        return self.attended
+
     def waiting(self) -> AbstractContextManager[Callable[[], float]]:
         """Surrounds ``wait``. The function is called over and over; it says how long to sleep."""
         return nullcontext(lambda: 0.1)

@@ -63,7 +63,9 @@ class Record:
         self.best: Best | None = None
         self.sweep: Sweep | None = None
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
-        self.way_back: Literal["rewind", "roll back", ""] = ""  # what undo and rescue do now
+        self.way_back: Literal["rewind", "inexact", "roll back", ""] = ""  # what undo does now
+        self.inexact = ""  # why going back does not repeat the run
+        self.diverged = False  # the loss has exploded, and not yet recovered
         self.snapshots: tuple[int, ...] = ()  # their steps: a rewind retrains from the one before
         self.undo_to: Event | None = None  # the intervention that undo would take back
         self.irreversible = ""  # why a change made now could not be undone
@@ -87,12 +89,6 @@ class Record:
     @property
     def watched(self) -> bool:
         return time.monotonic() < self.watched_until
-
-    def to_peak_at(self, lr: float) -> float:
-        """The rate to set now, so that the schedule's highest from here on is ``lr``."""
-        step = self.progress.step
-        peak = max((rate for at, rate in self.lr_ahead if at > step), default=0.0)
-        return lr * self.lr / peak if peak > self.lr > 0 else lr
 
     def go_on_from(self, past: "Record") -> None:
         self.history, self.events, self.branches = past.history, past.events, past.branches
@@ -127,6 +123,12 @@ class Record:
     def note(self, kind: str, source: str, /, **details: Any) -> None:
         """Add an event to the journal, at the present step."""
         self.events.append({**details, "step": self.progress.step, "kind": kind, "source": source})
+
+    def doubt(self, why: str) -> None:
+        """Going back has proved not to be exact. That is said once."""
+        known, self.inexact = "is not exact" in self.inexact, why
+        if not known:
+            self.warn(why)
 
     def warn(self, text: str) -> None:
         self.notice = Notice("warning", text)

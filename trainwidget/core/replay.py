@@ -44,9 +44,9 @@ class at:
     def __init__(self, step: int) -> None:
         self._step = checks.whole("step", step, least=0)
 
-    def set_lr(self, lr: float | Sequence[float]) -> ScheduledCommand:
+    def set_lr(self, lr: float | Sequence[float], *, peak: bool = False) -> ScheduledCommand:
         """Set the rate of the steps that follow."""
-        return ScheduledCommand(self._step, command("set_lr", "replay", lr=lr))
+        return ScheduledCommand(self._step, command("set_lr", "replay", lr=lr, peak=peak))
 
     def set_knob(self, name: str, value: checks.Scalar) -> ScheduledCommand:
         """Turn a knob at this step."""
@@ -127,7 +127,7 @@ def as_code(events: Sequence[Event]) -> str:
 
 def _arguments(command: Command) -> str:
     if command.kind != "add_phase":
-        return ", ".join(map(repr, command.args.values()))
+        return ", ".join("peak=" * (n == "peak") + repr(x) for n, x in command.args.items())
     fields = dict(command.args["phase"])
     parts = [repr(fields.pop("name"))]
     # A function or a dataset cannot be written out. The reader fills in the dots.

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import branches, checks, replay
+from . import branches, replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import waiting
@@ -201,12 +201,12 @@ class Run:
     def set_lr(self, lr: float | Sequence[float], *, peak: bool = False) -> None:
         """Set the largest group's rate and keep the ratios, or give one rate per group.
 
-        After ``set_lr(typed)``, the rate is typed × (schedule now ÷ schedule when typed). The next
-        step uses exactly the typed rate, and the scheduler never sees it. Where the schedule was at
-        zero or has ended, the typed rate is held. Early in one-cycle the schedule is 25 times below
-        its peak, so a rate typed there peaks 25 times higher. The dashboard draws the projected
-        curve. For that a schedule's function is called ahead of time, and an error from it counts
-        only when its step comes.
+        The next step uses exactly the typed rate, and the scheduler never sees it. From there the
+        rate is typed × (schedule now ÷ schedule when typed). While the schedule rises, as in a
+        warm-up, a raised rate is held until the schedule passes it: no step uses more than the
+        higher of the typed rate and the planned peak. Where the schedule has ended, the typed rate
+        is held. The dashboard draws the projected curve. For that a schedule's function is called
+        ahead of time, and an error from it counts only when its step comes.
 
         One number sets the group with the largest rate, and the others keep their ratios. A rate
         that you write into ``optimizer.param_groups`` acts like a typed one, but it is not in the
@@ -214,9 +214,7 @@ class Run:
 
         With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
         """
-        if peak:
-            lr = self._record.to_peak_at(checks.amount("lr", lr))
-        self._do(command("set_lr", "code", lr=lr))
+        self._do(command("set_lr", "code", lr=lr, peak=peak))
 
     def set_knob(self, name: str, value: Scalar) -> None:
         """Turn a knob. Like a change of rate, it is in the journal and can be undone."""

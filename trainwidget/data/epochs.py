@@ -25,3 +25,13 @@ class EpochTeller:
             self._told_by = pass_
             for each in self._listeners:
                 each.set_epoch(epoch)
+
+    def epochs(self) -> list[int | None]:
+        """What each was last told, by whoever does that."""
+        told = (getattr(x, "epoch", getattr(x, "iteration", None)) for x in self._listeners)
+        return [each if isinstance(each, int) else None for each in told]
+
+    def tell_each(self, epochs: list[int | None]) -> None:
+        for each, now, then in zip(self._listeners, self.epochs(), epochs, strict=False):
+            if then not in (None, now):
+                each.set_epoch(then)

@@ -11,14 +11,12 @@ import torch
 from ..torchutil.randomness import Randomness, RandomState
 from ..torchutil.tensors import tensors_in
 from .sources import Batches, Samples, Source
+from .workers import PersistentWorkers
 
 INEXACT = (
     "The batches from here on differ from the original ones, so this is not exact. The data "
-    "keeps a random state that cannot be saved, such as a generator inside the dataset."
-)
-PERSISTENT = (
-    "This is not exact: persistent DataLoader workers keep a random state that cannot be saved. "
-    "Set persistent_workers=False for exact rewinds and resumes."
+    "keeps a random state that cannot be saved, such as a generator inside the dataset. Draw "
+    "from the global generators there."
 )
 
 
@@ -65,6 +63,8 @@ class SamplePass:
 class BatchPass:
     """An iterator cannot be saved. It is made again from the random state of its start."""
 
+    may_be_empty = False
+
     def __init__(
         self,
         source: Batches,
@@ -78,13 +78,14 @@ class BatchPass:
         self._source, self._epoch, self._randomness, self._warn = source, epoch, randomness, warn
         self._iterator: Iterator[Any] | None = None
         self._start: RandomState | None = None
+        self._first: RandomState | None = None  # at the first batch, if the pass began before
         self._fingerprint = 0  # of the first batch
         self._fetched = 0
         self._ahead: list[Any] = []  # fetched to learn that the pass goes on, and not yet used
         self._lost_ahead = False
-        # What that batch was drawn from, since the model has drawn too since the pass began.
+        # What the last batch was drawn from, since the model has drawn too since the pass began.
         self._peek: tuple[RandomState, dict[str, Any]] | None = None
-        self._done = False
+        self._done = self._began_early = False
         self._token = object()
         source.epochs.tell(epoch, self._token)
 
@@ -123,43 +124,55 @@ class BatchPass:
     def _fetch(self) -> None:
         self._source.epochs.tell(self._epoch, self._token)
         if self._iterator is None:
-            self._iterator = self._seek() if self._fetched else self._begin()
+            self._iterator = self._seek() if self._start else self._begin()
             if self._ahead:
                 return
+        if self._began_early and not self._fetched:
+            self._first = self._randomness.capture()
         try:
             self._ahead.append(next(self._iterator))
         except StopIteration:
             self._done, self._iterator = True, None
-            if not self._fetched:
+            if not (self._fetched or self.may_be_empty):
                 raise ValueError(empty_pass("train", self._source)) from None
             return
         if not self._fetched:
             self._fingerprint = fingerprint(self._ahead[0])
         self._fetched += 1
 
+    def begin_early(self) -> None:
+        """As a framework does that makes the iterator some time before its first batch."""
+        self._iterator, self._began_early = self._begin(), True
+
     def _begin(self) -> Iterator[Any]:
         self._start = self._randomness.capture()
         self._knobs_at_start = self._knobs.values()
-        return iter(self._source)
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
+        workers = workers_of(self._source)
+        return workers[0].batches(self._knobs.values()) if workers else iter(self._source)
 
     def _seek(self, count: int | None = None) -> Iterator[Any]:
         assert self._start is not None
         with self._randomness.untouched(), self._knobs.as_of(self._knobs_at_start):
             self._randomness.restore(self._start)
-            iterator = iter(self._source)
-            used = count or self._fetched - self._lost_ahead
-            for index, batch in enumerate(islice(iterator, used)):
+            iterator, used = self._iterate(), count or self._fetched - self._lost_ahead
+            for index in range(used):
+                if index == 0 and self._first:
+                    self._randomness.restore(self._first)
+                elif index and index == self._fetched - 1 and self._peek:
+                    self._randomness.restore(self._peek[0])  # a loader may read a batch ahead
+                batch = next(iterator, None)
                 if index == 0 and fingerprint(batch) != self._fingerprint:
-                    self._warn(PERSISTENT if self._is_persistent() else INEXACT)
+                    self._warn(INEXACT)
             if self._lost_ahead:
-                random, knobs = (used and self._peek) or (self._randomness.capture(), {})
+                now = self._first or self._randomness.capture()
+                random, knobs = (used and self._peek) or (now, {})
                 self._randomness.restore(random)
                 with self._knobs.as_of(knobs):
                     self._ahead, self._lost_ahead = list(islice(iterator, 1)), False
         return iterator
-
-    def _is_persistent(self) -> bool:
-        return bool(getattr(self._source.iterable, "persistent_workers", False))
 
     def close(self) -> None:
         """Let the loader's workers go."""
@@ -168,11 +181,12 @@ class BatchPass:
             self._iterator, self._ahead = None, []
 
     def state_dict(self) -> dict[str, Any]:
-        peek = self._peek if self._lost_ahead or self._ahead else None
+        peek = self._peek
         return {
             "peek": peek and [peek[0].state_dict(), peek[1]],
             "epoch": self._epoch,
             "start": self._start and self._start.state_dict(),
+            "first": self._first and self._first.state_dict(),
             "fingerprint": self._fingerprint,
             "fetched": self._fetched,
             "ahead": self._lost_ahead or bool(self._ahead),
@@ -187,11 +201,12 @@ class BatchPass:
         self._knobs_at_start = state.get("knobs", {})
         if peek := state.get("peek"):
             self._peek = RandomState.from_state_dict(peek[0]), peek[1]
-        if self._is_persistent():
-            self._warn(PERSISTENT)
-        elif self._fetched and self._done:
+        if first := state.get("first"):
+            self._first = RandomState.from_state_dict(first)
+        self._began_early = bool(first or (self._start and not self._fetched))
+        if self._fetched and self._done:
             self._seek(1)  # only to learn whether the data repeats
-        elif self._fetched:
+        elif self._start:
             self._iterator = self._seek()
 
 
@@ -208,6 +223,11 @@ def pass_over(
     if isinstance(source, Samples):
         return SamplePass(source, epoch)
     return BatchPass(source, epoch, randomness, warn, knobs)
+
+
+def workers_of(source: Source) -> list[PersistentWorkers]:
+    found = PersistentWorkers.of(source.iterable) if type(source) is Batches else None
+    return [found] if found else []
 
 
 def empty_pass(name: str, source: Source) -> str:

@@ -78,6 +78,9 @@ class NotebookHost(PlottingHost):
         shown = if_shown or bool(self._dashboards)
         return shown and notebook.request().interactive and inbox.install()
 
+    def shows_pauses(self) -> bool:
+        return bool(self._dashboards)
+
     @contextmanager
     def waiting(self) -> Iterator[Callable[[], float]]:
         needs_pump, in_cell = inbox.needs_pump(), on_main_thread()

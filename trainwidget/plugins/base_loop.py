@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.commands import Command, Link
 from ..core.control.control import Control
@@ -14,14 +14,17 @@ from ..core.host import Host
 from ..core.record import Record
 from ..core.run import Run
 from ..core.timing import Timing
+from ..loop.metrics import MetricLog
+from ..loop.position import Position
 from ..torchutil import owners
 from ..torchutil.pause_guard import PauseGuard
 from ..torchutil.randomness import Randomness
 from ..views._context import Subject
+from .checkpoints.checkpointer import Checkpointer
 from .config import Origin
 from .knobs.bindings import KnobBinding
 from .plugin import Plugin, Plugins
-from .protocols import Checkpointer, ExternalLoop, Restorable, Trials
+from .protocols import ExternalLoop, Restorable, Trials
 
 T = TypeVar("T")
 
@@ -49,6 +52,8 @@ class BaseLoop(Steered):
     batches_a_step = 1
     superseded = False  # a later run has trained the model
     control: Control
+    position: Position
+    log: MetricLog
     handle: Run
 
     def __init__(
@@ -70,6 +75,14 @@ class BaseLoop(Steered):
     def steps_left(self) -> int | None:
         """In this phase, if that is known."""
         return None
+
+    def can_pause(self) -> bool:
+        """Someone would be shown a pause, and could end it."""
+        return self.host.shows_pauses()
+
+    def graphs(self) -> dict[str, list[Tensor]]:
+        """What the loop's own variables hold of autograd's, by name."""
+        return {}
 
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""

@@ -12,16 +12,17 @@ from ..storage.gathering import Gathering
 from ..torchutil import owners
 from .alarms.plugin import Alarms
 from .base_loop import BaseLoop, LoopCapabilities
+from .checkpoints.folder import RunFolder
 from .config import Configuration
 from .export import Export
-from .folder import RunFolder
 from .knobs.plugin import KnobSet
 from .knobs.schedules import KnobSchedules
-from .logger import Logger
+from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
 from .sweep import Sweeper
+from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
 from .undo.snapshots import SnapshotKeeper
@@ -36,24 +37,25 @@ def _features(
     loop: BaseLoop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
-    yield Logger(loop)
+    yield Logged(loop, ours=has.external is None)
     yield Configuration(loop.record, loop.model, has.origin, options)
     yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
     if any(each.schedule for each in has.knobs.values()):
         yield KnobSchedules(loop, knobs, has.knobs)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
-    if has.trials and has.state:
-        yield Sweeper(loop, has.state, has.trials)
-    yield Alarms(loop, has.subject, options, ours=has.external is None)
-    if options.memory:
-        yield MemoryWatcher(loop, loop.model, options.memory)
-    if has.state:
+    yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, ours=has.external is None)
+    if has.state and has.trials:
         keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.external, keeper) if has.external else None
         timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
+        yield RepeatCheck(loop, has.state, has.external, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
-        yield TryOut(loop, timeline, keeper, has.trials)
+        yield Sweeper(loop, has.state, keeper, has.trials)
+        yield TryOut(loop, timeline, keeper, has.trials, has.external)
+    # After the snapshots, so that one from before a change has not heard of it.
+    yield Alarms(loop, has.subject, options, ours=has.external is None)
+    yield has.checkpointer
     yield from has.plugins
     if options.export:
         yield Export(loop, options.export)

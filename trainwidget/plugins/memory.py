@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,16 @@ _GROWTH_NODES = 500
 
 
 class MemoryWatcher(Plugin):
-    def __init__(self, loop: AnyLoop, model: nn.Module, options: MemoryWatch) -> None:
+    def __init__(
+        self,
+        loop: AnyLoop,
+        model: nn.Module,
+        options: MemoryWatch,
+        graphs: Callable[[], dict[str, list[Tensor]]],
+        *,
+        ours: bool,
+    ) -> None:
+        self._graphs, self._ours = graphs, ours
         self._loop, self._model, self._options = loop, model, options
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
@@ -42,6 +52,7 @@ class MemoryWatcher(Plugin):
         seen: set[object] = set()
         model, record = self._model, self._loop.record
         held = {path: count_nodes(tensors, seen) for path, _, _, tensors in holders(model)}
+        held |= {name: count_nodes(tensors, seen) for name, tensors in self._graphs().items()}
         nodes = sum(held.values()) + count_nodes([] if loss is None else [loss], seen)
         nodes, held = self._loop.agree((nodes, held))
         memory = record.memory
@@ -87,7 +98,9 @@ class MemoryWatcher(Plugin):
             self._limit = 2 * nodes
             reason = f"{text} It keeps growing."
             loop.record.note("alarm", "guard", reason=reason)
-            loop.control.pause()
+            # Unseen, a pause makes wait() raise. With a folder it would wait for ever.
+            if loop.can_pause() or (self._ours and not loop.record.attachable):
+                loop.control.pause()
             more = 'or pass memory=tw.MemoryWatch(on_limit="detach").'
             loop.record.notice = Notice("alarm", f"{reason} {cure.removesuffix('.')}, {more}")
 

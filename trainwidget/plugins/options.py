@@ -9,6 +9,7 @@ from ..core import checks
 from ..core.display import Display, display_of
 from ..core.every import Every, interval
 from ..core.replay import ScheduledCommand
+from ..loop.best import Mode
 from .knobs.knob import Knob
 
 Folder = str | os.PathLike[str]
@@ -89,7 +90,11 @@ class RunOptions:
     rescue: bool | int = False
     views: Iterable[Any] = ()
     snapshots: Snapshots = Snapshots()
-    memory: MemoryWatch | None = None
+    memory: MemoryWatch = MemoryWatch()
+    monitor: str = "valid/loss"
+    monitor_mode: Mode | None = None
+    restore_best: bool = False
+    checkpoint_every: Every | None = None
     config: Any = None
     export: Iterable[Any] = ()
 
@@ -102,6 +107,11 @@ class RunOptions:
         if self.folder is None and self.if_exists != "error":
             raise ValueError(f"if_exists={self.if_exists!r} needs a folder. Give folder=... too.")
         checks.instance("snapshots", self.snapshots, Snapshots)
+        checks.instance("memory", self.memory, MemoryWatch)
+        checks.instance("monitor", self.monitor, str)
+        checks.choice("monitor_mode", self.monitor_mode, (None, "min", "max"))
+        if self.checkpoint_every is not None:
+            interval("checkpoint_every", self.checkpoint_every)
         display_of(self.show)
         self.rescues()
 

@@ -41,8 +41,8 @@ class Plugin:
     def before_update(self) -> None:
         """The weights that train are about to change."""
 
-    def began_to_iterate(self) -> None:
-        """A watched loop has entered its first ``run.epochs``."""
+    def updated(self, scheduled: float) -> None:
+        """They have, at or in place of that rate. In a watched loop it must not block or raise."""
 
     def saw_loss(self, step: int, loss: float, targets: float) -> None:
         """On a device it comes some steps late, and NaN over no targets is a step held back.
@@ -54,7 +54,7 @@ class Plugin:
         """Its ``what``, such as "loss", was not finite. The weights have not moved."""
 
     def stepped(self, loss: Tensor | None, target: Any) -> None:
-        """The optimizer has just stepped. The gradients are still there."""
+        """The optimizer has just stepped. In our own loop the gradients are still there."""
 
     def between_steps(self) -> None:
         """Validation and the ends of epochs and phases are done: the state is whole."""
@@ -65,6 +65,12 @@ class Plugin:
 
     def resting(self) -> None:
         """A pause or a hold begins, or a command was served during one. It may be in validation."""
+
+    def leaving(self) -> None:
+        """A watched loop is about to leave the last place that it could resume from."""
+
+    def left(self) -> None:
+        """A watched loop has ended in the middle of a trial, and its code goes on."""
 
     def ending(self) -> None:
         """The run has ended, and neither a callback nor another plugin has heard of it yet."""

@@ -1,8 +1,6 @@
 """What plugins need of a loop. Each names the little that it uses, and mypy holds it to that."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar
 
 from ..core.commands import Command
@@ -10,15 +8,19 @@ from ..core.control.control import Control
 from ..core.host import Host
 from ..core.record import Record
 from ..core.timing import Timing
-from ..storage.log import Mark
-from ..storage.writer import Writer
+from ..loop.metrics import MetricLog
+from ..loop.position import Position
 from ..torchutil.weights import Weights
 
 T = TypeVar("T")
+# It gives each step's rate, and is sent that step's loss, or None if that was not finite.
+RateSweep = Generator[float, float | None, None]
 
 
 class AnyLoop(Protocol):
     record: Record
+    position: Position
+    log: MetricLog
     host: Host
     timing: Timing
     rank: int
@@ -39,6 +41,8 @@ class AnyLoop(Protocol):
 
     def steps_left(self) -> int | None: ...
 
+    def can_pause(self) -> bool: ...
+
 
 class Restorable(Protocol):
     """All that decides the future. The dict refers to live tensors, and loading leaves it whole."""
@@ -58,56 +62,34 @@ class Restorable(Protocol):
     def is_exact(self) -> bool:
         """The same steps give the same numbers, bit for bit."""
 
-    def drop_batch(self) -> None:
-        """Pass over the next step's data."""
-
 
 class ExternalLoop(Protocol):
-    """A loop that is not ours. It can rewind only while we hand it its data."""
+    """A loop that is not ours. It can go back only to where its code stands now."""
 
-    def place(self) -> Any: ...
+    def place(self) -> Any:
+        """As plain data. None where a snapshot would be of no use."""
 
-    def can_return_to(self, place: Any) -> bool: ...
+    def obstacle(self, place: Any = None) -> str:
+        """Why it cannot return to that place, or else to any. Empty if it can."""
+
+    def doubt(self) -> str:
+        """State that it is known to hold out of reach, with the cure."""
+
+    def is_last_chance(self) -> bool:
+        """It may end before it can be sent back again."""
+
+    def pauses_between_epochs(self) -> bool:
+        """It is about to, and can take no snapshot there."""
 
     def roll_back(self, state: dict[str, Any]) -> None:
         """Load the weights and the optimizer. The data, the step and the schedule go on."""
 
 
 class Trials(Protocol):
-    def steps(self) -> AbstractContextManager[Callable[[float], float | None]]:
-        """A function that takes a step at a rate, and gives its loss if that is finite.
-
-        After the block, all is as it was.
-        """
+    def sweep(self, rates: RateSweep, origin: dict[str, Any], then: Callable[[], None]) -> None:
+        """Take steps that nothing hears of, return to ``origin``, and call ``then``."""
 
     def higher_is_better(self) -> bool: ...
 
     def validate(self) -> dict[str, float]:
         """The validation figures now, if there are any, without a trace."""
-
-
-class Checkpointer:
-    """What a loop keeps in its folder beside the record. This base keeps nothing."""
-
-    keeps_weights = False
-
-    def check(self, folder: Path) -> None:
-        """Raise if the run in the folder cannot be resumed. Change nothing."""
-
-    def take_over(self, folder: Path, *, resume: bool) -> Mark | None:
-        """Fill the record with the run so far, and say how much of the log that is."""
-        return None
-
-    def is_due(self) -> bool:
-        return False
-
-    def storable(self, state: dict[str, Any]) -> dict[str, Any] | None:
-        """A snapshot's state as plain data, if a resumed run could use it. Every rank calls it."""
-        return None
-
-    def write(self, writer: Writer | None, guard: AbstractContextManager[None]) -> bool:
-        """Every rank calls it. One has the writer, and writes within ``guard``.
-
-        False if the state cannot be stored.
-        """
-        return True

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..torchutil.frozen import FrozenWeight
-from ..torchutil.tensors import copied, tensors_in
+from ..torchutil.tensors import InMemory, copied, tensors_in
 from . import files
 
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, bytes}
@@ -23,13 +23,15 @@ class NotPlain(TypeError):
 
     def __init__(self, where: str, value: object) -> None:
         super().__init__(f"{where} is of type {type(value).__name__}")
-        self.value = value
+        self.where, self.value = where, value
 
 
 def plain(state: Any, where: str, leave_out: Callable[[NotPlain], None] | None = None) -> Any:
     """The state in types that load safely. With ``leave_out``, dicts drop what has no such form."""
     if type(state) in _AS_THEY_ARE or isinstance(state, torch.Tensor | FrozenWeight):
         return state
+    if isinstance(state, InMemory):
+        return None
     if isinstance(state, np.number | np.bool_ | np.str_):
         return state.item()
     if type(state) in (list, tuple, set):

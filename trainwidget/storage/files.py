@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-VERSION = 2
+VERSION = 3
 STAMP = {"format": "trainwidget", "version": VERSION}
 
 STATUS = "status.json"
 LOG = "log.jsonl"
 LATEST = "latest.pt"
 BEST = "best.pt"
+DIVERGED = "diverged.pt"
 VIEWS = "views.json"
 SAMPLES = "samples"
 COMMANDS = "commands"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..torchutil.frozen import FrozenWeight, frozen_in
+from ..torchutil.tensors import map_leaves
 from . import checkpoints, files
 
 _PATTERN = "frozen-*.pt"
@@ -25,29 +26,16 @@ def store(folder: Path, state: Mapping[str, Any]) -> None:
 
 
 def by_reference(state: Any) -> Any:
-    return _replaced(state, lambda each: {_REFERENCE: _key_of(each)})
-
-
-def held_whole(content: dict[str, Any]) -> dict[str, Any]:
-    """The content of a file whose "model" loads by itself, and which is a store as well."""
-    frozen = {_key_of(each): each.value for each in frozen_in(content)}
-    model = _replaced(content["model"], lambda each: each.value)
-    whole: dict[str, Any] = by_reference(content)
-    return whole | {"model": model} | ({"frozen": frozen} if frozen else {})
-
-
-def drop_copies(folder: Path, content: Mapping[str, Any]) -> None:
-    """The folder has a whole file with that content."""
-    for file in folder.glob(_PATTERN):
-        if _held_in(file).keys() <= content.get("frozen", {}).keys():
-            file.unlink()
+    return map_leaves(lambda x: {_REFERENCE: _key_of(x)} if type(x) is FrozenWeight else x, state)
 
 
 def resolved(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """With a tensor for each reference."""
+    """With a tensor for each reference. In format 2, an ended run has them in latest.pt."""
     known: dict[str, Tensor] = dict(content.get("frozen", {}))
 
     def visit(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(visit, item))
         if type(item) is not dict:
             return item
         if (key := item.get(_REFERENCE)) is None:
@@ -74,11 +62,3 @@ def _key_of(frozen: FrozenWeight) -> str:
         content = frozen.value.reshape(-1).view(torch.uint8).cpu().numpy()
         frozen.key = f"{frozen.name} {zlib.crc32(content.data):08x}"
     return frozen.key
-
-
-def _replaced(item: Any, change: Any) -> Any:
-    if isinstance(item, FrozenWeight):
-        return change(item)
-    if isinstance(item, dict) and any(frozen_in(item)):
-        return {name: _replaced(each, change) for name, each in item.items()}
-    return item

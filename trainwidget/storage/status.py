@@ -92,6 +92,7 @@ FIELDS: dict[str, Decode] = {
     "sweep": _optional(sweep_of),
     "earliest": _optional(int),
     "way_back": str,
+    "inexact": str,
     "snapshots": _each(int),
     "undo_to": _optional(dict),
     "irreversible": str,

@@ -16,6 +16,7 @@ copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
 differences = torch._foreach_sub
 multiply_each = torch._foreach_mul_
+MODULES_OWN = frozenset(vars(nn.Module()))
 _MEANS_OF_ALL = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
 
 
@@ -72,6 +73,10 @@ def apart(data: Any) -> Any:
     twin = copy.copy(data)
     vars(twin).update(persistent_workers=False, _iterator=None)
     return twin
+
+
+def has_workers(loader: Any) -> bool:
+    return loader._iterator is not None
 
 
 def remove_hooks(ddp: Any) -> None:

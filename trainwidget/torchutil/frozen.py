@@ -1,11 +1,12 @@
 """Weights that do not train are not copied. A saved state refers to them until they thaw."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from . import compat
 from .tensors import size_of
@@ -45,8 +46,11 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def frozen_in(nest: Any) -> Iterator[FrozenWeight]:
-    for item in nest.values() if isinstance(nest, Mapping) else ():
-        yield from [item] if isinstance(item, FrozenWeight) else frozen_in(item)
+    if isinstance(nest, FrozenWeight):
+        yield nest
+    elif isinstance(nest, dict | list | tuple):
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            yield from frozen_in(item)
 
 
 class FrozenWeights:
@@ -54,6 +58,7 @@ class FrozenWeights:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self.are_shared = True
         # By the parameter's id, for as long as some state refers to it.
         self._live: weakref.WeakValueDictionary[int, FrozenWeight] = weakref.WeakValueDictionary()
         self._changing: set[str] = set()  # without gradients
@@ -71,7 +76,7 @@ class FrozenWeights:
         }
         moving = {id(named[name]) for name in self._changing & named.keys()}
         named = {name: each for name, each in named.items() if id(each) not in moving}
-        if size_of(list(named.values())) < LEAST_BYTES:
+        if not self.are_shared or size_of(list(named.values())) < LEAST_BYTES:
             return {}
         return {name: self._frozen(name, each) for name, each in named.items()}
 
@@ -109,4 +114,6 @@ def _trains(parameter: Tensor | None) -> bool:
 
 def _is_plain(parameter: nn.Parameter) -> bool:
     dense = parameter.layout == torch.strided and not parameter.is_meta
-    return type(parameter) is nn.Parameter and dense and parameter.is_contiguous()
+    return (
+        dense and not is_lazy(parameter) and parameter.data_ptr() > 0 and parameter.is_contiguous()
+    )

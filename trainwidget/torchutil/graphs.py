@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from . import compat
 from .tensors import map_leaves, tensors_in
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
-
 
 def count_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> int:
     """The nodes behind these tensors that are not yet in ``seen``."""
@@ -29,7 +27,7 @@ def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[T
     """Each attribute that holds a graph: its path, the dict and key it is under, its tensors."""
     for path, module in model.named_modules(prefix="model"):
         own, buffers = vars(module), compat.buffer_slots(module)
-        slots = [(own, key) for key in set(own) - _TORCHS_OWN]
+        slots = [(own, key) for key in set(own) - compat.MODULES_OWN]
         slots += [(buffers, key) for key, _ in buffers.items()]
         for home, key in sorted(slots, key=itemgetter(1)):
             value = list(home[key]) if isinstance(home[key], deque) else home[key]

@@ -1,6 +1,5 @@
 """Running a model without leaving a trace. Validation, predict, evaluate and views all do it so."""
 
-import random
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from . import compat, optimizers
 from .modes import modes_of, set_modes
-from .randomness import Randomness
+from .randomness import GENERATORS, Randomness, set_state, state_of
 
 # Few forward passes write into their weights, and a large model has no room for a second copy.
 _MOST_BYTES = 32 * 2**20
@@ -75,15 +74,8 @@ class ModuleSnapshot:
                         self._visit(item)
         elif isinstance(value, Tensor):
             self._tensors[id(value)] = value
-        elif isinstance(value, torch.Generator):
-            self._undo.append(partial(value.set_state, value.get_state()))
-        elif type(value) is random.Random:
-            self._undo.append(partial(value.setstate, value.getstate()))
-        elif isinstance(value, np.random.RandomState):
-            self._undo.append(partial(value.set_state, value.get_state()))
-        elif isinstance(value, np.random.Generator):
-            bits = value.bit_generator
-            self._undo.append(partial(setattr, bits, "state", bits.state))
+        elif isinstance(value, GENERATORS) and (state := state_of(value)) is not None:
+            self._undo.append(partial(set_state, value, state))
         elif type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MOST_BYTES:
             self._undo.append(partial(np.copyto, value, value.copy()))
 

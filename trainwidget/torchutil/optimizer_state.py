@@ -55,7 +55,7 @@ def load(
     *wrappers, inner = layers
     own, groups = saved["optimizer"], inner.param_groups
     held = [[parameters[name] for name in names] for names in saved["groups"]]
-    kept = [{key: group[key] for key in keep if key in group} for group in groups]
+    kept = [copied({key: group[key] for key in keep if key in group}) for group in groups]
     groups[len(held) :] = groups[len(held) :] if keep else []
     groups += [{} for _ in held[len(groups) :]]
     for group, options, members in zip(groups, own["param_groups"], held, strict=False):
@@ -70,7 +70,7 @@ def load(
             group.update(loaded)
         inner.param_groups = groups
     for group, options in zip(groups, kept, strict=False):
-        group.update(options)
+        group.update({key: _into(group.get(key), value) for key, value in options.items()})
     for wrapper, state in zip(wrappers, saved.get("wrappers", ()), strict=False):
         if (live := _own_state(wrapper, inner)) is not None:
             _refill(live, {parameters.get(key, key): item for key, item in state.items()})

@@ -1,5 +1,6 @@
 """The random generators that decide a run's future: torch's, NumPy's and Python's."""
 
+import json
 import random
 import zlib
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+
+def state_of(generator: Any) -> Any:
+    """As plain data, which loads with ``weights_only=True``."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
+    # NumPy's words are wider than a file's whole numbers.
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    else:
+        generator.set_state(state if isinstance(state, Tensor) else json.loads(state))
+
 
 @dataclass(frozen=True)
 class RandomState:
@@ -19,6 +43,7 @@ class RandomState:
     numpy: Any
     python: Any
     loaders: list[Tensor]
+    workers: list[Any]
 
     def state_dict(self) -> dict[str, Any]:
         """As tensors and numbers, which load with ``weights_only=True``."""
@@ -30,6 +55,7 @@ class RandomState:
             "numpy": [name, torch.from_numpy(keys.astype(np.int64)), *rest],
             "python": [version, torch.from_numpy(np.array(words, np.int64)), gauss],
             "loaders": self.loaders,
+            "workers": self.workers,
         }
 
     @classmethod
@@ -38,21 +64,27 @@ class RandomState:
         version, words, gauss = state["python"]
         numpy = (name, keys.numpy().astype(np.uint32), *rest)
         python = (version, tuple(words.tolist()), gauss)
-        return cls(state["cpu"], state["accelerator"], numpy, python, state["loaders"])
+        own = state["loaders"], state.get("workers", [])
+        return cls(state["cpu"], state["accelerator"], numpy, python, *own)
 
 
 class Randomness:
-    """The global generators, the device's, and those that some loaders own."""
+    """The global generators, the device's, and those of some loaders and their workers."""
 
-    def __init__(self, device: torch.device, loaders: Sequence[torch.Generator] = ()) -> None:
-        self._device, self._loaders = device, loaders
+    def __init__(
+        self,
+        device: torch.device,
+        loaders: Sequence[torch.Generator] = (),
+        workers: Sequence[Any] = (),
+    ) -> None:
+        self._device, self._loaders, self._workers = device, loaders, workers
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
 
     def capture(self) -> RandomState:
         accelerator = self._accelerator and self._accelerator.get_rng_state(self._device)
-        loaders = [generator.get_state() for generator in self._loaders]
+        own = ([each.get_state() for each in kind] for kind in (self._loaders, self._workers))
         return RandomState(
-            torch.get_rng_state(), accelerator, np.random.get_state(), random.getstate(), loaders
+            torch.get_rng_state(), accelerator, np.random.get_state(), random.getstate(), *own
         )
 
     def restore(self, state: RandomState) -> None:
@@ -61,8 +93,9 @@ class Randomness:
             self._accelerator.set_rng_state(state.accelerator, self._device)
         np.random.set_state(state.numpy)
         random.setstate(state.python)
-        for generator, saved in zip(self._loaders, state.loaders, strict=False):
-            generator.set_state(saved)
+        for kind, states in ((self._loaders, state.loaders), (self._workers, state.workers)):
+            for each, saved in zip(kind, states, strict=False):
+                each.set_state(saved)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

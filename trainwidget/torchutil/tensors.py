@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -85,21 +86,33 @@ class Frozen(dict[str, Any]):
     """Weights that nothing writes to, so that snapshots can share them."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class InMemory:
+    """An object in a state, which copies share. A file has None in its place."""
+
+    value: Any
+
+
 def copied(state: Any) -> Any:
     """A copy on the CPU. Tied tensors stay tied."""
     copies: dict[Any, Tensor] = {}
 
     def visit(item: Any) -> Any:
-        if item is None or isinstance(item, str | int | float | Frozen):
+        if item is None or isinstance(item, str | int | float | Frozen | InMemory):
             return item
         if isinstance(item, Tensor):
-            dense = item.layout == torch.strided
+            # A wrapper, such as a DTensor, has no address.
+            dense = item.layout == torch.strided and item.data_ptr()
             key = (item.data_ptr(), item.shape, item.stride(), item.dtype) if dense else id(item)
             if key not in copies:
                 copies[key] = item.detach().to("cpu", copy=True)
             return copies[key]
         if type(item) is dict:
             return {key: visit(value) for key, value in item.items()}
+        if type(item) is OrderedDict:
+            same_kind = copy.copy(item)  # a module's state has version numbers in an attribute
+            same_kind.update(visit(dict(item)))
+            return same_kind
         if type(item) in (list, tuple):
             return type(item)(map(visit, item))
         return copy.deepcopy(item)

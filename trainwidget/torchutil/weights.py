@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from . import compat, optimizer_state
 from .compat import plain_name
 from .frozen import FrozenWeight, FrozenWeights
+from .optimizers import parameters_of
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -27,28 +28,40 @@ class Weights:
         loss: object = None,
         more: Sequence[Optimizer] = (),
     ) -> None:
-        self._model, self._optimizers = model, [] if optimizer is None else [optimizer, *more]
+        self.model, self.optimizers = model, [] if optimizer is None else [optimizer, *more]
         self._loss = loss if isinstance(loss, nn.Module) else nn.Module()
         self._outside: list[Tensor] = []  # optimized, but in neither the model nor the loss
         self.frozen = FrozenWeights(model)
 
     def parameters(self) -> dict[str, Tensor]:
         """Everything that could be trained, the model's first and in its order."""
-        named: dict[str, Tensor] = {plain_name(n): p for n, p in self._model.named_parameters()}
+        named: dict[str, Tensor] = {plain_name(n): p for n, p in self.model.named_parameters()}
         named |= {f"(loss).{name}": each for name, each in self._loss.named_parameters()}
         known = {id(each) for each in [*named.values(), *self._outside]}
-        for group in (group for each in self._optimizers for group in each.param_groups):
+        for group in (group for each in self.optimizers for group in each.param_groups):
             self._outside += [each for each in group["params"] if id(each) not in known]
         return named | {f"(outside).{i}": each for i, each in enumerate(self._outside)}
 
     def _slots(self) -> dict[str, tuple[dict[str, Any], str]]:
         """Where each buffer is, or may come to be: one can begin as None."""
-        modules = [*self._model.named_modules(), *self._loss.named_modules(prefix="(loss)")]
+        modules = [*self.model.named_modules(), *self._loss.named_modules(prefix="(loss)")]
         return {
             plain_name(f"{path}.{name}").lstrip("."): (slots, name)
             for path, slots in [(path, compat.buffer_slots(module)) for path, module in modules]
             for name, _ in slots.items()
         }
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.model.parameters(), *self.model.buffers()]
+
+    def outside(self) -> dict[str, Tensor]:
+        """What is learned outside the model, such as a loss's temperature."""
+        held = {id(each) for optimizer in self.optimizers for each in parameters_of(optimizer)}
+        held -= set(map(id, self.model.parameters()))
+        others = {name: each for name, each in self.parameters().items() if id(each) in held}
+        if any(id(each) in held for each in self._loss.parameters()):
+            others |= {f"(loss).{name}": each for name, each in self._loss.named_buffers()}
+        return others
 
     def shapeless(self) -> set[str]:
         """What may have no shape yet, or another one later: buffers, and lazy weights."""
@@ -56,7 +69,7 @@ class Weights:
 
     def of_model(self) -> dict[str, Any]:
         """Its ``state_dict``, with large frozen weights by reference."""
-        weights = weights_of(self._model)
+        weights = weights_of(self.model)
         frozen = self.frozen.by_name()
         return weights | {name: frozen[name] for name in frozen.keys() & weights.keys()}
 
@@ -64,7 +77,7 @@ class Weights:
         weights, parameters = self.of_model(), self.parameters()
         buffers = {name: slots[key] for name, (slots, key) in self._slots().items()}
         names = {id(each): name for name, each in parameters.items()}
-        first, *more = (optimizer_state.save(each, names) for each in self._optimizers)
+        first, *more = (optimizer_state.save(each, names) for each in self.optimizers)
         others = {  # what decides the future but is not in the model's state_dict
             name: each.detach()
             for name, each in (parameters | buffers).items()
@@ -75,7 +88,7 @@ class Weights:
 
     def load_model(self, weights: Mapping[str, Any]) -> None:
         self._fit_buffers(weights)
-        state = self._model.state_dict(keep_vars=True)  # it carries the modules' version numbers
+        state = self.model.state_dict(keep_vars=True)  # it carries the modules' version numbers
         for name, live in list(state.items()):
             saved = weights.get(plain_name(name), live)
             if saved is live or (isinstance(live, Tensor) and self.frozen.holds(live, saved)):
@@ -83,30 +96,29 @@ class Weights:
             else:
                 self.frozen.before_writing(live)
                 state[name] = saved.value if isinstance(saved, FrozenWeight) else saved
-        self._model.load_state_dict(state, strict=False)
+        self.model.load_state_dict(state, strict=False)
 
-    def _fit_buffers(self, saved: Mapping[str, Any], *, resize: bool = True) -> None:
-        device = next(iter(self.parameters().values())).device
+    def _fit_buffers(self, saved: Mapping[str, Any]) -> None:
+        device = next((each.device for each in self.parameters().values()), None)
         for name, (slots, key) in self._slots().items():
             value, live = saved.get(name), slots[key]
             if not isinstance(value, Tensor) or is_lazy(live):
                 continue
-            if live is None or (resize and live.shape != value.shape):
+            if live is None or live.shape != value.shape:
                 slots[key] = value.to(device if live is None else live.device, copy=True)
 
     def load_state_dict(self, state: dict[str, Any], *, keep: Collection[str] = ()) -> None:
         """``keep`` names the options of the parameter groups that stay as they are."""
         self.load_model(state["model"])
-        self._fit_buffers(state["others"], resize=False)
+        self._fit_buffers(state["others"])
         parameters, slots = self.parameters(), self._slots()
         for home, key in (slots[name] for name in state.get("empty", ()) if name in slots):
             home[key] = None
         live = parameters | {name: home[key] for name, (home, key) in slots.items()}
         for name, saved in state["others"].items():
-            # A cache may have grown.
             if (tensor := live.get(name)) is not None and saved.shape == tensor.shape:
                 tensor.detach().copy_(saved)
         for parameter in parameters.values():
             parameter.grad = None
-        for each, saved in zip(self._optimizers, [state, *state.get("more", ())], strict=True):
+        for each, saved in zip(self.optimizers, [state, *state.get("more", ())], strict=True):
             optimizer_state.load(each, saved, parameters, keep=keep)

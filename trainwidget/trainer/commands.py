@@ -23,7 +23,8 @@ class PlanCommands:
     def _set_lr(self, command: Command) -> None:
         state = self._state
         previous = max(state.rates.present)
-        state.rates.set(command.args["lr"])
+        planned = state.rates_ahead(steered=False) if command.args.get("peak") else []
+        state.rates.set(command.args["lr"], max((rate for _, rate in planned), default=0.0))
         state.project_rate()
         self._control.note(command, previous=previous)
 

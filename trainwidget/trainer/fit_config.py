@@ -6,8 +6,8 @@ from typing import Any
 
 from ..core import checks
 from ..core.every import Every, interval
-from ..plugins.options import MemoryWatch, RunOptions
-from .schedule.phase import Mode, Phase, Plateau
+from ..plugins.options import RunOptions
+from .schedule.phase import Phase, Plateau
 from .schedule.schedulers import SchedulerLike
 
 
@@ -34,10 +34,6 @@ class FitConfig(RunOptions):
     seed: int | None
     validate_every: Every
     log_every: Every | None
-    monitor: str
-    monitor_mode: Mode | None
-    restore_best: bool
-    checkpoint_every: Every | None
     processes: int | None
     has_callbacks: bool = False  # so the monitor may be a number that one of them logs
     batch_size_given: bool | None = None  # it is found out, and then kept by a copy
@@ -54,12 +50,8 @@ class FitConfig(RunOptions):
         if self.seed is not None:
             object.__setattr__(self, "seed", checks.whole("seed", self.seed, least=0))
         interval("validate_every", self.validate_every)
-        for name in ("log_every", "checkpoint_every"):
-            if getattr(self, name) is not None:
-                interval(name, getattr(self, name))
-        checks.choice("monitor_mode", self.monitor_mode, (None, "min", "max"))
-        checks.instance("monitor", self.monitor, str)
-        checks.instance("memory", self.memory, MemoryWatch)
+        if self.log_every is not None:
+            interval("log_every", self.log_every)
 
     def plan(self) -> list[Phase]:
         single: dict[str, Any] = {n: getattr(self, n) for n in ("scheduler", "warmup", "until")}

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 from ..plugins.base_loop import BaseLoop
-from ..plugins.logger import Logger
 from ..torchutil.modes import modes_kept
 from .callback import Callback, Context
 from .metrics.readings import Reading
@@ -20,10 +19,6 @@ class Hooks(BatchHooks):
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
 
-    @property
-    def logger(self) -> Logger:
-        return next(each for each in self._loop.plugins.members if isinstance(each, Logger))
-
     def context(self, metrics: Mapping[str, float] | None = None) -> Context:
         state = self._state
         index = max(state.position.phase, 0)
@@ -34,7 +29,7 @@ class Hooks(BatchHooks):
             phase=state.plan.entries[index].phase,
             phase_index=index,
             progress=state.record.progress,
-            metrics=self.logger.latest | state.recorder.latest
+            metrics=state.log.latest | state.step_metrics.latest
             if metrics is None
             else dict(metrics),
         )
@@ -63,11 +58,11 @@ class Hooks(BatchHooks):
 
     def after_batch(self, readings: list[Reading]) -> None:
         if self.callbacks and self._listeners("on_batch_end"):
-            self.call("on_batch_end", self._state.recorder.values_of(readings))
+            self.call("on_batch_end", self._state.step_metrics.values_of(readings))
 
     def after_step(self, readings: list[Reading]) -> None:
         if self.callbacks and self._listeners("on_step_end"):
-            self.call("on_step_end", self._state.recorder.values_of(readings))
+            self.call("on_step_end", self._state.step_metrics.values_of(readings))
 
     def begin_phase(self) -> None:
         self._in_phase = True

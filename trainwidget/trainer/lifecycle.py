@@ -9,15 +9,18 @@ from ..core.control.ending import each_regardless
 from ..core.host import Host
 from ..data.sources import Samples
 from ..plugins.base_loop import BaseLoop, LoopCapabilities
+from ..plugins.checkpoints.cadence import Cadence
+from ..plugins.checkpoints.checkpointer import Checkpointer
 from ..plugins.config import Origin
 from ..plugins.knobs.batch_size import BatchSize
 from ..plugins.knobs.bindings import by_name
+from ..plugins.knobs.rates import RateKnob
 from ..plugins.knobs.ready_made import bindings_of
 from ..torchutil.devices import take_thread
 from .callback import Callback
-from .checkpoint.checkpointer import TrainerCheckpointer
 from .commands import PlanCommands
 from .hooks import Hooks
+from .resuming import TrainerJob
 from .schedule.phase import described_phase
 from .schedule.rates import check_plateau_mode
 from .schedule.schedulers import ready_scheduler
@@ -30,12 +33,16 @@ class Lifecycle(BaseLoop):
     def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
         super().__init__(state.model, host, state.record, state.timing, state.randomness)
         self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)
+        self.position, self.log = state.position, state.log
         self.batches_a_step = state.config.accumulate
-        self.hooks, self.validator = Hooks(self, state, callbacks), Validator(self, state)
+        self.hooks, self.validator = (
+            Hooks(self, state, callbacks),
+            Validator(self, state, lambda hook: self.hooks.call(hook)),
+        )
         check_plateau_mode(ready_scheduler(state.current.phase.scheduler), state.goal.mode)
 
     def capabilities(self) -> LoopCapabilities:
-        state, checkpointer = self.state, TrainerCheckpointer(self, self.state)
+        state, cadence = self.state, Cadence(self, self.state.fit.checkpoint_every)
 
         def counts() -> list[int]:
             return [e.source.count for e in state.plan.entries if isinstance(e.source, Samples)]
@@ -47,22 +54,20 @@ class Lifecycle(BaseLoop):
         optimizer, resizer = state.config.optimizer, batch_size if counts() else None
         fit = state.fit
         knobs = bindings_of(fit.knobs, self.model, optimizer, data, resizer)
-        further = state.further_rates
         return LoopCapabilities(
             commands=PlanCommands(self, state).handlers(),
-            knobs=by_name([*further.knobs, *knobs.values()]),
-            checkpointer=checkpointer,
+            knobs=by_name([*map(RateKnob, state.further_rates), *knobs.values()]),
+            checkpointer=Checkpointer(self, state, TrainerJob(state, self.ranks), cadence),
             check_replayed=_check_replayed,
             origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
             subject=state,
             state=state,
             trials=TrialSteps(state),
-            plugins=[checkpointer, further] if further.knobs else [checkpointer],
         )
 
     def mount(self) -> None:
-        self.state.others = {"callbacks": self.hooks, **self.plugins.stateful}
         self.state.mount(self.plugins.saw_loss)
+        self.state.register({"callbacks": self.hooks, **self.plugins.stateful})
 
     def refuse_to_hang(self) -> None:
         if self.control.paused:

@@ -1,19 +1,15 @@
 """The training loop. It works on a ``TrainState``, and features attach to it as plugins."""
 
-from collections.abc import Mapping
 from time import perf_counter
 
-from ..core.commands import Command, command
+from ..core.commands import Command
 from ..core.every import due
 from .lifecycle import Lifecycle
-from .metrics.scores import Goal
 
 _PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
 
 
 class Loop(Lifecycle):
-    _left_validation = False  # a stop cut it short
-
     def run(self) -> None:
         with self.host.training():
             try:
@@ -44,23 +40,24 @@ class Loop(Lifecycle):
                 if not state.data.exhausted():
                     state.data.next()
             return
-        began = perf_counter()
-        step = state.stepper.step(state.data, state.recorder.meter, self.hooks)
+        began, further = perf_counter(), [(x.name, x.read()) for x in state.further_rates]
+        step = state.stepper.step(state.data, state.step_metrics.meter, self.hooks)
         self.timing.add_batches(step.batches, perf_counter() - began)
         self.pause_guard.moved_on()
         if step.trouble:
             self.plugins.left_out_batch(step.trouble)
             return
-        at.step += 1
-        at.step_in_phase += 1
-        at.step_in_epoch += 1
+        at.add_step()
         at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
         state.show_progress()
-        state.recorder.add_step(at.step, max(state.rates.present), step)
+        state.step_metrics.add_step(at.step, max(state.rates.present), step)
+        for name, rate in further:
+            self.log.add_point(name, at.step, rate)
         if not step.overflowed:
             state.rates.after_step()
         if state.config.average:
             state.config.average.update(state.model)
+        self.plugins.updated(0.0)
         self.plugins.stepped(step.loss, step.target)
         self.hooks.after_batch(step.last_readings)
         self.hooks.after_step(step.readings)
@@ -68,7 +65,7 @@ class Loop(Lifecycle):
     def _between_steps(self) -> None:
         self.settle()
         self.plugins.between_steps()
-        is_free = self.state.recorder.on_cpu or self.record.speed_limit
+        is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
             self.publish()
             self.record.announce()
@@ -79,7 +76,7 @@ class Loop(Lifecycle):
             self.hooks.catch_up()
             at, data = self.state.position, self.state.data
             if at.validation_due:
-                if not self._validate():
+                if not self.validator.validate():
                     return
             elif not at.phase_open:
                 self._begin_next_phase()
@@ -92,18 +89,12 @@ class Loop(Lifecycle):
                 return
 
     def before_change(self, command: Command) -> None:
-        if self._left_validation and self.control.ending == "stopped":
+        if self.validator.was_left and self.control.ending == "stopped":
             # The run goes on from where a replay of that stop would stand.
             self.control.reopen()
             self.settle()
             self.control.end(self.control.ending or "stopped")
         super().before_change(command)
-
-    def _is_unvalidated(self) -> bool:
-        state, history = self.state, self.record.history
-        loss = f"{next(iter(state.valid_sets), 'valid')}/loss"
-        steps = history[loss].steps[-1:] if loss in history else ()
-        return bool(state.valid) and state.position.step not in (0, *steps)
 
     def _phase_is_over(self, *, with_this_epoch: bool = False) -> bool:
         at, entry = self.state.position, self.state.current
@@ -116,14 +107,13 @@ class Loop(Lifecycle):
     def _begin_next_phase(self) -> None:
         state, at = self.state, self.state.position
         if at.phase + 1 == len(state.plan.entries):
-            if self._is_unvalidated() and not self._validate(steers=False):
+            if self.validator.is_behind() and not self.validator.validate(steers=False):
                 return
             if at.phase + 1 == len(state.plan.entries) and not at.phase_open:  # a hook may add more
-                self._warn_if_never_logged()
+                self.validator.warn_if_never_logged()
                 self.control.end(self.control.ending or "finished")
             return
-        at.phase, at.phase_open, at.phase_cut = at.phase + 1, True, False
-        at.step_in_phase = at.epoch_in_phase = 0
+        at.begin_phase(at.phase + 1)
         entry, state.data = state.current, None
         entry.start = at.step
         state.show_progress()
@@ -167,68 +157,18 @@ class Loop(Lifecycle):
             with_this_epoch=True
         )
         if state.valid is None and at.step_in_epoch:
-            self._judge(state.recorder.train_means())
-        elif (validates or (is_last and self._is_unvalidated())) and not self._validate(
-            steers=bool(validates)
-        ):
+            self.validator.judge(state.step_metrics.train_means())
+        elif (
+            validates or (is_last and self.validator.is_behind())
+        ) and not self.validator.validate(steers=bool(validates)):
             return False
-        steps, at.step_in_epoch, at.epoch_open = at.step_in_epoch, 0, False
-        at.epoch, at.epoch_in_phase = at.epoch + 1, at.epoch_in_phase + 1
+        row = at.end_epoch(state.current.phase.name)
         if state.data:
             state.data.close()
         state.show_progress()
-        row = {"epoch": at.epoch, "phase": state.current.phase.name, "step": at.step}
-        state.recorder.add_epoch(
-            self.hooks.logger.end_epoch(), **row, steps=steps, seconds=self.timing.end_epoch()
-        )
+        state.step_metrics.add_epoch(row | {"seconds": self.timing.end_epoch()})
         state.rates.after_epoch()
         self.hooks.call("on_epoch_end")
-        self._judge_logged()
-        self.hooks.logger.end_epoch()  # too late for this row, and not meant for the next
+        self.validator.judge_logged()
+        self.log.begin_epoch()  # too late for this row, and not meant for the next
         return True
-
-    def _validate(self, *, steers: bool = True) -> bool:
-        """False if a stop cut it short. An extra one at the end must not steer a longer run."""
-        state, means = self.state, self.validator.run()
-        self._left_validation = means is None
-        if means is None:
-            return False
-        state.position.validation_due = False
-        state.recorder.add_validation(state.position.step, means)
-        self._judge(state.recorder.latest, steers=steers)
-        self.hooks.call("on_validation_end")
-        self._judge_logged(steers=steers)
-        return True
-
-    def _warn_if_never_logged(self) -> None:
-        goal, curves = self.state.goal, self.record.history
-        if goal.logged_as and not goal.name_in(dict.fromkeys(curves, 0.0)):
-            self.record.warn(
-                f"The monitor {goal.name!r} was never measured or logged, so there is no best "
-                f"epoch. Use one of {list(curves)}, or log it with context.run.log."
-            )
-
-    def _judge_logged(self, *, steers: bool = True) -> None:
-        state, until = self.state, self.state.current.phase.until
-        fresh = self.hooks.logger.take_fresh()
-        if state.goal.logged_as or (until and state.goal_of(until).logged_as):
-            self._judge(self.agree(fresh), steers=steers, logged=True)
-
-    def _judge(
-        self, values: Mapping[str, float], *, steers: bool = True, logged: bool = False
-    ) -> None:
-        state, at, until = self.state, self.state.position, self.state.current.phase.until
-
-        def is_due(goal: Goal) -> bool:
-            return bool(goal.name_in(values)) if goal.logged_as else not logged
-
-        if is_due(state.goal) and state.has_a_best:
-            with state.weights_to_use():
-                value = state.scores.judge(values, epoch=at.epoch + at.epoch_open, step=at.step)
-            self.record.monitor = state.goal.name_in(values) or state.goal.name
-            if steers:
-                state.rates.after_validation(value, state.goal.mode)
-        if not (until and steers and is_due(goal := state.goal_of(until))):
-            return
-        if state.scores.has_plateaued(until, goal, values):
-            self.control.apply(command("next_phase", "until"))

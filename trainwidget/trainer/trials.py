@@ -2,47 +2,54 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..data.passes import Pass
 from ..data.sources import Batches
+from ..loop.steering import Steering
+from ..plugins.protocols import RateSweep
 from ..torchutil.compat import apart
-from ..torchutil.steering import Steering
-from ..torchutil.tensors import copied
-from ..torchutil.weights import weights_of
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
+
+_SOUND_STEPS = 50  # an error at rates this low is not the rate's doing
 
 
 class TrialSteps:
     def __init__(self, state: TrainState) -> None:
         self._state = state
 
-    @contextmanager
-    def steps(self) -> Iterator[Callable[[float], float | None]]:
-        state, passes, last = self._state, self._passes(), 0.0
+    def sweep(self, rates: RateSweep, origin: dict[str, Any], then: Callable[[], None]) -> None:
+        state, passes, losses = self._state, self._passes(), [0.0]
         meter, present, source = state.new_meter(), state.rates.present, state.current.source
 
         def step_at(rate: float) -> float | None:
-            nonlocal last
             state.rates.write(Steering().spread(rate, present))
-            step = state.stepper.step(next(passes), meter)
+            try:
+                step = state.stepper.step(next(passes), meter)
+            except RuntimeError:  # some losses refuse the NaN of a network that has diverged
+                if len(losses) < _SOUND_STEPS:
+                    raise
+                return None
             if step.trouble or (step.sound is not None and not step.sound):
                 return None
-            last = state.recorder.values_of(step.readings).get("train/loss", last)
-            return last if math.isfinite(last) else None
+            losses.append(state.step_metrics.values_of(step.readings).get("train/loss", losses[-1]))
+            return losses[-1] if math.isfinite(losses[-1]) else None
 
-        pieces: tuple[Any, ...] = (state.randomness, state.stepper, state.weights)
-        with ExitStack() as afterwards:
+        with ExitStack() as afterwards, suppress(StopIteration):
+            afterwards.callback(state.randomness.load_state_dict, origin["random"])
             afterwards.callback(state.rates.write, present)
-            afterwards.callback(state.lazy.unmake_all_but, set(weights_of(state.model)))
-            for piece in pieces:
-                afterwards.callback(piece.load_state_dict, copied(piece.state_dict()))
+            for key in ("stepper", "attributes", "weights"):
+                afterwards.callback(state.pieces[key].load_state_dict, origin[key])
+            afterwards.callback(state.lazy.unmake_all_but, origin["weights"]["model"])
             if isinstance(source, Batches):
                 afterwards.callback(setattr, source, "iterable", source.iterable)
                 source.iterable = apart(source.iterable)
-            yield step_at
+            rate = next(rates)
+            while True:
+                rate = rates.send(step_at(rate))
+        then()
 
     def higher_is_better(self) -> bool:
         return self._state.goal.mode == "max"

@@ -81,4 +81,4 @@ class Dashboard:
             case {"type": "switch", "name": name}:
                 self._send("switch", name=name)
             case {"type": "set_lr", "lr": float() | int() as lr}:  # the rate finder's offer
-                self._send("set_lr", lr=self._record.to_peak_at(lr))
+                self._send("set_lr", lr=lr, peak=True)

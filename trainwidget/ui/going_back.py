@@ -32,6 +32,8 @@ def undo_text(record: Record) -> str:
     if record.way_back == "roll back":
         return f"Roll the weights back to step {start:,}, before: {change}. The data goes on."
     text = f"Rewind to step {step:,}, before: {change}."
+    if record.inexact:
+        return f"Go back to step {step:,}, before: {change}. {record.inexact}"
     if start == step:
         return text
     seconds = (step - start) * step_seconds(record)

@@ -105,7 +105,8 @@ def facts(record: Record) -> list[str]:
             lines.append("Undo and rescue roll the weights back. The data and the steps go on.")
         else:
             reach = f"step {record.earliest:,}" if record.earliest else "its start"
-            lines.append(f"The run can go back as far as {reach}.")
+            how = "" if record.inexact else " exactly,"
+            lines.append(f"The run can go back{how} as far as {reach}. {record.inexact}".strip())
     times, memory = record.times, record.memory
     if times.total:
         lines.append(

@@ -1,186 +1,257 @@
-"""``run.phases``, ``run.epochs`` and ``run.batches``, which can hand out an earlier one again.
+"""``run.phases``, ``run.epochs``, ``run.batches`` and ``run.steps``, whose places are state.
 
-A rewind loads the state at once and sets a target. When the loop goes on, each iterator that is
-not on the way to the target ends, and the one above it hands out the earlier item. What the user's
-code does on that way is not heard, and is taken back on arrival.
+A rewind happens inside the innermost one, which then simply goes on from the earlier place. None
+ends early for it, so the code after a loop never runs on a state that was never reached.
 """
 
 import math
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from threading import get_ident
+from typing import Any, TypeVar
 
-from ...data.passes import BatchPass
-from ...data.sources import Batches
-from ..tracker import Tracker
+from ...core.commands import Command, CommandError
+from ...loop.cursor import DataCursor
+from ...storage import FolderError
+from .. import refusals
+from ..driver import Driver, Point
+from ..loop import Stopped, WatchedLoop
 
 T = TypeVar("T")
-_LOST = (
-    "The run could not return to its earlier batch, since the loop did not call run.epochs and "
-    "run.batches as it had the first time."
-)
+_INNER = ("batches", "steps")
 
 
-class Place(NamedTuple):
-    """Each ``_call`` counts the calls of that iterator within the item above it."""
+@dataclass(eq=False)
+class Level:
+    """One running iterator. ``order`` tells it from others that its parent's item calls."""
 
-    phases_call: int = 0
-    phase: int = 0
-    epochs_call: int = 0
-    epoch: int = 0
-    batches_call: int = 0  # 0 is before the epoch
-
-
-class Iterated(Protocol):
-    tracker: Tracker
-    batches_a_step: int
-
-    def go_on(self, *, epoch_ended: bool = False) -> bool:
-        """Serve commands. False if the phase is to end."""
-
-    def began(self, what: str) -> None: ...
-
-    def saw(self, batch: Any) -> None: ...
-
-    def pass_over(self, source: Batches) -> BatchPass: ...
-
-    def set_aside(self) -> Callable[[], None]:
-        """Copy the state now. The function puts it back."""
+    kind: str
+    order: int
+    length: float
+    done: int = 0
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    sites: list[object] = field(default_factory=list)
 
 
-class Iterators:
-    def __init__(self, loop: Iterated) -> None:
-        self._loop, self._at = loop, Place()
-        self.exact = True  # every step so far was on a batch of ours
-        self.target: Place | None = None
-        self.dropping = False  # the next step's batches
-        self._live: set[str] = set()
-        self._lengths: dict[tuple[int, ...], float] = {}
-        self._pass: BatchPass | None = None
-        self._pass_at_target: dict[str, Any] | None = None
-        self._put_back: Callable[[], None] | None = None
+class Iterators(Driver):
+    def __init__(self, loop: WatchedLoop) -> None:
+        self._loop, self._at = loop, loop.position
+        self._cursor = DataCursor(loop.knobs, loop.record.doubt)
+        self._levels = [Level("run", 0, 1, 1)]
+        self._route: list[dict[str, Any]] = []  # the levels of the checkpoint to resume from
+        self._edits_before = -1  # to the weights, between the run's start and its first iterator
+        self.pieces = {"iterators": self, "data": self._cursor}
+
+    # As a driver.
 
     @property
-    def in_batches(self) -> bool:
-        return "batches" in self._live
+    def skips_batches(self) -> bool:  # type: ignore[override]
+        return not self._has("steps") and self._has("batches")
 
-    def place(self) -> Place:
-        return self.target or self._at
+    def _has(self, *kinds: str) -> bool:
+        return any(each.kind in kinds for each in self._levels)
 
-    def can_return_to(self, place: Place) -> bool:
-        depth = 1 if "phases" in self._live else 3
-        live = "epochs" in self._live and place.epochs_call > 0
-        return self.exact and live and place[:depth] == self._at[:depth]
+    def is_iterating(self) -> bool:
+        return self._levels[-1].kind in _INNER
+
+    def obstacle(self) -> str:
+        return refusals.GENERATOR if self._has("batches") and not self._cursor.is_repeatable else ""
+
+    def laps(self) -> list[Any]:
+        return [*(each.name for each in self._levels[1:2]), *(x.done for x in self._levels)]
+
+    def has_more(self) -> bool:
+        state = self._loop.state
+        if state.point not in ("tail", "outer"):
+            return True
+        ends = (*_INNER, *["epochs"] * self._at.phase_cut)
+        if any(each.done < each.length and each.kind not in ends for each in self._levels):
+            return True
+        return bool((frames := state.variables.frames()) and frames.has_laps())
+
+    def keep_sweeping(self, go_back: Callable[[], None]) -> None:
+        if (level := self._levels[-1]).kind == "steps":
+            level.done %= int(level.length)
+        elif self._cursor.exhausted():
+            self._cursor.begin(self._cursor.source.iterable)
+
+    def seek(self, state: dict[str, Any]) -> None:
+        self._route = state["iterators"]["levels"]
 
     def state_dict(self) -> dict[str, Any]:
-        data = self._pass_at_target if self.target else self._pass and self._pass.state_dict()
-        return {"place": list(self.place()), "data": data, "dropping": self.dropping}
+        levels = [{n: x for n, x in vars(each).items() if n != "sites"} for each in self._levels]
+        return {"levels": levels, "edits": self._edits_before}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target, self._pass_at_target = Place(*state["place"]), state["data"]
-        self.dropping = state["dropping"]
+        for level, saved in zip(self._levels, state["levels"], strict=False):
+            vars(level).update(saved)
 
-    def leave(self) -> None:
-        """The user's code is about to run on the way to the target."""
-        self._put_back = self._put_back or self._loop.set_aside()
-
-    def _arrive(self) -> None:
-        put_back, self._put_back = self._put_back, None
-        if put_back:
-            put_back()
-        self.target = None
+    # Running.
 
     @contextmanager
-    def _living(self, name: str) -> Iterator[None]:
-        self._live.add(name)
+    def _level(self, kind: str, length: float) -> Iterator[Level]:
+        loop, levels = self._loop, self._levels
+        if get_ident() != loop.thread_id:
+            raise CommandError(refusals.outside(f"run.{kind}"))
+        if stale := [i for i, each in enumerate(levels) if each.kind == kind]:
+            del levels[stale[0] :]  # it was left by a break, and something still holds it
+        with loop.standing_at("outer"):
+            self._begin()
+            site = (frames := loop.state.variables.frames()) and frames.site()
+        sites = levels[-1].sites
+        sites += [site] * (site not in sites)
+        levels.append(level := Level(kind, sites.index(site), length))
         try:
-            yield
+            self._follow_route(level)
+            yield level
+            if levels[1:] == [level] and not loop.is_muted():
+                self._leave()
         finally:
-            self._live.discard(name)
+            if level in levels:
+                if levels[1] is level and kind != "batches" and get_ident() == loop.thread_id:
+                    loop.end_trial()
+                del levels[levels.index(level) :]
+
+    def _begin(self) -> None:
+        loop = self._loop
+        loop.state.variables.begin()
+        if self._edits_before < 0:
+            self._edits_before = loop.job.edits() - loop.edits_at_start
+            if loop.resuming and self._edits_before > loop.resuming["iterators"]["edits"]:
+                loop.resuming = None  # the loop has loaded a checkpoint of its own
+            elif loop.resuming:  # for the code that runs on the way
+                loop.state.weights.load_model(loop.resuming["weights"]["model"])
+
+    def _follow_route(self, level: Level) -> None:
+        if self._loop.resuming is None:
+            return
+        saved = self._route[min(len(self._levels), len(self._route)) - 1]
+        if level.order < saved["order"]:
+            level.length = 0  # it had ended
+        elif (level.kind, level.order) != (saved["kind"], saved["order"]):
+            raise FolderError(refusals.OTHER_LOOP)
+        elif len(self._levels) < len(self._route) and level.kind not in _INNER:
+            level.done = saved["done"] - 1
+
+    def _arrive_at(self, level: Level) -> None:
+        loop, levels = self._loop, self._levels
+        is_there = level.kind in _INNER or len(levels) == len(self._route)
+        if loop.resuming and level.length and is_there:
+            lengths = [each.length for each in levels]  # the loop may have been made longer
+            loop.arrive("head" if level.kind in _INNER else "outer")
+            for each, length in zip(levels, lengths, strict=True):
+                if each.kind == "epochs" and math.isfinite(length):
+                    loop.plan.expect(int(length) - each.done + self._at.epoch_open, None)
+                each.length = length
+
+    def _leave(self) -> None:
+        with self._loop.standing_at("outer" if self._levels[1].kind not in _INNER else "tail"):
+            if not self.has_more():
+                self._loop.leave()
+
+    def _reach(self, level: Level, point: Point) -> bool:
+        """Serve commands. False if the iterator is to end."""
+        loop = self._loop
+        if get_ident() != loop.thread_id:
+            raise CommandError(refusals.outside(f"run.{level.kind}"))
+        if not loop.boundary(point):
+            raise Stopped(loop)
+        return level.done < level.length and (level.kind == "phases" or not self._at.phase_cut)
+
+    def _next_item(self, level: Level) -> int:
+        del self._levels[self._levels.index(level) + 1 :]
+        level.done, level.sites = level.done + 1, []
+        return level.done - 1
 
     def phases(self, lengths: Mapping[str, int | None]) -> Iterator[str]:
-        loop, call, index = self._loop, self._at.phases_call + 1, 0
-        planned = loop.tracker.plan(lengths)
-        with self._living("phases"):
-            while True:
-                if not self.target:
-                    loop.go_on()
-                if self.target:
-                    self.leave()
-                    index = self.target.phase
-                elif index == len(planned):
-                    return loop.tracker.end_phase()
-                else:
-                    loop.tracker.begin_phase(planned[index])
-                self._at, wanted = Place(call, index), self.target
-                loop.began("phase")
-                yield planned[index].name
-                if wanted and self.target is wanted:
-                    raise RuntimeError(_LOST)
-                index += 1
+        loop, names = self._loop, list(lengths)
+        with self._level("phases", len(names)) as level:
+            loop.plan.add(lengths)
+            self._arrive_at(level)
+            while self._reach(level, "outer"):
+                name = names[self._next_item(level)]
+                loop.plan.begin_phase(name, lengths[name])
+                if not loop.is_muted():
+                    loop.publish()
+                    loop.plugins.phase_began()
+                yield name
+                loop.end_epoch()
+            loop.plan.end_phase()
 
-    def epochs(self, count: int | None) -> Iterator[int]:
-        loop, epoch = self._loop, 0
-        call = (*self._at[:2], self._at.epochs_call + 1)
-        self._at = Place(*call)
-        if not self.target:
-            left = loop.tracker.expect_epochs(count)
-            self._lengths[call] = math.inf if left is None else left
-        with self._living("epochs"):
-            loop.began("epochs")
-            while True:
-                ends = not self.target and (epoch >= self._lengths[call] or not loop.go_on())
-                if ends and not self.target:  # serving commands may have set one
-                    return
-                if target := self.target:
-                    if target[:3] != call or target.batches_call:
-                        self.leave()
-                    if target[:3] != call:
-                        return
-                    epoch, self._at = target.epoch, Place(*call, target.epoch)
-                    if not target.batches_call:
-                        self._arrive()
-                        continue
-                else:
-                    loop.tracker.begin_epoch()
-                yield epoch
-                if target and self.target is target:
-                    raise RuntimeError(_LOST)
-                self._at, self._pass = Place(*call, epoch := epoch + 1), None
-                if not self.target:
-                    loop.go_on(epoch_ended=True)
+    def epochs(self, first: int, count: int | None) -> Iterator[int]:
+        loop, planned = self._loop, self._loop.plan.phase.epochs
+        loop.end_epoch()
+        if count is None and planned:
+            count = planned - self._at.epoch_in_phase
+        with self._level("epochs", math.inf if count is None else count) as level:
+            loop.plan.expect(count, loop.info.steps)
+            self._arrive_at(level)
+            while self._reach(level, "outer"):
+                loop.begin_epoch()
+                yield first + self._next_item(level)
+                loop.end_epoch()
+
+    def steps(self, numbers: range) -> Iterator[int]:
+        with self._level("steps", len(numbers)) as level:
+            self._arrive_at(level)
+            self._expect(level, level.length)
+            while self._reach(level, self._point(level, lambda: level.done >= level.length)):
+                step = self._at.step
+                level.done += 1
+                yield numbers[level.done - 1]
+                self._count_batch(level, step, level.length)
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
-        loop, source, done = self._loop, Batches(data), 0
-        here = self._at = self._at._replace(batches_call=self._at.batches_call + 1)
-        self.exact = self.exact and source.repeatable and "epochs" in self._live
-        own = self._pass = loop.pass_over(source) if self.exact and source.length != 0 else None
-        with self._living("batches"):
-            stream = None
-            while self.target or loop.go_on() or self.target:
-                if self.target and self.target != here:
-                    self.leave()
-                    if not done:  # the code after the loop may count on one
-                        yield from islice(data, 1)
+        loop, cursor, is_within_steps = self._loop, self._cursor, self._has("steps")
+        if is_within_steps:  # which serves the commands, and whose place is all that counts
+            yield from data
+            return
+        with self._level("batches", math.inf) as level:
+            cursor.begin(data)
+            loop.subject.trained_on.length = cursor.source.length  # type: ignore[misc]
+            self._arrive_at(level)
+            self._expect(level, cursor.source.length)
+            while self._reach(level, self._point(level, cursor.exhausted)):
+                if self._at.dropping:
+                    self._at.dropping, level.done = False, level.done + loop.batches_a_step
+                    list(zip(range(loop.batches_a_step), cursor, strict=False))
+                if cursor.exhausted():
                     return
-                if self.target:
-                    own, saved = loop.pass_over(source), self._pass_at_target
-                    self._arrive()
-                    if saved:
-                        own.load_state_dict(saved)
-                    self._pass, stream = own, None
-                stream = stream or (iter(data) if own is None else _batches_of(own))
-                dropped, self.dropping = self.dropping * loop.batches_a_step, False
-                if not (found := list(islice(stream, dropped, dropped + 1))):
-                    return
-                step, done = loop.tracker.step, done + 1
-                loop.saw(found[0])
-                yield found.pop()
-                if loop.tracker.step != step:
-                    loop.tracker.expect_batches(done, source.length)
+                step, level.done = self._at.step, level.done + 1
+                loop.plugins.saw_batch(batch := next(cursor))
+                yield batch
+                self._count_batch(level, step, cursor.source.length)
 
+    def _point(self, level: Level, is_over: Callable[[], bool]) -> Point:
+        return "head" if not level.done else "tail" if is_over() else "step"
 
-def _batches_of(data: BatchPass) -> Iterator[Any]:
-    while not data.exhausted():
-        yield data.next()
+    def _count_batch(self, level: Level, step: int, total: float | None) -> None:
+        """The run's first step shows how many batches are accumulated."""
+        if step == self._loop.log.first_step != self._at.step:
+            self._loop.batches_a_step = level.done
+            self._expect(level, total)
+
+    def _expect(self, level: Level, total: float | None) -> None:
+        loop, frames = self._loop, self._levels
+        is_known = self._at.epoch_open or (level.kind == "steps" and len(frames) == 2)
+        if total and is_known and not (loop.info.steps or loop.is_muted()):
+            loop.plan.expect_batches(total - level.done, loop.batches_a_step)
+
+    # Next phase.
+
+    def cannot_cut(self) -> str | None:
+        if self._loop.plan.phase.over:
+            return "No phase is under way."
+        if self._at.phase_cut:
+            return "The phase is ending already. The next begins when the loop goes on."
+        if not self._has("epochs", *_INNER):
+            return "The phase has no run.epochs() or run.batches() that could end it early."
+        if self._loop.state.point == "head":
+            return "An epoch has just begun, and must not be empty. Take a step first."
+        return None
+
+    def cut(self, sent: Command) -> None:
+        self._at.phase_cut = True
+        self._loop.control.note(sent, phase=self._loop.plan.phase.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -11,13 +12,18 @@ from torch import nn
 from ...core import checks
 from ...core.control import threads
 from ...core.display import Display
-from ...plugins.options import Folder, IfExists, Knobs, Replay, RunOptions, Snapshots
+from ...core.every import Every
+from ...loop.best import Mode
+from ...loop.values import has_state
+from ...plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
 from ...torchutil.devices import take_thread
-from ..assembly import assemble
-from ..handle import WatchedRun
-from ..loop import LoopInfo, Stopped, WatchedLoop
-from ..rates import Optimizers, named_optimizers
-from ..state import checked_objects
+from ...torchutil.optimizers import Optimizers
+from ...torchutil.randomness import GENERATORS
+from ..assembly import assemble, named_optimizers
+from ..driver import LoopInfo
+from ..loop import Stopped, WatchedLoop
+from .handle import WatchedRun
+from .iterators import Iterators
 
 
 def watch(
@@ -38,11 +44,16 @@ def watch(
     views: Iterable[Any] = (),
     config: Any = None,
     export: Iterable[Any] = (),
+    monitor: str = "valid/loss",
+    monitor_mode: Mode | None = None,
+    restore_best: bool = False,
+    checkpoint_every: Every | None = None,
+    memory: MemoryWatch = MemoryWatch(),
 ) -> "Watch":
     """Give your own training loop the dashboard and the commands of a ``Run``::
 
         with tw.watch(optimizer, model=model) as run:
-            for x, y in loader:
+            for x, y in run.batches(loader):
                 ...
                 optimizer.step()
                 run.log(loss=loss)
@@ -50,9 +61,10 @@ def watch(
     ``tw.watch(...).start(loop)`` calls ``loop(run)`` in the background instead. A list or dict of
     optimizers gives each a rate control. ``steps`` is the planned length, for the progress bar.
 
-    With ``model`` the run has snapshots, ``undo``, ``rescue`` and ``views``. ``state`` lists
-    further objects to restore, such as a scheduler and a scaler. A loop on ``run.epochs`` and
-    ``run.batches`` rewinds exactly. In any other, the weights roll back and the loop goes on.
+    With ``model`` the run has undo, rescue, views, the best weights and checkpoints. A loop on
+    ``run.steps`` or ``run.batches`` rewinds exactly; in any other, the weights roll back and the
+    loop goes on. ``state`` lists generators, and objects with a ``state_dict``, that the loop's
+    variables do not lead to. The other options are those of ``Trainer.fit``.
     """
     named_optimizers(optimizer)
     if model is not None and not isinstance(model, nn.Module):
@@ -61,7 +73,13 @@ def watch(
         )
     length = None if steps is None else checks.whole("steps", steps)
     options = RunOptions.among(locals())
-    info = LoopInfo(steps=length, state=checked_objects(checks.several(state)), has_phases=True)
+    for each in (listed := checks.several(state)):
+        if not (has_state(each) or isinstance(each, GENERATORS)):
+            raise TypeError(
+                f"state holds {each!r}. Give random generators, and objects with state_dict and "
+                "load_state_dict."
+            )
+    info = LoopInfo(steps=length, state=listed)
     return Watch(optimizer, model, info, options)
 
 
@@ -71,15 +89,11 @@ class Watch:
     def __init__(
         self, optimizer: Optimizers, model: nn.Module | None, info: LoopInfo, options: RunOptions
     ) -> None:
-        self._optimizer, self._model, self._info, self._options = (
-            optimizer,
-            model,
-            info,
-            options,
-        )
+        self._optimizer, self._model = optimizer, model
+        self._info, self._options = info, options
 
     def __enter__(self) -> WatchedRun:
-        run, self._loop = self._assemble(blocks=True)
+        run, self._loop = self._assemble(self._info, blocks=True)
         try:
             self._loop.open()
         except BaseException as error:
@@ -98,16 +112,16 @@ class Watch:
         """Call ``loop(run)`` on a thread of its own, and return the run at once."""
         if not callable(loop):
             raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
-        run, watched = self._assemble(blocks=False)
+        run, watched = self._assemble(replace(self._info, roots={"loop": loop}), blocks=False)
         threads.start(partial(_train, loop, run, watched), watched.control.mailbox.is_over)
         if self._options.paused:
             with watched.control.hold():  # granted once the run stands where it begins
                 pass
         return run
 
-    def _assemble(self, *, blocks: bool) -> tuple[WatchedRun, WatchedLoop]:
-        info, options = self._info, self._options
-        return assemble(WatchedRun, self._optimizer, self._model, options, info, blocks=blocks)
+    def _assemble(self, info: LoopInfo, *, blocks: bool) -> tuple[WatchedRun, WatchedLoop]:
+        parts = self._optimizer, self._model, self._options, info
+        return assemble(WatchedRun, Iterators, *parts, blocks=blocks)
 
     def __repr__(self) -> str:
         return "<Watch: use it in `with ... as run:`, or call its start(loop)>"

@@ -19,7 +19,7 @@ from ..record import Record
 from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
 from .ending import text_of
-from .handlers import Handler, Steered
+from .handlers import Handler, Later, Steered
 from .mailbox import Hold, Mailbox, Request
 from .pacing import Pacing, is_harmless_after_end
 from .state import RunState
@@ -44,6 +44,7 @@ class Control(RunState):
         self._arrival_answers: list[Answer] = []
         self._revived_for: Request | None = None
         self._last_step_at = 0.0
+        self.has_postponed = False
         self._handlers = Pacing(self, record, self.note).handlers()
 
     def register(self, handlers: Mapping[str, Handler]) -> None:
@@ -97,6 +98,9 @@ class Control(RunState):
         # Collected once, so that a flood of commands cannot starve the training.
         self.collect(0)
         while True:
+            self.has_postponed = self._next_is_postponed()
+            if self.has_postponed:
+                return True
             if self._serve_next():
                 continue
             if self.ending:
@@ -206,6 +210,14 @@ class Control(RunState):
         self.call_off()
 
     # Serving.
+
+    def _next_is_postponed(self) -> bool:
+        if self.ending or self.busy:
+            return False
+        if item := next(iter(self._own or self._queue), None):
+            return isinstance(item, Request) and self._loop.postpones(item.command)
+        due = self.scheduled and self.scheduled[0].step <= self.record.progress.step
+        return bool(due) and not self.paused and self._loop.postpones(self.scheduled[0].command)
 
     def _serve_next(self) -> bool:
         until, busy = self.until, self.busy
@@ -335,7 +347,8 @@ class Control(RunState):
             yield
 
     def _show(self) -> None:
-        if self._answers or self.record.state != "running" or not self.record.commands:
+        has_answers = self._answers or (self._arrival_answers and not self.until)
+        if has_answers or self.record.state != "running" or not self.record.commands:
             self._loop.publish()
             self._announce("running")
 
@@ -350,7 +363,8 @@ class Control(RunState):
         answers, self._answers = self._answers, []
         if self.until is None:
             answers, self._arrival_answers = answers + self._arrival_answers, []
-        for answer, result in answers:
+        for answer, given in answers:
+            result = given.get() if isinstance(given, Later) else given
             (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
 
     def _delay(self) -> float:

@@ -20,12 +20,23 @@ class Handler:
     after_end: bool = False
 
 
+@dataclass(frozen=True)
+class Later:
+    """An answer that is known once the training that its command has set going has ended."""
+
+    get: Callable[[], Any]
+
+
 class Steered:
     """A loop, as its control sees it. Every method is called on the loop's thread."""
 
     def run(self) -> None:
         """Train until ``boundary`` says no, then call ``finish``. For a loop that we drive."""
         raise NotImplementedError
+
+    def postpones(self, command: Command) -> bool:
+        """It can apply only at the next boundary, which the loop reaches without a step."""
+        return False
 
     def before_change(self, command: Command) -> None:
         """A command that changes the training is about to be applied."""

@@ -19,7 +19,7 @@ from ...trainer.fit_config import FitConfig
 from ...trainer.hooks import Hooks
 from ...trainer.loop import Loop
 from ...trainer.metrics.readings import Reading
-from ...trainer.metrics.recorder import OnLoss
+from ...trainer.metrics.steps import OnLoss
 from ...trainer.schedule.phase import described_phase
 from ...trainer.state import TrainState
 from ...trainer.trainer_config import TrainerConfig
@@ -67,8 +67,8 @@ class SharedState(TrainState):
         config, peers = self.config, self.peers
         self.objective = ShardObjective(config.model, config.loss, config.home, config.precision)
         self.stepper = SharedStepper(config, self.objective, self.weights, peers, self.control)
-        self.recorder.meter = self.new_meter().connect(peers, sums_are_shared=True)
-        self.recorder.on_cpu = True  # the exchange has fetched the readings
+        self.step_metrics.meter = self.new_meter().connect(peers, sums_are_shared=True)
+        self.step_metrics.on_cpu = True  # the exchange has fetched the readings
         self.valid_meter = self.new_meter().connect(peers, sums_are_shared=False)
         peers.copy_from_first([*self.weights.parameters().values(), *config.model.buffers()])
 
@@ -96,6 +96,7 @@ class SharedLoop(Loop):
         super().__init__(state, callbacks, _Follower(host, attended) if self.rank else host)
         self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
         self.hooks, state.control = _SharedHooks(self, callbacks), self.control
+        self.validator.before = lambda: self.peers.copy_from_first(self.model.buffers())
 
     def capabilities(self) -> LoopCapabilities:
         return replace(own := super().capabilities(), plugins=[*own.plugins, _Parting(self)])
@@ -110,10 +111,6 @@ class SharedLoop(Loop):
 
     def gather(self, value: T) -> list[T]:
         return self.peers.gather(value)
-
-    def _validate(self, *, steers: bool = True) -> bool:
-        self.peers.copy_from_first(self.model.buffers())
-        return super()._validate(steers=steers)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, RuntimeError) and any(w in text_of(error) for w in ("gloo", "NCCL")):

@@ -49,18 +49,22 @@ class Detector:
             self._wary_of = min(threshold, self._wary_of) if step <= self.wary_until else threshold
             self.wary_until = step + _WARY_STEPS
 
+    def is_wary(self, step: int) -> bool:
+        raised_at = self.setback.raised_at
+        return raised_at is not None and step <= raised_at + _WARY_STEPS
+
     def is_calm(self, least: int = _CALM_STEPS) -> bool:
         """The last steps were ordinary, and gave no sign of running away."""
         last = list(map(abs, self._last))
         growing = len(last) > 1 and last[-1] > 3 * max(last[:-1]) and last[-1] > self.level / 2
         return len(last) >= least and not self.streak and not growing
 
-    def see(self, step: int, loss: float, targets: float) -> bool:
-        """Whether the alarm sounds at this loss."""
+    def see(self, step: int, loss: float, targets: float, span: int = 1) -> bool:
+        """Whether the alarm sounds at this loss, which stands for the last ``span`` steps."""
         if self._steps < _OPENING_STEPS or self._targets < _FIRST_TARGETS:
             if self._targets < _FIRST_TARGETS:
                 self._first = max(self._first, abs(loss))
-            self._steps, self._targets = self._steps + 1, self._targets + targets
+            self._steps, self._targets = self._steps + span, self._targets + targets * span
             # A rate that is too high shows at once, and must not pass for the usual level.
             if abs(loss) <= 4 * max(self._first, 0.25):
                 self.level = max(self.level, abs(loss))
@@ -69,14 +73,13 @@ class Detector:
             threshold = min(threshold, self._wary_of)
         if loss <= threshold:
             self._last.append(loss)
-            if self.streak:
-                self.streak -= 1
+            self.streak = max(self.streak - span, 0)
             self.armed = self.armed or not self.streak
             return False
         if not self.streak and not (self.onset and step - self.onset.step <= _CALM_STEPS):
-            self.onset = Onset(step, loss / threshold, self.is_calm())
+            self.onset = Onset(step, loss / threshold, span == 1 and self.is_calm())
         weight = 4 if loss > 10 * threshold else 2 if loss > 3 * threshold else 1
-        self.streak = min(self.streak + weight, _STREAK)
+        self.streak = min(self.streak + weight * min(span, _STREAK // 2), _STREAK)
         sounds = self.streak >= _STREAK and self.armed
         self.armed = self.armed and not sounds
         return sounds
@@ -87,12 +90,14 @@ class Detector:
             "opening": [self._steps, self._targets, self._first],
             "wary": [self.wary_until, self._wary_of],
             "armed": self.armed,
+            "streak": self.streak,
             "last": list(self._last),
             "setback": asdict(self.setback),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.level, self.armed, self.streak, self.onset = state["level"], state["armed"], 0, None
+        self.level, self.armed, self.onset = state["level"], state["armed"], None
+        self.streak = state.get("streak", 0)
         self._steps, self._targets, self._first = state["opening"]
         self.wary_until, self._wary_of = state["wary"]
         self._last = deque(state.get("last", ()), _CALM_STEPS)

@@ -1,7 +1,7 @@
 """What happens at an alarm: a rescue, a pause with one on offer, a warning or an error."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.commands import Command, command
 from ...core.facts import Notice
-from ...core.journal import AUTOMATIC_SOURCES
+from ...core.journal import AUTOMATIC_SOURCES, is_undoable
 from ...views._context import Subject
 from ..options import RunOptions
 from ..plugin import Plugin
@@ -39,7 +39,7 @@ class _Trouble:
 
 
 class Alarms(Plugin):
-    """Somebody else's loop is never paused or failed: an overnight job must not sit idle."""
+    """A run pauses only where someone is shown that: an overnight job must not sit idle."""
 
     key = "alarms"
 
@@ -47,32 +47,37 @@ class Alarms(Plugin):
         self, loop: AnyLoop, subject: Subject | None, options: RunOptions, *, ours: bool
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
-        self._subject, self._ours, self._replays = subject, ours, bool(options.replay)
+        self._subject, self._ours = subject, ours
         self._rescues_left, self._detector = options.rescues(), Detector()
         self._trouble: _Trouble | None = None
         self._skipped: list[int] = []  # the steps of the last few, if they came close together
-        self._raised_at, self._is_nan = -1, False
+        self._raised_at, self._is_nan, self._heard_at = -1, False, 0
+        self._standing: _Trouble | None = None  # until the loss has recovered
+        self._is_due_again = False  # the run has come back to it
 
     def phase_began(self) -> None:
         self._detector.begin_again()
 
     def before_change(self, command: Command) -> None:
         record = self._record
-        if command.kind == "set_knob":
+        if command.kind == "set_knob" and not self._detector.is_wary(record.progress.step):
             self._detector.begin_again()
         if command.kind != "set_lr":
             return
         rate = np.max(command.args["lr"])
         by_hand = command.source not in AUTOMATIC_SOURCES
         if rate > record.lr and (by_hand or rate > _LEAP * record.lr > 0):
-            losses, self._raised_at = record.history.get("train/loss"), record.progress.step
-            lately = [*filter(math.isfinite, losses.values[-LATELY:].tolist())] if losses else []
+            self._raised_at, lately = record.progress.step, list[float]()
+            if losses := record.history.get(self._loop.log.loss or "train/loss"):
+                count = max(int((losses.steps[-LATELY:] > self._raised_at - LATELY).sum()), 3)
+                lately = [*filter(math.isfinite, losses.values[-count:].tolist())]
             self._detector.rate_was_raised(record.progress.step, lately)
 
     # Noticing.
 
     def saw_loss(self, step: int, loss: float, targets: float) -> None:
-        detector = self._detector
+        detector, span, self._heard_at = self._detector, step - self._heard_at, step
+        span = 1 if self._ours else min(max(span, 1), LATELY)  # a loop may log now and then
         if not math.isfinite(loss):
             if not self._is_nan:
                 held_back = self._ours and not targets
@@ -81,16 +86,16 @@ class Alarms(Plugin):
                 reason += " That batch was kept out of the weights." * held_back
                 found = _Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
                 self._trouble = self._trouble or found
-            self._is_nan = True
+            self._is_nan, self._record.diverged = True, bool(targets)
             return
         self._is_nan = False
-        if detector.see(step, loss, targets) or (detector.streak and self._is_spike(step)):
+        if detector.see(step, loss, targets, span) or (detector.streak and self._is_spike(step)):
             onset, reason = detector.onset, f"The loss exploded to {loss:.3g} at step {step:,}."
             sudden = onset is not None and onset.out_of_the_blue and onset.excess > 3
             self._trouble = self._trouble or _Trouble(
                 reason, onset.step if onset and sudden else None
             )
-        if detector.setback.see(step, loss) and detector.armed:
+        if detector.setback.see(step, loss, span) and detector.armed:
             reason = (
                 f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
                 f"fallen back from {detector.setback.best:.3g} to {loss:.3g}, and stays there."
@@ -98,6 +103,10 @@ class Alarms(Plugin):
             self._trouble = self._trouble or _Trouble(
                 reason, None, since=detector.setback.raised_at
             )
+        if self._standing and not (detector.streak or detector.setback.bad):
+            self._standing, notice = None, self._record.notice
+            self._record.notice = None if notice and notice.level == "alarm" else notice
+        self._record.diverged = bool(detector.streak or self._trouble or self._standing)
 
     def _is_spike(self, step: int, excess: float = _SPIKE) -> bool:
         onset = self._detector.onset
@@ -119,6 +128,7 @@ class Alarms(Plugin):
             detector.streak = 0
             if self._trouble and self._trouble.finite and not self._is_spike(step, _ABSURD_SPIKE):
                 self._trouble, detector.armed = None, True
+            self._record.diverged = bool(self._trouble or self._standing)
 
     def left_out_batch(self, what: str) -> None:
         control, record, step = self._control, self._record, self._record.progress.step
@@ -138,11 +148,17 @@ class Alarms(Plugin):
 
     def _fail_if_nobody_helps(self, trouble: _Trouble) -> None:
         can_go_on = self._blames_data(trouble) or self._record.earliest is not None
-        if not (
-            self._loop.host.attended or self._is_trying() or (self._rescues_left and can_go_on)
-        ):
+        if not (self._can_pause() or self._is_trying() or (self._rescues_left and can_go_on)):
             cure = "Check the data for NaN, or lower the learning rate."
             raise NonFiniteError(f"{trouble.reason} {cure}")
+
+    def _can_pause(self) -> bool:
+        return self._loop.agree(self._loop.can_pause())
+
+    def _is_replayed(self) -> bool:
+        """The run has been this way before, and somebody let it go on."""
+        last = next(filter(is_undoable, reversed(self._record.events)), None)
+        return last is not None and last["source"] == "replay"
 
     def _is_trying(self) -> bool:
         return self._control.busy and not self._control.retraining
@@ -162,6 +178,8 @@ class Alarms(Plugin):
         if self._trouble is None:
             return
         trouble, self._trouble, control = self._trouble, None, self._control
+        if not (trouble.left_out or trouble.held_back):
+            self._standing = trouble
         rolls_back_anyway = any(each.command.kind == "roll_back" for each in control.scheduled)
         if control.ending in ("stopped", "failed") or self._is_trying() or rolls_back_anyway:
             return
@@ -169,7 +187,7 @@ class Alarms(Plugin):
             if not trouble.left_out:
                 return
             control.pause()
-        if trouble.held_back and not self._replays:
+        if trouble.held_back and not self._is_replayed():
             self._fail_if_nobody_helps(trouble)
         self._loop.publish()
         self._act(trouble, self._blames_data(trouble))
@@ -189,20 +207,30 @@ class Alarms(Plugin):
         if offer and self._rescues_left:
             self._rescue(trouble, reason, offer, words, by_data)
             return
-        attended = self._loop.host.attended
-        if trouble.left_out or (not self._replays and (attended or not self._ours)):
-            if not trouble.left_out:
-                record.note("alarm", "guard", reason=reason)
-            if self._ours:
-                control.pause()
-        elif self._replays:
+        if not trouble.left_out and self._is_replayed():
             return
-        if not attended and not trouble.left_out:
+        if not trouble.left_out:
+            healthy = rescue.at_a_lower_rate(record, self._detector.level, trouble.since)
+            record.note("alarm", "guard", reason=reason, healthy=healthy.args["step"])
+        if trouble.left_out or self._can_pause():
+            control.pause()
+        else:
             cure = "A lower learning rate may help; rescue=True tries one by itself."
             record.warn(f"{reason} {'rescue=True leaves such a batch out.' if by_data else cure}")
-        if attended or trouble.left_out or not self._ours:
-            button = offer and command(offer.kind, "control", **offer.args)
-            record.notice = Notice("alarm", reason, button, f"Rescue: {words}" if offer else "")
+        self._show(reason, offer, words)
+
+    def _show(self, reason: str, offer: Command | None, words: str) -> None:
+        button = offer and command(offer.kind, "control", **offer.args)
+        self._record.notice = Notice("alarm", reason, button, f"Rescue: {words}" if offer else "")
+
+    def publish(self) -> None:
+        """After a switch or a resume, an alarm that had not been answered stands."""
+        if self._is_due_again and not self._control.busy and self._record.earliest is not None:
+            self._is_due_again = False
+            if (trouble := self._standing) and not self._is_replayed():
+                self._show(trouble.reason, *self._offer(trouble, self._blames_data(trouble)))
+                if self._can_pause() and not self._control.ending:
+                    self._control.pause()
 
     def _offer(self, trouble: _Trouble, by_data: bool) -> tuple[Command | None, str]:
         record = self._record
@@ -234,8 +262,16 @@ class Alarms(Plugin):
         record.output.write(text + "\n")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._detector.state_dict()
+        own = {"raised_at": self._raised_at, "heard_at": self._heard_at}
+        return (
+            self._detector.state_dict()
+            | own
+            | {"standing": self._standing and asdict(self._standing)}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
-        self._trouble, self._is_nan, self._raised_at = None, False, -1
+        self._raised_at, self._heard_at = state.get("raised_at", -1), state.get("heard_at", 0)
+        self._standing = _Trouble(**saved) if (saved := state.get("standing")) else None
+        self._trouble, self._is_nan = None, bool(self._standing and not self._standing.finite)
+        self._record.diverged, self._is_due_again = self._standing is not None, True

@@ -34,11 +34,11 @@ class Setback:
             if len(lately) > 2:
                 self.best, self.noise = median(lately[-_BLOCK:]), pstdev(lately[-_BLOCK:])
 
-    def see(self, step: int, loss: float) -> bool:
+    def see(self, step: int, loss: float, span: int = 1) -> bool:
         """Whether the loss has stayed back long enough, as of this step."""
         if self.raised_at is None and self.first is not None:
             return False
-        self.block.append(loss)
+        self.block += [loss] * min(span, _BLOCK)
         if self.raised_at is not None and step <= self.raised_at + _BLOCK:
             self.jolted = self.jolted or loss > _JOLT * self.ceiling > 0
         if len(self.block) < _BLOCK:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from ...core import checks
@@ -17,7 +17,6 @@ from .bindings import KnobBinding, UserKnob, by_name
 from .knob import Knob
 
 NEXT_EPOCH = "The loader's workers see a turn from the next epoch"
-NEVER = "The loader's persistent workers never see a turn"
 _DECAYS = (0.0, 1e-5, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 
@@ -58,16 +57,7 @@ def _no_batch_size() -> KnobBinding:
 def _when(knob: Knob, loaders: list[DataLoader[Any]]) -> str:
     """Workers hold a copy of the dataset. What reads a plain knob is unknown: it may be them."""
     owner = knob._attribute[0] if knob._attribute else None  # noqa: SLF001
-    if not loaders or isinstance(owner, compat.Loss):
-        return ""
-    if not any(loader.persistent_workers for loader in loaders):
-        return NEXT_EPOCH
-    if isinstance(owner, Dataset):
-        raise ValueError(
-            f'Knob "{knob.name}" would do nothing: persistent DataLoader workers keep their own '
-            "copy of the dataset. Set persistent_workers=False."
-        )
-    return NEVER
+    return NEXT_EPOCH if loaders and not isinstance(owner, compat.Loss) else ""
 
 
 class _Shared(KnobBinding):

@@ -16,15 +16,11 @@ from ...core.history import History
 from ...core.journal import Event
 from ...core.replay import scheduled_from
 from ..protocols import AnyLoop, Restorable
+from .repeats import ELSEWHERE
 from .replay_queue import ReplayQueue
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
-INEXACT = (
-    "Retraining up to step {step} did not repeat the first time's losses, so the rewind is not "
-    "exact. Something outside the snapshots differs: another user of the random generators, a "
-    "change made in a cell, or a callback without state_dict."
-)
 _OF_THE_RECORD = ("history", "events", "branches", "branch_number", "notice", "error", "error_text")
 
 
@@ -63,6 +59,7 @@ class Rewinder:
             record.events = to.events[: snapshot.events]
             control.reopen()
             self._state.load_state_dict(state)
+            self._snapshots.standing = snapshot
         except Exception as error:
             come_back()
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
@@ -103,6 +100,7 @@ class Rewinder:
             vars(record).update(before, activity="", retraining=None)
             control.scheduled = scheduled
             self._state.load_state_dict(backup)
+            self._snapshots.standing = None
             control.end(ending) if ending else control.reopen()
 
         return come_back
@@ -117,4 +115,5 @@ class Rewinder:
         tolerance = 0 if self._state.is_exact else 1e-2
         same = first.shape == again.shape
         if not (same and np.allclose(first, again, tolerance, tolerance / 10, equal_nan=True)):
-            self._record.warn(INEXACT.format(step=step))
+            text = f"Retraining up to step {step:,} did not repeat the first time's losses"
+            self._record.doubt(f"{text}, so the rewind is not exact. {ELSEWHERE}")

@@ -54,6 +54,7 @@ class RollBack(Plugin):
         done = command("roll_back", source, to=snapshot.step, after=self._changes_before(snapshot))
         self._loop.control.note(done, undid=len(record.events) - snapshot.events)
         record.notice = None
+        self._snapshots.take("anchor")  # no retraining could cross it
         if record.best and record.best.step > snapshot.step:
             record.best = best_of(record)
 

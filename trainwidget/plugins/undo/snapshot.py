@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ class Snapshot:
     reason: Reason = "anchor"
     place: Any = None  # in a watched loop
     state: dict[str, Any] | None = None  # None: only in its file
+    # The gradients of the step after it, for each setting of the knobs.
+    next_steps: dict[object, Any] = field(default_factory=dict)
     on_disk: bool = False
     file: Path | None = None  # in the run's folder
 

@@ -11,9 +11,10 @@ from ...core.history import History
 from ...core.journal import AUTOMATIC_SOURCES, Event
 from ...torchutil.frozen import frozen_in
 from ...torchutil.tensors import copied, size_of
+from ..checkpoints.checkpointer import Checkpointer
 from ..options import Snapshots
 from ..plugin import Plugin
-from ..protocols import AnyLoop, Checkpointer, ExternalLoop, Restorable
+from ..protocols import AnyLoop, ExternalLoop, Restorable
 from .snapshot import Reason, Snapshot, mark_of
 from .store import SnapshotStore
 
@@ -37,6 +38,7 @@ class SnapshotKeeper(Plugin):
         self._external, self._checkpointer = external, checkpointer
         self.store = SnapshotStore(loop, options.megabytes, self._by_worth)
         self.wanted: set[int] = set()  # the steps that a replay will roll back to
+        self.standing: Snapshot | None = None  # no step has come since it was taken or loaded
         self.why_none = "No snapshot has been taken yet."
         self._stretch: object = None  # the epoch and the phase
         self._spent, self._size, self._first_step = 0.0, 0, -1
@@ -54,9 +56,12 @@ class SnapshotKeeper(Plugin):
             self._timed_take("anchor")
         elif at.step in self.wanted:
             self.take("anchor")
+        elif self._external and self._external.pauses_between_epochs():
+            self.take("automatic")
         elif before != self._stretch or at.step % self._steps_apart() == 0:
-            alarmed = self._record.notice is not None and self._record.notice.level == "alarm"
-            if not loop.control.ending and loop.agree(not alarmed and self._has_time()):
+            if not loop.control.ending and loop.agree(
+                not self._record.diverged and self._has_time()
+            ):
                 self._timed_take("automatic")
         elif (
             at.step == self._first_step + 1 and self.store.kept
@@ -84,7 +89,7 @@ class SnapshotKeeper(Plugin):
             return
         # A slider sends many changes at one step, and a rewind repeats those without training.
         last = self.latest(step := self._record.progress.step, len(self._record.events))
-        if last and last.step == step and last.size > _LARGE and self._external is None:
+        if last and last.step == step and last.size > _LARGE and self.obstacle() == "":
             last.reason = "anchor"
             self.store.persist(self._checkpointer)
         else:
@@ -95,15 +100,6 @@ class SnapshotKeeper(Plugin):
 
     def before_update(self) -> None:
         self._state.weights.frozen.before_training()
-
-    def began_to_iterate(self) -> None:
-        """Those from before know no place in the loop. No step lies between, so they take this."""
-        here = [each for each in self.on_line() if each.step == self._record.progress.step]
-        earlier = [each for each in here if not self.can_rewind_to(each)]
-        if earlier and (now := self.take("anchor")) and now.state:
-            for each in earlier:
-                own = {key: (each.state or {})[key] for key in ("rates", "knobs")}
-                each.state, each.place = now.state | own, now.place
 
     def closing(self) -> None:
         if self._loop.control.ending != "failed" and not self._loop.superseded:
@@ -121,6 +117,8 @@ class SnapshotKeeper(Plugin):
         # A failure leaves a step half done, and while retraining the journal is not the final one.
         if loop.control.retraining or loop.control.ending == "failed":
             return None
+        if self._external and self._external.place() is None:
+            return None
         if self._options.megabytes == 0:
             self.why_none = "Snapshots are off: their budget is 0 MB."
             return None
@@ -134,6 +132,7 @@ class SnapshotKeeper(Plugin):
             if twin.state and _facts(twin) == _facts(snapshot) and reason != "tip":
                 twin.reason = max(twin.reason, reason, key=lambda each: each == "anchor")
                 self.store.persist(self._checkpointer)
+                self.standing = twin
                 return twin
         try:
             why = self._keep(snapshot)
@@ -145,6 +144,7 @@ class SnapshotKeeper(Plugin):
             self._warn_ahead(why)
         if not why:
             self._on_line[1].add(snapshot)
+            self.standing = snapshot
             self.store.persist(self._checkpointer)
         self.publish()
         loop.control.refresh()
@@ -173,18 +173,16 @@ class SnapshotKeeper(Plugin):
 
     def _drop_those_overtaken(self) -> None:
         """Their frozen weights have been changed without gradients, so they cannot come back."""
-        frozen = {
-            each for s in self.store.kept for each in frozen_in((s.state or {}).get("weights"))
-        }
+        frozen = {each for s in self.store.kept for each in frozen_in(s.state)}
         if changed := {each for each in frozen if not each.is_intact()}:
             for snapshot in self.store.kept[:]:
-                if changed.intersection(frozen_in((snapshot.state or {}).get("weights"))):
+                if changed.intersection(frozen_in(snapshot.state)):
                     self.store.remove(snapshot)
 
     def _warn_ahead(self, why: str) -> None:
         record, before = self._record, self.why_none
         self.why_none = why or self.why_none
-        if why and self.store.kept and record.way_back == "rewind":
+        if why and self.store.kept and record.way_back != "roll back":
             why = f"Undo would retrain from step {self.on_line()[-1].step:,}. {why}"
         elif why:
             why = f"A change made now cannot be undone. {why}"
@@ -212,8 +210,9 @@ class SnapshotKeeper(Plugin):
         early = [each for each in on_line if each.step <= step and each.events <= events]
         return max(reversed(early), key=_order, default=None)
 
-    def can_rewind_to(self, snapshot: Snapshot) -> bool:
-        return self._external is None or self._external.can_return_to(snapshot.place)
+    def obstacle(self, snapshot: Snapshot | None = None) -> str:
+        """Why the loop cannot return to that one, or to any."""
+        return self._external.obstacle(snapshot and snapshot.place) if self._external else ""
 
     def _by_worth(self) -> list[Snapshot]:
         """The least missed first. The first stays as long as it can, and gaps grow with age."""
@@ -235,8 +234,8 @@ class SnapshotKeeper(Plugin):
     def publish(self) -> None:
         record, steps = self._record, tuple(dict.fromkeys(each.step for each in self.on_line()))
         record.earliest, record.snapshots = steps[0] if steps else None, steps
-        exact = self._external is None or self._external.can_return_to(self._external.place())
-        record.way_back = "rewind" if exact else "roll back"
+        exactly: Any = "inexact" if record.inexact else "rewind"
+        record.way_back = "roll back" if self.obstacle() else exactly
 
 
 def _facts(snapshot: Snapshot) -> object:

@@ -11,7 +11,8 @@ from ... import storage
 from ...storage import checkpoints, frozen
 from ...storage.writer import writer_in
 from ...torchutil.tensors import copied
-from ..protocols import AnyLoop, Checkpointer
+from ..checkpoints.checkpointer import Checkpointer
+from ..protocols import AnyLoop
 from . import room
 from .snapshot import Snapshot
 
@@ -20,7 +21,7 @@ MOST_IN_FOLDER = 16
 FOLDER = "snapshots"
 _MEGABYTE = 2**20
 _TRIFLE = 32 * _MEGABYTE  # any machine has this much
-_FACTS = ("step", "events", "reach", "mark", "size")
+_FACTS = ("step", "events", "reach", "mark", "size", "place")
 
 
 class SnapshotStore:
@@ -191,9 +192,9 @@ class SnapshotStore:
         found = [] if self._loop.rank else sorted((folder / FOLDER).glob("*.pt"))
         facts: list[tuple[Path, dict[str, Any]]] = []
         for file in found:
-            with suppress(storage.FolderError, KeyError):
+            with suppress(storage.FolderError):
                 content = checkpoints.read(file, verify=False, mmap=True)
-                facts.append((file, {name: content[name] for name in _FACTS}))
+                facts.append((file, {name: content[name] for name in _FACTS if name in content}))
         older = [Snapshot(**each, file=file) for file, each in self._loop.agree(facts)]
         self.kept[:0] = sorted(older, key=lambda each: (each.step, each.events))
 

@@ -14,11 +14,6 @@ from .rewinder import Destination, Rewinder
 from .rollback import RollBack
 from .snapshots import SnapshotKeeper
 
-ONLY_ROLLS_BACK = (
-    "This loop's place in the data is its own, so it cannot return to a step. undo() rolls the "
-    "weights back. A loop rewinds exactly while it iterates run.epochs(n) and run.batches(loader)."
-)
-
 
 class Timeline(Plugin):
     def __init__(
@@ -44,7 +39,7 @@ class Timeline(Plugin):
         }
 
     def opened(self) -> None:
-        if not (self._record.ended or self._roll_back):  # it may have been resumed from a folder
+        if not self._record.ended:  # it may have been resumed from a folder
             self._replays.line_up()
 
     def publish(self) -> None:
@@ -67,15 +62,22 @@ class Timeline(Plugin):
         return self._snapshots.why_none if self._record.earliest is None else None
 
     def cannot_rewind(self) -> str | None:
-        rolls_back = self._record.way_back == "roll back"
-        return self._cannot_go_back() or (ONLY_ROLLS_BACK if rolls_back else None)
+        return self._cannot_go_back() or self._snapshots.obstacle() or None
+
+    def _undo_target(self) -> tuple[int, int] | None:
+        """A step and a length of the journal: before the last change, or else an alarm."""
+        record, events = self._record, self._record.events
+        if (index := self._undoable.last_in(events)) is not None:
+            return events[index]["step"], index
+        alarms = [each for each in events if "healthy" in each] if record.diverged else []
+        if not alarms or record.earliest is None:
+            return None
+        return (step := max(alarms[-1]["healthy"], record.earliest)), journal.cut_at(events, step)
 
     def _cannot_undo(self) -> str | None:
-        index = self._undoable.last_in(self._record.events)
-        if index is None:
+        if (target := self._undo_target()) is None:
             return "There is nothing to undo: no intervention has changed the training."
-        step = self._record.events[index]["step"]
-        return self._cannot_go_back() or self._out_of_reach(step, index)
+        return self._cannot_go_back() or self._out_of_reach(*target)
 
     def _out_of_reach(self, step: int, cut: int) -> str | None:
         if self._snapshots.latest(step, cut):
@@ -110,14 +112,13 @@ class Timeline(Plugin):
     # Going back on this branch.
 
     def _undo(self, sent: Command) -> None:
-        cut = self._undoable.last_in(self._record.events)
-        assert cut is not None
-        undone = self._record.events[cut]
-        if undone["source"] == "replay":
-            self._replays.strike(
-                lambda *each: each == (undone["step"], undone["kind"]), last_only=True
-            )
-        self._go_back(sent, undone["step"], cut)
+        target = self._undo_target()
+        assert target is not None
+        for undone in self._record.events[target[1] : target[1] + 1]:
+            if undone["source"] == "replay":
+                made = undone["step"], undone["kind"]
+                self._replays.strike(lambda *each, made=made: each == made, last_only=True)
+        self._go_back(sent, *target)
 
     def _rewind(self, sent: Command) -> None:
         self._go_back(sent, sent.args["step"], self._cut_for(sent))
@@ -126,6 +127,7 @@ class Timeline(Plugin):
         record, control, lr = self._record, self._control, sent.args["lr"]
         span = range(sent.args["step"], record.progress.step + 1)
         present, knobs = record.lr, record.knobs
+        until = control.until if sent.source == "rescue" else None  # an advance goes on
         if lr is not None:
             self._replays.strike(lambda step, kind: kind == "set_lr" and step in span)
 
@@ -145,12 +147,12 @@ class Timeline(Plugin):
                 control.apply(command("drop_batch", "rescue"))
             else:
                 control.apply(command("set_lr", "rescue", lr=lr))
-            control.resume()
+            control.resume(until)
 
         self._go_back(sent, sent.args["step"], self._cut_for(sent), go_on)
 
     def _drop_batch(self, sent: Command) -> None:
-        self._state.drop_batch()
+        self._loop.position.dropping = True
         self._control.note(sent)
 
     def _go_back(
@@ -158,15 +160,18 @@ class Timeline(Plugin):
     ) -> None:
         record, snapshot = self._record, self._snapshots.latest(step, cut)
         assert snapshot is not None
-        if self._snapshots.can_rewind_to(snapshot):
+        if not (obstacle := self._snapshots.obstacle(snapshot)):
             arrival = {**sent.args, "kind": sent.kind, "source": sent.source}
             to = Destination(snapshot, record.history, record.events, step, cut, arrival)
             self.rewinder.go(to, partial(branches.fork, record, step, cut), then)
         elif self._roll_back and sent.kind != "rewind":
             self._roll_back.to(snapshot, sent.source)
+            if record.way_back != "roll back":
+                text = f"The weights are those of step {snapshot.step:,}, and the data goes on."
+                record.warn(f"This undo is not exact: it is a roll-back. {text} {obstacle}")
             then()
         else:
-            raise CommandError("That step was in an earlier run.epochs(), which has ended.")
+            raise CommandError(obstacle)
 
     # Going to another.
 
@@ -198,8 +203,10 @@ class Timeline(Plugin):
         ends = [series.steps[-1] for series in curves.values() if len(series)]
         tip = int(max(branch.step, *ends, *(event["step"] for event in events[-1:]), 0))
         snapshot = self._snapshots.latest(tip, len(events), (curves, events))
-        if snapshot is None or not self._snapshots.can_rewind_to(snapshot):
+        if snapshot is None:
             raise CommandError(f'No snapshot of "{branch.name}", or of its way there, is left.')
+        if obstacle := self._snapshots.obstacle(snapshot):
+            raise CommandError(obstacle)
         arrival = {"kind": "switch", "source": source, "name": branch.name}
         to = Destination(snapshot, curves, events, tip, len(events), arrival)
         self.rewinder.go(to, partial(branches.switch, self._record, branch), then)

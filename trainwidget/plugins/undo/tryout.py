@@ -13,7 +13,7 @@ from ...core.control.state import RunUntil
 from ...core.facts import Notice
 from ...core.present.text import knob_text, rate_text
 from ..plugin import Plugin
-from ..protocols import AnyLoop, Trials
+from ..protocols import AnyLoop, ExternalLoop, Trials
 from .rewinder import Destination
 from .snapshots import SnapshotKeeper
 from .timeline import Timeline
@@ -23,8 +23,14 @@ _BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
 
 class TryOut(Plugin):
     def __init__(
-        self, loop: AnyLoop, timeline: Timeline, snapshots: SnapshotKeeper, trials: Trials | None
+        self,
+        loop: AnyLoop,
+        timeline: Timeline,
+        snapshots: SnapshotKeeper,
+        trials: Trials,
+        external: ExternalLoop | None,
     ) -> None:
+        self._external, self._has_ended = external, False
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._timeline, self._snapshots, self._trials = timeline, snapshots, trials
         self._bad = 0, -1  # non-finite batches in a row, and at which step
@@ -35,6 +41,9 @@ class TryOut(Plugin):
     def left_out_batch(self, what: str) -> None:
         (count, at), step = self._bad, self._record.progress.step
         self._bad = (count + 1 if at == step else 1), step
+
+    def left(self) -> None:
+        self._has_ended = True
 
     def _changes(self, sent: Command) -> list[Command]:
         name, values = sent.args["name"], sent.args["values"]
@@ -50,9 +59,14 @@ class TryOut(Plugin):
         record = self._record
         if (origin := self._snapshots.take("anchor")) is None:
             raise CommandError(f"There is no way back to this point. {self._snapshots.why_none}")
+        if self._external and self._external.is_last_chance():
+            raise CommandError(
+                "The loop is about to end, so no steps are left to try. Rewind first."
+            )
+        self._has_ended = False
         self._sent, self._origin, record.notice = sent, origin, None
         self._rows: list[dict[str, Any]] = []
-        self._tried: list[tuple[float, int]] = []  # each one's score, lowest best, and branch
+        self._tried: list[tuple[bool, int]] = []  # whether each stayed finite, and its branch
         self._try_next()
         return self._rows
 
@@ -62,6 +76,8 @@ class TryOut(Plugin):
         goal = getattr(record.progress, unit) + sent.args[f"{unit}s"]
 
         def is_done() -> bool:
+            if self._external and self._external.is_last_chance():
+                return True
             return getattr(record.progress, unit) >= goal or self._bad[0] >= _BAD_IN_A_ROW
 
         def call_off() -> None:
@@ -78,49 +94,69 @@ class TryOut(Plugin):
 
     def _judge(self) -> None:
         record, sent, origin = self._record, self._sent, self._origin
-        record.activity, figures = "", self._figures()
-        validated = record.monitor in figures and record.monitor.startswith("valid")
-        self._metric = record.monitor if validated else "train/loss"
-        score = figures.get(self._metric, math.nan)
-        score *= -1 if validated and self._trials and self._trials.higher_is_better() else 1
-        sound = math.isfinite(score) and self._bad[0] < _BAD_IN_A_ROW
-        self._tried.append((score if sound else math.inf, record.branch_number))
+        record.activity, name = "", branches.current(record).name
         value = sent.args["values"][len(self._rows)]
-        name = branches.current(record).name
-        self._rows.append({sent.args["name"]: value, "branch": name, **figures})
-        score, best = min(self._tried)
-        more = len(self._rows) < len(sent.args["values"])
-        if more or score == math.inf:
+        self._rows.append({sent.args["name"]: value, "branch": name, **self._figures()})
+        self._tried.append((self._bad[0] < _BAD_IN_A_ROW, record.branch_number))
+        more = len(self._rows) < len(sent.args["values"]) and not self._has_ended
+        best = None if more else self._best()
+        if best is None:
             to = Destination(
                 origin, record.history, record.events, origin.step, origin.events, None
             )
             regraft = partial(branches.fork, record, origin.step, origin.events)
             self._timeline.rewinder.go(to, regraft, self._try_next if more else self._tell)
-        elif best != record.branch_number:
-            (winner,) = [each for each in record.branches if each.number == best]
+        elif (number := self._tried[best][1]) != record.branch_number:
+            (winner,) = [each for each in record.branches if each.number == number]
             self._timeline.switch_to(winner, sent.source, self._tell)
         else:
             self._tell()
+
+    def _metric(self) -> str:
+        monitor = self._record.monitor
+        validated = monitor.startswith("valid") and all(monitor in row for row in self._rows)
+        return monitor if validated else "train/loss"
+
+    def _best(self) -> int | None:
+        """None if all diverged, or if they cannot be compared."""
+        metric = self._metric()
+        sign = -1 if metric != "train/loss" and self._trials.higher_is_better() else 1
+        scores = {i: sign * row.get(metric, math.nan) for i, row in enumerate(self._rows)}
+        sound = [i for i, score in scores.items() if math.isfinite(score) and self._tried[i][0]]
+        return None if self._record.inexact else min(sound, key=scores.__getitem__, default=None)
 
     def _figures(self) -> dict[str, float]:
         """Validation now, or else what the loop has logged since the fork."""
         record, start = self._record, self._origin.step
         self._loop.publish()
         step, curves = record.progress.step, record.history
-        for name, value in (self._trials.validate() if self._trials else {}).items():
+        for name, value in self._trials.validate().items():
             if name not in curves or curves[name].steps[-1] != step:
                 history.extend(curves, name, [step], [value])
         own = {name: each.values[each.steps > start] for name, each in curves.items()}
         figures = {n: float(v[-1]) for n, v in own.items() if n.startswith("valid") and len(v)}
-        if len(losses := own.get("train/loss", np.empty(0))):
+        if len(losses := own.get(self._loop.log.loss or "train/loss", np.empty(0))):
             figures["train/loss"] = float(losses[len(losses) * 3 // 4 :].mean())
         return figures
 
     def _tell(self) -> None:
-        score, _ = best = min(self._tried)
-        text = f"Kept {self._words(self._tried.index(best))}, the best by {self._metric}."
-        if score == math.inf:
+        record, best, metric = self._record, self._best(), self._metric()
+        if best is not None:
+            text = f"Kept {self._words(best)}, the best by {metric}."
+            if metric == "train/loss":
+                text += (
+                    " There was no validation, so the last quarter of the training loss decided."
+                )
+        elif record.inexact:
+            text = "The values did not see the same batches, so none is kept, and the run is back "
+            text += f"where they began. {record.inexact}"
+        else:
             text = "Every value diverged, so the run is back where they began."
-        elif self._metric == "train/loss":
-            text += " There was no validation, so the last quarter of the training loss decided."
-        self._record.notice = Notice("info", text)
+        if self._has_ended:
+            text = (
+                f"The loop ended by itself while trying {self._words(len(self._rows) - 1)}. {text}"
+            )
+        if self._has_ended or record.inexact:
+            record.warn(text)
+        else:
+            record.notice = Notice("info", text)

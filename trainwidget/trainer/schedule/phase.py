@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from ...core import checks
+from ...loop.best import Mode as Mode
 from .schedulers import SchedulerLike, schedule_of
-
-Mode = Literal["min", "max"]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from ...core.facts import PhaseStatus
 from ...data.sources import Source
+from ...loop.steering import check_groups
 from ...torchutil.compat import plain_name
 from ...torchutil.optimizers import layers_of
-from ...torchutil.steering import check_groups
 from ..trainer_config import TrainerConfig
 from .phase import Phase, described_phase
 from .schedulers import ready_scheduler

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from ...core.checks import Rate
 from ...core.present.text import rate_text
+from ...loop.steering import Steering
 from ...torchutil.optimizers import layers_of, peak_rates, write_rate
-from ...torchutil.steering import Steering
 from .phase import Phase
 from .projection import can_project, groups_at
 from .schedulers import Schedule, build, ready_scheduler, schedule_of, unit_of
@@ -45,7 +45,10 @@ class _ScheduleState:
 
 
 class Rates:
-    def __init__(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, warn: Callable[[str], None], phase: Callable[[], Phase]
+    ) -> None:
+        self._phase = phase
         # torch's schedulers refuse a wrapper that is no subclass. All share the same groups.
         subclasses = (each for each in layers_of(optimizer) if isinstance(each, Optimizer))
         self._optimizer, self._warn = next(subclasses, optimizer), warn
@@ -206,10 +209,13 @@ class Rates:
 
     # Steering.
 
-    def set(self, rate: Rate) -> None:
+    def set(self, rate: Rate, highest: float = 0.0) -> None:
+        """With the schedule's ``highest`` rate to come, ``rate`` takes the place of that."""
         self._notice_edits()
         typed = self._steering.spread(rate, self.present)
-        self._steering.take(typed, self._warmed(self._at.scheduled, self._at.steps))
+        now = self._warmed(self._at.scheduled, self._at.steps)
+        peak = [highest * (each / max(self._at.base)) for each in self._at.base if highest]
+        self._steering.take(typed, peak if highest > max(now) else now)
         self._steer()
 
     def lengthen(self, steps: int | None) -> None:
@@ -280,12 +286,15 @@ class Rates:
         return self._steering.rates(self._warmed(scheduled, steps))
 
     def _steer(self) -> None:
-        self.write(rates := self._rates_at(self._at.scheduled, self._at.steps))
+        self.write(rates := self._steering.follow(self._warmed(self._at.scheduled, self._at.steps)))
         self._written = self.present[: len(rates)] if self._tensors else rates  # a tensor rounds
 
-    def ahead(self, steps: int, per_epoch: int | None, into_epoch: int) -> list[tuple[int, float]]:
+    def ahead(
+        self, steps: int, per_epoch: int | None, into_epoch: int, *, steered: bool = True
+    ) -> list[tuple[int, float]]:
         """The largest rate at a few of the next ``steps`` steps, counted from 1."""
         at, scheduler = self._at, self._scheduler
+        steering = copy.copy(self._steering) if steered else Steering()
         by_step = unit_of(self._schedule) == "step"
         if steps < 2 or not self.will_move:
             return []
@@ -301,7 +310,7 @@ class Rates:
             if scheduler and tick > at.ticks:
                 later = groups_at(scheduler, scheduler.last_epoch + tick - at.ticks)
                 scheduled = [group["lr"] for group in later]
-            points.append((offset + 1, max(self._rates_at(scheduled, step))))
+            points.append((offset + 1, max(steering.follow(self._warmed(scheduled, step)))))
         return points
 
     # The groups.
@@ -330,9 +339,12 @@ class Rates:
             "scheduler": self._scheduler and copy.deepcopy(self._scheduler.state_dict()),
         }
 
-    def load_state_dict(self, state: dict[str, Any], phase: Phase) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         state = copy.deepcopy(state)
-        self._schedule, self._at = schedule_of(phase.scheduler), _ScheduleState(**state["course"])
+        self._schedule, self._at = (
+            schedule_of(self._phase().scheduler),
+            _ScheduleState(**state["course"]),
+        )
         self._rebuild()
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])

@@ -68,7 +68,7 @@ class AveragedWeights(Weights):
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """For the block, the model has the average."""
-        pairs = self.average.pairs(self._model)
+        pairs = self.average.pairs(self.model)
         trained = [(each, each.detach().clone()) for each, _ in pairs]
         try:
             self._write(pairs)

@@ -10,6 +10,7 @@ from ...data.passes import Pass
 from ...forward.counting import samples_in
 from ...forward.losses import number
 from ...forward.objective import Objective, extras_of
+from ...loop.state import Gradients
 from ...torchutil import compat
 from ...torchutil.optimizers import layers_of
 from ...torchutil.weights import Weights
@@ -55,15 +56,11 @@ class OwnStepper(Stepper):
         return step
 
     def state_dict(self) -> dict[str, Any]:
-        """The step may add to the gradients that the last one left."""
-        named = self._weights.parameters().items()
-        return {"gradients": {name: p.grad.detach() for name, p in named if p.grad is not None}}
+        return Gradients(self._weights).state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.refresh()
-        for name, parameter in self._weights.parameters().items():
-            saved = state.get("gradients", {}).get(name)
-            parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
+        Gradients(self._weights).load_state_dict(state)
 
 
 def _parts_of(returned: Any) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""How a rate set by hand composes with a schedule: typed × (schedule now / schedule when typed)."""
+"""How a rate set by hand composes with a schedule: typed × (schedule now / schedule when typed).
+
+While the schedule still rises, that would carry a raised rate far too high. So the rate never
+passes the higher of itself and the schedule's own peak, and falls with the schedule from there.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +24,7 @@ class Steering:
     def __init__(self) -> None:
         self.typed: list[float] | None = None
         self._anchor: list[float] = []
+        self._highest: list[float] = []  # of the schedule, since then
         self._ratios: list[float] = []  # outlive a rate of zero
 
     def spread(self, rate: Rate, present: Sequence[float]) -> list[float]:
@@ -31,21 +36,35 @@ class Steering:
             self._ratios = [1.0] * len(present)
         return list(rate) if isinstance(rate, list) else [rate * each for each in self._ratios]
 
-    def take(self, typed: Sequence[float], scheduled: Sequence[float]) -> None:
-        self.typed, self._anchor = list(typed), list(scheduled)
+    def take(self, typed: Sequence[float], anchor: Sequence[float]) -> None:
+        """The rates are to be ``typed`` where the schedule is at ``anchor``."""
+        self.typed, self._anchor, self._highest = list(typed), list(anchor), list(anchor)
 
     def let_go(self) -> None:
         self.typed = None
 
+    def follow(self, scheduled: Sequence[float]) -> list[float]:
+        """The schedule has come to these rates."""
+        self._highest = list(map(max, self._highest, scheduled))
+        return self.rates(scheduled)
+
     def rates(self, scheduled: Sequence[float]) -> list[float]:
         if self.typed is None:
             return list(scheduled)
-        steered = zip(self.typed, scheduled, self._anchor, strict=False)
-        rates = [typed * (now / then) if then > 0 else typed for typed, now, then in steered]
+        rates = list(map(_steered, self.typed, self._anchor, self._highest, scheduled))
         return rates + list(scheduled[len(rates) :])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"typed": self.typed, "anchor": self._anchor, "ratios": self._ratios}
+        kept = {"anchor": self._anchor, "highest": self._highest, "ratios": self._ratios}
+        return {"typed": self.typed, **kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.typed, self._anchor, self._ratios = state["typed"], state["anchor"], state["ratios"]
+        self._highest = state.get("highest", self._anchor)
+
+
+def _steered(typed: float, then: float, highest: float, now: float) -> float:
+    if typed <= then or not typed:
+        return typed * (now / then) if then else 0.0
+    highest = max(highest, now)
+    return max(typed, highest) * (now / highest) if highest else typed

@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ...core.commands import Command, command
-from ...core.control.control import Control
-from ...core.present.text import rate_text
-from ...core.replay import ScheduledCommand, add_phase_command, read_replay
-from ...data.passes import fingerprint
-from ...data.sources import Samples
-from ...storage import FolderError
-from ...storage.files import LATEST
-from ...torchutil.compat import plain_name
-from ...torchutil.weights import Weights, weights_of
-from ..schedule.plan import PhaseState
-from ..state import TrainState
+from .. import storage
+from ..core.commands import Command, command
+from ..core.control.control import Control
+from ..core.present.text import count_text, rate_text
+from ..core.replay import ScheduledCommand, add_phase_command, read_replay
+from ..data.passes import fingerprint
+from ..data.sources import Samples
+from ..plugins.checkpoints.job import ANOTHER, FromCheckpoint, Job, Resumption, described
+from ..torchutil.optimizers import in_training_mode
+from ..torchutil.tensors import copied
+from ..torchutil.weights import Weights
+from .schedule.plan import PhaseState
+from .state import TrainState
 
-_ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
 _NAMES = {
     "features": "the columns",
     "classes": "the classes",
@@ -33,14 +33,37 @@ _NAMES = {
 }
 
 
+class TrainerJob(Job):
+    loose_pieces = ("rates", "attributes")
+
+    def __init__(self, state: TrainState, ranks: int) -> None:
+        self._state, self._ranks = state, ranks
+
+    def describe(self) -> dict[str, Any]:
+        return description_of(self._state)
+
+    def resumption(self, folder: Path) -> Resumption:
+        checkpoint = storage.read_checkpoint(folder)
+        if (ranks := len(checkpoint["state"].get("ranks", [0]))) != self._ranks:
+            raise storage.FolderError(
+                f"The run in {folder} was trained on {count_text(ranks, 'rank')}, and this one "
+                f"has {self._ranks}. Resume it on as many, or load its weights into a new run."
+            )
+        return TrainerResumption(self._state, folder, checkpoint)
+
+    def weights_to_use(self) -> dict[str, Any] | None:
+        """A schedule-free optimizer trains at other weights than those that it gives."""
+        if not in_training_mode(self._state.config.optimizer):
+            return None
+        with self._state.weights_to_use():
+            return dict(copied(self._state.weights.of_model()))
+
+
 def description_of(state: TrainState) -> dict[str, Any]:
     """What a resume compares. It is read before any command has changed the plan."""
     config, fit, train = state.config, state.fit, state.train
     batched_here = isinstance(train, Samples)
-    return {
-        "modules": [plain_name(f"{name}.").strip(".") for name, _ in config.model.named_modules()],
-        "optimizer": type(config.optimizer).__name__,
-        "further": [f"{type(each).__name__} at {name}" for name, each in config.further.items()],
+    return described(config.model, {"lr": config.optimizer, **config.further}) | {
         "options": _options_of(config.optimizer),
         "meaning": {
             name: value if name == "recipe" else list(value)
@@ -66,10 +89,10 @@ def description_of(state: TrainState) -> dict[str, Any]:
     }
 
 
-def _length(described: Mapping[str, Any]) -> tuple[str, int]:
+def _length(phase: Mapping[str, Any]) -> tuple[str, int]:
     """A phase's unit, and its length in that. A job keeps the most that was ever asked."""
-    unit = "epochs" if "epochs" in described else "steps"
-    return unit, described.get(unit, 0)
+    unit = "epochs" if "epochs" in phase else "steps"
+    return unit, phase.get(unit, 0)
 
 
 def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -89,23 +112,20 @@ def _numbers(value: Any) -> Any:
     return float(value) if single or is_number else None
 
 
-class Resumption:
-    """Building one checks the checkpoint and changes nothing."""
-
+class TrainerResumption(FromCheckpoint):
     def __init__(self, state: TrainState, folder: Path, checkpoint: dict[str, Any]) -> None:
-        self._state, self._file, self.checkpoint = state, folder / LATEST, checkpoint
-        self._saved, self._now = checkpoint["state"], description_of(state)
-        self._then = checkpoint["job"]
+        config, self._state = state.config, state
+        weights = Weights(config.model, config.optimizer, config.loss, config.optimizers[1:])
+        super().__init__(folder, checkpoint, weights, description_of(state))
         self._commands: list[Command] = []  # for what is asked beyond the saved plan
-        self._check_model()
-        self._check_optimizer()
         self._check_meaning()
         if self._then["monitor"] != self._now["monitor"]:
             name, mode = self._then["monitor"]
             raise self._refusal(f"of a run that monitors the {mode} of {name!r}")
         self._entries = self._merged_plan(read_replay(state.fit.replay or ()))
 
-    def description(self) -> dict[str, Any]:
+    def description(self, now: dict[str, Any]) -> dict[str, Any]:
+        self.warn_of_options()
         asked = self._then["epochs"]
         more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
         kept = {name: self._then[name] for name in ("phases", "options")}
@@ -146,12 +166,7 @@ class Resumption:
         entries = [
             {name: getattr(entry, name) for name in _SAVED_FIELDS} for entry in self._entries
         ]
-        # The model may be compiled now and not then, or the other way round.
-        modes = dict(zip(self._then["modules"], saved["freezer"]["modes"], strict=False))
-        freezer = saved["freezer"] | {"modes": [modes.get(n, True) for n in self._now["modules"]]}
-        state.load_state_dict(
-            saved | {"plan": saved["plan"] | {"legs": entries}, "freezer": freezer}
-        )
+        state.load_state_dict(self._state_to_load() | {"plan": saved["plan"] | {"legs": entries}})
         state.record.note("reopen", "system")
         if self.checkpoint.get("stopped_itself"):
             control.end("stopped")
@@ -159,38 +174,6 @@ class Resumption:
             state.record.warn(f"This resume is not exact: {'; '.join(causes)}.")
         for each in self._commands:
             control.apply(each)
-
-    def _refusal(self, what: str, cure: str = _ANOTHER) -> FolderError:
-        return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
-
-    def _check_model(self) -> None:
-        config, saved = self._state.config, self._saved["weights"]
-        ours, theirs = weights_of(config.model), saved["model"]
-        # A buffer may begin as None or grow, and a lazy weight has no shape yet.
-        flexible = Weights(config.model, config.optimizer, config.loss).shapeless()
-        for name in [each for each in [*ours, *theirs] if each not in flexible]:
-            here, there = _form(ours, name), _form(theirs, name)
-            if here != there:
-                raise self._refusal(f"of another model: {name} is {there} there and {here} here")
-        if set(self._then["modules"]) != set(self._now["modules"]):
-            raise self._refusal("of another model: the weights fit, but the layers differ")
-
-    def _check_optimizer(self) -> None:
-        config, weights = self._state.config, self._saved["weights"]
-        if (kind := self._then["optimizer"]) != self._now["optimizer"]:
-            raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
-        if (then := self._then.get("further", [])) != (now := self._now["further"]):
-            raise self._refusal(f"of other optimizers: after the first it had {then}, not {now}")
-        first, *more = config.optimizers
-        parameters = Weights(config.model, first, config.loss, more).parameters()
-        names = {id(each): name for name, each in parameters.items()}
-        states = [weights, *weights.get("more", ())]
-        for optimizer, saved in zip(config.optimizers, (s["groups"] for s in states), strict=True):
-            groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-            # A phase's on_begin may have added groups, to this optimizer or to that one.
-            differs = any(ours != theirs for ours, theirs in zip(groups, saved, strict=False))
-            if differs or any(name not in parameters for group in saved for name in group):
-                raise self._refusal("of another optimizer: its groups hold other parameters")
 
     def _check_meaning(self) -> None:
         then, now = self._then["meaning"], self._now["meaning"]
@@ -255,7 +238,7 @@ class Resumption:
                 raise self._refusal(
                     f'of another plan: phase "{now["name"]}" had {field}={old!r}, and now has '
                     f"{field}={new!r}",
-                    f"Only epochs or steps may grow, and phases be added at the end. {_ANOTHER}",
+                    f"Only epochs or steps may grow, and phases be added at the end. {ANOTHER}",
                 )
 
     def _ask_for(self, unit: str, length: int, index: int, saved: PhaseState) -> None:
@@ -286,7 +269,7 @@ class Resumption:
             )
         if self._state.position.step and self._has_private_randomness():
             causes.append("the dataset has a random generator inside it, which cannot be saved")
-        present = self._state.others["callbacks"].state_dict()
+        present = self._state.pieces["callbacks"].state_dict()
         for key, own in self._saved["callbacks"].items():
             if own and key not in present:
                 causes.append(f"the callback {key.partition(' ')[2]} is gone or has moved")
@@ -318,10 +301,3 @@ _FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
 
 def _first_batch(loader: DataLoader[Any]) -> Any:
     return next(iter(loader))
-
-
-def _form(weights: Mapping[str, Any], name: str) -> str:
-    if name not in weights:
-        return "missing"
-    value = weights[name]
-    return f"{tuple(value.shape)} {value.dtype}" if isinstance(value, torch.Tensor) else "present"

@@ -1,15 +1,14 @@
-"""From readings to the history: curves, epoch rows and log lines."""
+"""The readings of the training steps, on their way to the metric log, and the lines of output."""
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...core import history
 from ...core.every import Every, due
 from ...core.present import text
 from ...core.record import Record
+from ...loop.metrics import MetricLog
 from ..step.stepper import Step
 from .meter import Meter
 from .readings import Reading, fetched, means_of
@@ -19,16 +18,21 @@ logger = logging.getLogger("trainwidget")
 _SOUND = "\0sound"  # it is fetched with the readings, under a name that no metric has
 
 
-class Recorder:
+class StepMetrics:
     def __init__(
-        self, record: Record, meter: Meter, log_every: Every | None, on_cpu: bool, on_loss: OnLoss
+        self,
+        record: Record,
+        log: MetricLog,
+        meter: Meter,
+        log_every: Every | None,
+        on_cpu: bool,
+        on_loss: OnLoss,
     ) -> None:
-        self.meter, self._on_loss = meter, on_loss
+        self.meter, self._on_loss, self._metric_log = meter, on_loss, log
         self.latest: dict[str, float] = {}  # of the last epoch and the last validation
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         record.logs_itself = log_every is not None
         self._waiting: list[tuple[int, float, list[Reading]]] = []
-        self._points: list[tuple[int, float, dict[str, float]]] = []
         self._validated: dict[str, float] = {}  # in this epoch
 
     def add_step(self, number: int, lr: float, step: Step) -> None:
@@ -41,8 +45,7 @@ class Recorder:
         if self.on_cpu:
             self._tell_loss(number, readings)
         if self._log_every and due(self._log_every, step=number):
-            self._fetch()
-            values = {**_named("train", self._points[-1][2]), "lr": lr}
+            values = {**self._fetch(), "lr": lr}
             self._log(f"step {number:,} · {text.values_text(values)}")
 
     def _tell_loss(self, number: int, readings: list[Any]) -> None:
@@ -53,33 +56,25 @@ class Recorder:
         if targets:
             self._on_loss(number, total / targets, targets)
 
-    def _fetch(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        plain = fetched([readings for _, _, readings in waiting])
+    def _fetch(self) -> dict[str, float]:
+        """The last step's values."""
+        waiting, self._waiting, values = self._waiting, [], {}
+        plain, add_point = fetched([each for _, _, each in waiting]), self._metric_log.add_point
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
+            add_point("lr", number, lr)
             if readings[-1][0] == _SOUND and not readings.pop()[1]:
-                self._points.append((number, lr, {}))
                 self._on_loss(number, math.nan, 0)
                 continue
-            self._points.append((number, lr, self.meter.add(readings)))
+            for series, value in (values := _named("train", self.meter.add(readings))).items():
+                add_point(series, number, value)
             if not self.on_cpu:
                 self._tell_loss(number, readings)
+        self._metric_log.measured.update(values)
+        return values
 
     def flush(self) -> None:
         self._fetch()
-        points, self._points = self._points, []
-        if not points:
-            return
-        steps, rates, _ = zip(*points, strict=True)
-        curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        for number, _, values in points:
-            for name, value in values.items():
-                at, curve = curves[name]
-                at.append(number)
-                curve.append(value)
-        history.extend(self._record.history, "lr", steps, rates)
-        for name, (at, curve) in curves.items():
-            history.extend(self._record.history, f"train/{name}", at, curve)
+        self._metric_log.flush()
 
     def values_of(self, readings: list[Reading]) -> dict[str, float]:
         return _named("train", self.meter.finish(means_of(fetched([readings])[0])))
@@ -95,13 +90,14 @@ class Recorder:
         self._validated = dict(means)
         self.latest = {**self.latest, **self.train_means(), **self._validated}
         for name, value in self._validated.items():
-            history.extend(self._record.history, name, [step], [value])
+            self._metric_log.add_point(name, step, value)
+        self._metric_log.measured.update(means)
 
-    def add_epoch(self, logged: Mapping[str, float], /, **columns: Any) -> None:
+    def add_epoch(self, columns: Mapping[str, Any]) -> None:
         means = self.train_means()
         self.latest = {**self.latest, **means}
-        row = {**columns, **means, **self._validated, **logged}
-        history.add_epoch(self._record.history, row)
+        self._metric_log.close_step()
+        row = self._metric_log.add_epoch({**columns, **means, **self._validated})
         self.meter.reset()
         self._validated = {}
         if due(self._log_every, epoch=row["epoch"]):
@@ -118,7 +114,7 @@ class Recorder:
         return {"meter": self.meter.state_dict(), "latest": self.latest, "valid": self._validated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting, self._points = [], []
+        self._waiting = []
         self.meter.load_state_dict(state["meter"])
         self.latest, self._validated = dict(state["latest"]), dict(state["valid"])
 

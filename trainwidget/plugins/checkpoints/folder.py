@@ -5,16 +5,17 @@ from pathlib import Path
 
 from torch import nn
 
-from .. import storage
-from ..core.commands import Command, CommandError
-from ..core.control.handlers import Handler
-from ..core.facts import State
-from ..storage import files, locks
-from ..storage.writer import Writer, writer_in
-from ..torchutil import owners
-from .options import RunOptions
-from .plugin import Plugin
-from .protocols import AnyLoop, Checkpointer
+from ... import storage
+from ...core.commands import Command, CommandError
+from ...core.control.handlers import Handler
+from ...core.facts import State
+from ...storage import files, locks
+from ...storage.writer import Writer, writer_in
+from ...torchutil import owners
+from ..options import RunOptions
+from ..plugin import Plugin
+from ..protocols import AnyLoop
+from .checkpointer import Checkpointer
 
 
 class RunFolder(Plugin):
@@ -76,16 +77,20 @@ class RunFolder(Plugin):
                 )
 
     def between_steps(self) -> None:
-        if self._keeps and self._checkpointer.is_due():
+        if self._keeps and self._checkpointer.cadence.is_due():
             self._keep()
 
     def resting(self) -> None:
         if self._loop.control.paused:
             self._keep()
 
+    def leaving(self) -> None:
+        if not self._loop.control.busy:
+            self.ending()
+
     def _keep(self) -> None:
-        # While it retrains, the journal is not the final one.
-        if not (self._loop.control.retraining or self._loop.control.ending):
+        # While it retrains or tries a value, the journal is not the final one.
+        if not (self._loop.control.busy or self._loop.control.ending):
             self.ending()
 
     def ending(self) -> None:

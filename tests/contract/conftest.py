@@ -1,0 +1,1 @@
+from tests.fixtures import attended, quiet_and_strict  # noqa: F401

@@ -1,0 +1,323 @@
+"""Around somebody else's loop: what it gives the plugins, how it begins and how it ends."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..core import history
+from ..core.commands import Command, CommandError, command
+from ..core.control.ending import each_regardless
+from ..core.control.handlers import Handler
+from ..core.host import Host
+from ..core.record import Record
+from ..core.timing import PUBLISH_SECONDS, Timing
+from ..loop.best import Goal, Scores, direction
+from ..loop.metrics import MetricLog
+from ..loop.position import Position
+from ..loop.rates import SteeredRates
+from ..plugins.base_loop import BaseLoop, LoopCapabilities
+from ..plugins.checkpoints.cadence import Cadence
+from ..plugins.checkpoints.checkpointer import Checkpointer
+from ..plugins.config import Origin
+from ..plugins.knobs.bindings import UserKnobs, by_name
+from ..plugins.knobs.rates import RateKnob
+from ..plugins.knobs.ready_made import bindings_of
+from ..plugins.options import RunOptions
+from ..plugins.undo import room
+from ..torchutil.randomness import Randomness
+from . import refusals
+from .control import WatchedControl
+from .driver import CallbackState, LoopInfo
+from .plan import TrackedPlan
+from .resuming import WatchedJob
+from .state import WatchedState
+from .subject import WatchedSubject
+from .sweep import LoopSweep
+
+
+class Lifecycle(BaseLoop):
+    control: WatchedControl
+    thread_id: int | None = None  # while the loop runs
+    resuming: dict[str, Any] | None = None  # the state that the loop is on its way to
+
+    def __init__(
+        self,
+        optimizers: Mapping[str, Optimizer],
+        model: nn.Module | None,
+        host: Host,
+        options: RunOptions,
+        info: LoopInfo,
+    ) -> None:
+        if model is None and (options.views or options.rescue or options.restore_best):
+            what = "views" if options.views else "rescue" if options.rescue else "restore_best"
+            raise ValueError(f"{what} {refusals.NEEDS_MODEL}")
+        groups = [group for each in optimizers.values() for group in each.param_groups]
+        trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
+        self.given_model, self.device = model, trained[0].device
+        model = trained if model is None else model
+        super().__init__(model, host, Record(), Timing(), Randomness(self.device))
+        self.options, self.info, self.batches_a_step = options, info, info.batches_a_step
+        self.control = WatchedControl(self.record, self, self.show_progress, options.paused)
+        self.position, self.rates = Position(), SteeredRates(optimizers)
+        self.log = MetricLog(self.record, self.position, self)
+        self.state, self.knobs = WatchedState(model, self.rates, info), UserKnobs(options.knobs)
+        self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
+        self.scores = Scores(self.record, self.state.weights, _goal(options), room.copied_to_disk)
+        self.sweep = LoopSweep(self.control, self.state, self.rates[0], self.scores.goal)
+        self.job = WatchedJob(self.state, dict(optimizers), info, self._take_up)
+        self.record.monitor, self.job.has_model = (
+            self.scores.goal.name,
+            self.given_model is not None,
+        )
+        self.attached = ExitStack()
+        self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
+
+    def capabilities(self) -> LoopCapabilities:
+        optimizer, data = self.rates[0].optimizer, self.info.data
+        knobs = bindings_of(self.options.knobs, self.given_model, optimizer, [data])
+        state = None if self.given_model is None else self.state
+        cadence = Cadence(self, self.options.checkpoint_every, self._epochs_passed)
+        return LoopCapabilities(
+            commands={"set_lr": Handler(self._set_lr, check=self.state.check_lr)},
+            knobs=by_name([*map(RateKnob, self.rates[1:]), *knobs.values()]),
+            checkpointer=Checkpointer(self, state, self.job, cadence),
+            check_replayed=self._check_replayed,
+            origin=Origin(optimizer, data, scheduled="initial_lr" in optimizer.param_groups[0]),
+            subject=self.subject if state else None,
+            state=state,
+            external=self.state,
+            trials=self.sweep,
+        )
+
+    def _epochs_passed(self) -> int:
+        return self.position.epoch + (self.state.point == "tail" and self.position.epoch_open)
+
+    def _check_replayed(self, step: int, sent: Command) -> None:
+        kinds = ["set_lr", "set_knob", "stop", *["next_phase"] * (not self.info.is_framework)]
+        if sent.kind not in kinds + ["roll_back", "drop_batch"] * (self.given_model is not None):
+            raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
+        if sent.kind == "set_lr":
+            self.state.check_lr(sent)
+
+    def _set_lr(self, sent: Command) -> None:
+        previous = self.rates[0].read()
+        self.rates[0].set(sent.args["lr"], peak="peak" in sent.args)
+        self.control.note(sent, previous=previous)
+
+    def mount(self) -> None:
+        """Take up the record where it stands."""
+        at, info = self.position, self.info
+        begun = max(self.record.progress, info.begun, key=lambda progress: progress.step)
+        at.step, at.epoch = begun.step, begun.epoch
+        self.log.first_step = self._timed_step = self._parked_step = at.step
+        self._timed_seconds = 0.0
+        self.plan = TrackedPlan(at, self._count_trainable)
+        self.plan.expect(info.epochs, info.steps)
+        own: Any = {
+            "logged": self.log,
+            "scores": self.scores,
+            "plan": self.plan,
+            "timing": self.timing,
+        }
+        self.state.register(at, {**self.plugins.stateful, **own}, self.randomness)
+
+    def _take_up(self, state: dict[str, Any] | None) -> None:
+        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
+        self.mount()
+        self.resuming = state
+
+    def take_bookmark(self) -> None:
+        if bookmark := self.info.bookmark:
+            self.rates.load_state_dict(bookmark["rates"])
+            offered = {each.name for each in self.record.knobs}
+            turned = {name: v for name, v in bookmark["knobs"].items() if name in offered}
+            self.plugins.stateful["knobs"].load_state_dict({"turned": turned})
+            while self.control.scheduled and self.control.scheduled[0].step < bookmark["step"]:
+                self.control.scheduled.popleft()  # the checkpoint has its effect
+
+    def bookmark(self) -> CallbackState:
+        return {
+            "version": 1,
+            "step": self.position.step,
+            "branch": self.record.branch_number,
+            "events": len(self.record.events),
+            "rates": self.rates.state_dict(),
+            "knobs": self.plugins.stateful["knobs"].state_dict()["turned"],
+        }
+
+    def refuse_to_hang(self) -> None:
+        if self.control.paused:
+            raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
+
+    # What the metric log calls.
+
+    def heard_loss(self, step: int, loss: float, count: float) -> None:
+        self.plugins.saw_loss(step, loss, count)
+
+    def heard_held_out(self, series: str, step: int, mean: float) -> None:
+        record, at = self.record, self.position
+        is_default = self.options.monitor == record.monitor == "valid/loss"
+        if is_default and series.startswith("valid_") and series.endswith("/loss"):
+            record.monitor = record.monitor if record.best else series  # the first of several sets
+        if series == record.monitor:
+            self.scores.judge_so_far(mean, epoch=at.epoch + at.epoch_open, step=step)
+
+    # The end.
+
+    def close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
+        """The loop has been left, perhaps by ``error``. Take away all that we added.
+
+        ``keep_frames`` is for a loop on the user's stack, where a failure to close is raised too.
+        """
+        control = self.control
+        control.mailbox.become_reader()
+        self.thread_id = None
+        each_regardless([self.end_trial], control.fail)
+        self.state.has_ended, self.state.variables.at_start = True, {}
+        if isinstance(error, Exception):
+            control.fail(error, keep_frames=keep_frames)
+        self._finish(
+            self.show_progress,
+            partial(self._conclude, error),
+            self.publish,
+            partial(self.log.flush, whole=True),
+            self.attached.close,
+            self.timing.clock.stop,
+        )
+        failure = self.record.error
+        control.release()
+        if failure is not None and error is None and keep_frames:
+            raise failure
+
+    def end_trial(self) -> None:
+        """The loop ends by itself in the middle of one. Its code is to go on with the best."""
+        if self.control.busy:
+            self.state.is_leaving = True
+            self.plugins.left()
+            while self.control.busy:
+                self.control.pause()
+            self.state.is_leaving = False
+            self.control.resume()
+
+    def _conclude(self, error: BaseException | None) -> None:
+        control = self.control
+        if control.ending is None and error is not None:  # an interrupt, or an exit
+            source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
+            control.apply(command("stop", source))
+        elif control.ending is None:
+            control.end("finished")
+            self.state.has_finished = True
+            self.end_epoch()
+            self.plan.end_phase()
+            with suppress(Warning):
+                self._warn_of_silence()
+        if control.ending != "finished":
+            self.job.is_complete = True  # a step may be half done
+            self.job.note_cut_short()
+
+    def _warn_of_silence(self) -> None:
+        record = self.record
+        if not self.position.step:
+            record.warn(refusals.NO_STEP)
+        elif self.options.monitor != "valid/loss" and record.monitor not in record.history:
+            record.warn(
+                f"The monitor {record.monitor!r} was never logged, so there is no best step. Use "
+                f"one of {list(record.history)}."
+            )
+
+    def _finish(self, *first: Callable[[], object]) -> None:
+        each, record = self.plugins.each, self.record
+        stages = [*first, *each("ending"), *each("closing")]
+        if self.options.restore_best and not record.ended:
+            stages.append(
+                lambda: self.scores.restore_best(finished=self.control.ending == "finished")
+            )
+        each_regardless([*stages, *each("closed")], self.control.fail)
+        self.control.finish()
+
+    def run(self) -> None:
+        """For a command that an ended run still takes."""
+        self._finish(self.plugins.opened, self.control.attend, self.publish)
+
+    # Keeping the record current.
+
+    def end_epoch(self) -> None:
+        at, goal = self.position, self.scores.goal
+        if not at.epoch_open or self.is_muted():
+            return
+        row: dict[str, Any] = at.end_epoch(self.plan.phase.name) | {
+            "seconds": self.timing.end_epoch()
+        }
+        self.plan.steps_per_epoch = self.plan.steps_per_epoch if at.phase_cut else row["steps"]
+        self.show_progress()
+        if goal.name in (row := self.log.add_epoch(row)) and goal.name.startswith("train/"):
+            self.scores.judge(row[goal.name], epoch=at.epoch, step=at.step)
+
+    def is_muted(self) -> bool:
+        """What the loop does now is no part of the run."""
+        return self.resuming is not None or self.sweep.is_on
+
+    def show_progress(self) -> None:
+        self.record.progress = self.position.progress(self.plan.phase.name)
+
+    def steps_left(self) -> int | None:
+        steps = self.plan.steps_of(self.plan.phase)
+        return steps and steps - self.position.step_in_phase
+
+    def _count_trainable(self) -> int:
+        made = (each for each in self.model.parameters() if not nn.parameter.is_lazy(each))
+        return sum(each.numel() for each in made if each.requires_grad)
+
+    def graphs(self) -> dict[str, list[Tensor]]:
+        return self.state.variables.graphs()
+
+    def publish(self) -> None:
+        record, clock, step = self.record, self.timing.clock, self.position.step
+        record.lr = self.rates[0].read()
+        if not record.ended:
+            self.show_progress()
+            self.log.flush()
+            self._timed_step = min(self._timed_step, step)
+            if step > self._timed_step:
+                now = clock.now()
+                self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)
+                self._timed_step, self._timed_seconds = step, now
+            record.plan, record.times = self.plan.views(), self.timing.times()
+            record.speed = clock.speed(step)
+        self.plugins.publish()
+
+    def park(self) -> None:
+        if self.position.step != self._parked_step:
+            self._parked_step = self.position.step
+            self.pause_guard.moved_on()
+        if not self.record.ended:
+            super().park()
+
+    def can_pause(self) -> bool:
+        blocks = threading.current_thread() is threading.main_thread()
+        goes_on = self.thread_id is not None and (not blocks or self.host.has_controls())
+        return goes_on and super().can_pause()
+
+    def idle(self) -> float | None:
+        if threading.current_thread() is not threading.main_thread():
+            return None
+        # The loop blocks the main thread, so it has to be resumed from somewhere else.
+        if not (self.host.has_controls() or self.record.folder or self.control.may_get_mail()):
+            raise RuntimeError(refusals.STUCK)
+        return self._tick()
+
+    def unsupported(self, kind: str) -> str:
+        return refusals.unsupported(kind)
+
+
+def _goal(options: RunOptions) -> Goal:
+    """A bare name that does not say otherwise is a validation figure."""
+    given = options.monitor
+    name = history.usual_name(given if "/" in given else f"train/{given}")
+    name = f"valid/{given}" if name == f"train/{given}" else name
+    return Goal(name, options.monitor_mode or direction("monitor", name.partition("/")[2]))

@@ -1,0 +1,59 @@
+"""The place in the data of a loop that is not ours, whose batches pass through us."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ..data.epochs import EpochTeller
+from ..data.passes import BatchPass, KnobValues, workers_of
+from ..data.sources import Batches
+from ..torchutil.randomness import Randomness
+from ..torchutil.tensors import InMemory
+
+
+class DataCursor:
+    """An iterator that stays the same object when it is sent to another place."""
+
+    source: Batches
+
+    def __init__(self, knobs: KnobValues, doubt: Callable[[str], None]) -> None:
+        self._knobs, self._doubt = knobs, doubt
+        self._pass: BatchPass | None = None
+
+    def begin(self, data: Iterable[Any]) -> BatchPass:
+        self.source, self._told = Batches(data), EpochTeller(data).epochs()
+        device, workers = torch.device("cpu"), workers_of(self.source)
+        self._randomness = Randomness(device, self.source.generators, workers)
+        self._pass = BatchPass(self.source, 0, self._randomness, self._doubt, self._knobs)
+        self._pass.may_be_empty = True
+        return self._pass
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self._pass is not None and self.source.repeatable
+
+    def exhausted(self) -> bool:
+        return self._pass is None or self._pass.exhausted()
+
+    def __iter__(self) -> "DataCursor":
+        return self
+
+    def __next__(self) -> Any:
+        if self._pass is None or self._pass.exhausted():
+            raise StopIteration
+        return self._pass.next()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._pass is None:
+            return None
+        own = {"data": InMemory(self.source.iterable), "epochs": self._told}
+        return own | {"pass": self._pass.state_dict(), "random": self._randomness.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is None or not self.is_repeatable:
+            return
+        data, self._pass = (state["data"] or InMemory(self.source.iterable)).value, None
+        EpochTeller(data).tell_each(state["epochs"])
+        self.begin(data).load_state_dict(state["pass"])
+        self._randomness.load_state_dict(state["random"])

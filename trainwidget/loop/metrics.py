@@ -1,0 +1,200 @@
+"""From values to the history: the points of the curves, and a row for each epoch.
+
+The values that are logged under a name for one step become one point, their mean. In a loop that
+is not ours, a train series gets its point at its first value after a step, which ends the
+accumulated batches. Any other series gets the mean of what was logged between two steps.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..core import history
+from ..core.record import Record
+from ..core.samples.checks import number, series_of
+from .position import Position
+
+Entry = tuple[int, str, float | Tensor, float, int | None]  # step, series, value, count, at
+_USUAL_BATCH = 8  # for the alarm, where the loop gives no count
+_RATE_NAMES = ("train/lr", "train/learning_rate")
+
+
+class Listener(Protocol):
+    """A loop that measures nothing itself."""
+
+    def heard_loss(self, step: int, loss: float, count: float) -> None: ...
+
+    def heard_held_out(self, series: str, step: int, mean: float) -> None:
+        """The mean so far, since further values may follow at that step."""
+
+
+class MetricLog:
+    def __init__(self, record: Record, position: Position, listener: Listener | None = None):
+        self._record, self._position, self._listener = record, position, listener
+        self.loss = ""  # the series that the alarm listens to
+        self.bad_without_step = 0  # non-finite losses, as when a scaler skips every step
+        self.measured: set[str] = set()  # the loop's own series, which no other name stands for
+        self.latest: dict[str, float] = {}  # as an epoch's row would have them
+        self._series: dict[str, str] = {}  # by the name that it is logged under
+        self._entries: list[Entry] = []
+        self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        self._waiting: dict[str, list[float]] = {}  # for their point: a total and its weight
+        self._epoch: dict[str, list[float]] = {}  # likewise
+        self._fresh: set[str] = set()
+        self._last_step: dict[str, int] = {}
+        self.first_step = self._now = 0
+
+    def series(self, name: str) -> str:
+        """The curve of what is logged under that name."""
+        if name not in self._series:
+            series = series_of(name)
+            taken = {*self._series.values(), *self.measured}
+            if series not in self._record.history and history.usual_name(series) not in taken:
+                series = history.usual_name(series)
+            if series not in (known := taken | self._record.history.keys()):
+                history.check_room(series, len(known | {"lr"}))
+            is_loss = series.startswith("train/") and "loss" in series.lower()
+            if series == "train/loss" or (is_loss and not self.loss):
+                self.loss = series
+            self._series[name] = series
+        return self._series[name]
+
+    def add(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
+        """``at`` is the step that the user has given for the point."""
+        series = self._series.get(name) or self.series(name)
+        if isinstance(value, Tensor) and value.numel() == 1:
+            is_prompt = value.is_cpu or series == self._record.monitor  # its weights may be kept
+            # A copy, because the loop may go on to change it in place.
+            value = float(value.item()) if is_prompt else value.detach().reshape(()).clone()
+        elif type(value) is not float:
+            value = number(name, value)
+        if series not in _RATE_NAMES:  # the rate in use has its curve already
+            self._entries.append((self._position.step, series, value, count, at))
+        if series == self._record.monitor:
+            self._take_entries()
+
+    def add_point(self, series: str, step: int, value: float) -> None:
+        steps, values = self._points[series]
+        steps.append(step)
+        values.append(value)
+
+    def take_in(self) -> None:
+        """What is on the CPU already, so that an alarm comes at its own step."""
+        if self._entries and all(type(entry[2]) is float for entry in self._entries):
+            self._take_entries()
+
+    def _take_entries(self) -> None:
+        entries, self._entries = self._entries, []
+        for self._now, series, value, count, at in _fetched(entries):
+            self._take(self._place(series, at), series, float(value), count)
+
+    def _place(self, series: str, at: int | None) -> int:
+        """A curve never runs back."""
+        if at is not None and series not in self._last_step:
+            curves = self._record.history
+            self._last_step[series] = int(curves[series].steps[-1]) if series in curves else -1
+        last = self._last_step.get(series, 0)
+        return max(self._now, last) if at is None or at < last else at
+
+    def _take(self, step: int, series: str, value: float, count: float) -> None:
+        is_new = step > self._last_step.get(series, self.first_step)
+        is_train, listener = series.startswith("train/"), self._listener
+        if listener and is_new and not is_train and series in self._waiting:
+            self._close(series)
+        self._last_step[series] = step
+        sums = self._waiting.setdefault(series, [0.0, 0.0, 0])
+        sums[:] = sums[0] + value * count, sums[1] + count, value if not sums[1] else math.nan
+        if listener is None:
+            return
+        if not is_train:
+            listener.heard_held_out(series, step, _mean(sums))
+        elif not math.isfinite(value) and "loss" in series.lower():
+            self.bad_without_step = 0 if is_new else self.bad_without_step + 1
+            listener.heard_loss(self._now + (not is_new), value, count)
+        if is_train and is_new:
+            self._close(series)
+
+    def _close(self, series: str) -> None:
+        sums = self._waiting.pop(series)
+        self.add_point(series, self._last_step[series], value := _mean(sums))
+        self._fresh.add(series)
+        if series.startswith("train/") and series in self._epoch:
+            epoch = self._epoch[series]
+            epoch[:] = epoch[0] + sums[0], epoch[1] + sums[1]
+            self.latest[series] = epoch[0] / epoch[1]
+        else:  # in an epoch's row, the last validation counts
+            self._epoch[series], self.latest[series] = sums[:2], value
+        if self._listener and series == self.loss and math.isfinite(value):
+            self._listener.heard_loss(self._now, value, sums[1] if sums[1] > 1 else _USUAL_BATCH)
+
+    def close_step(self) -> None:
+        """In our own loop: all that waits belongs to the present step."""
+        if self._entries or self._waiting:
+            self._take_entries()
+            for series in list(self._waiting):
+                self._last_step[series] = self._position.step
+                self._close(series)
+
+    def flush(self, *, whole: bool = False) -> None:
+        """Write out the points that are complete. ``whole``: so is this step's validation."""
+        self._take_entries()
+        held_out = [name for name in self._waiting if not name.startswith("train/")]
+        for series in held_out if self._listener else ():
+            if whole or self._last_step[series] < self._position.step:
+                self._close(series)
+        points, self._points = self._points, defaultdict(lambda: ([], []))
+        for series, (steps, values) in points.items():
+            history.extend(self._record.history, series, steps, values)
+
+    def take_fresh(self) -> dict[str, float]:
+        """What was logged since the last call."""
+        self.close_step()
+        names, self._fresh = self._fresh, set()
+        return {name: self.latest[name] for name in names}
+
+    def begin_epoch(self) -> None:
+        """What was logged outside any epoch is on its curve, but in no row."""
+        self.flush(whole=True)
+        self._epoch = {}
+
+    def add_epoch(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        self.flush(whole=True)
+        row = {**columns, **{name: self.latest[name] for name in self._epoch}}
+        history.add_epoch(self._record.history, row)
+        self._epoch = {}
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"epoch": self._epoch, "latest": self.latest, "fresh": sorted(self._fresh)}
+        return own | {"waiting": self._waiting, "last": self._last_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._entries, self._last_step = [], dict(state.get("last", {}))
+        self._points.clear()
+        self._epoch = {name: list(sums) for name, sums in state["epoch"].items()}
+        self._waiting = {name: list(sums) for name, sums in state.get("waiting", {}).items()}
+        self.latest, self._fresh = dict(state["latest"]), set(state["fresh"])
+
+
+def _mean(sums: list[float]) -> float:
+    """A lone value is kept as it is, since weighing it could round it."""
+    total, weight, lone = sums
+    return total / weight if math.isnan(lone) else lone
+
+
+def _fetched(entries: list[Entry]) -> list[Entry]:
+    """The same entries as plain numbers, with one transfer for each device and dtype."""
+    places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for index, (_, _, value, _, _) in enumerate(entries):
+        if isinstance(value, Tensor):
+            places[value.device, value.dtype][index] = value
+    if not places:
+        return entries
+    numbers: dict[int, float] = {}
+    for tensors in places.values():
+        numbers.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    return [(s, name, numbers.get(i, v), n, at) for i, (s, name, v, n, at) in enumerate(entries)]

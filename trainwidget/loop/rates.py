@@ -1,0 +1,129 @@
+"""The rates of optimizers that the user's code steps.
+
+A steered rate is in the groups only for the length of ``optimizer.step()``. So schedulers and
+checkpoints never see it, and a rate that nobody has touched is never written at all.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ..core.checks import Rate
+from ..torchutil.optimizers import layers_of, peak_rates, write_rate
+from .steering import Steering
+
+_LR = itemgetter("lr")
+
+
+class SteeredRate:
+    def __init__(self, name: str, optimizer: Optimizer) -> None:
+        # A wrapper takes no hooks, and shares its groups with what it wraps.
+        self.name, self.optimizer = name, [*layers_of(optimizer)][-1]
+        self._steering, self._planned = Steering(), peak_rates(optimizer)
+        # It meets the schedule at the next step, so it is exact wherever the scheduler is called.
+        self._typed: list[float] | None = None
+        self._just_typed: list[float] | None = None
+        self._is_peak = False
+        self._in_step = False
+        self.scheduled: list[float] = []  # at the last step
+        self._in_use: list[float] = []
+        self.forced: float | None = None  # by a sweep, or by a stop that cannot be obeyed yet
+
+    def attach(
+        self, hooks: ExitStack, before: Callable[[], None], after: Callable[[Any, float], None]
+    ) -> None:
+        def before_step(*_: object) -> None:
+            if not self._in_step:  # or else a subclass's step has called its parent's
+                before()
+                self._steer()
+
+        def after_step(*_: object) -> None:
+            if self._in_step:
+                self._leave_step()
+                after(self, max(self._in_use))
+
+        # A compiled step would trace the hooks, and be compiled again as their state changes.
+        hooks.enter_context(self.optimizer.register_step_pre_hook(_uncompiled(before_step)))
+        hooks.enter_context(self.optimizer.register_step_post_hook(_uncompiled(after_step)))
+        hooks.callback(self._leave_step)
+
+    def set(self, rate: Rate, *, peak: bool = False) -> None:
+        self._typed, self._is_peak = self._steering.spread(rate, self._present()), peak
+
+    @property
+    def is_typed(self) -> bool:
+        return self._steering.typed is not None
+
+    def read(self) -> float:
+        return max(self._present())
+
+    def _present(self) -> list[float]:
+        scheduled = self.scheduled if self._in_step else self._in_groups()
+        if self._typed is None:
+            return self._steering.rates(scheduled)
+        (ahead := Steering()).take(self._typed, self._anchor(scheduled))
+        return ahead.rates(scheduled)
+
+    def _anchor(self, scheduled: list[float]) -> list[float]:
+        rises = self._is_peak and max(scheduled) > max(self.scheduled, default=-1)
+        return list(map(max, scheduled, self._planned)) if rises else scheduled
+
+    def _in_groups(self) -> list[float]:
+        return list(map(float, map(_LR, self.optimizer.param_groups)))
+
+    def _steer(self) -> None:
+        scheduled = self._in_use = self._in_groups()
+        if self._typed is not None:
+            self._steering.take(self._typed, self._anchor(scheduled))
+        self._just_typed, self._typed, self.scheduled = self._typed, None, scheduled
+        self._in_step = True
+        if self.forced is not None:
+            self._in_use = Steering().spread(self.forced, scheduled)
+        elif self._steering.typed is not None:
+            self._in_use = self._steering.follow(scheduled)
+        if self._in_use is not scheduled:
+            self._put(self._in_use)
+
+    def after_closure(self) -> None:
+        """Lightning runs the user's step inside ``optimizer.step()``, and that may write a rate."""
+        if self._in_step and self._in_groups() != self._in_use:
+            self._typed = self._just_typed
+            self._steer()
+
+    def _leave_step(self) -> None:
+        if self._in_step and self._in_use is not self.scheduled:
+            self._put(self.scheduled)
+        self._in_step = False
+
+    def _put(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            write_rate(group, rate)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"typed": self._typed, "is_peak": self._is_peak, "scheduled": self.scheduled}
+        return own | {"steering": self._steering.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._typed, self._is_peak = state["typed"], state.get("is_peak", False)
+        self.scheduled = state.get("scheduled", [])
+        self._steering.load_state_dict(state["steering"])
+
+
+def _uncompiled(hook: Callable[..., None]) -> Any:
+    return torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
+
+
+class SteeredRates(list[SteeredRate]):
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        super().__init__(SteeredRate(name, each) for name, each in optimizers.items())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {each.name: each.state_dict() for each in self}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for each in self:
+            each.load_state_dict(state.get(each.name) or each.state_dict())

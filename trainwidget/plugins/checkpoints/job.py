@@ -1,0 +1,122 @@
+"""What a loop says about its job, and whether a checkpoint fits the job that would resume it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.control.control import Control
+from ...core.facts import Progress
+from ...storage import FolderError, salvage
+from ...storage.files import LATEST
+from ...storage.log import Mark
+from ...torchutil.compat import plain_name
+from ...torchutil.weights import Weights, weights_of
+
+ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
+
+
+class Resumption:
+    """Building one checks the folder and changes nothing."""
+
+    past: salvage.Past
+    progress: Progress
+
+    def description(self, now: dict[str, Any]) -> dict[str, Any]:
+        """Of the job, for the checkpoints to come."""
+        return now
+
+    def load(self, control: Control) -> None:
+        """On the loop's thread."""
+        raise NotImplementedError
+
+
+class Job:
+    # The pieces of the state in which a value that is no plain data is left out, not refused.
+    loose_pieces: Sequence[str] = ()
+
+    def describe(self) -> dict[str, Any]:
+        """What a resume compares."""
+        raise NotImplementedError
+
+    def resumption(self, folder: Path) -> Resumption:
+        raise NotImplementedError
+
+    def replaces_latest(self) -> bool:
+        """False where the loop stands at no place that it could resume from."""
+        return True
+
+    def weights_to_use(self) -> dict[str, Any] | None:
+        """If they are not those that train."""
+        return None
+
+
+def described(model: nn.Module, optimizers: Mapping[str, object]) -> dict[str, Any]:
+    first, *further = optimizers.items()
+    return {
+        "modules": [plain_name(f"{name}.").strip(".") for name, _ in model.named_modules()],
+        "optimizer": type(first[1]).__name__,
+        "further": [f"{type(each).__name__} at {name}" for name, each in further],
+    }
+
+
+class FromCheckpoint(Resumption):
+    def __init__(
+        self, folder: Path, checkpoint: dict[str, Any], weights: Weights, now: dict[str, Any]
+    ) -> None:
+        self._file, self.checkpoint, self._now = folder / LATEST, checkpoint, now
+        self._saved, self._then = checkpoint["state"], checkpoint["job"]
+        if ("phases" in self._then) != ("phases" in now):
+            raise self._refusal(
+                f"of {'tw.Trainer' if 'phases' in self._then else 'a watched loop'}"
+            )
+        self._check_model(weights)
+        self._check_optimizers(weights)
+        self.progress = Progress(**checkpoint["progress"])
+        self.past = salvage.past_of(folder, Mark(**checkpoint["log"]))
+
+    def _refusal(self, what: str, cure: str = ANOTHER) -> FolderError:
+        return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
+
+    def _check_model(self, weights: Weights) -> None:
+        ours, theirs = weights_of(weights.model), self._saved["weights"]["model"]
+        # A buffer may begin as None or grow, and a lazy weight has no shape yet.
+        flexible = weights.shapeless()
+        for name in [each for each in [*ours, *theirs] if each not in flexible]:
+            here, there = _form(ours, name), _form(theirs, name)
+            if here != there:
+                raise self._refusal(f"of another model: {name} is {there} there and {here} here")
+        if set(self._then["modules"]) != set(self._now["modules"]):
+            raise self._refusal("of another model: the weights fit, but the layers differ")
+
+    def _check_optimizers(self, weights: Weights) -> None:
+        if (kind := self._then["optimizer"]) != self._now["optimizer"]:
+            raise self._refusal(f"of another optimizer: {kind}, not {self._now['optimizer']}")
+        if (then := self._then.get("further", [])) != (now := self._now["further"]):
+            raise self._refusal(f"of other optimizers: after the first it had {then}, not {now}")
+        parameters, first = weights.parameters(), self._saved["weights"]
+        names = {id(each): name for name, each in parameters.items()}
+        for optimizer, own in zip(weights.optimizers, [first, *first.get("more", ())], strict=True):
+            groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+            # Groups may have been added on the way, to this optimizer or to that one.
+            differs = any(
+                ours != theirs for ours, theirs in zip(groups, own["groups"], strict=False)
+            )
+            if differs or any(name not in parameters for group in own["groups"] for name in group):
+                raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _state_to_load(self) -> dict[str, Any]:
+        """The model may be compiled now and not then, or the other way round."""
+        freezer = self._saved["freezer"]
+        modes = dict(zip(self._then["modules"], freezer["modes"], strict=False))
+        own = freezer | {"modes": [modes.get(name, True) for name in self._now["modules"]]}
+        return {**self._saved, "freezer": own}
+
+
+def _form(weights: Mapping[str, Any], name: str) -> str:
+    if name not in weights:
+        return "missing"
+    value = weights[name]
+    return f"{tuple(value.shape)} {value.dtype}" if isinstance(value, torch.Tensor) else "present"

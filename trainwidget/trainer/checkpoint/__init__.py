@@ -1,1 +1,0 @@
-"""The trainer's checkpoints: when they are due, what is in them, and resuming."""
