@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import subprocess
 import sys
 
@@ -172,7 +173,7 @@ def test_two_loops_never_share_a_model():
         (lambda run: run.add_epochs(1), "length is in its own code"),
         (lambda run: run.add_phase(tw.Phase("more", epochs=1)), "length is in its own code"),
         (lambda run: run.next_phase(), r"run\.phases"),
-        (lambda run: run.find_lr(), "steps of its own"),
+        (lambda run: run.find_lr(), "model=model"),
         (lambda run: run.evaluate(blobs()), "keeps its loss to itself"),
         (lambda run: run.predict(blobs()[0]), "model=model"),
     ],
@@ -279,7 +280,7 @@ def test_a_run_steered_at_random_moments_is_replayed_bit_for_bit(seed):
         try:
             move()
         except tw.CommandError as refusal:
-            assert "phase" in str(refusal) or "finished" in str(refusal)
+            assert re.search("phase|finished|must not be empty", str(refusal))
     run.stop()
     again = start(replay=json.loads(json.dumps(run.events))).wait()
     assert again.progress.step == run.progress.step

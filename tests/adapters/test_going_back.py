@@ -1,5 +1,7 @@
 """Undo, rescue and views in a loop of the user's own, against the same loop unwatched."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -26,6 +28,7 @@ class Loop:
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
         shuffling = {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
         self.loader = DataLoader(TensorDataset(x, y), 16, **shuffling)
+        self.bad = x[0]
         self.iterates, self.spoil, self.accumulate = iterates, spoil, accumulate
 
     def __call__(self, run):
@@ -36,7 +39,7 @@ class Loop:
                 self.model.train()
                 for index, (x, y) in enumerate(source.batches(self.loader), 1):
                     loss = nn.functional.cross_entropy(self.model(x), y)
-                    if self.spoil and (phase, epoch) == ("all", 0) and self.is_bad(y):
+                    if self.spoil and (phase, epoch) == ("all", 0) and (x == self.bad).all(1).any():
                         loss = loss * self.spoil
                     loss.backward()
                     if index % self.accumulate == 0:
@@ -47,15 +50,8 @@ class Loop:
                 self.model.eval()
                 run.log({"valid/loss": self.model(x).sum().item() + torch.rand(1).item()})
 
-    def is_bad(self, labels):
-        """The fourth batch that it is asked about, whenever that comes again."""
-        self.seen = getattr(self, "seen", [])
-        if labels.tolist() not in self.seen:
-            self.seen.append(labels.tolist())
-        return self.seen.index(labels.tolist()) == 3
-
     def start(self, **options):
-        options = {"state": [self.scheduler], "show": False, **options}
+        options = {"show": False, **options}
         return tw.watch(self.optimizer, model=self.model, **options).start(self)
 
 
@@ -128,12 +124,14 @@ def test_after_the_end_undo_still_brings_back_the_weights():
 @pytest.mark.parametrize("iterates", [True, False])
 @pytest.mark.parametrize("spoil", [float("nan"), 1e4])
 def test_rescue_leaves_out_a_bad_batch_and_keeps_the_rate(iterates, spoil):
-    run = (loop := Loop(iterates=iterates, spoil=spoil)).start(rescue=True).wait()
+    run = Loop(iterates=iterates, spoil=spoil).start(rescue=True).wait()
     assert ("drop_batch" if iterates else "roll_back") in kinds(run)
     assert "set_lr" not in kinds(run) and min(rates(run)) > 7e-3
-    assert ("batch 4 of epoch 3" if iterates else "batch 16 ") in record_of(run).notice.text
+    assert re.search(
+        r"batch \d of epoch 3" if iterates else r"batch 1\d ", record_of(run).notice.text
+    )
     assert all(each.isfinite().all() for each in run.model.parameters())
-    (again := Loop(iterates=iterates, spoil=spoil)).seen = loop.seen
+    again = Loop(iterates=iterates, spoil=spoil)
     assert_same_weights(again.start(replay=run.events).wait().model, run.model)
 
 

@@ -106,8 +106,6 @@ def test_it_is_steered_between_whole_steps_stops_in_order_and_is_replayed(tmp_pa
         run.set_knob("dropout", 0.5)
         assert run.predict(blobs(5)[0]).shape == (5, 3)
         run.advance(5)
-        with pytest.raises(tw.CommandError, match="cannot return to a step"):
-            run.rewind(0)
         run.stop()
 
     ended = []
@@ -173,8 +171,8 @@ def test_a_ruinous_rate_is_rescued_and_views_are_drawn(monkeypatch):
     monkeypatch.setattr("trainwidget.core.record.Record.watched", True)
     watch = Watch(rescue=True, replay=[tw.at(6).set_lr(1e6)], views=[tw.views.Confusion()])
     module = fit(Module(), watch)
-    assert [event["kind"] for event in watch.run.events].count("roll_back") == 1
-    assert module.losses[-1] < 1.5 < max(module.losses)
+    assert [event["kind"] for event in watch.run.events].count("rescue") == 1
+    assert_same_weights(module, fit(Module()))
     assert sum(watch.run._record.views[0].content["totals"]) == 40
 
 

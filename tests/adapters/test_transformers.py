@@ -161,8 +161,10 @@ def test_it_is_rescued_at_the_default_logging_interval(make, cause):
     trainer.model.classifier.register_forward_hook(spoil)
     trainer.train()
     run, losses = watch.run, watch.run.history["train/loss"].values
-    assert [e["kind"] for e in run.events].count("roll_back") == 1
-    assert (run.progress.step, len(losses)) == (9, 9) and losses[-1] < 1.1 * losses[0]
+    assert [e["kind"] for e in run.events].count("rescue") == 1
+    assert (run.progress.step, len(losses)) == (9, 9 - (cause == "batch")) and losses[
+        -1
+    ] < 1.1 * losses[0]
     assert all(each.abs().max() < 100 for each in trainer.model.parameters())
     if cause == "batch":
         assert run.history["lr"].values[6:].tolist() == pytest.approx(

@@ -45,18 +45,19 @@ class Loop:
 
     def unwatched(self, at=None, rate=None):
         """The weights after each step. From step ``at`` on, the schedule is scaled to ``rate``."""
-        group, seen, own = self.optimizer.param_groups[0], [], {}
+        seen, own = [], {}
 
         def keep():
             seen.append([each.detach().clone() for each in self.model.parameters()])
 
-        def before(*_):
+        def before(optimizer, *_):
+            group = own["group"] = optimizer.param_groups[0]
             own["now"] = group["lr"]
             if at is not None and len(seen) > at:
                 group["lr"] = rate * (own["now"] / own.setdefault("then", own["now"]))
 
         def after(*_):
-            group["lr"] = own["now"]
+            own["group"]["lr"] = own["now"]
             keep()
 
         keep()

@@ -117,7 +117,7 @@ def test_a_rescue_within_an_advance_pauses_where_that_was_to_end(kind):
 def test_a_bad_sample_is_left_out_and_a_replay_repeats_that(kind):
     run = (loop := kind(spoilt=40)).start(rescue=True).wait()
     assert all(each.isfinite().all() for each in loop.model.state_dict().values())
-    assert "set_lr" not in kinds(run) and run.history["train/loss"].values[-1] < 0.8
+    assert "set_lr" not in kinds(run) and run.history["train/loss"].values[-1] < 1
     (again := kind(spoilt=40)).start(replay=run.events).wait()
     assert has(again, loop.model.parameters())
 

@@ -51,6 +51,8 @@ def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
 class FrameworkDriver(Driver):
     """The framework calls us before it fetches each step's batches, and goes back right there."""
 
+    has_moved = False
+
     def __init__(self, options: RunOptions, logs: Callable[[], Iterable[Path]]) -> None:
         self.cursors, self.files = list[DataCursor](), SavedFiles(logs)
         self.pieces = {"data": self, "files": self.files}
@@ -65,6 +67,7 @@ class FrameworkDriver(Driver):
         return [each.state_dict() for each in self.cursors]
 
     def load_state_dict(self, state: list[Any]) -> None:
+        self.has_moved = True
         for cursor, saved in zip(self.cursors, state, strict=False):
             cursor.load_state_dict(saved)
 

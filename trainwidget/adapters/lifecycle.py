@@ -124,7 +124,9 @@ class Lifecycle(BaseLoop):
             "plan": self.plan,
             "timing": self.timing,
         }
-        self.state.register(at, {**self.plugins.stateful, **own}, self.randomness)
+        self.state.register(
+            at, {**self.plugins.stateful, **own}, self.randomness, self.show_progress
+        )
 
     def _take_up(self, state: dict[str, Any] | None) -> None:
         """The folder has filled the record. ``state`` is None if the loop has loaded its own."""

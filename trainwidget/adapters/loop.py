@@ -91,6 +91,7 @@ class WatchedLoop(Lifecycle):
         saved, self.resuming = self.resuming, None
         if saved is not None:
             with self.standing_at(point):
+                self.state.variables.begin()
                 self.state.resume(saved)
             self._served_step = self.position.step
             if lost := self.state.variables.lost:
@@ -166,7 +167,9 @@ class WatchedLoop(Lifecycle):
         iterate, that is left to the iterator, where a rewind can return to.
         """
         self.log.take_in()
-        is_due = self._is_due(point)
+        begins = point == "head" and not self.state.is_iterated  # which its code had not shown
+        self.state.is_iterated |= begins
+        is_due = self._is_due(point) or begins
         if self.timing.clock.publish_is_due() or point == "outer":
             self._tick()
             self.publish()

@@ -1,7 +1,7 @@
 """The state of somebody else's loop, and the places in its code that it can return to."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -39,7 +39,14 @@ class WatchedState(StateRegistry):
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
         self._stranger = "", False
 
-    def register(self, position: Position, own: Mapping[str, Stateful], random: Stateful) -> None:
+    def register(
+        self,
+        position: Position,
+        own: Mapping[str, Stateful],
+        random: Stateful,
+        show: Callable[[], None],
+    ) -> None:
+        self._show = show
         model = self.weights.model
         self.pieces = {
             "position": position,
@@ -66,6 +73,7 @@ class WatchedState(StateRegistry):
         if "weights" in state:
             self._lazy.unmake_all_but(state["weights"]["model"])
         super().load_state_dict(state)
+        self._show()
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
 

@@ -164,10 +164,11 @@ class Watch(FrameworkWatch, Callback):
             for each in trainer.checkpoint_callbacks:
                 saved = (getattr(each, f"{kind}_model_path", "") for kind in ("best", "last"))
                 self._driver.files.checkpoints.update(map(Path, filter(None, saved)))
-            step, is_first = loop.position.step, not epoch_loop.batch_progress.current.ready
+            is_first = not epoch_loop.batch_progress.current.ready
             if not self._before_step(is_first_of_epoch=is_first):
                 raise Stopped(loop)
-            if loop.position.step != step or loop.sweep.is_on:
+            if self._driver.has_moved:
+                self._driver.has_moved = False
                 self._fresh("train")  # they are old ones, put back
             fetcher = trainer.fit_loop._data_fetcher  # a rewind may have brought an earlier one
         advance(fetcher)

@@ -9,6 +9,7 @@ from typing import Any
 from . import cpython
 
 OURS = "ours"  # in place of an iterator whose place the run keeps itself
+_ENTERING = ("__enter__", "enter_context")
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -16,8 +17,10 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def standing(frame: FrameType) -> dict[FrameType, int]:
-    """The frames that are running, each with its instruction."""
-    return {each: each.f_lasti for each, _ in traceback.walk_stack(frame)}
+    """The running frames with their instructions, from the one with the ``with`` outwards."""
+    frames = [each for each, _ in traceback.walk_stack(frame)]
+    entering = [i for i, each in enumerate(frames[:8], 1) if each.f_code.co_name in _ENTERING]
+    return {each: each.f_lasti for each in frames[max(entering, default=0) :]}
 
 
 class Frames:

@@ -40,6 +40,7 @@ class SnapshotKeeper(Plugin):
         self.wanted: set[int] = set()  # the steps that a replay will roll back to
         self.standing: Snapshot | None = None  # no step has come since it was taken or loaded
         self.why_none = "No snapshot has been taken yet."
+        self._only_rolls_back = False  # from the last one
         self._stretch: object = None  # the epoch and the phase
         self._spent, self._size, self._first_step = 0.0, 0, -1
         self._on_line: tuple[object, set[Snapshot]] = None, set()
@@ -53,8 +54,9 @@ class SnapshotKeeper(Plugin):
             self._first_step = at.step
             if self._record.folder and self._checkpointer.keeps_weights:
                 self.store.read_folder(self._record.folder)
+                self._on_line = None, set()
             self._timed_take("anchor")
-        elif at.step in self.wanted:
+        elif at.step in self.wanted or (self._only_rolls_back and not self.obstacle()):
             self.take("anchor")
         elif self._external and self._external.pauses_between_epochs():
             self.take("automatic")
@@ -119,6 +121,7 @@ class SnapshotKeeper(Plugin):
             return None
         if self._external and self._external.place() is None:
             return None
+        self._only_rolls_back = False
         if self._options.megabytes == 0:
             self.why_none = "Snapshots are off: their budget is 0 MB."
             return None
@@ -128,6 +131,7 @@ class SnapshotKeeper(Plugin):
             return None
         loop.publish()
         snapshot = self.of_now(reason)
+        self._only_rolls_back = bool(self.obstacle())
         for twin in kept:
             if twin.state and _facts(twin) == _facts(snapshot) and reason != "tip":
                 twin.reason = max(twin.reason, reason, key=lambda each: each == "anchor")
