@@ -38,22 +38,12 @@ def test_step_is_a_step(step, steps):
 @pytest.mark.parametrize(
     "name", ["val_loss", "val/loss", "eval_loss", "validation/loss", "Loss/val"]
 )
-def test_the_usual_names_are_validation_loss_and_still_find_their_curve(name, tmp_path):
+def test_the_usual_names_are_validation_loss(name, tmp_path):
     run = logged(lambda run, i: run.log({name: (i - 2) ** 2}), folder=tmp_path)
     assert (run.best.step, run.best.value) == (3, 0)
-    old = name if "/" in name else f"train/{name}"
     for history in (run.history, tw.open_run(tmp_path, show=False).history):
-        assert sorted(history) == ["lr", "valid/loss"] and old in history
-        assert history[old].values.tolist() == history["valid/loss"].values.tolist() == [4, 1, 0, 1]
-
-
-def test_an_epoch_row_answers_to_the_old_key():
-    def epoch(run, index):
-        for _ in run.epochs(1):
-            run.log(val_loss=index)
-
-    rows = logged(epoch, steps=1).history.epochs
-    assert rows[0]["train/val_loss"] == rows[0]["valid/loss"] == 0
+        assert sorted(history) == ["lr", "valid/loss"]
+        assert history["valid/loss"].values.tolist() == [4, 1, 0, 1]
 
 
 def test_two_names_never_share_a_curve():

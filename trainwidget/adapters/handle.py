@@ -110,8 +110,7 @@ class WatchedRun(FrameworkRun):
     - the same now and then: fewer points. Steps and rates are still recorded for every step.
     - ``run.log({"valid/loss": value})``: a point of ``valid/loss``. Values logged between two steps
       are averaged. The lowest point is ``run.best``.
-    - ``run.log(val_loss=value)``, ``run.log({"val/loss": value})``: ``valid/loss`` too. Either name
-      finds the curve in ``run.history``.
+    - ``run.log(val_loss=value)``, ``run.log({"val/loss": value})``: ``valid/loss`` too.
     - ``run.log({"x": value}, step=3)``: a point at step 3, unless its curve is past that.
     - ``run.log(loss=loss, count=len(inputs))``: the value has that weight in its point and its
       epoch's mean. The default is 1.

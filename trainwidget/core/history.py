@@ -1,7 +1,6 @@
 """The numbers of one branch of a run: append-only, written by one thread, read by any."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -34,22 +33,11 @@ _OTHER_NAMES = (
 
 def usual_name(series: str) -> str:
     """Other loggers' "val/loss", "Loss/val" and, with no split, "val_loss" are "valid/loss"."""
-    for pattern in _OTHER_NAMES if isinstance(series, str) else ():
+    for pattern in _OTHER_NAMES:
         if (found := pattern.fullmatch(series)) and not series.startswith(("lr/", "/")):
             split = "train" if found["split"].startswith("train") else "valid"
             return f"{split}/{'loss' if found['metric'] == 'Loss' else found['metric']}"
     return series
-
-
-class _Row(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        if usual_name(name) not in self:
-            raise KeyError(name)
-        return self[usual_name(name)]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """So that rows which a user has saved with torch load with ``weights_only``."""
-        return OrderedDict, (), None, None, iter(self.items())
 
 
 class Series:
@@ -76,13 +64,13 @@ class History(Mapping[str, Series]):
         self._epochs: list[EpochRow] = []
 
     def __getitem__(self, name: str) -> Series:
-        if not (buffer := self._buffers.get(name) or self._buffers.get(usual_name(name))):
+        if not (buffer := self._buffers.get(name)):
             raise KeyError(f"The history has no {name!r}. So far it has {list(self)}.")
         steps, values, length = buffer
         return Series(steps[:length], values[:length])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._buffers or (type(name) is str and usual_name(name) in self._buffers)
+        return name in self._buffers
 
     def __iter__(self) -> Iterator[str]:
         return iter([name for name in list(self._buffers) if not name.startswith(HIDDEN)])
@@ -100,7 +88,7 @@ class History(Mapping[str, Series]):
     @property
     def epochs(self) -> list[EpochRow]:
         """A row per epoch: its number, phase, last step, steps, seconds and each metric's mean."""
-        return [_Row(row) for row in self._epochs[:]]
+        return epochs_since(self, 0)
 
     def to_frame(self, *, by: Literal["epoch", "step"] = "epoch") -> "pandas.DataFrame":
         """The epoch rows, or by "step" a ``step`` column and every curve, NaN where it has none."""
