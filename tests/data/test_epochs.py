@@ -76,10 +76,9 @@ def test_set_epoch_is_called_and_going_back_stays_exact(kind, wrap):
 
 
 @pytest.mark.parametrize("data", [loader(), batches()])
-@pytest.mark.parametrize("size", [32, 64])
-def test_a_batch_size_beside_batches_warns(data, size):
-    with pytest.warns(RuntimeWarning, match=f"batch_size={size} has no effect"):
-        trainer().fit(data, epochs=1, batch_size=size)
+def test_a_batch_size_beside_batches_warns(data):
+    with pytest.warns(RuntimeWarning, match="batch_size=64 has no effect"):
+        trainer().fit(data, epochs=1, batch_size=64)
 
 
 def test_a_batch_size_that_some_data_uses_does_not():

@@ -10,12 +10,7 @@ from ..plugins.options import MemoryWatch, RunOptions
 from .schedule.phase import Mode, Phase, Plateau
 from .schedule.schedulers import SchedulerLike
 
-
-class _Default(int):
-    """A default that can be told from the same number when that is given."""
-
-
-BATCH_SIZE = _Default(32)
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,13 +35,10 @@ class FitConfig(RunOptions):
     checkpoint_every: Every | None
     processes: int | None
     has_callbacks: bool = False  # so the monitor may be a number that one of them logs
-    batch_size_given: bool | None = None  # it is found out, and then kept by a copy
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batch_size_given is None:
-            object.__setattr__(self, "batch_size_given", self.batch_size is not BATCH_SIZE)
-        object.__setattr__(self, "batch_size", int(checks.whole("batch_size", self.batch_size)))
+        object.__setattr__(self, "batch_size", checks.whole("batch_size", self.batch_size))
         if self.collate_fn is not None and not callable(self.collate_fn):
             raise TypeError(f"collate_fn={self.collate_fn!r} cannot be called. Give a function.")
         if self.processes is not None:

@@ -28,7 +28,7 @@ from ..torchutil.randomness import Randomness, take_seed
 from ..torchutil.steering import check_groups
 from ..torchutil.tensors import size_of
 from ..torchutil.weights import Weights
-from .fit_config import FitConfig
+from .fit_config import BATCH_SIZE, FitConfig
 from .metrics.meter import Meter
 from .metrics.recorder import OnLoss, Recorder
 from .metrics.scores import Goal, Scores, goal_of
@@ -126,11 +126,11 @@ class TrainState:
                 f"The metric {whole[0]!r} gets no curve, since it is measured on validation data. "
                 "Give valid, or use run.evaluate(data)."
             )
-        if self.fit.collate_fn and not any(
-            isinstance(each, Samples) or isinstance(each.given, IterableDataset) for each in sources
-        ):
+        if any(isinstance(x, Samples) or isinstance(x.given, IterableDataset) for x in sources):
+            return
+        if self.fit.collate_fn:
             self.record.warn(f"collate_fn {_BATCHED_ALREADY}")
-        if self.fit.batch_size_given and not any(each.has_size(size) for each in sources):
+        if size != BATCH_SIZE:
             self.record.warn(f"batch_size={size} {_BATCHED_ALREADY}")
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
