@@ -1,9 +1,10 @@
 """How much room the machine has for snapshots, and copies that live in a temporary file."""
 
 import mmap
+import os
 import shutil
 import tempfile
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,8 @@ from ...torchutil.tensors import copied, map_leaves, tensors_in
 SHARE = 0.25  # of what would be free without the snapshots
 _SMALL_BYTES = 4096
 _CGROUPS = Path("/sys/fs/cgroup")
-# For each version of cgroups: its folder, the limit, the use, and the caches within that use.
-_LIMITS = (
-    ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
-    (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
-)
+# For each version of cgroups: its folder, the limit, and the use without the file cache.
+_LIMITS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
 
 
 def free_memory() -> int:
@@ -36,33 +29,23 @@ def free_memory() -> int:
     lines = own.read_text().splitlines() if own.exists() else []
     groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines} | {Path()}
     for group in {above for each in groups for above in (each, *each.parents)}:
-        for home, limit, use, caches in _LIMITS:
+        for home, limit, use in _LIMITS:
             folder = _CGROUPS / home / group
-            try:
+            with suppress(OSError, ValueError, KeyError):  # there is no such group, or no limit
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / use).read_text()) - sum(int(stat[name]) for name in caches)
-                free = min(free, int((folder / limit).read_text()) - used)
-            except (OSError, ValueError, KeyError):  # there is no such group, or no limit
-                continue
+                free = min(free, int((folder / limit).read_text()) - int(stat[use]))
     return max(free, 0)
 
 
-@cache
-def temporary_folder() -> str | None:
-    """One that is not in memory itself, as /tmp often is."""
-    import psutil
-
-    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    for folder in (Path(tempfile.gettempdir()).resolve(), Path("/var/tmp")):
-        mount = next((each for each in (folder, *folder.parents) if each in kinds), folder)
-        if folder.is_dir() and kinds.get(mount) not in ("tmpfs", "ramfs"):
-            return str(folder)
-    return None
+def temporary_folder() -> str:
+    """TMPDIR, or else /var/tmp, since /tmp is often in memory itself."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if on_disk else tempfile.gettempdir()
 
 
-def free_disk(folder: str | Path | None) -> int:
+def free_disk(folder: str | Path) -> int:
     try:
-        return shutil.disk_usage(folder).free if folder else 0
+        return shutil.disk_usage(folder).free
     except OSError:
         return 0
 
