@@ -4,16 +4,10 @@ Some file systems' locks hold within one machine only. There the writer's heartb
 """
 
 import itertools
-import os
-import platform
 import time
 import uuid
-import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import psutil
 
 from ..core import checks
 from ..core.facts import ENDED
@@ -22,45 +16,46 @@ from .files import Folder, FolderError
 
 # A killed job's loader workers share its lock, and take up to five seconds to notice.
 _PATIENCE = 10.0
-# Seconds. Clocks differ between machines, so only a very old heartbeat is taken at its word.
-_LISTENING, _LONG_AGO = 3.0, 120.0
+_LISTENING = 3.0  # seconds of silence after which a writer without a lock is dead
 _EXISTING = ("error", "resume", "new")
 
 
 class FolderLock:
     def __init__(self, path: Path) -> None:
+        from filelock import FileLock
+
         self.path = path
         self.holds_run = False  # when it was claimed
-        self.id = f"{uuid.uuid4().hex}-{_machine()}-{os.getpid()}-{path.stat().st_ino}"
-        self.lock = _lock_of(path)
+        self.id = f"{uuid.uuid4().hex}-{status.MACHINE}"
+        self._lock = FileLock(path / files.LOCK, thread_local=False)
         self._signed = False
+
+    def try_lock(self) -> bool:
+        try:
+            self._lock.acquire(timeout=0)
+        except TimeoutError:
+            return False
+        return True
 
     def take(self) -> None:
         """Wait for a writer that is ending or dead. Refuse one that is alive."""
-        deadline, first = time.monotonic() + _PATIENCE, _pulse(self.path)
-        while not _acquired(self.lock):
-            pulse = _pulse(self.path)
-            if (first and pulse and pulse != first) or time.monotonic() > deadline:
-                raise self._refusal()
+        began, first = time.monotonic(), None
+        while True:
+            pulse, waited = self._pulse(), time.monotonic() - began
             first = first or pulse
-            time.sleep(0.02)
-        try:
-            self._listen()
-        except BaseException:
-            self.release()
-            raise
-
-    def _listen(self) -> None:
-        """For a writer that the lock cannot see."""
-        first, deadline = _pulse(self.path), time.monotonic() + _LISTENING
-        if not first or first.writer == self.id or time.time() - first.time > _LONG_AGO:
-            return
-        while time.monotonic() < deadline and _may_be_writing(first.writer, self.path):
-            if not (pulse := _pulse(self.path)):
-                return
-            if pulse != first:
+            if (pulse and first and pulse.beat != first.beat) or waited > _PATIENCE:
                 raise self._refusal()
-            time.sleep(0.05)
+            if (not pulse or max(waited, pulse.silence) > _LISTENING) and self.try_lock():
+                return
+            time.sleep(0.02)
+
+    def _pulse(self) -> status.Status | None:
+        """The last word of another writer, if that has not ended."""
+        with suppress(FolderError, OSError):
+            seen = status.read(self.path)
+            if seen.fields["state"] not in ENDED and seen.writer != self.id:
+                return seen
+        return None
 
     def _refusal(self) -> FolderError:
         return FolderError(
@@ -89,7 +84,7 @@ class FolderLock:
             raise FolderError("another run has taken it")
 
     def release(self) -> None:
-        self.lock.release(force=True)
+        self._lock.release(force=True)
 
 
 def check_folder(folder: Folder, if_exists: str) -> Path:
@@ -126,18 +121,15 @@ def claim(folder: Folder, if_exists: str = "error") -> FolderLock:
     return claimed
 
 
-def is_abandoned(path: Path) -> bool | None:
-    """Whether nobody holds the lock. None if this process may not try it, or it may not tell."""
-    lock = _lock_of(path)
+def is_locked(path: Path) -> bool:
+    """Whether a writer is known to live, however silent it is."""
+    probe = FolderLock(path)
     try:
-        if path.is_dir() and not _acquired(lock):
-            return False
-        pulse = _pulse(path)
-        return None if pulse and _may_be_writing(pulse.writer, path) else True
+        return path.is_dir() and not probe.try_lock()
     except OSError:
-        return None
+        return False
     finally:
-        lock.release(force=True)
+        probe.release()
 
 
 def _first_vacant(path: Path) -> FolderLock:
@@ -146,7 +138,7 @@ def _first_vacant(path: Path) -> FolderLock:
         if is_vacant(sibling):
             sibling.mkdir(parents=True, exist_ok=True)
             claimed = FolderLock(sibling)
-            if _acquired(claimed.lock) and is_vacant(sibling):
+            if claimed.try_lock() and is_vacant(sibling):
                 break
             claimed.release()
     return claimed
@@ -159,47 +151,3 @@ def is_vacant(path: Path) -> bool:
     names = {each.name for each in path.iterdir()} - {files.LOCK, files.SIGNATURE + files.PARTIAL}
     leftovers = {files.SIGNATURE, files.LOG, files.COMMANDS, files.STATUS + files.PARTIAL}
     return not names or (files.SIGNATURE in names and names <= leftovers)
-
-
-def _machine() -> str:
-    return f"{zlib.crc32(f'{platform.node()} {psutil.boot_time():.0f}'.encode()):08x}"
-
-
-def _may_be_writing(writer: str, path: Path) -> bool:
-    """False if its id shows a process of this machine that is gone, or that has another folder."""
-    match writer.split("-"):
-        case [_, machine, pid, folder] if machine == _machine():
-            try:
-                lives = psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-            except (psutil.NoSuchProcess, ValueError):
-                return False
-            return lives and folder == str(path.stat().st_ino)
-    return True
-
-
-class _Pulse(NamedTuple):
-    writer: str
-    beat: int
-    time: float
-
-
-def _pulse(path: Path) -> _Pulse | None:
-    with suppress(FolderError, OSError):
-        seen = status.read(path)
-        if seen.fields["state"] not in ENDED:
-            return _Pulse(seen.writer, seen.beat, seen.time)
-    return None
-
-
-def _lock_of(path: Path) -> Any:
-    from filelock import FileLock
-
-    return FileLock(path / files.LOCK, thread_local=False)
-
-
-def _acquired(lock: Any) -> bool:
-    try:
-        lock.acquire(timeout=0)
-    except TimeoutError:
-        return False
-    return True

@@ -26,7 +26,6 @@ _AWAITING_SECONDS = 0.01
 _SUSPECT, _SILENT, _HOPELESS = 1.5, 5.0, 60.0
 
 _RESUME = 'Start it again with if_exists="resume".'
-_DIED = f"The job has died: its process ended without closing its folder. {_RESUME}"
 _STALLED = Notice("warning", "The job is not answering. It is stalled, or its disk is full.")
 
 
@@ -122,19 +121,15 @@ class Reader:
         self._read()
         now = time.monotonic()
         silence = now - self._heard_at
-        if not self._is_alive() or silence < _SUSPECT or now - self._probed_at < 0.5:
+        if not self._is_alive() or silence < _SILENT or now - self._probed_at < 0.5:
             return
         self._probed_at = now
-        abandoned = locks.is_abandoned(self.path) if self._may_steer else None
+        locked = self._may_steer and locks.is_locked(self.path)
         if self._read():
             return
-        if abandoned:
-            self._fail(_DIED)
-        elif silence > (_HOPELESS if abandoned is False else _SILENT):
-            self._fail(
-                f"The job seems to have died: no sign of life for {silence:.0f} s. {_RESUME}"
-            )
-        elif silence > _SILENT and self.record.notice is not _STALLED:
+        if not locked or silence > _HOPELESS:
+            self._fail(f"The job has died: no sign of life for {silence:.0f} s. {_RESUME}")
+        elif self.record.notice is not _STALLED:
             self.record.notice = _STALLED
             self.record.announce()
 
@@ -149,9 +144,7 @@ class Reader:
         counts = now.fields.get("pictures"), same and same.fields.get("pictures")
         pictures.read(self.path, record, *counts)
         answers = self._read_log(same, now)
-        # Clocks differ between machines, so an old status is at first only suspect.
-        age = 0.0 if seen else max(time.time() - now.time, 0.0)
-        self._heard_at = time.monotonic() - (age if age > _HOPELESS else min(age, _SUSPECT))
+        self._heard_at = time.monotonic() - (0.0 if seen else now.silence)
         self._seen, self.writer, self._given_up = now, now.writer, False
         if not same:
             self._may_steer = os.access(self.path / files.COMMANDS, os.W_OK | os.X_OK)

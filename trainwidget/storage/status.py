@@ -2,7 +2,9 @@
 
 import builtins
 import json
+import platform
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +32,8 @@ from . import files
 from .log import Mark
 
 Decode = Callable[[Any], Any]
+MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"  # a writer's id ends with it
+_CLOCKS_DIFFER = 120.0  # seconds, at most, between two machines
 
 
 def _optional(decode: Decode) -> Decode:
@@ -109,6 +113,12 @@ class Status:
     mark: Mark
     output: tuple[str, int]
     fields: dict[str, Any]  # as JSON
+
+    @property
+    def silence(self) -> float:
+        """For how many seconds its writer has surely not been heard."""
+        doubt = 0.0 if self.writer.endswith(MACHINE) else _CLOCKS_DIFFER
+        return max(time.time() - self.time - doubt, 0.0)
 
     def changes_since(self, folder: Path, before: "Status | None") -> dict[str, Any]:
         """Decoded. What is as before is left out, since the screen knows things by identity."""
