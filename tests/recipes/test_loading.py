@@ -125,7 +125,7 @@ def test_a_folder_that_cannot_be_loaded_says_why_and_runs_nothing(tmp_path):
     call = {"kind": "os.mkdir", "path": str(tmp_path / "ran")}
     for recipe, message in [
         ("", "does not say how its data is read"),
-        (json.dumps({"version": 2}), "version 2.*Upgrade"),
+        (json.dumps({"version": 3}), "version 3.*Upgrade"),
         ("{", "damaged"),
         (json.dumps({"version": 1, "content": call}), "damaged"),
         (Touch(tmp_path / "ran"), "more than tensors and plain data"),

@@ -1,18 +1,18 @@
 """Classification: from labels to a task, and a run that answers in labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.run import Run
+from ..data.schema import DataSchema
+from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import Names, remember
-from .inputs import Given, Inputs, answer
+from .continuing import Names
+from .inputs import Given, Inputs, TableRun, answer
 from .labels import Labels, label_table
 from .recipe import Pair, Recipe, Task
-from .splits import held_out, share_of
 from .tables.arrays import Array, check_paired, listed, names_of, warn
 from .tables.encoding import Readings
 
@@ -37,6 +37,7 @@ class Classifying:
     """What a classifier answers, in its run or loaded from a folder."""
 
     _coding: ClassifierCoding
+    _output: Callable[[Tensor], Tensor]
 
     @property
     def classes(self) -> Array:
@@ -66,28 +67,9 @@ class Classifying:
             return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
         return logits.reshape(-1, len(self._coding.labels.classes))
 
-    def _output(self, inputs: Tensor) -> Tensor:
-        raise NotImplementedError
 
-
-class ClassifierRun(Classifying, Run):
+class ClassifierRun(Classifying, TableRun):
     """A run that takes data as ``train_classifier`` does, and answers in its labels."""
-
-    def __init__(self, coding: ClassifierCoding, valid: Pair | None, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._coding, self._valid = coding, valid
-
-    def evaluate(self, data: Any = None) -> dict[str, float]:
-        """The loss and each metric over ``data``, by default the validation data.
-
-        It is an ``(X, y)`` pair, or a frame with the target if that was given by name.
-        """
-        unsaid = data is None and self._valid is not None
-        return super().evaluate(self._valid if unsaid else self._coding.pair("data", data))
-
-    def _output(self, inputs: Tensor) -> Tensor:
-        output: Tensor = Run.predict(self, inputs)
-        return output
 
 
 def classification(
@@ -105,35 +87,22 @@ def classification(
     labels = Labels.of(table, given.y, classes, given.known.classes)
     if labels.columns:  # in the order of the classes
         table = labels.table("y", given.y)
-    numbers, share = labels.numbers(table), share_of(valid)
-    held = held_out(labels.groups(numbers), share, recipe.seed)
-    given.learn(~held)
+    numbers = labels.numbers(table)
+    given.split(labels.groups(numbers), valid, recipe)
     with recipe.seeded():
         if model is None:
-            scale = given.scale(~held)
+            scale = given.scale()
             model = models.small_network(given.table.values.shape[1:], len(labels.classes), scale)
             model.to(models.dtype_for(recipe.allows_double, scale))
-        inputs, features, output = given.inputs(model)
+        inputs, output = given.inputs(model)
     coding = ClassifierCoding(inputs, _for_output(labels, output))
     if "loss" not in recipe.options:
         _check_gives_logits(model)
     targets = coding.labels.targets(numbers)
-    loss = coding.labels.loss(numbers[~held], class_weight).to(models.dtype_of(model))
-    if share is None:
-        validation: Pair | None = coding.pair("valid", valid)
-    else:
-        validation = (features[held], targets[held]) if share else None
-    remember(model, coding.names())
-    return Task(
-        model=model,
-        loss=loss,
-        train=(features[~held], targets[~held]),
-        valid=validation,
-        schema=replace(inputs.schema(held), classes=names_of(list(labels.classes))),
-        coding=coding,
-        report=given.report,
-        make_run=partial(ClassifierRun, coding, validation),
-        stop_by="accuracy",
+    loss = coding.labels.loss(numbers[given.train], class_weight).to(dtype_of(model))
+    schema = DataSchema(classes=names_of(list(labels.classes)))
+    return given.task(
+        ClassifierRun, coding, targets, schema, model=model, loss=loss, stop_by="accuracy"
     )
 
 

@@ -1,5 +1,6 @@
 """Forecasting: from a series to a task, and a run that continues the series."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +14,13 @@ from torch import Tensor, nn
 
 from ..core import checks
 from ..core.present import text
-from ..core.run import Run
 from ..data.schema import DataSchema
 from ..forward.objective import Loss
+from ..torchutil.tensors import dtype_of
 from . import models
 from .continuing import Names, layer_of, names_in, remember
 from .inputs import answer
-from .recipe import Pair, Recipe, Task
+from .recipe import Pair, Recipe, Task, TaskRun
 from .scaling import RelativeSquaredError, Scale
 from .series.reading import TimeSeries, continuation, series_of, target_channels
 from .series.windows import Windowing
@@ -83,6 +84,8 @@ class Forecasting:
     """What a forecaster answers, in its run or loaded from a folder."""
 
     _coding: ForecasterCoding
+    _output: Callable[[Tensor], Tensor]
+    hold: Callable[[], AbstractContextManager[None]]
 
     def forecast(self, series: Any = None, *, steps: int | None = None) -> Any:
         """What follows ``series``, by default the one that was trained on, with its index.
@@ -104,7 +107,7 @@ class Forecasting:
                 f"steps={steps} is beyond horizon={windowing.horizon}, and the other columns are "
                 "not forecast. Train with a longer horizon, or with every column as a target."
             )
-        with self._still():
+        with self.hold():
             while values.shape[1] < windowing.window + steps:
                 ahead = values.new_zeros(len(values), windowing.horizon)
                 ahead[coding.targets] = self._ahead(values[None, :, -windowing.window :])[0]
@@ -135,20 +138,9 @@ class Forecasting:
     def _ahead(self, windows: Tensor) -> Tensor:
         return self._coding.decode(self._output(self._coding.encode(windows)))
 
-    def _output(self, inputs: Tensor) -> Tensor:
-        raise NotImplementedError
 
-    def _still(self) -> AbstractContextManager[None]:
-        """In it the model does not change."""
-        raise NotImplementedError
-
-
-class ForecasterRun(Forecasting, Run):
+class ForecasterRun(Forecasting, TaskRun):
     """A run that takes a series as ``train_forecaster`` does, and answers in its units."""
-
-    def __init__(self, coding: ForecasterCoding, valid: TimeSeries | None, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._coding, self._valid = coding, valid
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """The errors over every window of a series, by default the validation data.
@@ -159,7 +151,6 @@ class ForecasterRun(Forecasting, Run):
         if data is None and self._valid is None:
             raise ValueError("This run had no validation data. Give a series to evaluate.")
         series = self._valid if data is None else coding.with_context(coding.read("data", data))
-        assert series is not None
         inputs, truth = coding.pair(series, coding.windowing.fair(series))
         naive = {f"{name}_mae": errors for name, errors in coding.naive_errors(series).items()}
         with self.hold():
@@ -174,13 +165,6 @@ class ForecasterRun(Forecasting, Run):
 
     def summary(self) -> str:
         return text.Summary("\n".join([super().summary(), *error_lines(self)]))
-
-    def _output(self, inputs: Tensor) -> Tensor:
-        output: Tensor = Run.predict(self, inputs)
-        return output
-
-    def _still(self) -> AbstractContextManager[None]:
-        return self.hold()
 
 
 def error_lines(run: ForecasterRun) -> list[str]:
@@ -221,7 +205,7 @@ def forecasting(
     with recipe.seeded():
         if model is None:
             model = _small_model(recipe, train, scale, targets, windowing)
-        dtype = models.dtype_of(model)
+        dtype = dtype_of(model)
         if small := layer_of(model, models.SmallForecaster):  # it scales for itself
             _check_targets(small, series, targets)
             unit = _usual_change(train, scale, windowing.horizon)[targets]

@@ -1,9 +1,9 @@
 """From the user's ``X`` to the model's input, in the same way for training and for predicting."""
 
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,15 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from ..data.schema import DataSchema
+from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import as_before, names_in
+from .continuing import as_before, names_in, remember
+from .recipe import Recipe, Task, TaskRun
 from .scaling import Scale
-from .splits import split_mark
-from .tables.arrays import Array, Table, in_order, listed, names_of, number_table
-from .tables.columns import Column
+from .splits import held_out, share_of, split_mark
+from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
+from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
 from .tables.frames import as_pandas, rows_of
 from .tables.targets import Target, take_target, target_in
+
+T = TypeVar("T", bound=TaskRun)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Inputs:
     dtype: torch.dtype
     encoding: Encoding | None
     target: Target | None  # if it was given by name
+    means: tuple[float, ...] = ()  # for later gaps in a frame that is not encoded
 
     @property
     def readings(self) -> Readings:
@@ -36,21 +41,13 @@ class Inputs:
             return self.encoding.readings
         return Readings.fromkeys(self.columns or (), "numbers")  # type: ignore[return-value]
 
-    def schema(self, held: Array) -> DataSchema:
-        schema = DataSchema(features=names_of(self.columns), split=split_mark(held))
-        return replace(schema, input_units=self.encoding.in_units) if self.encoding else schema
-
     def table(self, name: str, X: Any) -> Table:
         X, encoding = as_pandas(X), self.encoding
         names = encoding.used if encoding else self.columns
         if isinstance(X, pd.Series) and names and set(names) <= set(X.index):
             X = X.to_frame().T  # one row of a frame
-        if encoding and not encoding.plain:
+        if encoding:
             return encoding.table(name, _as_frame(name, X, encoding.used))
-        if encoding and isinstance(X, pd.DataFrame):
-            with suppress(ValueError):  # the quick way, for a frame with no gaps and no text
-                return self._numbers(name, X)
-            return encoding.table(name, X)
         return self._numbers(name, X)
 
     def tensor(self, name: str, X: Any) -> Tensor:
@@ -58,8 +55,6 @@ class Inputs:
 
     def split(self, name: str, data: Any, *, numbers: bool) -> tuple[Any, Any]:
         """X and y, from a pair or from a frame that holds the target."""
-        if data is None:
-            raise ValueError("This run had no validation data. Give an (X, y) pair to evaluate.")
         if self.target is not None and isinstance(frame := as_pandas(data), pd.DataFrame):
             return take_target(name, frame, self.target, numbers=numbers)
         if not isinstance(data, tuple | list) or len(data) != 2:
@@ -84,6 +79,9 @@ class Inputs:
                 f"(N, {', '.join(map(str, self.shape))})."
             )
         table = replace(table, values=values)
+        if self.means and (gaps := np.isnan(values)).any():
+            warn(table.complaint(gaps, "a missing value", AS_THE_MEAN))
+            table = replace(table, values=np.where(gaps, self.means, values))
         table.check_finite()
         return table
 
@@ -99,8 +97,19 @@ def _as_frame(name: str, X: Any, columns: tuple[Hashable, ...]) -> pd.DataFrame:
     )
 
 
+class TableRun(TaskRun):
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The loss and each metric over ``data``, by default the validation data.
+
+        It is an ``(X, y)`` pair, or a frame with the target if that was given by name.
+        """
+        if data is None and self._valid is None:
+            raise ValueError("This run had no validation data. Give an (X, y) pair to evaluate.")
+        return super().evaluate(self._valid if data is None else self._coding.pair("data", data))
+
+
 class Given:
-    """The ``X`` and ``y`` of a call. Once the split is known, ``learn`` makes ``table`` numbers."""
+    """The ``X`` and ``y`` of a call. ``split`` holds rows out, and makes ``table`` numbers."""
 
     def __init__(
         self, model: nn.Module | None, X: Any, y: Any, columns: Any, *, numbers: bool
@@ -113,6 +122,7 @@ class Given:
         self.y, self.known = y, names_in(model)
         self._X, self._model, self._chosen = X, model, kinds_in(columns)
         self._encoding: Encoding | None = None
+        self._means: tuple[float, ...] = ()
         self._obstacle = ""  # why X cannot go to the model as it is
         try:
             table = number_table("X", as_before(X, self.known.columns))
@@ -128,56 +138,67 @@ class Given:
             table if table.values.ndim > 1 else replace(table, values=table.values[:, None])
         )
 
-    def learn(self, train: Array) -> None:
+    def split(self, groups: Array, valid: Any, recipe: Recipe) -> None:
+        self._valid, self._share = valid, share_of(valid)
+        self.train = train = ~held_out(groups, self._share, recipe.seed)
         frame = self._X
         if not isinstance(frame, pd.DataFrame):
             return
         self._encoding = self._earlier(frame) or self._learnt(frame, train)
-        if self._encoding and (self._obstacle or not self._encoding.plain):
+        if self._encoding:
             self.table = self._encoding.table("X", frame)
+        elif self._model is None or self.known.columns:
+            self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
 
-    def scale(self, train: Array) -> Scale:
+    def scale(self) -> Scale:
         """What is left for the small model to scale."""
         values = self.table.values
-        return Scale.unit(values.shape[1]) if self._is_encoded else Scale.of(values[train])
+        return Scale.unit(values.shape[1]) if self._encoding else Scale.of(values[self.train])
 
-    def inputs(self, model: nn.Module) -> tuple[Inputs, Tensor, tuple[int, ...]]:
-        """Also every row as the model takes it, and the shape of its output for one."""
+    def inputs(self, model: nn.Module) -> tuple[Inputs, tuple[int, ...]]:
+        """Also the shape of the model's output for one row."""
         table = self.table
         embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
-        dtype = torch.long if embeds and table.values.dtype.kind in "iu" else models.dtype_of(model)
-        features, count = table.tensor(dtype), table.values.shape[1]
+        dtype = torch.long if embeds and table.values.dtype.kind in "iu" else dtype_of(model)
+        self._features, count = table.tensor(dtype), table.values.shape[1]
         try:
-            output = models.output_shape(model, features)
+            output = models.output_shape(model, self._features)
         except models.CannotTake as error:
-            if not self._is_encoded:
+            if not self._encoding:
                 raise
             raise ValueError(
                 f"The model cannot take the {count:,} inputs that X's columns are encoded as. "
                 f"Begin it with nn.Linear({count}, ...) or nn.LazyLinear(...), or give model=None. "
                 + (self._obstacle and f"They are encoded because {self._obstacle}")
             ) from error
-        inputs = Inputs(table.columns, table.values.shape[1:], dtype, self._encoding, self._target)
-        return inputs, features, output
+        shape = table.values.shape[1:]
+        inputs = Inputs(table.columns, shape, dtype, self._encoding, self._target, self._means)
+        return inputs, output
 
-    @property
-    def report(self) -> str:
-        """Nothing for numbers that came as numbers."""
-        worth_telling = self._is_encoded or self._target is not None
-        return repr(self._encoding.readings) if self._encoding and worth_telling else ""
-
-    @property
-    def _is_encoded(self) -> bool:
-        return self._encoding is not None and not self._encoding.plain
+    def task(
+        self, kind: type[T], coding: Any, targets: Tensor, schema: DataSchema, **more: Any
+    ) -> Task[T]:
+        features, held, encoding = self._features, ~self.train, self._encoding
+        validation = (features[held], targets[held]) if self._share else None
+        if self._share is None:
+            validation = coding.pair("valid", self._valid)
+        schema = replace(schema, features=names_of(self.table.columns), split=split_mark(held))
+        remember(more["model"], coding.names())
+        return Task(
+            train=(features[self.train], targets[self.train]),
+            valid=validation,
+            schema=replace(schema, input_units=encoding.in_units) if encoding else schema,
+            coding=coding,
+            report=repr(encoding.readings) if encoding else "",
+            make_run=partial(kind, coding, validation),
+            **more,
+        )
 
     def _earlier(self, frame: pd.DataFrame) -> Encoding | None:
         """A model that is trained further must find each input where it was."""
         earlier = self.known.encoding
         if earlier is None or (self._chosen and self._chosen != dict(earlier.chosen)):
             return None
-        if earlier.plain:
-            same = earlier.used == self.known.columns and set(earlier.used) == set(frame.columns)
-            return earlier if same else None
         if not set(earlier.used) <= set(frame.columns):
             return None
         new = [name for name in frame.columns if name not in earlier.readings]
@@ -187,13 +208,11 @@ class Given:
     def _learnt(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
         if self._obstacle or self._chosen:
             return Encoding.learn(frame, train, self._chosen, self.y)
-        if self._model is not None or not frame.columns.is_unique:
+        if self._model is not None or self._target is None or not frame.columns.is_unique:
             return None
-        if self._target is not None:  # a whole table, so nobody has picked its columns
-            encoding = Encoding.learn(frame, train, {}, None)
-            if set(encoding.readings.values()) != {"numbers"}:
-                return encoding
-        return Encoding.of_numbers(self.table, train)
+        # A whole table, so nobody has picked its columns.
+        encoding = Encoding.learn(frame, train, {}, None)
+        return None if set(encoding.readings.values()) == {"numbers"} else encoding
 
 
 def answer(values: Any, asked: Any) -> Any:

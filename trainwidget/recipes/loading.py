@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..forward.calling import logits_of
 from ..storage import FolderError, files
 from ..torchutil.compat import plain_name
 from ..torchutil.modes import evaluating
+from ..torchutil.tensors import dtype_of
 from ..torchutil.weights import Weights
 from . import models, stored
 from .classifier import ClassifierCoding, Classifying
@@ -40,7 +41,7 @@ class Loaded:
     def _output(self, inputs: Tensor) -> Tensor:
         device = next(self.model.parameters()).device
         rows = _VALUES_A_BATCH // inputs[0].numel() if inputs.is_floating_point() else 0
-        inputs = inputs.to(models.dtype_of(self.model)) if inputs.is_floating_point() else inputs
+        inputs = inputs.to(dtype_of(self.model)) if inputs.is_floating_point() else inputs
         with evaluating(self.model), torch.no_grad():
             batches = torch.split(inputs, max(rows, _LEAST_BATCH))
             output = torch.cat([logits_of(self.model(each.to(device))).cpu() for each in batches])
@@ -58,8 +59,7 @@ class Regressor(Loaded, Regressing):
 class Forecaster(Loaded, Forecasting):
     """What ``train_forecaster`` trained: ``forecast`` and ``predict``."""
 
-    def _still(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    hold = staticmethod(nullcontext)  # nothing trains it
 
 
 _LOADED = {ClassifierCoding: Classifier, RegressorCoding: Regressor, ForecasterCoding: Forecaster}
@@ -74,7 +74,7 @@ def loaded(folder: files.Folder, model: nn.Module | None) -> Loaded:
             "a run was kept in, by folder= or run.save(folder)."
         )
     checkpoint = storage.read_checkpoint(path)
-    description = _description_in(checkpoint, path)
+    description = stored.read(checkpoint, path)
     coding = description.coding
     if model is None:
         with torch.random.fork_rng(devices=[]):
@@ -84,33 +84,12 @@ def loaded(folder: files.Folder, model: nn.Module | None) -> Loaded:
                 f"The run in {path} trained a model of your own, and no code is read from a "
                 "folder. Build that model again and give it: tw.load(folder, model=MyModel())."
             )
-    weights = _weights_in(checkpoint, best=description.restore_best)
+    best = description.restore_best and checkpoint["state"]["scores"]["weights"]
+    weights = best or checkpoint["model"]  # those that the run would end with at this checkpoint
     _check_fit(model, weights, path)
     Weights(model).load_model(weights)
     remember(model, coding.names())
     return _LOADED[type(coding)](coding, model)
-
-
-def _description_in(checkpoint: Mapping[str, Any], path: Path) -> stored.Description:
-    if not (text := checkpoint["job"].get("meaning", {}).get("recipe")):
-        raise FolderError(
-            f"The run in {path} does not say how its data is read. tw.load opens the runs of "
-            "train_classifier, train_regressor and train_forecaster; one from an earlier release "
-            'needs the same call once more, with if_exists="resume". For a Trainer\'s run, load '
-            'torch.load(".../best.pt")["model"] into your model.'
-        )
-    try:
-        return stored.from_json(text)
-    except stored.TooNew as error:
-        raise FolderError(f"The model in {path} has format {error}. Upgrade trainwidget.") from None
-    except (ValueError, TypeError, KeyError) as error:
-        raise files.damaged(path / files.LATEST, f"its recipe: {error!r}") from None
-
-
-def _weights_in(checkpoint: Mapping[str, Any], *, best: bool) -> Mapping[str, Any]:
-    """Those that the run would end with, if it ended at this checkpoint."""
-    weights: Mapping[str, Any] | None = checkpoint["state"]["scores"]["weights"] if best else None
-    return weights or checkpoint["model"]
 
 
 def _check_fit(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:

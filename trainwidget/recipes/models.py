@@ -92,11 +92,6 @@ def dtype_for(allows_double: bool, *scales: Scale) -> torch.dtype:
     return torch.float64 if double else torch.get_default_dtype()
 
 
-def dtype_of(model: nn.Module) -> torch.dtype:
-    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
-    return next(floats, torch.get_default_dtype())
-
-
 def layers_of(model: nn.Module) -> list[str]:
     """Each innermost module's name and class, whether or not the model is compiled."""
     leaves = [(n, each) for n, each in model.named_modules() if next(each.children(), None) is None]

@@ -30,6 +30,18 @@ EPOCHS = 25
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
+class TaskRun(Run):
+    """A run with the coding between the user's data and the model's."""
+
+    def __init__(self, coding: Any, valid: Any, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._coding, self._valid = coding, valid
+
+    def _output(self, inputs: Tensor) -> Tensor:
+        output: Tensor = Run.predict(self, inputs)
+        return output
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task(Generic[R]):
     """The user's problem as a model, a loss and tensors."""
@@ -84,8 +96,7 @@ class Recipe:
             checks.whole("seed", self.seed, least=0)
         known = {"loss", *_keywords(Trainer.__init__), *_keywords(Trainer.fit)}
         for name in sorted(self.options.keys() - known):
-            own = [*vars(self), "valid"]
-            near = difflib.get_close_matches(name, [*known, *own], 1)
+            near = difflib.get_close_matches(name, [*known, *vars(self), "valid"], 1)
             cure = f"Did you mean {near[0]}?" if near else "Give a keyword of Trainer or of fit."
             raise TypeError(f"{name} is not an option. {cure}")
         for name in ("phases", "until"):

@@ -1,23 +1,22 @@
 """Regression: from values to a task, and a run that answers in their shape and units."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.run import Run
+from ..data.schema import DataSchema
 from ..forward.objective import Loss
+from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import Names, as_before, layer_of, remember
-from .inputs import Given, Inputs, answer
+from .continuing import Names, as_before, layer_of
+from .inputs import Given, Inputs, TableRun, answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale, ToUnits
-from .splits import held_out, share_of
 from .tables.arrays import Table, check_paired, in_order, names_of, number_table
 from .tables.encoding import Readings
 from .tables.numbers import Spelling
@@ -63,6 +62,7 @@ class Regressing:
     """What a regressor answers, in its run or loaded from a folder."""
 
     _coding: RegressorCoding
+    _output: Callable[[Tensor], Tensor]
 
     @property
     def columns(self) -> Readings:
@@ -74,28 +74,9 @@ class Regressing:
         output = self._output(self._coding.inputs.tensor("X", X))
         return answer(output.reshape(-1, *self._coding.shape), X)
 
-    def _output(self, inputs: Tensor) -> Tensor:
-        raise NotImplementedError
 
-
-class RegressorRun(Regressing, Run):
+class RegressorRun(Regressing, TableRun):
     """A run that takes data as ``train_regressor`` does, and answers in its units."""
-
-    def __init__(self, coding: RegressorCoding, valid: Pair | None, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._coding, self._valid = coding, valid
-
-    def evaluate(self, data: Any = None) -> dict[str, float]:
-        """The loss and each metric over ``data``, by default the validation data.
-
-        It is an ``(X, y)`` pair, or a frame with the target if that was given by name.
-        """
-        unsaid = data is None and self._valid is not None
-        return super().evaluate(self._valid if unsaid else self._coding.pair("data", data))
-
-    def _output(self, inputs: Tensor) -> Tensor:
-        output: Tensor = Run.predict(self, inputs)
-        return output
 
 
 def regression(
@@ -104,36 +85,23 @@ def regression(
     y, spellings = with_numbers("y", as_before(given.y, given.known.targets))
     values = _target_table("y", y)
     check_paired(given.table, values)
-    count, shape, share = len(values.values), values.values.shape[1:], share_of(valid)
-    held = held_out(np.zeros(count, int), share, recipe.seed)
-    given.learn(~held)
+    count, shape = len(values.values), values.values.shape[1:]
+    given.split(np.zeros(count, int), valid, recipe)
     loss: Loss = nn.MSELoss()
     wanted = shape or (1,)
     with recipe.seeded():
         if model is None:
-            scales = given.scale(~held), Scale.of(values.values.reshape(count, -1)[~held])
+            scales = given.scale(), Scale.of(values.values.reshape(count, -1)[given.train])
             model = models.small_network(given.table.values.shape[1:], math.prod(shape), *scales)
             model.to(models.dtype_for(recipe.allows_double, *scales))
-        inputs, features, output = given.inputs(model)
+        inputs, output = given.inputs(model)
     if (units := layer_of(model, ToUnits)) and output == units.spread.shape:  # a small model
         wanted, loss = (math.prod(shape),), RelativeSquaredError(units.spread.clone())
     models.check_output(output, wanted, f"y has shape {models.shape_text(shape)}")
     columns = values.columns if shape else None  # a Series' name does not bind a later frame
-    coding = RegressorCoding(inputs, columns, shape, output, models.dtype_of(model), spellings)
-    targets = coding.targets(values)
-    if share is None:
-        validation: Pair | None = coding.pair("valid", valid)
-    else:
-        validation = (features[held], targets[held]) if share else None
-    remember(model, coding.names())
-    return Task(
-        model=model,
-        loss=loss,
-        train=(features[~held], targets[~held]),
-        valid=validation,
-        schema=replace(inputs.schema(held), targets=names_of(values.columns)),
-        coding=coding,
-        report=given.report,
-        make_run=partial(RegressorRun, coding, validation),
-        metrics={"mae": "mae", "rmse": "rmse"},
+    coding = RegressorCoding(inputs, columns, shape, output, dtype_of(model), spellings)
+    targets, schema = coding.targets(values), DataSchema(targets=names_of(values.columns))
+    metrics = {"mae": "mae", "rmse": "rmse"}
+    return given.task(
+        RegressorRun, coding, targets, schema, model=model, loss=loss, metrics=metrics
     )

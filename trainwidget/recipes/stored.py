@@ -6,14 +6,16 @@ An object is stored as its fields beside its "kind", and only the kinds listed h
 import dataclasses
 import datetime as dt
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from ..storage import FolderError, files
 from .classifier import ClassifierCoding
 from .forecaster import ForecasterCoding
 from .inputs import Inputs
@@ -27,7 +29,7 @@ from .tables.columns import CategoryColumn, Column, DateColumn, NumberColumn, Te
 from .tables.encoding import Encoding
 from .tables.numbers import Spelling
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +37,6 @@ class Description:
     coding: ClassifierCoding | RegressorCoding | ForecasterCoding
     layers: list[str]  # by which the small model is told from another
     restore_best: bool
-
-
-class TooNew(ValueError):
-    pass
 
 
 _DATACLASSES: dict[str, type] = {
@@ -158,14 +156,36 @@ def _rebuilt(value: Any) -> Any:
     return _MAKERS[value["kind"]](**fields)
 
 
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It had an encoding for numbers that go to the model as they are, to hold their means."""
+    encoding = fields.get("encoding")
+    if encoding and encoding.pop("plain"):
+        means = tuple(each["mean"] for each in encoding["columns"]["items"])
+        return fields | {"encoding": None, "means": means}
+    return fields
+
+
 def to_json(description: Description) -> str:
     return json.dumps({"version": VERSION, "content": _plain(description)}, separators=(",", ":"))
 
 
-def from_json(text: str) -> Description:
-    stored = json.loads(text)
-    if stored["version"] > VERSION:
-        raise TooNew(f"version {stored['version']}, and this trainwidget reads up to {VERSION}")
-    if not isinstance(description := _rebuilt(stored["content"]), Description):
-        raise ValueError("it holds something else")
+def read(checkpoint: Mapping[str, Any], folder: Path) -> Description:
+    if not (text := checkpoint["job"].get("meaning", {}).get("recipe")):
+        raise FolderError(
+            f"The run in {folder} does not say how its data is read. tw.load opens the runs of "
+            "train_classifier, train_regressor and train_forecaster; one from an earlier release "
+            'needs the same call once more, with if_exists="resume". For a Trainer\'s run, load '
+            'torch.load(".../best.pt")["model"] into your model.'
+        )
+    try:
+        if (version := json.loads(text)["version"]) > VERSION:
+            raise FolderError(
+                f"The model in {folder} has format version {version}, and this trainwidget reads "
+                f"up to {VERSION}. Upgrade trainwidget."
+            )
+        stored = json.loads(text, object_hook=_from_version_1 if version == 1 else None)
+        if not isinstance(description := _rebuilt(stored["content"]), Description):
+            raise ValueError("it holds something else")
+    except (ValueError, TypeError, KeyError) as error:
+        raise files.damaged(folder / files.LATEST, f"its recipe: {error!r}") from None
     return description

@@ -15,6 +15,7 @@ from .dates import AmbiguousDates, read_dates
 from .numbers import Spelling, is_money, read_numbers
 
 AS_A_GAP = "That is read as a gap."
+AS_THE_MEAN = "Training had none there, so it is read as the mean."
 # In widths of the training range. A network goes on in a straight line, however far it is asked to.
 _FAR, _TREND_GOES_ON = 1.0, 0.25
 
@@ -101,8 +102,7 @@ class NumberColumn(Column):
         flags = [*(f"{each:.0f}" for each in self.levels), *self.strays, *["(gap)"] * self.gaps]
         return [str(self.name), *(f"{self.name}={each}" for each in flags)]
 
-    def read(self, cells: Table) -> Array:
-        """With NaN for gaps."""
+    def encode(self, cells: Table) -> list[Array]:
         values, strays, spelling = read_numbers(cells, self.spelling)
         if spelling.unit != self.spelling.unit and not is_money(spelling.unit):
             rows = ~np.isnan(values)
@@ -111,20 +111,15 @@ class NumberColumn(Column):
         if strays.any() and (new := strays & ~np.isin(keys_of(cells), self.strays)).any():
             warn(cells.complaint(new, f"{first_of(cells, new)} among numbers", AS_A_GAP))
         elif not self.gaps and (gaps := np.isnan(values)).any():
-            cure = f"Training had none there, so it is read as the mean, {self.mean:.4g}."
-            warn(cells.complaint(gaps, "a missing value", cure))
-        return values
-
-    def encode(self, cells: Table) -> list[Array]:
-        values = self.read(cells)
+            warn(cells.complaint(gaps, "a missing value", AS_THE_MEAN))
         if (far := _beyond(values, self.extent, _FAR) != 0).any():
             cure = "Training had {:.4g} to {:.4g}, so the prediction there may be far off."
             what = f"an outlier, {first_of(cells, far)},"
             warn(cells.complaint(far, what, cure.format(*self.extent)))
         gaps = np.isnan(values)
         scores = np.where(gaps, 0.0, (values - self.mean) / self.spread)
-        strays = [_flags(keys_of(cells), self.strays)] if self.strays else []
-        return [scores, _flags(values, self.levels), *strays, *[gaps] * self.gaps]
+        words = [_flags(keys_of(cells), self.strays)] if self.strays else []
+        return [scores, _flags(values, self.levels), *words, *[gaps] * self.gaps]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..scaling import mean_and_spread
 from .arrays import Array, Table, check_columns, listed, names_of, shown
 from .cells import column_of
 from .columns import Column, NumberColumn
@@ -35,14 +34,7 @@ class Readings(dict[Hashable, str]):
 @dataclass(frozen=True)
 class Encoding:
     columns: tuple[Column, ...]
-    plain: bool = False  # all are numbers, which go to the model in their own units
     chosen: tuple[tuple[Hashable, str], ...] = ()  # the user's columns=
-
-    @classmethod
-    def of_numbers(cls, table: Table, train: Array) -> "Encoding":
-        pairs = zip(table.columns or (), table.values.T, strict=True)
-        columns = (NumberColumn(n, "numbers", mean_and_spread(v[train])[0], 1.0) for n, v in pairs)
-        return cls(tuple(columns), plain=True)
 
     @classmethod
     def learn(
@@ -93,21 +85,16 @@ class Encoding:
             raise ValueError(f"{name} is empty: it has no rows. Give it some data.")
         blocks: list[Array] = []
         for column in self.columns:
-            if self.plain and isinstance(column, NumberColumn):
-                values = column.read(column_of(name, frame, column.name))
-                blocks.append(np.where(np.isnan(values), column.mean, values))
-            elif column.features:
+            if column.features:
                 blocks += column.encode(column_of(name, frame, column.name))
-        dtype = float if self.plain else np.float32
-        values = np.concatenate([each.reshape(len(frame), -1) for each in blocks], 1, dtype=dtype)
-        table = Table(name, values, rows_of(frame), self.used if self.plain else self.features)
+        shaped = [each.reshape(len(frame), -1) for each in blocks]
+        values = np.concatenate(shaped, 1, dtype=np.float32)
+        table = Table(name, values, rows_of(frame), self.features)
         table.check_finite()
         return table
 
     def in_units(self, batch: Tensor) -> Tensor:
         """Undo the standard scores of numbers, for the views' axes."""
-        if self.plain:
-            return batch
         batch, place = batch.cpu().double().clone(), 0
         for column in self.columns:
             if isinstance(column, NumberColumn):
