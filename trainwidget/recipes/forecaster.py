@@ -195,7 +195,7 @@ def forecasting(
 ) -> Task[ForecasterRun]:
     models.check_model(model)
     data = as_pandas(data)
-    series = series_of("series", data, windowing.missing).in_order(names_in(model).columns)
+    series = series_of("series", data, windowing.missing, earlier=names_in(model).columns)
     targets = target_channels(series, target, list(getattr(data, "columns", ())))
     share = share_of(valid)
     train, held = windowing.split(series, share) if share else (series, None)

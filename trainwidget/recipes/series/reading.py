@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..continuing import as_before
 from ..tables.arrays import Array, in_order, listed, number_table, shown
 from ..tables.frames import as_pandas
 from ..tables.numbers import Spelling
@@ -40,17 +41,6 @@ class TimeSeries:
         grid = self.grid and Grid(self.grid.times[-1:], self.grid.step, np.zeros(1, int))
         return replace(self.rows(-count), grid=grid)
 
-    def in_order(self, columns: Sequence[Hashable] | None) -> "TimeSeries":
-        """With these very columns it gets their order. Others go by position."""
-        own = self.columns or ()
-        if not columns or set(columns) != set(own) or len(set(own)) < len(own):
-            return self
-        places = [own.index(each) for each in columns]
-        spellings = tuple(self.spellings[each] for each in places)
-        return replace(
-            self, values=self.values[:, places], columns=tuple(columns), spellings=spellings
-        )
-
     def joined(self, later: "TimeSeries") -> "TimeSeries":
         values = np.concatenate([self.values, later.values])
         return replace(later, values=values, observed=np.r_[self.observed, later.observed])
@@ -67,10 +57,15 @@ class TimeSeries:
         return bool(other.grid.times.isin(self.grid.times).any())
 
 
-def series_of(name: str, data: Any, missing: str, like: TimeSeries | None = None) -> TimeSeries:
+def series_of(
+    name: str,
+    data: Any,
+    missing: str,
+    like: TimeSeries | None = None,
+    earlier: Sequence[Hashable] | None = None,
+) -> TimeSeries:
     data, order = with_times(name, as_pandas(data), "" if like is None else like.order)
-    if like is not None:
-        data = in_order(name, data, like.columns)
+    data = as_before(data, earlier) if like is None else in_order(name, data, like.columns)
     data, spellings = with_numbers(name, data, () if like is None else like.spellings)
     table = number_table(name, data)
     if table.values.ndim > 2:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from dataclasses import dataclass
 from datetime import time, timedelta
 from decimal import Decimal
@@ -10,6 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .arrays import Array, Table, warn
 from .cells import Distinct, first_of, means_no_value, tidy
@@ -138,10 +138,7 @@ def check_points(cells: Table) -> None:
 
 def _usual_unit(units: Array, counts: Array) -> str:
     """A bare number beside sums of money is one too. Beside "5%" or "5k" it may be anything."""
-    rows = Counter[str]()
-    for unit, count in zip(units, counts, strict=True):
-        rows[unit] += count
-    ranked = [unit for unit, _ in rows.most_common()] or [""]
+    ranked = [*pd.Series(units.repeat(counts)).value_counts().index, ""]
     return ranked[0] or next(filter(is_money, ranked), "")
 
 
