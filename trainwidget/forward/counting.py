@@ -73,8 +73,8 @@ def _rows_in(batch: Any) -> int:
     return len(columns[0] if isinstance(columns[0], list | tuple) else columns)
 
 
-class Doubts:
-    """A guess is harmless while all that a loss could be a mean over is in proportion to it."""
+class CountCheck:
+    """Warns once if something that a loss could be a mean over is out of step with its count."""
 
     def __init__(self) -> None:
         self.warn: Callable[[str], None] | None = None

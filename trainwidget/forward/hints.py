@@ -20,13 +20,9 @@ def hinted() -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError) as error:
-        add_cure(error)
+        words = str(error) if type(error) in (ValueError, RuntimeError) else ""
+        if "more than 1 value per channel when training" in words:
+            error.args = (f"{words}. {_LEFT_OVER}",)
+        elif "not require grad" in words and not torch.is_grad_enabled():
+            error.args = (f"{words}. {_NO_GRADIENTS}",)
         raise
-
-
-def add_cure(error: Exception) -> None:
-    words = str(error) if type(error) in (ValueError, RuntimeError) else ""
-    if "more than 1 value per channel when training" in words:
-        error.args = (f"{words}. {_LEFT_OVER}",)
-    elif "not require grad" in words and not torch.is_grad_enabled():
-        error.args = (f"{words}. {_NO_GRADIENTS}",)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..torchutil.tensors import detached, to_device
 from .broadcasts import BroadcastWatch, may_broadcast
 from .calling import Caller
-from .counting import DenominatorWatch, Doubts, denominators_behind, samples_in
-from .hints import add_cure
+from .counting import CountCheck, DenominatorWatch, denominators_behind, samples_in
+from .hints import hinted
 from .losses import Number, facts_of, number
 
 Forward = Callable[[Any, Any], Any]
@@ -41,7 +41,7 @@ class Objective:
         self.caller, self.facts, self.device = Caller(model), facts_of(loss), device
         self._loss, self._half = loss, HALF_TYPES.get(precision or "")
         self._unwatched = self.facts.task == "unknown"
-        self.doubts = Doubts()
+        self.count_check = CountCheck()
         self.loaded: int | None = None  # how many samples a loader took for the next batch
         self._counts_itself: set[int] = set()  # the forwards, by id, that give a count
         # torch keeps it for each thread, and this is still the user's.
@@ -62,15 +62,11 @@ class Objective:
     def __call__(self, model: Callable[..., Any], batch: Any, forward: Forward | None) -> Outcome:
         batch, loaded, self.loaded = to_device(batch, self.device), self.loaded, None
         watch = None if torch.is_grad_enabled() else DenominatorWatch()
-        try:
-            with self.autocast():
-                parts = self._forward(model, batch, forward, watch)
-                loss, output, target = parts.get("loss"), parts.get("output"), parts.get("target")
-                if not (own := loss is not None):
-                    loss, target = self._apply_loss(parts, watch)
-        except Exception as error:
-            add_cure(error)
-            raise
+        with self.autocast(), hinted():
+            parts = self._forward(model, batch, forward, watch)
+            loss, output, target = parts.get("loss"), parts.get("output"), parts.get("target")
+            if not (own := loss is not None):
+                loss, target = self._apply_loss(parts, watch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError(_not_one_number(loss))
         classes = self._has_classes(output, target, own)
@@ -89,7 +85,7 @@ class Objective:
                 counted = target if _has_rows(target) else batch
                 targets = samples_in(counted, loaded)
                 if len(found) != 1:
-                    self.doubts.check(forward, targets, counted, found)
+                    self.count_check.check(forward, targets, counted, found)
             count = found[0] if len(found) == 1 else targets
         extras = {} if forward is None else extras_of(parts)
         summed = self.facts.summed and not own

@@ -91,7 +91,7 @@ class TrainState:
         self.freezer = Freezer(config.model)
         self.rates = Rates(config.optimizer, record.warn)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
-        self.objective.doubts.warn = record.warn
+        self.objective.count_check.warn = record.warn
         self.optimizer_mode = OptimizerMode(config.optimizer)
         self.stepper = self._new_stepper()
         on_cpu = config.home.type == "cpu"
