@@ -24,7 +24,7 @@ from .trainer.access import Access
 from .trainer.callback import Callback, checked_callback
 from .trainer.fit_config import BATCH_SIZE, FitConfig
 from .trainer.metrics.meter import named_metrics
-from .trainer.misplaced import check_pairing, names_misplaced
+from .trainer.misplaced import check_pairing, names_misplaced, with_options_of
 from .trainer.schedule.phase import Mode, Phase, Plateau
 from .trainer.schedule.schedulers import SchedulerLike
 from .trainer.trainer_config import TrainerConfig, average_of, device_of
@@ -119,48 +119,6 @@ class Trainer:
         self._callbacks.append(checked_callback(callback))
 
     @names_misplaced
-    def start(
-        self,
-        train: Any,
-        valid: Any = None,
-        *,
-        epochs: int | None = None,
-        steps: int | None = None,
-        phases: Sequence[Phase] | None = None,
-        scheduler: SchedulerLike | None = None,
-        warmup: int | float | None = None,
-        until: Plateau | None = None,
-        batch_size: int = BATCH_SIZE,
-        shuffle: bool = True,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        seed: int | None = None,
-        validate_every: Every = Every(epochs=1),
-        log_every: Every | None = None,
-        monitor: str = "valid/loss",
-        monitor_mode: Mode | None = None,
-        restore_best: bool = False,
-        paused: bool = False,
-        show: bool | Display = True,
-        name: str | None = None,
-        folder: Folder | None = None,
-        if_exists: IfExists = "error",
-        checkpoint_every: Every | None = None,
-        replay: Replay | None = None,
-        rescue: bool | int = False,
-        views: Sequence[Any] = (),
-        knobs: Knobs = (),
-        config: Any = None,
-        export: Iterable[Any] = (),
-        processes: int | None = None,
-        snapshots: Snapshots = Snapshots(),
-        memory: MemoryWatch = MemoryWatch(),
-    ) -> Run:
-        """Show the dashboard, begin to train, and return the run at once. The options are
-        ``fit``'s.
-        """
-        return self._launch("start", FitConfig.among(locals()))
-
-    @names_misplaced
     def fit(
         self,
         train: Any,
@@ -246,8 +204,13 @@ class Trainer:
         """
         return self._launch("fit", FitConfig.among(locals())).wait()
 
-    # Shift-Tab on start explains the options too.
-    start.__doc__ = "\n\n".join([start.__doc__ or "", *(fit.__doc__ or "").split("\n\n")[1:]])
+    @names_misplaced
+    @with_options_of(fit)
+    def start(self, **options: Any) -> Run:
+        """Show the dashboard, begin to train, and return the run at once. The options are
+        ``fit``'s.
+        """
+        return self._launch("start", FitConfig.among(options))
 
     def _launch(self, method: str, fit: FitConfig) -> Run:
         config, callbacks = self._config, self._callbacks

@@ -32,6 +32,7 @@ class Outcome:
     classes: bool  # the output holds a score for each class
     extras: dict[str, Number]
     targets: Number  # what a metric is a mean over. Class weights belong to the loss alone
+    filler: bool = False  # the batch only keeps this rank in step with the others
 
 
 class Objective:

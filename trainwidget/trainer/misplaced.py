@@ -41,6 +41,23 @@ def names_misplaced(method: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def with_options_of(model: Callable[P, R]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """The method gets each of ``model``'s arguments by name, and Shift-Tab explains them."""
+    signature, options = inspect.signature(model), (model.__doc__ or "").split("\n\n")[1:]
+
+    def decorate(method: Callable[..., R]) -> Callable[P, R]:
+        @functools.wraps(method)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            (given := signature.bind(*args, **kwargs)).apply_defaults()
+            return method(**given.arguments)
+
+        call.__doc__ = "\n\n".join([method.__doc__ or "", *options])
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
 def _parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 

@@ -30,32 +30,16 @@ from . import settings
 _REBUILT = ("defaults", "state", "param_groups", "step")
 
 
-@dataclass(frozen=True)
 class Scratch:
     """The files by which a run's processes and their starter talk."""
 
-    path: Path
-
-    @property
-    def payload(self) -> Path:
-        return self.path / "payload"
-
-    @property
-    def weights(self) -> Path:
-        return self.path / "weights"
-
-    @property
-    def ready(self) -> Path:
-        """It holds the run's folder."""
-        return self.path / "ready"
-
-    @property
-    def hold_asked(self) -> Path:
-        return self.path / "hold"
-
-    @property
-    def hold_granted(self) -> Path:
-        return self.path / "held"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.payload = path / "payload"
+        self.weights = path / "weights"
+        self.ready = path / "ready"  # it holds the run's folder
+        self.hold_asked = path / "hold"
+        self.hold_granted = path / "held"
 
     def error(self, rank: int) -> Path:
         return self.path / f"error-{rank}"
@@ -86,31 +70,21 @@ class Surroundings:
         Randomness(device).load_state_dict(self.random)
 
 
-@dataclass(frozen=True)
+@dataclass
 class JobPayload:
     config: TrainerConfig
     fit: FitConfig
     callbacks: list[Callback]
-    optimizer_extras: dict[str, Any]
-    surroundings: Surroundings
     attended: bool
     outlives: bool
     first: list[Command]  # served before any step
+    optimizer_extras: dict[str, Any] = field(init=False)
+    surroundings: Surroundings = field(init=False)
 
-
-def pack(
-    config: TrainerConfig,
-    fit: FitConfig,
-    callbacks: list[Callback],
-    *,
-    attended: bool,
-    outlives: bool,
-    first: list[Command],
-) -> JobPayload:
-    own = vars(config.optimizer).items()
-    extras = {key: each for key, each in own if not key.startswith("_") and key not in _REBUILT}
-    surroundings = Surroundings(Randomness(config.home).state_dict())
-    return JobPayload(config, fit, callbacks, extras, surroundings, attended, outlives, first)
+    def __post_init__(self) -> None:
+        own = vars(self.config.optimizer).items()
+        self.optimizer_extras = {k: v for k, v in own if k[0] != "_" and k not in _REBUILT}
+        self.surroundings = Surroundings(Randomness(self.config.home).state_dict())
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

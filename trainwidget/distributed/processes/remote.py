@@ -28,7 +28,7 @@ from ...trainer.callback import Callback
 from ...trainer.loop import Loop
 from ...trainer.trainer_config import TrainerConfig
 from ..ranks.loop import phase_as_data
-from .payload import Scratch, pack, receive, send_payload
+from .payload import JobPayload, Scratch, receive, send_payload
 from .worker_group import WorkerGroup
 
 _POLL_SECONDS = 0.1
@@ -84,13 +84,8 @@ class Remote:
     def launch(self, first: list[Command]) -> None:
         local, scratch = self._local, self._scratch
         attended = local.host.attended
-        payload = pack(
-            self._config,
-            self._fit,
-            self._callbacks,
-            attended=attended,
-            outlives=self.outlives,
-            first=first,
+        payload = JobPayload(
+            self._config, self._fit, self._callbacks, attended, self.outlives, first
         )
         send_payload(payload, scratch.payload)
         local.state.rates.open()

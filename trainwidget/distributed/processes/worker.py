@@ -29,6 +29,7 @@ from ...trainer.loop import Loop
 from ..ranks import peers
 from ..ranks.loop import loop_for
 from .payload import JobPayload, Scratch, receive, send, share_code_with_loaders
+from .worker_group import kill_loader_workers
 
 _POLL_SECONDS = 0.05
 
@@ -137,7 +138,7 @@ class _Worker:
         if self._ranks > 1 and payload.config.home.type == "cuda":
             own = torch.device("cuda", self._rank)
             torch.cuda.set_device(own)
-            return replace(payload, config=replace(payload.config, device=own))
+            payload.config = replace(payload.config, device=own)
         return payload
 
     def _follow(self, run: Run) -> Record:
@@ -166,9 +167,7 @@ class _Worker:
 
     def _vanish(self) -> None:
         """Nobody could ever see the result, and the step in progress may take long."""
-        for loader_worker in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                loader_worker.kill()
+        kill_loader_workers(os.getpid())
         shutil.rmtree(self._scratch.path, ignore_errors=True)
         os._exit(0)
 

@@ -58,9 +58,6 @@ class WorkerGroup:
     def has_lost_one(self) -> bool:
         return any(process.poll() for process in self.processes)
 
-    def has_ended(self) -> bool:
-        return all(process.poll() is not None for process in self.processes)
-
     def end(self, *, grace: float) -> None:
         """Wait that long for the processes to exit, then kill what is left of them."""
         deadline = time.monotonic() + grace
@@ -69,9 +66,7 @@ class WorkerGroup:
                 process.wait(max(deadline - time.monotonic(), 0))
             if process.poll() is None:
                 self._killed.add(rank)
-                with suppress(psutil.NoSuchProcess):
-                    for loader_worker in psutil.Process(process.pid).children(recursive=True):
-                        loader_worker.kill()
+                kill_loader_workers(process.pid)
                 process.kill()
                 process.wait()
 
@@ -98,6 +93,13 @@ class WorkerGroup:
             how = f"was killed by {name}{', as when memory runs out' if name == 'SIGKILL' else ''}"
         log = self._scratch.log(rank).read_text(errors="replace")[-_LOG_TAIL:]
         return _explained(f"{who} {how}.", log)
+
+
+def kill_loader_workers(process: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 @contextmanager

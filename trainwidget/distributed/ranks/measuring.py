@@ -15,16 +15,11 @@ from .shards import Filler
 MAX_READINGS = 62
 
 
-class FillerOutcome(Outcome):
-    pass
-
-
 class ShardObjective(Objective):
     def __call__(self, model: Callable[..., Any], batch: Any, forward: Forward | None) -> Outcome:
         if not isinstance(batch, Filler):
             return super().__call__(model, batch, forward)
-        outcome = replace(super().__call__(model, batch.batch, forward), count=0)
-        return FillerOutcome(*(getattr(outcome, name) for name in Outcome.__dataclass_fields__))
+        return replace(super().__call__(model, batch.batch, forward), count=0, filler=True)
 
 
 class ShardMeter(Meter):
@@ -43,7 +38,7 @@ class ShardMeter(Meter):
         return [each.to(tensor.device) for each in self._peers.gather(tensor)]
 
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
-        if not isinstance(outcome, FillerOutcome):
+        if not outcome.filler:
             return super().read(outcome, curve=curve)
         objects, whole, self._objects, self._whole = self._objects, self._whole, {}, {}
         try:

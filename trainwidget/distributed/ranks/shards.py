@@ -62,13 +62,8 @@ class _RoundBatching:
     def size(self) -> int:
         return self._batching.size * self._ranks
 
-    @property
-    def shuffle(self) -> bool:
-        return self._batching.shuffle
-
-    @property
-    def seed(self) -> int:
-        return self._batching.seed
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batching, name)
 
     def batches_in(self, count: int) -> int:
         return math.ceil(self._batching.batches_in(count) / self._ranks)

@@ -15,7 +15,7 @@ from ...torchutil.weights import Weights
 from ...trainer.step.stepper import Step, Stepper, Window
 from ...trainer.trainer_config import TrainerConfig
 from .control import SharedControl
-from .measuring import FillerOutcome, Tally
+from .measuring import Tally
 from .peers import Peers
 
 # Looking for unused parameters costs a walk and a collective. It ends if these steps find none.
@@ -51,7 +51,7 @@ class _SharedWindow(Window):
 
     def share(self, outcome: Outcome) -> Tensor:
         if outcome.summed:  # DDP takes the mean over the ranks
-            return outcome.loss * (0 if isinstance(outcome, FillerOutcome) else self._ranks)
+            return outcome.loss * (0 if outcome.filler else self._ranks)
         count = float(outcome.count)
         usual = self._usual(count)
         self.counted, self._scale = self.counted + count, usual * self.size * self._ranks
