@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
-from ..torchutil.tensors import map_leaves, size_of, to_device
+from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
 from .epochs import EpochTeller
 from .quick_loader import quickened
 
@@ -92,6 +92,14 @@ class Batches:
             and not isinstance(iterable.dataset, torch_data.IterableDataset)
             and all(type(each).__module__.startswith("torch.") for each in (batcher, *samplers))
         )
+
+    def has_size(self, size: int) -> bool:
+        """False only where it is known not to."""
+        given = self.iterable
+        if isinstance(given, list | tuple):
+            shapes = [each.shape for each in tensors_in(given[0], in_objects=True)]
+            return not shapes or any(size in each[:2] for each in shapes)
+        return getattr(given, "batch_size", size) == size
 
     def samples_in(self, index: int) -> int | None:
         """How many the loader takes for that batch, if it can be known."""

@@ -16,7 +16,7 @@ from ..core.record import Record
 from ..core.timing import Timing
 from ..data.named_sets import named_sets, splits_of
 from ..data.passes import Pass, pass_over
-from ..data.sources import Batching, Samples, Source, source_of
+from ..data.sources import Batches, Batching, Source, source_of
 from ..forward.objective import Objective
 from ..loop.position import Position
 from ..plugins.knobs.bindings import UserKnobs
@@ -126,11 +126,12 @@ class TrainState:
                 f"The metric {whole[0]!r} gets no curve, since it is measured on validation data. "
                 "Give valid, or use run.evaluate(data)."
             )
-        if any(isinstance(x, Samples) or isinstance(x.given, IterableDataset) for x in sources):
+        batched = [each for each in sources if isinstance(each, Batches)]
+        if batched != sources or any(isinstance(each.given, IterableDataset) for each in batched):
             return
         if self.fit.collate_fn:
             self.record.warn(f"collate_fn {_BATCHED_ALREADY}")
-        if size != BATCH_SIZE:
+        if size != BATCH_SIZE and not any(x.has_size(size) for x in batched):
             self.record.warn(f"batch_size={size} {_BATCHED_ALREADY}")
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:
