@@ -28,7 +28,7 @@ class Loop:
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
         shuffling = {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
         self.loader = DataLoader(TensorDataset(x, y), 16, **shuffling)
-        self.bad = x[0]
+        self.bad = x[3]
         self.iterates, self.spoil, self.accumulate = iterates, spoil, accumulate
 
     def __call__(self, run):

@@ -217,7 +217,9 @@ def test_the_same_cell_resumes_it(name, tmp_path):
         run.advance(15)
         with run.hold():
             shutil.copytree(
-                tmp_path / "first", tmp_path / "again", ignore=shutil.ignore_patterns("writer.*")
+                tmp_path / "first",
+                tmp_path / "again",
+                ignore=shutil.ignore_patterns("writer.*", "*.partial"),
             )
 
     first = cell(CELLS[name], tmp_path / "first", kill, paused=True, folder=tmp_path / "first/run")

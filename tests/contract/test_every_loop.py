@@ -140,7 +140,9 @@ def test_a_leaking_graph_is_named(kind):
 def killed(run, folder):
     """What a kill would leave."""
     with run.hold():
-        shutil.copytree(record_of(run).folder, folder, ignore=shutil.ignore_patterns("writer.*"))
+        shutil.copytree(
+            record_of(run).folder, folder, ignore=shutil.ignore_patterns("writer.*", "*.partial")
+        )
     run.stop()
     return folder
 

@@ -55,7 +55,7 @@ def test_cues_are_sorted_by_step_and_keep_their_order_within_one():
         (lambda: [tw.at(1).set_lr(-1)], "lr=-1"),
         (lambda: [tw.at(1)], "replay holds"),
         (lambda: [event(1, "explode")], "'explode' is unknown"),
-        (lambda: [event(1, "set_lr")], r"set_lr takes \['lr'\]"),
+        (lambda: [event(1, "set_lr")], r"set_lr takes \['lr'"),
         (lambda: "replay=[]", "as_code"),
     ],
 )

@@ -145,9 +145,7 @@ def bytes_in(folder):
     return sum(files.values())
 
 
-def test_a_folder_holds_frozen_weights_once_and_its_last_files_load_in_plain_torch(
-    monkeypatch, tmp_path
-):
+def test_a_folder_holds_frozen_weights_once_and_its_weights_load_at_any_time(monkeypatch, tmp_path):
     run = paused(with_a_frozen_body(monkeypatch), epochs=3, folder=tmp_path / "run")
     run.advance(9), run.set_lr(1e-4), run.advance(2)
     assert (tmp_path / "run/latest.pt").stat().st_size < BODY / 2
@@ -157,9 +155,8 @@ def test_a_folder_holds_frozen_weights_once_and_its_last_files_load_in_plain_tor
     run.resume(), run.wait()
     assert bytes_in(tmp_path / "run") < 2 * BODY
     for name in ("best.pt", "latest.pt"):
-        fresh = wide().model
-        fresh.load_state_dict(torch.load(tmp_path / "run" / name, weights_only=True)["model"])
-        assert_same_weights(fresh, run.model)
+        assert_same_weights(tw.load_weights(tmp_path / "run" / name), run.model)
+        wide().model.load_state_dict(tw.load_weights(tmp_path / "killed" / name))
 
     for folder in ("killed", "run"):
         made = with_a_frozen_body(monkeypatch)

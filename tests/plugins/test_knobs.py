@@ -227,12 +227,9 @@ def test_a_dataset_knob_applies_when_it_says_and_rewinds_exactly(workers, first_
 
 
 def test_knobs_that_could_do_nothing_are_refused_before_the_run():
-    data = Shifted()
-    kept = DataLoader(data, 8, num_workers=1, persistent_workers=True)
     plain = nn.Linear(8, 3)
     bare = tw.Trainer(plain, torch.optim.Adagrad(plain.parameters()), nn.CrossEntropyLoss())
     for train, options, words in [
-        (kept, {"knobs": [tw.Knob.attribute(data, "shift", low=0, high=1)]}, "persistent_workers"),
         (loader(), {"knobs": ["batch_size"]}, "batches itself"),
         (blobs(), {"knobs": ["dropout"]}, "no dropout layer"),
         (blobs(), {"knobs": ["momentum"]}, "no momentum"),

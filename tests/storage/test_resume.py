@@ -131,18 +131,13 @@ def test_a_generator_inside_the_dataset_is_noticed(tmp_path, batched, step):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_persistent_workers_are_named(tmp_path):
-    loaders = []
-
+def test_persistent_workers_go_on_with_their_random_states(tmp_path):
     def make():
-        loaders.append(DataLoader(Augmented(), 16, num_workers=1, persistent_workers=True))
-        return trainer(), {"train": loaders[-1], "epochs": 3}
+        data = DataLoader(Augmented(), 16, num_workers=2, persistent_workers=True)
+        return trainer(), {"train": data, "epochs": 3}
 
-    folder = copy_at(make, 6, tmp_path)
-    with pytest.warns(RuntimeWarning, match="not exact: persistent"):
-        assert start(make, folder).wait().progress.step == 12
-    for each in loaders:  # left to the garbage collector, each would take five seconds
-        each._iterator._shutdown_workers()
+    expected, _ = support.plain_loop(make()[1]["train"], 3)
+    assert_same_weights(start(make, copy_at(make, 6, tmp_path)).wait().model, expected)
 
 
 SCHEDULES = {

@@ -108,8 +108,9 @@ def test_other_readers_of_a_persistent_loader_do_not_reset_the_epoch():
     run = trainer().start(both, both, epochs=2, validate_every=tw.Every(steps=4), paused=True)
     run.advance(2), run.evaluate(both), run.predict(both), run.resume()
     assert_same_weights(run.wait().model, expected)
-    with pytest.warns(RuntimeWarning, match="persistent"):
-        run.rewind(0), run.advance(1), run.set_lr(0.1), run.undo()
+    for step in (0, 2, 8, 6):
+        run.rewind(step), run.resume()
+        assert_same_weights(run.wait().model, expected)
 
 
 def test_a_sweep_leaves_a_persistent_loader_where_it_was():
@@ -242,12 +243,12 @@ def test_sparse_gradients_train():
 def test_what_a_cell_draws_just_after_a_hold_is_not_taken_from_a_paused_run(monkeypatch):
     expected, _ = plain_loop(loader(), 1)
     run, drawn = trainer().start(loader(), epochs=1, paused=True), threading.Event()
-    loop, park = run._link._loop, run._link._loop.parking.park
+    loop, park = run._link._loop, run._link._loop.pause_guard.park
     # It lingers where it has the run's generators, for as long as the cell might draw.
-    monkeypatch.setattr(loop.parking, "park", lambda: (drawn.wait(0.1), park()))
+    monkeypatch.setattr(loop.pause_guard, "park", lambda: (drawn.wait(0.1), park()))
     with run.hold():
         pass
-    assert loop.parking._parked is not None
+    assert loop.pause_guard._parked is not None
     torch.rand(5), drawn.set(), run.resume()
     assert_same_weights(run.wait().model, expected)
 

@@ -110,10 +110,11 @@ def test_a_typed_rate_is_exact_and_the_schedule_goes_on_from_it(name):
     assert projected == pytest.approx({step: second[step - 1] for step in projected})
 
 
-def test_a_rate_typed_where_the_schedule_is_zero_is_held():
+def test_a_rate_typed_where_the_schedule_is_zero_is_held_until_the_schedule_passes_it():
     run = paused(SCHEDULES["ready LambdaLR"][0])
     run.set_lr(2e-3), run.resume()
-    assert set(rates(run.wait())) == {2e-3}
+    planned = rates(paused(SCHEDULES["ready LambdaLR"][0], paused=False).wait())
+    assert rates(run.wait()) == [max(each, 2e-3) for each in planned]
 
 
 def test_a_scheduler_that_may_count_either_asks_for_every():
@@ -160,7 +161,7 @@ def test_warmup_rises_in_a_line_and_cosine_takes_the_rest(warmup):
 def test_warmup_composes_with_an_epoch_schedule_and_a_typed_rate():
     run = paused(halving, warmup=4)
     run.advance(1), run.set_lr(0.01), run.resume()
-    assert rates(run.wait())[:8] == pytest.approx([0.0025, 0.01, 0.015, *[0.02] * 4, 0.01])
+    assert rates(run.wait())[:8] == pytest.approx([0.0025, *[0.01] * 6, 0.005])
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])

@@ -81,7 +81,7 @@ class Lifecycle(BaseLoop):
         optimizer, data = self.rates[0].optimizer, self.info.data
         knobs = bindings_of(self.options.knobs, self.given_model, optimizer, [data])
         state = None if self.given_model is None else self.state
-        cadence = Cadence(self, self.options.checkpoint_every, self._epochs_passed)
+        cadence = Cadence(self, self.options.checkpoint_every, at_any_step=True)
         return LoopCapabilities(
             commands={"set_lr": Handler(self._set_lr, check=self.state.check_lr)},
             knobs=by_name([*map(RateKnob, self.rates[1:]), *knobs.values()]),
@@ -94,7 +94,7 @@ class Lifecycle(BaseLoop):
             trials=self.sweep,
         )
 
-    def _epochs_passed(self) -> int:
+    def epochs_passed(self) -> int:
         return self.position.epoch + (self.state.point == "tail" and self.position.epoch_open)
 
     def _check_replayed(self, step: int, sent: Command) -> None:

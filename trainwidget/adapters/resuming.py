@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +104,7 @@ class _LoopsOwn(Resumption):
             )
         else:
             self.past = salvage.past_of(folder, mark)
+        self.progress = info.begun if info.is_framework else self.progress
 
     def load(self, control: Control) -> None:
         if self._info.is_framework:
@@ -135,4 +135,3 @@ def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) ->
         record.events = events[:cut]
     kept = {"points": {name: length for name, length in points.items() if length}, "epochs": epochs}
     record.history = history.head(curves, kept)
-    record.progress = replace(record.progress, step=step, epoch=begun.epoch)

@@ -51,9 +51,6 @@ class Samples:
     def length(self) -> int:
         return self.batching.batches_in(self.count)
 
-    def has_size(self, size: int) -> bool:
-        return True
-
     def samples_in(self, index: int) -> None:
         """Our own batches have their samples first."""
 

@@ -76,6 +76,10 @@ class BaseLoop(Steered):
         """In this phase, if that is known."""
         return None
 
+    def epochs_passed(self) -> int:
+        """With one whose steps are all taken, though its row may be yet to come."""
+        return self.position.epoch
+
     def can_pause(self) -> bool:
         """Someone would be shown a pause, and could end it."""
         return self.host.shows_pauses()

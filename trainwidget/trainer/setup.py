@@ -11,7 +11,7 @@ from ..core.record import Record
 from ..core.timing import Timing
 from ..data.named_sets import named_sets, splits_of
 from ..data.passes import Pass, pass_over, workers_of
-from ..data.sources import Batching, Samples, Source, source_of
+from ..data.sources import Batches, Batching, Source, source_of
 from ..loop.best import Goal
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
@@ -19,7 +19,7 @@ from ..loop.rates import SteeredRates
 from ..plugins.knobs.bindings import UserKnobs
 from ..torchutil.compat import apart
 from ..torchutil.randomness import Randomness, take_seed
-from .fit_config import FitConfig
+from .fit_config import BATCH_SIZE, FitConfig
 from .metrics.goals import goal_of
 from .metrics.whole import WholeMetric
 from .schedule.phase import Phase, Plateau
@@ -71,11 +71,12 @@ class Setup:
                 f"The metric {whole[0]!r} gets no curve, since it is measured on validation data. "
                 "Give valid, or use run.evaluate(data)."
             )
-        if self.fit.collate_fn and not any(
-            isinstance(each, Samples) or isinstance(each.given, IterableDataset) for each in sources
-        ):
+        batched = [each for each in sources if isinstance(each, Batches)]
+        if batched != sources or any(isinstance(each.given, IterableDataset) for each in batched):
+            return
+        if self.fit.collate_fn:
             self.record.warn(f"collate_fn {_BATCHED_ALREADY}")
-        if self.fit.batch_size_given and not any(each.has_size(size) for each in sources):
+        if size != BATCH_SIZE and not any(x.has_size(size) for x in batched):
             self.record.warn(f"batch_size={size} {_BATCHED_ALREADY}")
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:

@@ -48,7 +48,7 @@ class TrainState(Setup, StateRegistry):
         self.freezer = Freezer(config.model)
         self.rates = Rates(config.optimizer, record.warn, lambda: self.current.phase)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
-        self.objective.doubts.warn = record.warn
+        self.objective.count_check.warn = record.warn
         self.optimizer_mode = OptimizerMode(config.optimizer)
         self.stepper = self._new_stepper()
         on_cpu = config.home.type == "cpu"

@@ -72,6 +72,8 @@ class Iterators(Driver):
         return bool((frames := state.variables.frames()) and frames.has_laps())
 
     def keep_sweeping(self, go_back: Callable[[], None]) -> None:
+        if (frames := self._loop.state.variables.frames()) and frames.is_cut_short():
+            go_back()
         if (level := self._levels[-1]).kind == "steps":
             level.done %= int(level.length)
         elif self._cursor.exhausted():

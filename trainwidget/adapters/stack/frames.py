@@ -33,6 +33,7 @@ class Frames:
             if frame in at_start:
                 break
         self.frames, self.iterators = list[FrameType](), list[Any]()
+        self._beside: list[Any] = []  # in one ``for`` with ours, as through zip
         for frame in reversed(running):
             before = cpython.iterators_of(frame, at_start[frame]) if frame in at_start else []
             self._add(frame, len(before or ()))
@@ -43,7 +44,10 @@ class Frames:
         if found is None:
             self.iterators += [frame, OURS]  # whatever they are, they are not to move
         for each in (found or ())[skipped:]:
+            first = len(self.iterators)
             self._open(each)
+            if OURS in self.iterators[first:]:
+                self._beside = self.iterators[first:]
 
     def _open(self, iterator: Any) -> None:
         if not isinstance(iterator, GeneratorType):
@@ -68,8 +72,11 @@ class Frames:
     def has_laps(self) -> bool:
         """Whether a loop round ours will come round again."""
         outer = self.iterators[: self.iterators.index(OURS)] if OURS in self.iterators else []
-        counters = [x for x in outer if type(x) in cpython.COUNTERS and type(x) is not enumerate]
-        return any(operator.length_hint(each, 1) for each in counters)
+        return any(_left_in([each for each in outer if each not in self._beside]))
+
+    def is_cut_short(self) -> bool:
+        """Whether ours is about to be left, since what runs beside it is at its end."""
+        return not all(_left_in(self._beside))
 
     def stranger(self) -> tuple[str, bool]:
         """The last iterator that cannot be set back, and whether it moves with every batch."""
@@ -78,3 +85,8 @@ class Frames:
                 inner = self.iterators[index:]
                 return type(each).__name__.strip("_"), not any(x is OURS for x in inner)
         return "", False
+
+
+def _left_in(iterators: list[Any]) -> list[int]:
+    counters = [x for x in iterators if type(x) in cpython.COUNTERS and type(x) is not enumerate]
+    return [operator.length_hint(each, 1) for each in counters]

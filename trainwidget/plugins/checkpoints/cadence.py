@@ -1,7 +1,5 @@
 """When a checkpoint is due."""
 
-from collections.abc import Callable
-
 from ...core.every import Every, due
 from ..protocols import AnyLoop
 
@@ -12,18 +10,16 @@ _STEPS_BETWEEN_AGREEMENTS = 20
 
 
 class Cadence:
-    """A loop that counts its ``epochs`` for us may have none, so there any step will do."""
+    """``at_any_step`` is for a loop that may have no epochs."""
 
-    def __init__(
-        self, loop: AnyLoop, every: Every | None, epochs: Callable[[], int] | None = None
-    ) -> None:
-        self._loop, self._every, self._epochs = loop, every, epochs
+    def __init__(self, loop: AnyLoop, every: Every | None, *, at_any_step: bool = False) -> None:
+        self._loop, self._every, self._at_any_step = loop, every, at_any_step
         self.journal: object = None  # of the last checkpoint
         self._epoch, self._saved_at, self._cost = 0, 0.0, 0.0
 
     def is_due(self) -> bool:
         loop, at = self._loop, self._loop.record.progress
-        epoch = self._epochs() if self._epochs else at.epoch
+        epoch = loop.epochs_passed()
         epoch_ended, self._epoch = epoch != self._epoch, epoch
         if loop.record.events is not self.journal:  # at the start, and after a rewind
             return True
@@ -34,7 +30,7 @@ class Cadence:
         gap = min(max(self._saved_at, _FIRST_GAP), _LONGEST_GAP)
         least = min(max(gap, _LEAST_IN_WRITES * self._cost), _MOST_SECONDS)
         since = loop.timing.clock.now() - self._saved_at
-        return loop.agree(since >= (least if epoch_ended or self._epochs else _MOST_SECONDS))
+        return loop.agree(since >= (least if epoch_ended or self._at_any_step else _MOST_SECONDS))
 
     def written(self, seconds: float) -> None:
         self._saved_at, self._cost = self._loop.timing.clock.now(), seconds

@@ -92,6 +92,7 @@ class Checkpointer(Plugin):
 
     def _write(self, writer: storage.Writer, state: dict[str, Any]) -> None:
         record, control, scores = self._loop.record, self._loop.control, state["scores"]
+        mark = writer.mark()  # which finds out if the folder is still ours
         frozen.store(folder := writer.path, state)
         if self._saved_best != (folder, record.best):
             if scores["weights"] is None:
@@ -108,7 +109,7 @@ class Checkpointer(Plugin):
             "progress": asdict(record.progress),
             "state": state,
             "job": plain(self._description, "the job"),
-            "log": asdict(writer.mark()),
+            "log": asdict(mark),
             "stopped_itself": control.ending == "stopped" and stops[-1:] == ["callback"],
             "left_out": self._left_out,
         }

@@ -73,7 +73,8 @@ class TryOut(Plugin):
     def _try_next(self) -> None:
         record, sent, index = self._record, self._sent, len(self._rows)
         unit = "step" if "steps" in sent.args else "epoch"
-        goal = getattr(record.progress, unit) + sent.args[f"{unit}s"]
+        now = record.progress.step if unit == "step" else self._loop.epochs_passed()
+        goal = now + sent.args[f"{unit}s"]
 
         def is_done() -> bool:
             if self._external and self._external.is_last_chance():
