@@ -203,7 +203,7 @@ class Shifted(Dataset):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("workers", "first_changed"), [(0, 2), (1, 6)])
+@pytest.mark.parametrize(("workers", "first_changed"), [(0, 2), (1, 6), (2, 6)])
 def test_a_dataset_knob_applies_when_it_says_and_rewinds_exactly(workers, first_changed):
     data, seen = Shifted(), []
 
@@ -212,7 +212,7 @@ def test_a_dataset_knob_applies_when_it_says_and_rewinds_exactly(workers, first_
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     run = trainer(forward=forward).start(
-        DataLoader(data, 8, shuffle=True, num_workers=workers),
+        DataLoader(data, 8, shuffle=True, num_workers=workers, persistent_workers=workers > 1),
         epochs=2,
         knobs=[tw.Knob.attribute(data, "shift", low=0, high=10), "dropout"],
         replay=[tw.at(2).set_knob("shift", 10), tw.at(3).set_knob("dropout", 0.1)],

@@ -136,8 +136,7 @@ def test_persistent_workers_go_on_with_their_random_states(tmp_path):
         data = DataLoader(Augmented(), 16, num_workers=2, persistent_workers=True)
         return trainer(), {"train": data, "epochs": 3}
 
-    expected, _ = support.plain_loop(make()[1]["train"], 3)
-    assert_same_weights(start(make, copy_at(make, 6, tmp_path)).wait().model, expected)
+    assert_resumes_exactly(make, 6, tmp_path)
 
 
 SCHEDULES = {

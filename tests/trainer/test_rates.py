@@ -112,8 +112,9 @@ def test_a_typed_rate_is_exact_and_the_schedule_goes_on_from_it(name):
 
 def test_a_rate_typed_where_the_schedule_is_zero_is_held_until_the_schedule_passes_it():
     run = paused(SCHEDULES["ready LambdaLR"][0])
-    run.set_lr(2e-3), run.resume()
-    planned = rates(paused(SCHEDULES["ready LambdaLR"][0], paused=False).wait())
+    run.set_lr(2e-3), run.resume(), run.wait()
+    (plain := paused(SCHEDULES["ready LambdaLR"][0])).resume()
+    planned = rates(plain.wait())
     assert rates(run.wait()) == [max(each, 2e-3) for each in planned]
 
 
