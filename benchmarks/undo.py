@@ -60,6 +60,32 @@ def undo(free_megabytes: int) -> str:
     return f"{spread(ratios, '×')}, {retrained} steps retrained"
 
 
+def lora() -> str:
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    rows = [{"input_ids": each, "labels": each} for each in torch.randint(9000, (4000, 16))]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=2, disable_tqdm=True
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        run, ratios = tw.transformers.start(trainer, paused=True, show=False), []
+
+        def save_and_load_adapters() -> None:
+            own = [peft.get_peft_model_state_dict(model), trainer.optimizer.state_dict()]
+            torch.save(own, Path(folder) / "own.pt"), torch.load(Path(folder) / "own.pt")
+
+        for _ in range(5):
+            run.advance(10), run.set_lr(1.0), run.advance(3)
+            seconds = timed(run.undo)()
+            ratios.append(seconds / (timed(save_and_load_adapters)() + timed(run.advance)()))
+        run.stop()
+    return spread(ratios, "×")
+
+
 def share_of_time(make, seconds: float) -> str:
     """All the time in the snapshots' hook, the one at the start included."""
     spent, hook = [], SnapshotKeeper.between_steps
@@ -105,6 +131,7 @@ def main() -> None:
     report("A frozen body with a small head, kept in a folder", frozen())
     tiers = {"from memory": undo(16_000), "from disk": undo(0)}
     report("Undo at 67M parameters with AdamW, against torch.save and torch.load", tiers)
+    report("Undo of DistilGPT2 with LoRA", {"against saving, loading and one step": lora()})
     lengths = {"10k": 5, "5M": 10, "67M": 30}
     report("Time in snapshots", {n: share_of_time(SIZES[n], s) for n, s in lengths.items()})
 

@@ -34,19 +34,38 @@ run = tw.Trainer(model, torch.optim.AdamW(model.parameters(), 5e-5)).fit(loader,
 
 LORA = """
 import peft
+from pydoc_data.topics import topics
 
 name = "distilbert/distilgpt2"
-ids = transformers.AutoTokenizer.from_pretrained(name)(list(texts))["input_ids"]
-lora = peft.LoraConfig(r=4, task_type="CAUSAL_LM", fan_in_fan_out=True)
-model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name), lora)
-arguments = transformers.TrainingArguments(
-    tempfile.mkdtemp(), num_train_epochs=100, per_device_train_batch_size=4, learning_rate=3e-3,
-    save_strategy="no", disable_tqdm=True, report_to=[], dataloader_pin_memory=False,
-)
-rows = [{"input_ids": each, "labels": each} for each in ids]
-watch = tw.transformers.Watch()
-transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[watch]).train()
-run = watch.run
+text = " ".join(topics["specialnames"].split())[:8000]
+tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+rows = [{"input_ids": each, "labels": each} for each in tokens.unfold(0, 12, 12)]
+
+def made(*callbacks):
+    transformers.set_seed(0)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name), lora)
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(), max_steps=160, per_device_train_batch_size=2, learning_rate=3e-4,
+        dataloader_pin_memory=False,
+    )
+    return transformers.Trainer(model, arguments, train_dataset=rows, callbacks=list(callbacks))
+
+run = tw.transformers.start(made())
+"""
+
+UNWATCHED = """
+class Steer(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, optimizer, **parts):
+        self.now = optimizer.param_groups[0]["lr"]
+        if kept and state.global_step >= kept[0]["step"]:
+            self.then = getattr(self, "then", self.now)
+            for group in optimizer.param_groups:
+                group["lr"] = kept[0]["lr"] * (self.now / self.then)
+
+kept = [each for each in run.events if each["kind"] == "set_lr"]
+(plain := made(Steer())).train()
+same = all(map(torch.equal, plain.model.parameters(), run.model.parameters()))
 """
 
 
@@ -88,18 +107,24 @@ def test_distilbert_under_our_trainer(open_notebook):
     assert notebook.value("[run.lr, record_of(run).notice]") == [5e-5, None]
 
 
-def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook):
-    notebook = open_notebook(TEXTS, LORA)
-    ruin(notebook, 30)
-    # Adapters cannot lift the loss far above where it began, so no alarm is certain.
-    expect(notebook.button("Undo")).to_be_enabled()
-    reach(notebook, reach(notebook, 0) + 8)
+def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook, tmp_path):
+    notebook = open_notebook(TEXTS, LORA, UNWATCHED)
+    state = lambda: notebook.dashboard().locator(".tw-state")  # noqa: E731
+    ruin(notebook, 20)
+    expect(notebook.dashboard().locator(".tw-notice.tw-alarm")).to_be_visible(timeout=300_000)
+    expect(state()).to_have_text("Paused")
+    notebook.page.screenshot(path=tmp_path / "alarm.png")
     notebook.button("Undo").click()
-    notebook.page.mouse.move(0, 0)
-    expect(notebook.dashboard().locator(".tw-taken-back:visible")).to_have_text("rolled back")
-    go_on_and_stop(notebook)
-    (back,) = notebook.value("[e for e in run.events if e['kind'] == 'roll_back']")
-    losses = notebook.value("run.history['train/loss'].values.tolist()")
-    before, ruined = losses[back["to"] - 5 : back["to"]], max(losses[back["to"] : back["step"]])
-    assert max(losses[-5:]) < 1.2 * max(before) and ruined > 2 * max(before)
-    assert notebook.value("run.lr") <= 3e-3
+    expect(notebook.dashboard().locator(".tw-notice.tw-alarm")).to_be_hidden()
+    notebook.button("More").click()
+    notebook.button("Try 3").click()
+    expect(notebook.dashboard().locator(".tw-notice")).to_contain_text("Kept", timeout=600_000)
+    notebook.page.screenshot(path=tmp_path / "tried.png")
+    notebook.button("Resume").click()
+    expect(state()).to_have_text("Finished", timeout=300_000)
+    notebook.page.screenshot(path=tmp_path / "finished.png")
+    notebook.run(2, wait=False)
+    notebook.page.wait_for_function(
+        "document.body.innerText.split('160/160').length > 2", timeout=300_000
+    )
+    assert notebook.value("[same, len(run.branches)]") == [True, 3]

@@ -51,5 +51,8 @@ class Setback:
             return False
         fell_back = now - self.best >= _GIVEN_BACK * (self.first - self.best)
         beyond_doubt = self.jolted or now > self.best + 2 * self.noise
-        self.bad = self.bad + 1 if fell_back and beyond_doubt else 0
-        return self.bad == _BAD_BLOCKS
+        # A pretrained model's loss cannot grow many times over, but it can pass where it began.
+        lost_all = now > max(self.first, self.ceiling) and self.raised_at is not None
+        before, weight = self.bad, _BAD_BLOCKS if lost_all else 1
+        self.bad = self.bad + weight if fell_back and beyond_doubt else 0
+        return before < _BAD_BLOCKS <= self.bad
