@@ -1,8 +1,10 @@
 """The right to write to a folder. It is an operating-system lock, so it ends with its process.
 
-Some file systems' locks hold within one machine only. There the writer's heartbeat has to do.
+Some file systems have no locks, or ones that hold within one machine only. There the writer's
+heartbeat has to do.
 """
 
+import errno
 import itertools
 import time
 import uuid
@@ -17,6 +19,7 @@ from .files import Folder, FolderError
 # A killed job's loader workers share its lock, and take up to five seconds to notice.
 _PATIENCE = 10.0
 _LISTENING = 3.0  # seconds of silence after which a writer without a lock is dead
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _EXISTING = ("error", "resume", "new")
 
 
@@ -27,14 +30,18 @@ class FolderLock:
         self.path = path
         self.holds_run = False  # when it was claimed
         self.id = f"{uuid.uuid4().hex}-{status.MACHINE}"
-        self._lock = FileLock(path / files.LOCK, thread_local=False)
-        self._signed = False
+        # A soft lock would outlive a job that is killed on another machine.
+        self._lock = FileLock(path / files.LOCK, thread_local=False, fallback_to_soft=False)
+        self._mark = self._signature()  # the last one that we know of
 
     def try_lock(self) -> bool:
         try:
             self._lock.acquire(timeout=0)
         except TimeoutError:
             return False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
         return True
 
     def take(self) -> None:
@@ -65,22 +72,27 @@ class FolderLock:
 
     def sign(self) -> None:
         """Leave our mark. After a release, go on only if nobody else has left theirs."""
-        if self._signed:
+        if self._mark == self.id:
             self.verify()
             self.take()
             self.verify()
+        elif self._signature() != self._mark:  # both heard silence, and the other came first
+            raise self._refusal()
         else:
             with files.replacing(self.path / files.SIGNATURE) as stream:
                 stream.write(self.id.encode())
-            self._signed = True
+            self._mark = self.id
+
+    def _signature(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self.path / files.SIGNATURE).read_text(errors="replace")
+        return None
 
     def verify(self) -> None:
         """A lock does not notice that its folder was deleted and made again."""
-        try:
-            ours = (self.path / files.SIGNATURE).read_bytes() == self.id.encode()
-        except FileNotFoundError:
-            raise FolderError("it was deleted or moved") from None
-        if not ours:
+        if (signature := self._signature()) is None:
+            raise FolderError("it was deleted or moved")
+        if signature != self.id:
             raise FolderError("another run has taken it")
 
     def release(self) -> None:
