@@ -32,7 +32,7 @@ class FolderLock:
         self.id = f"{uuid.uuid4().hex}-{status.MACHINE}"
         # A soft lock would outlive a job that is killed on another machine.
         self._lock = FileLock(path / files.LOCK, thread_local=False, fallback_to_soft=False)
-        self._mark = self._signature()  # the last one that we know of
+        self._mark: str | None = None  # the signature that was found with the lock, and then ours
 
     def try_lock(self) -> bool:
         try:
@@ -42,6 +42,8 @@ class FolderLock:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
+        if self._mark != self.id:
+            self._mark = self._signature()
         return True
 
     def take(self) -> None:
