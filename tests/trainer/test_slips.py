@@ -6,6 +6,7 @@ from torch import nn
 
 import trainwidget as tw
 from tests.support import adam, blobs, hooks, network, trainer
+from trainwidget.trainer.trainer_config import TrainerConfig
 
 X, y = blobs()
 
@@ -77,3 +78,13 @@ def test_a_resume_warns_of_optimizer_values_that_it_does_not_take(tmp_path):
         resume(lr=1e-2, betas=(0.5, 0.9), weight_decay=0.1)
     resume(lr=1e-2)
     resume(lr=0.5)
+
+
+def test_fp16_on_mps_is_refused_where_torch_cannot_scale_the_loss(monkeypatch):
+    monkeypatch.setattr(TrainerConfig, "home", torch.device("mps"))
+    trainer(precision="bf16")
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.10.0"))
+    trainer(precision="fp16")
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0"))
+    with pytest.raises(ValueError, match=r"Upgrade to torch 2\.8, or use precision"):
+        trainer(precision="fp16")

@@ -15,7 +15,8 @@ How the ``train`` and ``valid`` of ``fit`` are read:
 Data that the trainer batches is shuffled by ``torch.randperm(n,
 generator=torch.Generator().manual_seed(seed + epoch))``, with ``epoch`` counted from 0. A list of
 bare tensors is read as columns and not as batches. A sampler, dataset or loader with ``set_epoch``
-is told the same ``epoch`` before each pass of training.
+is told the same ``epoch`` before each pass of training. If the model has BatchNorm, a last batch of
+one sample joins the batch before it.
 
 For torch's own classification and regression losses, targets are cast to the type that the loss
 needs, and ``(N,)`` is aligned with an output of ``(N, 1)``. Other mismatches in a regression are

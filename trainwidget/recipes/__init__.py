@@ -5,8 +5,7 @@ split is stratified, and a class with one member stays in training.
 
 Every keyword of ``Trainer`` and ``fit`` passes through: ``show``, ``batch_size``, ``loss``,
 ``metrics``, ``scheduler``, ``callbacks``, ``views``, ``knobs``, ``folder``, ``replay`` and the
-rest. ``phases`` replaces ``epochs``, the schedule and ``patience``. If the model has BatchNorm, a
-last batch of one sample joins the batch before it.
+rest. ``phases`` replaces ``epochs``, the schedule and ``patience``.
 
 What is in doubt is named, with its row and column:
 

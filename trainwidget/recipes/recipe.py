@@ -18,7 +18,6 @@ from ..core.record import Record
 from ..core.run import ModelAccess, Run
 from ..data.schema import DataSchema
 from ..forward.objective import Loss
-from ..torchutil import compat
 from ..trainer.metrics.meter import named_metrics
 from ..trainer.schedule.phase import Plateau
 from ..trainer.trainer_config import device_of
@@ -62,8 +61,7 @@ class Task(Generic[R]):
 class _TaskTrainer(Trainer):
     def __init__(self, task: Task[Any], optimizer: torch.optim.Optimizer, **options: Any) -> None:
         super().__init__(task.model, optimizer, **options)
-        normalises = any(isinstance(each, compat.BatchNorm) for each in task.model.modules())
-        self._config = replace(self._config, schema=task.schema, join_single=normalises)
+        self._config = replace(self._config, schema=task.schema)
         self._task = task
 
     def _make_run(self, record: Record, link: Link, host: Host, access: ModelAccess) -> Run:

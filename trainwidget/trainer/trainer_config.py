@@ -9,6 +9,7 @@ from torch import nn
 from ..core import checks
 from ..data.schema import DataSchema
 from ..forward.objective import HALF_TYPES, Forward, Loss
+from ..torchutil import compat
 from ..torchutil.devices import is_one_of_several, local_rank
 from ..torchutil.optimizers import has_modes, is_optimizer, parameters_of
 from ..torchutil.tensors import dtype_of
@@ -35,7 +36,6 @@ class TrainerConfig:
     forward: Forward | None
     valid_forward: Forward | None
     schema: DataSchema = field(default_factory=DataSchema, kw_only=True)
-    join_single: bool = field(default=False, kw_only=True)  # see Batching
     step: Forward | None = field(default=None, kw_only=True)
     # The optimizers after the first, by the name of each one's rate.
     further: dict[str, torch.optim.Optimizer] = field(default_factory=dict, kw_only=True)
@@ -57,6 +57,11 @@ class TrainerConfig:
         if self.clip_norm is not None:
             checks.amount("clip_norm", self.clip_norm, zero=False)
         checks.choice("precision", self.precision, [None, *HALF_TYPES])
+        if self.precision == "fp16" and self.home.type == "mps" and torch.__version__ < "2.8":
+            raise ValueError(
+                f'precision="fp16" needs loss scaling, which torch {torch.__version__} lacks on '
+                'MPS. Upgrade to torch 2.8, or use precision="bf16".'
+            )
         self._check_step()
         if self.average and has_modes(self.optimizer):
             raise ValueError(
@@ -105,6 +110,14 @@ class TrainerConfig:
     def held(self) -> set[int]:
         """The ids of the parameters that some optimizer holds."""
         return {id(each) for optimizer in self.optimizers for each in parameters_of(optimizer)}
+
+    @property
+    def join_single(self) -> bool:
+        """BatchNorm refuses a lone sample, in an image model too once its map is one pixel."""
+        return any(
+            isinstance(each, compat.BatchNorm) or "BatchNorm" in getattr(each, "original_name", "")
+            for each in self.model.modules()
+        )
 
     @property
     def dtype(self) -> torch.dtype:
