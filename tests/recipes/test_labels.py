@@ -65,10 +65,23 @@ def test_several_labels_a_row_as_lists(y):
         run.evaluate((X[:2], [[], ["red", "new"]]))
 
 
-def test_labels_that_differ_only_in_case_or_spaces_are_named():
-    y = ["cat", "dog", "Cat ", "dog", "cat"] * 18
-    with pytest.warns(UserWarning, match="differ only in case.*'Cat ', 'cat'"):
-        assert len(tw.train_classifier(None, X, y, **QUICK).classes) == 3
+SPELLED = ["Café", "dog", " CAFE\u0301", "d og", "Café", "dog"] * 15
+
+
+@pytest.mark.parametrize("holder", [list, np.array, pd.Categorical, pd.Series])
+def test_labels_that_differ_in_case_spaces_or_unicode_form_are_one_class(holder):
+    run = tw.train_classifier(None, X, holder(SPELLED), class_weight={"DOG": 2}, **QUICK)
+    clean = tw.train_classifier(None, X, ["Café", "dog"] * 45, class_weight={"dog": 2}, **QUICK)
+    assert run.classes.tolist() == ["Café", "dog"]
+    np.testing.assert_array_equal(run.predict_proba(X), clean.predict_proba(X))
+    assert run.evaluate((X[:2], ["café ", "Dog"])) == run.evaluate((X[:2], ["Café", "dog"]))
+
+
+def test_such_labels_are_one_in_lists_too_and_classes_keeps_them_apart():
+    lists = [[label.upper() for label in row] if n < 9 else row for n, row in enumerate(LISTS)]
+    assert learn(X, lists).predict(X).tolist() == LISTS
+    letters = np.array(["a", "A", "b"])[(X[:, 0] > 0) * (1 + (X[:, 1] > 0))]
+    assert learn(X, letters, classes=["a", "A", "b"]).predict(X).tolist() == letters.tolist()
 
 
 @pytest.mark.parametrize(

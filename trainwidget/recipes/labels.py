@@ -1,7 +1,7 @@
 """The user's labels, and the class numbers that stand for them."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from .tables.arrays import Array, Table, in_order, listed, raw_table, shown, warn
+from .tables.arrays import Array, Table, in_order, listed, raw_table, shown
 from .tables.cells import tidy
 from .tables.frames import unlabelled
 
@@ -79,7 +79,7 @@ class Labels:
         lists = _holds_lists(table)
         table = _flattened(table) if lists else table
         if given is None and earlier is not None:
-            given = earlier if set(table.values.tolist()) <= set(earlier.tolist()) else None
+            given = earlier if (_places(pd.unique(table.values), earlier) >= 0).all() else None
         return cls(_classes_of(table, y, given), "lists" if lists else "logits")
 
     @classmethod
@@ -153,14 +153,15 @@ class Labels:
     def _weights(self, numbers: Array, class_weight: Any) -> Tensor:
         classes, rows = self.classes.tolist(), len(numbers)
         if isinstance(class_weight, Mapping):
-            for label, weight in class_weight.items():
-                if label not in classes:
+            weights, places = torch.ones(len(classes)), _places(class_weight, self.classes)
+            for place, (label, weight) in zip(places, class_weight.items(), strict=True):
+                if place < 0:
                     raise ValueError(
                         f"class_weight has the unknown label {shown(label)}. The classes are "
                         f"{listed(classes)}."
                     )
-                checks.amount(f"class_weight[{shown(label)}]", weight, zero=False)
-            return torch.tensor([float(class_weight.get(label, 1)) for label in classes])
+                weights[place] = checks.amount(f"class_weight[{shown(label)}]", weight, zero=False)
+            return weights
         if not isinstance(class_weight, str) or class_weight != "balanced":
             raise ValueError(
                 f'class_weight={class_weight!r} is not known. Give "balanced", or a dict from '
@@ -187,29 +188,31 @@ def _classes_of(table: Table, y: Any, given: Any) -> Array:
                 f"y has {len(classes):,} different values with fractions, which are hardly "
                 "classes. Use tw.train_regressor, or list them in classes=."
             )
+    if given is None:
+        commonest = [label for label, _ in Counter(table.values.tolist()).most_common()]
+        spellings = {_key(label): label for label in reversed(commonest)}
+        classes = classes[[spellings.get(_key(each), each) == each for each in classes.tolist()]]
     if len(classes) < 2:
         raise ValueError(f"y has only the label {listed(list(classes))}. Give two classes or more.")
-    if given is None:
-        _warn_of_twins(classes)
     return classes
 
 
-def _warn_of_twins(classes: Array) -> None:
-    alike = defaultdict(list)
-    for label in classes:
-        alike[tidy(str(label)).replace(" ", "").rstrip(".").casefold()].append(label)
-    if twins := [listed(labels) for labels in alike.values() if len(labels) > 1]:
-        warn(
-            f"y has labels that differ only in case, spaces or the like: {'; '.join(twins[:3])}. "
-            "Each is a class of its own. Join them with y.str.strip().str.lower(), or if they do "
-            "differ, list them in classes=."
-        )
+def _key(label: Any) -> Any:
+    """The same for labels that differ only in case, spaces or Unicode form."""
+    return tidy(tidy(label).casefold()).replace(" ", "") if isinstance(label, str) else label
+
+
+def _places(labels: Iterable[Any], classes: Array) -> Array:
+    """Or -1. A label's own spelling comes first, since ``classes=`` may keep "a" and "A" apart."""
+    exact = {label: place for place, label in enumerate(classes.tolist())}
+    alike = {_key(label): place for label, place in exact.items()}
+    labels = labels.tolist() if isinstance(labels, np.ndarray) else labels
+    return np.array([exact.get(each, alike.get(_key(each), -1)) for each in labels], np.int64)
 
 
 def _class_numbers(table: Table, classes: Array) -> Array:
-    known = {label: number for number, label in enumerate(classes.tolist())}
     codes, labels = pd.factorize(table.values)
-    numbers = np.array([known.get(label, -1) for label in labels.tolist()], np.int64)[codes]
+    numbers = _places(labels, classes)[codes]
     if (unknown := numbers < 0).any():
         table.refuse(
             unknown,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table, warn
+from .arrays import Array, Table
 from .cells import Distinct, first_of, means_no_value, tidy
 
 _MONEY = r"[A-Z]{0,2}[$¢-¥₠-₿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
@@ -131,9 +131,9 @@ def check_points(cells: Table) -> None:
     if ((sizes > 1) & (sizes < 1000) & (sizes == sizes.round(3))).all():
         cure = (
             "Other columns have a decimal comma. If this point marks thousands, read the file "
-            'with pandas.read_csv(..., decimal=",", thousands=".").'
+            'with pandas.read_csv(..., decimal=",", thousands="."). If not, convert those first.'
         )
-        warn(cells.complaint(rows, f"an ambiguous number, {first_of(cells, rows)},", cure))
+        cells.refuse(rows, f"an ambiguous number, {first_of(cells, rows)},", cure)
 
 
 def _usual_unit(units: Array, counts: Array) -> str:
@@ -153,8 +153,9 @@ def _decimal_mark(cells: Table, distinct: Distinct, points: Array, commas: Array
     if doubtful.any() and unit not in ("$", "£"):
         rows = distinct.spread(doubtful, False)
         cure = (
-            f"It is read as {points[doubtful][0]:g}. If it is {commas[doubtful][0]:g}, read the "
-            'file with pandas.read_csv(..., decimal=",", thousands=".").'
+            f"No row settles whether it is {points[doubtful][0]:g} or {commas[doubtful][0]:g}. "
+            'Read the file with pandas.read_csv(..., thousands=","), or with decimal="," and '
+            'thousands=".".'
         )
-        warn(cells.complaint(rows, f"an ambiguous number, {first_of(cells, rows)},", cure))
+        cells.refuse(rows, f"an ambiguous number, {first_of(cells, rows)},", cure)
     return "."
