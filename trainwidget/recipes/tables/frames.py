@@ -30,9 +30,14 @@ def as_pandas(data: Any) -> Any:
 
 def _series(column: "nw.Series[Any]") -> "pd.Series[Any]":
     """Through NumPy, since ``to_pandas`` needs pyarrow."""
-    zoned = getattr(column.dtype, "time_zone", None)
-    cells = column.to_list() if zoned or column.dtype.is_nested() else column.to_numpy()
-    return pd.Series(cells, name=column.name or None)
+    kind, name = column.dtype, column.name or None
+    if kind in (nw.Categorical, nw.Enum):
+        return pd.Series(
+            pd.Categorical(column.to_list(), getattr(kind, "categories", None)), name=name
+        )
+    beyond_numpy = getattr(kind, "time_zone", None) or kind in (nw.Int128, nw.UInt128)
+    cells = column.to_list() if beyond_numpy or kind.is_nested() else column.to_numpy()
+    return pd.Series(cells, name=name)
 
 
 def unlabelled(data: Any) -> Any:
