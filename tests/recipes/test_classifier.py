@@ -265,6 +265,7 @@ X, Y = clear_blobs(30)
         ({"model": linear(2)}, r"\(N, 2\), but y has 3 classes"),
         ({"model": linear(10)}, r"\(N, 10\), but y has 3 classes.*classes="),
         ({"model": nn.Sequential(linear(1), nn.Sigmoid()), "y": Y % 2}, "ends in Sigmoid"),
+        ({"model": nn.Sequential(linear(), nn.Softmax(1))}, "ends in Softmax"),
         ({"model": nn.Linear}, "model is a class"),
         ({"valid": (X, Y + 1)}, "unknown label 3 in row 2"),
         ({"valid": 20}, "not a share"),

@@ -181,6 +181,14 @@ def test_a_later_series_is_validated_from_its_first_row():
     assert run.evaluate() == train(Line(), series).evaluate() == run.evaluate(series[40:])
 
 
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_later_series_is_in_the_zone_of_training(as_text):
+    zoned = pd.Series(RAMP, dates("2020-01-01", "D", tz="Asia/Tokyo")[:50])
+    run = train(Line(), zoned.rename(str) if as_text else zoned)
+    for later in (None, zoned.tz_localize(None), zoned.tz_convert("UTC")):
+        assert str(run.forecast(later).index[0]) == "2020-02-20 00:00:00+09:00"
+
+
 def us_date(day):
     return f"{day.month}/{day.day}/{day.year}"
 

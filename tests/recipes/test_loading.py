@@ -167,3 +167,28 @@ def small_models():
         ]
         for run in runs
     ]
+
+
+def test_version_1s_frame_of_numbers_keeps_its_means_for_gaps(tmp_path):
+    run = tw.train_regressor(None, NUMBERS, RAW["y"], folder=tmp_path, **QUICK)
+    checkpoint = torch.load(tmp_path / "latest.pt")
+    recipe = json.loads(checkpoint["job"]["meaning"]["recipe"])
+    inputs = recipe["content"]["coding"]["inputs"]
+    del inputs["seed"], inputs["means"]
+    items = [{"kind": "numbers", "name": name, "mean": 7.0, "spread": 1.0} for name in NUMBERS]
+    columns = {"kind": "tuple", "items": items}
+    inputs["encoding"] = {"kind": "encoding", "columns": columns, "plain": True}
+    checkpoint["job"]["meaning"]["recipe"] = json.dumps(recipe | {"version": 1})
+    torch.save(checkpoint, tmp_path / "latest.pt")
+    with pytest.warns(UserWarning, match="read as the mean"):
+        filled = tw.load(tmp_path).predict(NUMBERS.assign(b=None))
+    assert_same(filled, run.predict(NUMBERS.assign(b=7.0)))
+
+
+def test_what_version_2_stored_still_loads():
+    """Its dates were in Asia/Tokyo. Never write these files again."""
+    folder = EXAMPLES.with_name("version-2")
+    expected = json.loads((folder / "expected.json").read_text())
+    regressor = tw.load(folder, model=nn.LazyLinear(1))
+    rows = pd.DataFrame(expected["rows"])
+    np.testing.assert_allclose(regressor.predict(rows), expected["regressor"], 1e-4)

@@ -1,7 +1,10 @@
 """Training in one call, from data as people hold it.
 
 The split is shuffled, and is the same in every call unless ``seed`` changes it. A classifier's
-split is stratified, and a class with one member stays in training.
+split is stratified, and a class with one member stays in training. Equal rows stay on one side,
+whatever their ids. The exception is a table of a few categories, whose rows are equal by chance: up
+to 20 different rows, or half of all combinations with over five rows to each. A resume without a
+``seed`` has the stored split.
 
 Every keyword of ``Trainer`` and ``fit`` passes through: ``show``, ``batch_size``, ``loss``,
 ``metrics``, ``scheduler``, ``callbacks``, ``views``, ``knobs``, ``folder``, ``replay`` and the
@@ -9,12 +12,11 @@ rest. ``phases`` replaces ``epochs``, the schedule and ``patience``.
 
 What is in doubt is named, with its row and column:
 
-- dates such as ``01/02/2024`` that no row settles; an infinite value: an error.
+- dates such as ``01/02/2024`` that no row settles; ``1,200`` with no cell that shows the decimal
+  mark; an infinite value: an error.
 - other text among numbers or dates: a warning; it is a gap. A column with much of it is left out.
-- ``1,200`` with no cell that shows the decimal mark: a warning; it is 1200.
 - a gap in numbers that had none in training: a warning; it is the mean.
 - a row that lacks the named target: a warning; the row is left out.
-- labels that differ only in case or spaces: a warning; each stays a class.
 
 A frame of numbers with no gaps goes to the model as it is, like an array, if ``y`` comes as values
 or the model is your own. For an encoded frame, begin your own model with ``nn.LazyLinear``.
@@ -34,8 +36,8 @@ forecaster what repeating the last value scores.
 To train a small model further, give ``run.model`` to the same function. It keeps its scale and its
 kind of loss. A frame with the same columns is read as it was before, and familiar labels keep their
 classes unless you give ``classes=``. A forecaster needs the same ``window``, ``horizon`` and
-``target``. Keep ``seed`` and ``valid`` too, or validation will hold rows that the model has trained
-on.
+``target``. Without a ``seed`` the same rows are split as before. Another ``seed``, ``valid`` or
+table draws a new split, whose validation may hold rows that the model has trained on.
 """
 
 from .calls import load, train_classifier, train_forecaster, train_regressor

@@ -52,9 +52,10 @@ def train_classifier(
     """
     from .classifier import classification
     from .inputs import Given
+    from .stored import resumed
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    given = Given(model, X, y, columns, numbers=False)
+    given = Given(model, X, y, columns, resumed(options), numbers=False)
     return _fit(recipe, classification(recipe, model, given, valid, classes, class_weight))
 
 
@@ -83,9 +84,10 @@ def train_regressor(
     """
     from .inputs import Given
     from .regressor import regression
+    from .stored import resumed
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    given = Given(model, X, y, columns, numbers=True)
+    given = Given(model, X, y, columns, resumed(options), numbers=True)
     return _fit(recipe, regression(recipe, model, given, valid))
 
 

@@ -10,11 +10,10 @@ from ..data.schema import DataSchema
 from ..torchutil.tensors import dtype_of
 from . import models
 from .continuing import Names
-from .inputs import Given, Inputs, TableRun, answer
+from .inputs import Given, Inputs, TableRun, Tabular, answer
 from .labels import Labels, label_table
 from .recipe import Pair, Recipe, Task
-from .tables.arrays import Array, check_paired, listed, names_of, warn
-from .tables.encoding import Readings
+from .tables.arrays import Array, check_paired, listed, names_of
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ class ClassifierCoding:
         return table.tensor(self.inputs.dtype), self.labels.targets(self.labels.numbers(labels))
 
     def names(self) -> Names:
-        return Names(self.inputs.columns, None, self.labels.classes, self.inputs.encoding)
+        return self.inputs.names(classes=self.labels.classes)
 
 
-class Classifying:
+class Classifying(Tabular):
     """What a classifier answers, in its run or loaded from a folder."""
 
     _coding: ClassifierCoding
@@ -43,11 +42,6 @@ class Classifying:
     def classes(self) -> Array:
         """The labels, in the order of the model's outputs."""
         return self._coding.labels.classes.copy()
-
-    @property
-    def columns(self) -> Readings:
-        """For each column of the training frame, how it is read or why it is left out."""
-        return self._coding.inputs.readings
 
     def predict(self, X: Any) -> Any:
         """The likeliest label for each row. Safe while training.
@@ -124,8 +118,7 @@ def _check_gives_logits(model: nn.Module) -> None:
     last = model
     while isinstance(last, nn.Sequential) and len(last):
         last = last[-1]
-    text = f"The model ends in {type(last).__name__}, which the loss applies again. Take it out."
-    if isinstance(last, nn.Sigmoid):
-        raise ValueError(text)
-    if isinstance(last, nn.Softmax):  # it learns slowly, but its labels are right
-        warn(text)
+    if isinstance(last, nn.Sigmoid | nn.Softmax):
+        raise ValueError(
+            f"The model ends in {type(last).__name__}, which the loss applies again. Take it out."
+        )

@@ -13,8 +13,8 @@ from .tables.arrays import Array
 from .tables.encoding import Encoding
 
 M = TypeVar("M", bound=nn.Module)
-# The user's own models are not written on. They keep only the way that their frame was encoded.
-_ENCODINGS: WeakKeyDictionary[nn.Module, Encoding] = WeakKeyDictionary()
+# The user's own models are not written on. They keep only their frame's encoding and their split.
+_OWN: "WeakKeyDictionary[nn.Module, Names]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Names:
     targets: Sequence[Hashable] | None = None
     classes: Array | None = None
     encoding: Encoding | None = None
+    seed: int | None = None  # of the split
 
 
 def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
@@ -36,14 +37,14 @@ def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
 def names_in(model: nn.Module | None) -> Names:
     if layer := layer_of(model, Standardise):
         return Names(**layer.names)
-    return Names(encoding=None if model is None else _ENCODINGS.get(model))
+    return Names() if model is None else _OWN.get(model, Names())
 
 
 def remember(model: nn.Module, names: Names) -> None:
     if layer := layer_of(model, Standardise):
         layer.names |= {key: value for key, value in vars(names).items() if value is not None}
-    elif names.encoding:
-        _ENCODINGS[model] = names.encoding
+    else:
+        _OWN[model] = Names(encoding=names.encoding or names_in(model).encoding, seed=names.seed)
 
 
 def as_before(data: Any, columns: Sequence[Hashable] | None) -> Any:

@@ -209,7 +209,7 @@ def forecasting(
         if small := layer_of(model, models.SmallForecaster):  # it scales for itself
             _check_targets(small, series, targets)
             unit = _usual_change(train, scale, windowing.horizon)[targets]
-            loss, scale = RelativeSquaredError(unit.to(dtype)), scale.identity()
+            loss, scale = RelativeSquaredError(unit.to(dtype)), Scale.unit(*scale.mean.shape)
         first = scale.apply(torch.tensor(train.values[: windowing.window].T)).to(dtype)
         given = models.output_shape(model, first[None])
     models.check_output(given, wanted, "a forecaster gives (N, targets, horizon)")

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ..data.schema import DataSchema
+from ..storage import FolderError
 from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import as_before, names_in, remember
+from .continuing import Names, as_before, names_in, remember
 from .recipe import Recipe, Task, TaskRun
 from .scaling import Scale
-from .splits import held_out, share_of, split_mark
+from .splits import held_out, originals_in, share_of, split_mark
 from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
@@ -24,6 +25,7 @@ from .tables.frames import as_pandas, rows_of
 from .tables.targets import Target, take_target, target_in
 
 T = TypeVar("T", bound=TaskRun)
+Past = tuple["Inputs | None", tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,10 @@ class Inputs:
     encoding: Encoding | None
     target: Target | None  # if it was given by name
     means: tuple[float, ...] = ()  # for later gaps in a frame that is not encoded
+    seed: int | None = None  # of the split
 
-    @property
-    def readings(self) -> Readings:
-        if self.encoding:
-            return self.encoding.readings
-        return Readings.fromkeys(self.columns or (), "numbers")  # type: ignore[return-value]
+    def names(self, **more: Any) -> Names:
+        return Names(self.columns, encoding=self.encoding, seed=self.seed, **more)
 
     def table(self, name: str, X: Any) -> Table:
         X, encoding = as_pandas(X), self.encoding
@@ -97,6 +97,17 @@ def _as_frame(name: str, X: Any, columns: tuple[Hashable, ...]) -> pd.DataFrame:
     )
 
 
+class Tabular:
+    _coding: Any
+
+    @property
+    def columns(self) -> Readings:
+        """For each column of the training frame, how it is read or why it is left out."""
+        inputs: Inputs = self._coding.inputs
+        plain = Readings(dict.fromkeys(inputs.columns or (), "numbers"))
+        return inputs.encoding.readings if inputs.encoding else plain
+
+
 class TableRun(TaskRun):
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """The loss and each metric over ``data``, by default the validation data.
@@ -112,7 +123,7 @@ class Given:
     """The ``X`` and ``y`` of a call. ``split`` holds rows out, and makes ``table`` numbers."""
 
     def __init__(
-        self, model: nn.Module | None, X: Any, y: Any, columns: Any, *, numbers: bool
+        self, model: nn.Module | None, X: Any, y: Any, columns: Any, past: Past, *, numbers: bool
     ) -> None:
         models.check_model(model)
         X, y = as_pandas(X), as_pandas(y)
@@ -121,6 +132,7 @@ class Given:
             X, y = take_target("X", X, self._target, numbers=numbers)
         self.y, self.known = y, names_in(model)
         self._X, self._model, self._chosen = X, model, kinds_in(columns)
+        self._stored, self._stored_split = past
         self._encoding: Encoding | None = None
         self._means: tuple[float, ...] = ()
         self._obstacle = ""  # why X cannot go to the model as it is
@@ -140,7 +152,9 @@ class Given:
 
     def split(self, groups: Array, valid: Any, recipe: Recipe) -> None:
         self._valid, self._share = valid, share_of(valid)
-        self.train = train = ~held_out(groups, self._share, recipe.seed)
+        earlier = (self._stored or self.known).seed or 0
+        self._seed = earlier if recipe.seed is None else int(recipe.seed)
+        self.train = train = ~self._held(groups)
         frame = self._X
         if not isinstance(frame, pd.DataFrame):
             return
@@ -149,6 +163,22 @@ class Given:
             self.table = self._encoding.table("X", frame)
         elif self._model is None or self.known.columns:
             self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
+
+    def _held(self, groups: Array) -> Array:
+        if not self._share:
+            return np.zeros(len(groups), bool)
+        if split := self._stored_split:
+            if split[0] != len(groups):
+                raise FolderError(
+                    f"The run in the folder split {split[0]:,} rows, and X has {len(groups):,}, so "
+                    "validation would hold rows that were trained on. Give the same rows, or pass "
+                    'if_exists="new".'
+                )
+            if split_mark(held := held_out(groups, self._share, self._seed)) == split:
+                return held  # version 1 parted equal rows
+        X = self._X if isinstance(self._X, pd.DataFrame) else self.table.values
+        dropped = [name for name, kind in self._chosen.items() if kind == "drop"]
+        return held_out(groups, self._share, self._seed, originals_in(X, dropped))
 
     def scale(self) -> Scale:
         """What is left for the small model to scale."""
@@ -172,7 +202,9 @@ class Given:
                 + (self._obstacle and f"They are encoded because {self._obstacle}")
             ) from error
         shape = table.values.shape[1:]
-        inputs = Inputs(table.columns, shape, dtype, self._encoding, self._target, self._means)
+        inputs = Inputs(
+            table.columns, shape, dtype, self._encoding, self._target, self._means, self._seed
+        )
         return inputs, output
 
     def task(
@@ -197,6 +229,9 @@ class Given:
     def _earlier(self, frame: pd.DataFrame) -> Encoding | None:
         """A model that is trained further must find each input where it was."""
         earlier = self.known.encoding
+        stored = self._stored and self._stored.encoding
+        if stored and list(stored.readings) == list(frame.columns):
+            earlier = stored
         if earlier is None or (self._chosen and self._chosen != dict(earlier.chosen)):
             return None
         if not set(earlier.used) <= set(frame.columns):

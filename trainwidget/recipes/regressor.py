@@ -14,11 +14,10 @@ from ..forward.objective import Loss
 from ..torchutil.tensors import dtype_of
 from . import models
 from .continuing import Names, as_before, layer_of
-from .inputs import Given, Inputs, TableRun, answer
+from .inputs import Given, Inputs, TableRun, Tabular, answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale, ToUnits
 from .tables.arrays import Table, check_paired, in_order, names_of, number_table
-from .tables.encoding import Readings
 from .tables.numbers import Spelling
 from .tables.targets import with_numbers
 
@@ -55,19 +54,14 @@ class RegressorCoding:
         return table.tensor(self.inputs.dtype), self.targets(targets)
 
     def names(self) -> Names:
-        return Names(self.inputs.columns, self.columns, None, self.inputs.encoding)
+        return self.inputs.names(targets=self.columns)
 
 
-class Regressing:
+class Regressing(Tabular):
     """What a regressor answers, in its run or loaded from a folder."""
 
     _coding: RegressorCoding
     _output: Callable[[Tensor], Tensor]
-
-    @property
-    def columns(self) -> Readings:
-        """For each column of the training frame, how it is read or why it is left out."""
-        return self._coding.inputs.readings
 
     def predict(self, X: Any) -> Any:
         """A row shaped like those of ``y`` for each row of ``X``. Safe while training."""

@@ -43,9 +43,6 @@ class Scale:
     def pick(self, channels: list[int]) -> "Scale":
         return Scale(self.mean[channels], self.spread[channels])
 
-    def identity(self) -> "Scale":
-        return Scale.unit(*self.mean.shape)
-
     def apply(self, values: Tensor) -> Tensor:
         return (values.cpu().double() - self.mean) / self.spread
 

@@ -1,14 +1,19 @@
 """Holding samples out for validation."""
 
+import math
 import zlib
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .tables.arrays import Array
+from .tables.guessing import FEW, NAMES_A_ROW
 
 SHARE = 0.2
+_MOST_COPIES = 5  # of the average row. With more, a table of all combinations holds categories
 
 
 def share_of(valid: Any) -> float | None:
@@ -22,11 +27,32 @@ def share_of(valid: Any) -> float | None:
     return float(valid)
 
 
-def held_out(groups: Array, share: float | None, seed: int | None) -> Array:
+def originals_in(X: Array | pd.DataFrame, dropped: Collection[Any] = ()) -> Array:
+    """For each row the first that equals it. A row's number or id does not tell it apart."""
+    own = np.arange(len(X))
+    if isinstance(X, pd.DataFrame):
+        used = [(n, c.astype(str) if c.dtype == object else c) for n, c in X.items()]
+        coded = [(str(name), pd.factorize(cells)[0]) for name, cells in used if name not in dropped]
+        told = [c for name, c in coded if not (NAMES_A_ROW.search(name) and (c == own).all())]
+        X = np.stack(told or [own], 1)
+    rows = X.reshape(len(X), -1)
+    hashes = np.array([hash(row.tobytes()) for row in rows])
+    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
+    # Rows of a few categories are equal by chance, and training needs every one of those.
+    by_chance = len(firsts) <= FEW or (
+        len(rows) > _MOST_COPIES * len(firsts)
+        and math.prod(len(np.unique(each)) for each in rows[firsts].T) <= 2 * len(firsts)
+    )
+    return own if by_chance else firsts[places]
+
+
+def held_out(groups: Array, share: float, seed: int, originals: Array | None = None) -> Array:
     """A mask with that share of each group. Every group keeps a sample for training."""
+    if originals is not None:  # equal rows go together, to training if they are a tenth of all
+        firsts, places, copies = np.unique(originals, return_inverse=True, return_counts=True)
+        held = held_out(groups[firsts], share, seed) & (copies <= max(len(groups) / 10, 1))
+        return np.asarray(held[places])
     mask = np.zeros(len(groups), bool)
-    if not share:
-        return mask
     sizes = np.bincount(groups)
     room, due = np.maximum(sizes - 1, 0), sizes * share
     counts = np.minimum(due.astype(int), room)
@@ -38,7 +64,7 @@ def held_out(groups: Array, share: float | None, seed: int | None) -> Array:
             "There are too few samples to hold any out for validation. Give valid=(X, y), or "
             "valid=0 to train without."
         )
-    order = np.random.default_rng(seed or 0).permutation(len(groups))
+    order = np.random.default_rng(seed).permutation(len(groups))
     order = order[np.argsort(groups[order], kind="stable")]
     for start, count in zip(np.cumsum(sizes) - sizes, counts, strict=True):
         mask[order[start : start + count]] = True

@@ -7,6 +7,7 @@ import dataclasses
 import datetime as dt
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..storage import FolderError, files
+from ..storage import FolderError, files, read_checkpoint
 from .classifier import ClassifierCoding
 from .forecaster import ForecasterCoding
-from .inputs import Inputs
+from .inputs import Inputs, Past
 from .labels import Labels
 from .regressor import RegressorCoding
 from .scaling import Scale
@@ -26,6 +27,7 @@ from .series.reading import TimeSeries
 from .series.times import Grid
 from .series.windows import Windowing
 from .tables.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
+from .tables.dates import zone_name
 from .tables.encoding import Encoding
 from .tables.numbers import Spelling
 
@@ -121,8 +123,11 @@ def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
             return "index", {"items": list(value), "name": value.name}
         case dt.datetime():
             time = pd.Timestamp(value)
-            zone = getattr(time.tz, "key", None) or getattr(time.tz, "zone", None)
-            return "timestamp", {"text": time.isoformat(), "zone": zone, "unit": time.unit}
+            return "timestamp", {
+                "text": time.isoformat(),
+                "zone": zone_name(time),
+                "unit": time.unit,
+            }
         case dt.date() | dt.time():
             return "date" if isinstance(value, dt.date) else "time", {"text": value.isoformat()}
         case dt.timedelta():
@@ -189,3 +194,13 @@ def read(checkpoint: Mapping[str, Any], folder: Path) -> Description:
     except (ValueError, TypeError, KeyError) as error:
         raise files.damaged(folder / files.LATEST, f"its recipe: {error!r}") from None
     return description
+
+
+def resumed(options: Mapping[str, Any]) -> Past:
+    """How the run that a call takes up had read its table, and the mark of its split."""
+    if options.get("if_exists") == "resume" and (folder := options.get("folder")):
+        with suppress(FolderError):  # the folder is new, or the resume says what is wrong
+            checkpoint = read_checkpoint(folder)
+            inputs = getattr(read(checkpoint, Path(folder)).coding, "inputs", None)
+            return inputs, tuple(checkpoint["job"]["meaning"].get("split", ()))
+    return None, ()

@@ -86,9 +86,8 @@ class FolderLock:
             self._mark = self.id
 
     def _signature(self) -> str | None:
-        with suppress(FileNotFoundError):
-            return (self.path / files.SIGNATURE).read_text(errors="replace")
-        return None
+        file = self.path / files.SIGNATURE
+        return file.read_text(errors="replace") if file.exists() else None
 
     def verify(self) -> None:
         """A lock does not notice that its folder was deleted and made again."""

@@ -195,3 +195,35 @@ def test_a_cell_far_outside_the_training_range_is_named_and_a_late_date_is_held(
         assert run.predict(late).tolist() == pytest.approx(run.predict(later).tolist(), abs=0.01)
     with pytest.warns(UserWarning, match="an outlier, 5000.*column 'size'"):
         run.predict(RAW[:5].assign(size=5000.0))
+
+
+@pytest.mark.parametrize("kind", [pl.Categorical, pl.Enum(["10", "20", "30", "40"])])
+def test_polars_categories_of_digits_and_wide_integers_are_as_in_pandas(kind):
+    wide = RAW["plan"].mask(RAW.index == 3) * 7 + RAW["id"] % 5
+    ours = pd.DataFrame({"k": pd.Categorical(RAW["plan"].astype(str)), "n": wide, "y": RAW["y"]})
+    theirs = as_polars(ours).cast({"k": kind, "n": pl.Int128})
+    run, expected = (tw.train_regressor(None, each, "y", **QUICK) for each in (theirs, ours))
+    assert run.columns == expected.columns and run.columns["k"].startswith("4 categories")
+    np.testing.assert_array_equal(run.predict(theirs), expected.predict(ours))
+
+
+CLOCK = pd.Series(pd.date_range("2024-03-20 03:00", periods=N, freq="6h"))
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/St_Johns", "Europe/Paris"])
+@pytest.mark.parametrize("form", ["pandas", "polars", "text"])
+def test_dates_are_read_by_the_clock_of_their_own_zone(zone, form, tmp_path):
+    naive = pd.DataFrame({"at": CLOCK})
+    zoned = given = naive.assign(at=CLOCK.dt.tz_localize(zone))
+    if form == "polars":
+        given = pl.DataFrame({"at": CLOCK.to_numpy()}).select(pl.all().dt.replace_time_zone(zone))
+    elif form == "text":
+        given = zoned.astype(str)
+    run = tw.train_regressor(None, given, RAW["y"].values, folder=tmp_path, **QUICK)
+    expected = tw.train_regressor(None, naive, RAW["y"].values, **QUICK).predict(naive)
+    asked = [given, naive, naive.astype(str), zoned]
+    if (form, zone) != ("text", "Europe/Paris"):  # two offsets do not name a zone
+        asked.append(zoned.assign(at=zoned["at"].dt.tz_convert("UTC")))
+    for frame in asked:
+        np.testing.assert_array_equal(tw.load(tmp_path).predict(frame), expected)
+    assert "from 2024-03-20" in run.columns["at"]

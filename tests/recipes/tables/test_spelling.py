@@ -59,7 +59,6 @@ TWENTY = [f"{n}.5" for n in range(20)]
         ([*TWENTY, "7k"], "'7k' among numbers", "numbers"),
         ([*TWENTY, "7%"], "'7%' among numbers", "numbers"),
         ([*TWENTY, *["refused"] * 50], "'refused' among numbers.*'category'", "numbers"),
-        (["1,200", "987"], "ambiguous number, '1,200'.*read as 1200", "numbers"),
         ([f"{n} {unit}" for n in TWENTY for unit in ("kg", "lb")], "is left out", "left out"),
     ],
 )
@@ -69,9 +68,15 @@ def test_what_is_in_doubt_among_numbers_is_named_once(cells, warning, reading):
     assert len(caught) == 1
 
 
-def test_thousands_points_that_pandas_took_for_fractions_are_named():
+@pytest.mark.parametrize("cells", [["1,200", "987"], ["1.200 €", "987 €"], ["1,200 kg", "3 kg"]])
+def test_a_mark_that_the_column_does_not_settle_is_refused(cells):
+    with pytest.raises(ValueError, match=r"ambiguous number, '1.200.*row 0.*thousands="):
+        learn(cells)
+
+
+def test_thousands_points_that_pandas_took_for_fractions_are_refused():
     frame = pd.read_csv(io.StringIO("price;count\n1.200,5;3.860\n7,25;950"), sep=";")
-    with pytest.warns(UserWarning, match="ambiguous number, 3.86, in row 0, column 'count'"):
+    with pytest.raises(ValueError, match=r"ambiguous number, 3\.86, in row 0, column 'count'"):
         Encoding.learn(frame, np.ones(2, bool), {}, None)
 
 
@@ -84,6 +89,7 @@ DAYS = pd.to_datetime(["2024-01-02", "2023-03-25", "2024-11-05"])
 FORMS = (
     "%Y-%m-%d|%Y/%m/%d|%Y%m%d|%d/%m/%Y|%m/%d/%Y|%d.%m.%y|%m-%d-%y|%d %b %Y|%B %d, %Y|%d-%b-%y"
     "|%a, %d %b %Y|%d/%m/%Y %H:%M|%m/%d/%Y %I:%M %p|%Y-%m-%dT%H:%M:%SZ|%Y-%m-%d 01:00+01:00"
+    "|%Y-%m-%d 01:00 GMT+0100"
 )
 
 

@@ -69,7 +69,7 @@ def with_times(name: str, data: Any, order: str) -> tuple[Any, str]:
 
 def _times_of(cells: Table, order: str) -> tuple[pd.DatetimeIndex, str]:
     try:
-        times, strays, order = read_dates(cells, order)
+        times, strays, order, _, zone = read_dates(cells, order)
     except AmbiguousDates as doubt:
         # 01/02 and 01/03 are months apart or days apart. A series without gaps shows which.
         even = []
@@ -86,7 +86,7 @@ def _times_of(cells: Table, order: str) -> tuple[pd.DatetimeIndex, str]:
         cells.refuse(
             strays, f"{first_of(cells, strays)} for a date", "Correct it, or drop the row."
         )
-    return times, order
+    return times.tz_convert(zone) if zone else times, order
 
 
 def grid_of(name: str, index: "pd.Index[Any]", like: Grid | None = None) -> Grid:
@@ -144,6 +144,8 @@ def _uneven(name: str, index: "pd.Index[Any]", gaps: Array) -> ValueError:
 def _calendar_grid(name: str, index: pd.DatetimeIndex, like: Grid | None) -> Grid:
     """The calendar of ``like``, or else the sparsest one that holds every time."""
     if like and isinstance(like.times, pd.DatetimeIndex):
+        if (zone := like.times.tz) is not None:
+            index = index.tz_convert(zone) if index.tz else index.tz_localize(zone, "infer")
         if grid := _on_calendar(index, like.step):
             return grid
         raise ValueError(

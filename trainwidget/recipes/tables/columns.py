@@ -163,9 +163,7 @@ class TextColumn(Column):
 
 def days_of(times: pd.DatetimeIndex) -> Array:
     """Since 1970, with NaN for gaps."""
-    days: Array = (times.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(
-        1, "D"
-    )
+    days: Array = (times.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     return days
 
 
@@ -179,6 +177,7 @@ class DateColumn(Column):
     cycles: tuple[str, ...]  # of "year", "week" and "day"
     gaps: bool
     extent: tuple[float, ...] = ()
+    zone: str = "UTC"  # whose clock counts, as in version 1. If empty, each cell's own
 
     @property
     def features(self) -> list[str]:
@@ -188,7 +187,7 @@ class DateColumn(Column):
 
     def encode(self, cells: Table) -> list[Array]:
         try:
-            times, strays, _ = read_dates(cells, self.order)
+            _, strays, _, times, _ = read_dates(cells, self.order, self.zone)
         except AmbiguousDates as doubt:
             raise ValueError(f"{doubt} Convert the column with pandas.to_datetime.") from None
         if strays.any():

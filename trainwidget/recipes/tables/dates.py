@@ -1,7 +1,8 @@
 """Dates as people write them. The column settles whether the day or the month comes first."""
 
 import re
-from datetime import date
+from datetime import date, timezone
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +33,15 @@ _PLAIN_FORMS = (
     rf"{_YEAR}-?Q[1-4]",
 )
 _PLAIN = re.compile(rf"{_WEEKDAY}(?:{'|'.join(_PLAIN_FORMS)}){_TIME}", re.IGNORECASE)
-_ZONE = re.compile(r":\d\d.*(Z|UTC|GMT|[-+]\d\d:?(\d\d)?)$")
+_ZONE = re.compile(r"(:\d\d[\d.,]*(?: ?[apAP][mM])?) ?(?:Z|UTC|GMT|[-+]\d\d:?(?:\d\d)?)$")
 
 
 class Dates(NamedTuple):
     times: pd.DatetimeIndex  # in UTC if they had a zone, with NaT for gaps and for strays
     strays: Array  # for each row, whether it holds something else than a date or a gap
     order: str  # one of ORDERS, or empty if no cell had need of one
+    clock: pd.DatetimeIndex  # what a clock in the zone showed, or with no zone what is written
+    zone: str  # the one that was asked for, or else the only one that the cells have
 
 
 class AmbiguousDates(ValueError):
@@ -50,7 +53,8 @@ def _text(cell: Any) -> str:
         cell = cell.to_timestamp()
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
-    return cell.isoformat() if isinstance(cell, date) else tidy(str(cell))
+    text = cell.isoformat() if isinstance(cell, date) else tidy(str(cell))
+    return re.sub(r"(UTC|GMT)(?=[-+])", "", text)  # or the parser turns the offset round
 
 
 def _is_date(cell: Any) -> bool:
@@ -71,9 +75,10 @@ def holds_dates(cells: Table) -> bool:
     return distinct.mostly(fits) and not (digits & ~fits).sum() > fits.sum() / 10
 
 
-def read_dates(cells: Table, order: str = "") -> Dates:
+def read_dates(cells: Table, order: str = "", zone: str | None = None) -> Dates:
     if cells.values.dtype.kind == "M":
-        return Dates(pd.DatetimeIndex(cells.values), np.zeros(len(cells.values), bool), order)
+        times = pd.DatetimeIndex(cells.values)
+        return Dates(times, np.zeros(len(times), bool), order, times, zone or "")
     distinct = Distinct(cells)
     texts = [_text(each) for each in distinct.values]
     found = [_IN_SOME_ORDER.fullmatch(each) for each in texts]
@@ -83,11 +88,29 @@ def read_dates(cells: Table, order: str = "") -> Dates:
         _year_first(match, order) if match else text if _PLAIN.fullmatch(text) else ""
         for text, match in zip(texts, found, strict=True)
     ]
-    times = pd.to_datetime(pd.Index([*plain, ""]), format="mixed", errors="coerce", utc=True)
-    if not any(map(_ZONE.search, plain)):
-        times = times.tz_localize(None)
-    strays = times.isna()[:-1] & ~distinct.each(means_no_value)
-    return Dates(times[distinct.codes], distinct.spread(strays, False), order)
+    plain.append("")  # for the gaps
+    parse: Any = partial(pd.to_datetime, format="mixed", errors="coerce", utc=True)
+    bare = [_ZONE.sub(r"\1", text) for text in plain]
+    times = clock = parse(pd.Index(bare)).tz_localize(None)
+    if (zoned := np.not_equal(bare, plain)).any():
+        times = parse(pd.Index(plain))
+        if zone is None:
+            zone = _zone_of(distinct.values, (clock - times.tz_localize(None))[zoned].dropna())
+        if zone:
+            clock = clock.where(~zoned, times.tz_convert(zone).tz_localize(None))
+    strays = distinct.spread(times.isna()[:-1] & ~distinct.each(means_no_value), False)
+    return Dates(times[distinct.codes], strays, order, clock[distinct.codes], zone or "")
+
+
+def zone_name(time: Any) -> str | None:
+    zone = getattr(time, "tzinfo", None)
+    return getattr(zone, "key", None) or getattr(zone, "zone", None)
+
+
+def _zone_of(values: list[Any], offsets: pd.TimedeltaIndex) -> str:
+    if len(names := set(map(zone_name, values))) == 1 and (name := names.pop()):
+        return name
+    return str(timezone(offsets[0].to_pytimedelta())) if offsets.nunique() == 1 else ""
 
 
 def _year_first(match: re.Match[str], order: str) -> str:

@@ -31,11 +31,11 @@ from .dates import ORDERS, AmbiguousDates, holds_dates, read_dates
 from .numbers import Spelling, holds_numbers, read_numbers
 
 KINDS = ("number", "category", "date", "text", "drop", *ORDERS)
-_FEW = 20  # different values, which are categories whatever they look like
+FEW = 20  # different values, which are categories whatever they look like
 _MOST_CODES, _ROWS_A_CODE = 100, 10
 _MOST_STRAYS = 10
 _MOST_FLAGS, _MOST_CELLS = 1000, 20_000_000  # for one column; the second bounds its memory
-_NAMES_A_ROW = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|row)\W*$|^unnamed)|[a-z]I[dD]$")
+NAMES_A_ROW = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|row)\W*$|^unnamed)|[a-z]I[dD]$")
 _NAMES_A_TIME = re.compile(r"year|month|week|day|date|hour|time|step|\bage\b|^t$", re.IGNORECASE)
 
 
@@ -57,7 +57,7 @@ class Learner:
             return self._words()
         if kind is not None:
             return self._dates(kind if kind in ORDERS else "")
-        if categorical and len(Distinct(self.cells).values) <= _FEW:
+        if categorical and len(Distinct(self.cells).values) <= FEW:
             return self._categories()
         if holds_dates(self.cells):
             return self._dates("")
@@ -117,12 +117,12 @@ class Learner:
         )
 
     def _numbers_the_rows(self, known: Array, levels: Array) -> bool:
-        if len(levels) < len(known) or len(known) < _FEW:
+        if len(levels) < len(known) or len(known) < FEW:
             return False
-        if _NAMES_A_ROW.search(str(self.name)):
+        if NAMES_A_ROW.search(str(self.name)):
             return True
         # Measurements that lay so close together would repeat.
-        dense = len(known) >= 2 * _FEW and levels[-1] - levels[0] < 2 * len(known)
+        dense = len(known) >= 2 * FEW and levels[-1] - levels[0] < 2 * len(known)
         return bool(dense and not _NAMES_A_TIME.search(str(self.name)))
 
     def _gaps_text(self, gaps: Array) -> str:
@@ -134,7 +134,7 @@ class Learner:
     def _dates(self, order: str) -> Column:
         cells = self.cells
         try:
-            times, _, order = read_dates(cells, order)
+            _, _, order, times, zone = read_dates(cells, order)
         except AmbiguousDates as doubt:
             cure = f"Give {overrule(cells, 'day first')}, or 'month first' or 'year first'."
             raise ValueError(f"{doubt} {cure}") from None
@@ -158,12 +158,13 @@ class Learner:
             tuple(cycle for cycle, seen in cycles.items() if seen),
             gaps,
             (float(known.min()), float(known.max())),
+            zone,
         )
 
     def _text(self) -> Column:
         keys = [key for key in keys_of(self.cells)[self.train] if not means_no_value(key)]
         different = set(keys)
-        if len(different) <= _FEW and not len(different) == len(keys) == self.train.sum():
+        if len(different) <= FEW and not len(different) == len(keys) == self.train.sum():
             return self._categories()
         spaced = np.mean(
             [len(words_of(key)) if " " in key or not key.isascii() else 1 for key in different]
@@ -180,7 +181,7 @@ class Learner:
         counts = Counter(keys[self.train])
         if len(counts) < 2:
             return self._left_out("it is constant" if any(counts) else "it is empty")
-        levels = commonest(counts, 1 if len(counts) <= _FEW or keep_case else 2, self._most_flags)
+        levels = commonest(counts, 1 if len(counts) <= FEW or keep_case else 2, self._most_flags)
         named = [each for each in levels if each]
         spellings = dict(zip(keys[::-1], self.cells.values[::-1], strict=True))
         examples = listed([spellings[each] for each in named], 3)

@@ -38,10 +38,6 @@ def added(*numbers: float | Tensor) -> float | Tensor:
     return total
 
 
-def is_finite(value: float | Tensor) -> bool:
-    return math.isfinite(value)
-
-
 def keep_if(sound: Tensor, tensors: list[Tensor]) -> None:
     """Zero them unless ``sound``, without asking the device. As integers, even NaN times 0 is 0."""
     by_type = defaultdict(list)

@@ -1,5 +1,6 @@
 """One optimizer step: forward, backward, accumulation, loss scaling and clipping."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
 from ..metrics.readings import Reading
 from ..trainer_config import TrainerConfig
-from .finite import BufferBackup, added, finite_total, is_finite, keep_if
+from .finite import BufferBackup, added, finite_total, keep_if
 
 
 @dataclass(slots=True)
@@ -116,7 +117,7 @@ class Stepper:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
         statistics = self._statistics()
-        if self._scaler and is_finite(added(losses, statistics)):  # a scaler waits anyway
+        if self._scaler and math.isfinite(added(losses, statistics)):  # a scaler waits anyway
             self._update_scaled(step, self._scaler, gradients)
             return
         size = (
@@ -130,12 +131,12 @@ class Stepper:
             keep_if(step.sound, gradients)
             self._buffers.restore_unless(step.sound)
             self._optimizer.step()
-        elif is_finite(total):
+        elif math.isfinite(total):
             self._optimizer.step()
-        elif not is_finite(losses):
+        elif not math.isfinite(losses):
             step.trouble = "loss"
         else:
-            step.trouble = "gradient" if is_finite(statistics) else "running variance"
+            step.trouble = "gradient" if math.isfinite(statistics) else "running variance"
 
     def _may_ask_later(self) -> bool:
         """Asking a device whether all was finite would wait for it in every step."""
