@@ -11,6 +11,13 @@ from tests.support import loader, trainer
 from trainwidget.storage import locks, status
 
 
+@pytest.fixture(autouse=True)
+def no_run_is_left_paused():
+    yield
+    for run in tw.runs():
+        run.stop()
+
+
 def start(folder):
     options = {"folder": folder, "if_exists": "resume", "paused": True, "show": False}
     return trainer().start(loader(), epochs=3, **options)
