@@ -72,3 +72,71 @@ def test_a_watched_loop_has_a_config():
 def test_a_config_without_names_is_refused():
     with pytest.raises(TypeError, match="Give a dict"):
         fit(config="wide")
+
+
+@dataclass
+class Hub:
+    repo: str = "a/b"
+    hub_token: str = "S3CR3T"
+
+
+class Client:
+    def __repr__(self):
+        return "Client(user='ann', apiKey='S3CR3T too', headers={'Authorization': 'Basic S3CR3T'})"
+
+
+SECRETS = {
+    **dict.fromkeys(["token", "HF_TOKEN", "accessToken", "x-api-key", "DBPASSWORD"], "S3CR3T"),
+    "aws": [{"secret_access_key": "S3CR3T", "region": "north"}],
+    "credentials": {"id": "S3CR3T"},
+    "hub": Hub(),
+    "args": argparse.Namespace(wandb_key="S3CR3T"),
+    "client": Client(),
+    "text": repr(Hub()),
+    "db": "postgresql://ann:S3CR3T@/S3CR3T@db.example/x",
+    "git": Path("https://S3CR3T@git.example/x"),
+    "signed": "https://files.example/x?v=1&X-Amz-Signature=S3CR3T&access_token=S3CR3T",
+    "argv": ["train.py", "--hub-token", "S3CR3T", "--password=S3CR3T"],
+    "command": "train.py --hub-token S3CR3T --lr 1",
+    "unnamed": "hf_S3CR3T" + "a" * 28,
+    "long": "x" * 975 + " https://ann:S3CR3T" + "a" * 30 + "@db.example",
+}
+INNOCENT = {
+    **{"max_tokens": 5, "pad_token_id": 0, "use_auth_token": True, "hub_token": None},
+    **dict.fromkeys(["tokenizer", "eos_token", "label_key", "token_type", "secretary"], "a"),
+    "special_tokens": ["token", "<s>", "</s>"],
+    "url": "http://files.example:80/a@b?page=2",
+    "words": "Tokenizer(pad_token='<pad>', max_tokens=5, hub_token=None)",
+}
+
+
+def test_secrets_are_masked_before_they_are_stored_or_shown(tmp_path):
+    run = fit(config=SECRETS | INNOCENT, folder=tmp_path / "a")
+    tw.compare(run, show=False).to_html(tmp_path / "runs.html")
+    assert [name for name, value in run.config.items() if "S3CR3T" in str(value)] == []
+    assert [f for f in tmp_path.rglob("*.*") if b"S3CR3T" in f.read_bytes()] == []
+    assert INNOCENT.items() <= run.config.items()
+    assert run.config["hub"] == {"repo": "a/b", "hub_token": "***"}
+    assert run.config["db"] == "postgresql://***@db.example/x"
+    assert run.config["command"] == "train.py --hub-token *** --lr 1"
+
+
+def test_the_secrets_that_an_earlier_release_stored_are_masked(tmp_path):
+    fit(folder=tmp_path / "a", config={"hub_token": "x", "hub": "x"})
+    file = tmp_path / "a" / "status.json"
+    status = json.loads(file.read_text())
+    status["run"]["config"] |= {"hub_token": "S3CR3T", "hub": repr(Hub())}
+    file.write_text(json.dumps(status))
+    assert "S3CR3T" not in str(tw.open_run(tmp_path / "a", show=False).config)
+    assert "S3CR3T" not in tw.compare(tmp_path, show=False).to_frame().to_csv()
+    fit(folder=tmp_path / "a", if_exists="resume", epochs=2)
+    assert "S3CR3T" not in file.read_text()
+
+
+@pytest.mark.slow
+def test_the_token_in_training_arguments_is_masked(tmp_path):
+    from transformers import TrainingArguments
+
+    arguments = TrainingArguments(str(tmp_path), hub_token="S3CR3T")
+    assert fit(config=arguments).config["hub_token"] == "***"
+    assert "S3CR3T" not in str(fit(config={"args": arguments}).config)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.present.masking import masked
 from ..core.record import Record
 from ..storage import files, status
 from ..torchutil.optimizers import peak_rates
@@ -44,10 +45,10 @@ class Configuration(Plugin):
         given = {} if options.config is None else _fields(options.config)
         if given is None:
             raise TypeError(
-                f"config={options.config!r} has no named values. Give a dict, a dataclass or an "
+                f"config is a {type(options.config).__name__}. Give a dict, a dataclass or an "
                 'argparse.Namespace, as in config={"width": 256}.'
             )
-        self._given = _plain(given)
+        self._given = masked(_plain(given))
 
     def attach(self) -> None:
         seen = self._stored() or self._seen()
@@ -58,7 +59,7 @@ class Configuration(Plugin):
         folder = self._options.folder
         if folder is not None and self._options.if_exists == "resume":
             with suppress(files.FolderError):
-                return status.read(files.path_of(folder)).fields.get("config")
+                return dict(masked(status.read(files.path_of(folder)).fields.get("config", {})))
         return None
 
     def _seen(self) -> dict[str, Any]:
@@ -131,4 +132,5 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     # A function's own text has its address, which differs in every run.
-    return str(getattr(value, "__qualname__", value))[:MAX_CHARACTERS]
+    text = str(getattr(value, "__qualname__", value))
+    return masked(text[: 4 * MAX_CHARACTERS])[:MAX_CHARACTERS]  # a cut could disguise a secret

@@ -25,6 +25,7 @@ from ..core.facts import (
     Sweep,
     Times,
 )
+from ..core.present.masking import masked
 from ..core.record import Record
 from . import files
 from .log import Mark
@@ -70,7 +71,7 @@ _offer = _optional(lambda data: command(data["kind"], "control", **data["args"])
 FIELDS: dict[str, Decode] = {
     "state": _state,
     "name": str,
-    "config": dict,
+    "config": lambda config: masked(dict(config)),  # earlier releases stored secrets
     "error": _optional(_error),
     "error_text": str,
     "activity": str,
