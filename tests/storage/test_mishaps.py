@@ -1,7 +1,9 @@
 """A save that fails says so, and one damaged file does not block the rest."""
 
 import errno
+import os
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -154,3 +156,18 @@ def test_on_cuda_every_file_holds_cpu_tensors(tmp_path):
     for file in tmp_path.rglob("*.pt"):
         torch.load(file, map_location=lambda data, place: places.add(place) or data)
     assert places == {"cpu"}
+
+
+def test_a_file_that_a_reader_holds_is_replaced_once_it_lets_go(tmp_path, monkeypatch):
+    tries, replace = Counter(), os.replace
+
+    def as_on_windows(source, target):
+        tries[target] += 1
+        if tries[target] % 4:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    run = trainer().fit(loader(), epochs=2, folder=tmp_path / "a", show=False)
+    assert saved_step(tmp_path / "a") == run.progress.step
+    assert tw.open_run(tmp_path / "a", show=False).state == "finished"

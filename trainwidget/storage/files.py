@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ WATCHING = "watching"  # among the commands, left by a reader whose page is visi
 LOCK = "writer.lock"
 SIGNATURE = "writer.id"
 PARTIAL = ".partial"
+PATIENCE, CHECKPOINT_PATIENCE = 0.5, 60.0  # seconds
 
 Folder = str | os.PathLike[str]
 
@@ -80,6 +82,12 @@ def replacing(file: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
             if durable:
                 stream.flush()
                 os.fsync(stream.fileno())
+        # On Windows a reader blocks this for as long as it has the file open.
+        deadline = time.monotonic() + (CHECKPOINT_PATIENCE if durable else PATIENCE)
+        while time.monotonic() < deadline:
+            with suppress(PermissionError):
+                return os.replace(partial, file)
+            time.sleep(0.02)
         os.replace(partial, file)
     except BaseException:
         with suppress(OSError):

@@ -176,13 +176,8 @@ class Writer:
                 (inbox / name).unlink()
 
     def _try_to_mirror(self, *, is_open: bool) -> None:
-        # On Windows a reader blocks the replacing of a file for a moment.
         with self.forgiving("the history"):
-            try:
-                self._mirror(is_open)
-            except PermissionError:
-                time.sleep(_POLL_SECONDS)
-                self._mirror(is_open)
+            self._mirror(is_open)
 
     def _mirror(self, is_open: bool = True) -> None:
         """An answer is taken before the record is read, so it never runs ahead of its effect."""
