@@ -1,5 +1,6 @@
 """A run's views and samples in its folder, and a reader's word that a page is showing them."""
 
+import hashlib
 import json
 import os
 import re
@@ -20,6 +21,7 @@ RENEW_SECONDS, WATCH_SECONDS = 1.0, 4.0
 
 Kept = Mapping[str, Sequence[Sample]]
 _SAMPLE_FILE = re.compile(r"(.+)-(\d{1,9})-([0-9a-f]{12})\.(png|txt)")
+_SHORTENED = "+name"  # no quoted name has a plus
 
 
 class PictureWriter:
@@ -56,14 +58,24 @@ class PictureWriter:
         for sample in wanted - self._written:
             if (data := sample.read()) is not None:
                 (self._folder / files.SAMPLES).mkdir(exist_ok=True)
+                if (stem := _stem_of(sample.name)).endswith(_SHORTENED):
+                    with files.replacing(self._folder / files.SAMPLES / stem) as stream:
+                        stream.write(sample.name.encode(errors="surrogatepass"))
                 with files.replacing(self._file_of(sample)) as stream:
                     stream.write(data)
             self._written.add(sample)
             self.counts["samples"] += 1
 
     def _file_of(self, sample: Sample) -> Path:
-        name = f"{quote(sample.name, safe='')}-{sample.step:06}-{sample.key:012x}.{sample.kind}"
+        name = f"{_stem_of(sample.name)}-{sample.step:06}-{sample.key:012x}.{sample.kind}"
         return self._folder / files.SAMPLES / name
+
+
+def _stem_of(name: str) -> str:
+    """What is too long for a file's name is shortened, and a file of that name has all of it."""
+    stem = quote(name, safe="", errors="surrogatepass")
+    digest = hashlib.blake2b(stem.encode(), digest_size=6).hexdigest()
+    return stem if len(stem) <= 200 else f"{stem[:60]}-{digest}{_SHORTENED}"
 
 
 def read(folder: Path, record: Record, counts: Any, before: Any) -> None:
@@ -106,9 +118,12 @@ def _samples_in(folder: Path) -> Kept:
     with suppress(FileNotFoundError, NotADirectoryError):
         for entry in list(os.scandir(folder / files.SAMPLES)):
             if (match := _SAMPLE_FILE.fullmatch(entry.name)) and not entry.is_symlink():
-                name, step, key = unquote(match[1]), int(match[2]), int(match[3], 16)
+                stem, step, key = match[1], int(match[2]), int(match[3], 16)
                 kind: Any = match[4]
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError, UnicodeError):
+                    if stem.endswith(_SHORTENED):
+                        stem = quote(Path(entry).with_name(stem).read_bytes())
+                    name = unquote(stem, errors="surrogatepass")
                     found.append(Sample(name, step, key, kind, entry.stat().st_size, Path(entry)))
     kept: dict[str, list[Sample]] = {}
     for sample in sorted(found, key=lambda each: (each.step, each.name)):

@@ -158,3 +158,13 @@ def test_bad_input_is_refused_at_the_call_and_the_run_goes_on():
     assert len(run.samples["story 0"][0]) == 20_000
     run.advance(1), run.stop()
     assert run.state == "stopped"
+
+
+def test_names_that_no_file_could_have_are_kept_whole(tmp_path):
+    names = ["я" * 37, "я" * 300 + "1", "я" * 300 + "2", "a\ud800", "a+name"]
+    run = trainer().start(loader(), epochs=1, folder=tmp_path / "a", paused=True, show=False)
+    for index, name in enumerate(names):
+        run.log_text(name, str(index))
+    run.stop()
+    samples = tw.open_run(tmp_path / "a", show=False).samples
+    assert [samples[name][0] for name in names] == list("01234")

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
 
-MOST_CHARACTERS = 20_000
+MOST_CHARACTERS, MOST_IN_A_NAME = 20_000, 1000
 _NUMBER = "Log one number under each name, such as a loss or a mean."
 
 
@@ -40,7 +39,7 @@ def sample_name(name: Any) -> str:
         raise TypeError(
             f'The name comes first, as in log_text("story", text). This is a {type(name).__name__}.'
         )
-    if not 0 < len(quote(name, safe="")) <= 200:  # it is part of a file's name
+    if not 0 < len(name) <= MOST_IN_A_NAME:
         raise ValueError(f'{name[:40]!r} cannot name samples. Give a short name, such as "story".')
     return name
 

@@ -58,7 +58,8 @@ class SampleStore:
 
     def add(self, curves: History, name: str, step: int, kind: Kind, data: bytes) -> None:
         """Only the thread that runs the loop may."""
-        digest = hashlib.blake2b(f"{kind} {step} {name}\0".encode() + data, digest_size=6).digest()
+        head = f"{kind} {step} {name}\0".encode(errors="surrogatepass")
+        digest = hashlib.blake2b(head + data, digest_size=6).digest()
         sample = Sample(name, step, int.from_bytes(digest, "big"), kind, len(data), data)
         others = [each for each in self.kept.get(name, ()) if each.key != sample.key]
         self.kept = {**self.kept, name: sorted([*others, sample], key=lambda each: each.step)}
