@@ -7,7 +7,6 @@ def offline(monkeypatch, tmp_path_factory):
     home = str(tmp_path_factory.getbasetemp() / "wandb-home")
     settings = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_ALLOW_FILE_STORE": "true",
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
         **dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), home),

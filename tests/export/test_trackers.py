@@ -50,10 +50,11 @@ class Board:
 
 
 class Flow:
-    def __init__(self, folder):
+    def __init__(self, folder, uri=None):
         from mlflow import MlflowClient
 
-        self.exporter, self.client = tw.export.MLflow(folder), MlflowClient(folder.as_uri())
+        self.exporter = tw.export.MLflow(folder)
+        self.client = MlflowClient(uri or f"sqlite:///{folder}/mlflow.db")
 
     def runs(self):
         return self.client.search_runs(
@@ -189,10 +190,19 @@ def test_odd_names_and_values_reach_the_tracker(tracker):
     assert "optimizer: " in texts and "Adam" in texts
 
 
-def test_mlflow_hears_how_a_run_ended(tmp_path):
-    flow = Flow(tmp_path / "store")
-    trainer().fit(loader(), epochs=1, show=False, export=flow.exporter)
+def test_mlflows_files_take_names_that_would_clash_and_the_runs_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    flow = Flow(tmp_path / "store", (tmp_path / "store").as_uri())
+    optimizers = [adam(network()), adam(network())]
+    logged = {"loss": 1, "loss/part": 2, "a%": 3, "a$": 4, "я" * 200: 5}
+    with tw.watch(optimizers, show=False, name="a", export=flow.exporter) as run:
+        for each in optimizers:
+            each.step()
+        run.log({f"train/{name}": value for name, value in logged.items()})
     settled()
+    curves = flow.read()["a"][0]
+    assert sorted(points[0][1] for points in curves.values()) == [0.01, 0.01, 1, 2, 3, 4, 5]
+    assert {"lr", "lr.2", "train/loss"} <= curves.keys()
     assert [run.info.status for run in flow.runs()] == ["FINISHED"]
 
 
@@ -233,6 +243,44 @@ def test_a_tracker_that_is_down_warns_once_and_catches_up(board, monkeypatch):
         settled()
     assert ["TensorBoard could not be written to" in str(each.message) for each in heard] == [True]
     assert_holds(board.read()["a"][0], run.history)
+
+
+def test_a_refusal_is_not_sent_again(board, monkeypatch):
+    from mlflow.exceptions import MlflowException
+
+    def refuse(*arguments):
+        asked.append(arguments)
+        raise MlflowException.invalid_parameter_value("https://ann:S3CR3T@a.example says no")
+
+    asked = []
+    monkeypatch.setattr(_tensorboard._EventFile, "write", refuse)
+    with pytest.warns(RuntimeWarning, match=r"refused the run.*//\*\*\*@a.example says no"):
+        trainer().fit(loader(), epochs=3, show=False, export=board.exporter)
+    settled()
+    assert len(asked) == 1
+
+
+BESIDE = """
+import sys, wandb, trainwidget as tw
+from tests.support import loader, trainer
+own = wandb.init(mode="offline", dir=sys.argv[1], name="own")
+export = tw.export.WandB(mode="offline", dir=sys.argv[1])
+run = trainer().start(loader(), epochs=1, paused=True, show=False, name="a")
+run.advance(3), run.set_lr(0.5), run.advance(2), run.undo(), run.resume(), run.wait()
+export.send(run)
+assert wandb.run is own and own.id == "mine"
+own.finish()
+"""
+
+
+@pytest.mark.slow
+def test_each_branch_has_an_id_of_its_own_beside_the_users_wandb_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    biases = Biases(tmp_path / "biases")
+    command = [sys.executable, "-c", BESIDE, biases.folder]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], start_new_session=True)
+    assert set(biases.read()) == {"own", "a", "a branch 1"}
+    assert len({file.name for file in biases.folder.glob("wandb/offline-run-*/*.wandb")}) == 3
 
 
 def test_a_tracker_that_hangs_holds_nothing_up(board, monkeypatch):

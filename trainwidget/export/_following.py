@@ -14,6 +14,7 @@ import numpy as np
 from ..core import branches, live
 from ..core.history import History, Series
 from ..core.journal import Event
+from ..core.present.masking import masked
 from ..core.present.table import flat
 from ..core.present.text import event_text
 from ..core.record import Record
@@ -93,7 +94,7 @@ class Follower:
         self._changed = threading.Condition()
         self._hurry = threading.Event()
         self._thread: threading.Thread | None = None
-        self._batches, self._failing, self._warned = 0, False, False
+        self._batches, self._failing, self._warned, self._refusal = 0, False, False, ""
         self._has_all = False  # only the closing of the ended run is left
         self._look(record.state if record.ended else None)
 
@@ -148,15 +149,21 @@ class Follower:
         while True:
             seen, began = self._seen, time.thread_time()
             try:
-                for _ in self._sending():
+                for _ in () if self._refusal else self._sending():
                     if self._record.state == "running" and not self._seen[2]:
                         self._hurry.wait((time.thread_time() - began) / SHARE_OF_TIME)
                     began = time.thread_time()
             except Exception as error:
+                if _is_refusal(error):
+                    self._refusal, self._warned = masked(repr(error)), False
+                    self._warn(
+                        f"{self._tracker} refused the run, and gets no more: {self._refusal}"
+                    )
+                    continue
                 nap = min(2 * nap, LONGEST_RETRY_SECONDS) if self._failing else TICK_SECONDS
                 self._warn(
-                    f"{self._tracker} could not be written to: {error!r}. Training goes on, and "
-                    "all that it missed is sent once it answers."
+                    f"{self._tracker} could not be written to: {masked(repr(error))}. Training "
+                    "goes on, and all that it missed is sent once it answers."
                 )
                 with self._changed:
                     self._failing = True
@@ -235,6 +242,12 @@ class Follower:
                     f"{self._tracker} did not get all of {self._record.name!r}. A run that has a "
                     "folder can be sent again: tw.open_run(folder, export=...)."
                 )
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the same request would fail again. MLflow has a code for that, and W&B a class."""
+    kind = getattr(error, "error_code", type(error).__name__)
+    return kind in ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "UsageError", "TypeError")
 
 
 _busy: set[Follower] = set()

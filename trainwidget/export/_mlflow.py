@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from ._exporter import Exporter, require
 from ._following import Batch, Sink
@@ -14,6 +16,7 @@ _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 class MLflow(Exporter):
     """Logs to ``experiment`` at ``tracking_uri``, by default the one that MLflow is set to.
 
+    A folder gets the database ``mlflow.db``, unless ``MLFLOW_ALLOW_FILE_STORE`` asks for files.
     The config becomes params, and each intervention a tag. MLflow's active run is left alone.
     Signs that MLflow refuses in a name become underscores. When its client retries a server, it
     draws from Python's ``random``, unless ``MLFLOW_HTTP_REQUEST_BACKOFF_JITTER`` is 0.
@@ -25,9 +28,10 @@ class MLflow(Exporter):
         require("mlflow", "mlflow")
         import mlflow
 
-        if isinstance(tracking_uri, os.PathLike):
-            tracking_uri = Path(tracking_uri).absolute().as_uri()
-        self._uri, self._experiment = tracking_uri or mlflow.get_tracking_uri(), experiment
+        self._uri = _store_at(os.fspath(tracking_uri or mlflow.get_tracking_uri()))
+        self._experiment = experiment
+        if self._uri.startswith("sqlite:"):
+            require("alembic", "mlflow")
 
     def sink(self, name: str, config: dict[str, Any]) -> Sink:
         from mlflow import MlflowClient
@@ -41,7 +45,8 @@ class MLflow(Exporter):
 class _TrackedRun:
     def __init__(self, client: Any, run_id: str, config: dict[str, Any]) -> None:
         self._client, self._id, self._closed = client, run_id, False
-        self._params = {_key(name): str(value) for name, value in config.items()}
+        self._metrics, keys = _Keys(), _Keys()
+        self._params = {keys[name]: str(value) for name, value in config.items()}
 
     def write(self, batch: Batch) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -52,7 +57,7 @@ class _TrackedRun:
         self._client.log_batch(
             self._id,
             metrics=[
-                Metric(_key(name), value, int(batch.time * 1000), step)
+                Metric(self._metrics[name], value, int(batch.time * 1000), step)
                 for step, values in batch.points.items()
                 for name, value in values.items()
             ],
@@ -68,6 +73,23 @@ class _TrackedRun:
         self._closed = True
 
 
-def _key(name: str) -> str:
-    parts = (re.sub(r"[^\w. -]|^\.", "_", part) or "_" for part in name[:240].split("/"))
-    return "/".join(parts)
+def _store_at(uri: str) -> str:
+    from mlflow.utils.file_utils import path_to_local_sqlite_uri
+
+    if re.match(r"(?!file:)[\w+-]{2,}:|databricks(-uc)?$", uri):
+        return uri
+    path = url2pathname(urlparse(uri).path) if uri.startswith("file:") else uri
+    folder = Path(path).expanduser().absolute()
+    wants_files = os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1")
+    return folder.as_uri() if wants_files else str(path_to_local_sqlite_uri(folder / "mlflow.db"))
+
+
+class _Keys(dict[str, str]):
+    """Each name's own key. A store of files cannot hold both "lr" and "lr/2", so that is "lr.2"."""
+
+    def __missing__(self, name: str) -> str:
+        parts = name.encode()[:240].decode(errors="ignore").split("/")
+        key = "/".join(re.sub(r"[^\w. -]|^\.", "_", part) or "_" for part in parts)
+        while any(f"{key}/".startswith(f"{k}/") or k.startswith(f"{key}/") for k in self.values()):
+            key = key.replace("/", ".") if "/" in key else f"{key}_"
+        return self.setdefault(name, key)

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import inspect
+import uuid
 from typing import Any
 
 from ._exporter import Exporter, require
@@ -26,7 +27,9 @@ class WandB(Exporter):
         self._options = {"project": project, **options}
 
     def sink(self, name: str, config: dict[str, Any]) -> Sink:
-        return _TrackedRun({"name": name, "config": config, **self._options})
+        # WANDB_RUN_ID and WANDB_RESUME are meant for the user's own run.
+        own = {"name": name, "config": config, "id": uuid.uuid4().hex[:12], "resume": "allow"}
+        return _TrackedRun(own | self._options)
 
 
 class _TrackedRun:
@@ -57,7 +60,6 @@ class _TrackedRun:
         # The process's output is not this run's to take over.
         quiet: dict[str, Any] = {"settings": {"console": "off", "silent": True}}
         self._run = wandb.init(**(quiet | self._options), reinit="create_new")
-        self._options |= {"id": self._run.id, "resume": "allow"}
         # Its own step cannot go back, and a validation may come after later steps were sent.
         self._run.define_metric("*", step_metric=AXIS)
         return self._run
