@@ -18,7 +18,6 @@ from trainwidget.core import history
 from trainwidget.core.record import Record
 from trainwidget.core.run import record_of
 from trainwidget.ui.sharing.comparison import frame_of
-from trainwidget.ui.sharing.sketches import Sketcher
 
 STEPS, EPOCH = 100_000, 1000
 
@@ -59,7 +58,7 @@ def opening(root: Path, count: int) -> None:
 
     def show() -> None:
         runs = tw.compare(first.parent, show=False).runs
-        frame_of({name: record_of(run) for name, run in runs.items()}, {}, Sketcher())
+        frame_of({name: record_of(run) for name, run in runs.items()}, {})
 
     tw.compare(first, show=False).to_html(root / "page.html")  # the imports are not measured
     loaded, parsed, shown = map(seconds, (load, parse, show))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from . import hosts
 from .core.host import write_page
+from .core.present.legible import legible
 from .core.present.table import Table
 from .core.record import Record
 from .core.run import Run, record_of
@@ -68,8 +69,8 @@ class Comparison:
 def _frame(table: Table, columns: list[str]) -> "pandas.DataFrame":
     import pandas
 
-    index = pandas.Index(list(table.rows), name="name")
-    return pandas.DataFrame(list(table.rows.values()), index=index, columns=columns)
+    rows = legible(table.rows)
+    return pandas.DataFrame([*rows.values()], pandas.Index([*rows], name="name"), legible(columns))
 
 
 def compare(*runs: Run | Folder | Iterable[Run | Folder], show: bool = True) -> Comparison:

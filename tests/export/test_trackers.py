@@ -328,3 +328,14 @@ def test_mistakes_are_named_before_anything_trains(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ImportError, match=r"pip install '\.\[wandb\]'"):
         tw.export.WandB()
+
+
+def test_a_lone_surrogate_in_any_name_is_spelt_out(tracker):
+    odd = {"name": "a\ud800", "config": {"b\ud800": "c\udc80"}}
+    phases = [tw.Phase("d\ud800", epochs=1), tw.Phase("e", epochs=1)]
+    run = trainer().start(loader(), phases=phases, paused=True, show=False, **odd)
+    run.advance(2), run.log({"f\ud800": 7}), run.next_phase(), run.stop()
+    tracker.exporter.send(run)
+    ((curves, texts),) = tracker.read().values()
+    assert [points for name, points in curves.items() if "ud800" in name] == [[(2, 7)]]
+    assert "udc80" in texts and "d\\ud800" in texts

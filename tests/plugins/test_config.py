@@ -102,7 +102,10 @@ SECRETS = {
     "long": "x" * 975 + " https://ann:S3CR3T" + "a" * 30 + "@db.example",
 }
 INNOCENT = {
-    **{"max_tokens": 5, "pad_token_id": 0, "use_auth_token": True, "hub_token": None},
+    "max_tokens": 5,
+    "pad_token_id": 0,
+    "use_auth_token": True,
+    "hub_token": None,
     **dict.fromkeys(["tokenizer", "eos_token", "label_key", "token_type", "secretary"], "a"),
     "special_tokens": ["token", "<s>", "</s>"],
     "url": "http://files.example:80/a@b?page=2",

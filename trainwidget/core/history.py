@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
+from .present.legible import legible
 
 if TYPE_CHECKING:
     import pandas
@@ -115,15 +116,16 @@ class History(Mapping[str, Series]):
             columns = {name: np.full(len(steps), np.nan) for name in curves}
             for name, series in curves.items():
                 columns[name][np.searchsorted(steps, series.steps)] = series.values
-            return pandas.DataFrame({"step": steps, **columns})
-        rows = self.epochs
+            return pandas.DataFrame({"step": steps, **legible(columns)})
+        rows = legible(self.epochs)
         return pandas.DataFrame(rows, columns=None if rows else EPOCH_COLUMNS)
 
     def to_csv(self, path: str | Path) -> None:
         """Write the epoch rows as CSV. Text that looks like a formula gets a leading quote."""
         frame = self.to_frame().rename(columns=_as_text)
         frame["phase"] = frame["phase"].map(_as_text)
-        frame.to_csv(path, index=False, encoding="utf-8")
+        # Only the characters of the line's end get a text quoted.
+        frame.to_csv(path, index=False, encoding="utf-8", lineterminator="\r\n")
 
 
 def _as_text(text: str) -> str:

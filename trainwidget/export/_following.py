@@ -14,6 +14,7 @@ import numpy as np
 from ..core import branches, live
 from ..core.history import History, Series
 from ..core.journal import Event
+from ..core.present.legible import legible
 from ..core.present.masking import masked
 from ..core.present.table import flat
 from ..core.present.text import event_text
@@ -70,10 +71,10 @@ class _Line:
             for name, (steps, values) in fresh.items():
                 due = steps <= last
                 for step, value in zip(steps[due].tolist(), values[due].tolist(), strict=True):
-                    points.setdefault(step, {})[name] = value
+                    points.setdefault(step, {})[legible(name)] = value
                     self.steps[name] = step
         listed = enumerate(journal[self.events : self.events + BATCH_EVENTS], self.events)
-        events = [(place, event["step"], event_text(event)) for place, event in listed]
+        events = [(place, each["step"], legible(event_text(each))) for place, each in listed]
         self.events += len(events)
         return Batch(dict(sorted(points.items())), events, time.time()) if fresh or events else None
 
@@ -94,7 +95,7 @@ class Follower:
         self._changed = threading.Condition()
         self._hurry = threading.Event()
         self._thread: threading.Thread | None = None
-        self._batches, self._failing, self._warned, self._refusal = 0, False, False, ""
+        self._batches, self._failing, self._warned, self._refused = 0, False, False, False
         self._has_all = False  # only the closing of the ended run is left
         self._look(record.state if record.ended else None)
 
@@ -149,21 +150,19 @@ class Follower:
         while True:
             seen, began = self._seen, time.thread_time()
             try:
-                for _ in () if self._refusal else self._sending():
+                for _ in () if self._refused else self._sending():
                     if self._record.state == "running" and not self._seen[2]:
                         self._hurry.wait((time.thread_time() - began) / SHARE_OF_TIME)
                     began = time.thread_time()
             except Exception as error:
                 if _is_refusal(error):
-                    self._refusal, self._warned = masked(repr(error)), False
-                    self._warn(
-                        f"{self._tracker} refused the run, and gets no more: {self._refusal}"
-                    )
+                    self._refused, self._warned = True, False
+                    self._warn(f"{self._tracker} refused the run, and gets no more: {error!r}")
                     continue
                 nap = min(2 * nap, LONGEST_RETRY_SECONDS) if self._failing else TICK_SECONDS
                 self._warn(
-                    f"{self._tracker} could not be written to: {masked(repr(error))}. Training "
-                    "goes on, and all that it missed is sent once it answers."
+                    f"{self._tracker} could not be written to: {error!r}. Training goes on, and "
+                    "all that it missed is sent once it answers."
                 )
                 with self._changed:
                     self._failing = True
@@ -204,7 +203,7 @@ class Follower:
             line.unsent = batch
             if line.sink is None:
                 name = f"{record.name} branch {number}" if number else record.name
-                line.sink = self._make_sink(name, flat(record.config))
+                line.sink = self._make_sink(legible(name), legible(flat(record.config)))
             line.is_open = True
             line.sink.write(batch)
             line.unsent, self._failing = None, False
@@ -217,13 +216,13 @@ class Follower:
     def _close(self, number: int, state: str, branch: str) -> None:
         line = self._lines[number]
         if line.sink and line.is_open:
-            line.sink.close(state, branch)
+            line.sink.close(state, legible(branch))
             line.is_open = False
 
     def _warn(self, text: str) -> None:
         # Not a notice on the dashboard, where it could take the place of an alarm.
         if not self._warned:
-            self._warned = True
+            self._warned, text = True, masked(text)  # an error may quote the tracker's URL
             self._record.output.write(text + "\n")
             with suppress(Warning):
                 warnings.warn(text, RuntimeWarning, stacklevel=2)

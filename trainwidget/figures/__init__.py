@@ -14,10 +14,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 from ..core.present import charts
 from ..core.present.charts import Chart
+from ..core.present.legible import legible
 from ..core.present.text import event_text
 from ..core.record import Record
 from .cards import cards
@@ -63,6 +65,8 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
     figure.set_figheight(figure.get_figheight() + level / 72)
     if len(records) == 1 and (caption := _caption(first)):
         figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
+    for text in figure.findobj(Text):
+        text.set_text(legible(text.get_text()).replace("\r", " "))
     return figure
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 
 from ..core.facts import Scene
 from ..core.present.charts import COLORS
+from ..core.present.legible import legible
 from ..core.record import Record
 from .panel import MUTED, PLAIN
 
@@ -38,7 +39,7 @@ def scenes_of(record: Record) -> list[Scene]:
                 "note", {"text": data.decode(errors="replace")}, title=name, step=last.step
             )
         scenes.append(scene)
-    return scenes[:MOST_CARDS]
+    return [Scene(**legible(vars(each))) for each in scenes[:MOST_CARDS]]
 
 
 def cards(record: Record, inches: float) -> Figure | None:

@@ -96,10 +96,9 @@ def batch_size_of(data: Any) -> int | None:
 
 
 def _own_version() -> str | None:
-    try:
+    with suppress(metadata.PackageNotFoundError):  # it is run from a checkout
         return metadata.version("trainwidget")
-    except metadata.PackageNotFoundError:  # it is run from a checkout
-        return None
+    return None
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

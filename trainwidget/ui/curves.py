@@ -87,6 +87,10 @@ class Curves:
         return _addition(series, line, first, stop, buckets, since)
 
 
+def thinner_of(history: History, line: Line) -> Thinner:
+    return _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
+
+
 def last_of(history: History, line: Line) -> tuple[float, float]:
     """A curve's last value, as it is and smoothed."""
     values = history[line.name].values
@@ -103,8 +107,7 @@ def _whole(
     lead: int = 0,
     fresh: Sequence[int] = (),
 ) -> Piece:
-    thinner = _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
-    at = thinner.pick(series.values, *index_range(series, window))
+    at = thinner_of(history, line).pick(series.values, *index_range(series, window))
     values = series.values[at]
     smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else values
     numbers = np.concatenate([series.steps[at], values, smooth], dtype="<f8")

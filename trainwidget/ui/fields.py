@@ -13,6 +13,7 @@ import ipywidgets
 
 from ..core.checks import Scalar
 from ..core.facts import KnobStatus
+from ..core.present.legible import legible
 from ..core.present.text import knob_text, rate_text
 from .kit import Kit, Widget, set_text, set_usable
 from .sender import Sender
@@ -235,7 +236,7 @@ class MenuField(Field):
         self._lay_out({menu: hint}, *extras)
 
     def _entries(self) -> tuple[tuple[str, int], ...]:
-        return tuple((self._name(option), index) for index, option in enumerate(self._options))
+        return tuple((legible(self._name(each)), i) for i, each in enumerate(self._options))
 
     def _show(self, value: Any, hands: Set[str]) -> None:
         if value not in self._options:

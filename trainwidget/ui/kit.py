@@ -6,6 +6,8 @@ from typing import Any
 
 import ipywidgets
 
+from ..core.present.legible import legible
+
 Widget = Any  # ipywidgets has no types
 
 
@@ -30,7 +32,7 @@ class Kit:
 
     def text(self, classes: str, text: str = "") -> Widget:
         """Not a Label or a description: those would typeset a ``$`` or, on version 7, markup."""
-        return self.make(ipywidgets.HTML, classes, value=html.escape(text))
+        return self.make(ipywidgets.HTML, classes, value=html.escape(legible(text)))
 
     def button(self, name: str, click: Callable[[], object], classes: str = "") -> Widget:
         button = self.make(ipywidgets.Button, classes, description=name)
@@ -45,7 +47,7 @@ class Kit:
 
 def set_text(widget: Widget, text: str) -> None:
     """Show text in one of ``Kit.text``, which takes no room while it is empty."""
-    widget.value = html.escape(text)
+    widget.value = html.escape(legible(text))
     set_class(widget, "tw-hidden", not text)
 
 
@@ -61,4 +63,4 @@ def set_usable(widget: Widget, obstacle: str | None, hint: str) -> None:
     tooltip = "tooltip" if widget.has_trait("tooltip") else "description_tooltip"
     with widget.hold_sync():
         widget.disabled = obstacle is not None
-        setattr(widget, tooltip, obstacle or hint)
+        setattr(widget, tooltip, legible(obstacle or hint))

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.present.legible import legible
 from ..core.record import Record
 from .curves import Window
 from .frames import Frame, Framer
@@ -167,7 +168,7 @@ class Publisher:
         if frame or view.owed:
             frame.update(view=name, number=view.number, answer=view.owed)
             view.number, view.credit, view.owed = view.number + 1, view.credit - 1, False
-            self._send(frame, [points] if points else [])
+            self._send(legible(frame), [points] if points else [])
 
     def _take(self, message: Message) -> None:
         name = str(message.get("view"))

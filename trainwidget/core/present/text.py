@@ -9,6 +9,7 @@ from ..facts import PhaseStatus, Times
 from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
 from ..journal import Event
 from ..record import Record
+from .legible import legible
 
 
 def rate_text(rate: float | Sequence[float]) -> str:
@@ -110,7 +111,7 @@ class PlanTable(tuple[PhaseStatus, ...]):
         rows = [("phase", "epochs", "steps", "rate", "trainable")]
         rows += [
             (
-                phase.name,
+                legible(" ".join(phase.name.splitlines())),
                 "–" if phase.epochs is None else f"{phase.epochs:,}",
                 "–" if phase.steps is None else f"{phase.steps:,}",
                 "–" if phase.lr is None else rate_text(phase.lr),
@@ -184,4 +185,4 @@ def summary(record: Record) -> Summary:
         lines.append(f"Error: {_error_line(record.error_text)}")
     elif record.notice:
         lines.append(f"Note: {record.notice.text}")
-    return Summary("\n".join(lines))
+    return Summary(legible("\n".join(lines)))

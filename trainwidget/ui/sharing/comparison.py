@@ -7,13 +7,14 @@ from typing import Any
 import anywidget
 
 from ...core.present.charts import Chart, Line, charts_of
+from ...core.present.legible import legible
 from ...core.present.table import Table, config_text
 from ...core.present.text import value_text
 from ...core.record import Record
 from .. import bundle
 from ..curves import Window
 from ..views import PALETTE
-from .sketches import Sketcher, share_of
+from .sketches import share_of, sketch
 
 Frame = dict[str, Any]
 IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
@@ -27,7 +28,6 @@ MAX_CELL = 200  # characters
 def frame_of(
     records: Mapping[str, Record],
     skipped: Mapping[str, str],
-    sketcher: Sketcher,
     window: Window = None,
     known: Sequence[int] = (),
 ) -> tuple[Frame, bytes]:
@@ -40,9 +40,7 @@ def frame_of(
     most = share_of((len(history[line.name]) for _, history, line in curves), MAX_POINTS)
     stale = [i for i, version in enumerate(versions) if list(known[i : i + 1]) != [version]]
     pieces = [
-        sketcher.piece(history, line, window, most, str(i))
-        for i, history, line in curves
-        if i in stale
+        sketch(history, line, window, most, str(i)) for i, history, line in curves if i in stale
     ]
     columns = _columns(table)
     frame = {
@@ -107,13 +105,13 @@ class ComparisonWidget(anywidget.AnyWidget):
 
     def __init__(self, look: IsolatedEval) -> None:
         super().__init__()
-        self._look, self._sketcher = look, Sketcher()
+        self._look = look
         self.on_msg(self._received)
 
     def _received(self, _widget: Any, message: Any, _buffers: Any) -> None:
         match message:
             case {"type": "ask", "view": view, "window": window, "known": list(known)}:
                 span = (window[0], window[1]) if window else None
-                frame, points = frame_of(*self._look(), self._sketcher, span, known)
+                frame, points = frame_of(*self._look(), span, known)
                 frame |= {"view": view, "number": 0, "answer": True, "span": window}
-                self.send(frame, [points] if points else [])
+                self.send(legible(frame), [points] if points else [])

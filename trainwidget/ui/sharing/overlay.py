@@ -8,7 +8,7 @@ from ...core.record import Record
 from ...core.run import record_of
 from ..curves import Piece, Window
 from ..views import PALETTE
-from .sketches import Sketcher
+from .sketches import sketch
 
 # Translucent. Grey and brown come first, since the run and its branches have the bright ones.
 COLORS = [f"{PALETTE[index]}a6" for index in (5, 9, 6, 7, 4, 3, 2)]
@@ -21,7 +21,6 @@ class Overlay:
 
     def __init__(self, record: Record) -> None:
         self._others = {name: record_of(run) for name, run in record.compared.items()}
-        self._sketcher = Sketcher()
         self._sent: dict[str, tuple[int, float]] = {}
         self._lines: list[Line] = []
 
@@ -58,7 +57,7 @@ class Overlay:
                 self._sent[name], history = (other.version, now), other.history
                 most = MAX_POINTS // len(self._others)
                 pieces += [
-                    self._sketcher.piece(history, line, window, most, name, smooth_only=True)
+                    sketch(history, line, window, most, name, smooth_only=True)
                     for line in self._lines
                     if line.name in history
                 ]

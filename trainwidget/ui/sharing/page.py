@@ -13,7 +13,7 @@ from .. import bundle
 from ..dashboard import STYLES, chart_options
 from ..frames import Framer
 from . import comparison
-from .sketches import Sketcher, fitted
+from .sketches import fitted
 
 MAX_BYTES = 1_900_000  # without the pictures
 PART_BYTES = 250_000  # for each of the events, the epochs, the code, the config and the texts
@@ -68,7 +68,7 @@ def run_page(record: Record) -> str:
 
 
 def comparison_page(records: Mapping[str, Record], skipped: Mapping[str, str]) -> str:
-    frame, points = comparison.frame_of(records, skipped, Sketcher())
+    frame, points = comparison.frame_of(records, skipped)
     frame["live"] = False
     title = f"Comparison of {len(records)} run{'' if len(records) == 1 else 's'}"
     body = '<div id="tw-root"></div>'

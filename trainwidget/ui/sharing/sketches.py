@@ -2,42 +2,28 @@
 
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...core.history import History, Values
 from ...core.present.charts import Line
-from ...core.present.thinning import Indices, Thinner, index_range, smoothed
-from ..curves import Piece, Window
+from ...core.present.thinning import Indices, index_range, smoothed
+from ..curves import Piece, Window, thinner_of
 
 POINT_BYTES = 24  # its step, its value, and its value smoothed
 
 
-class Sketcher:
-    def __init__(self) -> None:
-        self._thinners: WeakKeyDictionary[History, dict[str, Thinner]] = WeakKeyDictionary()
-
-    def piece(
-        self,
-        history: History,
-        line: Line,
-        window: Window,
-        most: int,
-        run: str,
-        *,
-        smooth_only: bool = False,
-    ) -> Piece:
-        series = history[line.name]
-        thinner = self._thinners.setdefault(history, {}).setdefault(line.name, Thinner())
-        at = thinner.pick(series.values, *index_range(series, window))
-        at = at[fewer(series.values[at], most)]
-        values = series.values[at]
-        smooth = smoothed(series.values, at) if line.noisy else values
-        numbers = np.concatenate(
-            [series.steps[at], smooth if smooth_only else values, smooth], dtype="<f8"
-        )
-        return {"name": f"{run}//{line.name}", "age": 0, "count": len(at)}, numbers.tobytes()
+def sketch(
+    history: History, line: Line, window: Window, most: int, run: str, *, smooth_only: bool = False
+) -> Piece:
+    series = history[line.name]
+    at = thinner_of(history, line).pick(series.values, *index_range(series, window))
+    at = at[fewer(series.values[at], most)]
+    values = series.values[at]
+    smooth = smoothed(series.values, at) if line.noisy else values
+    shown = smooth if smooth_only else values
+    numbers = np.concatenate([series.steps[at], shown, smooth], dtype="<f8")
+    return {"name": f"{run}//{line.name}", "age": 0, "count": len(at)}, numbers.tobytes()
 
 
 def fewer(values: Values, most: int) -> Indices:
