@@ -6,7 +6,7 @@
 - Training does not wait. A tracker that is down or slow costs one warning, and catches up in the
   background. The run's end waits up to 5 s for one that works, and the process's exit for as long
   as it makes progress.
-- A point's time in the tracker is when it was sent. Samples and views are not sent.
+- A point's time in the tracker is when it was sent.
 """
 
 from ._mlflow import MLflow

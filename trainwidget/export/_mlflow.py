@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from ._exporter import Exporter, require
 from ._following import Batch, Sink
@@ -18,8 +16,7 @@ class MLflow(Exporter):
 
     A folder gets the database ``mlflow.db``, unless ``MLFLOW_ALLOW_FILE_STORE`` asks for files.
     The config becomes params, and each intervention a tag. MLflow's active run is left alone.
-    Signs that MLflow refuses in a name become underscores. When its client retries a server, it
-    draws from Python's ``random``, unless ``MLFLOW_HTTP_REQUEST_BACKOFF_JITTER`` is 0.
+    Signs that MLflow refuses in a name become underscores.
     """
 
     def __init__(
@@ -28,6 +25,8 @@ class MLflow(Exporter):
         require("mlflow", "mlflow")
         import mlflow
 
+        # The jitter of a retry is drawn from Python's generator, which the training shares.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         self._uri = _store_at(os.fspath(tracking_uri or mlflow.get_tracking_uri()))
         self._experiment = experiment
         if self._uri.startswith("sqlite:"):
@@ -74,12 +73,12 @@ class _TrackedRun:
 
 
 def _store_at(uri: str) -> str:
-    from mlflow.utils.file_utils import path_to_local_sqlite_uri
+    from mlflow.utils.file_utils import local_file_uri_to_path, path_to_local_sqlite_uri
 
     if re.match(r"(?!file:)[\w+-]{2,}:|databricks(-uc)?$", uri):
         return uri
-    path = url2pathname(urlparse(uri).path) if uri.startswith("file:") else uri
-    folder = Path(path).expanduser().absolute()
+    folder = Path(local_file_uri_to_path(uri) if uri.startswith("file:") else uri)
+    folder = folder.expanduser().absolute()
     wants_files = os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1")
     return folder.as_uri() if wants_files else str(path_to_local_sqlite_uri(folder / "mlflow.db"))
 

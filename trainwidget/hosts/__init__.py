@@ -1,8 +1,6 @@
 """Joins a run to its surroundings: the dashboard in Jupyter, a progress bar elsewhere.
 
-Most output of the training thread goes to the dashboard's Output pane.
-
-Two kinds of text do go to a cell: the prints of your own loop under ``tw.watch``, and those of
+Two kinds of text go to a cell: the prints of your own loop under ``tw.watch``, and those of
 DataLoader worker processes, which Jupyter puts under the latest cell.
 
 An error in your model names its cell and line, in the dashboard and under ``fit``. The frames of
@@ -10,17 +8,9 @@ trainwidget and torch are folded there; ``%xmode --show`` unfolds them.
 
 trainwidget never imports pyplot, so your figures, backend and ``rcParams`` stay as they are.
 
-A saved notebook keeps a picture of each chart.
-
-The picture is redrawn when the run pauses or ends. While the run trains, it is first drawn after 10
-seconds, and then rarely enough to take under 1% of the time. A reloaded page no longer takes new
-pictures for the old output: show ``run`` in a cell to get one that is kept current.
-
-To keep the controls live while a cell blocks, trainwidget takes its own widgets' messages ahead of
-the kernel's queue, after the usual signature check. That rests on private parts of ipykernel, all
-in ``trainwidget/notebook/inbox.py``. On a kernel that lacks them the dashboard says so, and the
-controls work between cells. On ipykernel 6 they answer during ``fit``, ``wait`` and ``tw.watch``,
-but not during your other cells.
+The saved picture is redrawn when the run pauses or ends. While it trains, it is first drawn after
+10 seconds, and then rarely enough to take under 1% of the time. A reloaded page no longer takes
+new pictures for the old output: show ``run`` in a cell to get one that is kept current.
 """
 
 import warnings

@@ -18,18 +18,8 @@ Range. The step axis grows in a few jumps, up to the end of the plan. A spike th
 rest is cut off and flagged ▲. Zoom in on it to see all of it. Log scale applies to every chart but
 accuracy.
 
-How frames travel:
-
-The controls are ipywidgets. The status, charts and panes are one anywidget, written in plain
-JavaScript in ``trainwidget/ui/js/``; ``npm ci && npx tsc`` checks its types.
-
-A visible dashboard grants the kernel 40 frames at a time, and a thread sends them, each with only
-what is new. They are spaced so that the curves grow about two pixels in each: 4 to 12 a second, or
-up to 20 under a speed limit. A run with views always gets the most, and a click is answered at
-once. The numbers and the rate's strip are redrawn up to four times a second. ``python -m
-benchmarks.dashboard live`` measures the cost. A dashboard that is scrolled away or in a hidden tab
-withdraws its grant, and a closed page leaves at most 40 frames in the server. A paused or ended run
-sends none.
+Frames. A visible dashboard gets 4 to 12 a second, or up to 20 under a speed limit, each with only
+what is new. One that is scrolled away or in a hidden tab gets none, nor does a run that is still.
 
 Until 15 s after its run ends, a visible dashboard asks the kernel for a sign of life every 2.5 s.
 After 5 s of silence it says that the kernel is not answering, and after a restart or a shutdown
