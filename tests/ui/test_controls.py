@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+import trainwidget as tw
 from harness.made_up import blank_record, run_of
-from tests.support import wait_until
+from tests.support import adam, network, wait_until
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display
-from trainwidget.core.facts import KnobStatus, Notice
+from trainwidget.core.facts import KnobStatus, Notice, PhaseStatus
+from trainwidget.core.run import record_of
 from trainwidget.ui import Dashboard
 
 
@@ -132,11 +134,41 @@ def test_a_slider_has_a_notch_at_a_round_value_and_keeps_to_its_range(show, low,
     record = blank_record()
     record.knobs = (KnobStatus("knob", "slider", high, low, high),)
     page = show(record)
-    (slider,) = page.field("knob")
+    slider, _ = page.field("knob")
     assert (slider.max - slider.min) / slider.step <= 127
     slider.value = slider.min + round((wanted - slider.min) / slider.step) * slider.step
     slider.value = slider.min
     assert [args["value"] for _, args in page.link.sent] == [wanted, low]
+
+
+def test_a_typed_knob_is_exact_or_else_refused_and_a_finished_run_stays_so(show):
+    record = blank_record()
+    record.state, record.plan = "finished", (PhaseStatus("main", 60, 600, 1e-3, 1, start=0),)
+    record.knobs = (
+        KnobStatus("decay", "slider", 1e-3, 1e-5, 0.1, log=True),
+        KnobStatus("width", "slider", 1, 1, 1000),
+        KnobStatus("critic", "rate", 1e-4),
+    )
+    page = show(record)
+    decay, width, critic = (page.field(knob.name)[1] for knob in record.knobs)
+    for box, typed in [(decay, "-1"), (decay, "x"), (width, "2.5"), (critic, "-1")]:
+        box.value = typed
+        page.poll()
+        assert any(f"“{typed}”" in text for text in page.texts())
+    assert (page.link.sent, decay.value, width.value) == ([], "1e-3", "1")
+    decay.value = "7e-3"
+    assert page.link.sent[-1] == ("set_knob", {"name": "decay", "value": 7e-3})
+
+
+def test_a_loop_without_epochs_steps_only_by_batch(show):
+    optimizer = adam(network())
+    with tw.watch(optimizer, show=False) as run:
+        page = show(record_of(run))
+        (menu,) = [each for each in page.shown() if "batch" in getattr(each, "options", ())]
+        menu.value = "epoch"
+        optimizer.step(), run.log(loss=1.0)
+    page.poll()
+    assert (menu.options, menu.value) == (("batch",), "batch")
 
 
 def test_the_rates_slider_sends_round_rates_and_gets_its_range_back(show):
@@ -179,7 +211,7 @@ def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):
     offer = command("rescue", "guard", step=10, lr=1e-4)
     record.notice = Notice("alarm", "It <exploded>.", offer, "Go back")
     page.poll()
-    page.buttons()["Go back"].click()
+    page.buttons()["Go back"].click(), page.buttons()["Go back"].click()
     assert page.link.sent == [("rescue", {"step": 10, "lr": 1e-4})]
     page.link.answers[0].set_exception(CommandError("Too late."))
     page.poll()

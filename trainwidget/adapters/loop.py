@@ -378,7 +378,7 @@ class WatchedLoop(BaseLoop, Checkpointer):
             self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)
             self._timed_step, self._timed_seconds = step, now
         record.plan, record.times = self.tracker.views(), self.timing.times()
-        record.speed = clock.speed(step)
+        record.speed, record.has_epochs = clock.speed(step), self.tracker.may_have_epochs
         if self.control.ending is None or self.control.ending == "finished":
             record.lr = self.rates[0].read()
             self.plugins.publish()

@@ -44,6 +44,7 @@ class Record:
         self.progress = Progress()
         self.plan: tuple[PhaseStatus, ...] = ()
         self.endless = False  # nothing but a command from outside can end the plan
+        self.has_epochs = True  # a loop of the user's may count only steps
         self.attachable = False  # a control in another process can reach it through its folder
         self.folder: Path | None = None  # where it is kept now
         self.lr = 0.0  # the largest group's rate for the next step

@@ -79,6 +79,7 @@ FIELDS: dict[str, Decode] = {
     "progress": _built(Progress, step=int, epoch=int),
     "plan": _each(_built(PhaseStatus)),
     "endless": bool,
+    "has_epochs": bool,
     "logs_itself": bool,
     "lr": float,
     "lr_ahead": _each(tuple),

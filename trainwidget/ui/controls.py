@@ -19,8 +19,7 @@ from .status import rise_text
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
 USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
-# A second click on these would do harm unseen, so a double click counts once.
-ONCE = ("next_phase", "undo", "switch", "try_out", "find_lr", "add_epochs")
+UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
 TRY_LENGTHS += [("epochs", n) for n in (1, 2, 5)]
 
@@ -89,13 +88,13 @@ class Controls:
         self.more = kit.box("tw-more-controls", more if "more" in self._wanted else [])
 
     def _button(self, name: str, kind: str, click: Callable[[], object] | None = None) -> Widget:
-        act, once = click or partial(self._send, kind), kind in ONCE
+        act, once = click or partial(self._send, kind), kind != "advance"
 
         def clicked() -> None:
             if not (once and self._send.awaits(kind)):
                 act()
 
-        button = self._kit.button(name, clicked, "tw-once" * once)
+        button = self._kit.button(name, clicked, "" if once else "tw-again")
         self._by_command.append((kind, button))
         self._usable.append((kind, button))
         return button
@@ -110,10 +109,9 @@ class Controls:
         return pair
 
     def _step(self) -> Widget:
-        units = {"batch": "steps", "epoch": "epochs"}
-        unit = self._kit.make(ipywidgets.Dropdown, "tw-menu", options=list(units))
+        unit = self._unit = self._kit.make(ipywidgets.Dropdown, "tw-menu", options=tuple(UNITS))
         button = self._button(
-            "Step", "advance", lambda: self._send("advance", **{units[unit.value]: 1})
+            "Step", "advance", lambda: self._send("advance", **{UNITS[unit.value]: 1})
         )
         return self._pair("advance", button, "Step by", unit)
 
@@ -149,6 +147,9 @@ class Controls:
     def refresh(self, hands: Set[str], *, urgent: bool) -> None:
         record = self._record
         situation = (record.state, dict(record.commands), record.earliest, record.way_back)
+        if self._unit.options != (units := tuple(UNITS)[: 1 + record.has_epochs]):
+            self._unit.options = units
+            self._unit.value = "batch"
         hints = {"undo": going_back.undo_text(record)}
         if record.state != "running" and (left := going_back.just_left(record)):
             hints["switch"] = f"Return to the end of “{left.name}”"

@@ -38,6 +38,13 @@ def _round_step(length: float) -> float:
     return 5 * power if 5 * power <= length / 25 else power
 
 
+def _number_in(text: str) -> float:
+    try:
+        return float(text.replace("−", "-"))
+    except ValueError:
+        return math.nan
+
+
 class Input:
     """Tells the user's changes to a widget from our own."""
 
@@ -126,8 +133,8 @@ class RateField(Field):
             {
                 slider: self._hint,
                 box: "Type an exact rate, such as 3e-4, and press Enter",
-                kit.button("÷2", lambda: self._scale(0.5), "tw-small"): "Halve the rate",
-                kit.button("×2", lambda: self._scale(2), "tw-small"): "Double the rate",
+                kit.button("÷2", lambda: self._scale(0.5), "tw-small tw-again"): "Halve the rate",
+                kit.button("×2", lambda: self._scale(2), "tw-small tw-again"): "Double the rate",
             },
             self._warning,
         )
@@ -137,12 +144,10 @@ class RateField(Field):
         set_text(self._warning, text)
 
     def _typed(self, text: str) -> None:
-        try:
-            rate = float(text)
-        except ValueError:
-            self._sender.refuse(f"“{text}” is not a rate. Type a number, such as 3e-4.")
-        else:
+        if 0 <= (rate := _number_in(text)) < math.inf:
             self._send(rate)
+        else:
+            self._sender.refuse(f"“{text}” is not a rate. Type a number of 0 or more, as in 3e-4.")
 
     def _scale(self, factor: float) -> None:
         # Two quick clicks must both count, though the first has not been applied yet.
@@ -168,9 +173,11 @@ def exact_rate_text(rate: float) -> str:
 
 
 class SliderField(Field):
-    def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit) -> None:
+    """The box is ours, since a slider's own readout moves a typed value to a notch or an end."""
+
+    def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit, sender: Sender) -> None:
         super().__init__(kit, knob.name, submit, _knob_hint(knob))
-        self._range = (knob.low, knob.high)
+        self._name, self._range, self._sender = knob.name, (knob.low, knob.high), sender
         self._whole = all(isinstance(each, int) for each in (knob.value, knob.low, knob.high))
         # Within one power of ten there are too few round numbers, and little to gain.
         self._log = knob.log and knob.high >= 10 * knob.low
@@ -186,11 +193,20 @@ class SliderField(Field):
             min=math.floor(round(low / step, 6)) * step,
             max=math.ceil(round(high / step, 6)) * step,
             step=step,
-            readout_format=".0f" if self._whole else ".1e" if self._log else ".3g",
+            readout=False,
             continuous_update=False,
         )
-        self._slider = Input(slider, self._dragged)
-        self._lay_out({slider: self._hint}, *_note(kit, knob))
+        box = kit.make(ipywidgets.Text, "tw-number", continuous_update=False)
+        self._slider, self._box = Input(slider, self._dragged), Input(box, self._typed)
+        self._lay_out({slider: self._hint, box: "Type a value, and press Enter"}, *_note(kit, knob))
+
+    def _typed(self, text: str) -> None:
+        (low, high), value = self._range, _number_in(text)
+        if low <= value <= high and (value.is_integer() or not self._whole):
+            self._send(round(value) if self._whole else value)
+        else:
+            wanted = f"a {'whole ' * self._whole}number from {low:g} to {high:g}"
+            self._sender.refuse(f"{self._name} cannot be “{text}”. Type {wanted}.")
 
     def _dragged(self, value: float) -> None:
         low, high = self._range
@@ -198,6 +214,9 @@ class SliderField(Field):
         self._send(min(max(round(tidy) if self._whole else tidy, low), high))
 
     def _show(self, value: float, hands: Set[str]) -> None:
+        self._box.show(
+            exact_rate_text(value) if self._log and not self._whole else f"{value:g}", hands
+        )
         slider = self._slider.widget
         low, high = slider.min, slider.max
         if self._log:
@@ -263,7 +282,9 @@ def knob_field(
     if knob.kind == "menu":
         hint, notes = _knob_hint(knob), _note(kit, knob)
         return MenuField(kit, knob.name, submit, hint, knob.options, knob_text, *notes)
-    return (SwitchField if knob.kind == "switch" else SliderField)(kit, knob, submit)
+    if knob.kind == "switch":
+        return SwitchField(kit, knob, submit)
+    return SliderField(kit, knob, submit, sender)
 
 
 def _knob_hint(knob: KnobStatus) -> str:

@@ -23,7 +23,7 @@ class Messages:
         set_text(self._warning, text)
 
     def _accept(self) -> None:
-        if self._notice and (offer := self._notice.offer):
+        if self._notice and (offer := self._notice.offer) and not self._send.awaits(offer.kind):
             self._send(offer.kind, **offer.args)
 
     def refresh(self) -> None:

@@ -41,9 +41,7 @@ export class Charts {
     this.options = options;
     this.actions = actions;
     this.sweep = new SweepCard(actions.redraw, (lr) => actions.send({ type: "set_lr", lr }));
-    this.yes = button("Rewind", "tw-button tw-primary", (event) => {
-      // The second half of a double click on the chart can land here.
-      if (event.detail > 1) return;
+    this.yes = button("Rewind", "tw-button tw-primary", () => {
       actions.send({ type: "rewind", step: lens.rewind });
       this.dismiss();
     });

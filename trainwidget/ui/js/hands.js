@@ -2,10 +2,10 @@ const HAND = '[class*="tw-hand-"]';
 const KEY_HOLD_MS = 1500;
 const OUR_KEYS = /^(Enter| |Escape|Home|End|Page(Up|Down)|Arrow\w+|[-+=])$/;
 
-/** @param {MouseEvent} event */
+/** Only the buttons that are made to be pressed again and again take it. @param {MouseEvent} event */
 function dropSecondClick(event) {
-  if (event.detail > 1 && event.target instanceof Element && event.target.closest(".tw-once"))
-    event.stopPropagation();
+  const pressed = event.target instanceof Element && event.target.closest("button:not(.tw-again)");
+  if (event.detail > 1 && pressed) event.stopPropagation();
 }
 
 /** Tells which ipywidgets the user's hand is on, so that the kernel leaves those alone. */
