@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 INCHES = (4.2, 3.2)
+LARGE_INCHES = (2.6, 2.3)  # it is stretched to its card, so less paper makes larger type
 DPI = 150
 
 
@@ -45,7 +46,8 @@ class Plot(BuiltInView):
         """The picture of the model as it is now. The run calls this."""
         from matplotlib.figure import Figure
 
-        figure = Figure(INCHES, DPI, layout="constrained")
+        inches = LARGE_INCHES if context.record.display.large else INCHES
+        figure = Figure(inches, DPI, layout="constrained")
         with _gradients_kept(context.model):
             self._function(figure.add_subplot(), context.model)
         return scene_of(figure)

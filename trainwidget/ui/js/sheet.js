@@ -34,7 +34,7 @@ export class Surface {
   begin() {
     const { canvas, width, height } = this;
     const pen = canvas.getContext("2d");
-    if (!pen || width < 80 || height < 30 || !canvas.isConnected) return null;
+    if (!pen || width < 10 || height < 10 || !canvas.isConnected) return null;
     const theme = (this.theme ??= themeOf(canvas));
     const [across, down] = [width, height].map((size) => Math.round(size * devicePixelRatio));
     if (canvas.width !== across || canvas.height !== down)

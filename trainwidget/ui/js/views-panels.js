@@ -1,5 +1,5 @@
 import { element } from "./dom.js";
-import { axisOf, padded } from "./scale.js";
+import { axisOf, clamp, padded } from "./scale.js";
 import { clipped, drawDots, drawPath, Surface } from "./sheet.js";
 import { drawViewAxes, unpacked } from "./views-axes.js";
 
@@ -80,10 +80,19 @@ export class PanelsPicture {
     if (this.boxes.length !== panels.length) {
       this.boxes = panels.map((_, i) => this.boxes[i] ?? new PanelBox(this.stale));
       this.root.replaceChildren(...this.boxes.map((box) => box.root));
+      const columns = small
+        ? clamp(Math.ceil(1.15 * panels.length ** 0.5), 1, 7)
+        : 1 + Number(panels.length > 3);
+      this.root.style.setProperty("--tw-columns", String(columns));
+      this.root.style.setProperty("--tw-lines", String(Math.ceil(panels.length / columns)));
       const named = (panels[0]?.traces ?? []).filter((trace) => trace.name);
       this.keys.replaceChildren(...named.map((trace) => this.key(trace)));
     }
-    panels.forEach((panel, i) => this.boxes[i].show(panel, this.palette, small));
+    panels.forEach((panel, i) => {
+      // They share their axes, so the last one names them for all.
+      const axes = i === panels.length - 1 ? panel.axes : undefined;
+      this.boxes[i].show({ ...panel, axes }, this.palette, small);
+    });
   }
 
   /** @param {Trace} trace */

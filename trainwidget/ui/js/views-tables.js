@@ -58,5 +58,12 @@ export function layersTable(layers) {
     return element("tr", "", heading, ...sizes, barCell(share, dead ?? 0, "tw-dead"));
   });
   const head = element("tr", "", ...names.map((name) => tableHeading(name, "col")));
-  return element("table", "tw-layers", element("thead", "", head), element("tbody", "", ...rows));
+  const table = element(
+    "table",
+    "tw-layers",
+    element("thead", "", head),
+    element("tbody", "", ...rows),
+  );
+  table.style.setProperty("--tw-lines", String(rows.length));
+  return table;
 }
