@@ -24,7 +24,7 @@ class Comparison:
 
     def __init__(self, gathering: Gathering) -> None:
         self._gathering, self._looking = gathering, threading.Lock()
-        self._host = ComparisonHost(self._look)
+        self._host = ComparisonHost(self._look, self._brief)
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -53,11 +53,14 @@ class Comparison:
         write_page(path, comparison_page(*self._look()))
 
     def __repr__(self) -> str:
+        return self._brief().to_string()
+
+    def _brief(self) -> "pandas.DataFrame":
         table = Table(self._look()[0])
-        return _frame(table, [*table.figures, *table.differing, "step", "state"]).to_string()
+        return _frame(table, [*table.figures, *table.differing, "step", "state"])
 
     def _ipython_display_(self) -> None:
-        self._host.display(repr(self))
+        self._host.display()
 
     def _look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
         with self._looking:

@@ -7,12 +7,14 @@ from .core.run import Run
 from .export._exporter import Exporter, exporters_of
 from .storage import Reader
 from .storage.files import Folder
+from .storage.gathering import OpenedRun
 
 
 def open_run(folder: Folder, *, show: bool = True, export: Iterable[Exporter] = ()) -> Run:
     """The run that is kept in ``folder``, without its model.
 
-    If it is still training, in any process, it is live and can be steered from here.
+    If it is still training, in any process, it is live and can be steered from here. It goes on
+    showing what the folder holds, also after a resume or a new run there.
     ``export`` sends it to trackers before this returns, and a live run goes on being sent.
 
     - Steering needs write access to ``commands/`` in the folder. Without it you get a view with no
@@ -32,10 +34,9 @@ def open_run(folder: Folder, *, show: bool = True, export: Iterable[Exporter] = 
     Commands that are waiting then raise ``tw.CommandError``, and no later job applies them.
     """
     exporters = exporters_of(export)
-    reader, host = Reader(folder), hosts.make_host()
-    reader.record.attachable = True
-    run = Run(reader.record, reader, host, None)
-    for each in exporters:
-        each.send(run)
+    run = OpenedRun(folder, host := hosts.make_host())
+    for each in exporters:  # a later run in the folder must not be added to this one's curves
+        reader = Reader(folder)
+        each.send(Run(reader.record, reader, host, None))
     host.adopt(run, show=show, owned=False)
     return run

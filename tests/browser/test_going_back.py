@@ -84,8 +84,15 @@ def test_find_rate_plots_its_sweep_and_offers_a_rate(desk):
     found = desk.value("float(f'{record_of(run).sweep.lr:.3g}')")
     expect(desk.part(".tw-card:visible")).to_have_count(1)  # no empty charts
     assert float(use.text_content().removeprefix("Use ")) == found
-    use.click()
+    use.dblclick()
     desk.until(f"run.lr == {found}")
+    assert desk.value("len(events('set_lr'))") == 1
     assert desk.value("weights() == first")
     desk.click("Close")
     expect(desk.part(".tw-sweep")).to_be_hidden()
+
+
+def test_under_a_schedule_the_offer_says_that_it_is_the_peak(desk):
+    desk.show("run = start(paused=True, epochs=9, scheduler='one_cycle'); run.find_lr()", "Paused")
+    head = desk.part(".tw-sweep .tw-card-head")
+    expect(head).to_contain_text(re.compile(r"rising from \S+Use \S+ as the peak"))

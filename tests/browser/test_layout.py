@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from harness.jupyter import REPO
 
-# What lies outside the notebook's area, or is cut, once the dashboard is scrolled to its top.
+# What lies outside the notebook's area, is cut or is blank, with the dashboard scrolled to its top.
 OUT_OF_SIGHT = """box => {
     box.scrollIntoView({block: "start"});
     const area = box.closest(".jp-WindowedPanel-outer").getBoundingClientRect();
@@ -17,10 +17,14 @@ OUT_OF_SIGHT = """box => {
         const {top, bottom, right} = part.getBoundingClientRect();
         return top < area.top - 1 || bottom > area.bottom || right > area.right;
     });
-    const cut = [...box.querySelectorAll(".tw-title, .tw-first-view .tw-view-body")].filter(
+    const words = ".tw-layer-cell, .tw-layers th, .tw-panel-words > *, .tw-tabs";
+    const cut = [...box.querySelectorAll(".tw-title, .tw-view-body, " + words)].filter(
         part => part.scrollWidth > part.clientWidth + 1 || part.scrollHeight > part.clientHeight + 1
     );
-    return [...outside, ...cut].map(part => part.className);
+    const blank = [...box.querySelectorAll(".tw-first-view canvas")].filter(canvas =>
+        !canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)
+    );
+    return [...outside, ...cut, ...blank].map(part => part.className || part.tagName);
 }"""
 # For each knob, the distances from its label to its own control and to the knob before it.
 GAPS = """knobs => knobs.map(knob => {
@@ -28,6 +32,12 @@ GAPS = """knobs => knobs.map(knob => {
     const before = knob.previousSibling?.getBoundingClientRect();
     return [own.left - label.right, before?.right < label.left ? label.left - before.right : 99];
 })"""
+FORECAST = """
+data, model = (torch.randn(200, 24), torch.randn(200, 6)), torch.nn.Linear(24, 6)
+trainer = tw.Trainer(model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.MSELoss())
+options = dict(epochs=9, knobs=["momentum"], paused=True, show=tw.Display(large=True))
+run = trainer.start(data, data, views=[tw.views.Forecast(count=3)], **options)
+run.advance(10)"""
 GONE_BACK = """
 run.try_out("lr", [1e-3, 3e-3, 1e-2], steps=10)
 run.undo()"""
@@ -45,9 +55,9 @@ def playground():
     return code.replace("tw.Display(", "tw.Display(large=True, ") + "\nrun.advance(10)"
 
 
-def digits(view):
+def digits(view, shape=(1, 8, 8)):
     return f"""
-X, y = torch.rand(200, 1, 8, 8), torch.arange(200) % 10
+X, y = torch.rand(200, *{shape}), torch.arange(200) % 10
 model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(64, 10))
 trainer = tw.Trainer(model, torch.optim.SGD(model.parameters(), 0.1), torch.nn.CrossEntropyLoss())
 options = dict(epochs=9, knobs=["dropout"], paused=True, show=tw.Display(large=True))
@@ -73,6 +83,8 @@ def projector(desk):
             pytest.param(digits(f"tw.views.{view}()"), id=view, marks=pytest.mark.slow)
             for view in ("Confusion", "Worst", "Layers")
         ),
+        pytest.param(digits("tw.views.Worst(count=12)", (64,)), id="Worst of series"),
+        pytest.param(FORECAST, id="Forecast", marks=pytest.mark.slow),
     ],
 )
 def test_the_controls_the_first_view_and_a_curve_fit_with_the_sidebar_open_or_closed(
@@ -89,3 +101,12 @@ def test_the_controls_the_first_view_and_a_curve_fit_with_the_sidebar_open_or_cl
         projector.eventually(lambda: projector.dashboard().evaluate(OUT_OF_SIGHT) == [])
         gaps = projector.part(".tw-knobs > .tw-field").evaluate_all(GAPS)
         assert all(own < other / 1.5 for own, other in gaps)
+
+
+def test_the_tabs_and_the_branches_figures_fit_a_narrow_window(projector):
+    projector.page.set_viewport_size({"width": 700, "height": 720})
+    projector.show("run = start(paused=True); run.advance(10)" + GONE_BACK, "Paused")
+    projector.click("Branches")
+    expect(projector.part(".tw-branches")).to_contain_text("%")
+    for part in (".tw-footer", ".tw-branches"):
+        assert projector.part(part).evaluate("part => part.scrollWidth - part.clientWidth") <= 1

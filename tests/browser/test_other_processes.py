@@ -98,6 +98,11 @@ def test_a_process_with_a_folder_outlives_a_kernel_restart(open_notebook, tmp_pa
         notebook.button("×2").click()
         notebook.until("run.lr == 0.2")
         notebook.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+        expect(notebook.dashboard().locator(".tw-lost")).to_contain_text(f"tw.open_run({folder!r})")
+        expect(notebook.dashboard().locator(".tw-pace")).to_have_text("")
+        marked = notebook.page.locator(".jupyter-widgets-disconnected")
+        icons = marked.evaluate_all("all => all.map(x => getComputedStyle(x, '::before').display)")
+        assert set(icons) == {"none"}
         notebook.command("notebook:clear-all-cell-outputs")
         notebook.run(1)
         step = notebook.value("run.progress.step")

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 import trainwidget as tw
 from tests.browser.desk import INKED
 from tests.support import adam, blobs, loader, trainer
-from trainwidget.ui.sharing.overlay import COLORS
+from trainwidget.core.present.charts import UNDER_COLORS as COLORS
 from trainwidget.ui.views import PALETTE
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
@@ -79,6 +79,8 @@ def test_a_comparisons_rows_sort_and_hide_their_curves(browser, tmp_path):
         wait_for_ink(page, PALETTE[1])
         page.locator("canvas").first.hover()
         expect(page.locator(".tw-tip").first.locator(".tw-key")).to_have_count(2)
+        page.set_viewport_size({"width": 400, "height": 700})
+        expect(page.locator(".tw-cue")).to_contain_text("more columns →")
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """Reloading, closing, saving and restarting, in real JupyterLab."""
 
+import base64
+import io
 import json
 
 import pytest
 from nbconvert import HTMLExporter
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.notebook.client import SETUP
@@ -45,6 +48,21 @@ def count_once_closed():
 run.add_epochs(FOREVER)
 threading.Thread(target=count_once_closed).start()
 """
+LOSE_A_REQUEST = """
+import time
+from trainwidget.ui.publisher import Publisher
+asked, request = [], Publisher.request
+
+def lossy(self, message):
+    if message.get("fresh"):
+        asked.append(time.monotonic())
+        if len(asked) == 1:
+            return
+        Publisher.request = request
+    request(self, message)
+
+Publisher.request = lossy
+"""
 
 
 def wait_for_whole_chart(notebook):
@@ -85,8 +103,12 @@ def test_the_whole_chart_returns_after_a_reload_and_after_a_closed_page(open_not
 
     notebook.open()
     expect(state(notebook)).to_contain_text("Finished")
-    expect(position(notebook)).to_contain_text(f"step {notebook.value('run.progress.step'):,}")
+    step = notebook.value("run.progress.step")
+    expect(position(notebook)).to_contain_text(f"step {step:,}")
     wait_for_whole_chart(notebook)
+    wait_until(lambda: notebook.outputs(0)[2]["data"]["text/plain"].endswith(f"{step:,} steps"))
+    assert "image/png" in notebook.save().cells[0].outputs[2].data
+    expect(pictures(notebook)).to_be_hidden()
 
 
 def test_the_controls_return_after_a_reload_while_fit_blocks(open_notebook):
@@ -148,3 +170,34 @@ def test_one_current_picture_is_saved_and_shows_once_the_kernel_is_gone(open_not
     expect(notebook.dashboard().locator(".tw-lost")).to_be_visible()
     notebook.reload()
     expect(pictures(notebook)).to_be_visible()
+
+
+def test_a_young_run_and_a_comparison_are_saved_with_their_charts(desk):
+    desk.execute("from trainwidget.hosts import picture; picture.FIRST_AFTER_SECONDS += 1000")
+    try:
+        desk.show("run = start(name='young', show=tw.Display(speed_limit=50))", "Running")
+    finally:
+        desk.execute("picture.FIRST_AFTER_SECONDS -= 1000")
+    desk.run(1, "tw.compare(run)")
+    expect(desk.page.locator(".tw-runs")).to_contain_text("young")
+    young, compared = (cell.outputs[2].data for cell in desk.save().cells[:2])
+    assert Image.open(io.BytesIO(base64.b64decode(young["image/png"]))).getcolors(9) is None
+    assert "<th>young</th>" in compared["text/html"] and "image/png" in compared["text/html"]
+    expect(pictures(desk)).to_have_count(2)
+    expect(pictures(desk).locator("visible=true")).to_have_count(0)
+    desk.run(1, "pass")
+
+
+def test_a_page_whose_first_request_is_lost_asks_again_at_once(desk):
+    desk.execute(LOSE_A_REQUEST)
+    desk.show("run = start(paused=True)", "Paused")
+    assert desk.value("asked[1] - asked[0]") < 10
+
+
+def test_an_opened_run_that_is_resumed_goes_on_with_a_true_footer(desk, tmp_path):
+    options = f"paused=True, show=False, folder={str(tmp_path / 'a')!r}"
+    desk.execute(f"run = start({options}); run.advance(3); run.stop()")
+    desk.show(f"tw.open_run({str(tmp_path / 'a')!r})", "Stopped")
+    desk.execute(f"run = start({options}, if_exists='resume'); run.resume()")
+    desk.expect_state("Running")
+    expect(desk.part(".tw-latest")).to_have_text("step 3 · resumed from its folder")

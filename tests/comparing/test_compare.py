@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import trainwidget as tw
+from harness.made_up import add_points, blank_record
 from tests.support import adam, blobs, loader, trainer, wait_until
 from trainwidget.core.run import record_of
+from trainwidget.ui.sharing.comparison import frame_of
 
 VERSION_1 = Path(__file__).parents[1] / "storage" / "version-1"
 
@@ -102,3 +104,27 @@ def test_a_history_by_step_has_every_curve(saved):
     assert frame.dropna()["step"].tolist() == [7, 14, 21]
     with pytest.raises(ValueError, match="'epoch' or 'step'"):
         history.to_frame(by="batch")
+
+
+def test_an_ended_run_that_is_resumed_trained_anew_or_deleted_shows_as_it_is_now(tmp_path):
+    folder = tmp_path / "runs" / "a"
+    start(folder=folder, epochs=1).wait()
+    comparison, opened = tw.compare(folder.parent, show=False), tw.open_run(folder, show=False)
+    start(folder=folder, epochs=2, if_exists="resume").wait()
+    assert comparison.to_frame()["step"].tolist() == [opened.progress.step] == [14]
+    shutil.rmtree(folder)
+    anew = start(0.123, folder=folder, epochs=1).wait()
+    for each in (comparison, opened):
+        each.to_html(tmp_path / "page.html")
+        assert "0.123" in (tmp_path / "page.html").read_text("utf-8")
+    assert opened.history.epochs == anew.history.epochs
+    shutil.rmtree(folder)
+    assert comparison.runs == {}
+
+
+def test_only_a_loss_that_blew_up_is_left_out_of_the_range():
+    records = {name: blank_record() for name in ("quick", "slow", "wild")}
+    for record, end in zip(records.values(), (1e-9, 1.9, 1e9), strict=True):
+        add_points(record, "train/loss", losses := np.geomspace(2, end, 100))
+        add_points(record, "valid/loss", losses[50:])
+    assert frame_of(records, {})[0]["wild"] == ["2//train/loss", "2//valid/loss"]

@@ -8,10 +8,10 @@ from matplotlib import _pylab_helpers, mathtext
 from matplotlib.text import Text
 from PIL import Image
 
-from harness.made_up import add_points, blank_record, steered_record
+from harness.made_up import add_points, blank_record, run_of, steered_record
 from trainwidget import figures
 from trainwidget.core.display import Display
-from trainwidget.core.facts import Sweep
+from trainwidget.core.facts import Branch, Sweep
 from trainwidget.core.history import extend
 from trainwidget.core.present.charts import BRANCH_COLORS
 
@@ -154,3 +154,36 @@ def test_the_picture_of_many_noisy_charts_is_small():
 def test_threads_draw_the_same_picture():
     with ThreadPoolExecutor(2) as pool:
         assert len(set(pool.map(figures.picture, [steered_record()] * 2))) == 1
+
+
+def with_loss(values):
+    add_points(record := blank_record(), "train/loss", values)
+    return record
+
+
+def test_a_run_that_blew_up_flattens_no_other_and_a_slow_one_is_shown_whole():
+    good, slow, wild = (with_loss(np.geomspace(2, end, 100)) for end in (1e-9, 1.9, 1e9))
+    assert 2 < figures.plot([wild, good, slow]).axes[0].get_ylim()[1] < 2.5
+    good.compared = {"earlier": run_of(wild)[0]}
+    figure = figures.plot([good])
+    assert "earlier train" in texts(figure) and figure.axes[0].get_ylim()[1] < 2.5
+
+
+def test_a_branch_stretches_the_axis_unless_it_blew_up():
+    for end, shown in [(3.5, True), (1e6, False)]:
+        record = with_loss(np.linspace(2, 1, 100))
+        record.branches = (Branch(0, with_loss(np.linspace(2, end, 100)).history, []),)
+        assert (figures.plot([record]).axes[0].get_ylim()[1] > 3.5) == shown
+
+
+def test_a_level_is_named_where_no_curve_passes():
+    record = with_loss(np.r_[np.linspace(3, 1.05, 50), [1.05] * 50])
+    record.display = Display(reference={"loss": {"to beat": 1}})
+    (name,) = (each for each in figures.plot([record]).axes[0].texts)
+    assert (name.get_text(), name.xy) == ("to beat", (0, 1))
+
+
+def test_the_picture_of_a_failed_run_says_so():
+    record = with_loss([2, 1])
+    record.error_text = "Traceback:\n  Cell In[3], line 1, in f\n    f()\nKeyError: '$x$'\n"
+    assert "Failed at step 2. KeyError: '$x$'" in texts(figures.plot([record]))

@@ -128,6 +128,16 @@ def test_an_error_in_the_model_is_placed_in_its_cell_without_our_frames(kernel):
     assert kernel.value("gc.collect() >= 0 and held()") is None
 
 
+@pytest.mark.slow
+def test_an_error_in_a_process_of_its_own_is_placed_in_its_cell(kernel):
+    defined = kernel.run("def broken():\n    return 1 / 0")
+    kernel.run("run = make(broken).start(data, epochs=1, processes=1, show=False)")
+    kernel.run("until(lambda: run.state == 'failed')")
+    place = f"Cell In[{kernel.reply(defined)['execution_count']}], line 2"
+    assert place in kernel.value("run._record.error_text")
+    assert "Error: ZeroDivisionError" in kernel.value("str(run.summary())")
+
+
 def test_a_run_left_training_on_mps_warns_once(kernel):
     kernel.run(ON_MPS)
     assert "MPS" not in kernel.text(kernel.run("on_mps().fit(data, epochs=1)"))

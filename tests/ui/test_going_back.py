@@ -3,11 +3,14 @@ from dataclasses import replace
 import pytest
 
 from harness.made_up import add_points, blank_record, steered_record
+from tests.support import loader, trainer
 from trainwidget.core import branches, history
 from trainwidget.core.commands import CALLED_OFF, CommandError
 from trainwidget.core.display import Display
 from trainwidget.core.facts import KnobStatus, Notice, PhaseStatus, Progress, Times
 from trainwidget.core.present import charts
+from trainwidget.core.present.table import figures_of
+from trainwidget.core.run import record_of
 
 TYPED = {"step": 120, "kind": "set_lr", "source": "control", "lr": 1.0, "previous": 0.1}
 
@@ -156,3 +159,35 @@ def test_the_new_events_have_words_and_marks(show):
         ("switched to “main”", "↺", None),
         ("rescued: left out a batch", "⚠", None),
     ]
+
+
+def test_a_branch_has_no_figure_from_before_its_last_change(show):
+    record = blank_record()
+    add_points(record, "train/loss", range(200))
+    history.extend(record.history, "valid/accuracy", [100], [0.99])
+    record.events = [TYPED]
+    assert branches.current(record).valid == {}
+    go_back(record, 120, 0)
+    history.extend(record.history, "valid/accuracy", [100], [0.99])
+    rows = show(record).poll(pane="Branches")["branches"]
+    assert [row["cells"].get("valid/accuracy") for row in rows] == [None, "99.0%"]
+
+
+def test_a_reset_clears_the_charts_and_keeps_the_branches(show):
+    run = trainer().start(loader(), epochs=3, paused=True, show=False)
+    run.advance(9), run.set_lr(0.1), run.advance(3), run.undo(), run.rewind(0)
+    frame = show(record_of(run)).poll()
+    assert (frame["ghosts"], frame["forked"]) == ([], True)
+    run.set_lr(0.2), run.advance(3), run.undo()
+    assert [each.name for each in charts.ghosts_of(record_of(run))] == ["lr 0.2 at step 0"]
+    run.advance(2), run.rewind(0)
+    assert charts.ghosts_of(record_of(run)) == ()
+    run.stop()
+
+
+def test_the_number_above_a_chart_starts_afresh_after_a_roll_back(show):
+    add_points(record := blank_record(), "train/loss", [9.0] * 400)
+    record.note("roll_back", "control", to=300, undid=0)
+    add_points(record, "train/loss", [1.0] * 3)
+    assert show(record).poll(window=[0, 50])["latest"]["train/loss"] == ["1.0", "1.0"]
+    assert figures_of(record)["train/loss"] == 1

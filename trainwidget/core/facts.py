@@ -7,7 +7,7 @@ from typing import Any, Literal
 from .checks import Scalar
 from .commands import Command
 from .history import History
-from .journal import Event
+from .journal import Event, is_undoable
 
 Kind = Literal["note", "error", "boundary", "matrix", "panels", "layers", "image"]
 State = Literal["running", "paused", "finished", "stopped", "failed"]
@@ -91,10 +91,13 @@ class Branch:
 
     @property
     def valid(self) -> dict[str, float]:
-        """Its last validation figures, by names such as "valid/loss"."""
-        curves = self.history if self.whole is None else self.whole
-        names = [name for name in curves if name.startswith("valid") and len(curves[name])]
-        return {name: float(curves[name].values[-1]) for name in names}
+        """Its last validation figures, such as "valid/loss", if they came after its last change."""
+        curves = {name: series for name, series in self.history.items() if len(series)}
+        tip = max((int(series.steps[-1]) for series in curves.values()), default=0)
+        changes = (e["step"] for e in self.events if is_undoable(e) and e["step"] < tip)
+        since = max(changes, default=self.step or -1)
+        fresh = [name for name in curves if curves[name].steps[-1] > since]
+        return {name: float(curves[name].values[-1]) for name in fresh if name.startswith("valid")}
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,10 @@ def record_failure(record: Record, error: BaseException, *, keep_frames: bool = 
 def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     _keep_users_frames(report)
-    return _with_users_names("".join(report.format()))
+    return with_users_names("".join(report.format()))
 
 
-def _with_users_names(text: str) -> str:
+def with_users_names(text: str) -> str:
     """A traceback whose files go by the names that the user knows, such as "Cell In[3]"."""
 
     def renamed(place: re.Match[str]) -> str:

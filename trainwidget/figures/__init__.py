@@ -6,8 +6,9 @@ two threads.
 
 import io
 import math
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,10 @@ from PIL import Image
 from ..core.present import charts
 from ..core.present.charts import Chart
 from ..core.present.legible import legible
-from ..core.present.text import event_text
+from ..core.present.text import error_line, event_text
 from ..core.record import Record
 from .cards import cards
-from .panel import MARKERS, MUTED, PLAIN, Panel, reach_of
+from .panel import ALARM, MARKERS, MUTED, PLAIN, Panel, reach_of
 from .sweep import draw_sweep
 
 MAX_CAPTIONED = 6
@@ -39,7 +40,9 @@ class RunFigure(Figure):
         return file.getvalue()
 
 
-def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -> Figure:
+def plot(
+    records: Sequence[Record], *, log: bool = False, smooth: bool = True, labels: Sequence[str] = ()
+) -> Figure:
     """One run with its phases, marks and ghosts, or several laid over each other."""
     first = records[0]
     names = dict.fromkeys(name for record in records for name in charts.names_of(record))
@@ -52,10 +55,10 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
     last_step = max(max(map(reach_of, records)), 1)
     for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
         panel = Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
-        if len(records) == 1:
+        if len(records) == 1 and not labels:
             panel.draw_alone(first, name_phases=index == 0)
         else:
-            panel.draw_together(records)
+            panel.draw_together(records, labels or [record.name for record in records])
         panels.append(panel)
     level = max(
         (p.title_height() for p, c in zip(panels, shown, strict=True) if not c.strip), default=0
@@ -65,6 +68,10 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
     figure.set_figheight(figure.get_figheight() + level / 72)
     if len(records) == 1 and (caption := _caption(first)):
         figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
+    if len(records) == 1 and first.error_text:
+        failure = textwrap.shorten(error_line(first.error_text), 70, placeholder="…")
+        words = f"Failed at step {first.progress.step:,}. {failure}"
+        figure.suptitle(words, x=0.01, ha="left", fontsize=10, color=ALARM, weight="bold", **PLAIN)
     for text in figure.findobj(Text):
         text.set_text(legible(text.get_text()).replace("\r", " "))
     return figure
@@ -73,9 +80,15 @@ def plot(records: Sequence[Record], *, log: bool = False, smooth: bool = True) -
 def picture(record: Record) -> bytes:
     """The chart over the views and samples, as a PNG that is small enough to keep in a notebook."""
     chart = plot([record])
-    parts: list[Any] = [
-        each.canvas for each in (chart, cards(record, chart.get_figwidth())) if each
-    ]
+    return _png_of(chart, cards(record, chart.get_figwidth()))
+
+
+def picture_of_many(records: Mapping[str, Record]) -> bytes:
+    return _png_of(plot(list(records.values()) or [Record()], labels=list(records)))
+
+
+def _png_of(*figures: Figure | None) -> bytes:
+    parts: list[Any] = [each.canvas for each in figures if each]
     # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
     # catch_warnings would not be safe here, off the main thread.
     warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)

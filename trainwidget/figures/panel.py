@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..core.present.charts import Chart, Line
 from ..core.present.text import rate_text, value_text
 from ..core.present.thinning import Thinner, after_each, smoothed
 from ..core.record import Record
+from ..core.run import record_of
 
 INK, MUTED, FAINT, ALARM = "#222222", "#666666", "#dddddd", "#c62828"
 MARKERS = {"change": "D", "back": "<", "alarm": "X"}
@@ -46,6 +48,9 @@ class Panel:
         self._axes, self._chart, self._log, self._smooth = axes, chart, log, smooth
         self._lift = 5  # the points from the plot's top to the legend
         self._curves: list[tuple[Any, Values, str]] = []
+        self._drawn: list[tuple[Any, Values]] = []
+        self._ranged: list[Values] = []  # the values that set the range
+        self._wild: set[History] = set()
         self._ghosts: list[Values] = []
         self._taken_back: list[tuple[int, int]] = []
         self._legend: list[tuple[Any, str]] = []
@@ -53,39 +58,52 @@ class Panel:
     def draw_alone(self, record: Record, *, name_phases: bool) -> None:
         self._bands(record, name_phases)
         keys = [*self._ghosts_of(record), *self._shade_taken_back(record)]
+        others = {name: record_of(run) for name, run in record.compared.items()}
+        self._wild = self._blown_up([record, *others.values()]) - {record.history}
+        for (name, other), color in zip(others.items(), cycle(charts.UNDER_COLORS)):
+            for line in self._chart.lines:
+                self._line(other, line, f"{name} {line.label}".strip(), color, "")
         for line in self._chart.lines:
-            self._line(record.history, line, line.label, line.color, "o")
+            self._line(record, line, line.label, line.color, "o")
         # They are named once, where there is most room.
         if self._chart.strip or (name_phases and "lr" not in charts.names_of(record)):
             self._legend += keys
         self._marks(record)
         self._best(record, named=True)
 
-    def draw_together(self, records: Sequence[Record]) -> None:
-        names = [record.name for record in records]
-        for index, record in enumerate(records):
-            name = record.name if names.count(record.name) == 1 else f"{record.name} {index + 1}"
+    def draw_together(self, records: Sequence[Record], names: Sequence[str]) -> None:
+        self._wild = self._blown_up(records)
+        for index, (record, given) in enumerate(zip(records, names, strict=True)):
+            name = given if names.count(given) == 1 else f"{given} {index + 1}"
             color = charts.COLORS[index % len(charts.COLORS)]
             marker = RUN_MARKERS[index % len(RUN_MARKERS)]
             for line in self._chart.lines:
-                self._line(record.history, line, f"{name} {line.label}".strip(), color, marker)
+                self._line(record, line, f"{name} {line.label}".strip(), color, marker)
             self._marks(record, color)
             self._best(record, named=False)
 
-    def _points(self, history: History, line: Line, lead: int = 0) -> tuple[Any, Values, Values]:
+    def _blown_up(self, records: Sequence[Record]) -> set[History]:
+        histories = [] if self._log else [record.history for record in records]
+        return {
+            each for line in self._chart.lines for each in charts.blown_up(histories, line.name)
+        }
+
+    def _points(
+        self, history: History, line: Line, taken_back: list[tuple[int, int]], lead: int = 0
+    ) -> tuple[Any, Values, Values]:
         series = history[line.name]
         at = Thinner().pick(series.values, 0, len(series))
         raw = series.values[at]
         if not (line.noisy and self._smooth):
             return series.steps[at], raw, raw
-        fresh = after_each(series, self._taken_back)
+        fresh = after_each(series, taken_back)
         return series.steps[at], raw, smoothed(series.values, at, lead=lead, fresh=fresh)
 
-    def _line(self, history: History, line: Line, label: str, color: str, marker: str) -> None:
-        if line.name not in history:
+    def _line(self, record: Record, line: Line, label: str, color: str, marker: str) -> None:
+        if line.name not in (history := record.history):
             return
-        steps, raw, calm = self._points(history, line)
-        if calm is not raw:
+        steps, raw, calm = self._points(history, line, charts.taken_back(record.events[:]))
+        if calm is not raw and marker:
             self._axes.plot(steps, raw, color=color, alpha=0.2, linewidth=0.7)
         dotted = (line.dots and len(steps) <= MAX_DOTS) or len(steps) == 1
         (drawn,) = self._axes.plot(
@@ -99,6 +117,8 @@ class Panel:
             drawstyle="steps-pre" if self._chart.strip else "default",
         )
         self._curves.append((steps, raw, color))
+        self._drawn += [(steps, calm)] * bool(len(steps))
+        self._ranged += [] if history in self._wild else [self._standing(steps, raw)]
         self._legend += [(drawn, label)] if label else []
 
     def _ghosts_of(self, record: Record) -> Iterator[tuple[Any, str]]:
@@ -110,13 +130,15 @@ class Panel:
 
     def _ghost(self, branch: Branch, history: History, line: Line) -> None:
         ghost = branch.history
-        steps, _, calm = self._points(ghost, line, charts.lead_of(ghost, history, line.name))
+        lead = charts.lead_of(ghost, history, line.name)
+        steps, _, calm = self._points(ghost, line, self._taken_back, lead)
         self._ghosts.append(calm)
         self._axes.plot(
             steps,
             calm,
             color=charts.color_of(branch),
             alpha=0.8,
+            zorder=1.9 if self._chart.strip else 2.1,  # curves are at 2
             linewidth=1,
             linestyle=(0, line.dash) if line.dash else "-",
             marker="o" if len(steps) == 1 else "",
@@ -222,14 +244,15 @@ class Panel:
 
     def finish(self, last_step: int, title_height: float) -> None:
         axes, chart = self._axes, self._chart
-        for name, level in chart.levels.items():
+        for level in chart.levels.values():
             axes.axhline(level, color=MUTED, linewidth=0.8, linestyle=(0, (6, 3)))
-            self._note(name, (1, level), axes.get_yaxis_transform(), (-3, 3))
         self._log = self._log and any((raw > 0).any() for _, raw, _ in self._curves)
         if self._log:
             axes.set_yscale("log", nonpositive="mask")
         axes.set_xlim(0, last_step * 1.01)
         self._fit_values()
+        for name, level in chart.levels.items():
+            self._name_level(name, level, last_step)
         label_axes(axes, chart, title_height)
         if self._legend:
             handles, labels = zip(*self._legend, strict=True)
@@ -253,14 +276,36 @@ class Panel:
             for entry, label in zip(legend.get_texts(), labels, strict=True):
                 entry.set(text=label, color=INK, **PLAIN)
 
+    def _name_level(self, name: str, level: float, last_step: int) -> None:
+        """At the end and on the side of its line where the fewest curves pass."""
+        to_axes = self._axes.transData + self._axes.transAxes.inverted()
+        height = to_axes.transform((0, level))[1]
+
+        def crowd(place: tuple[int, int]) -> int:
+            steps = last_step * (np.linspace(0, 0.25, 20) + 0.75 * place[0])
+            passing = (np.interp(steps, *drawn) for drawn in self._drawn)
+            heights = (to_axes.transform(np.column_stack([steps, y]))[:, 1] for y in passing)
+            return sum(int((abs((y - height) * place[1] - 0.04) < 0.05).sum()) for y in heights)
+
+        end, side = min([(1, 1), (0, 1), (1, -1), (0, -1)], key=crowd)
+        offset = (-3 if end else 3, 3 if side > 0 else -10)
+        self._note(name, (end, level), self._axes.get_yaxis_transform(), offset)
+
     def _fit_values(self) -> None:
         """Keep spikes from flattening the rest, and flag on the edge what is left out."""
         chart, axes = self._chart, self._axes
-        curves = [self._standing(steps, raw) for steps, raw, _ in self._curves] or self._ghosts
-        curves = [*curves, *(np.array([level]) for level in chart.levels.values())]
+        levels = [np.array([level]) for level in chart.levels.values()]
         with np.errstate(all="ignore"):
-            curves = [np.log10(curve) for curve in curves] if self._log else curves
+            curves, ghosts = (
+                [np.log10(curve) if self._log else curve for curve in each]
+                for each in ([*(self._ranged or self._ghosts), *levels], self._ghosts)
+            )
         limits = charts.calm_range(curves)
+        if limits and (wide := charts.calm_range([*curves, *ghosts])):
+            # A ghost may stretch the axis, unless it blew up and would flatten the curve.
+            (low, high), room = limits, 2 * (limits[1] - limits[0])
+            least, most = (end if low - room <= end <= high + room else low for end in wide)
+            limits = min(low, least), max(high, most)
         if chart.strip and limits:
             # All of the rates that were kept, whatever an abandoned branch was given.
             rates = np.concatenate([curve[np.isfinite(curve)] for curve in curves])

@@ -9,8 +9,8 @@ trainwidget and torch are folded there; ``%xmode --show`` unfolds them.
 trainwidget never imports pyplot, so your figures, backend and ``rcParams`` stay as they are.
 
 The saved picture is redrawn when the run pauses or ends. While it trains, it is first drawn after
-10 seconds, and then rarely enough to take under 1% of the time. A reloaded page no longer takes
-new pictures for the old output: show ``run`` in a cell to get one that is kept current.
+10 seconds, and then rarely enough to take under 1% of the time. A save in JupyterLab before
+then keeps the charts as the page has them.
 """
 
 import warnings

@@ -1,12 +1,49 @@
 """Shows a comparison: as a widget where someone is at a notebook, and elsewhere as its table."""
 
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from .. import notebook
 from ..core.record import Record
 from ..notebook import cells, inbox, outputs
+from .picture import Drawing, Picture
 
-IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+if TYPE_CHECKING:
+    import pandas
+
+MOST_DRAWN = 6  # as many as have a colour
+_ONE_LINE = "<style>.tw-saved table td {white-space: nowrap}</style>"
+
+Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+
+
+class ComparisonPicture(Picture):
+    """It knows of the runs only through ``look``, which the widget's requests go through."""
+
+    def __init__(self, look: Look, table: Callable[[], "pandas.DataFrame"]) -> None:
+        self._look, self._table, self._records = look, table, look()[0]
+        super().__init__(headless=False)
+        self._refresh(in_cell=True)
+
+    def look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
+        self._records, skipped = self._look()
+        if self._content() != self._drawn:
+            self.wake()
+        return self._records, skipped
+
+    def _content(self) -> object:
+        return [(record, record.version) for record in self._records.values()]
+
+    def _is_moving(self) -> bool:
+        return any(record.state == "running" for record in self._records.values())
+
+    def _draw(self) -> Drawing:
+        from .. import figures
+
+        table, records = self._table(), dict(list(self._records.items())[:MOST_DRAWN])
+        html = table.to_html(float_format="{:.4g}".format, na_rep="–", index_names=False)
+        html = f'<div class="tw-saved">{_ONE_LINE}{html}</div>'
+        return figures.picture_of_many(records), table.to_string(), html
 
 
 def has_widgets() -> bool:
@@ -14,11 +51,12 @@ def has_widgets() -> bool:
 
 
 class ComparisonHost:
-    def __init__(self, look: IsolatedEval) -> None:
-        self._look = look
+    def __init__(self, look: Look, table: Callable[[], "pandas.DataFrame"]) -> None:
+        self._look, self._table = look, table
         self._last_shown_by: object = None
 
-    def display(self, table: str) -> None:
+    def display(self) -> None:
+        table = self._table().to_string()
         if not notebook.in_kernel():
             print(table)
             return
@@ -33,13 +71,17 @@ class ComparisonHost:
 
         cells.follow()
         inbox.install()
+        picture = ComparisonPicture(self._look, self._table)
         with inbox.opening:
-            widget = ComparisonWidget(self._look)
+            widget = ComparisonWidget(picture.look, picture.output.id)
+            picture.output.mirror(widget)
             stop_serving = inbox.serve(lambda: [widget])
 
         def close() -> None:
             stop_serving()
+            picture.close()
             widget.close()
 
         cells.on_rerun(request.cell, close)
-        outputs.show_widget(widget, table)
+        outputs.show_widget(widget)
+        picture.output.show()

@@ -15,7 +15,7 @@ from ..core.record import Record
 from ..core.run import Run, record_of, send
 from ..notebook import cells, inbox, outputs, streams, tracebacks
 from .base import PlottingHost, deaf_to_interrupts, on_main_thread
-from .picture import Picture
+from .picture import Picture, RunPicture
 from .starvation import watching_for_starvation
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ NO_LIVE_CONTROLS = (
     "On this kernel the controls answer only while no cell is running. "
     "Use start() in place of fit() to steer the run."
 )
-WITHOUT_WIDGETS = "trainwidget dashboard (live only while its kernel runs)"
 SHARED_MPS = (
     "This run trains on MPS in the background, and torch can crash the kernel when two threads "
     "use MPS at once. Until it ends, put your own MPS code inside `with run.hold():`. "
@@ -64,7 +63,7 @@ class NotebookHost(PlottingHost):
         self._last_shown_by = request.header
         # Voilà saves no notebook.
         if self._picture is None and not notebook.in_voila():
-            self._picture = Picture(record_of(run), headless=not request.interactive)
+            self._picture = RunPicture(record_of(run), headless=not request.interactive)
             self.keeps_picture = True
         # A headless notebook would save the widget's state, and show that in place of the picture.
         if request.interactive or notebook.in_voila():
@@ -142,14 +141,17 @@ class NotebookHost(PlottingHost):
         if not installed:
             dashboard.warn(NO_LIVE_CONTROLS)
         self._dashboards.append(dashboard)
+        stop_mirroring = self._picture.output.mirror(dashboard.chart) if self._picture else None
 
         def close() -> None:
             stop_serving()
+            if stop_mirroring:
+                stop_mirroring()
             self._dashboards.remove(dashboard)
             dashboard.close()
 
         cells.on_rerun(request.cell, close)
-        outputs.show_widget(dashboard.widget, WITHOUT_WIDGETS)
+        outputs.show_widget(dashboard.widget)
 
     def _end_showing(self, reference: weakref.ref[Run]) -> None:
         _forget(reference)

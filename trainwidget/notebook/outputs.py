@@ -4,11 +4,13 @@ import base64
 import struct
 import uuid
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from .kernel import shell
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+WITHOUT_WIDGETS = "trainwidget dashboard (live only while its kernel runs)"
 PNG_HEADER_BYTES = 33
 # JupyterLab writes "model not found" in the place of a widget whose kernel is gone. This output
 # hides itself, and the next one while that holds only such words and a picture follows it.
@@ -20,11 +22,10 @@ _QUIET = """<style class="tw-quiet">
 </style>"""
 
 
-def show_widget(widget: Any, text: str) -> None:
-    """``text`` is what remains of it where widgets do not run."""
+def show_widget(widget: Any) -> None:
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     shell().display_pub.publish({"text/html": _QUIET, "text/plain": ""})
-    shell().display_pub.publish({WIDGET: view, "text/plain": text})
+    shell().display_pub.publish({WIDGET: view, "text/plain": WITHOUT_WIDGETS})
 
 
 class PictureOutput:
@@ -34,14 +35,29 @@ class PictureOutput:
         self.id = uuid.uuid4().hex
         self._publisher = shell().display_pub  # %%capture swaps it for the length of a cell
         self._data: dict[str, str] = {"text/plain": ""}
+        self._widgets: list[Any] = []
+        self._shown = False
+
+    def mirror(self, widget: Any) -> Callable[[], None]:
+        """Keep its ``picture`` the same, until the returned function is called."""
+        widget.picture = self._data
+        self._widgets.append(widget)
+        return lambda: self._widgets.remove(widget)
 
     def show(self) -> None:
+        self._shown = True
         self._publish(shell().display_pub, update=False)
 
-    def update(self, png: bytes, text: str) -> None:
+    def update(self, png: bytes, text: str, table: str) -> None:
         encoded = base64.b64encode(_tagged(png, self.id)).decode()
         self._data = {"image/png": encoded, "text/plain": text}
-        self._publish(self._publisher, update=True)
+        if table:  # an output shows only one of its forms
+            image = f'<img alt="trainwidget chart {self.id}" src="data:image/png;base64,{encoded}">'
+            self._data = {"text/html": table + image, "text/plain": text}
+        if self._shown:
+            self._publish(self._publisher, update=True)
+        for widget in self._widgets[:]:
+            widget.picture = self._data
 
     def _publish(self, publisher: Any, *, update: bool) -> None:
         metadata = {"image/png": {"alt": f"trainwidget chart {self.id}"}}

@@ -4,13 +4,31 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core.host import Host
+from ..core.record import Record
 from ..core.run import Run, record_of
 from . import files
 from .reader import Reader
+
+
+class OpenedRun(Run):
+    """A folder's run. Once that has ended, each use looks whether another job has taken it up."""
+
+    def __init__(self, folder: files.Folder, host: Host) -> None:
+        self._reader = Reader(folder)
+        self._reader.record.attachable = True
+        self._link, self._host, self._access = self._reader, host, None
+
+    @property
+    def _record(self) -> Record:  # type: ignore[override]
+        if self._reader.record.ended:
+            with suppress(files.FolderError, OSError):  # it may be between two runs
+                self._reader.follow()
+        return self._reader.record
 
 
 class Gathering:
@@ -19,6 +37,7 @@ class Gathering:
     def __init__(self, sources: Iterable[Any], make_host: Callable[[], Host] = Host) -> None:
         self._sources, self._make_host = list(_checked(sources)), make_host
         self._seen: dict[object, object] = {}
+        self._opened: dict[Run, str] = {}
         self.runs: dict[str, Run] = {}
         self.skipped: dict[str, str] = {}  # by folder, why
         self.look()
@@ -28,7 +47,10 @@ class Gathering:
             warnings.warn(f"Left out of the comparison: {reason}", RuntimeWarning, stacklevel=3)
 
     def look(self) -> None:
-        """Take in the runs that have appeared since."""
+        """Take in the runs that have appeared since, and drop those whose folders have gone."""
+        for run, key in [each for each in self._opened.items() if not files.holds_run(each[1])]:
+            del self._opened[run], self._seen[run], self._seen[key]
+            self.runs = {name: each for name, each in self.runs.items() if each is not run}
         for source in self._sources:
             if isinstance(source, Run):
                 self._add(source)
@@ -57,13 +79,13 @@ class Gathering:
         if self._seen.get(key) in (True, version):
             return
         try:
-            reader = Reader(folder)
+            run = OpenedRun(folder, self._make_host())
         except (files.FolderError, OSError) as error:
             self._seen[key], self.skipped = version, self.skipped | {str(folder): str(error)}
             return
-        self._seen[key] = reader.record.attachable = True
+        self._seen[key], self._opened[run] = True, key
         self.skipped = {name: why for name, why in self.skipped.items() if name != str(folder)}
-        self._add(Run(reader.record, reader, self._make_host(), None), folder)
+        self._add(run, folder)
 
 
 def _checked(sources: Iterable[Any]) -> Iterator[Run | Path]:

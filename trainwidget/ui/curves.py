@@ -14,7 +14,15 @@ import numpy as np
 from ..core.history import History, Series
 from ..core.journal import Event
 from ..core.present.charts import Chart, Line, ghosts_of, lead_of, taken_back
-from ..core.present.thinning import BUCKETS, WIDEST_MEAN, Thinner, after_each, index_range, smoothed
+from ..core.present.thinning import (
+    BUCKETS,
+    WIDEST_MEAN,
+    Thinner,
+    after_each,
+    index_range,
+    smoothed,
+    smoothed_end,
+)
 from ..core.record import Record
 
 Window = tuple[float, float] | None
@@ -72,6 +80,11 @@ class Curves:
                 pieces.append(piece)
         return reset, pieces
 
+    def last_of(self, history: History, line: Line) -> tuple[float, float]:
+        """A curve's last value, as it is and smoothed."""
+        last = float((series := history[line.name]).values[-1])
+        return last, smoothed_end(series, self._taken_back) if line.noisy else last
+
     def _live(self, history: History, line: Line, window: Window) -> Piece | None:
         series, sent = history[line.name], self._sent.get(line.name)
         start, stop = index_range(series, window)
@@ -89,13 +102,6 @@ class Curves:
 
 def thinner_of(history: History, line: Line) -> Thinner:
     return _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
-
-
-def last_of(history: History, line: Line) -> tuple[float, float]:
-    """A curve's last value, as it is and smoothed."""
-    values = history[line.name].values
-    smooth = smoothed(values, np.array([len(values) - 1])) if line.noisy else values
-    return float(values[-1]), float(smooth[-1])
 
 
 def _whole(

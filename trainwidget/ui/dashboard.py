@@ -3,13 +3,11 @@
 from collections.abc import Set
 from typing import Any
 
-import anywidget
-import traitlets
-
 from ..core.run import Run, record_of
+from ..storage.gathering import OpenedRun
 from . import bundle
 from .controls import Controls, wanted_controls
-from .kit import Kit, Widget
+from .kit import Kit, Pictured, Widget
 from .messages import Messages
 from .publisher import Publisher
 from .sender import Sender
@@ -18,12 +16,11 @@ from .views import PALETTE
 STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css")
 
 
-class LiveChart(anywidget.AnyWidget):
+class LiveChart(Pictured):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
     _css = bundle.styles(*STYLES)
-    options = traitlets.Dict().tag(sync=True)
 
 
 def chart_options(picture_id: str, wanted: Set[str]) -> dict[str, Any]:
@@ -39,20 +36,20 @@ class Dashboard:
     """The widgets for one run. They can be shown any number of times."""
 
     def __init__(self, run: Run, *, picture_id: str = "") -> None:
-        record = self._record = record_of(run)
+        self._run, record = run, record_of(run)
         wanted = wanted_controls(record)
         self._kit = kit = Kit()
         self._send = Sender(run, lambda: self._publisher.hurry())
         self._controls = Controls(kit, record, self._send)
         self._messages = Messages(kit, record, self._send)
-        options = chart_options(picture_id, wanted)
-        self._chart = kit.make(LiveChart, "tw-live", options=options)
-        self._chart.on_msg(self._received)
+        options = chart_options(picture_id, wanted) | {"follows": isinstance(run, OpenedRun)}
+        self.chart = kit.make(LiveChart, "tw-live", options=options)
+        self.chart.on_msg(self._received)
         # The style sheet slots the live chart's header and panes in around the other parts.
-        parts = [self._controls.bar, self._messages.box, self._chart, self._controls.more]
+        parts = [self._controls.bar, self._messages.box, self.chart, self._controls.more]
         self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
         self._publisher = Publisher(
-            record, self._chart.send, self._refresh, self.warn, self._send.halting
+            record, self.chart.send, self._refresh, self.warn, self._send.halting
         )
         self._publisher.publish()
 
@@ -75,10 +72,11 @@ class Dashboard:
     def _received(self, _widget: Widget, message: Any, _buffers: Any) -> None:
         match message:
             case {"type": "ask" | "sleep" | "leave"}:
+                record_of(self._run)  # a run that was opened takes a look at its folder
                 self._publisher.request(message)
             case {"type": "rewind", "step": step}:
                 self._send("rewind", step=step)
             case {"type": "switch", "name": name}:
                 self._send("switch", name=name)
             case {"type": "set_lr", "lr": float() | int() as lr}:  # the rate finder's offer
-                self._send("set_lr", lr=self._record.to_peak_at(lr))
+                self._send("set_lr", lr=record_of(self._run).to_peak_at(lr))

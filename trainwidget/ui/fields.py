@@ -214,9 +214,8 @@ class SliderField(Field):
         self._send(min(max(round(tidy) if self._whole else tidy, low), high))
 
     def _show(self, value: float, hands: Set[str]) -> None:
-        self._box.show(
-            exact_rate_text(value) if self._log and not self._whole else f"{value:g}", hands
-        )
+        small = self._log and not self._whole
+        self._box.show(exact_rate_text(value) if small else f"{value:.7g}", hands)
         slider = self._slider.widget
         low, high = slider.min, slider.max
         if self._log:

@@ -12,7 +12,7 @@ from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, 
 from ..core.record import Record
 from ..core.replay import as_code
 from . import going_back, status
-from .curves import Curves, Window, last_of
+from .curves import Curves, Window
 from .samples import Samples
 from .sharing.overlay import Overlay
 from .views import Scenes
@@ -78,6 +78,7 @@ class Framer:
         self._put(frame, "position", status.position_text(record))
         self._put(frame, "pace", status.pace_text(record, bands))
         self._put(frame, "notice", record.notice.text if record.notice else "")
+        self._put(frame, "reopen", f"tw.open_run({str(record.folder)!r})" if record.folder else "")
         self._put(frame, "printed", record.output.written)
         if self._is_new("plan", (record.plan, bands, state)):
             frame["bands"] = [asdict(band) for band in bands]
@@ -94,6 +95,7 @@ class Framer:
         self._put(frame, "earliest", record.earliest)
         kinds = [kind for kind in ("rewind", "set_lr") if going_back.has(record, kind)]
         self._put(frame, "obstacles", {kind: commands[kind] for kind in kinds})
+        self._put(frame, "peakShare", float(f"{record.to_peak_at(1):.3g}") if sweep else 1)
         if self._is_new("sweep", sweep):
             frame["sweep"] = sweep and {
                 "step": sweep.step,
@@ -134,7 +136,8 @@ class Framer:
         """The numbers above the charts, where they are not the ends of the view's curves."""
         record, history = self._record, self._record.history
         lines = [line for chart in self._charts for line in chart.lines] if window else []
-        latest = {ln.name: last_of(history, ln) for ln in lines if len(history.get(ln.name, ()))}
+        lines = [line for line in lines if len(history.get(line.name, ()))]
+        latest = {line.name: self._curves.last_of(history, line) for line in lines}
         if record.state == "paused":  # the rates of the next step
             latest["lr"] = (record.lr, record.lr)
             for knob in (knob for knob in record.knobs if knob.kind == "rate"):
@@ -152,6 +155,7 @@ class Framer:
             frame["undrawn"] = len(names) - drawn
         reset, pieces = self._curves.news(record, self._charts, window)
         pieces += self._overlay.news(window, reset=reset)
+        self._put(frame, "wild", self._overlay.wild)
         if reset:
             frame["window"] = window
         if pieces:
@@ -169,6 +173,7 @@ def _event(event: Event) -> dict[str, Any]:
     return {
         "step": event["step"],
         "text": text.event_text(event),
+        "kind": event["kind"],
         "source": event["source"],
         "mark": mark,
         "to": event["to"] if event["kind"] == "roll_back" else None,

@@ -55,6 +55,7 @@ def news(record: Record, pane: str | None) -> dict[str, Any]:
     can_undo = event and record.commands.get("undo", "") is None
     parts = {
         "ghosts": [{"name": b.name, "color": charts.color_of(b)} for b in reversed(ghosts)],
+        "forked": any(len(each.history) for each in record.branches),
         "undo": {"step": event["step"], "text": undo_text(record)} if event and can_undo else None,
         "snapshots": record.snapshots,
         "stepSeconds": step_seconds(record),

@@ -4,11 +4,20 @@ import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import anywidget
 import ipywidgets
+import traitlets
 
 from ..core.present.legible import legible
 
 Widget = Any  # ipywidgets has no types
+
+
+class Pictured(anywidget.AnyWidget):
+    """A widget for which a picture stands in the saved notebook. See ``js/saved.js``."""
+
+    options = traitlets.Dict().tag(sync=True)
+    picture = traitlets.Dict().tag(sync=True)
 
 
 class Kit:

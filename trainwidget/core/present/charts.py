@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 import numpy as np
@@ -20,6 +20,8 @@ RATE = "learning rate"
 COLORS = ("#1f83c9", "#dd6b0d", "#0f9d77", "#c569a0", "#a08a00", "#7d7d8c")
 # For the other branches. None is the colour of training, of validation or of the rate.
 BRANCH_COLORS = ("#8d6bd9", "#a08a00", "#d4589b", "#7d7d8c", "#b5654a", "#1fa6b8", "#74a12e")
+# For runs that lie under one. The dull ones come first, since it has the bright ones.
+UNDER_COLORS = ("#7d7d8ca6", "#8c6444a6", "#56b4e9a6", "#c43c39a6", "#a08a00a6", "#c569a0a6")
 DASHES: tuple[tuple[float, ...], ...] = ((), (4, 2), (1, 2), (6, 2, 1, 2), (8, 3), (2, 2))
 _USUAL = {"train": 0, "valid": 1}
 
@@ -71,7 +73,8 @@ def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]
     for name in names:
         title, label = _split(name)
         grouped.setdefault(title, {})[name] = label
-    rank = {"loss": 0, "accuracy": 1, "grad_norm": 3}
+    # A chart that was given a level is one to watch.
+    rank = dict.fromkeys(reference, 1.5) | {"loss": 0, "accuracy": 1, "grad_norm": 3}
     titles = sorted((title for title in grouped if title != RATE), key=lambda t: rank.get(t, 2))
     titles = titles[:MAX_CHARTS] + [RATE] * (RATE in grouped)
     levels: dict[str, dict[str, float]] = {}
@@ -102,8 +105,11 @@ def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
 
 
 def ghosts_of(record: Record) -> tuple[Branch, ...]:
-    """The latest of the other branches that took a step."""
-    trained = (branch for branch in reversed(record.branches) if len(branch.history))
+    """The latest of the other branches that took a step. A reset leaves those before it behind."""
+    start = list(takewhile(lambda event: event["step"] == 0, record.events))
+    reset = max((i + 1 for i, event in enumerate(start) if event["kind"] == "rewind"), default=0)
+    since = (b for b in reversed(record.branches) if (b.journal or [])[:reset] == start[:reset])
+    trained = (branch for branch in since if len(branch.history))
     return tuple(islice(trained, MAX_GHOSTS))[::-1]
 
 
@@ -121,7 +127,7 @@ def taken_back(events: Iterable[Event]) -> list[tuple[int, int]]:
 
 
 def names_of(record: Record) -> list[str]:
-    """Every series to draw, those that a reset left only in a ghost included."""
+    """Every series to draw, those that only a ghost has included."""
     histories = [record.history, *(branch.history for branch in ghosts_of(record))]
     return list(dict.fromkeys(name for history in histories for name in history))
 
@@ -173,6 +179,22 @@ def sweep_range(sweep: Sweep) -> tuple[float, float] | None:
         return None
     low, high, top = float(losses[finite].min()), float(losses[finite].max()), float(calm.max())
     return low, min(high, 2 * top - low) if top > low else high
+
+
+def blown_up(histories: Sequence[History], name: str) -> set[History]:
+    """The runs in which that loss would flatten the others': it is far above where any began."""
+    if not name.endswith("loss"):
+        return set()
+    highs = {}
+    for each in (each for each in histories if name in each):
+        if span := calm_range([each[name].values[:: len(each[name]) // 200 + 1]]):
+            highs[each] = abs(span[1])
+    trained = [each.get(f"train/{_split(name)[0]}", each[name]) for each in highs]
+    starts = sorted(abs(x) for series in trained for x in series.values[:1] if np.isfinite(x))
+    # A run that logs seldom may have blown up before its first point.
+    sane = [start for start in starts if start <= 100 * starts[0]]
+    ceiling = 3 * max([min(highs.values(), default=0), *sane])
+    return {each for each, high in highs.items() if high > ceiling}
 
 
 def calm_range(curves: Sequence[Values]) -> tuple[float, float] | None:

@@ -9,7 +9,7 @@ from ..history import epoch_count, epochs_since
 from ..record import Record
 from .charts import taken_back
 from .text import rate_text
-from .thinning import smoothed
+from .thinning import smoothed_end
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -45,8 +45,8 @@ def figures_of(record: Record) -> dict[str, float]:
     rows = epochs_since(history, max(epoch_count(history) - 1, 0))
     if rows and "train/loss" in rows[-1]:
         figures["train/loss"] = rows[-1]["train/loss"]
-    elif "train/loss" in history and len(values := history["train/loss"].values):
-        figures["train/loss"] = float(smoothed(values, np.array([len(values) - 1]))[0])
+    elif "train/loss" in history and len(series := history["train/loss"]):
+        figures["train/loss"] = smoothed_end(series, taken_back(record.events))
     return figures
 
 

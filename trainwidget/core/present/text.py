@@ -155,10 +155,10 @@ def _as_it_went(record: Record) -> list[PhaseStatus]:
     return phases
 
 
-def _error_line(trace: str) -> str:
+def error_line(trace: str) -> str:
     """The line after the last frame. More of the message, and notes, may follow it."""
     lines = trace.strip().splitlines()
-    frames = [index for index, line in enumerate(lines) if line.startswith("  File ")]
+    frames = [i for i, line in enumerate(lines) if line.startswith(("  File ", "  Cell "))]
     return next((x for x in lines[max(frames, default=0) :] if not x.startswith(" ")), lines[-1])
 
 
@@ -182,7 +182,7 @@ def summary(record: Record) -> Summary:
             f" · graph nodes peak {memory.nodes.peak:,}, mean {memory.nodes.mean:,.0f}"
         )
     if record.error_text:
-        lines.append(f"Error: {_error_line(record.error_text)}")
+        lines.append(f"Error: {error_line(record.error_text)}")
     elif record.notice:
         lines.append(f"Note: {record.notice.text}")
     return Summary(legible("\n".join(lines)))

@@ -109,6 +109,11 @@ def after_each(series: Series, stretches: Sequence[tuple[int, int]]) -> list[int
     return [int(np.searchsorted(series.steps, np.int32(end), "right")) for _, end in stretches]
 
 
+def smoothed_end(series: Series, taken_back: Sequence[tuple[int, int]]) -> float:
+    last = np.array([len(series) - 1])
+    return float(smoothed(series.values, last, fresh=after_each(series, taken_back))[0])
+
+
 def index_range(series: Series, window: tuple[float, float] | None) -> tuple[int, int]:
     """The points within a window of steps, and one more on each side to carry the line out."""
     if window is None:

@@ -20,7 +20,7 @@ from ...core.commands import SUPERSEDED, Command, CommandError, Link, command
 from ...core.control.ending import text_of
 from ...core.control.pacing import is_harmless_after_end
 from ...core.facts import ENDED, Notice, State
-from ...core.failure import users_traceback
+from ...core.failure import users_traceback, with_users_names
 from ...core.record import Record
 from ...core.run import Run
 from ...torchutil import compat, owners
@@ -112,6 +112,7 @@ class Remote:
         """While the processes live, their watcher keeps the handle where ``tw.runs()`` finds it."""
         self._run = run
         if self.outlives:
+            self.record.folder = Path(self.folder)
             self.record.output.write(self.whereabouts() + "\n")
 
     def whereabouts(self) -> str:
@@ -162,7 +163,8 @@ class Remote:
     def _describe_end(self) -> None:
         record = self.record
         if self._failure:
-            record.error, record.error_text = self._failure
+            error, text = self._failure
+            record.error, record.error_text = error, with_users_names(text)
         refusals = {kind: self._refusal_after_end(kind) for kind in _GOES_ON}
         record.commands = {**dict.fromkeys(record.commands, _GONE), **refusals}
 

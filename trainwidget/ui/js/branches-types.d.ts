@@ -14,6 +14,8 @@ interface BranchRow extends Ghost {
 interface Facts {
   /** The latest first: a curve's `age` counts through them from 1. */
   ghosts: Ghost[];
+  /** There are other branches, drawn or not. */
+  forked: boolean;
   branches: BranchRow[];
   undo: { step: number; text: string } | null;
   /** The steps to which a rewind retrains nothing. */

@@ -67,7 +67,9 @@ export class BranchesPane {
 
   /** @param {string[]} columns */
   build(columns) {
-    const names = ["branch", ...columns].map((name) => element("th", "", name));
+    const names = ["branch", ...columns].map((name) =>
+      element("th", "", ...name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")])),
+    );
     this.head.replaceChildren(element("tr", "", ...names));
     const rows = this.shown.map((_, index) => {
       const choice = button("", "tw-branch", () => {});

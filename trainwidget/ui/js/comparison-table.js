@@ -1,4 +1,4 @@
-import { button, element, setText } from "./dom.js";
+import { button, element, setShown, setText } from "./dom.js";
 
 const BY_TEXT = new Intl.Collator("en", { numeric: true });
 
@@ -12,6 +12,7 @@ export class RunTable {
     "tw-pane tw-runs",
     element("table", "", element("thead", "", this.head), this.body),
   );
+  cue = element("div", "tw-aside tw-cue tw-hidden");
   /** @type {RunRow[]} */
   runs = [];
   /** @type {{root: HTMLTableRowElement, box: HTMLInputElement}[]} */
@@ -32,6 +33,24 @@ export class RunTable {
       for (const { box } of this.rows) box.checked = this.all.checked;
       this.toggled();
     });
+    this.root.addEventListener("scroll", () => this.tellOfRest());
+    const sizes = new ResizeObserver(() => requestAnimationFrame(() => this.tellOfRest()));
+    for (const each of [this.root, this.body]) sizes.observe(each);
+  }
+
+  /** Many systems show no scroll bar until one scrolls. */
+  tellOfRest() {
+    const { bottom, right } = this.root.getBoundingClientRect();
+    const rows = [...this.body.rows].filter((each) => each.getBoundingClientRect().bottom > bottom);
+    const columns = [...this.head.cells].filter(
+      (each) => each.getBoundingClientRect().right > right + 8,
+    );
+    /** @param {Element[]} cut @param {string} noun @param {string} arrow */
+    const words = ({ length }, noun, arrow) =>
+      length ? [`${length} more ${noun}${length > 1 ? "s" : ""} ${arrow}`] : [];
+    setText(this.cue, [...words(rows, "run", "↓"), ...words(columns, "column", "→")].join(" · "));
+    const { scrollHeight, clientHeight, scrollWidth, clientWidth } = this.root;
+    setShown(this.cue, scrollHeight > clientHeight + 1 || scrollWidth > clientWidth + 1);
   }
 
   /** @param {number} index */
@@ -41,6 +60,10 @@ export class RunTable {
 
   /** Rows stay the same elements, so that a live run takes away no focus. @param {Compared} frame */
   apply({ columns, figures, rows }) {
+    if (this.runs.some(({ name }, index) => name !== rows[index]?.name)) {
+      this.rows = [];
+      this.body.replaceChildren();
+    }
     this.runs = rows;
     if (JSON.stringify(columns) !== JSON.stringify(this.columns)) {
       this.columns = columns;

@@ -18,7 +18,8 @@ interface Compared {
   undrawn: number;
   skipped: string[];
   live: boolean;
-  versions: number[];
+  wild: string[];
+  versions: string[];
   /** The runs whose curves come anew. */
   stale: number[];
   curves: Piece[];

@@ -4,6 +4,7 @@ import { RunTable } from "./comparison-table.js";
 import { button, element, setShown, setText } from "./dom.js";
 import { stepText, valueText } from "./format.js";
 import { Link } from "./link.js";
+import { hidingPicture, keepPicture } from "./saved.js";
 import { nearest } from "./scale.js";
 import { Store } from "./store.js";
 
@@ -68,10 +69,12 @@ class ComparisonView {
   trouble = element("div", "tw-message tw-warning tw-hidden", GONE);
   skipped = element("div", "tw-message tw-warning tw-skipped tw-hidden");
   announcer = element("div", "tw-announcer");
+  pictureStyle = element("style");
   drawing = 0;
 
   /** @param {Model} model @param {HTMLElement} el */
   constructor(model, el) {
+    this.pictureId = model.get("options")?.pictureId;
     this.link = new Link(model, {
       wishes: () => {
         const { window } = this.lens;
@@ -81,6 +84,7 @@ class ComparisonView {
       // It is never "running" to the link, which would then ask without a break in Colab.
       state: () => "",
       ended: () => !this.frame?.live,
+      follows: true,
       receive: (frame, bytes) => this.receive(/** @type {any} */ (frame), bytes),
       trouble: (trouble) => setShown(this.trouble, trouble === "gone"),
     });
@@ -99,17 +103,27 @@ class ComparisonView {
       this.trouble,
       this.skipped,
       this.table.root,
-      element("div", "tw-footer", this.shared, element("span", "tw-switches", this.unzoom, ...switches)),
+      this.table.cue,
+      element(
+        "div",
+        "tw-footer",
+        this.shared,
+        element("span", "tw-switches", this.unzoom, ...switches),
+      ),
       this.charts.root,
       this.charts.under,
       this.announcer,
+      this.pictureStyle,
     );
     el.append(this.root);
     this.observer = new IntersectionObserver((entries) =>
       this.link.setVisible(entries[entries.length - 1].isIntersecting),
     );
     this.observer.observe(this.root);
-    this.timer = setInterval(() => this.frame?.live && !document.hidden && this.link.ask(), FOLLOW_MS);
+    this.timer = setInterval(
+      () => this.frame?.live && !document.hidden && this.link.ask(),
+      FOLLOW_MS,
+    );
   }
 
   /** @param {string} name @param {"log" | "smooth"} key */
@@ -127,13 +141,20 @@ class ComparisonView {
   receive(frame, bytes) {
     if (!frame.rows) return;
     const { received, store } = this;
+    setText(this.pictureStyle, hidingPicture(this.pictureId));
     received.curves = received.curves.filter(({ name }) => !frame.stale.includes(parseInt(name)));
     received.apply(/** @type {Frame} */ ({ curves: frame.curves }), bytes);
     if (JSON.stringify(frame.series) !== JSON.stringify(this.frame?.series))
-      store.run.charts = frame.series.map((each) => ({ ...each, title: each.name, lines: [], levels: {} }));
+      store.run.charts = frame.series.map((each) => ({
+        ...each,
+        title: each.name,
+        lines: [],
+        levels: {},
+      }));
     this.frame = frame;
     store.run.state = frame.live ? "running" : "finished";
     store.run.undrawn = frame.undrawn;
+    store.run.wild = frame.wild;
     setText(this.skipped, frame.skipped.map((why) => `Left out: ${why}`).join("\n"));
     setShown(this.skipped, frame.skipped.length > 0);
     const shared = frame.shared.join(" · ");
@@ -185,6 +206,7 @@ class ComparisonView {
 }
 
 export default {
+  initialize: keepPicture,
   /** @param {{model: Model, el: HTMLElement}} context */
   render({ model, el }) {
     const view = new ComparisonView(model, el);

@@ -5,7 +5,7 @@ const PACE_MS = 500;
 const TROUBLES = {
   "": "",
   silent: "The kernel is not answering: it is busy, or out of reach. This is the last it sent.",
-  gone: "The kernel is gone, so this is the last that was seen of the run. Run the cell again.",
+  gone: "The kernel is gone, so this is the last that was seen of the run.",
 };
 
 /** The status line and the phase bar. */
@@ -49,6 +49,7 @@ export class Header {
     setShown(this.pace, !foretold);
     // Numbers that change several times a second cannot be read.
     if (
+      trouble ||
       run.state !== "running" ||
       performance.now() - this.paced > PACE_MS ||
       !this.pace.textContent
@@ -56,7 +57,8 @@ export class Header {
       this.paced = performance.now();
       setText(this.pace, trouble ? "" : run.pace);
     }
-    setText(this.lost, TROUBLES[trouble]);
+    const cure = run.reopen ? `To see it as it is now: ${run.reopen}` : "Run the cell again.";
+    setText(this.lost, TROUBLES[trouble] + (trouble === "gone" ? ` ${cure}` : ""));
     setShown(this.lost, trouble !== "");
     if (run.phases !== this.phases) this.buildBar(run.phases);
     const current = this.fillBar(run.step);

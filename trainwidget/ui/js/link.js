@@ -1,6 +1,7 @@
 const CREDIT = 40; // frames that the kernel may send before it hears from us again
 const HEARTBEAT_MS = 2500;
 const SILENCE_MS = 5000;
+const FIRST_RETRY_MS = 1000;
 // Colab delivers only what the kernel sends in answer to the page.
 const MUST_POLL = Boolean(/** @type {any} */ (globalThis).google?.colab);
 const TICK_MS = MUST_POLL ? 100 : 500;
@@ -12,6 +13,7 @@ const LINGER_MS = MUST_POLL ? 3000 : 15000;
  * @property {() => object} wishes what the kernel should know of this view: its zoom, pane and hands
  * @property {() => string} state
  * @property {() => boolean} ended
+ * @property {boolean} [follows] folders, in which a run may begin again at any time
  * @property {(frame: Frame, bytes?: Bytes) => void} receive
  * @property {(trouble: "" | "silent" | "gone") => void} trouble
  */
@@ -31,6 +33,7 @@ export class Link {
   asked = null;
   again = false;
   timer = 0;
+  patience = FIRST_RETRY_MS;
 
   /** @param {Model} model @param {Listener} listener */
   constructor(model, listener) {
@@ -101,7 +104,7 @@ export class Link {
     this.heard = performance.now();
     this.gone = false;
     this.listener.trouble("");
-    if (frame.answer) this.asked = null;
+    if (frame.answer) [this.asked, this.patience] = [null, 3 * SILENCE_MS];
     else this.stir();
     // A frame holds only what is new, so after a lost one we must start afresh.
     if (frame.number === 0 || (!this.fresh && frame.number === this.expected)) {
@@ -118,18 +121,20 @@ export class Link {
     const now = performance.now();
     if (!this.listener.ended()) this.lastLive = now;
     if (this.asked === null) {
-      const quiet = now - this.lastLive > LINGER_MS;
+      const quiet = now - this.lastLive > LINGER_MS && (MUST_POLL || !this.listener.follows);
       const polling = this.listener.state() === "running" ? 0 : 400;
       const wait = quiet ? Infinity : MUST_POLL ? polling : HEARTBEAT_MS;
       if (now - this.lastAsked >= wait) this.ask();
-    } else if (now - Math.max(this.asked, this.heard) > SILENCE_MS) {
-      // An ended run has nothing to tell, so a cell that keeps the kernel busy is no news.
-      if (!this.gone && !this.listener.ended()) this.listener.trouble("silent");
-      // The request may have been lost with the connection.
-      if (now - this.asked > 3 * SILENCE_MS) {
-        this.asked = null;
-        this.ask();
-      }
+      return;
+    }
+    // An ended run has nothing to tell, so a cell that keeps the kernel busy is no news.
+    const silent = now - Math.max(this.asked, this.heard) > SILENCE_MS;
+    if (silent && !this.gone && !this.listener.ended()) this.listener.trouble("silent");
+    // A request or its answer can be lost, most of all while a page connects.
+    if (now - this.asked > this.patience) {
+      this.patience = Math.min(2 * this.patience, 3 * SILENCE_MS);
+      this.asked = null;
+      this.ask();
     }
   }
 

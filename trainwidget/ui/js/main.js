@@ -7,6 +7,7 @@ import { Link } from "./link.js";
 import { Panes } from "./panes.js";
 import { keepRoom } from "./room.js";
 import { Samples } from "./samples.js";
+import { hidingPicture, keepPicture, standInForPicture } from "./saved.js";
 import { Store } from "./store.js";
 import { Views } from "./views.js";
 
@@ -32,6 +33,7 @@ const ROUTINE = [
   "snapshots",
   "stepSeconds",
   "undo",
+  "peakShare",
 ];
 const TEXT_MS = 230;
 
@@ -69,6 +71,7 @@ class LiveView {
       }),
       state: () => this.store.run.state,
       ended: () => this.store.ended,
+      follows: this.options.follows,
       receive: (frame, bytes) => this.receive(frame, bytes),
       trouble: (trouble) => {
         if (trouble !== this.trouble) this.redraw();
@@ -111,6 +114,8 @@ class LiveView {
     document.addEventListener("visibilitychange", () => this.intersect([]), {
       signal: this.closing.signal,
     });
+    const words = () => `Chart of a run at step ${this.store.run.step}`;
+    standInForPicture(model, () => this.charts.cards, words, this.closing.signal);
   }
 
   /** @param {string} name @param {"log" | "smooth"} key */
@@ -154,7 +159,7 @@ class LiveView {
     this.samples.apply(frame);
     if (frame.answer) this.hands?.label();
     // Only a view that has something to show takes the place of the saved picture.
-    if (frame.number === 0) this.hidePicture();
+    if (frame.number === 0) setText(this.pictureStyle, hidingPicture(this.options.pictureId));
     const news = Object.keys(frame).filter((key) => !ENVELOPE.includes(key));
     if (!news.length) return;
     if (frame.halting) this.written = 0; // its word cannot wait, but the charts can
@@ -162,18 +167,6 @@ class LiveView {
     // The text goes with a frame where it can, which spares the page a painting of its own.
     clearTimeout(this.catchUp);
     this.catchUp = setTimeout(() => this.redraw(), 2 * TEXT_MS);
-  }
-
-  /** JupyterLab drops an image's alt text, so the picture also has its id in its data. */
-  hidePicture() {
-    const id = CSS.escape(this.options.pictureId);
-    const picture = `img:is([src*="${id}"], [alt="trainwidget chart ${id}"])`;
-    const rules = [picture, `.jp-OutputArea-child:has(${picture})`];
-    if (id)
-      setText(
-        this.pictureStyle,
-        rules.map((rule) => `${rule} {display: none !important}`).join("\n"),
-      );
   }
 
   /** With `whole` false only what has moved is painted, and the text waits for its turn. */
@@ -208,6 +201,7 @@ class LiveView {
 }
 
 export default {
+  initialize: keepPicture,
   /** @param {{model: Model, el: HTMLElement}} context */
   render({ model, el }) {
     const view = new LiveView(model, el);

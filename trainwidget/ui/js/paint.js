@@ -33,8 +33,9 @@ export function paintChart(sheet, chart, store, lens) {
   clipped(sheet, () => {
     const levels = Object.values(chart.levels).map(scene.y.at);
     horizontals(sheet, { color: sheet.theme.muted, dash: [7, 4] }, levels);
-    for (const line of chart.lines) paintGhosts(scene, line);
-    for (const line of chart.lines) paintLine(scene, line);
+    // Ghosts are thin, and show only on top. On the strip they would cover an equal rate.
+    const painters = chart.strip ? [paintGhosts, paintLine] : [paintLine, paintGhosts];
+    for (const paint of painters) for (const line of chart.lines) paint(scene, line);
     if (chart.strip) paintAhead(scene);
   });
   for (const line of chart.lines) paintOutliers(scene, line);
@@ -53,7 +54,9 @@ function namesPhases(chart, { run }) {
 /** @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens @param {Axis} x */
 function valueAxis(sheet, chart, store, lens, x) {
   const names = chart.lines.map((line) => line.name);
-  const curves = store.curves.filter((curve) => names.includes(curve.name));
+  const drawn = store.curves.filter((curve) => names.includes(curve.name));
+  const tame = drawn.filter((curve) => lens.log || !store.run.wild.includes(curve.name));
+  const curves = tame.length ? tame : drawn;
   /** What was rolled back is often a blow-up, and is shown whole only in a zoom. @param {number} step */
   const counts = (step) =>
     lens.window

@@ -121,8 +121,9 @@ export class Panes {
   show({ run, events }) {
     if (this.open === "Output") this.read = run.printed;
     this.tabs.Output.classList.toggle("tw-unread", run.printed > this.read);
-    setShown(this.tabs.Branches, run.ghosts.length > 0 || this.open === "Branches");
-    const last = events.filter((event) => event.symbol).at(-1) ?? events.at(-1);
+    setShown(this.tabs.Branches, run.forked || this.open === "Branches");
+    const notable = events.filter(({ symbol, kind }) => symbol || kind === "reopen");
+    const last = notable.at(-1) ?? events.at(-1);
     setText(this.latest, last ? `step ${stepText(last.step)} · ${last.text}` : "");
     if (this.open === "Events" && events !== this.listed) {
       this.listed = events;

@@ -18,7 +18,7 @@ export function sweepRange(rates, losses, lr) {
 /** The result of Find rate: the loss against the rate, and a button for the rate it offers. */
 export class SweepCard {
   title = element("span", "tw-title");
-  verdict = element("span", "tw-aside", "No rate lowered the loss");
+  verdict = element("span", "tw-aside");
   /** @type {Sweep | null} */
   sweep = null;
   dismissed = false;
@@ -47,7 +47,7 @@ export class SweepCard {
   }
 
   /** @param {Facts} run */
-  show({ sweep, obstacles }) {
+  show({ sweep, obstacles, peakShare }) {
     if (sweep !== this.sweep) {
       this.dismissed = false;
     }
@@ -55,9 +55,10 @@ export class SweepCard {
     setShown(this.root, sweep !== null && !this.dismissed);
     if (!sweep || this.dismissed) return;
     setText(this.title, `loss by rate, at step ${stepText(sweep.step)}`);
-    setShown(this.verdict, sweep.lr === null);
+    const start = peakShare < 1 ? `rising from ${rateText((sweep.lr ?? 0) * peakShare)}` : "";
+    setText(this.verdict, sweep.lr === null ? "No rate lowered the loss" : start);
     setShown(this.use, sweep.lr !== null && "set_lr" in obstacles);
-    setText(this.use, `Use ${rateText(sweep.lr ?? 0)}`);
+    setText(this.use, `Use ${rateText(sweep.lr ?? 0)}${start && " as the peak"}`);
     this.use.disabled = Boolean(obstacles.set_lr);
     this.use.title = obstacles.set_lr ?? "Set the learning rate to the one found";
     const sheet = this.surface.begin();

@@ -5,6 +5,8 @@ interface Model {
   on(event: string, listener: (...args: any[]) => void): void;
   off(event: string, listener: (...args: any[]) => void): void;
   send(message: object): void;
+  /** In JupyterLab its `context` is the notebook's. */
+  widget_manager?: any;
 }
 
 interface Options {
@@ -12,6 +14,7 @@ interface Options {
   palette: string[];
   more: boolean;
   rewind: boolean;
+  follows: boolean;
 }
 
 type Span = [number, number];
@@ -59,6 +62,7 @@ interface Sweep {
 interface RunEvent {
   step: number;
   text: string;
+  kind: string;
   source: string;
   mark: string | null;
   symbol: string;
@@ -100,6 +104,12 @@ interface Facts {
   position: string;
   pace: string;
   notice: string;
+  /** The code that shows the run from its folder, if it has one. */
+  reopen: string;
+  /** The present rate, as a share of the highest that the schedule will reach. */
+  peakShare: number;
+  /** The curves of other runs that blew up. They have no say in a chart's range. */
+  wild: string[];
   printed: number;
   bands: Band[];
   phases: Phase[];

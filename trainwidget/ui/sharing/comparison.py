@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import anywidget
-
 from ...core.present.charts import Chart, Line, charts_of
 from ...core.present.legible import legible
 from ...core.present.table import Table, config_text
@@ -13,11 +11,12 @@ from ...core.present.text import value_text
 from ...core.record import Record
 from .. import bundle
 from ..curves import Window
+from ..kit import Pictured
 from ..views import PALETTE
-from .sketches import share_of, sketch
+from .sketches import share_of, sketch, wild_curves
 
 Frame = dict[str, Any]
-IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "comparison.css")
 MAX_POINTS = 100_000
@@ -29,10 +28,11 @@ def frame_of(
     records: Mapping[str, Record],
     skipped: Mapping[str, str],
     window: Window = None,
-    known: Sequence[int] = (),
+    known: Sequence[str] = (),
 ) -> tuple[Frame, bytes]:
     """The table, and the curves of each run whose version is not the ``known`` one."""
-    versions = [record.version for record in records.values()]
+    versions = [f"{id(record)}.{record.version}" for record in records.values()]
+    runs = {str(index): record for index, record in enumerate(records.values())}
     table, histories = Table(records), [record.history for record in records.values()]
     names = list(dict.fromkeys(name for history in histories for name in history))
     drawn = _drawn(names)
@@ -40,7 +40,7 @@ def frame_of(
     most = share_of((len(history[line.name]) for _, history, line in curves), MAX_POINTS)
     stale = [i for i, version in enumerate(versions) if list(known[i : i + 1]) != [version]]
     pieces = [
-        sketch(history, line, window, most, str(i)) for i, history, line in curves if i in stale
+        sketch(runs[str(i)], line, window, most, str(i)) for i, _, line in curves if i in stale
     ]
     columns = _columns(table)
     frame = {
@@ -59,6 +59,7 @@ def frame_of(
             {"name": line.name, "percent": chart.percent, "strip": chart.strip, "dots": line.dots}
             for chart, line in drawn
         ],
+        "wild": wild_curves(runs, [line for _, line in drawn]),
         "undrawn": len(names) - len(drawn),
         "skipped": list(skipped.values()),
         "live": not all(record.ended for record in records.values()),
@@ -99,12 +100,12 @@ def _cells(table: Table, row: Mapping[str, Any], columns: list[str]) -> list[lis
     return cells
 
 
-class ComparisonWidget(anywidget.AnyWidget):
+class ComparisonWidget(Pictured):
     _esm = bundle.script("comparison.js")
     _css = bundle.styles(*STYLES)
 
-    def __init__(self, look: IsolatedEval) -> None:
-        super().__init__()
+    def __init__(self, look: Look, picture_id: str) -> None:
+        super().__init__(options={"pictureId": picture_id})
         self._look = look
         self.on_msg(self._received)
 

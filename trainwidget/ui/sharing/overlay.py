@@ -3,15 +3,12 @@
 import time
 from dataclasses import replace
 
-from ...core.present.charts import Chart, Line
+from ...core.present.charts import UNDER_COLORS, Chart, Line
 from ...core.record import Record
 from ...core.run import record_of
 from ..curves import Piece, Window
-from ..views import PALETTE
-from .sketches import sketch
+from .sketches import sketch, wild_curves
 
-# Translucent. Grey and brown come first, since the run and its branches have the bright ones.
-COLORS = [f"{PALETTE[index]}a6" for index in (5, 9, 6, 7, 4, 3, 2)]
 MAX_POINTS = 2400  # of a series, in all the runs
 REDRAW_SECONDS = 1.0
 
@@ -23,6 +20,8 @@ class Overlay:
         self._others = {name: record_of(run) for name, run in record.compared.items()}
         self._sent: dict[str, tuple[int, float]] = {}
         self._lines: list[Line] = []
+        self._record = record
+        self.wild: list[str] = []
 
     def names(self) -> list[list[str]]:
         return [list(other.history) for other in self._others.values()]
@@ -37,7 +36,7 @@ class Overlay:
                 line,
                 name=f"{name}//{line.name}",  # no series can be named so
                 label=f"{name} {line.label}".strip(),
-                color=COLORS[index % len(COLORS)],
+                color=UNDER_COLORS[index % len(UNDER_COLORS)],
                 noisy=False,
                 dots=False,
             )
@@ -57,8 +56,10 @@ class Overlay:
                 self._sent[name], history = (other.version, now), other.history
                 most = MAX_POINTS // len(self._others)
                 pieces += [
-                    sketch(history, line, window, most, name, smooth_only=True)
+                    sketch(other, line, window, most, name, smooth_only=True)
                     for line in self._lines
                     if line.name in history
                 ]
+        if pieces:
+            self.wild = wild_curves({"": self._record, **self._others}, self._lines)
         return pieces

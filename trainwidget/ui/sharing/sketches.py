@@ -1,29 +1,37 @@
 """Whole curves in fewer points than the dashboard's, for where there are many of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ...core.history import History, Values
-from ...core.present.charts import Line
-from ...core.present.thinning import Indices, index_range, smoothed
+from ...core.history import Values
+from ...core.present.charts import Line, blown_up, taken_back
+from ...core.present.thinning import Indices, after_each, index_range, smoothed
+from ...core.record import Record
 from ..curves import Piece, Window, thinner_of
 
 POINT_BYTES = 24  # its step, its value, and its value smoothed
 
 
 def sketch(
-    history: History, line: Line, window: Window, most: int, run: str, *, smooth_only: bool = False
+    record: Record, line: Line, window: Window, most: int, run: str, *, smooth_only: bool = False
 ) -> Piece:
-    series = history[line.name]
+    series = (history := record.history)[line.name]
     at = thinner_of(history, line).pick(series.values, *index_range(series, window))
     at = at[fewer(series.values[at], most)]
     values = series.values[at]
-    smooth = smoothed(series.values, at) if line.noisy else values
+    fresh = after_each(series, taken_back(record.events)) if line.noisy else ()
+    smooth = smoothed(series.values, at, fresh=fresh) if line.noisy else values
     shown = smooth if smooth_only else values
     numbers = np.concatenate([series.steps[at], shown, smooth], dtype="<f8")
     return {"name": f"{run}//{line.name}", "age": 0, "count": len(at)}, numbers.tobytes()
+
+
+def wild_curves(runs: Mapping[str, Record], lines: Iterable[Line]) -> list[str]:
+    """The names of the sketches that must not set a chart's range."""
+    named = {record.history: run for run, record in runs.items()}
+    return [f"{named[each]}//{ln.name}" for ln in lines for each in blown_up([*named], ln.name)]
 
 
 def fewer(values: Values, most: int) -> Indices:
