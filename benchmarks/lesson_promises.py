@@ -74,8 +74,9 @@ def learning_rate():
     promise("too high: most units die", dead > 0.75, dead)
     alarms = record_of(high).notice
     promise("too high: no alarm holds up Run All", alarms is None)
-    late = last(train("", 0.35, replay=[tw.at(200).set_lr(0.05)]))
-    promise("lowering the rate comes too late", late < 0.75, late)
+    ends = [last(train("", 0.35, replay=[tw.at(step).set_lr(0.05)])) for step in (80, 150, 200)]
+    kept = ends[0] > 0.9 > ends[1] > 0.15 > ends[2]
+    promise("a lower rate saves all, then less, then nothing", kept, *ends)
     promise("the offer trains well", last(found) > 0.95, lesson["offer"], last(found))
     promise("0.2 is several times the offer", lesson["offer"] < 0.1)
     constant = last(train("", 0.2))
