@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from . import hosts
 from .core.host import write_page
+from .core.present.legible import legible
 from .core.present.table import Table
 from .core.record import Record
 from .core.run import Run, record_of
@@ -23,7 +24,7 @@ class Comparison:
 
     def __init__(self, gathering: Gathering) -> None:
         self._gathering, self._looking = gathering, threading.Lock()
-        self._host = ComparisonHost(self._look)
+        self._host = ComparisonHost(self._look, self._brief)
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -52,11 +53,14 @@ class Comparison:
         write_page(path, comparison_page(*self._look()))
 
     def __repr__(self) -> str:
+        return self._brief().to_string()
+
+    def _brief(self) -> "pandas.DataFrame":
         table = Table(self._look()[0])
-        return _frame(table, [*table.figures, *table.differing, "step", "state"]).to_string()
+        return _frame(table, [*table.figures, *table.differing, "step", "state"])
 
     def _ipython_display_(self) -> None:
-        self._host.display(repr(self))
+        self._host.display()
 
     def _look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
         with self._looking:
@@ -68,8 +72,8 @@ class Comparison:
 def _frame(table: Table, columns: list[str]) -> "pandas.DataFrame":
     import pandas
 
-    index = pandas.Index(list(table.rows), name="name")
-    return pandas.DataFrame(list(table.rows.values()), index=index, columns=columns)
+    rows = legible(table.rows)
+    return pandas.DataFrame([*rows.values()], pandas.Index([*rows], name="name"), legible(columns))
 
 
 def compare(*runs: Run | Folder | Iterable[Run | Folder], show: bool = True) -> Comparison:

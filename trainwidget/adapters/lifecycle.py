@@ -267,6 +267,12 @@ class Lifecycle(BaseLoop):
     def show_progress(self) -> None:
         self.record.progress = self.position.progress(self.plan.phase.name)
 
+    def may_have_epochs(self) -> bool:
+        """Before its first step, a loop that we do not iterate has had no chance to say."""
+        at = self.position
+        is_early = not self.state.is_iterated and at.step == self.log.first_step
+        return bool(at.epoch or at.epoch_open or is_early)
+
     def steps_left(self) -> int | None:
         steps = self.plan.steps_of(self.plan.phase)
         return steps and steps - self.position.step_in_phase
@@ -290,7 +296,7 @@ class Lifecycle(BaseLoop):
                 self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)
                 self._timed_step, self._timed_seconds = step, now
             record.plan, record.times = self.plan.views(), self.timing.times()
-            record.speed = clock.speed(step)
+            record.speed, record.has_epochs = clock.speed(step), self.may_have_epochs()
         self.plugins.publish()
 
     def park(self) -> None:

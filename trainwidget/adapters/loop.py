@@ -268,10 +268,5 @@ class WatchedLoop(Lifecycle):
         return self.control.stop_is_queued()
 
     def _check_advance(self, sent: Command) -> None:
-        at = self.position
-        if "epochs" in sent.args and not (at.epoch or at.epoch_open or not self._has_stepped()):
+        if "epochs" in sent.args and not self.may_have_epochs():
             raise CommandError(refusals.NO_EPOCHS)
-
-    def _has_stepped(self) -> bool:
-        """Before that, a loop that we do not iterate has had no chance to tell of its epochs."""
-        return self.state.is_iterated or self.position.step != self.log.first_step

@@ -27,6 +27,7 @@ from ..core.facts import (
     Sweep,
     Times,
 )
+from ..core.present.masking import masked
 from ..core.record import Record
 from . import files
 from .log import Mark
@@ -74,7 +75,7 @@ _offer = _optional(lambda data: command(data["kind"], "control", **data["args"])
 FIELDS: dict[str, Decode] = {
     "state": _state,
     "name": str,
-    "config": dict,
+    "config": lambda config: masked(dict(config)),  # earlier releases stored secrets
     "error": _optional(_error),
     "error_text": str,
     "activity": str,
@@ -82,6 +83,7 @@ FIELDS: dict[str, Decode] = {
     "progress": _built(Progress, step=int, epoch=int),
     "plan": _each(_built(PhaseStatus)),
     "endless": bool,
+    "has_epochs": bool,
     "logs_itself": bool,
     "lr": float,
     "lr_ahead": _each(tuple),

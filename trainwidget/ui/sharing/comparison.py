@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import anywidget
-
 from ...core.present.charts import Chart, Line, charts_of
+from ...core.present.legible import legible
 from ...core.present.table import Table, config_text
 from ...core.present.text import value_text
 from ...core.record import Record
 from .. import bundle
 from ..curves import Window
+from ..kit import Pictured
 from ..views import PALETTE
-from .sketches import Sketcher, share_of
+from .sketches import share_of, sketch, wild_curves
 
 Frame = dict[str, Any]
-IsolatedEval = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
+Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "comparison.css")
 MAX_POINTS = 100_000
@@ -27,12 +27,12 @@ MAX_CELL = 200  # characters
 def frame_of(
     records: Mapping[str, Record],
     skipped: Mapping[str, str],
-    sketcher: Sketcher,
     window: Window = None,
-    known: Sequence[int] = (),
+    known: Sequence[str] = (),
 ) -> tuple[Frame, bytes]:
     """The table, and the curves of each run whose version is not the ``known`` one."""
-    versions = [record.version for record in records.values()]
+    versions = [f"{id(record)}.{record.version}" for record in records.values()]
+    runs = {str(index): record for index, record in enumerate(records.values())}
     table, histories = Table(records), [record.history for record in records.values()]
     names = list(dict.fromkeys(name for history in histories for name in history))
     drawn = _drawn(names)
@@ -40,9 +40,7 @@ def frame_of(
     most = share_of((len(history[line.name]) for _, history, line in curves), MAX_POINTS)
     stale = [i for i, version in enumerate(versions) if list(known[i : i + 1]) != [version]]
     pieces = [
-        sketcher.piece(history, line, window, most, str(i))
-        for i, history, line in curves
-        if i in stale
+        sketch(runs[str(i)], line, window, most, str(i)) for i, _, line in curves if i in stale
     ]
     columns = _columns(table)
     frame = {
@@ -61,6 +59,7 @@ def frame_of(
             {"name": line.name, "percent": chart.percent, "strip": chart.strip, "dots": line.dots}
             for chart, line in drawn
         ],
+        "wild": wild_curves(runs, [line for _, line in drawn]),
         "undrawn": len(names) - len(drawn),
         "skipped": list(skipped.values()),
         "live": not all(record.ended for record in records.values()),
@@ -101,19 +100,19 @@ def _cells(table: Table, row: Mapping[str, Any], columns: list[str]) -> list[lis
     return cells
 
 
-class ComparisonWidget(anywidget.AnyWidget):
+class ComparisonWidget(Pictured):
     _esm = bundle.script("comparison.js")
     _css = bundle.styles(*STYLES)
 
-    def __init__(self, look: IsolatedEval) -> None:
-        super().__init__()
-        self._look, self._sketcher = look, Sketcher()
+    def __init__(self, look: Look, picture_id: str) -> None:
+        super().__init__(options={"pictureId": picture_id})
+        self._look = look
         self.on_msg(self._received)
 
     def _received(self, _widget: Any, message: Any, _buffers: Any) -> None:
         match message:
             case {"type": "ask", "view": view, "window": window, "known": list(known)}:
                 span = (window[0], window[1]) if window else None
-                frame, points = frame_of(*self._look(), self._sketcher, span, known)
+                frame, points = frame_of(*self._look(), span, known)
                 frame |= {"view": view, "number": 0, "answer": True, "span": window}
-                self.send(frame, [points] if points else [])
+                self.send(legible(frame), [points] if points else [])
