@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..core.facts import Progress
+from ..data.left_out import LeftOut
 from ..loop.state import Stateful
 
 # Plain data that a framework keeps for us in its checkpoint: what was set by hand, and when.
@@ -19,6 +20,9 @@ class Driver:
 
     pieces: Mapping[str, Stateful] = {}  # loaded before the loop's variables
     skips_batches = False  # to leave a batch out. Any other takes that step without gradients
+
+    def __init__(self) -> None:
+        self.left_out = LeftOut()
 
     def is_iterating(self) -> bool:
         return False

@@ -54,13 +54,16 @@ class FrameworkDriver(Driver):
     has_moved = False
 
     def __init__(self, options: RunOptions, logs: Callable[[], Iterable[Path]]) -> None:
+        super().__init__()
         self.cursors, self.files = list[DataCursor](), SavedFiles(logs)
         self.pieces = {"data": self, "files": self.files}
         self._knobs = UserKnobs(options.knobs)
         self.loop: WatchedLoop
 
     def add_cursor(self) -> DataCursor:
-        self.cursors.append(DataCursor(self._knobs, lambda why: self.loop.record.doubt(why)))
+        self.left_out.obstacle = refusals.SEVERAL_LOADERS if self.cursors else ""
+        cursor = DataCursor(self._knobs, lambda why: self.loop.record.doubt(why), self.left_out)
+        self.cursors.append(cursor)
         return self.cursors[-1]
 
     def state_dict(self) -> list[Any]:

@@ -92,6 +92,7 @@ class Lifecycle(BaseLoop):
             state=state,
             external=self.state,
             trials=self.sweep,
+            left_out=self.state.driver.left_out,
         )
 
     def epochs_passed(self) -> int:
@@ -99,6 +100,7 @@ class Lifecycle(BaseLoop):
 
     def _check_replayed(self, step: int, sent: Command) -> None:
         kinds = ["set_lr", "set_knob", "stop", *["next_phase"] * (not self.info.is_framework)]
+        kinds += ["drop_samples"] * (self.given_model is not None)
         if sent.kind not in kinds + ["roll_back", "drop_batch"] * (self.given_model is not None):
             raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
         if sent.kind == "set_lr":
@@ -139,6 +141,7 @@ class Lifecycle(BaseLoop):
             offered = {each.name for each in self.record.knobs}
             turned = {name: v for name, v in bookmark["knobs"].items() if name in offered}
             self.plugins.stateful["knobs"].load_state_dict({"turned": turned})
+            self.plugins.stateful["samples"].load_state_dict(bookmark)
             while self.control.scheduled and self.control.scheduled[0].step < bookmark["step"]:
                 self.control.scheduled.popleft()  # the checkpoint has its effect
 
@@ -150,6 +153,7 @@ class Lifecycle(BaseLoop):
             "events": len(self.record.events),
             "rates": self.rates.state_dict(),
             "knobs": self.plugins.stateful["knobs"].state_dict()["turned"],
+            "dropped": self.plugins.stateful["samples"].state_dict()["dropped"],
         }
 
     def refuse_to_hang(self) -> None:

@@ -21,6 +21,14 @@ OWN_DATA = (
 ENDED = "The loop has ended, so it cannot return to a step. undo() rolls the weights back."
 ELSEWHERE = "That step was taken by another loop of the code, which has ended."
 GENERATOR = "The data is a generator, which cannot be read twice. Give run.batches a DataLoader."
+BY_STEPS = (
+    "A loop on run.steps picks its own samples, so the run does not know their positions. Loop "
+    "over run.batches(loader), with a DataLoader of a dataset that can be indexed."
+)
+SEVERAL_LOADERS = (
+    "The trainer has several training loaders, so a position names no one sample. Join their "
+    "datasets in one loader."
+)
 OTHER_LOOP = (
     "The run cannot resume, since its loops are not nested as they were when the "
     'checkpoint was written. Run that code, or pass if_exists="new".'
@@ -39,7 +47,7 @@ _GOING_BACK = (
 )
 _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
 _WHY = {
-    **dict.fromkeys(_GOING_BACK, NEEDS_MODEL),
+    **dict.fromkeys((*_GOING_BACK, "suspects", "drop_samples"), NEEDS_MODEL),
     **dict.fromkeys(("add_epochs", "add_steps", "add_phase"), _PLAN),
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
     "skip_batch": "cannot leave a batch out of a watched loop. Use drop_batch.",

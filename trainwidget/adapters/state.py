@@ -89,6 +89,7 @@ class WatchedState(StateRegistry):
         self.weights.load_state_dict(state["weights"], keep=_SCHEDULED)
         for key in _ROLLED_BACK:
             self.pieces[key].load_state_dict(state[key])
+        self.pieces["samples"].load_state_dict(state.get("samples", {}))
         self.variables.roll_back(state["variables"])
 
     # Places.

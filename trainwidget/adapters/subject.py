@@ -21,6 +21,7 @@ class WatchedSubject:
 
     valid_forward: Forward | None = None
     shows_best = False
+    tokenizer: Any = None
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, knobs: UserKnobs, valid: object

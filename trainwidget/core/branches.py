@@ -35,6 +35,8 @@ def _words(event: Event) -> str:
             return f"lr {rate_text(event['lr'])}"
         case "set_knob":
             return f"{event['name']} {knob_text(event['value'])}"
+        case "drop_samples":
+            return f"{len(event['indices']):,} dropped"
         case "add_epochs":
             return f"+{event['epochs']} epochs"
         case "add_steps":

@@ -60,6 +60,18 @@ def scalar(value: Any) -> Scalar:
     return finite("value", plain) if isinstance(plain, float) else plain
 
 
+def positions(given: Any) -> list[int]:
+    """Of samples: a list, a range, an array, a tensor or a pandas index."""
+    plain = given.tolist() if hasattr(given, "tolist") else given
+    plain = [each.item() if getattr(each, "ndim", None) == 0 else each for each in several(plain)]
+    if wrong := [x for x in plain if isinstance(x, bool) or not isinstance(x, int) or x < 0]:
+        raise ValueError(
+            f"indices holds {wrong[0]!r}, which is no position. Give whole numbers from 0, such "
+            "as run.suspects().index[:50]."
+        )
+    return sorted(set(plain))
+
+
 def choice(name: str, value: Any, options: Iterable[Any]) -> None:
     known = list(options)
     if value not in known:

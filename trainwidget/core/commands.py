@@ -85,6 +85,8 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "rewind": {"step": _step},
     "rescue": {"step": _step, "lr": _rate_or_none},  # without one, the next batch is dropped
     "drop_batch": {},
+    "drop_samples": {"indices": checks.positions},
+    "suspects": {"shown": partial(checks.whole, "shown", least=0)},  # how many get a portrait
     "roll_back": {"to": _step, "after": partial(checks.whole, "after", least=0)},
     "switch": {"name": str},
     "try_out": {"name": str, "values": _values, "steps": _steps, "epochs": _epochs},

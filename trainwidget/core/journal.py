@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
 # The commands that change what the training does.
-CHANGES = frozenset({"set_lr", "set_knob", "next_phase", *LENGTHENINGS})
+CHANGES = frozenset({"set_lr", "set_knob", "next_phase", "drop_samples", *LENGTHENINGS})
 # A repeat of the run makes these events again by itself.
 AUTOMATIC_SOURCES = frozenset({"callback", "until", "schedule"})
 

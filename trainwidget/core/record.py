@@ -56,6 +56,7 @@ class Record:
         self.samples = SampleStore()
         # Takes what is logged on the loop's own thread, and says False on any other.
         self.log_here: Callable[[Command], bool] = lambda _: False
+        self.rank_here: Callable[[Command], Any] | None = None  # for whoever has the model still
         self.watched_until = 0.0  # a visible page moves it on; the one field that a screen writes
         self.display = Display()
         self.times = Times()

@@ -80,6 +80,10 @@ class at:
         """Pass over the next step's data without training on it."""
         return ScheduledCommand(self._step, command("drop_batch", "replay"))
 
+    def drop_samples(self, indices: Iterable[int]) -> ScheduledCommand:
+        """Train without the samples at these positions from this step on."""
+        return ScheduledCommand(self._step, command("drop_samples", "replay", indices=indices))
+
     def skip_batch(self) -> ScheduledCommand:
         """Expect a non-finite batch here: leave it out and go on without an alarm."""
         return _skip_batch(self._step, "replay")

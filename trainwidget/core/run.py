@@ -321,6 +321,27 @@ class Run:
         """Show a text, or several, at the present step. The first 20,000 characters are kept."""
         self._log_sample(name, "txt", logged.text(text).encode(errors="replace"))
 
+    def suspects(self) -> "pandas.DataFrame":
+        """The training samples that are most likely mislabelled, worst first. It leaves no trace.
+
+        The index is the position in the training set. ``score`` is by how much the best other class
+        beat the ``label`` over the run, or in a regression the absolute error. ``predicted`` is the
+        model's answer over the run, since at the end it may know a wrong label by heart.
+        """
+        import pandas
+
+        sent, here = command("suspects", "code", shown=0), self._record.rank_here
+        found = here(sent) if here and not self._link.can_block() else self._do(sent)
+        columns = {name: found[name] for name in ("score", "label", "predicted")}
+        return pandas.DataFrame(columns, pandas.Index(found["index"], name="position"))
+
+    def drop_samples(self, indices: Iterable[int]) -> None:
+        """Train without the samples at these positions from the next step on. It can be undone.
+
+        Their batches get smaller, so an epoch keeps its steps, and the schedule its course.
+        """
+        self._do(command("drop_samples", "code", indices=indices))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a new folder, and keep it up to date there from now on."""
         self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))

@@ -10,6 +10,7 @@ import torch
 
 from ..torchutil.randomness import Randomness, RandomState
 from ..torchutil.tensors import tensors_in
+from .left_out import NONE
 from .sources import Batches, Samples, Source
 from .workers import PersistentWorkers
 
@@ -36,6 +37,7 @@ class SamplePass:
         source.epochs.tell(epoch, token := object())
         self._token, self._order = token, source.order(epoch)
         self._offset = 0  # in samples, so that the batch size may change on the way
+        self._without = NONE
 
     @property
     def left(self) -> int | None:
@@ -48,7 +50,20 @@ class SamplePass:
         self._source.epochs.tell(self._epoch, self._token)
         start = self._offset
         self._offset = start + self._source.batching.size if self.left != 1 else self._source.count
-        return self._source.fetch(self._order[start : self._offset])
+        rows = self._order[start : self._offset]
+        return self._source.fetch(self._thinned(rows) if self._source.left_out.rows else rows)
+
+    def _thinned(self, rows: torch.Tensor) -> torch.Tensor:
+        """A batch that would be too small is filled up with others of the pass."""
+        left_out = self._source.left_out
+        if self._without is not left_out.rows:
+            self._without, self._mask = left_out.rows, left_out.mask(rows.device)
+            self._spare = self._order[self._mask[self._order]]
+        kept = rows[self._mask[rows]]
+        if (lacking := min(left_out.least, len(rows)) - len(kept)) <= 0:
+            return kept
+        places = torch.arange(self._offset, self._offset + lacking, device=rows.device)
+        return torch.cat([kept, self._spare[places % len(self._spare)]])
 
     def close(self) -> None:
         pass
@@ -87,6 +102,8 @@ class BatchPass:
         self._peek: tuple[RandomState, dict[str, Any]] | None = None
         self._done = self._began_early = False
         self._token = object()
+        self._without = source.left_out.rows  # what the iterator leaves out
+        self._printed_without = 0  # how many samples were, when the fingerprint was taken
         source.epochs.tell(epoch, self._token)
 
     @property
@@ -103,6 +120,8 @@ class BatchPass:
 
     def exhausted(self) -> bool:
         source = self._source
+        if self._without is not source.left_out.rows:
+            self._follow_drops()
         if self._ahead or self._lost_ahead:
             return False
         # Fetching early would move the dataset's random draws, so a sure length is believed.
@@ -111,7 +130,14 @@ class BatchPass:
             self._fetch()
         return self._done
 
+    def _follow_drops(self) -> None:
+        """Workers have read ahead, so the iterator is made again, as it would be in a rewind."""
+        self._without = self._source.left_out.rows
+        self.close()
+
     def next(self) -> Any:
+        if self._without is not self._source.left_out.rows:
+            self._follow_drops()
         if not self._ahead:
             self._fetch()
         if not self._ahead:
@@ -138,6 +164,7 @@ class BatchPass:
             return
         if not self._fetched:
             self._fingerprint = fingerprint(self._ahead[0])
+            self._printed_without = len(self._without)
         self._fetched += 1
 
     def begin_early(self) -> None:
@@ -150,8 +177,9 @@ class BatchPass:
         return self._iterate()
 
     def _iterate(self) -> Iterator[Any]:
-        workers = workers_of(self._source)
-        return workers[0].batches(self._knobs.values()) if workers else iter(self._source)
+        if workers := workers_of(self._source):
+            return workers[0].batches(self._knobs.values(), self._source.left_out)
+        return iter(self._source)
 
     def _seek(self, count: int | None = None) -> Iterator[Any]:
         assert self._start is not None
@@ -164,7 +192,8 @@ class BatchPass:
                 elif index and index == self._fetched - 1 and self._peek:
                     self._randomness.restore(self._peek[0])  # a loader may read a batch ahead
                 batch = next(iterator, None)
-                if index == 0 and fingerprint(batch) != self._fingerprint:
+                compares = index == 0 and self._printed_without == len(self._without)
+                if compares and fingerprint(batch) != self._fingerprint:
                     self._warn(INEXACT)
             if self._lost_ahead:
                 now = self._first or self._randomness.capture()
@@ -188,6 +217,7 @@ class BatchPass:
             "start": self._start and self._start.state_dict(),
             "first": self._first and self._first.state_dict(),
             "fingerprint": self._fingerprint,
+            "without": self._printed_without,
             "fetched": self._fetched,
             "ahead": self._lost_ahead or bool(self._ahead),
             "done": self._done,
@@ -199,6 +229,7 @@ class BatchPass:
         self._fingerprint, self._fetched = state["fingerprint"], state["fetched"]
         self._lost_ahead, self._done = state["ahead"], state["done"]
         self._knobs_at_start = state.get("knobs", {})
+        self._printed_without = state.get("without", 0)
         if peek := state.get("peek"):
             self._peek = RandomState.from_state_dict(peek[0]), peek[1]
         if first := state.get("first"):

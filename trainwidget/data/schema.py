@@ -1,6 +1,6 @@
 """What a run's numbers stand for, for the views that draw them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -20,6 +20,8 @@ class DataSchema:
     target_channels: tuple[int, ...] = ()  # the input channel that each forecast continues
     split: tuple[int, ...] = ()  # if rows were drawn for validation: of how many, and a checksum
     recipe: str = ""  # all that tw.load needs beside the weights, as JSON
+    rows: Sequence[int] = ()  # where each training sample is in the user's data
+    row_text: Callable[[int], str] | None = None  # a training sample, as the user wrote it
     # From a batch as the model has it to the user's units.
     input_units: Callable[[Tensor], Tensor] = _unchanged
     target_units: Callable[[Tensor], Tensor] = _unchanged  # for outputs too

@@ -14,6 +14,7 @@ from torch.utils import data as torch_data
 from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
 from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
 from .epochs import EpochTeller
+from .left_out import LeftOut
 from .quick_loader import quickened
 
 
@@ -40,7 +41,7 @@ class Samples:
 
     repeatable = True
     given: Any = None  # as the user holds it
-    epochs = EpochTeller(None)
+    epochs, left_out = EpochTeller(None), LeftOut()
 
     def __init__(self, count: int, fetch: Callable[[Tensor], Any], batching: Batching) -> None:
         self.count, self.fetch, self.batching = count, fetch, batching
@@ -70,7 +71,7 @@ class Batches:
     """A DataLoader or another iterable of batches. Its length is only a hint."""
 
     given: Any = None
-    epochs = EpochTeller(None)
+    epochs, left_out = EpochTeller(None), LeftOut()
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
@@ -108,12 +109,14 @@ class Batches:
             return None
         if isinstance(loader.dataset, torch_data.IterableDataset) or self.length is None:
             return None
+        if self.left_out.rows:
+            return None
         if index + 1 < self.length or not isinstance(loader.sampler, Sized):
             return loader.batch_size
         return min(loader.batch_size, len(loader.sampler) - index * loader.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(quickened(self.iterable))
+        return iter(quickened(self.left_out.batches(self.iterable)))
 
 
 Source = Samples | Batches
@@ -135,7 +138,9 @@ def _recognise(
 ) -> Source:
     if batching.collate and (samples := _samples_of(name, data, dtype)) is not None:
         collate = batching.collate
-        return Samples(len(samples), lambda rows: collate(_rows(samples, rows.tolist())), batching)
+        return Samples(
+            len(samples), lambda rows: collate(rows_of(samples, rows.tolist())), batching
+        )
     if type(data) is torch_data.TensorDataset:
         data = data.tensors
     if _is_columns(data):
@@ -197,13 +202,13 @@ def _samples_of(name: str, data: Any, dtype: torch.dtype) -> Any:
     return stack(**columns) if isinstance(data, Mapping) else stack(*columns.values())
 
 
-def _rows(dataset: Any, rows: list[int]) -> list[Any]:
+def rows_of(dataset: Any, rows: list[int]) -> list[Any]:
     several = getattr(dataset, "__getitems__", None)
     return several(rows) if several else [dataset[i] for i in rows]
 
 
 def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
-    samples = _rows(dataset, rows)
+    samples = rows_of(dataset, rows)
     try:
         batch = torch_data.default_collate([_without_lists(each) for each in samples])
     except (RuntimeError, TypeError, ValueError) as error:

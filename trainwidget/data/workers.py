@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ..torchutil import compat
 from ..torchutil.randomness import Randomness
+from .left_out import LeftOut
 
 _RANDOMNESS = Randomness(torch.device("cpu"))
 _known: "weakref.WeakKeyDictionary[Any, PersistentWorkers]" = weakref.WeakKeyDictionary()
@@ -43,9 +44,10 @@ class PersistentWorkers:
     def set_state(self, states: dict[int, bytes]) -> None:
         self._states = states
 
-    def batches(self, knobs: object) -> Iterator[Any]:
+    def batches(self, knobs: object, left_out: LeftOut) -> Iterator[Any]:
+        knobs = knobs, left_out.rows
         if self._loader is None or self._live != (self._states, knobs):
-            loader = self._loader = copy.copy(self._pattern)
+            loader = self._loader = left_out.thinned(copy.copy(self._pattern))
             loader.collate_fn = partial(_with_state, loader.collate_fn)
             loader.worker_init_fn = partial(_go_on, loader.worker_init_fn, self._states)
             if self._states:  # only the first workers draw a seed

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..data.epochs import EpochTeller
+from ..data.left_out import LeftOut
 from ..data.passes import BatchPass, KnobValues, workers_of
 from ..data.sources import Batches
 from ..torchutil.randomness import Randomness
@@ -17,12 +18,13 @@ class DataCursor:
 
     source: Batches
 
-    def __init__(self, knobs: KnobValues, doubt: Callable[[str], None]) -> None:
-        self._knobs, self._doubt = knobs, doubt
+    def __init__(self, knobs: KnobValues, doubt: Callable[[str], None], left_out: LeftOut) -> None:
+        self._knobs, self._doubt, self._left_out = knobs, doubt, left_out
         self._pass: BatchPass | None = None
 
     def begin(self, data: Iterable[Any]) -> BatchPass:
         self.source, self._told = Batches(data), EpochTeller(data).epochs()
+        self._left_out.follow(self.source)
         device, workers = torch.device("cpu"), workers_of(self.source)
         self._randomness = Randomness(device, self.source.generators, workers)
         self._pass = BatchPass(self.source, 0, self._randomness, self._doubt, self._knobs)

@@ -14,6 +14,7 @@ from ..core.host import Host
 from ..core.record import Record
 from ..core.run import Run
 from ..core.timing import Timing
+from ..data.left_out import LeftOut
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..torchutil import owners
@@ -38,6 +39,7 @@ class LoopCapabilities:
     checkpointer: Checkpointer
     check_replayed: Callable[[int, Command], None]
     origin: Origin
+    left_out: LeftOut
     subject: Subject | None = None
     state: Restorable | None = None
     external: ExternalLoop | None = None

@@ -21,6 +21,8 @@ from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
+from .suspects.plugin import Suspects
+from .suspects.trail import Trail
 from .sweep import Sweeper
 from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
@@ -49,6 +51,9 @@ def _features(
         keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.external, keeper) if has.external else None
         timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
+        if has.subject:  # before the snapshots, each of which has the trail up to its step
+            trail = Trail(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
+            yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
         yield RepeatCheck(loop, has.state, has.external, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
         yield Sweeper(loop, has.state, keeper, has.trials)

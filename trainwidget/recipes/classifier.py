@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from torch import Tensor, nn
 
 from ..data.schema import DataSchema
@@ -64,6 +66,16 @@ class Classifying(Tabular):
 
 class ClassifierRun(Classifying, TableRun):
     """A run that takes data as ``train_classifier`` does, and answers in its labels."""
+
+    def suspects(self) -> pd.DataFrame:
+        """As for any run, with the positions of the rows of ``X``, and the labels of ``y``."""
+        table, classes = super().suspects(), self.classes
+        for name in ("label", "predicted"):
+            if self._coding.labels.several:
+                table[name] = table[name].map(lambda on: on and list(classes[np.flatnonzero(on)]))
+            else:
+                table[name] = classes[table[name].to_numpy()]
+        return table
 
 
 def classification(

@@ -215,6 +215,10 @@ class Given:
         if self._share is None:
             validation = coding.pair("valid", self._valid)
         schema = replace(schema, features=names_of(self.table.columns), split=split_mark(held))
+        rows = np.flatnonzero(self.train).tolist()
+        is_frame = isinstance(self._X, pd.DataFrame)
+        text = partial(_row_text, self._X, rows) if is_frame else None
+        schema = replace(schema, rows=rows, row_text=text)
         remember(more["model"], coding.names())
         return Task(
             train=(features[self.train], targets[self.train]),
@@ -248,6 +252,11 @@ class Given:
         # A whole table, so nobody has picked its columns.
         encoding = Encoding.learn(frame, train, {}, None)
         return None if set(encoding.readings.values()) == {"numbers"} else encoding
+
+
+def _row_text(frame: pd.DataFrame, rows: list[int], sample: int) -> str:
+    cells = ((name, column.iloc[rows[sample]]) for name, column in frame.items())
+    return ", ".join(f"{n}: {x:.4g}" if isinstance(x, float) else f"{n}: {x}" for n, x in cells)
 
 
 def answer(values: Any, asked: Any) -> Any:

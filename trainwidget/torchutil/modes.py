@@ -10,6 +10,13 @@ from . import compat
 from .compat import plain_name
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(
+        isinstance(each, compat.BatchNorm) or "BatchNorm" in getattr(each, "original_name", "")
+        for each in model.modules()
+    )
+
+
 def modes_of(model: nn.Module) -> list[bool]:
     return [module.training for module in model.modules()]
 

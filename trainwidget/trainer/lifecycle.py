@@ -63,6 +63,7 @@ class Lifecycle(BaseLoop):
             subject=state,
             state=state,
             trials=TrialSteps(state),
+            left_out=state.left_out,
         )
 
     def mount(self) -> None:

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from ..core.record import Record
 from ..core.timing import Timing
+from ..data.left_out import LeftOut
 from ..data.named_sets import named_sets, splits_of
 from ..data.passes import Pass, pass_over, workers_of
 from ..data.sources import Batches, Batching, Source, source_of
@@ -48,6 +49,8 @@ class Setup:
         self._workers: list[Any] = []
         self.randomness = Randomness(config.home, self._generators, self._workers)
         self.train = self._source("train", fit.train, self.batching)
+        self.left_out = LeftOut()
+        self.left_out.follow(self.train)
         sets = named_sets(fit.valid, fit.train)
         self.splits = splits_of(list(sets))  # by each validation set's name
         self.valid_sets = {self.splits[name]: self._held_out(name, sets[name]) for name in sets}

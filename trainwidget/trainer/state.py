@@ -34,6 +34,7 @@ class TrainState(Setup, StateRegistry):
     """``mount`` takes over the model."""
 
     closing = shows_best = False
+    tokenizer: Any = None
     _suspended: dict[str, Any] | None = None
 
     def mount(self, on_loss: OnLoss) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 from ..core import checks
 from ..data.schema import DataSchema
 from ..forward.objective import HALF_TYPES, Forward, Loss
-from ..torchutil import compat
 from ..torchutil.devices import is_one_of_several, local_rank
+from ..torchutil.modes import has_batch_norm
 from ..torchutil.optimizers import has_modes, is_optimizer, parameters_of
 from ..torchutil.tensors import dtype_of
 from .step.average import Average
@@ -114,10 +114,7 @@ class TrainerConfig:
     @property
     def join_single(self) -> bool:
         """BatchNorm refuses a lone sample, in an image model too once its map is one pixel."""
-        return any(
-            isinstance(each, compat.BatchNorm) or "BatchNorm" in getattr(each, "original_name", "")
-            for each in self.model.modules()
-        )
+        return has_batch_norm(self.model)
 
     @property
     def dtype(self) -> torch.dtype:

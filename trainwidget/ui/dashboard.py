@@ -11,6 +11,7 @@ from .kit import Kit, Pictured, Widget
 from .messages import Messages
 from .publisher import Publisher
 from .sender import Sender
+from .suspects import SuspectsCard
 from .views import PALETTE
 
 STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css")
@@ -20,7 +21,7 @@ class LiveChart(Pictured):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
-    _css = bundle.styles(*STYLES)
+    _css = bundle.styles(*STYLES, "suspects.css")
 
 
 def chart_options(picture_id: str, wanted: Set[str]) -> dict[str, Any]:
@@ -47,6 +48,10 @@ class Dashboard:
         self.chart.on_msg(self._received)
         # The style sheet slots the live chart's header and panes in around the other parts.
         parts = [self._controls.bar, self._messages.box, self.chart, self._controls.more]
+        self._suspects = SuspectsCard(kit, record, self._send)
+        if "more" in wanted:
+            self._controls.more.children += (self._suspects.button,)
+            parts.append(self._suspects.box)
         self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
         self._publisher = Publisher(
             record, self.chart.send, self._refresh, self.warn, self._send.halting
@@ -68,6 +73,7 @@ class Dashboard:
     def _refresh(self, hands: Set[str], urgent: bool) -> None:
         self._controls.refresh(hands, urgent=urgent)
         self._messages.refresh()
+        self._suspects.refresh()
 
     def _received(self, _widget: Widget, message: Any, _buffers: Any) -> None:
         match message:

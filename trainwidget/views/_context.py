@@ -38,6 +38,7 @@ class Subject(Protocol):
     batching: Batching
     valid: Source | None
     shows_best: bool  # the best weights are in the model
+    tokenizer: Any  # if the loop has one, which can turn a sample back into text
 
     @property
     def knobs(self) -> KnobValues: ...

@@ -37,8 +37,9 @@ class Level:
 
 class Iterators(Driver):
     def __init__(self, loop: WatchedLoop) -> None:
+        super().__init__()
         self._loop, self._at = loop, loop.position
-        self._cursor = DataCursor(loop.knobs, loop.record.doubt)
+        self._cursor = DataCursor(loop.knobs, loop.record.doubt, self.left_out)
         self._levels = [Level("run", 0, 1, 1)]
         self._route: list[dict[str, Any]] = []  # the levels of the checkpoint to resume from
         self._edits_before = -1  # to the weights, between the run's start and its first iterator
@@ -196,6 +197,7 @@ class Iterators(Driver):
                 loop.end_epoch()
 
     def steps(self, numbers: range) -> Iterator[int]:
+        self.left_out.obstacle = refusals.BY_STEPS
         with self._level("steps", len(numbers)) as level:
             self._arrive_at(level)
             self._expect(level, level.length)
@@ -211,6 +213,7 @@ class Iterators(Driver):
             yield from data
             return
         with self._level("batches", math.inf) as level:
+            self.left_out.obstacle = ""
             cursor.begin(data)
             loop.subject.trained_on.length = cursor.source.length  # type: ignore[misc]
             self._arrive_at(level)

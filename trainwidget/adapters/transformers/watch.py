@@ -85,6 +85,7 @@ class Watch(FrameworkWatch, TrainerCallback):
             name = name if name.startswith("eval_") else f"eval_{name}"
             own = self._series(name), "max" if args.greater_is_better else "min"
         loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
+        loop.subject.tokenizer = parts.get("processing_class")
         variables, callbacks = loop.state.variables, trainer.callback_handler.callbacks
         variables.opens = lambda x: isinstance(x, (*_OPENED, type(trainer.callback_handler)))
         variables.ignored += [trainer.train_dataset, trainer.eval_dataset, parts["optimizer"]]

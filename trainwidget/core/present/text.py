@@ -97,6 +97,8 @@ def event_text(event: Event) -> str:
             return (
                 "rescued: left out a batch" if event["source"] == "rescue" else "left out a batch"
             )
+        case "drop_samples":
+            return f"dropped {count_text(len(event['indices']), 'sample')}"
         case "alarm":
             return str(event["reason"])
         case "reopen":

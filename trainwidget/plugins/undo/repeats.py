@@ -41,6 +41,7 @@ class RepeatCheck(Plugin):
             return
         record, self._snapshots.standing = self._record, None
         kinds = [e["kind"] for e in record.events[snapshot.events :] if e["kind"] in _MOVE_THE_DATA]
+        kinds += [tuple(e["indices"]) for e in record.events[snapshot.events :] if "indices" in e]
         own = [scheduled, *self._gradients()]
         first = snapshot.next_steps.setdefault((record.knobs, *kinds), own)
         self._pair = None if first is own else (first, own)

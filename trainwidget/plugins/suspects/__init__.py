@@ -1,0 +1,1 @@
+"""Samples that hurt: ranking the training set, and dropping some of it."""
