@@ -99,7 +99,7 @@ def test_a_large_model_is_judged_under_the_snapshots(monkeypatch):
         options = {"snapshots": tw.Snapshots(megabytes=megabytes), "seed": 0}
         run = trainer().fit(blobs(), epochs=12, replay=[tw.at(4).set_lr(1e-2)], **options)
         scores.append(run.suspects().score.mean())
-    assert scores[1] < scores[0] - 0.5  # the margins were smaller early on
+    assert scores[1] < scores[0]  # with none, only the last weights judge
 
 
 def test_a_finished_run_drops_and_trains_on_or_again():

@@ -324,9 +324,9 @@ class Run:
     def suspects(self) -> "pandas.DataFrame":
         """The training samples that are most likely mislabelled, worst first. It leaves no trace.
 
-        The index is the position in the training set. ``score`` is by how much the best other class
-        beat the ``label`` over the run, or in a regression the absolute error. ``predicted`` is the
-        model's answer over the run, since at the end it may know a wrong label by heart.
+        The index is the position in the training set. ``score`` is the cross-entropy of the
+        ``label``, or in a regression the absolute error, as a mean over the run. ``predicted`` is
+        the model's answer over the run, since at the end it may know a wrong label by heart.
         """
         import pandas
 

@@ -35,21 +35,21 @@ class Judge:
         """For each sample its score, its label and the model's answer, on the CPU."""
         output, target = self._answer(batch)
         if self.task == "classes":
-            score, label, answer = self._margins(output, target)
+            score, label, answer = self._of_classes(output, target)
         else:
             target = same_shape(output, target).float()
             if self.task == "values":
                 score, label, answer = (output - target).abs(), target, output
             else:
                 logits = output if self.task == "logits" else output.logit(1e-7)
-                score, label, answer = logits * (1 - 2 * target), target.round(), logits > 0
-                label, answer = label.long(), answer.long()
+                score = nn.functional.softplus(logits) - logits * target
+                label, answer = target.round().long(), (logits > 0).long()
         score, label, answer = (x.reshape(len(output), -1).cpu() for x in (score, label, answer))
         shown = slice(None if label.shape[1] <= _MOST_VALUES and not self._is_sequence else 0)
         return score.nanmean(1), label[:, shown], answer[:, shown]
 
-    def _margins(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """By how much the best other class beats the label (Pleiss et al., 2020)."""
+    def _of_classes(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, and not the margin: once a label is known by heart, it adds nothing more."""
         if target.shape == output.shape:
             target = target.argmax(1)
         elif target.numel() == len(target):
@@ -59,9 +59,8 @@ class Judge:
         self._is_sequence = target.ndim > 1
         label = target.long()
         known = (label >= 0) & (label < output.shape[1]) & (label != self._facts.ignore_index)
-        index = (label * known).unsqueeze(1)
-        margin = output.scatter(1, index, -torch.inf).amax(1) - output.gather(1, index)[:, 0]
-        return margin.where(known, torch.nan), label, output.argmax(1)
+        loss = -output.log_softmax(1).gather(1, (label * known).unsqueeze(1))[:, 0]
+        return loss.where(known, torch.nan), label, output.argmax(1)
 
     def _answer(self, batch: Any) -> tuple[Tensor, Tensor]:
         device = next(self._model.parameters()).device  # Lightning moves it back at its end

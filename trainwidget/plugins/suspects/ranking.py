@@ -49,7 +49,7 @@ def ranking(
         if label.numel():
             label, answer = schema.target_units(label), schema.target_units(answer)
     else:
-        answer = _vote(torch.stack(answers), shares)
+        answer = _vote(torch.stack(answers), shares.sqrt())  # the late ones are by heart
     order = score.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
     worst = [rows[each] for each in order.tolist()]
     return {
@@ -63,7 +63,7 @@ def ranking(
 
 
 def _vote(answers: Tensor, shares: Tensor) -> Tensor:
-    """The answer that was given for the largest share of the run."""
+    """The answer that has the largest share of the votes."""
     support = torch.stack([(shares * (answers == each)).sum(0) for each in answers])
     return answers.gather(0, support.argmax(0, keepdim=True))[0]
 

@@ -1,13 +1,14 @@
 """The weights along the run, under which the samples are judged when somebody asks.
 
 A network fits the true labels first and memorises the wrong ones later, and nobody knows when. So
-each doubling of the steps counts the same. Undo's snapshots are too few early on, and stand in only
-for a large model or for the time before a resume.
+each doubling of the steps gets as many copies. Undo's snapshots are too few early on, and stand in
+only for a large model or for the time before a resume.
 """
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from ..undo.snapshots import SnapshotKeeper
 _FIRST_STEP = 8
 _MOST_A_DOUBLING = 4
 _BYTES_A_DOUBLING = 4 * 2**20
-_SPAN = 64  # what lies further back than the present step over this counts for nothing
+_SPAN = 64  # what lies further back than the present step over this is too short to count
 
 Weights = Mapping[str, Any]
 
@@ -49,12 +50,7 @@ class Trail:
             if max(start, _FIRST_STEP * bool(found)) < each.step < first:
                 found[each.step] = self._snapshots.store.state_of(each)["weights"]["model"]
         found = {step: found[step] for step in sorted(found) if start < step < now} | {now: {}}
-        if len(found) == 1:
-            return [(1.0, {})]
-        steps = list(found)
-        edges = [max(start, steps[0] ** 2 / steps[1]), *steps]
-        whole = math.log(now / edges[0])
-        return [(math.log(step / edges[i]) / whole, found[step]) for i, step in enumerate(steps)]
+        return [((step - last) / now, found[step]) for last, step in pairwise([0, *found])]
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
