@@ -8,7 +8,7 @@ NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
 	$(wildcard tests/notebook/stacks/*.txt))
 
-.PHONY: lab test test-all test-oldest test-newest notebooks lint docs images pins dev chromium
+.PHONY: lab test test-all test-gpu test-oldest test-newest notebooks lint docs images pins dev chromium
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
@@ -19,6 +19,10 @@ test: MARKS := not slow
 test test-all: dev chromium $(STACKS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
 		-m '$(MARKS)' $(ARGS)
+
+# It fails without a GPU. ARGS="--device cpu" tries the command itself.
+test-gpu: dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # The two ends of what pyproject.toml allows, each in an environment of its own. uv finds the
 # Python, or fetches it. The extras' lower bounds count too; the test tools are the newest that fit.

@@ -2,6 +2,7 @@
 model, a scheduler that nobody lists, and validation. Each also runs with nothing of ours."""
 
 import itertools
+import os
 import tempfile
 
 import lightning
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainwidget as tw
 from tests.support import adam, blobs, network
 
+DEVICE = os.environ.get("TRAINWIDGET_TEST_DEVICE", "cpu")  # `make test-gpu` sets it
 EPOCHS, STEPS = 4, 24
 VALID = blobs(30, seed=1)
 
@@ -36,7 +38,7 @@ class Loop:
     accumulate = 1
 
     def __init__(self, spoilt=None):
-        self.model, (self.x, self.y) = Net(), blobs(96 * self.accumulate)
+        self.model, (self.x, self.y) = Net().to(DEVICE), blobs(96 * self.accumulate)
         if spoilt is not None:
             self.x[spoilt] = float("nan")
         self.optimizer = adam(self.model)
@@ -48,7 +50,7 @@ class Loop:
         seen, own = [], {}
 
         def keep():
-            seen.append([each.detach().clone() for each in self.model.parameters()])
+            seen.append([each.detach().to("cpu", copy=True) for each in self.model.parameters()])
 
         def before(optimizer, *_):
             group = own["group"] = optimizer.param_groups[0]
@@ -74,15 +76,16 @@ class Loop:
 
     def step(self, run, x, y):
         self.optimizer.zero_grad()
-        loss = cross_entropy(self.model(x), y)
+        loss = cross_entropy(self.model(x.to(DEVICE)), y.to(DEVICE))
         loss.backward()
         self.optimizer.step()
         run.log(loss=loss)
         self.scheduler.step()
 
     def validate(self, run):
+        x, y = (each.to(DEVICE) for each in VALID)
         with torch.no_grad():
-            run.log({"valid/loss": cross_entropy(self.model.eval()(VALID[0]), VALID[1])})
+            run.log({"valid/loss": cross_entropy(self.model.eval()(x), y)})
         self.model.train()
 
 
@@ -147,7 +150,8 @@ class Lightning(Loop):
 
     def arguments(self, **options):
         quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-        own = {"max_epochs": EPOCHS, "accumulate_grad_batches": 2, "accelerator": "cpu"}
+        own = {"max_epochs": EPOCHS, "accumulate_grad_batches": 2, "accelerator": DEVICE}
+        own |= {"devices": 1}
         self.trainer = lightning.Trainer(**dict.fromkeys(quiet, False) | own | options)
         return self.trainer, Module(self), self.loader, DataLoader(TensorDataset(*VALID), 16)
 
@@ -173,7 +177,8 @@ class HuggingFace(Loop):
         """An epoch's last step has one batch, not two."""
         own = {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no"}
         own |= {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
-        own |= {"use_cpu": True, "disable_tqdm": True, "report_to": [], "logging_steps": 4}
+        own |= {"use_cpu": DEVICE == "cpu", "disable_tqdm": True}
+        own |= { "report_to": [], "logging_steps": 4}
         arguments = transformers.TrainingArguments(self.home.name, **own | options)
         self.trainer = transformers.Trainer(
             self.model,
@@ -198,4 +203,4 @@ LOOPS = [Trainer, Epochs, BatchesAlone, Steps, Lightning, HuggingFace]
 
 def has(loop, weights):
     pairs = itertools.zip_longest(loop.model.parameters(), weights)
-    return all(itertools.starmap(torch.equal, pairs))
+    return all(one.cpu().equal(other.cpu()) for one, other in pairs)

@@ -102,7 +102,7 @@ def test_an_alarm_pauses_where_that_is_shown_and_stands_until_it_is_answered(kin
     send(run, command("rescue", "control", **notice.offer.args)).result()
     assert run.wait().history["train/loss"].values.max() < 2
     assert all(
-        each.allclose(x, atol=1e-5)
+        each.cpu().allclose(x, atol=1e-5)
         for each, x in zip(loop.model.parameters(), expected[-1], strict=True)
     )
 
@@ -128,7 +128,7 @@ def test_the_monitor_picks_the_best_weights(kind, tmp_path):
     assert (run.best.step, run.best.value) == (6, run.history["valid/loss"].values.max())
     assert has(loop, expected[6])
     saved = tw.load_weights(tmp_path / "best.pt").values()
-    assert all(map(lambda a, b: a.equal(b), saved, loop.model.state_dict().values()))
+    assert all(map(lambda a, b: a.cpu().equal(b.cpu()), saved, loop.model.state_dict().values()))
 
 
 def test_a_leaking_graph_is_named(kind):
