@@ -11,7 +11,6 @@ import pytest
 import trainwidget as tw
 from tests.contract.loops import LOOPS, STEPS, has
 from tests.support import kinds, wait_until
-from trainwidget.core.commands import command
 from trainwidget.core.run import record_of, send
 
 pytestmark = [
@@ -99,12 +98,8 @@ def test_an_alarm_pauses_where_that_is_shown_and_stands_until_it_is_answered(kin
     run.switch(run.branches[0].name)
     notice = record_of(run).notice
     assert notice.level == "alarm"
-    send(run, command("rescue", "control", **notice.offer.args)).result()
-    assert run.wait().history["train/loss"].values.max() < 2
-    assert all(
-        each.allclose(x, atol=1e-5)
-        for each, x in zip(loop.model.parameters(), expected[-1], strict=True)
-    )
+    send(run, notice.offer).result()
+    assert run.wait().state == "finished" and has(loop, expected[-1])
 
 
 def test_a_rescue_within_an_advance_pauses_where_that_was_to_end(kind):
@@ -193,3 +188,22 @@ def test_any_sequence_of_commands_and_kills_equals_its_replay(kind, seed, tmp_pa
     events = json.loads(json.dumps(finish(run).events))
     (again := kind()).start(replay=events, knobs=["dropout"]).wait()
     assert has(again, loop.model.parameters())
+
+
+@pytest.mark.parametrize("steps", [None, 4, 100])
+def test_it_cools_down_and_finishes_and_undo_trains_on(kind, steps):
+    expected, figures, (loop, run) = unwatched(kind), unbroken(kind), paused(kind)
+    run.advance(10)
+    first, length = run.lr, {None: 2, 4: 4, 100: 14}[steps]
+    run.cool_down(steps), run.wait()
+    falling = [first * (length - each) / length for each in range(length)]
+    assert run.state == "finished" and run.history["lr"].values[10:] == pytest.approx(falling)
+    cooled = [each.clone() for each in loop.model.parameters()]
+    replay = eval(f"dict({run.as_code()})")["replay"]
+    run.undo()
+    assert (run.state, run.progress.step, has(loop, expected[10])) == ("paused", 10, True)
+    assert curves(finish(run)) == figures and has(loop, expected[-1])
+    run.rewind(3)
+    assert finish(run).state == "finished" and has(loop, expected[-1])
+    (again := kind()).start(replay=replay).wait()
+    assert has(again, cooled)

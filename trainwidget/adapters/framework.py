@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -59,15 +59,18 @@ class FrameworkDriver(Driver):
         self._knobs = UserKnobs(options.knobs)
         self.loop: WatchedLoop
 
-    def add_cursor(self) -> DataCursor:
-        self.cursors.append(DataCursor(self._knobs, lambda why: self.loop.record.doubt(why)))
-        return self.cursors[-1]
+    def cursor(self, index: int) -> DataCursor:
+        while index >= len(self.cursors):
+            self.cursors.append(DataCursor(self._knobs, lambda why: self.loop.record.doubt(why)))
+        return self.cursors[index]
 
     def state_dict(self) -> list[Any]:
         return [each.state_dict() for each in self.cursors]
 
     def load_state_dict(self, state: list[Any]) -> None:
         self.has_moved = True
+        if self.loop.state.has_ended:  # it is loaded again once the loop is back
+            return
         for cursor, saved in zip(self.cursors, state, strict=False):
             cursor.load_state_dict(saved)
 
@@ -155,7 +158,7 @@ class FrameworkWatch:
             elif options.if_exists == "error":
                 options = replace(options, if_exists="new")
         parts = FrameworkRun, lambda _: driver, optimizer, model, options, info
-        if self._errand:  # a notebook shows a run in the cell that starts it
+        if self._errand and not self._errand[0].done():  # a notebook shows it in the starter's cell
             self._errand[0].set_result(partial(assemble, *parts, blocks=False))
         self._run, loop = (
             self._errand[1].result() if self._errand else assemble(*parts, blocks=True)
@@ -166,6 +169,7 @@ class FrameworkWatch:
         if self._errand:
             self._patches.enter_context(loop.host.training())
             take_thread(loop.device)
+            loop.state.restart = self._restart
         loop.state.variables.ignored.append(self)
         return loop
 
@@ -179,12 +183,15 @@ class FrameworkWatch:
                 take_thread(torch.device("cpu"))
                 with deaf_to_interrupts(), suppress(Stopped):
                     train()
+                self._loop = self._loop or self._awaiting()
                 self._close(keep_frames=False)
             except BaseException as raised:
+                self._loop = self._loop or self._awaiting()
                 self._close(error := raised, keep_frames=False)
             if not asked.done():
                 asked.set_exception(error)
 
+        self._restart = work if model is not None else None
         if model is not None:
             owners.stop_runs_on(model)
         threads.start(work, lambda: self._last is not None and self._last.control.mailbox.is_over())
@@ -198,6 +205,20 @@ class FrameworkWatch:
             with loop.control.hold():  # granted once the run stands where it begins
                 pass
         return run  # type: ignore[no-any-return]
+
+    def _awaiting(self) -> WatchedLoop | None:
+        """The run for which the framework has been called again, to go back after its end."""
+        return (
+            self._last if self._last and self._last.is_restarted and self._last.resuming else None
+        )
+
+    def _new_driver(self, logs: Callable[[], Iterable[Path]]) -> FrameworkDriver:
+        loop = self._awaiting()
+        return (
+            cast(FrameworkDriver, loop.state.driver)
+            if loop
+            else FrameworkDriver(self._options, logs)
+        )
 
     def _before_step(self, *, is_first_of_epoch: bool) -> bool:
         """False if the training is to end."""

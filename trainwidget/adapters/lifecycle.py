@@ -43,6 +43,7 @@ from .sweep import LoopSweep
 class Lifecycle(BaseLoop):
     control: WatchedControl
     thread_id: int | None = None  # while the loop runs
+    is_restarted = False
     resuming: dict[str, Any] | None = None  # the state that the loop is on its way to
 
     def __init__(
@@ -88,6 +89,7 @@ class Lifecycle(BaseLoop):
             checkpointer=Checkpointer(self, state, self.job, cadence),
             check_replayed=self._check_replayed,
             origin=Origin(optimizer, data, scheduled="initial_lr" in optimizer.param_groups[0]),
+            rates=self.rates,
             subject=self.subject if state else None,
             state=state,
             external=self.state,
@@ -98,7 +100,13 @@ class Lifecycle(BaseLoop):
         return self.position.epoch + (self.state.point == "tail" and self.position.epoch_open)
 
     def _check_replayed(self, step: int, sent: Command) -> None:
-        kinds = ["set_lr", "set_knob", "stop", *["next_phase"] * (not self.info.is_framework)]
+        kinds = [
+            "set_lr",
+            "set_knob",
+            "cool_down",
+            "stop",
+            *["next_phase"] * (not self.info.is_framework),
+        ]
         if sent.kind not in kinds + ["roll_back", "drop_batch"] * (self.given_model is not None):
             raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
         if sent.kind == "set_lr":
@@ -192,7 +200,8 @@ class Lifecycle(BaseLoop):
             self.timing.clock.stop,
         )
         failure = self.record.error
-        control.release()
+        if not self.is_restarted:  # or else the control's own thread is serving it
+            control.release()
         if failure is not None and error is None and keep_frames:
             raise failure
 
@@ -211,7 +220,7 @@ class Lifecycle(BaseLoop):
         if control.ending is None and error is not None:  # an interrupt, or an exit
             source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
             control.apply(command("stop", source))
-        elif control.ending is None:
+        elif control.ending in (None, "finished"):
             control.end("finished")
             self.state.has_finished = True
             self.end_epoch()
@@ -235,7 +244,7 @@ class Lifecycle(BaseLoop):
     def _finish(self, *first: Callable[[], object]) -> None:
         each, record = self.plugins.each, self.record
         stages = [*first, *each("ending"), *each("closing")]
-        if self.options.restore_best and not record.ended:
+        if self.options.restore_best and not (record.ended and record.way_back == "roll back"):
             stages.append(
                 lambda: self.scores.restore_best(finished=self.control.ending == "finished")
             )
@@ -243,8 +252,23 @@ class Lifecycle(BaseLoop):
         self.control.finish()
 
     def run(self) -> None:
-        """For a command that an ended run still takes."""
-        self._finish(self.plugins.opened, self.control.attend, self.publish)
+        """For a command that an ended run still takes. One that goes back calls the loop again."""
+        if self.state.restart:
+            self.scores.restore_last()
+        each_regardless([self.plugins.opened, self.control.attend], self.control.fail)
+        if self.control.ending or not self.state.restart:
+            self._finish(self.publish)
+            return
+        self.resuming, self.job.is_complete = self.state.awaited, False
+        self.state.has_ended = self.state.has_finished = False
+        for rate in self.rates:
+            rate.forced = None
+        self.record.set_state("running")
+        self.is_restarted = True
+        self.state.restart()
+
+    def is_away(self) -> bool:
+        return self.state.has_ended
 
     # Keeping the record current.
 
@@ -266,6 +290,12 @@ class Lifecycle(BaseLoop):
 
     def show_progress(self) -> None:
         self.record.progress = self.position.progress(self.plan.phase.name)
+
+    def planned_peak(self) -> list[float]:
+        return self.rates[0].planned_peak()
+
+    def finish(self) -> None:
+        self.position.finishing = self.position.phase_cut = True
 
     def may_have_epochs(self) -> bool:
         """Before its first step, a loop that we do not iterate has had no chance to say."""

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.commands import Command, CommandError
+from ..core.facts import Notice
 from ..core.samples.checks import number
 from ..loop.rates import SteeredRate
 from ..torchutil.tensors import copied
@@ -26,6 +27,7 @@ from .stack.frames import standing
 STALL_SECONDS = 2.0
 _SKIPPED_STEPS = 16
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out", "find_lr"})
+_COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
 _RESTARTED = (
     "The weights and the optimizer are those of step {:,}, but the loop starts again from its own "
     "beginning, so this resume is not exact. Loop over run.steps(n) or run.batches(loader)."
@@ -53,8 +55,10 @@ class WatchedLoop(Lifecycle):
         for rate in self.rates:
             rate.attach(self.attached, self.before_update, self._count_step)
         self.timing.clock.start()
-        self.plugins.opened()
-        self.take_bookmark()
+        self._has_begun = False
+        if not self.is_restarted:
+            self.plugins.opened()
+            self.take_bookmark()
         self._served_step, self.edits_at_start = self.position.step, self.job.edits()
         with self.standing_at("log"):
             assert variables.at is not None
@@ -92,7 +96,7 @@ class WatchedLoop(Lifecycle):
         if saved is not None:
             with self.standing_at(point):
                 self.state.variables.begin()
-                self.state.resume(saved)
+                self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
             self._served_step = self.position.step
             if lost := self.state.variables.lost:
                 self.record.warn(f"This resume is not exact: a file cannot hold `{lost[0]}`.")
@@ -179,6 +183,10 @@ class WatchedLoop(Lifecycle):
         if is_due and not self.control.ending:
             with self.standing_at(point):
                 self._serve()
+        # Our iterators end by themselves, so that the code after them runs.
+        ends_here = point == "head" or self.info.is_framework or not self.state.is_iterated
+        if ends_here and self.position.finishing and not (self.control.ending or self.sweep.is_on):
+            self.control.end("finished")
         return not self.notice_stop()
 
     def notice_stop(self) -> bool:
@@ -217,11 +225,14 @@ class WatchedLoop(Lifecycle):
         elif not (state.is_iterated and state.point == "outer"):
             if at.step != self._served_step:
                 self.plugins.stepped(None, None)
-            if not self._has_begun:
+            if not (self._has_begun or self.is_restarted):
                 self.publish()
                 self.plugins.phase_began()
             state.is_advancing = control.until is not None and not control.busy
             self.plugins.between_steps()
+            if at.finishing and self.can_pause() and not (state.restart or control.busy):
+                self.record.notice = Notice("info", _COOLED)
+                control.pause()
         has_begun, self._has_begun = self._has_begun, True
         control.boundary() if has_begun else control.attend()
         self._served_step, self._stalled_since = at.step, None

@@ -43,10 +43,12 @@ class SavedFiles:
 
     def __init__(self, logs: Callable[[], Iterable[Path]]) -> None:
         self.checkpoints: set[Path] = set()  # that this run has written
-        self._logs = logs
+        self._logs, self._is_closed = logs, False
         self._kept: dict[tuple[Path, int], _Kept] = {}
 
-    def state_dict(self) -> InMemory:
+    def state_dict(self) -> Any:
+        if self._is_closed:
+            return None
         present = [_version(each) for each in self.checkpoints if each.exists()]
         self._kept |= {each: _Kept(each[0]) for each in present if each not in self._kept}
         for spare in [each for each in self._kept if each not in present][:-_MOST_SPARE]:
@@ -55,7 +57,7 @@ class SavedFiles:
         return InMemory((present, {each: small[each] and each.read_bytes() for each in small}))
 
     def load_state_dict(self, state: Any) -> None:
-        if state is None:  # from another process
+        if state is None or self._is_closed:  # from another process; a finished run's files stay
             return
         (wanted, logs), present = state.value, self.state_dict().value[0]
         for path, _ in set(present) - set(wanted):
@@ -72,4 +74,4 @@ class SavedFiles:
     def close(self) -> None:
         for each in self._kept.values():
             each.drop()
-        self.checkpoints, self._kept, self._logs = set(), {}, list
+        self._kept, self._is_closed = {}, True

@@ -36,6 +36,8 @@ class WatchedState(StateRegistry):
         self.point: Point | None = None
         self.is_iterated = False  # its last step was on data that passed through us
         self.has_ended = self.has_finished = self.is_leaving = self.is_advancing = False
+        self.restart: Callable[[], None] | None = None  # calls the loop again
+        self.awaited: dict[str, Any] | None = None  # the state that it is called again for
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
         self._stranger = "", False
 
@@ -74,6 +76,7 @@ class WatchedState(StateRegistry):
             self._lazy.unmake_all_but(state["weights"]["model"])
         super().load_state_dict(state)
         self._show()
+        self.awaited = state if self.has_ended else None
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
 
@@ -94,7 +97,8 @@ class WatchedState(StateRegistry):
     # Places.
 
     def place(self) -> dict[str, Any] | None:
-        return None if self.is_iterated and self.point == "outer" else self._place()
+        is_between = self.point == "outer" or (self.has_ended and self.restart is not None)
+        return None if self.is_iterated and is_between else self._place()
 
     def _place(self) -> dict[str, Any]:
         frames, site = self.variables.frames(), None
@@ -114,6 +118,8 @@ class WatchedState(StateRegistry):
             return ""
         if not self.is_iterated:
             return refusals.OWN_DATA
+        if self.has_ended and self.restart and not name:
+            return refusals.OWN_DATA if place and not place["site"] else ""
         if self.has_ended or (self.point == "outer" and not self.driver.has_more()):
             return refusals.ENDED
         if moves:

@@ -49,10 +49,6 @@ def _phase(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _rate_or_none(value: Any) -> checks.Rate | None:
-    return None if value is None else checks.rate(value)
-
-
 def _values(values: Any) -> list[checks.Scalar]:
     if not 2 <= len(checked := list(map(checks.scalar, checks.several(values)))) <= MOST_TRIES:
         raise ValueError(f"values={values!r} cannot be tried. Give a list of 2 to {MOST_TRIES}.")
@@ -83,7 +79,8 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "add_phase": {"phase": _phase},
     "undo": {},
     "rewind": {"step": _step},
-    "rescue": {"step": _step, "lr": _rate_or_none},  # without one, the next batch is dropped
+    "rescue": {},
+    "cool_down": {"steps": lambda steps: steps if steps is None else _steps(steps)},
     "drop_batch": {},
     "roll_back": {"to": _step, "after": partial(checks.whole, "after", least=0)},
     "switch": {"name": str},

@@ -12,6 +12,7 @@ CONTROLS = (
     "next_phase",
     "undo",
     "reset",
+    "cool_down",
     "stop",
     "lr",
     "knobs",

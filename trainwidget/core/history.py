@@ -24,7 +24,7 @@ Values = NDArray[np.float64]
 EpochRow = dict[str, Any]
 
 
-_SPLIT = "train|training|val|valid|validation|eval"
+_SPLIT = "train|training|val|valid|validation|eval|test"
 _OTHER_NAMES = (
     re.compile(rf"train/(?P<split>{_SPLIT})_(?P<metric>[^/]+)"),
     re.compile(rf"(?P<split>{_SPLIT})/(?P<metric>.+)"),
@@ -36,7 +36,7 @@ def usual_name(series: str) -> str:
     """Other loggers' "val/loss", "Loss/val" and, with no split, "val_loss" are "valid/loss"."""
     for pattern in _OTHER_NAMES:
         if (found := pattern.fullmatch(series)) and not series.startswith(("lr/", "/")):
-            split = "train" if found["split"].startswith("train") else "valid"
+            split = {"train": "train", "test": "test"}.get(found["split"][:5], "valid")
             return f"{split}/{'loss' if found['metric'] == 'Loss' else found['metric']}"
     return series
 

@@ -19,7 +19,7 @@ Event = dict[str, Any]
 
 LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
 # The commands that change what the training does.
-CHANGES = frozenset({"set_lr", "set_knob", "next_phase", *LENGTHENINGS})
+CHANGES = frozenset({"set_lr", "set_knob", "next_phase", "cool_down", *LENGTHENINGS})
 # A repeat of the run makes these events again by itself.
 AUTOMATIC_SOURCES = frozenset({"callback", "until", "schedule"})
 
@@ -32,17 +32,17 @@ class Undoable:
     """Finds the last undoable event, reading each once: a callback may add one at every step."""
 
     def __init__(self) -> None:
-        self._found: tuple[Sequence[Event], int, tuple[int, ...]] = ((), 0, ())
+        self._found: tuple[Sequence[Event], int, list[int]] = ((), 0, [])
 
     def last_in(self, events: Sequence[Event]) -> int | None:
         journal, read, standing = self._found
         if journal is not events:
-            read, standing = 0, ()
+            read, standing = 0, []
         for index in (fresh := range(read, len(events))):
             if is_undoable(event := events[index]):
-                standing += (index,)
+                standing.append(index)
             elif event["kind"] == "roll_back":
-                standing = tuple(each for each in standing if each < index - event["undid"])
+                standing = [each for each in standing if each < index - event["undid"]]
         self._found = events, fresh.stop, standing
         return standing[-1] if standing else None
 

@@ -68,6 +68,10 @@ class at:
         """Append a phase to the plan."""
         return ScheduledCommand(self._step, add_phase_command(phase, "replay"))
 
+    def cool_down(self, steps: int | None = None) -> ScheduledCommand:
+        """From this step the rate falls to zero, and the run finishes."""
+        return ScheduledCommand(self._step, command("cool_down", "replay", steps=steps))
+
     def stop(self) -> ScheduledCommand:
         """End the run at this step."""
         return ScheduledCommand(self._step, command("stop", "replay"))

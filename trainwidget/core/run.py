@@ -192,13 +192,21 @@ class Run:
         """End the run. The weights and the history are kept."""
         self._do(command("stop", "code"))
 
+    def cool_down(self, steps: int | None = None) -> None:
+        """Let the rate fall in a line to zero, and finish. A paused run goes on for that.
+
+        By default it takes a fifth of the steps so far, and never more than the run has left. A
+        rate that is typed on the way calls it off. ``undo()`` returns to before it.
+        """
+        self._do(command("cool_down", "code", steps=steps))
+
     def advance(self, steps: int | None = None, *, epochs: int | None = None) -> None:
         """Go on that far, by default one step, then pause."""
         given = {"steps": steps, "epochs": epochs}
         distance: dict[str, Any] = {unit: n for unit, n in given.items() if n is not None}
         self._do(command("advance", "code", **(distance or {"steps": 1})))
 
-    def set_lr(self, lr: float | Sequence[float], *, peak: bool = False) -> None:
+    def set_lr(self, lr: float | Sequence[float] | None, *, peak: bool = False) -> None:
         """Set the largest group's rate and keep the ratios, or give one rate per group.
 
         The next step uses exactly the typed rate, and the scheduler never sees it. From there the
@@ -213,8 +221,10 @@ class Run:
         journal, so undo and replay do not know it. A rate held in a tensor is filled in place.
 
         With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
+        None, as from a sweep that offers nothing, leaves the rate as it is.
         """
-        self._do(command("set_lr", "code", lr=lr, peak=peak))
+        if lr is not None:
+            self._do(command("set_lr", "code", lr=lr, peak=peak))
 
     def set_knob(self, name: str, value: Scalar) -> None:
         """Turn a knob. Like a change of rate, it is in the journal and can be undone."""
@@ -232,9 +242,9 @@ class Run:
         """Lengthen the current phase. An ended run goes on for ``n`` more epochs.
 
         On a finished or stopped run, ``add_epochs(n)`` completes ``n`` more epochs of the phase in
-        which it ended, and ``add_phase`` goes on with the new phase. An epoch that was stopped half
-        way is the first of the ``n``. ``add_steps(n)`` goes on with the batch that was next. All
-        drop the phases that had not begun, reset the patience, and start from the last weights,
+        which it ended, and any later phases follow. An epoch that was stopped half way is the first
+        of the ``n``. ``add_steps(n)`` goes on with the batch that was next, and ``add_phase`` with
+        the new phase in place of the rest. All reset the patience, and start from the last weights,
         even with ``restore_best``. None works once a later run has trained the model.
         """
         self._do(command("add_epochs", "code", epochs=n))
@@ -272,9 +282,11 @@ class Run:
     ) -> "pandas.DataFrame":
         """Train each value of "lr" or a knob from here, on the same batches, and keep the best.
 
-        It ends paused at the best one's tip, and the others are branches. The table has a row for
-        each value, with its branch and its validation figures. The monitored metric decides, or
-        without validation data the training loss.
+        It ends paused at the kept one's tip, and the others are branches. The table has a row for
+        each value, with its branch and figures. The monitored metric decides, or without validation
+        data the training loss; a rate is judged after a cool-down that leaves no trace. The present
+        value stays unless another is clearly better. Where the figures cannot rank the values, as
+        in a GAN, the run is back where they began.
         """
         import pandas
 
@@ -287,10 +299,9 @@ class Run:
 
         From a callback the sweep is queued, and None is returned.
 
-        The result has ``rates``, the smoothed ``losses``, and the offer ``lr``. The offer is a
-        tenth of the highest rate whose loss is within the noise of the lowest. It is ``None`` if
-        the sweep ended within 10 steps. With ``peak=True``, as in the dashboard, it becomes the
-        highest rate that a warm-up or a schedule will reach.
+        The result has ``rates``, the smoothed ``losses``, and the offer ``lr``: a tenth of the rate
+        at which training breaks down, if that beats the present rate in a trial of 100 steps, and
+        otherwise None. With ``peak=True``, as in the dashboard, it becomes a schedule's highest.
         """
         sweep: Sweep | None = self._do(command("find_lr", "code"))
         return sweep

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from ..torchutil.devices import callers_autocast
 from ..torchutil.tensors import detached, to_device
 from .broadcasts import BroadcastWatch, may_broadcast
 from .calling import Caller
@@ -40,7 +41,7 @@ class Objective:
         self, model: nn.Module, loss: Loss | None, device: torch.device, precision: str | None
     ) -> None:
         self.caller, self.facts, self.device = Caller(model), facts_of(loss), device
-        self._loss, self._half = loss, HALF_TYPES.get(precision or "")
+        self._loss, self._half = loss, HALF_TYPES.get(precision or "") or callers_autocast(device)
         self._unwatched = self.facts.task == "unknown"
         self.count_check = CountCheck()
         self.loaded: int | None = None  # how many samples a loader took for the next batch

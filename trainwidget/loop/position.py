@@ -13,6 +13,7 @@ class Position:
     phase: int = -1
     phase_open: bool = False
     phase_cut: bool = False  # it was told to end early
+    finishing: bool = False  # a watched loop was told to end for good
     epoch_open: bool = False
     validation_due: bool = False
     dropping: bool = False  # the next step's batches

@@ -52,24 +52,31 @@ class SteeredRate:
         hooks.callback(self._leave_step)
 
     def set(self, rate: Rate, *, peak: bool = False) -> None:
-        self._typed, self._is_peak = self._steering.spread(rate, self._present()), peak
+        self._typed, self._is_peak = self._steering.spread(rate, self.present), peak
 
     @property
     def is_typed(self) -> bool:
         return self._steering.typed is not None
 
     def read(self) -> float:
-        return max(self._present())
+        return max(self.present)
 
-    def _present(self) -> list[float]:
+    def hold(self, rates: list[float] | None) -> None:
+        self._steering.held = rates
+
+    def planned_peak(self) -> list[float]:
+        return [] if self.is_typed else self._anchor(self._in_groups(), peak=True)
+
+    @property
+    def present(self) -> list[float]:
         scheduled = self.scheduled if self._in_step else self._in_groups()
-        if self._typed is None:
+        if self._typed is None or self._steering.held is not None:
             return self._steering.rates(scheduled)
-        (ahead := Steering()).take(self._typed, self._anchor(scheduled))
+        (ahead := Steering()).take(self._typed, self._anchor(scheduled, peak=self._is_peak))
         return ahead.rates(scheduled)
 
-    def _anchor(self, scheduled: list[float]) -> list[float]:
-        rises = self._is_peak and max(scheduled) > max(self.scheduled, default=-1)
+    def _anchor(self, scheduled: list[float], *, peak: bool) -> list[float]:
+        rises = peak and max(scheduled) > max(self.scheduled, default=-1)
         return list(map(max, scheduled, self._planned)) if rises else scheduled
 
     def _in_groups(self) -> list[float]:
@@ -78,12 +85,12 @@ class SteeredRate:
     def _steer(self) -> None:
         scheduled = self._in_use = self._in_groups()
         if self._typed is not None:
-            self._steering.take(self._typed, self._anchor(scheduled))
+            self._steering.take(self._typed, self._anchor(scheduled, peak=self._is_peak))
         self._just_typed, self._typed, self.scheduled = self._typed, None, scheduled
         self._in_step = True
         if self.forced is not None:
             self._in_use = Steering().spread(self.forced, scheduled)
-        elif self._steering.typed is not None:
+        elif self._steering.typed is not None or self._steering.held is not None:
             self._in_use = self._steering.follow(scheduled)
         if self._in_use is not scheduled:
             self._put(self._in_use)

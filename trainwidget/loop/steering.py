@@ -23,6 +23,7 @@ class Steering:
 
     def __init__(self) -> None:
         self.typed: list[float] | None = None
+        self.held: list[float] | None = None  # by a cool-down
         self._anchor: list[float] = []
         self._highest: list[float] = []  # of the schedule, since then
         self._ratios: list[float] = []  # outlive a rate of zero
@@ -49,6 +50,8 @@ class Steering:
         return self.rates(scheduled)
 
     def rates(self, scheduled: Sequence[float]) -> list[float]:
+        if self.held is not None:
+            return self.held + list(scheduled[len(self.held) :])
         if self.typed is None:
             return list(scheduled)
         rates = list(map(_steered, self.typed, self._anchor, self._highest, scheduled))
@@ -56,15 +59,17 @@ class Steering:
 
     def state_dict(self) -> dict[str, Any]:
         kept = {"anchor": self._anchor, "highest": self._highest, "ratios": self._ratios}
-        return {"typed": self.typed, **kept}
+        return {"typed": self.typed, "held": self.held, **kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.typed, self._anchor, self._ratios = state["typed"], state["anchor"], state["ratios"]
-        self._highest = state.get("highest", self._anchor)
+        self._highest, self.held = state.get("highest", self._anchor), state.get("held")
 
 
 def _steered(typed: float, then: float, highest: float, now: float) -> float:
-    if typed <= then or not typed:
+    if typed == then > 0:
+        return now
+    if typed < then or not typed:
         return typed * (now / then) if then else 0.0
     highest = max(highest, now)
     return max(typed, highest) * (now / highest) if highest else typed

@@ -24,7 +24,7 @@ from .checkpoints.checkpointer import Checkpointer
 from .config import Origin
 from .knobs.bindings import KnobBinding
 from .plugin import Plugin, Plugins
-from .protocols import ExternalLoop, Restorable, Trials
+from .protocols import ExternalLoop, HeldRate, Restorable, Trials
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ class LoopCapabilities:
     checkpointer: Checkpointer
     check_replayed: Callable[[int, Command], None]
     origin: Origin
+    rates: Sequence[HeldRate]
     subject: Subject | None = None
     state: Restorable | None = None
     external: ExternalLoop | None = None
@@ -79,6 +80,17 @@ class BaseLoop(Steered):
     def epochs_passed(self) -> int:
         """With one whose steps are all taken, though its row may be yet to come."""
         return self.position.epoch
+
+    def planned_peak(self) -> list[float]:
+        """The rate that a warm-up is heading for, where the record cannot project it."""
+        return []
+
+    def checkpoint(self) -> None:
+        self.plugins.leaving()
+
+    def finish(self) -> None:
+        """The step just taken is the last. What follows a last step, such as validation, does."""
+        raise NotImplementedError
 
     def can_pause(self) -> bool:
         """Someone would be shown a pause, and could end it."""

@@ -10,7 +10,11 @@ from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
 from ..storage.gathering import Gathering
 from ..torchutil import owners
+from .advice.cool_down import CoolDown
+from .advice.sweep import Sweeper
+from .advice.tryout import TryOut
 from .alarms.plugin import Alarms
+from .alarms.rescue import Rescuer
 from .base_loop import BaseLoop, LoopCapabilities
 from .checkpoints.folder import RunFolder
 from .config import Configuration
@@ -21,13 +25,11 @@ from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .plugin import Plugin, Plugins
-from .sweep import Sweeper
 from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
 from .undo.snapshots import SnapshotKeeper
 from .undo.timeline import Timeline
-from .undo.tryout import TryOut
 from .viewer import Viewer
 
 R = TypeVar("R", bound=Run)
@@ -45,6 +47,7 @@ def _features(
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
     yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, ours=has.external is None)
+    timeline = None
     if has.state and has.trials:
         keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.external, keeper) if has.external else None
@@ -54,7 +57,8 @@ def _features(
         yield Sweeper(loop, has.state, keeper, has.trials)
         yield TryOut(loop, timeline, keeper, has.trials, has.external)
     # After the snapshots, so that one from before a change has not heard of it.
-    yield Alarms(loop, has.subject, options, ours=has.external is None)
+    yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
+    yield CoolDown(loop, has.rates)
     yield has.checkpointer
     yield from has.plugins
     if options.export:

@@ -67,7 +67,7 @@ class Plugin:
         """A pause or a hold begins, or a command was served during one. It may be in validation."""
 
     def leaving(self) -> None:
-        """A watched loop is about to leave the last place that it could resume from."""
+        """The loop is about to leave the last place that it could resume from, for now."""
 
     def left(self) -> None:
         """A watched loop has ended in the middle of a trial, and its code goes on."""

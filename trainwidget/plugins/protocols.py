@@ -43,7 +43,23 @@ class AnyLoop(Protocol):
 
     def epochs_passed(self) -> int: ...
 
+    def planned_peak(self) -> list[float]: ...
+
+    def checkpoint(self) -> None: ...
+
+    def finish(self) -> None: ...
+
     def can_pause(self) -> bool: ...
+
+
+class HeldRate(Protocol):
+    """One optimizer's rates, by group."""
+
+    @property
+    def present(self) -> list[float]: ...
+
+    def hold(self, rates: list[float] | None) -> None:
+        """Whatever the schedule says, until None lets go."""
 
 
 class Restorable(Protocol):

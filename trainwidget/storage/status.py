@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import checks
-from ..core.commands import command
+from ..core.commands import ARGUMENTS, Command, command
 from ..core.control.ending import text_of
 from ..core.display import Display
 from ..core.facts import (
@@ -68,7 +68,13 @@ def _error(data: dict[str, str]) -> Exception:
 
 
 sweep_of = _built(Sweep, rates=tuple, losses=tuple)
-_offer = _optional(lambda data: command(data["kind"], "control", **data["args"]))
+
+
+def _offer(data: dict[str, Any]) -> Command:
+    """In format 2, a rescue had arguments."""
+    args = {name: data["args"][name] for name in ARGUMENTS[data["kind"]] if name in data["args"]}
+    return command(data["kind"], "control", **args)
+
 
 # The record's attributes, each with what turns its JSON back. The state is read first and set
 # last, so that nothing else is older than it.
@@ -79,7 +85,7 @@ FIELDS: dict[str, Decode] = {
     "error": _optional(_error),
     "error_text": str,
     "activity": str,
-    "notice": _optional(_built(Notice, offer=_offer)),
+    "notice": _optional(_built(Notice, offer=_optional(_offer))),
     "progress": _built(Progress, step=int, epoch=int),
     "plan": _each(_built(PhaseStatus)),
     "endless": bool,

@@ -23,3 +23,9 @@ def take_thread(device: torch.device) -> None:
     torch.init_num_threads()  # their number decides how sums are rounded
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def callers_autocast(device: torch.device) -> torch.dtype | None:
+    """torch keeps that for each thread too."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None

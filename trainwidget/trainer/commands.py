@@ -58,7 +58,7 @@ class PlanCommands:
         state, epochs = self._state, command.args["epochs"]
         at, entry = state.position, state.current
         if self._control.ending or (at.phase >= 0 and not at.phase_open):
-            self._take_up_again()
+            self._control.reopen()
             entry.epochs, entry.steps = at.epoch_in_phase + epochs, None
             at.phase_open, at.phase_cut = at.phase >= 0, False
             state.scores.reset_patience()
@@ -79,7 +79,7 @@ class PlanCommands:
         state, left = self._state, self._state.steps_left() or 0
         at, entry = state.position, state.current
         if self._control.ending or (at.phase >= 0 and not at.phase_open):
-            self._take_up_again()
+            self._control.reopen()
             at.phase_open, at.phase_cut, left = at.phase >= 0, False, 0
             at.pass_goes_on = bool(state.data and not at.epoch_open and not state.data.exhausted())
             state.scores.reset_patience()
@@ -105,17 +105,11 @@ class PlanCommands:
     def _add_phase(self, command: Command) -> None:
         state, entry = self._state, self._entry_of(command)
         if self._control.ending:
-            self._take_up_again()
+            state.plan.entries = self._begun()  # the new phase takes the place of the rest
+            self._control.reopen()
             state.position.phase_cut = True
         state.plan.append(entry)
         self._control.note(command, phase=entry.described)
 
     def _begun(self) -> list[PhaseState]:
         return self._state.plan.entries[: max(self._state.position.phase, 0) + 1]
-
-    def _take_up_again(self) -> None:
-        """What an ended run had not begun is dropped from its plan."""
-        control = self._control
-        if control.ending:
-            self._state.plan.entries = self._begun()
-            control.reopen()

@@ -60,6 +60,7 @@ class Lifecycle(BaseLoop):
             checkpointer=Checkpointer(self, state, TrainerJob(state, self.ranks), cadence),
             check_replayed=_check_replayed,
             origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
+            rates=[state.rates, *state.further_rates],
             subject=state,
             state=state,
             trials=TrialSteps(state),
@@ -91,6 +92,10 @@ class Lifecycle(BaseLoop):
 
     def steps_left(self) -> int | None:
         return self.state.steps_left()
+
+    def finish(self) -> None:
+        state, at = self.state, self.position
+        state.plan.entries, at.phase_cut = state.plan.entries[: at.phase + 1], True
 
     def park(self) -> None:
         self.validator.stand_aside()

@@ -24,6 +24,7 @@ from .metrics.goals import goal_of
 from .metrics.whole import WholeMetric
 from .schedule.phase import Phase, Plateau
 from .schedule.plan import PhaseState, Plan
+from .schedule.rates import Rates
 from .trainer_config import TrainerConfig
 
 _BATCHED_ALREADY = (
@@ -41,6 +42,7 @@ class Setup:
         self.record, self.position, self.timing = Record(), Position(), Timing()
         self.knobs = UserKnobs(fit.knobs)
         self.further_rates = SteeredRates(config.further)
+        self.rates = Rates(config.optimizer, self.record.warn, lambda: self.current.phase)
         self.log = MetricLog(self.record, self.position)
         self.data: Pass | None = None
         self.batching = Batching(fit.batch_size, fit.shuffle, 0, config.join_single, fit.collate_fn)

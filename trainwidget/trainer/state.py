@@ -23,7 +23,6 @@ from ..torchutil.randomness import Randomness
 from ..torchutil.weights import Weights
 from .metrics.meter import Meter
 from .metrics.steps import OnLoss, StepMetrics
-from .schedule.rates import Rates
 from .setup import Setup
 from .step.average import AveragedWeights
 from .step.own import OwnStepper
@@ -46,7 +45,6 @@ class TrainState(Setup, StateRegistry):
         self._hooks = ExitStack()
         self.lazy = LazyModules(config.model)
         self.freezer = Freezer(config.model)
-        self.rates = Rates(config.optimizer, record.warn, lambda: self.current.phase)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
         self.objective.count_check.warn = record.warn
         self.optimizer_mode = OptimizerMode(config.optimizer)

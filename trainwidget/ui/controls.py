@@ -17,7 +17,7 @@ from .sender import Sender
 from .status import rise_text
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
-USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
+USUAL = ("pause", "step", "next_phase", "undo", "cool_down", "stop", "lr", "knobs", "more")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
@@ -28,8 +28,9 @@ HINTS = {
     "resume": "Go on training",
     "advance": "Go on by one batch or epoch, then pause",
     "next_phase": "End this phase now",
-    "try_out": "Train at a third of the rate, the rate and three times it, and keep the best",
+    "try_out": "Train at a third of the rate, the rate and three times it. Keep one that is better",
     "rewind": "Go back to step 0",
+    "cool_down": "Let the rate fall to zero and finish, which usually lowers the loss",
     "stop": "End the run, and keep the weights",
     "find_lr": "Try a range of rates from the present weights, and leave no trace",
     "add_epochs": "Train for longer",
@@ -71,6 +72,9 @@ class Controls:
             "next_phase": self._button("Next phase", "next_phase"),
             "undo": self._button("Undo", "undo"),
             "reset": self._button("Reset", "rewind", lambda: sender("rewind", step=0)),
+            "cool_down": self._button(
+                "Cool down", "cool_down", lambda: sender("cool_down", steps=None)
+            ),
             "stop": self._button("Stop", "stop"),
             "try_out": self._try_three(),
         }

@@ -19,7 +19,7 @@ from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.cursor import DataCursor
 from ..driver import LoopInfo
-from ..framework import FrameworkDriver, FrameworkWatch, series_of, split_options
+from ..framework import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
 
 # The modules whose objects keep Lightning's counters, metrics and callbacks' states.
@@ -82,23 +82,25 @@ class Watch(FrameworkWatch, Callback):
       them and, given ``folder=`` and ``if_exists="resume"``, with the curves up to its step.
     """
 
+    _optimizing: Any = None
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._loaded: dict[str, Any] | None = None
         if stage == "fit":
             self._trainer, fit_loop = trainer, trainer.fit_loop
-            self._driver = FrameworkDriver(self._options, self._logs)
+            self._driver = self._new_driver(self._logs)
             self._wrap(fit_loop, "_load_combined_loader_states", self._take_loaders)
             self._wrap(fit_loop, "advance", self._epoch)
             self._wrap(fit_loop.epoch_loop, "advance", self._batch)
 
     def _take_loaders(self, load: Callable[[], None]) -> None:
         load()
-        combined, cursors = self._trainer.fit_loop._combined_loader, self._driver.cursors
+        combined = self._trainer.fit_loop._combined_loader
         assert combined is not None
-        given = [getattr(each, "_given", each) for each in combined.flattened]
-        for _ in given[len(cursors) :]:
-            self._driver.add_cursor()
-        combined.flattened[:] = map(_Loader, given, cursors)
+        for index, each in enumerate(combined.flattened):
+            combined.flattened[index] = _Loader(
+                getattr(each, "_given", each), self._driver.cursor(index)
+            )
 
     def _logs(self) -> Iterator[Path]:
         for each in self._trainer.loggers:
@@ -115,6 +117,9 @@ class Watch(FrameworkWatch, Callback):
         self._loaded = state_dict
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._awaiting():  # the new fit has made new ones
+            trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = self._optimizing
+        self._optimizing = trainer.optimizers, trainer.lr_scheduler_configs
         self._seen: dict[str, Tensor] = {}
         self._fresh("valid")  # the sanity check's
         self._stepwise: set[str] = set()

@@ -80,7 +80,7 @@ class Iterators(Driver):
             self._cursor.begin(self._cursor.source.iterable)
 
     def seek(self, state: dict[str, Any]) -> None:
-        self._route = state["iterators"]["levels"]
+        self._route, self._levels[:] = state["iterators"]["levels"], [Level("run", 0, 1, 1)]
 
     def state_dict(self) -> dict[str, Any]:
         levels = [{n: x for n, x in vars(each).items() if n != "sites"} for each in self._levels]
@@ -143,7 +143,7 @@ class Iterators(Driver):
         if loop.resuming and level.length and is_there:
             lengths = [each.length for each in levels]  # the loop may have been made longer
             loop.arrive("head" if level.kind in _INNER else "outer")
-            for each, length in zip(levels, lengths, strict=True):
+            for each, length in zip(levels, () if loop.is_restarted else lengths, strict=False):
                 if each.kind == "epochs" and math.isfinite(length):
                     loop.plan.expect(int(length) - each.done + self._at.epoch_open, None)
                 each.length = length
@@ -160,7 +160,10 @@ class Iterators(Driver):
             raise CommandError(refusals.outside(f"run.{level.kind}"))
         if not loop.boundary(point):
             raise Stopped(loop)
-        return level.done < level.length and (level.kind == "phases" or not self._at.phase_cut)
+        if loop.resuming:
+            return level.done < level.length
+        is_cut = self._at.finishing if level.kind == "phases" else self._at.phase_cut
+        return level.done < level.length and not is_cut
 
     def _next_item(self, level: Level) -> int:
         del self._levels[self._levels.index(level) + 1 :]

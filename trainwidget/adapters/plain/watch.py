@@ -7,6 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...core import checks
@@ -16,7 +17,7 @@ from ...core.every import Every
 from ...loop.best import Mode
 from ...loop.values import has_state
 from ...plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
-from ...torchutil.devices import take_thread
+from ...torchutil.devices import callers_autocast, take_thread
 from ...torchutil.optimizers import Optimizers
 from ...torchutil.randomness import GENERATORS
 from ..assembly import assemble, named_optimizers
@@ -113,7 +114,10 @@ class Watch:
         if not callable(loop):
             raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
         run, watched = self._assemble(replace(self._info, roots={"loop": loop}), blocks=False)
-        threads.start(partial(_train, loop, run, watched), watched.control.mailbox.is_over)
+        watched.state.restart = partial(
+            _train, loop, run, watched, callers_autocast(watched.device)
+        )
+        threads.start(watched.state.restart, watched.control.mailbox.is_over)
         if self._options.paused:
             with watched.control.hold():  # granted once the run stands where it begins
                 pass
@@ -127,11 +131,18 @@ class Watch:
         return "<Watch: use it in `with ... as run:`, or call its start(loop)>"
 
 
-def _train(function: Callable[[WatchedRun], object], run: WatchedRun, loop: WatchedLoop) -> None:
+def _train(
+    function: Callable[[WatchedRun], object],
+    run: WatchedRun,
+    loop: WatchedLoop,
+    half: torch.dtype | None,
+) -> None:
     with ExitStack() as hosted:
         try:
             hosted.enter_context(loop.host.training())
             take_thread(loop.device)
+            if half:  # a cache would keep the first step's weights
+                hosted.enter_context(torch.autocast(loop.device.type, half, cache_enabled=False))
             loop.open()
             with suppress(Stopped):
                 if loop.control.ending is None:

@@ -17,7 +17,7 @@ from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.best import Mode
 from ..driver import LoopInfo
-from ..framework import FrameworkDriver, FrameworkWatch, series_of, split_options
+from ..framework import FrameworkWatch, series_of, split_options
 from .exit_watcher import ExitWatcher
 
 _KEY = "trainwidget"
@@ -45,7 +45,7 @@ def start(trainer: Trainer, **options: Any) -> Run:
         finally:
             trainer.remove_callback(watch)
 
-    return watch._start(train, trainer.model)  # noqa: SLF001
+    return watch._start(train, trainer.model if trainer.model_init is None else None)  # noqa: SLF001
 
 
 def train(trainer: Trainer, **options: Any) -> Run:
@@ -78,8 +78,8 @@ class Watch(FrameworkWatch, TrainerCallback):
             return
         ExitWatcher.check_all()
         trainer = self._trainer = frame.f_locals["self"]
-        driver = self._driver = FrameworkDriver(self._options, self._logs)
-        self._cursor = driver.add_cursor()
+        driver = self._driver = self._new_driver(self._logs)
+        self._cursor = driver.cursor(0)
         own: tuple[str, Mode] | None = None
         if name := args.metric_for_best_model:
             name = name if name.startswith("eval_") else f"eval_{name}"

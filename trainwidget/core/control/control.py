@@ -213,7 +213,7 @@ class Control(RunState):
 
     def _next_is_postponed(self) -> bool:
         if self.ending or self.busy:
-            return False
+            return not self.ending and self._loop.is_away()
         if item := next(iter(self._own or self._queue), None):
             return isinstance(item, Request) and self._loop.postpones(item.command)
         due = self.scheduled and self.scheduled[0].step <= self.record.progress.step

@@ -83,6 +83,8 @@ def event_text(event: Event) -> str:
             return f"added {count_text(event['epochs'], 'epoch')}"
         case "add_steps":
             return f"added {count_text(event['steps'], 'step')}"
+        case "cool_down":
+            return f"cool down over {count_text(event['steps'], 'step')}"
         case "add_phase":
             return f"added phase “{event['phase']['name']}”"
         case "undo" | "rewind" | "rescue":

@@ -1,41 +1,34 @@
 """What happens at an alarm: a rescue, a pause with one on offer, a warning or an error."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ...core.commands import Command, command
+from ...core.commands import SUPERSEDED, Command, command
+from ...core.control.handlers import Handler
 from ...core.facts import Notice
 from ...core.journal import AUTOMATIC_SOURCES, is_undoable
 from ...views._context import Subject
 from ..options import RunOptions
 from ..plugin import Plugin
 from ..protocols import AnyLoop
-from . import rescue
+from .cures import Trouble, batch_text, lowering
 from .detector import LATELY, Detector
+from .rescue import Rescuer
+from .vitals import Vitals
 
 _SPIKE = 10  # times the threshold: with rescue on, one such batch is not trained on
 _ABSURD_SPIKE = 1000  # not even large targets excuse it
 _LEAP = 5  # a callback that raises the rate by less may be warming it up
-_SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
+_NAN_CURE = "Check the data for NaN, or lower the learning rate."
 _NOT_FINITE = "not finite (NaN or infinite)"
 
 
 class NonFiniteError(FloatingPointError):
     """The loss or a gradient was NaN or infinite. That batch has not reached the weights."""
-
-
-@dataclass(frozen=True)
-class _Trouble:
-    reason: str
-    batch: int | None  # the step whose data is the likely cause
-    finite: bool = True
-    left_out: bool = False  # the weights never saw it
-    held_back: bool = False  # nor this one, but it counted as a step, and others have followed
-    since: int | None = None  # the raise of the rate that is known to be the cause
 
 
 class Alarms(Plugin):
@@ -44,16 +37,29 @@ class Alarms(Plugin):
     key = "alarms"
 
     def __init__(
-        self, loop: AnyLoop, subject: Subject | None, options: RunOptions, *, ours: bool
+        self,
+        loop: AnyLoop,
+        subject: Subject | None,
+        rescuer: Rescuer,
+        options: RunOptions,
+        *,
+        ours: bool,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._subject, self._ours = subject, ours
         self._rescues_left, self._detector = options.rescues(), Detector()
-        self._trouble: _Trouble | None = None
-        self._skipped: list[int] = []  # the steps of the last few, if they came close together
+        self._trouble: Trouble | None = None
+        self._rescuer, self._vitals = rescuer, Vitals(subject.model) if subject else None
         self._raised_at, self._is_nan, self._heard_at = -1, False, 0
-        self._standing: _Trouble | None = None  # until the loss has recovered
+        self._standing: Trouble | None = None  # until the loss has recovered
         self._is_due_again = False  # the run has come back to it
+
+    def commands(self) -> dict[str, Handler]:
+        rescue = Handler(self._rescuer.rescue, self._cannot_rescue, after_end=True)
+        return {"rescue": rescue} if self._subject else {}
+
+    def _cannot_rescue(self) -> str | None:
+        return SUPERSEDED if self._loop.superseded else self._rescuer.refusal()
 
     def phase_began(self) -> None:
         self._detector.begin_again()
@@ -62,6 +68,8 @@ class Alarms(Plugin):
         record = self._record
         if command.kind == "set_knob" and not self._detector.is_wary(record.progress.step):
             self._detector.begin_again()
+        if self._vitals and command.source not in AUTOMATIC_SOURCES:
+            self._vitals.look_closely(record.progress.step)
         if command.kind != "set_lr":
             return
         rate = np.max(command.args["lr"])
@@ -84,7 +92,7 @@ class Alarms(Plugin):
                 what = "loss or a gradient" if held_back else "loss"
                 reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
                 reason += " That batch was kept out of the weights." * held_back
-                found = _Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
+                found = Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
                 self._trouble = self._trouble or found
             self._is_nan, self._record.diverged = True, bool(targets)
             return
@@ -92,7 +100,7 @@ class Alarms(Plugin):
         if detector.see(step, loss, targets, span) or (detector.streak and self._is_spike(step)):
             onset, reason = detector.onset, f"The loss exploded to {loss:.3g} at step {step:,}."
             sudden = onset is not None and onset.out_of_the_blue and onset.excess > 3
-            self._trouble = self._trouble or _Trouble(
+            self._trouble = self._trouble or Trouble(
                 reason, onset.step if onset and sudden else None
             )
         if detector.setback.see(step, loss, span) and detector.armed:
@@ -100,13 +108,22 @@ class Alarms(Plugin):
                 f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
                 f"fallen back from {detector.setback.best:.3g} to {loss:.3g}, and stays there."
             )
-            self._trouble = self._trouble or _Trouble(
-                reason, None, since=detector.setback.raised_at
-            )
-        if self._standing and not (detector.streak or detector.setback.bad):
+            self._trouble = self._trouble or Trouble(reason, None, since=detector.setback.raised_at)
+        is_dead = self._vitals is not None and self._vitals.is_dead
+        if self._standing and not (detector.streak or detector.setback.bad or is_dead):
             self._standing, notice = None, self._record.notice
             self._record.notice = None if notice and notice.level == "alarm" else notice
         self._record.diverged = bool(detector.streak or self._trouble or self._standing)
+
+    def updated(self, scheduled: float) -> None:
+        step = self._loop.position.step
+        if self._vitals and self._vitals.has_died(step):
+            reason = (
+                f"By step {step:,} the network had died: its output no longer depends on its input."
+            )
+            since = self._raised_at if self._raised_at >= 0 else None
+            if not (self._trouble or self._standing):
+                self._trouble, self._record.diverged = Trouble(reason, None, since=since), True
 
     def _is_spike(self, step: int, excess: float = _SPIKE) -> bool:
         onset = self._detector.onset
@@ -136,21 +153,20 @@ class Alarms(Plugin):
         if due and (due.step, due.command.kind) == (step, "skip_batch"):
             control.note(control.scheduled.popleft().command)
             return
-        batch = rescue.batch_text(record, step + 1, self._loop.batches_a_step)
+        batch = batch_text(record, step + 1, self._loop.batches_a_step)
         reason = (
             f"The {what} was {_NOT_FINITE} at step {step + 1:,}, in {batch}. "
             "That batch was left out, and the weights are those from before it."
         )
-        trouble = _Trouble(reason, self._if_calm(step + 1), finite=False, left_out=True)
+        trouble = Trouble(reason, self._if_calm(step + 1), finite=False, left_out=True)
         self._fail_if_nobody_helps(trouble)
         record.note("skip_batch", "guard", batch=batch)
         self._trouble = trouble
 
-    def _fail_if_nobody_helps(self, trouble: _Trouble) -> None:
-        can_go_on = self._blames_data(trouble) or self._record.earliest is not None
+    def _fail_if_nobody_helps(self, trouble: Trouble) -> None:
+        can_go_on = trouble.batch is not None or self._record.earliest is not None
         if not (self._can_pause() or self._is_trying() or (self._rescues_left and can_go_on)):
-            cure = "Check the data for NaN, or lower the learning rate."
-            raise NonFiniteError(f"{trouble.reason} {cure}")
+            raise NonFiniteError(f"{trouble.reason} {_NAN_CURE}")
 
     def _can_pause(self) -> bool:
         return self._loop.agree(self._loop.can_pause())
@@ -162,15 +178,6 @@ class Alarms(Plugin):
 
     def _is_trying(self) -> bool:
         return self._control.busy and not self._control.retraining
-
-    def _blames_data(self, trouble: _Trouble) -> bool:
-        """Unless leaving batches out has just been tried, and has not helped."""
-        if trouble.batch is None:
-            return False
-        gap = 0 if trouble.left_out else 10 if trouble.finite else 2
-        if self._skipped and abs(trouble.batch - self._skipped[-1]) > gap:
-            self._skipped.clear()
-        return len(self._skipped) < _SKIPS_IN_A_ROW
 
     # Acting.
 
@@ -190,7 +197,7 @@ class Alarms(Plugin):
         if trouble.held_back and not self._is_replayed():
             self._fail_if_nobody_helps(trouble)
         self._loop.publish()
-        self._act(trouble, self._blames_data(trouble))
+        self._act(trouble)
 
     def ending(self) -> None:
         """A watched loop may end before its last losses have been heard."""
@@ -198,68 +205,52 @@ class Alarms(Plugin):
             self._rescues_left = 0
             self.between_steps()
 
-    def _act(self, trouble: _Trouble, by_data: bool) -> None:
-        control, record, reason = self._control, self._record, trouble.reason
-        offer, words = self._offer(trouble, by_data)
-        if not trouble.left_out and by_data and trouble.batch:
-            batch = rescue.batch_text(record, trouble.batch, self._loop.batches_a_step)
-            reason += f" It began with {batch}."
-        if offer and self._rescues_left:
-            self._rescue(trouble, reason, offer, words, by_data)
-            return
-        if not trouble.left_out and self._is_replayed():
+    def _act(self, trouble: Trouble) -> None:
+        control, record, rescuer, reason = (
+            self._control,
+            self._record,
+            self._rescuer,
+            trouble.reason,
+        )
+        goes_on = rescuer.is_on_trial(trouble)
+        rescuer.consider(trouble, self._detector.level)
+        is_rescued = bool(rescuer.cures and (self._rescues_left or (goes_on and rescuer.was_asked)))
+        if not (is_rescued or trouble.left_out) and self._is_replayed():
             return
         if not trouble.left_out:
-            healthy = rescue.at_a_lower_rate(record, self._detector.level, trouble.since)
-            record.note("alarm", "guard", reason=reason, healthy=healthy.args["step"])
-        if trouble.left_out or self._can_pause():
+            healthy = lowering(record, self._loop.log.loss or "train/loss", self._detector.level)
+            record.note("alarm", "guard", reason=reason, healthy=healthy.step)
+        if is_rescued:
+            # Leaving a batch out uses up no rescue: a bad row comes again in every epoch.
+            is_free = rescuer.cures[0].kind in ("batch", "go on") or not self._rescues_left
+            self._rescues_left -= not is_free
+            rescuer.rescue(command("rescue", "rescue"))
+            self._loop.settle()
+            return
+        if self._can_pause():
             control.pause()
+        elif trouble.left_out:
+            raise NonFiniteError(f"{reason} {_NAN_CURE}")
         else:
-            cure = "A lower learning rate may help; rescue=True tries one by itself."
-            record.warn(f"{reason} {'rescue=True leaves such a batch out.' if by_data else cure}")
-        self._show(reason, offer, words)
+            record.warn(f"{reason} With rescue=True the run goes back and tries to cure that.")
+        self._show(reason)
 
-    def _show(self, reason: str, offer: Command | None, words: str) -> None:
-        button = offer and command(offer.kind, "control", **offer.args)
-        self._record.notice = Notice("alarm", reason, button, f"Rescue: {words}" if offer else "")
+    def _show(self, reason: str) -> None:
+        cure = next(iter(self._rescuer.cures), None)
+        offer = command("rescue", "control") if cure else None
+        self._record.notice = Notice(
+            "alarm", reason, offer, f"Rescue: {cure.words}" if cure else ""
+        )
 
     def publish(self) -> None:
         """After a switch or a resume, an alarm that had not been answered stands."""
         if self._is_due_again and not self._control.busy and self._record.earliest is not None:
             self._is_due_again = False
             if (trouble := self._standing) and not self._is_replayed():
-                self._show(trouble.reason, *self._offer(trouble, self._blames_data(trouble)))
+                self._rescuer.consider(trouble, self._detector.level)
+                self._show(trouble.reason)
                 if self._can_pause() and not self._control.ending:
                     self._control.pause()
-
-    def _offer(self, trouble: _Trouble, by_data: bool) -> tuple[Command | None, str]:
-        record = self._record
-        if by_data and (trouble.left_out or (trouble.held_back and record.earliest is None)):
-            return command("resume", "rescue"), "go on without it at the same rate"
-        if record.earliest is None:
-            return None, ""
-        if by_data and trouble.batch and trouble.batch > record.earliest:
-            offer = rescue.without_batch(trouble.batch)
-            batch = rescue.batch_text(record, trouble.batch, self._loop.batches_a_step)
-            return offer, rescue.words(offer, batch)
-        offer = rescue.at_a_lower_rate(record, self._detector.level, trouble.since)
-        return offer, rescue.words(offer, "")
-
-    def _rescue(
-        self, trouble: _Trouble, reason: str, offer: Command, words: str, by_data: bool
-    ) -> None:
-        """Leaving a batch out uses up no rescue: a bad row comes again in every epoch."""
-        record, control = self._record, self._control
-        if by_data and trouble.batch:
-            self._skipped.append(trouble.batch)
-        else:
-            self._rescues_left, self._skipped = self._rescues_left - 1, []
-        if offer.kind == "rescue":
-            record.note("alarm", "guard", reason=reason)
-            control.apply(offer)
-            self._loop.settle()
-        record.notice = Notice("info", text := f"{reason} Rescued: {words}.")
-        record.output.write(text + "\n")
 
     def state_dict(self) -> dict[str, Any]:
         own = {"raised_at": self._raised_at, "heard_at": self._heard_at}
@@ -272,6 +263,9 @@ class Alarms(Plugin):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
         self._raised_at, self._heard_at = state.get("raised_at", -1), state.get("heard_at", 0)
-        self._standing = _Trouble(**saved) if (saved := state.get("standing")) else None
+        self._standing = Trouble(**saved) if (saved := state.get("standing")) else None
         self._trouble, self._is_nan = None, bool(self._standing and not self._standing.finite)
+        if self._vitals:
+            self._vitals.is_dead = False
+            self._vitals.look_closely(self._loop.position.step)
         self._record.diverged, self._is_due_again = self._standing is not None, True

@@ -1,68 +1,118 @@
-"""Where a rescue goes back to, and how it goes on."""
+"""Rescue by evidence: each cure is tried until one gets the run past the point of failure."""
 
-import numpy as np
-
-from ...core import history
+from ...core import branches
 from ...core.commands import Command, command
-from ...core.present.text import rate_text
-from ...core.record import Record
+from ...core.facts import Branch, Notice
+from ...core.journal import LENGTHENINGS, Event, is_undoable
+from ...core.replay import scheduled_from
+from ..protocols import AnyLoop
+from ..undo.timeline import Timeline
+from . import cures
+from .cures import Cure, Trouble
 
-_LOOK_BACK = 200
-_MARGIN = 10
+_LEAST_PROBATION = 50  # steps beyond the failure, for which a cure has to hold
+_SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
+_LOWERINGS = 3
 
 
-def without_batch(step: int) -> Command:
-    return command("rescue", "rescue", step=step - 1, lr=None)
+class Rescuer:
+    """The button and ``rescue=True`` both end in ``rescue``."""
 
+    def __init__(self, loop: AnyLoop, timeline: Timeline | None) -> None:
+        self._loop, self._record, self._timeline = loop, loop.record, timeline
+        self.cures: list[Cure] = []  # those that are yet to be tried
+        self.was_asked = False  # by the button, which stands for the further cures too
+        self._tried: list[Cure] = []
+        self._failed_at = self._until = -1
+        self._line: Branch | None = None  # on which it failed first
+        self._journal: object = None  # of the last cure
+        self._is_onward = False  # the next cure builds on the last
 
-def at_a_lower_rate(record: Record, level: float, since: int | None) -> Command:
-    """Back to before the rate was raised, or else to the last healthy point."""
-    now, events = record.progress.step, record.events
-    floor = max(record.earliest or 0, *(phase.start or 0 for phase in record.plan))
-    for index in reversed(range(len(events))):
-        if (event := events[index])["step"] < max(
-            floor, now - _LOOK_BACK if since is None else since
+    def is_on_trial(self, trouble: Trouble) -> bool:
+        """Whether this is the trouble that the last cure was for, and not another bad batch."""
+        record = self._record
+        if (
+            not self._tried
+            or record.events is not self._journal
+            or record.progress.step > self._until
         ):
-            break
-        if event["kind"] == "roll_back":  # what came before it is no longer in the weights
-            floor = event["step"]
-            break
-        if event["kind"] == "set_lr" and (lr := float(np.max(event["lr"]))) > event["previous"]:
-            first = next(e for e in events if (e["step"], e["kind"]) == (event["step"], "set_lr"))
-            before = min(first["previous"], event["previous"])
-            return command("rescue", "rescue", step=event["step"], lr=min(before, lr / 10))
-    step = max(_last_calm_step(record, level) - _MARGIN, floor)
-    rates = record.history.get("lr")
-    after = np.empty(0) if rates is None else rates.values[rates.steps > step]
-    return command("rescue", "rescue", step=step, lr=(after[0] if len(after) else record.lr) / 10)
+            return False
+        if self._tried[-1].kind == "go on":
+            return record.progress.step <= self._failed_at + 2 * trouble.held_back
+        return not (trouble.batch and trouble.batch > self._failed_at + 2)
 
+    def consider(self, trouble: Trouble, level: float) -> None:
+        record, size = self._record, self._loop.batches_a_step
+        loss, can_go_back = self._loop.log.loss or "train/loss", record.earliest is not None
+        batch = cures.leaving_out(record, trouble, size)
+        lower = [cures.lowering(record, loss, level)] * can_go_back
+        self._reason = trouble.reason
+        if not self.is_on_trial(trouble):
+            changes = cures.taking_back(record, trouble) * can_go_back
+            # A batch that never reached the weights costs nothing to go on from.
+            first = batch + changes if trouble.left_out else changes + batch
+            self.cures, self._tried, self._is_onward = first + lower, [], False
+            self._line, self._failed_at = (
+                branches.current(record),
+                trouble.batch or record.progress.step,
+            )
+            self._knobs, self._rate = record.knobs, record.lr
+            return
+        kinds = [each.kind for each in self._tried]
+        if kinds[-1] in ("batch", "go on") and batch and kinds.count(kinds[-1]) < _SKIPS_IN_A_ROW:
+            self.cures[:0], self._is_onward = batch, True
+        elif not self.cures and kinds.count("rate") < _LOWERINGS:
+            self.cures, self._is_onward = lower, True
 
-def _last_calm_step(record: Record, level: float) -> int:
-    if not (losses := record.history.get("train/loss")):
-        return 0
-    steps, values = (
-        losses.steps[-_LOOK_BACK:],
-        np.nan_to_num(losses.values[-_LOOK_BACK:], nan=np.inf),
-    )
-    usual = min(float(np.median(values)), level)
-    calm = steps[values <= usual + abs(usual) / 2]
-    return int(calm[-1] if len(calm) else steps[0]) - 1
+    def refusal(self) -> str | None:
+        return None if self.cures else "No alarm is waiting for an answer."
 
+    def rescue(self, sent: Command) -> None:
+        record, control, cure = self._record, self._loop.control, self.cures.pop(0)
+        is_onward, self._is_onward = self._is_onward, False
+        until = control.until if sent.source == "rescue" else None  # an advance goes on
+        self._until = max(self._until, record.progress.step + _LEAST_PROBATION)
+        self.was_asked = sent.source != "rescue" or (self.was_asked and bool(self._tried))
+        text = f"{self._reason} Rescued: {cure.words}."
 
-def batch_text(record: Record, step: int, batches_a_step: int) -> str:
-    """The data of that step, counted from 1 as the epoch has handed it out."""
-    rows = [row for row in history.epochs_since(record.history, 0) if row["step"] < step]
-    start, epoch = (rows[-1]["step"], rows[-1]["epoch"] + 1) if rows else (0, 1)
-    skips = [e for e in record.events if e["kind"] in ("skip_batch", "drop_batch")]
-    number = step - start + sum(start <= each["step"] < step for each in skips)
-    if batches_a_step == 1:
-        return f"batch {number:,} of epoch {epoch}"
-    first, last = (number - 1) * batches_a_step + 1, number * batches_a_step
-    return f"batches {first:,} to {last:,} of epoch {epoch}"
+        def go_on() -> None:
+            self._tried.append(cure)
+            if not control.ending:
+                self._apply(cure, undone)
+                control.resume(until)
+            self._journal, record.notice = record.events, Notice("info", text)
+            record.output.write(text + "\n")
 
+        undone: list[Event] = []
+        if cure.kind == "go on" or self._timeline is None:
+            return go_on()
+        line = self._line if not is_onward and self._line else branches.current(record)
+        undone = (line.journal or [])[cure.cut :]
+        if cure.kind != "batch":
+            kinds = {"set_lr", undone[0]["kind"]} if cure.kind == "change" else {"set_lr"}
+            self._timeline.replays.strike(
+                lambda at, kind: kind in kinds and cure.step <= at <= self._failed_at
+            )
+        return self._timeline.go_back(sent, cure.step, cure.cut, go_on, line)
 
-def words(rescue: Command, batch: str) -> str:
-    step, lr = rescue.args["step"], rescue.args["lr"]
-    if lr is None:
-        return f"back to before {batch}, and on without it at the same rate"
-    return f"back to step {step:,} at rate {rate_text(lr)}"
+    def _apply(self, cure: Cure, undone: list[Event]) -> None:
+        """Sound changes that the way back has passed are made again."""
+        record, control = self._record, self._loop.control
+        self._loop.publish()
+        is_rolled_back = bool(record.events) and record.events[-1]["kind"] == "roll_back"
+        culprit = undone[0].get("name") if cure.kind == "change" else None
+        for event in undone:
+            if event["kind"] in LENGTHENINGS and is_undoable(event) and event["source"] != "replay":
+                control.apply(scheduled_from(event, "rescue").command)
+        by_hand = {
+            e.get("name") for e in record.events + undone if e["source"] in ("code", "control")
+        }
+        for then, now in zip(self._knobs, record.knobs, strict=True):
+            if then != now and then.name != culprit and (is_rolled_back or then.name in by_hand):
+                control.apply(command("set_knob", "rescue", name=then.name, value=then.value))
+        if cure.kind == "rate":
+            control.apply(command("set_lr", "rescue", lr=cure.lr))
+        elif cure.kind == "batch" and not is_rolled_back:
+            control.apply(command("drop_batch", "rescue"))
+        elif cure.kind == "batch" and self._rate != record.lr:
+            control.apply(command("set_lr", "rescue", lr=self._rate))

@@ -11,6 +11,7 @@ from statistics import median, pstdev
 _BLOCK = 10
 _BAD_BLOCKS = 3
 _GIVEN_BACK = 0.6  # of the way from the best block to the first
+_BEYOND = 1.1  # times the loss at which it began
 _JOLT = 3  # times the highest loss before the raise
 
 
@@ -52,7 +53,7 @@ class Setback:
         fell_back = now - self.best >= _GIVEN_BACK * (self.first - self.best)
         beyond_doubt = self.jolted or now > self.best + 2 * self.noise
         # A pretrained model's loss cannot grow many times over, but it can pass where it began.
-        lost_all = now > max(self.first, self.ceiling) and self.raised_at is not None
+        lost_all = now > _BEYOND * max(self.first, self.ceiling) > 0 and self.raised_at is not None
         before, weight = self.bad, _BAD_BLOCKS if lost_all else 1
         self.bad = self.bad + weight if fell_back and beyond_doubt else 0
         return before < _BAD_BLOCKS <= self.bad

@@ -16,6 +16,7 @@ from ...core.history import History
 from ...core.journal import Event
 from ...core.replay import scheduled_from
 from ..protocols import AnyLoop, Restorable
+from . import room
 from .repeats import ELSEWHERE
 from .replay_queue import ReplayQueue
 from .snapshot import Snapshot
@@ -60,6 +61,7 @@ class Rewinder:
             control.reopen()
             self._state.load_state_dict(state)
             self._snapshots.standing = snapshot
+            room.release()
         except Exception as error:
             come_back()
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error

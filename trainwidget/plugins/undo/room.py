@@ -4,6 +4,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ...torchutil.tensors import copied, map_leaves, tensors_in
 
 SHARE = 0.25  # of what would be free without the snapshots
 _SMALL_BYTES = 4096
+_mapped: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _CGROUPS = Path("/sys/fs/cgroup")
 # For each version of cgroups: its folder, the limit, and the use without the file cache.
 _LIMITS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
@@ -50,6 +52,12 @@ def free_disk(folder: str | Path) -> int:
         return 0
 
 
+def release() -> None:
+    """What has been read from the files need not count as the process's memory."""
+    for each in list(_mapped) if hasattr(mmap, "MADV_DONTNEED") else ():
+        each.madvise(mmap.MADV_DONTNEED)
+
+
 class _Place(str):
     """Stands for a tensor while the rest of a state is copied."""
 
@@ -65,6 +73,7 @@ def copied_to_disk(state: dict[str, Any]) -> dict[str, Any]:
             file.write(tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
         file.flush()
         memory = large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    _mapped.update([memory] if isinstance(memory, mmap.mmap) else [])
     for (key, each), start in zip(large.items(), starts, strict=True):
         flat = torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=start)
         mapped[key] = flat.view(each.shape)

@@ -9,12 +9,14 @@ from ...core.commands import Command
 from ...core.facts import Notice
 from ...core.history import History
 from ...core.journal import AUTOMATIC_SOURCES, Event
+from ...storage import FolderError
 from ...torchutil.frozen import frozen_in
 from ...torchutil.tensors import copied, size_of
 from ..checkpoints.checkpointer import Checkpointer
 from ..options import Snapshots
 from ..plugin import Plugin
 from ..protocols import AnyLoop, ExternalLoop, Restorable
+from . import room
 from .snapshot import Reason, Snapshot, mark_of
 from .store import SnapshotStore
 
@@ -40,6 +42,7 @@ class SnapshotKeeper(Plugin):
         self.wanted: set[int] = set()  # the steps that a replay will roll back to
         self.standing: Snapshot | None = None  # no step has come since it was taken or loaded
         self.why_none = "No snapshot has been taken yet."
+        self._untouched: Snapshot | None = None  # no cell has had the model since
         self._only_rolls_back = False  # from the last one
         self._stretch: object = None  # the epoch and the phase
         self._spent, self._size, self._first_step = 0.0, 0, -1
@@ -97,6 +100,10 @@ class SnapshotKeeper(Plugin):
         else:
             self.take("anchor")
 
+    def resting(self) -> None:
+        self._untouched = None
+        room.release()
+
     def saw_batch(self, batch: Any) -> None:
         self._state.weights.frozen.before_training()
 
@@ -106,6 +113,9 @@ class SnapshotKeeper(Plugin):
     def closing(self) -> None:
         if self._loop.control.ending != "failed" and not self._loop.superseded:
             self.store.persist(self._checkpointer)
+        if self._loop.control.ending == "finished":
+            self.store.trim_folder()
+        self._untouched = None
         self.store.finish_writing()
 
     def superseded(self) -> None:
@@ -133,7 +143,11 @@ class SnapshotKeeper(Plugin):
         snapshot = self.of_now(reason)
         self._only_rolls_back = bool(self.obstacle())
         for twin in kept:
-            if twin.state and _facts(twin) == _facts(snapshot) and reason != "tip":
+            if (
+                twin.state
+                and _facts(twin) == _facts(snapshot)
+                and (reason != "tip" or twin is self._untouched)
+            ):
                 twin.reason = max(twin.reason, reason, key=lambda each: each == "anchor")
                 self.store.persist(self._checkpointer)
                 self.standing = twin
@@ -148,7 +162,7 @@ class SnapshotKeeper(Plugin):
             self._warn_ahead(why)
         if not why:
             self._on_line[1].add(snapshot)
-            self.standing = snapshot
+            self.standing = self._untouched = snapshot
             self.store.persist(self._checkpointer)
         self.publish()
         loop.control.refresh()
@@ -213,6 +227,19 @@ class SnapshotKeeper(Plugin):
         )
         early = [each for each in on_line if each.step <= step and each.events <= events]
         return max(reversed(early), key=_order, default=None)
+
+    def readable(
+        self, step: int, events: int, line: tuple[History, Sequence[Event]] | None = None
+    ) -> Snapshot | None:
+        """The ``latest``. One whose file is damaged or gone makes way for the one before it."""
+        while snapshot := self.latest(step, events, line):
+            try:
+                self.store.state_of(snapshot)
+            except (FolderError, OSError):
+                self.store.remove(snapshot)
+            else:
+                break
+        return snapshot
 
     def obstacle(self, snapshot: Snapshot | None = None) -> str:
         """Why the loop cannot return to that one, or to any."""

@@ -21,6 +21,8 @@ MOST_IN_FOLDER = 16
 FOLDER = "snapshots"
 _MEGABYTE = 2**20
 _TRIFLE = 32 * _MEGABYTE  # any machine has this much
+_LARGE = 256 * _MEGABYTE  # such a snapshot goes straight to disk, if there is room
+_FINISHED_FOLDER = 256 * _MEGABYTE
 _FACTS = ("step", "events", "reach", "mark", "size", "place")
 
 
@@ -75,12 +77,17 @@ class SnapshotStore:
         if why := self.why_no_room(snapshot.size, needed=snapshot.reason != "automatic"):
             return why
         snapshot.on_disk = snapshot.size > self._budget(snapshot.size, on_disk=False)
+        if snapshot.size > _LARGE and self._megabytes is None:
+            snapshot.on_disk |= snapshot.size <= self._budget(snapshot.size, on_disk=True)
         if not self._make_room(snapshot):
             return "The room for snapshots is taken by those that undo needs."
         why = ""
         try:
-            snapshot.state = room.copied_to_disk(state) if snapshot.on_disk else copied(state)
-        except (OSError, MemoryError) as error:
+            with suppress(MemoryError, RuntimeError):  # torch's allocator raises the latter
+                snapshot.state = None if snapshot.on_disk else copied(state)
+            if snapshot.state is None:
+                snapshot.state, snapshot.on_disk = room.copied_to_disk(state), True
+        except (OSError, MemoryError, RuntimeError) as error:
             why = f"A snapshot could not be kept: {error}."
         if not (why := max(self._loop.gather(why))):
             self.kept.append(snapshot)
@@ -181,6 +188,13 @@ class SnapshotStore:
                         content = facts | {"state": frozen.by_reference(state)}
                         self._jobs.append(partial(_write, writer, file, content))
         self.set_going()
+
+    def trim_folder(self) -> None:
+        """A finished run keeps the latest that fit its budget."""
+        room_left = _FINISHED_FOLDER
+        for each in reversed([each for each in self.kept if each.file]):
+            if (room_left := room_left - each.size) < 0:
+                self._unlink(each) if each.state else self.remove(each)
 
     def _unlink(self, snapshot: Snapshot) -> None:
         file, snapshot.file = snapshot.file, None

@@ -1,10 +1,10 @@
-"""The commands that go back: undo, rewind, rescue and switch."""
+"""The commands that go back: undo, rewind and switch."""
 
 from collections.abc import Callable
 from functools import partial
 
 from ...core import branches, journal
-from ...core.commands import SUPERSEDED, Command, CommandError, command
+from ...core.commands import SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
 from ...core.facts import Branch
 from ..plugin import Plugin
@@ -21,26 +21,25 @@ class Timeline(Plugin):
         loop: AnyLoop,
         state: Restorable,
         snapshots: SnapshotKeeper,
-        script: ReplayQueue,
+        replays: ReplayQueue,
         roll_back: RollBack | None,
     ) -> None:
-        self._loop, self._state, self._snapshots, self._replays = loop, state, snapshots, script
+        self._loop, self._state, self._snapshots, self.replays = loop, state, snapshots, replays
         self._record, self._control, self._roll_back = loop.record, loop.control, roll_back
-        self.rewinder = Rewinder(loop, state, snapshots, script)
+        self.rewinder = Rewinder(loop, state, snapshots, replays)
         self._undoable = journal.Undoable()
 
     def commands(self) -> dict[str, Handler]:
         return {
             "undo": Handler(self._undo, self._cannot_undo, after_end=True),
             "rewind": Handler(self._rewind, self.cannot_rewind, self._check_step, after_end=True),
-            "rescue": Handler(self._rescue, self._cannot_go_back, self._check_rescue, True),
             "switch": Handler(self._switch, self._cannot_switch, self._check_switch, True),
             "drop_batch": Handler(self._drop_batch),
         }
 
     def opened(self) -> None:
         if not self._record.ended:  # it may have been resumed from a folder
-            self._replays.line_up()
+            self.replays.line_up()
 
     def publish(self) -> None:
         index = self._undoable.last_in(events := self._record.events)
@@ -98,16 +97,10 @@ class Timeline(Plugin):
             raise ValueError(
                 f"step={step} is ahead of the run, at step {now}. Give an earlier one."
             )
-        if reason := self._cannot_go_back() or self._out_of_reach(step, self._cut_for(sent)):
+        if reason := self._cannot_go_back() or self._out_of_reach(
+            step, journal.cut_at(self._record.events, sent.args["step"])
+        ):
             raise CommandError(reason)
-
-    def _check_rescue(self, sent: Command) -> None:
-        self._check_step(sent)
-        self._state.check_lr(sent)
-
-    def _cut_for(self, sent: Command) -> int:
-        keeps_plan = sent.kind == "rescue"
-        return journal.cut_at(self._record.events, sent.args["step"], keep_plan=keeps_plan)
 
     # Going back on this branch.
 
@@ -117,53 +110,46 @@ class Timeline(Plugin):
         for undone in self._record.events[target[1] : target[1] + 1]:
             if undone["source"] == "replay":
                 made = undone["step"], undone["kind"]
-                self._replays.strike(lambda *each, made=made: each == made, last_only=True)
-        self._go_back(sent, *target)
+                self.replays.strike(lambda *each, made=made: each == made, last_only=True)
+        self.go_back(sent, *target)
 
     def _rewind(self, sent: Command) -> None:
-        self._go_back(sent, sent.args["step"], self._cut_for(sent))
-
-    def _rescue(self, sent: Command) -> None:
-        record, control, lr = self._record, self._control, sent.args["lr"]
-        span = range(sent.args["step"], record.progress.step + 1)
-        present, knobs = record.lr, record.knobs
-        until = control.until if sent.source == "rescue" else None  # an advance goes on
-        if lr is not None:
-            self._replays.strike(lambda step, kind: kind == "set_lr" and step in span)
-
-        def go_on() -> None:
-            if control.ending:
-                return
-            self._loop.publish()
-            if record.events[-1]["kind"] == "roll_back":  # it may have gone past sound changes
-                for then, now in zip(knobs, record.knobs, strict=True):
-                    if then != now:
-                        control.apply(
-                            command("set_knob", "rescue", name=then.name, value=then.value)
-                        )
-                if (rate := present if lr is None else lr) != record.lr:
-                    control.apply(command("set_lr", "rescue", lr=rate))
-            elif lr is None:
-                control.apply(command("drop_batch", "rescue"))
-            else:
-                control.apply(command("set_lr", "rescue", lr=lr))
-            control.resume(until)
-
-        self._go_back(sent, sent.args["step"], self._cut_for(sent), go_on)
+        self.go_back(
+            sent, sent.args["step"], journal.cut_at(self._record.events, sent.args["step"])
+        )
 
     def _drop_batch(self, sent: Command) -> None:
         self._loop.position.dropping = True
         self._control.note(sent)
 
-    def _go_back(
-        self, sent: Command, step: int, cut: int, then: Callable[[], None] = lambda: None
+    def go_back(
+        self,
+        sent: Command,
+        step: int,
+        cut: int,
+        then: Callable[[], None] = lambda: None,
+        line: Branch | None = None,
     ) -> None:
-        record, snapshot = self._record, self._snapshots.latest(step, cut)
-        assert snapshot is not None
+        """On the current branch, or on ``line`` if that is another."""
+        record = self._record
+        other = next((x for x in record.branches if line and x.number == line.number), None)
+        curves = other.whole if other and other.whole else record.history
+        events = other.journal if other and other.journal is not None else record.events
+
+        def regraft() -> None:
+            if other:
+                branches.switch(record, other)
+                record.history, record.events = curves, events
+            branches.fork(record, step, cut)
+
+        elsewhere = (curves, events) if other else None
+        if (snapshot := self._snapshots.readable(step, cut, elsewhere)) is None:
+            raise CommandError(self._out_of_reach(step, cut) or "No snapshot is left.")
         if not (obstacle := self._snapshots.obstacle(snapshot)):
             arrival = {**sent.args, "kind": sent.kind, "source": sent.source}
-            to = Destination(snapshot, record.history, record.events, step, cut, arrival)
-            self.rewinder.go(to, partial(branches.fork, record, step, cut), then)
+            self.rewinder.go(
+                Destination(snapshot, curves, events, step, cut, arrival), regraft, then
+            )
         elif self._roll_back and sent.kind != "rewind":
             self._roll_back.to(snapshot, sent.source)
             if record.way_back != "roll back":
@@ -202,7 +188,7 @@ class Timeline(Plugin):
             )
         ends = [series.steps[-1] for series in curves.values() if len(series)]
         tip = int(max(branch.step, *ends, *(event["step"] for event in events[-1:]), 0))
-        snapshot = self._snapshots.latest(tip, len(events), (curves, events))
+        snapshot = self._snapshots.readable(tip, len(events), (curves, events))
         if snapshot is None:
             raise CommandError(f'No snapshot of "{branch.name}", or of its way there, is left.')
         if obstacle := self._snapshots.obstacle(snapshot):

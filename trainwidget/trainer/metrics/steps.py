@@ -90,7 +90,9 @@ class StepMetrics:
         self._validated = dict(means)
         self.latest = {**self.latest, **self.train_means(), **self._validated}
         for name, value in self._validated.items():
-            self._metric_log.add_point(name, step, value)
+            curve = self._record.history.get(name)
+            if not (curve and curve.steps[-1] == step):  # a trial has validated this step
+                self._metric_log.add_point(name, step, value)
         self._metric_log.measured.update(means)
 
     def add_epoch(self, columns: Mapping[str, Any]) -> None:

@@ -218,6 +218,11 @@ class Rates:
         self._steering.take(typed, peak if highest > max(now) else now)
         self._steer()
 
+    def hold(self, rates: list[float] | None) -> None:
+        self._notice_edits()
+        self._steering.held = rates
+        self._steer()
+
     def lengthen(self, steps: int | None) -> None:
         """The phase has grown to this many steps. A named schedule is stretched over them."""
         at = self._at

@@ -56,7 +56,7 @@ export class SweepCard {
     if (!sweep || this.dismissed) return;
     setText(this.title, `loss by rate, at step ${stepText(sweep.step)}`);
     const start = peakShare < 1 ? `rising from ${rateText((sweep.lr ?? 0) * peakShare)}` : "";
-    setText(this.verdict, sweep.lr === null ? "No rate lowered the loss" : start);
+    setText(this.verdict, sweep.lr === null ? "No rate that it found beats the present one" : start);
     setShown(this.use, sweep.lr !== null && "set_lr" in obstacles);
     setText(this.use, `Use ${rateText(sweep.lr ?? 0)}${start && " as the peak"}`);
     this.use.disabled = Boolean(obstacles.set_lr);
