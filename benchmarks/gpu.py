@@ -70,7 +70,9 @@ def _made(make: Callable[[], nn.Module], device: str) -> tuple[nn.Module, torch.
 
 
 def _exactness(what: str, one, other) -> Row:
-    gaps = [(a.detach().cpu() - b.detach().cpu()).abs().max() for a, b in zip(one, other, strict=True)]
+    gaps = [
+        (a.detach().cpu() - b.detach().cpu()).abs().max() for a, b in zip(one, other, strict=True)
+    ]
     gap = float(torch.stack(gaps).max())
     return what, f"differs by up to {gap:.1e}" if gap else "equal, bit for bit", gap == 0
 

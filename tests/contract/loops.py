@@ -178,7 +178,7 @@ class HuggingFace(Loop):
         own = {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no"}
         own |= {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
         own |= {"use_cpu": DEVICE == "cpu", "disable_tqdm": True}
-        own |= { "report_to": [], "logging_steps": 4}
+        own |= {"report_to": [], "logging_steps": 4}
         arguments = transformers.TrainingArguments(self.home.name, **own | options)
         self.trainer = transformers.Trainer(
             self.model,
