@@ -1,7 +1,7 @@
 """``python -m benchmarks.lesson_promises [number ...]``: does what the lessons say come true?
 
 Each lesson's own cells are run without their speed limits. The moves that it suggests making by
-hand are made through ``replay=``. Lessons 2, 3, 4, 5, 7, 8 and 9 are covered.
+hand are made through ``replay=``. Lessons 2, 3, 4, 5, 7, 8, 9 and 11 are covered.
 """
 
 import contextlib
@@ -218,6 +218,25 @@ def gan():
     promise("two undos do", run.progress.step == 800 and back > 0.5, back)
 
 
+def language_model():
+    lesson = Lesson(11)
+    lines = "".join(lesson.printed_by[each] for each in ("loop", "ruin", "cool", "on")).splitlines()
+    first, ruined, undone, cooled, uncooled, longer = (float(x.split()[1][:-1]) for x in lines)
+    known, texts = set(lesson["text"].split()), lesson["run"].samples["writing"]
+    early, late = (
+        sum(word in known for word in words) / len(words)
+        for words in (texts[step].split()[1:] for step in (min(texts), max(texts)))
+    )
+    promise("from noise to words", early < 0.2 and late > 0.5, early, late)
+    promise("the rate ruins it", ruined > 2 * first, ruined)
+    promise("undo brings the very same text", lines[2] == lines[0], undone)
+    promise("cooling beats as many plain steps", cooled < uncooled - 0.05, cooled, uncooled)
+    promise("more steps and a cool-down beat that", longer < cooled, longer)
+    kept = lesson["exam"](lesson["finished"])
+    promise("the finished model is kept", round(kept, 2) == cooled, kept)
+    lesson["yours"].stop()
+
+
 LESSONS = {
     "2": learning_rate,
     "3": playground,
@@ -226,6 +245,7 @@ LESSONS = {
     "7": rescue_and_replay,
     "8": own_loop,
     "9": gan,
+    "11": language_model,
 }
 
 if __name__ == "__main__":
