@@ -35,7 +35,7 @@ def test_wrong_labels_come_first_with_the_models_answer(kind):
     loop.y[DROPPED] = (loop.y[DROPPED] + 1) % 3
     for row in DROPPED if hasattr(loop, "data") else ():
         loop.data[row]["labels"] = int(loop.y[row])
-    table = loop.start().wait().suspects()
+    table = loop.start(replay=[tw.at(0).set_lr(0.04)]).wait().suspects()
     assert list(table.columns) == ["score", "label", "predicted"]
     assert sorted(table.index) == list(range(len(getattr(loop, "data", loop.x))))
     assert table.score.is_monotonic_decreasing and sorted(table.index[:5]) == DROPPED
@@ -81,6 +81,15 @@ def test_a_drop_is_undone_rewound_through_and_replayed(kind):
     events = json.loads(json.dumps(finish(run).events))
     (again := kind()).start(replay=events).wait()
     assert has(again, loop.model.parameters())
+
+
+@indexed
+def test_a_finished_run_goes_back_to_train_without_them(kind):
+    run = (loop := kind()).start().wait()
+    worst = run.suspects().index[:5]
+    run.rewind(0), run.drop_samples(worst), finish(run)
+    (again := kind()).start(replay=[tw.at(0).drop_samples(worst)]).wait()
+    assert has(again, loop.model.parameters()) and not has(again, unwatched(kind)[-1])
 
 
 @indexed

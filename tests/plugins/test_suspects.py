@@ -21,6 +21,7 @@ from tests.support import (
 )
 from trainwidget.core.commands import command
 from trainwidget.core.run import send
+from trainwidget.storage import checkpoints
 
 WRONG = [5, 20, 61]
 
@@ -208,3 +209,37 @@ def test_what_cannot_be_ranked_says_why_and_the_run_goes_on():
             with pytest.raises(tw.CommandError, match="into the dataset or the model's forward"):
                 run.suspects()
     assert (run.state, run.progress.step) == ("finished", 10)
+
+
+def test_several_labels_and_forecasts_have_lists():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    y = [["up"] * int(a > 0) + ["right"] * int(b > 0) for a, b in x]
+    table = tw.train_classifier(None, x, y, valid=0, epochs=2, show=False).suspects()
+    assert [sorted(each) for each in table.label.sort_index()] == [sorted(each) for each in y]
+    series = np.stack([np.arange(60.0), -1000 - np.arange(60.0)], 1)
+    table = tw.train_forecaster(None, series, window=8, horizon=2, epochs=2, show=False).suspects()
+    assert table.label[0] == pytest.approx([8, 9, -1008, -1009], abs=1e-2)
+
+
+def test_a_snapshot_from_before_samples_could_be_dropped_has_none_dropped(tmp_path):
+    options = {"epochs": 2, "folder": tmp_path, "if_exists": "resume", "paused": True}
+    run = trainer().start(blobs(), **options)
+    run.advance(3), run.stop()
+    for file in tmp_path.glob("snapshots/*.pt"):
+        content = checkpoints.read(file)
+        del content["state"]["samples"]
+        checkpoints.write(file, content)
+    run = trainer().start(blobs(), **options)
+    run.drop_samples([1]), run.rewind(0), run.advance(1)
+    assert len(run.suspects()) == 100
+
+
+@pytest.mark.slow
+def test_a_run_in_its_own_process_ranks_and_drops_and_several_ranks_refuse():
+    run = trainer().start(blobs(), epochs=3, paused=True, processes=1, show=False)
+    run.advance(5), run.drop_samples(run.suspects().index[:4]), run.advance(1)
+    assert len(run.suspects()) == 96
+    run.stop()
+    run = trainer().start(blobs(), epochs=3, paused=True, processes=2, show=False)
+    with pytest.raises(tw.CommandError, match="several ranks"):
+        run.drop_samples([0])

@@ -110,9 +110,8 @@ class SuspectsCard:
         idle = None if (ticked := self._ticked()) else "Tick a sample first."
         hint = f"Train on without {count_text(len(ticked), 'sample')}. Undo brings them back"
         set_usable(self._drop, commands.get("drop_samples") or idle, hint)
-        obstacle = commands.get("rewind") or commands.get("drop_samples")
         hint = f"Go back to step {record.earliest or 0:,}, and train without all that are dropped"
-        set_usable(self._retrain, obstacle or (None if dropped else idle), hint)
+        set_usable(self._retrain, commands.get("rewind") or (None if dropped else idle), hint)
         set_class(self._retrain, "tw-hidden", not going_back.has(record, "rewind"))
 
 

@@ -27,7 +27,7 @@ class Judge:
         if subject.valid_forward is None:
             self._model = _callable_part(self._model)
         self._forward = subject.valid_forward or Caller(self._model).forward
-        self.task = self._facts.task
+        self.task, self._units = self._facts.task, subject.schema.target_units
         if self.task == "unknown":
             self.task = _task_of(*self._answer(trial))
 
@@ -39,7 +39,8 @@ class Judge:
         else:
             target = same_shape(output, target).float()
             if self.task == "values":
-                score, label, answer = (output - target).abs(), target, output
+                label, answer = (self._units(each.cpu()) for each in (target, output))
+                score = (output - target).abs()
             else:
                 logits = output if self.task == "logits" else output.logit(1e-7)
                 score = nn.functional.softplus(logits) - logits * target

@@ -27,8 +27,8 @@ _RANKS = (
     "leave them out here with a Subset."
 )
 _ENDED = (
-    "The loop has ended, so there is no training to leave them out of. Run it again with "
-    "replay=[tw.at(0).drop_samples(indices)]."
+    "The loop has ended, so there is no training to leave them out of. Rewind it first, or run "
+    "it again with replay=[tw.at(0).drop_samples(indices)]."
 )
 _CURE = (
     'Each batch is given to the model as (inputs, target), or as a mapping with "labels". Move '

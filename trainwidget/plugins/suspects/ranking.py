@@ -46,8 +46,6 @@ def ranking(
     shares = torch.tensor([share for share, _ in stations], device="cpu")[:, None, None]
     if judge.task == "values":
         answer = (shares * torch.stack(answers)).sum(0)
-        if label.numel():
-            label, answer = schema.target_units(label), schema.target_units(answer)
     else:
         answer = _vote(torch.stack(answers), shares.sqrt())  # the late ones are by heart
     order = score.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
