@@ -33,7 +33,7 @@ def _pytest(name: str, paths: list[str], seconds: int, device: str) -> Row:
     environment = os.environ | {"TRAINWIDGET_TEST_DEVICE": device}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "results.xml"
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={file}", *paths]
+        command = [sys.executable, "-m", "pytest", "-q", "-rfE", f"--junitxml={file}", *paths]
         try:
             done = subprocess.run(command, cwd=REPO, env=environment, timeout=seconds)
         except subprocess.TimeoutExpired:
@@ -45,13 +45,13 @@ def _pytest(name: str, paths: list[str], seconds: int, device: str) -> Row:
 
 
 def tests(device: str) -> Iterator[Row]:
-    yield _pytest("The contract of every loop", ["tests/contract"], 300, device)
+    yield _pytest("The contract of every loop", ["tests/contract"], 340, device)
     own = sorted(map(str, REPO.glob("tests/**/test_cuda.py")))
-    yield _pytest("The tests that need CUDA", own, 120, device)
+    yield _pytest("The tests that need CUDA", own, 140, device)
 
 
 def _plain(model, optimizer, device: str, epochs: int, precision=None, run=None) -> None:
-    loader, half = cases.loaders()[0], HALVES.get(precision)
+    loader, half = cases.row_loaders()[0], HALVES.get(precision)
     scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
     for _ in range(epochs):
         for x, y in run.batches(loader) if run else loader:

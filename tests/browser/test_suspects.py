@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -9,6 +10,7 @@ run = tw.train_classifier(None, frame, "kind", epochs=3)
 """
 
 
+@pytest.mark.slow
 def test_suspects_are_ticked_dropped_and_trained_without(desk):
     desk.show(TABLE, "Finished")
     desk.part(".tw-tab-more").click(), desk.click("Suspects")

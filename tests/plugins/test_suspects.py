@@ -103,6 +103,24 @@ def test_a_large_model_is_judged_under_the_snapshots(monkeypatch):
     assert scores[1] < scores[0]  # with none, only the last weights judge
 
 
+def test_asking_after_the_end_keeps_the_best_weights_and_calls_no_callback():
+    ends = []
+    job = trainer(callbacks=[hooks(on_run_end=ends.append)])
+    run = job.fit(blobs(), blobs(), epochs=4, monitor_mode="max", restore_best=True)
+    best = weights(run.model)
+    assert len(run.suspects()) == 100 and (len(ends), run.state) == (1, "finished")
+    assert_same_weights(run.model, best)
+
+
+def test_a_stop_calls_the_ranking_off():
+    run = trainer().start(blobs(), epochs=4, paused=True)
+    run.advance(3)
+    with run.hold():
+        asked = send(run, command("suspects", "control", shown=0))
+        run.stop()
+    assert "called off" in str(asked.exception()) and run.wait().state == "stopped"
+
+
 def test_a_finished_run_drops_and_trains_on_or_again():
     run = trainer().fit(blobs(), epochs=2)
     worst = run.suspects().index[:10]
@@ -179,7 +197,8 @@ def test_a_sample_is_shown_as_a_picture_a_series_or_its_text():
 
     y = torch.arange(6) % 2
     assert shown((torch.rand(6, 3, 8, 8), y), 192)["png"].startswith("iVBOR")
-    assert len(shown((torch.rand(6, 40), y), 40)["series"]) == 40
+    assert "png" in shown((torch.rand(6, 1, 8).repeat(1, 8, 1).flatten(1), y), 64)
+    assert len(shown((torch.rand(6, 64).cumsum(1), y), 64)["series"]) == 64
     assert shown([("a <b> text", 0)] * 6, 1, collate_fn=collate) == {"text": "a <b> text"}
 
 

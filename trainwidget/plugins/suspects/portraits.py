@@ -1,6 +1,7 @@
 """A sample as the card shows it: a picture, a series or a text, as JSON-ready data."""
 
 import base64
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,21 @@ _MOST_POINTS = 200
 _FEW_VALUES = 12  # these are written out
 
 
-def portrait(data: IndexedSet, row: int, schema: DataSchema, tokenizer: Any) -> dict[str, Any]:
+def portraits(data: IndexedSet, rows: list[int], schema: DataSchema, tokenizer: Any) -> list[Any]:
+    side = _side_of(max(tensors_in(data.batch(rows)), key=Tensor.numel)) if rows else 0
+    return [_portrait(data, row, schema, tokenizer, side) for row in rows]
+
+
+def _side_of(inputs: Tensor) -> int:
+    """Of flattened square pictures, where a value is more like the one below than one far along."""
+    side = math.isqrt(inputs.shape[-1])
+    if inputs.ndim != 2 or side < 8 or side**2 != inputs.shape[1] or not inputs.is_floating_point():
+        return 0
+    below, along = ((inputs[:, n:] - inputs[:, :-n]).abs().mean() for n in (side, side // 2))
+    return side if below < 0.8 * along else 0
+
+
+def _portrait(data: IndexedSet, row: int, schema: DataSchema, tokenizer: Any, side: int) -> Any:
     if schema.row_text:
         return {"text": schema.row_text(row)[:_MOST_CHARACTERS]}
     if text := _text_in(data.raw(row)):
@@ -28,6 +43,7 @@ def portrait(data: IndexedSet, row: int, schema: DataSchema, tokenizer: Any) -> 
         text = tokenizer.decode(batch["input_ids"][0].tolist(), skip_special_tokens=True)
         return {"text": text[:_MOST_CHARACTERS]}
     sample = schema.input_units(max(tensors_in(batch), key=Tensor.numel).cpu())[0]
+    sample = sample.reshape(side, side) if side else sample
     if sample.ndim == 3 or (sample.ndim == 2 and min(sample.shape) > _FEW_VALUES / 2):
         return {"png": base64.b64encode(png_of(_pixels(sample))).decode()}
     if sample.numel() <= _FEW_VALUES or not sample.is_floating_point():

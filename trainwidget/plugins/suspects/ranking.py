@@ -10,7 +10,7 @@ from ...data.indexed import IndexedSet
 from ...torchutil.tensors import size_of
 from ...views._context import Subject
 from .judge import Judge
-from .portraits import portrait
+from .portraits import portraits
 from .trail import Weights, wearing
 
 _TRIAL_SAMPLES = 32
@@ -56,7 +56,7 @@ def ranking(
         "label": _cells(label[order]),
         "predicted": _cells(answer[order]),
         "classes": list(schema.classes),
-        "portraits": [portrait(data, row, schema, subject.tokenizer) for row in worst[:shown]],
+        "portraits": portraits(data, worst[:shown], schema, subject.tokenizer),
     }
 
 
