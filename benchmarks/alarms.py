@@ -1,26 +1,30 @@
-"""Misses and false alarms: a rate is raised by hand, over a grid of models, rates and steps.
+"""Alarms and rescues: a rate is raised by hand, over a grid of models, rates, steps and loops.
 
-A plain loop records each run's losses, and the alarm's own detector then reads them. A run is
-ruined if it ends with under half the accuracy of the one left alone, and sound if it is
-within five points.
+A run is ruined if it ends with under half the accuracy of the one left alone, and sound if it is
+within five points. Each is run twice: with nobody to answer the alarm, and with ``rescue=1``.
 """
 
-import copy
 import itertools
-import math
+import warnings
 from collections import Counter
 
 import torch
 from torch import nn
 
-from trainwidget.plugins.alarms.detector import LATELY, Detector
+import trainwidget as tw
 
 from . import cases
 from .pairing import report
 
 AFTER = 150  # steps after the raise
-RAISED_AT = (10, 20, 43, 150)
 FACTORS = (2, 5, 20, 60, 300, 1000)
+# The step of the raise, the steps of warm-up, and the steps between two logged losses.
+SETTINGS = {
+    "early": [(10, 0, 1), (20, 0, 1), (43, 0, 1), (150, 0, 1)],
+    "late": [(600, 0, 1)],
+    "in a warm-up": [(30, 100, 1)],
+    "logged every 10 steps": [(150, 0, 10)],
+}
 
 
 def deep() -> nn.Module:
@@ -39,54 +43,59 @@ OPTIMIZERS = (
 )
 
 
-def train(model, optimizer, steps: range) -> list[float]:
-    (x, y), losses = cases.digits()[0], []
-    for step in steps:
-        rows = torch.randint(len(y), [32], generator=torch.Generator().manual_seed(step))
-        loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
-        optimizer.zero_grad(), loss.backward(), optimizer.step()
-        losses.append(loss.item())
-    return losses
+def train(make, optimize, setting, factor=None, rescue=0) -> tuple[float, nn.Module, list[str]]:
+    """The final accuracy, the model, and the kinds of the run's events."""
+    (at, warmup, every), ((x, y), valid) = setting, cases.digits()
+    torch.manual_seed(0)
+    optimizer = optimize((model := make()).parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda n: min((n + 1) / (warmup + 1), 1)
+    )
+
+    def loop(run) -> None:
+        for step in run.steps(at + AFTER):
+            rows = torch.randint(len(y), [32], generator=torch.Generator().manual_seed(step))
+            loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
+            optimizer.zero_grad(), loss.backward(), optimizer.step(), schedule.step()
+            if step % every == 0:
+                run.log(loss=loss)
+
+    run = tw.watch(optimizer, model=model, show=False, paused=True, rescue=rescue).start(loop)
+    if factor:
+        run.advance(at), run.set_lr(optimizer.defaults["lr"] * factor)
+    run.resume(), run.wait()
+    accuracy = (model(valid[0]).argmax(1) == valid[1]).float().mean().item()
+    return accuracy, model, [each["kind"] for each in run.events]
 
 
-def outcome(start, step: int, factor: float) -> tuple[list[float], float]:
-    (model, optimizer), (x, y) = copy.deepcopy(start), cases.digits()[1]
-    optimizer.param_groups[0]["lr"] *= factor
-    losses = train(model, optimizer, range(step, step + AFTER))
-    return losses, (model(x).argmax(1) == y).float().mean().item()
-
-
-def alarms(before: list[float], after: list[float]) -> dict[str, bool]:
-    detector, exploded, fell_back = Detector(), False, False
-    for step, loss in enumerate(before + after, 1):
-        if step == len(before) + 1:
-            detector.rate_was_raised(len(before), before[-LATELY:])
-        if not math.isfinite(loss):
-            exploded = True
-            break
-        exploded |= detector.see(step, loss, 32)
-        fell_back |= detector.setback.see(step, loss)
-    return {"thresholds alone": exploded, "with the setback": exploded or fell_back}
+def count(settings) -> Counter:
+    found = Counter()
+    for job in itertools.product(MODELS, OPTIMIZERS, settings):
+        usual, untouched, _ = train(*job)
+        for factor in FACTORS:
+            accuracy, _, events = train(*job, factor)
+            kind = "ruined" if accuracy < usual / 2 else "harmed"
+            found[kind := "sound" if accuracy > usual - 0.05 else kind] += 1
+            if "alarm" in events:
+                accuracy, model, _ = train(*job, factor, rescue=1)
+                found.update([f"{kind} alarm", "alarm"])
+                found["cured"] += accuracy > usual - 0.05
+                found["exact"] += all(map(torch.equal, model.parameters(), untouched.parameters()))
+    return found
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    runs, sounded = Counter(), Counter()
-    for make, optimize, step in itertools.product(MODELS, OPTIMIZERS, RAISED_AT):
-        torch.manual_seed(0)
-        start = (model := make()), optimize(model.parameters())
-        before = train(*start, range(step))
-        _, usual = outcome(start, step, 1)
-        for factor in FACTORS:
-            after, accuracy = outcome(start, step, factor)
-            kind = "ruined" if accuracy < usual / 2 else "harmed"
-            runs[kind := "sound" if accuracy > usual - 0.05 else kind] += 1
-            sounded.update((kind, rule) for rule, alarm in alarms(before, after).items() if alarm)
-    rules = "thresholds alone", "with the setback"
-    report(
-        "Runs in which the alarm sounded",
-        {f"{k}, {r}": f"{sounded[k, r]} of {runs[k]}" for k in sorted(runs) for r in rules},
-    )
+    warnings.simplefilter("ignore", RuntimeWarning)  # the alarms that nobody answers
+    for title, settings in SETTINGS.items():
+        found = count(settings)
+        figures = {
+            f"alarms in {kind} runs": f"{found[f'{kind} alarm']} of {found[kind]}"
+            for kind in ("ruined", "harmed", "sound")
+        }
+        figures["sound after one rescue"] = f"{found['cured']} of {found['alarm']}"
+        figures["bit for bit as if never typed"] = f"{found['exact']} of {found['alarm']}"
+        report(f"A rate raised {title}", figures)
 
 
 if __name__ == "__main__":

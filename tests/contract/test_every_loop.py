@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import trainwidget as tw
-from tests.contract.loops import LOOPS, STEPS, has
+from tests.contract.loops import LOOPS, STEPS, BatchesAlone, Steps, has
 from tests.support import kinds, wait_until
 from trainwidget.core.run import record_of, send
 
@@ -195,6 +195,7 @@ def test_it_cools_down_and_finishes_and_undo_trains_on(kind, steps):
     expected, figures, (loop, run) = unwatched(kind), unbroken(kind), paused(kind)
     run.advance(10)
     first, length = run.lr, {None: 2, 4: 4, 100: 14}[steps]
+    steps = length if steps and kind is BatchesAlone else steps  # no end is known
     run.cool_down(steps), run.wait()
     falling = [first * (length - each) / length for each in range(length)]
     assert run.state == "finished" and run.history["lr"].values[10:] == pytest.approx(falling)
@@ -207,3 +208,29 @@ def test_it_cools_down_and_finishes_and_undo_trains_on(kind, steps):
     assert finish(run).state == "finished" and has(loop, expected[-1])
     (again := kind()).start(replay=replay).wait()
     assert has(again, cooled)
+
+
+def test_a_rate_that_a_cell_writes_into_the_groups_is_journalled(kind):
+    loop, run = paused(kind)
+    run.advance(5)
+    loop.optimizer.param_groups[0]["lr"] = 1e-4
+    assert "set_lr" in kinds(finish(run)) and has(loop, unwatched(kind, 5, 1e-4)[-1])
+    (again := kind()).start(**eval(f"dict({run.as_code()})")).wait()
+    assert has(again, loop.model.parameters())
+
+
+@pytest.mark.parametrize("change", ["data", "rate"])
+def test_a_resume_with_something_else_is_refused_and_loses_nothing(kind, change, tmp_path):
+    if (kind, change) == (Steps, "data"):
+        pytest.skip("its data does not pass through the run")
+    options, other = {"folder": tmp_path / "run", "if_exists": "resume"}, kind()
+    _, run = paused(kind, **options)
+    run.advance(8), run.stop(), run.wait()
+    if change == "data":
+        other.x.mul_(2)
+    else:
+        other.optimizer.param_groups[0].update(lr=0.3, initial_lr=0.3)
+    with pytest.raises(tw.FolderError, match=r"other training data|began with lr=0.01"):
+        other.start(**options).wait()
+    (loop := kind()).start(**options).wait()
+    assert has(loop, unwatched(kind)[-1])

@@ -87,15 +87,17 @@ def test_trying_rates_ends_as_if_the_best_had_been_typed():
     assert run.as_code() == typed.as_code()
 
 
-def test_a_knob_is_tried_by_epochs_and_without_validation_the_run_says_what_decided():
+def test_a_knob_that_moves_the_training_loss_itself_is_tried_and_left_to_the_user():
     run = paused(valid=False, knobs=["dropout"])
     table = run.try_out("dropout", [0.9, 0.0], epochs=2)
     assert list(table) == ["dropout", "branch", "train/loss"]
+    assert (run.progress.step, len(run.branches)) == (0, 2)
+    assert "cannot rank" in record_of(run).notice.text
+    run.switch(table["branch"][1])
     assert (run.knobs["dropout"], run.progress.epoch) == (0.0, 2)
-    assert "training loss" in record_of(run).notice.text
     with pytest.raises(ValueError, match="too large"):
         run.try_out("dropout", [0.1, 2.0], steps=1)
-    assert len(run.branches) == 1
+    assert len(run.branches) == 2
 
 
 def test_a_try_that_outlasts_the_plan_finishes_on_the_best():

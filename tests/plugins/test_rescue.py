@@ -141,7 +141,8 @@ def test_one_cycle_a_sound_raise_and_a_harder_phase_raise_no_alarm(digits):
 @pytest.mark.parametrize("optimizer", [adam, sgd])
 @pytest.mark.parametrize("trained", [0, 150])
 def test_the_offered_rate_trains_well(optimizer, trained, digits):
-    run = classifier(optimizer=optimizer).start(digits, phases=[tw.Phase("a")], paused=True)
+    made = classifier(optimizer=optimizer, lr=2e-4)
+    run = made.start(digits, phases=[tw.Phase("a")], paused=True)
     if trained:
         run.advance(trained)
     before, lr = weights(run.model), run.lr
@@ -150,6 +151,12 @@ def test_the_offered_rate_trains_well(optimizer, trained, digits):
     assert (run.lr, run.progress.step, len(sweep.rates)) == (lr, trained, len(sweep.losses))
     run.set_lr(sweep.lr), run.advance(150)
     assert 3e-3 < sweep.lr < 0.2 and run.evaluate(digits)["loss"] < 0.18
+
+
+def test_no_rate_is_offered_where_the_present_one_is_as_good(digits):
+    run = classifier(deep, sgd, lr=0.05).start(digits, epochs=40, seed=0, paused=True)
+    run.advance(1200)
+    assert run.find_lr().lr is None
 
 
 def deep():
@@ -166,7 +173,7 @@ def test_a_network_that_dies_early_is_rescued(step, lr, digits):
 
 @pytest.mark.parametrize("options", [{"scheduler": "one_cycle"}, {"warmup": 50}])
 def test_an_offer_becomes_the_peak_of_a_schedule(options, digits):
-    run = classifier(deep, sgd).start(digits, epochs=4, seed=0, paused=True, **options)
+    run = classifier(deep, sgd, lr=1e-3).start(digits, epochs=4, seed=0, paused=True, **options)
     offer = run.find_lr().lr
     run.set_lr(offer, peak=True), run.resume()
     assert max(rates(run.wait())) == pytest.approx(offer, rel=0.02)

@@ -66,10 +66,10 @@ def test_a_resume_refuses_other_targets(tmp_path):
         tw.train_forecaster(None, FRAME.to_numpy(), target=1, **call)
 
 
-def test_a_resume_warns_of_a_new_rate_and_refuses_a_new_split(tmp_path):
+def test_a_resume_refuses_a_new_rate_and_a_new_split(tmp_path):
     call = {"folder": tmp_path / "run", "if_exists": "resume", **QUICK}
     tw.train_regressor(None, FRAME, FRAME["a"], **call)
-    with pytest.warns(RuntimeWarning, match=r"not lr=0\.1.*set_lr"):
+    with pytest.raises(tw.FolderError, match=r"not 0\.1.*set_lr"):
         tw.train_regressor(None, FRAME, FRAME["a"], lr=0.1, **call)
     with pytest.raises(tw.FolderError, match="split 60 rows, and X has 50"):
         tw.train_regressor(None, FRAME[:50], FRAME["a"][:50], **call)

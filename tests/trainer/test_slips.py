@@ -64,7 +64,7 @@ def test_a_forward_may_train_on_bare_arrays():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_resume_warns_of_optimizer_values_that_it_does_not_take(tmp_path):
+def test_a_resume_refuses_optimizer_values_that_it_would_not_take(tmp_path):
     call = {"epochs": 2, "folder": tmp_path / "run", "if_exists": "resume"}
 
     def resume(**values):
@@ -72,9 +72,9 @@ def test_a_resume_warns_of_optimizer_values_that_it_does_not_take(tmp_path):
 
     trainer(callbacks=[hooks(on_epoch_begin=lambda c: c.run.set_lr(0.5))]).fit((X, y), **call)
     for _ in range(2):
-        with pytest.warns(RuntimeWarning, match=r"not lr=1e-4.*set_lr"):
+        with pytest.raises(tw.FolderError, match=r"lr=0.01, not 0.0001.*set_lr"):
             resume(lr=1e-4)
-    with pytest.warns(RuntimeWarning, match="the betas and weight_decay of its checkpoint"):
+    with pytest.raises(tw.FolderError, match=r"betas=\(0.9, 0.999\), not \(0.5, 0.9\)"):
         resume(lr=1e-2, betas=(0.5, 0.9), weight_decay=0.1)
     resume(lr=1e-2)
     resume(lr=0.5)

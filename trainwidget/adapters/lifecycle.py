@@ -329,6 +329,9 @@ class Lifecycle(BaseLoop):
             record.speed, record.has_epochs = clock.speed(step), self.may_have_epochs()
         self.plugins.publish()
 
+    def groups(self) -> list[dict[str, Any]]:
+        return list(self.rates[0].optimizer.param_groups)
+
     def park(self) -> None:
         if self.position.step != self._parked_step:
             self._parked_step = self.position.step

@@ -14,7 +14,7 @@ from ..core.control.control import Control
 from ..core.facts import Progress
 from ..core.record import Record
 from ..data.passes import fingerprint
-from ..plugins.checkpoints.job import FromCheckpoint, Job, Resumption, described
+from ..plugins.checkpoints.job import FromCheckpoint, Job, Resumption, described, options_of
 from ..plugins.undo.rollback import best_of
 from ..storage import FolderError, files, salvage, status
 from ..torchutil import compat
@@ -46,7 +46,12 @@ class WatchedJob(Job):
         model = self._state.weights.model
         made = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
         start = {"weights": fingerprint(made[-8:]), "edits": self.edits()}
-        return described(model, self._optimizers) | {"start": start}
+        # An optimizer that has trained holds what its schedule has made of them.
+        first = self._state.weights.optimizers[0]
+        options = [] if first.state or model in _cut_short else options_of(first)
+        for own, group in zip(options, first.param_groups, strict=False):
+            own["lr"] = float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+        return described(model, self._optimizers) | {"start": start, "options": options}
 
     def note_cut_short(self) -> None:
         _cut_short[self._state.weights.model] = self.edits()
@@ -81,7 +86,8 @@ class _Ours(FromCheckpoint):
     take_up: Callable[[dict[str, Any]], None]
 
     def description(self, now: dict[str, Any]) -> dict[str, Any]:
-        return now | {"start": self._then["start"]}
+        self._check_options(now["options"])
+        return now | {"start": self._then["start"], "options": self._then.get("options", [])}
 
     def load(self, control: Control) -> None:
         control.record.note("reopen", "system")

@@ -16,6 +16,10 @@ CALLED_OFF = "A pause or a stop called off the retraining."
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
 
 
+class FolderError(RuntimeError):
+    """A run's folder cannot be used: it is damaged, in use, too new, or of another run."""
+
+
 class CommandError(RuntimeError):
     """A command cannot apply to the run as it is now."""
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from ..core.commands import FolderError
 from ..data.epochs import EpochTeller
+from ..data.identity import OTHER_DATA, Identity, differs, identity_of
 from ..data.passes import BatchPass, KnobValues, workers_of
 from ..data.sources import Batches
 from ..torchutil.randomness import Randomness
@@ -20,8 +22,13 @@ class DataCursor:
     def __init__(self, knobs: KnobValues, doubt: Callable[[str], None]) -> None:
         self._knobs, self._doubt = knobs, doubt
         self._pass: BatchPass | None = None
+        self._identity: Identity | None = None
+        self._varies = False  # the loop makes new data as it goes
 
     def begin(self, data: Iterable[Any]) -> BatchPass:
+        if not self._varies and (self._identity is None or data is not self.source.iterable):
+            before, self._identity = self._identity, identity_of(data)
+            self._varies = differs(before, self._identity)
         self.source, self._told = Batches(data), EpochTeller(data).epochs()
         device, workers = torch.device("cpu"), workers_of(self.source)
         self._randomness = Randomness(device, self.source.generators, workers)
@@ -48,11 +55,15 @@ class DataCursor:
         if self._pass is None:
             return None
         own = {"data": InMemory(self.source.iterable), "epochs": self._told}
+        own["identity"] = None if self._varies else self._identity
         return own | {"pass": self._pass.state_dict(), "random": self._randomness.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         if state is None or not self.is_repeatable:
             return
+        if state["data"] is None and differs(state.get("identity"), self._identity):
+            raise FolderError(f"The checkpoint is of a run on other training data. {OTHER_DATA}")
+        self._varies |= state.get("identity", {}) is None
         data, self._pass = (state["data"] or InMemory(self.source.iterable)).value, None
         EpochTeller(data).tell_each(state["epochs"])
         self.begin(data).load_state_dict(state["pass"])

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ..core.commands import Command, Link
+from ..core.commands import Command, Link, command
 from ..core.control.control import Control
 from ..core.control.handlers import Handler, Steered
 from ..core.host import Host
@@ -17,6 +17,7 @@ from ..core.timing import Timing
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..torchutil import owners
+from ..torchutil.optimizers import write_rate
 from ..torchutil.pause_guard import PauseGuard
 from ..torchutil.randomness import Randomness
 from ..views._context import Subject
@@ -62,9 +63,13 @@ class BaseLoop(Steered):
     ) -> None:
         self.model, self.host, self.record, self.timing = model, host, record, timing
         self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness)
-        self.plugins = Plugins()
+        self.plugins, self._parked_rates = Plugins(), list[float]()
 
     def capabilities(self) -> LoopCapabilities:
+        raise NotImplementedError
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Those of the optimizer that ``set_lr`` steers."""
         raise NotImplementedError
 
     def mount(self) -> None:
@@ -128,7 +133,19 @@ class BaseLoop(Steered):
         self.timing.clock.stop()
         self.plugins.resting()
         self.pause_guard.park()
+        self._parked_rates = [float(group["lr"]) for group in self.groups()]
 
     def unpark(self) -> None:
         self.pause_guard.unpark()
         self.timing.clock.start()
+        self._take_written_rate()
+
+    def _take_written_rate(self) -> None:
+        """What a cell wrote into the groups goes the way of a typed rate, into the journal."""
+        groups, before, self._parked_rates = self.groups(), self._parked_rates, []
+        written = [float(group["lr"]) for group in groups]
+        if written != before and len(written) == len(before) and self.ranks == 1:
+            for group, rate in zip(groups, before, strict=True):
+                write_rate(group, rate)
+            rates = written if len(written) > 1 else written[0]
+            self.control.put_first(command("set_lr", "code", lr=rates))

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from ..core.commands import FolderError as FolderError
+
 VERSION = 3
 STAMP = {"format": "trainwidget", "version": VERSION}
 
@@ -26,10 +28,6 @@ PARTIAL = ".partial"
 PATIENCE, CHECKPOINT_PATIENCE = 0.5, 60.0  # seconds
 
 Folder = str | os.PathLike[str]
-
-
-class FolderError(RuntimeError):
-    """A run's folder cannot be used: it is damaged, in use, too new, or of another run."""
 
 
 def path_of(folder: Folder) -> Path:

@@ -1,6 +1,7 @@
 """Around the loop: what it supplies to the plugins, and how each life of its thread goes."""
 
 from contextlib import suppress
+from typing import Any
 
 from ..core.commands import Command
 from ..core.control import waiting
@@ -48,7 +49,7 @@ class Lifecycle(BaseLoop):
             return [e.source.count for e in state.plan.entries if isinstance(e.source, Samples)]
 
         def batch_size() -> BatchSize:
-            return BatchSize(state.batching, state.model, counts, state.resizing_batches)
+            return BatchSize(state.batching, counts, state.resizing_batches)
 
         data = [state.fit.train, *(entry.phase.data for entry in state.plan.entries)]
         optimizer, resizer = state.config.optimizer, batch_size if counts() else None
@@ -96,6 +97,9 @@ class Lifecycle(BaseLoop):
     def finish(self) -> None:
         state, at = self.state, self.position
         state.plan.entries, at.phase_cut = state.plan.entries[: at.phase + 1], True
+
+    def groups(self) -> list[dict[str, Any]]:
+        return self.state.config.optimizer.param_groups
 
     def park(self) -> None:
         self.validator.stand_aside()

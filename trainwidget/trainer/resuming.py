@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,26 @@ from torch.utils.data import DataLoader
 from .. import storage
 from ..core.commands import Command, command
 from ..core.control.control import Control
-from ..core.present.text import count_text, rate_text
+from ..core.present.text import count_text
 from ..core.replay import ScheduledCommand, add_phase_command, read_replay
+from ..data.identity import OTHER_DATA, differs, identity_of
 from ..data.passes import fingerprint
 from ..data.sources import Samples
-from ..plugins.checkpoints.job import ANOTHER, FromCheckpoint, Job, Resumption, described
+from ..plugins.checkpoints.job import (
+    ANOTHER,
+    FromCheckpoint,
+    Job,
+    Resumption,
+    described,
+    options_of,
+)
 from ..torchutil.optimizers import in_training_mode
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
 from .schedule.plan import PhaseState
 from .state import TrainState
 
+_LENGTH = "the length of the training data"
 _NAMES = {
     "features": "the columns",
     "classes": "the classes",
@@ -64,7 +72,8 @@ def description_of(state: TrainState) -> dict[str, Any]:
     config, fit, train = state.config, state.fit, state.train
     batched_here = isinstance(train, Samples)
     return described(config.model, {"lr": config.optimizer, **config.further}) | {
-        "options": _options_of(config.optimizer),
+        "options": options_of(config.optimizer),
+        "data": identity_of(train.given),
         "meaning": {
             name: value if name == "recipe" else list(value)
             for name in (*_NAMES, "split", "recipe")
@@ -82,7 +91,7 @@ def description_of(state: TrainState) -> dict[str, Any]:
             "ema": config.average and config.average.decay,
             "the device": config.home.type,
             "the version of torch": str(torch.__version__),
-            "the length of the training data": getattr(train, "count", train.length),
+            _LENGTH: getattr(train, "count", train.length),
             "batch_size": fit.batch_size if batched_here else None,
             "shuffle": fit.shuffle if batched_here else None,
         },
@@ -93,23 +102,6 @@ def _length(phase: Mapping[str, Any]) -> tuple[str, int]:
     """A phase's unit, and its length in that. A job keeps the most that was ever asked."""
     unit = "epochs" if "epochs" in phase else "steps"
     return unit, phase.get(unit, 0)
-
-
-def _options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """Each group's rate, weight decay and other such numbers."""
-    names = getattr(optimizer, "defaults", ["lr"])
-    return [
-        {name: n for name in names if (n := _numbers(group.get(name))) is not None}
-        for group in optimizer.param_groups
-    ]
-
-
-def _numbers(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_numbers, value))
-    single = isinstance(value, torch.Tensor) and value.numel() == 1
-    is_number = not isinstance(value, bool) and isinstance(value, Real)
-    return float(value) if single or is_number else None
 
 
 class TrainerResumption(FromCheckpoint):
@@ -125,38 +117,12 @@ class TrainerResumption(FromCheckpoint):
         self._entries = self._merged_plan(read_replay(state.fit.replay or ()))
 
     def description(self, now: dict[str, Any]) -> dict[str, Any]:
-        self.warn_of_options()
         asked = self._then["epochs"]
         more = {n: e for n, e in self._now["epochs"].items() if (e or 0) > (asked.get(n) or 0)}
         kept = {name: self._then[name] for name in ("phases", "options")}
+        self._check_options(now["options"])
         schema = self._then["meaning"] | self._now["meaning"]
         return self._now | kept | {"epochs": asked | more, "meaning": schema}
-
-    def warn_of_options(self) -> None:
-        """Once earlier runs have put the optimizer back. A value set by hand is no change."""
-        given = _options_of(self._state.config.optimizer)
-        saved = self._saved["weights"]["optimizer"]["param_groups"]
-        changed = {
-            name: value
-            for now, first, last in zip(given, self._then["options"], saved, strict=False)
-            for name, value in now.items()
-            if value not in (first.get(name, value), _numbers(last.get(name)))
-        }
-        texts = []
-        if changed.pop("lr", None) is not None:
-            rates = ", ".join(rate_text(group["lr"]) for group in given)
-            rates = f"[{rates}]" if len(given) > 1 else rates
-            texts.append(
-                f"The run goes on with the rate of its checkpoint, not lr={rates}. To change it, "
-                "use run.set_lr(...), or add a phase with its own lr."
-            )
-        if changed:
-            texts.append(
-                f"The run goes on with the {' and '.join(changed)} of its checkpoint. For other "
-                'values, pass if_exists="new".'
-            )
-        if texts:
-            self._state.record.warn(" ".join(texts))
 
     def load(self, control: Control) -> None:
         """On the loop's thread."""
@@ -185,15 +151,15 @@ class TrainerResumption(FromCheckpoint):
                     f"of other data: {words} had {old!r} at position {at}, and now have {new!r}",
                     'Give the same ones in the same order, or pass if_exists="new".',
                 )
-        if self._split_differs() and then["split"][0] == now["split"][0]:
+        if "split" in then and "split" in now and then["split"] != now["split"]:
             raise self._refusal(
                 "of a run that held out other rows for validation",
                 'Give the same seed, valid and order of rows, or pass if_exists="new".',
             )
-
-    def _split_differs(self) -> bool:
-        then, now = (each["meaning"].get("split") for each in (self._then, self._now))
-        return bool(then and now and then != now)
+        lengths = {each["settings"][_LENGTH] for each in (self._then, self._now)}
+        is_whole = "ranks" not in self._saved  # or else each rank may hold its own share
+        if len(lengths) > 1 or (is_whole and differs(self._then.get("data"), self._now["data"])):
+            raise self._refusal("of a run on other training data", OTHER_DATA)
 
     def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
         """The saved plan, with this job's functions and data in its phases."""
@@ -263,10 +229,6 @@ class TrainerResumption(FromCheckpoint):
         for name in _FROM_THE_CHECKPOINT:
             if None not in (then[name], now[name]) and then[name] != now[name]:
                 self._state.record.warn(f"The run goes on with the {name} of its checkpoint.")
-        if self._split_differs():
-            causes.append(
-                "the rows were split again, so validation may hold some that it trained on"
-            )
         if self._state.position.step and self._has_private_randomness():
             causes.append("the dataset has a random generator inside it, which cannot be saved")
         present = self._state.pieces["callbacks"].state_dict()

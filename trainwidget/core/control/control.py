@@ -196,6 +196,11 @@ class Control(RunState):
         request.answer.add_done_callback(self._report_refusal)
         self._serve(request)
 
+    def put_first(self, command: Command) -> None:
+        """It is served at the next boundary, before anything that waits."""
+        self._queue.appendleft(request := Request(command))
+        request.answer.add_done_callback(self._report_refusal)
+
     def give_up(self, error: Exception) -> None:
         """A retraining that does not arrive has changed nothing. Any other error ends the run."""
         if not self.retraining:

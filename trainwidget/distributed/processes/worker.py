@@ -144,13 +144,19 @@ class _Worker:
     def _follow(self, run: Run) -> Record:
         record, scratch = record_of(run), self._scratch
         while not record.ended:
-            if not self._outlives and self._is_orphan():
-                self._vanish()
+            if self._is_orphan():
+                self._go_on_alone(run, record) if self._outlives else self._vanish()
             if not self._rank and scratch.hold_asked.exists():
                 self._grant_hold(run)
             with record.changed:
                 record.changed.wait_for(lambda: record.ended, _POLL_SECONDS)
         return record
+
+    def _go_on_alone(self, run: Run, record: Record) -> None:
+        """Jupyter interrupts a kernel before it ends it, which nobody meant as a pause."""
+        last = record.events[-1] if record.events and record.state == "paused" else {}
+        if not self._rank and (last.get("kind"), last.get("source")) == ("pause", "interrupt"):
+            run.resume()
 
     def _grant_hold(self, run: Run) -> None:
         with run.hold(), suppress(FileNotFoundError):

@@ -15,7 +15,8 @@ from ...core.record import Record
 from ..protocols import RateSweep, Trials
 
 _COOLING, _MEASURING = 0.25, 0.12  # in steps, as shares of the trial's
-_LEAST_GAIN, _STANDARD_ERRORS = 0.02, 1.0
+# What is asked beyond the noise. Under a decay, some of the bias outlasts a short cooling.
+_LEAST_GAIN, _LEAST_TO_RAISE, _LEAST_TO_LOWER = 0.02, 0.0, 0.05
 
 
 @dataclass
@@ -54,15 +55,14 @@ def is_clearly_better(new: Outlook, old: Outlook, gain: float, *, decays: bool) 
     """``gain`` is the share by which the figure that decides has improved."""
     if not math.isfinite(old.loss):
         return True
-    if new.rate > old.rate and not decays and _gain(new.tip, old.tip) < 0:
-        return False  # no schedule will remove its noise
-    return gain > _LEAST_GAIN + _STANDARD_ERRORS * _noise(
-        new.cooled or new.tip, old.cooled or old.tip
-    )
-
-
-def _gain(new: Sequence[float], old: Sequence[float]) -> float:
-    return float(np.mean(old) - np.mean(new)) if len(new) and len(old) else 0.0
+    least, is_rate = _LEAST_GAIN, bool(new.cooled and old.cooled)
+    if is_rate and decays:
+        least = _LEAST_TO_RAISE if new.rate > old.rate else _LEAST_TO_LOWER
+    elif is_rate and len(new.tip) and len(old.tip):  # no schedule will remove the noise at the tip
+        before = float(np.mean(old.tip))
+        at_tip = (before - float(np.mean(new.tip))) / (abs(before) or 1.0)
+        gain = (gain + at_tip) / 2 if gain > 0 else gain
+    return gain > least + _noise(new.cooled or new.tip, old.cooled or old.tip)
 
 
 def _noise(new: Sequence[float], old: Sequence[float]) -> float:

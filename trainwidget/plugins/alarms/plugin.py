@@ -53,6 +53,7 @@ class Alarms(Plugin):
         self._raised_at, self._is_nan, self._heard_at = -1, False, 0
         self._standing: Trouble | None = None  # until the loss has recovered
         self._is_due_again = False  # the run has come back to it
+        self._has_warned = False
 
     def commands(self) -> dict[str, Handler]:
         rescue = Handler(self._rescuer.rescue, self._cannot_rescue, after_end=True)
@@ -231,7 +232,8 @@ class Alarms(Plugin):
             control.pause()
         elif trouble.left_out:
             raise NonFiniteError(f"{reason} {_NAN_CURE}")
-        else:
+        elif not self._has_warned:
+            self._has_warned = True
             record.warn(f"{reason} With rescue=True the run goes back and tries to cure that.")
         self._show(reason)
 

@@ -54,9 +54,9 @@ class Checkpointer(Plugin):
         if resume:
             self.check(folder)
         if resumption := self._resumption:
+            self._description = resumption.description(self._description)
             record.progress = resumption.progress
             resumption.past.hand_to(record, writes=not self._loop.rank)
-            self._description = resumption.description(self._description)
         if len(set(steps := self._loop.gather(record.progress.step))) > 1:
             raise ValueError(
                 f"The ranks would resume from different steps, {steps}. Give a folder that all "

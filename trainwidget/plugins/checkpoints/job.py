@@ -1,6 +1,7 @@
 """What a loop says about its job, and whether a checkpoint fits the job that would resume it."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,23 @@ def described(model: nn.Module, optimizers: Mapping[str, object]) -> dict[str, A
     }
 
 
+def options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's rate, weight decay and other such numbers."""
+    names = getattr(optimizer, "defaults", ["lr"])
+    return [
+        {name: n for name in names if (n := _numbers(group.get(name))) is not None}
+        for group in optimizer.param_groups
+    ]
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_numbers, value))
+    single = isinstance(value, torch.Tensor) and value.numel() == 1
+    is_number = not isinstance(value, bool) and isinstance(value, Real)
+    return float(value) if single or is_number else None
+
+
 class FromCheckpoint(Resumption):
     def __init__(
         self, folder: Path, checkpoint: dict[str, Any], weights: Weights, now: dict[str, Any]
@@ -106,6 +124,18 @@ class FromCheckpoint(Resumption):
             )
             if differs or any(name not in parameters for group in own["groups"] for name in group):
                 raise self._refusal("of another optimizer: its groups hold other parameters")
+
+    def _check_options(self, given: list[dict[str, Any]]) -> None:
+        """Once earlier runs have put the optimizer back. A value that it came to is no change."""
+        saved = self._saved["weights"]["optimizer"]["param_groups"]
+        for now, first, last in zip(given, self._then.get("options", ()), saved, strict=False):
+            for name, value in now.items():
+                if value not in (old := first.get(name, value), _numbers(last.get(name))):
+                    later = ", and change it with run.set_lr(...)" * (name == "lr")
+                    raise self._refusal(
+                        f"of a run that began with {name}={old!r}, not {value!r}",
+                        f'Resume with that{later}, or pass if_exists="new".',
+                    )
 
     def _state_to_load(self) -> dict[str, Any]:
         """The model may be compiled now and not then, or the other way round."""

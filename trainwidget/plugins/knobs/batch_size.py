@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from torch import nn
-
 from ...core import checks
 from ...core.checks import Scalar
 from ...core.facts import KnobStatus
@@ -18,23 +16,16 @@ class BatchSize(KnobBinding):
     def __init__(
         self,
         batching: Batching,
-        model: nn.Module,
         counts: Callable[[], list[int]],
         resizing: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._batching, self._model = batching, model
-        self._counts, self._resizing = counts, resizing
+        self._batching, self._resizing = batching, resizing
         sizes = {batching.size, *(2**power for power in range(13) if 2**power <= max(counts()))}
         options = tuple(size for size in sorted(sizes) if not self._leaves_one_alone(size))
         self.view = KnobStatus("batch_size", "menu", batching.size, options=options)
 
     def _leaves_one_alone(self, size: int) -> bool:
-        """BatchNorm over flat features raises on a batch of one."""
-        layers = list(self._model.modules())
-        flat = not any(isinstance(layer, nn.Conv1d) for layer in layers)
-        if not flat or not any(isinstance(layer, nn.BatchNorm1d) for layer in layers):
-            return False
-        return size == 1 or any(count % size == 1 for count in self._counts())
+        return size == 1 and self._batching.join_single
 
     def checked(self, value: Scalar) -> Scalar:
         if self._leaves_one_alone(size := checks.whole("batch_size", value)):
