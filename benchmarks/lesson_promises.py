@@ -90,6 +90,9 @@ def learning_rate():
         winners.append(tried.lr / rate)
     promise("the largest does not go on winning", min(winners) <= 1, *winners)
     tried.stop()
+    figures = lesson["before"], lesson["after"]
+    promise("cooling down lowers the loss", figures[1] < figures[0], *figures)
+    lesson["cooled"].stop()
 
 
 def playground():
@@ -192,7 +195,7 @@ def own_loop():
         lesson.run("transformers", "Watch(show=slowly)", "Watch(show=False, **options)")
         return lesson["watch"].run
 
-    for train, way, steps in [(plain, "rescue", (90, 300)), (hugging_face, "roll_back", (170,))]:
+    for train, way, steps in [(plain, "rescue", (90, 300)), (hugging_face, "rescue", (170,))]:
         sound = last(train())
         for step in steps:
             slip, where = [tw.at(step).set_lr(1.0)], f"{train.__name__}, a slip at step {step}"

@@ -92,11 +92,11 @@ def test_add_epochs_equals_a_longer_run(when):
     assert_same_weights(run.wait().model, expected)
 
 
-def test_add_epochs_on_a_stopped_run_drops_the_phases_not_begun():
+def test_add_epochs_on_a_stopped_run_keeps_the_phases_not_begun():
     run = paused(phases=[tw.Phase("a", epochs=9), tw.Phase("b", epochs=9)])
     run.advance(9), run.stop(), run.add_epochs(2)
-    assert [(phase.name, phase.epochs) for phase in run.wait().plan] == [("a", 3)]
-    assert (run.state, run.progress.step) == ("finished", 21)
+    assert [(phase.name, phase.epochs) for phase in run.wait().plan] == [("a", 3), ("b", 9)]
+    assert (run.state, run.progress.step) == ("finished", 84)
 
 
 def test_add_phase_goes_on_from_the_last_weights_and_not_from_the_best():

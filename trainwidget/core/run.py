@@ -217,8 +217,8 @@ class Run:
         ahead of time, and an error from it counts only when its step comes.
 
         One number sets the group with the largest rate, and the others keep their ratios. A rate
-        that you write into ``optimizer.param_groups`` acts like a typed one, but it is not in the
-        journal, so undo and replay do not know it. A rate held in a tensor is filled in place.
+        that you write into ``optimizer.param_groups`` acts like a typed one, and is journalled if
+        the run is paused or held. A rate held in a tensor is filled in place.
 
         With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
         None, as from a sweep that offers nothing, leaves the rate as it is.

@@ -37,9 +37,9 @@ At a resume:
   ``phases``, since a file holds no code.
 - Another model, optimizer class, parameter grouping, ``monitor`` or plan: ``tw.FolderError``.
 - In a one-call function: other columns, classes or targets, another order of them, or another
-  validation split of as many rows: ``tw.FolderError``.
-- Another ``lr``, ``weight_decay`` or other number in the optimizer or a one-call function: A
-  warning, and the checkpoint's value stays. Change the rate with ``set_lr`` or a new phase.
+  validation split: ``tw.FolderError``.
+- Other training data, or another ``lr``, ``weight_decay`` or other number in the optimizer:
+  ``tw.FolderError``. Change the rate with ``set_lr`` or a new phase.
 - ``log.jsonl`` is lost or damaged: It goes on, with a warning that says which steps the history
   lacks.
 - A damaged checkpoint, or a newer format: ``tw.FolderError``.
@@ -48,23 +48,21 @@ A refusal names the file, and leaves the model and the folder untouched.
 
 A resume that cannot be exact goes on, with a warning that says why:
 
-- The DataLoader has ``persistent_workers=True``, or the dataset has a random generator of its own.
-- ``accumulate``, ``clip_norm``, ``precision``, the kind of device, the version of torch or the
-  length of the data has changed. For data that the trainer batches, ``batch_size`` and ``shuffle``
-  come from the checkpoint.
-- A one-call function got another number of rows and split them again, so validation may hold rows
-  that were trained on.
+- The dataset has a random generator of its own.
+- ``accumulate``, ``clip_norm``, ``precision``, the kind of device or the version of torch has
+  changed. For data that the trainer batches, ``batch_size`` and ``shuffle`` are the checkpoint's.
 - A callback that had state is missing, or has moved in the list.
 - A callback's or a scheduler's ``state_dict()`` held more than numbers, text, tensors, lists,
   tuples, sets and dicts. That state is left out, with a warning at the first checkpoint too. NumPy
   scalars come back as Python numbers, and every mapping but a ``Counter`` as a ``dict``.
 
-The files of a folder, in format version 2:
+The files of a folder, in format version 3:
 
 - ``latest.pt``: ``format``, ``version``, ``model`` (a ``state_dict``), ``progress``, ``log``
   (``length`` and ``crc``, as in the status), ``job`` (what a resume compares), ``stopped_itself``,
   ``left_out`` and ``state``: the optimizer, schedule, plan, position, random states, callbacks and
-  best weights.
+  best weights. A watched loop's has its variables and the ``place`` in its code.
+- ``diverged.pt``: The same, written while the loss has exploded. A resume ignores it.
 - ``best.pt``: ``format``, ``version``, ``model``, ``monitor``, ``epoch``, ``step``, ``value``. It
   is updated with ``latest.pt``.
 - ``status.json``: ``format``, ``version``, ``writer`` (an id), ``beat``, ``time``, ``open`` (false
@@ -72,8 +70,7 @@ The files of a folder, in format version 2:
   ``run``: the state, progress, plan, rate, notice, output and so on.
 - ``log.jsonl``: The history and the journal: one JSON object a line, only ever appended.
 - ``frozen-*.pt``: ``frozen``: tensors by name and checksum. Other files refer to one as
-  ``{"trainwidget.frozen": key}``. A whole ``latest.pt`` has them itself, and ``best.pt`` is a link
-  to it if their weights are the same.
+  ``{"trainwidget.frozen": key}``. ``tw.load_weights`` puts them together.
 - ``snapshots/*.pt``: A ``state`` for undo, with its ``step`` and where it lies in the history. They
   may be deleted.
 - ``views.json``: ``format``, ``version`` and ``views``: the last picture of each, as data.

@@ -107,7 +107,7 @@ class Alarms(Plugin):
         if detector.setback.see(step, loss, span) and detector.armed:
             reason = (
                 f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
-                f"fallen back from {detector.setback.best:.3g} to {loss:.3g}, and stays there."
+                f"fallen back from {detector.setback.best:.3g} to {detector.setback.latest:.3g}."
             )
             self._trouble = self._trouble or Trouble(reason, None, since=detector.setback.raised_at)
         is_dead = self._vitals is not None and self._vitals.is_dead

@@ -20,6 +20,7 @@ class Setback:
     first: float | None = None
     raised_at: int | None = None
     best: float | None = None
+    latest: float = 0.0
     noise: float = 0.0  # of the losses in the best block
     ceiling: float = 0.0  # of those before the raise
     jolted: bool = False
@@ -53,7 +54,8 @@ class Setback:
         fell_back = now - self.best >= _GIVEN_BACK * (self.first - self.best)
         beyond_doubt = self.jolted or now > self.best + 2 * self.noise
         # A pretrained model's loss cannot grow many times over, but it can pass where it began.
-        lost_all = now > _BEYOND * max(self.first, self.ceiling) > 0 and self.raised_at is not None
-        before, weight = self.bad, _BAD_BLOCKS if lost_all else 1
+        lost_all = min(now, loss) > _BEYOND * max(self.first, self.ceiling) > 0
+        self.latest = now
+        before, weight = self.bad, _BAD_BLOCKS if lost_all and self.raised_at is not None else 1
         self.bad = self.bad + weight if fell_back and beyond_doubt else 0
         return before < _BAD_BLOCKS <= self.bad

@@ -33,15 +33,13 @@ class Knob:
 
     After a change of batch size an epoch is still one pass over the data, so a phase in epochs
     takes more or fewer steps. ``"cosine"`` and ``"one_cycle"`` go on from where they are and end
-    with the phase. Your own schedule that counts steps keeps its length, with a warning. A size
-    that would leave ``BatchNorm1d`` with a single flat sample is refused.
+    with the phase. Your own schedule that counts steps keeps its length, with a warning. With
+    BatchNorm, a size of 1 is refused.
 
     When a turn reaches training data that reads the knob:
 
     - read in this process: at the next batch.
-    - a DataLoader with workers: at the next epoch, which a note beside the knob says.
-    - persistent workers: never. A knob on a dataset's attribute is refused, and another gets a
-      note.
+    - a DataLoader with workers, persistent or not: at the next epoch, as a note says.
     """
 
     def __init__(
