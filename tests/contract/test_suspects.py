@@ -84,6 +84,7 @@ def test_a_drop_is_undone_rewound_through_and_replayed(kind):
 
 
 @indexed
+@pytest.mark.slow
 def test_a_finished_run_goes_back_to_train_without_them(kind):
     run = (loop := kind()).start().wait()
     worst = run.suspects().index[:5]
