@@ -112,13 +112,14 @@ def test_any_other_loop_rolls_back_and_a_replay_repeats_that():
         assert_same_weights(Loop(iterates=False).start(replay=replay).wait().model, run.model)
 
 
-def test_after_the_end_undo_still_brings_back_the_weights():
+def test_after_the_end_a_loop_in_the_background_still_rewinds():
     run = Loop().start(paused=True)
     run.advance(4)
     before = weights(run.model)
     run.set_lr(1e-5), run.resume(), run.wait(), run.undo()
-    assert (run.state, kinds(run)[-1]) == ("finished", "roll_back")
+    assert (run.state, kinds(run)[-1]) == ("paused", "undo")
     assert_same_weights(run.model, before)
+    run.stop()
 
 
 @pytest.mark.parametrize("iterates", [True, False])

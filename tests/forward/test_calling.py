@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainwidget as tw
-from tests.support import adam, assert_same_weights, blobs, trainer
+from tests.support import adam, assert_same_weights, blobs, loader, trainer
 from tests.zoo.cases import Labelled, Packed, packed
 
 X, Y = blobs(20)
@@ -105,7 +105,7 @@ def test_gradients_in_validation_name_enable_grad():
 
 def test_one_sample_left_over_names_the_cure():
     with pytest.raises(ValueError, match=r"drop_last.*batch_size"):
-        trainer().fit(blobs(33), epochs=1, batch_size=32)
+        trainer().fit(loader(33, 32), epochs=1)
 
 
 def test_a_sparse_buffer_has_its_true_size():

@@ -208,11 +208,11 @@ def test_only_a_rate_set_by_hand_that_has_yet_to_rise_is_warned_of(show):
 
 def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):
     page = show(record := blank_record())
-    offer = command("rescue", "guard", step=10, lr=1e-4)
+    offer = command("rescue", "guard")
     record.notice = Notice("alarm", "It <exploded>.", offer, "Go back")
     page.poll()
     page.buttons()["Go back"].click(), page.buttons()["Go back"].click()
-    assert page.link.sent == [("rescue", {"step": 10, "lr": 1e-4})]
+    assert page.link.sent == [("rescue", {})]
     page.link.answers[0].set_exception(CommandError("Too late."))
     page.poll()
     assert {"It &lt;exploded&gt;.", "Too late."} <= set(page.texts())

@@ -38,7 +38,8 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
 
 @cache
 def is_users(module: str) -> bool:
-    if (file := getattr(sys.modules.get(module), "__file__", None)) is None:
+    """A cell or a script is ``__main__``, whichever library has launched it."""
+    if module == "__main__" or not (file := getattr(sys.modules.get(module), "__file__", None)):
         return module not in sys.stdlib_module_names
     return not (file.startswith(_LIBRARIES) or "-packages" in file)
 

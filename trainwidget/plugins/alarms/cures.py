@@ -6,10 +6,11 @@ from typing import Literal
 import numpy as np
 
 from ...core import history, journal
-from ...core.journal import Event
+from ...core.journal import Event, is_undoable
 from ...core.present.text import event_text, rate_text
 from ...core.record import Record
 
+LEAP = 5  # a callback that raises the rate by less may be warming it up
 _LOOK_BACK = 200
 _MARGIN = 10
 
@@ -41,7 +42,8 @@ def _floor(record: Record) -> int:
 
 
 def _is_raise(event: Event) -> bool:
-    return event["kind"] == "set_lr" and bool(np.max(event["lr"]) > event["previous"])
+    least = 1 if is_undoable(event) else LEAP
+    return event["kind"] == "set_lr" and bool(np.max(event["lr"]) > least * event["previous"])
 
 
 def taking_back(record: Record, trouble: Trouble) -> list[Cure]:
@@ -49,9 +51,8 @@ def taking_back(record: Record, trouble: Trouble) -> list[Cure]:
     since = record.progress.step - _LOOK_BACK if trouble.since is None else trouble.since
     first, events = max(_floor(record), since), record.events
     recent = [i for i, e in enumerate(events) if e["step"] >= first and e["source"] != "rescue"]
-    recent = [i for i in recent if journal.is_undoable(events[i])]
     raises = [i for i in recent if _is_raise(events[i])]
-    turns = [i for i in recent if events[i]["kind"] == "set_knob"]
+    turns = [i for i in recent if events[i]["kind"] == "set_knob" and is_undoable(events[i])]
     # A slider sends many changes at one step.
     steps = {events[i]["step"]: i for i in reversed(raises)}
     chosen = [*list(steps.values())[:1], *raises[:1], *turns[-1:]]

@@ -15,14 +15,13 @@ from ...views._context import Subject
 from ..options import RunOptions
 from ..plugin import Plugin
 from ..protocols import AnyLoop
-from .cures import Trouble, batch_text, lowering
+from .cures import LEAP, Trouble, batch_text, lowering
 from .detector import LATELY, Detector
 from .rescue import Rescuer
 from .vitals import Vitals
 
 _SPIKE = 10  # times the threshold: with rescue on, one such batch is not trained on
 _ABSURD_SPIKE = 1000  # not even large targets excuse it
-_LEAP = 5  # a callback that raises the rate by less may be warming it up
 _NAN_CURE = "Check the data for NaN, or lower the learning rate."
 _NOT_FINITE = "not finite (NaN or infinite)"
 
@@ -75,7 +74,7 @@ class Alarms(Plugin):
             return
         rate = np.max(command.args["lr"])
         by_hand = command.source not in AUTOMATIC_SOURCES
-        if rate > record.lr and (by_hand or rate > _LEAP * record.lr > 0):
+        if rate > record.lr and (by_hand or rate > LEAP * record.lr > 0):
             self._raised_at, lately = record.progress.step, list[float]()
             if losses := record.history.get(self._loop.log.loss or "train/loss"):
                 count = max(int((losses.steps[-LATELY:] > self._raised_at - LATELY).sum()), 3)
@@ -92,7 +91,9 @@ class Alarms(Plugin):
                 held_back = self._ours and not targets
                 what = "loss or a gradient" if held_back else "loss"
                 reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
-                reason += " That batch was kept out of the weights." * held_back
+                if held_back:
+                    batch = batch_text(self._record, step, self._loop.batches_a_step)
+                    reason += f" That was {batch}, which was kept out of the weights."
                 found = Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
                 self._trouble = self._trouble or found
             self._is_nan, self._record.diverged = True, bool(targets)
