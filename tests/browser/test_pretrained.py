@@ -124,7 +124,5 @@ def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook, tmp_pat
     expect(state()).to_have_text("Finished", timeout=300_000)
     notebook.page.screenshot(path=tmp_path / "finished.png")
     notebook.run(2, wait=False)
-    notebook.page.wait_for_function(
-        "document.body.innerText.split('160/160').length > 2", timeout=300_000
-    )
+    notebook.page.get_by_text("[160/160").wait_for(timeout=300_000)
     assert notebook.value("[same, len(run.branches)]") == [True, 3]

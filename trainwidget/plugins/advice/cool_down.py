@@ -71,4 +71,5 @@ class CoolDown(Plugin):
         return {"start": self._start, "length": self._length, "from": self._from}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._start, self._length, self._from = state["start"], state["length"], state["from"]
+        self._start, self._length = state.get("start", 0), state.get("length", 0)
+        self._from = state.get("from", [])

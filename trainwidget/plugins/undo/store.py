@@ -218,7 +218,7 @@ class SnapshotStore:
         assert snapshot.file is not None
         content = checkpoints.read(snapshot.file, mmap=True)
         state: dict[str, Any] = frozen.resolved(snapshot.file.parent.parent, content)["state"]
-        return {"samples": {}} | state  # an earlier format had none dropped
+        return {"samples": {}, "cool_down": {}} | state  # an earlier format had neither
 
 
 def _write(writer: storage.Writer, file: Path, content: dict[str, Any]) -> None:
