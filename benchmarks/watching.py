@@ -31,7 +31,7 @@ def plain(watched):
 
     def loop(run=None):
         for _ in run.epochs(5) if run else range(5):
-            for inputs, labels in loader:
+            for inputs, labels in run.batches(loader) if run else loader:
                 optimizer.zero_grad()
                 loss = cross_entropy(model(inputs), labels)
                 loss.backward()

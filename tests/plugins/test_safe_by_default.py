@@ -11,8 +11,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 import trainwidget as tw
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network, rates, trainer
 from trainwidget import storage
+from trainwidget.core.present.charts import charts_of
+from trainwidget.core.run import record_of
 from trainwidget.data.identity import differs, identity_of
 from trainwidget.torchutil.tensors import copied
+from trainwidget.ui.curves import Curves
 
 
 def test_the_callers_autocast_applies():
@@ -138,3 +141,19 @@ WHOLE = TensorDataset(X, Y)
 )
 def test_data_is_known_again(then, now, is_other):
     assert differs(identity_of(then), identity_of(now)) == is_other
+
+
+@pytest.mark.filterwarnings("ignore:This undo is not exact")
+def test_after_a_late_roll_back_the_figures_are_those_of_the_weights():
+    model, (x, y), slip = network(), blobs(), [tw.at(4).set_lr(100.0)]
+    with tw.watch(optimizer := adam(model), model=model, show=False, replay=slip) as run:
+        for _ in run.epochs(6):
+            optimizer.zero_grad(), (loss := cross_entropy(model(x), y)).backward(), optimizer.step()
+            run.log({"valid/loss": loss})
+    run.undo()
+    held = run.history["valid/loss"].values[3]
+    assert (
+        "those of step 4" in run.summary() and f"Last epoch: valid/loss {held:.4g}" in run.summary()
+    )
+    (curves := Curves()).news(record_of(run), charts := charts_of(["valid/loss"], {}), None)
+    assert curves.last_of(run.history, charts[0].lines[0]) == (held, held)

@@ -83,6 +83,10 @@ class Curves:
     def last_of(self, history: History, line: Line) -> tuple[float, float]:
         """A curve's last value, as it is and smoothed."""
         last = float((series := history[line.name]).values[-1])
+        for start, end in self._taken_back[-1:]:
+            if start < series.steps[-1] <= end:  # it is of weights that are gone
+                kept = series.values[: np.searchsorted(series.steps, start, "right")]
+                return (last := float(kept[-1]) if len(kept) else np.nan), last
         return last, smoothed_end(series, self._taken_back) if line.noisy else last
 
     def _live(self, history: History, line: Line, window: Window) -> Piece | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..facts import PhaseStatus, Times
-from ..history import EPOCH_COLUMNS, epoch_count, epochs_since
+from ..history import EPOCH_COLUMNS
 from ..journal import Event
 from ..record import Record
 from .legible import legible
@@ -170,8 +170,11 @@ def summary(record: Record) -> Summary:
     times, memory = record.times, record.memory
     phases = PlanTable(_as_it_went(record) if record.ended else record.plan)
     lines = [f"Run {headline(record)}.", "", repr(phases), ""]
-    for row in epochs_since(record.history, max(epoch_count(record.history) - 1, 0)):
-        lines.append(f"Last epoch: {values_text(row)}")
+    rows, backs = record.history.epochs, [e for e in record.events if e["kind"] == "roll_back"]
+    if backs and backs[-1]["step"] == record.progress.step:
+        lines.append(f"The weights are those of step {backs[-1]['to']:,}, after a roll-back.")
+        rows = [row for row in rows if row["step"] <= backs[-1]["to"]]
+    lines += [f"Last epoch: {values_text(row)}" for row in rows[-1:]]
     if best := record.best:
         value = value_text(record.monitor, best.value)
         when = f"in epoch {best.epoch}," if best.epoch else "at"
