@@ -32,7 +32,7 @@ def test_undo_and_reset_go_back_and_leave_a_ghost(desk):
     desk.page.mouse.move(*desk.point(0.22))
     expect(desk.part(".tw-tip:visible")).to_contain_text("lr 0.1 at step 12")
     desk.click("More")
-    expect(desk.part(".tw-facts")).to_contain_text("can go back as far as its start")
+    expect(desk.part(".tw-facts")).to_contain_text("can go back exactly, as far as its start")
     desk.click("Reset")
     desk.expect_step(0)
     assert desk.value("weights() == first")
@@ -93,6 +93,7 @@ def test_find_rate_plots_its_sweep_and_offers_a_rate(desk):
 
 
 def test_under_a_schedule_the_offer_says_that_it_is_the_peak(desk):
-    desk.show("run = start(paused=True, epochs=9, scheduler='one_cycle'); run.find_lr()", "Paused")
+    phases = "[tw.Phase('a', epochs=9, lr=1e-3, scheduler='one_cycle')]"
+    desk.show(f"run = start(paused=True, phases={phases}); run.find_lr()", "Paused")
     head = desk.part(".tw-sweep .tw-card-head")
     expect(head).to_contain_text(re.compile(r"rising from \S+Use \S+ as the peak"))

@@ -191,21 +191,6 @@ def test_a_click_on_next_phase_is_not_repeated_while_the_loop_is_busy(show):
     assert page.link.sent == [("next_phase", {})] * 2
 
 
-def test_only_a_rate_set_by_hand_that_has_yet_to_rise_is_warned_of(show):
-    page = show(record := blank_record())
-
-    def warnings():
-        page.poll()
-        return [text for text in page.texts() if "schedule" in text]
-
-    record.lr_ahead = ((1, 1e-3), (30, 0.025), (100, 1e-6))
-    assert warnings() == []
-    record.note("set_lr", "control", lr=1e-3, previous=1e-4)
-    assert warnings() == ["The schedule will raise this rate to 2.5e-2."]
-    record.progress = replace(record.progress, step=90)
-    assert warnings() == []
-
-
 def test_a_notice_has_its_one_offer_and_a_refusal_is_shown(show):
     page = show(record := blank_record())
     offer = command("rescue", "guard")

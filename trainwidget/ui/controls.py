@@ -14,7 +14,6 @@ from . import going_back
 from .fields import Field, RateField, knob_field, speed_field
 from .kit import Kit, Widget, set_class, set_text, set_usable
 from .sender import Sender
-from .status import rise_text
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
 USUAL = ("pause", "step", "next_phase", "undo", "cool_down", "stop", "lr", "knobs", "more")
@@ -65,7 +64,7 @@ class Controls:
         self._speed = speed_field(kit, sender)
         self._by_command += [("set_lr", self._rate.box), ("set_speed_limit", self._speed.box)]
         self._redo = self._button("Redo", "switch", self._switch_back)
-        self._irreversible = kit.text("tw-rise tw-irreversible tw-hidden")
+        self._irreversible = kit.text("tw-irreversible tw-hidden")
         buttons = {
             "pause": self._toggle,
             "step": self._step(),
@@ -209,7 +208,6 @@ class Controls:
     def _refresh_fields(self, hands: Set[str]) -> None:
         record = self._record
         self._rate.show(record.lr, self._obstacle("set_lr"), hands)
-        self._rate.warn(rise_text(record))
         can_change = self._wanted & {"lr", "knobs", "next_phase"} and not record.ended
         set_text(self._irreversible, record.irreversible if can_change else "")
         self._speed.show(record.speed_limit, self._obstacle("set_speed_limit"), hands)

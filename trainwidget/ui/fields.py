@@ -15,7 +15,7 @@ from ..core.checks import Scalar
 from ..core.facts import KnobStatus
 from ..core.present.legible import legible
 from ..core.present.text import knob_text, rate_text
-from .kit import Kit, Widget, set_text, set_usable
+from .kit import Kit, Widget, set_usable
 from .sender import Sender
 
 Submit = Callable[[Any], Future[Any] | None]
@@ -127,7 +127,6 @@ class RateField(Field):
         )
         box = kit.make(ipywidgets.Text, "tw-number", continuous_update=False)
         self._slider = Input(slider, lambda rate: self._send(_round_at(rate)))
-        self._warning = kit.text("tw-rise tw-hidden")
         self._box = Input(box, self._typed)
         self._lay_out(
             {
@@ -136,12 +135,8 @@ class RateField(Field):
                 kit.button("÷2", lambda: self._scale(0.5), "tw-small tw-again"): "Halve the rate",
                 kit.button("×2", lambda: self._scale(2), "tw-small tw-again"): "Double the rate",
             },
-            self._warning,
         )
         self.box.add_class("tw-rate")
-
-    def warn(self, text: str) -> None:
-        set_text(self._warning, text)
 
     def _typed(self, text: str) -> None:
         if 0 <= (rate := _number_in(text)) < math.inf:

@@ -1,16 +1,12 @@
 """The words and numbers above the charts."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
-from ..core.journal import AUTOMATIC_SOURCES
 from ..core.present.charts import Band
-from ..core.present.text import count_text, duration_text, epoch_time_text, rate_text
+from ..core.present.text import count_text, duration_text, epoch_time_text
 from ..core.record import Record
 from .going_back import step_seconds
-
-STEEP_RISE = 2  # times the present rate
 
 
 def position_text(record: Record) -> str:
@@ -59,19 +55,6 @@ def pace_text(record: Record, bands: Sequence[Band]) -> str:
     if record.progress.phase == record.plan[len(ends)].name:
         return text
     return f"{text} · {left} until {record.plan[len(ends)].name}"
-
-
-def rise_text(record: Record) -> str:
-    """A warning if the schedule will take a rate that someone has set much further."""
-    step, rate = record.progress.step, record.lr
-    peak = max((later for at, later in record.lr_ahead if at > step), default=0.0)
-    if record.ended or not peak >= STEEP_RISE * rate > 0:
-        return ""
-    began = max((phase.start or 0 for phase in record.plan), default=0)
-    in_phase = takewhile(lambda event: event["step"] >= began, reversed(record.events))
-    if not any(e["kind"] == "set_lr" and e["source"] not in AUTOMATIC_SOURCES for e in in_phase):
-        return ""
-    return f"The schedule will raise this rate to {rate_text(peak)}."
 
 
 def phase_bar(record: Record, bands: Sequence[Band]) -> list[dict[str, Any]]:
