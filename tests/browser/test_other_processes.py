@@ -112,3 +112,18 @@ def test_a_process_with_a_folder_outlives_a_kernel_restart(open_notebook, tmp_pa
         assert [event["kind"] for event in notebook.value("run.events")] == ["set_lr", "stop"]
     finally:
         tw.open_run(folder, show=False).stop()
+
+
+def test_a_process_that_fit_waits_for_trains_on_after_a_kernel_restart(open_notebook, tmp_path):
+    folder = str(tmp_path / "run")
+    notebook = open_notebook(CELL.format(folder=folder).replace(".start(", ".fit("))
+    notebook.run(0, wait=False)
+    expect(notebook.button("Pause")).to_be_enabled()
+    job = tw.open_run(folder, show=False)
+    try:
+        notebook.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+        step = job.progress.step
+        wait_until(lambda: job.state == "running" and job.progress.step > step + 50)
+        assert [event["kind"] for event in job.events] in ([], ["pause", "resume"])
+    finally:
+        job.stop()
