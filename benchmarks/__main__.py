@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "lessons")
-NAMES += ("shortcuts", "comparing", "undo", "alarms", "tables")
+NAMES += ("shortcuts", "comparing", "undo", "alarms", "tables", "diagnosis")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}. Name some of: {', '.join(NAMES)}.")

@@ -23,6 +23,10 @@ class Driver:
     def is_iterating(self) -> bool:
         return False
 
+    def data(self) -> object:
+        """The training data that it iterates, if that passes through us."""
+        return None
+
     def obstacle(self) -> str:
         return ""
 

@@ -74,6 +74,9 @@ class FrameworkDriver(Driver):
     def is_iterating(self) -> bool:
         return True
 
+    def data(self) -> object:
+        return self.loop.info.data
+
     def obstacle(self) -> str:
         return "" if all(each.is_repeatable for each in self.cursors) else refusals.GENERATOR
 

@@ -24,6 +24,7 @@ from ..plugins.base_loop import BaseLoop, LoopCapabilities
 from ..plugins.checkpoints.cadence import Cadence
 from ..plugins.checkpoints.checkpointer import Checkpointer
 from ..plugins.config import Origin
+from ..plugins.diagnosis.datasets import is_data
 from ..plugins.knobs.bindings import UserKnobs, by_name
 from ..plugins.knobs.rates import RateKnob
 from ..plugins.knobs.ready_made import bindings_of
@@ -163,6 +164,7 @@ class Lifecycle(BaseLoop):
 
     def heard_held_out(self, series: str, step: int, mean: float) -> None:
         record, at = self.record, self.position
+        self.plugins.saw_validation()
         is_default = self.options.monitor == record.monitor == "valid/loss"
         if is_default and series.startswith("valid_") and series.endswith("/loss"):
             record.monitor = record.monitor if record.best else series  # the first of several sets
@@ -283,6 +285,11 @@ class Lifecycle(BaseLoop):
 
     def graphs(self) -> dict[str, list[Tensor]]:
         return self.state.variables.graphs()
+
+    def datasets(self) -> dict[str, Any]:
+        given = {"train": self.state.driver.data(), "valid": self.info.valid}
+        found = {} if self.info.is_framework else self.state.variables.named(is_data)
+        return found | {name: each for name, each in given.items() if each is not None}
 
     def publish(self) -> None:
         record, clock, step = self.record, self.timing.clock, self.position.step

@@ -25,7 +25,7 @@ from .stack.frames import standing
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0
 _SKIPPED_STEPS = 16
-GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out", "find_lr"})
+GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out", "find_lr", "diagnose"})
 _RESTARTED = (
     "The weights and the optimizer are those of step {:,}, but the loop starts again from its own "
     "beginning, so this resume is not exact. Loop over run.steps(n) or run.batches(loader)."

@@ -13,6 +13,7 @@ from .samples import checks as logged
 
 MOST_TRIES = 32
 CALLED_OFF = "A pause or a stop called off the retraining."
+STOPPED = "Stop has called off the diagnosis."
 SUPERSEDED = "A later run has trained this model since. Go on with that one, or start a new run."
 
 
@@ -89,6 +90,7 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "switch": {"name": str},
     "try_out": {"name": str, "values": _values, "steps": _steps, "epochs": _epochs},
     "find_lr": {},
+    "diagnose": {},
     "log": {"values": logged.numbers, "count": partial(checks.amount, "count", zero=False)},
     "log_sample": {"name": logged.sample_name, "as": _sample_kind, "data": str},  # in base64
     "save": {"folder": str},

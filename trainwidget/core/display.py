@@ -18,6 +18,7 @@ CONTROLS = (
     "speed",
     "more",
     "try_out",
+    "why",
 )
 
 

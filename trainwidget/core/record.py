@@ -26,6 +26,7 @@ from .facts import (
 from .history import History
 from .journal import Event
 from .output import Output
+from .present.report import Report
 from .samples.store import SampleStore
 
 
@@ -63,6 +64,7 @@ class Record:
         self.monitor = "valid/loss"
         self.best: Best | None = None
         self.sweep: Sweep | None = None
+        self.report: Report | None = None  # the latest diagnosis
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
         self.way_back: Literal["rewind", "inexact", "roll back", ""] = ""  # what undo does now
         self.inexact = ""  # why going back does not repeat the run

@@ -17,6 +17,7 @@ from .history import History
 from .host import Host, write_page
 from .journal import Event
 from .present import text
+from .present.report import Report, bound
 from .record import Record
 from .samples import checks as logged
 from .samples.store import SampleSeries
@@ -294,6 +295,17 @@ class Run:
         """
         sweep: Sweep | None = self._do(command("find_lr", "code"))
         return sweep
+
+    def diagnose(self) -> Report | None:
+        """Say why the run does not learn, and leave no trace. It may have ended.
+
+        The report is a sequence of findings, most serious first, and is empty if nothing was
+        found. Each has a ``kind``, a ``text``, and perhaps a ``remedy`` to ``apply()``.
+        ``report.skipped`` has the checks that could not run here, each with its reason. It takes
+        at most 30 s, and Stop calls it off. From a callback it is queued, and None is returned.
+        """
+        report: Report | None = self._do(command("diagnose", "code"))
+        return None if report is None else bound(report, self._do)
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any

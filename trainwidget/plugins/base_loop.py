@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -86,6 +86,10 @@ class BaseLoop(Steered):
 
     def graphs(self) -> dict[str, list[Tensor]]:
         """What the loop's own variables hold of autograd's, by name."""
+        return {}
+
+    def datasets(self) -> dict[str, Any]:
+        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
         return {}
 
     def agree(self, value: T) -> T:

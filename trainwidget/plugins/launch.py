@@ -14,6 +14,8 @@ from .alarms.plugin import Alarms
 from .base_loop import BaseLoop, LoopCapabilities
 from .checkpoints.folder import RunFolder
 from .config import Configuration
+from .diagnosis.overhearing import Overhearing
+from .diagnosis.plugin import Diagnosis
 from .export import Export
 from .knobs.plugin import KnobSet
 from .knobs.schedules import KnobSchedules
@@ -53,6 +55,8 @@ def _features(
         yield from filter(None, [keeper, roll_back, timeline])
         yield Sweeper(loop, has.state, keeper, has.trials)
         yield TryOut(loop, timeline, keeper, has.trials, has.external)
+        yield (heard := Overhearing(loop, has.state, ours=has.external is None))
+        yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
     # After the snapshots, so that one from before a change has not heard of it.
     yield Alarms(loop, has.subject, options, ours=has.external is None)
     yield has.checkpointer

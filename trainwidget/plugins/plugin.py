@@ -50,6 +50,9 @@ class Plugin:
         Such a step was not finite, and the optimizer took it with no gradient.
         """
 
+    def saw_validation(self) -> None:
+        """A watched loop has just logged a figure of held-out data."""
+
     def left_out_batch(self, what: str) -> None:
         """Its ``what``, such as "loss", was not finite. The weights have not moved."""
 

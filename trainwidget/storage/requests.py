@@ -10,6 +10,7 @@ from ..core import checks
 from ..core.commands import ARGUMENTS, Command, CommandError, command
 from ..core.control.ending import text_of
 from ..core.facts import Sweep
+from ..core.present.report import Report
 from . import files, status
 
 SUFFIX = ".json"
@@ -62,12 +63,16 @@ def answer_of(done: Future[Any]) -> dict[str, Any]:
     if (refusal := done.exception()) is not None:
         kinds = (name for name, kind in _REFUSALS.items() if isinstance(refusal, kind))
         return {"refusal": next(kinds, "CommandError"), "text": text_of(refusal)}
+    if isinstance(done.result(), Report):
+        return {"report": done.result()}
     return {"sweep" if isinstance(done.result(), Sweep) else "result": done.result()}
 
 
 def resolve(future: Future[Any], answer: dict[str, Any]) -> None:
     if "refusal" in answer:
         future.set_exception(_REFUSALS.get(answer["refusal"], CommandError)(answer["text"]))
+    elif "report" in answer:
+        future.set_result(status.report_of(answer["report"]))
     else:
         sweep = answer.get("sweep")
         future.set_result(status.sweep_of(sweep) if sweep else answer.get("result"))

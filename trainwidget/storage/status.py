@@ -28,6 +28,7 @@ from ..core.facts import (
     Times,
 )
 from ..core.present.masking import masked
+from ..core.present.report import Cure, Finding, Report
 from ..core.record import Record
 from . import files
 from .log import Mark
@@ -67,6 +68,9 @@ def _error(data: dict[str, str]) -> Exception:
     return RuntimeError(f"{data['type']}: {data['text']}")
 
 
+report_of = _built(
+    Report, findings=_each(_built(Finding, cure=_optional(_built(Cure)))), checked=tuple
+)
 sweep_of = _built(Sweep, rates=tuple, losses=tuple)
 _offer = _optional(lambda data: command(data["kind"], "control", **data["args"]))
 
@@ -96,6 +100,7 @@ FIELDS: dict[str, Decode] = {
     "monitor": str,
     "best": _optional(_built(Best)),
     "sweep": _optional(sweep_of),
+    "report": _optional(report_of),
     "earliest": _optional(int),
     "way_back": str,
     "inexact": str,

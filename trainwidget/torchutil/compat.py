@@ -1,7 +1,8 @@
 """Every use of a private name of torch. Checked against torch 2.6, 2.11 and 2.13."""
 
 import copy
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -101,3 +102,46 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return [tensor]
+
+
+def hook_every_module(before: Any, after: Any) -> Callable[[], None]:
+    """Until the returned function is called. torch forgets to unlist a hook with keywords."""
+    hooks = nn.modules.module
+    first = hooks.register_module_forward_pre_hook(before)
+    last = hooks.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+
+    def remove() -> None:
+        first.remove()
+        last.remove()
+        hooks._global_forward_hooks_with_kwargs.pop(last.id, None)
+
+    return remove
+
+
+def leave_mode(mode: object) -> None:
+    """Take a function mode off this thread's stack, wherever in it that lies by now."""
+    overrides: Any = torch.overrides
+    stack = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()]
+    for each in reversed(stack):
+        if each is not mode:
+            overrides._push_mode(each)
+
+
+def without_hooks(optimizer: Any) -> Any:
+    """A twin with groups of its own and the same state, whose steps nothing hears of."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(twin).pop("step", None)  # a scheduler's wrapper
+    twin.param_groups = list(map(dict, optimizer.param_groups))
+    return twin
+
+
+def compilations() -> int:
+    """It grows whenever torch.compile traces something."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["frames"]["total"]) if utils else 0
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    parts = map(vars, model.modules())
+    return any(x.get("_compiled_call_impl") or "_orig_mod" in x.get("_modules", ()) for x in parts)

@@ -1,6 +1,7 @@
 """Around the loop: what it supplies to the plugins, and how each life of its thread goes."""
 
 from contextlib import suppress
+from typing import Any
 
 from ..core.commands import Command
 from ..core.control import waiting
@@ -91,6 +92,9 @@ class Lifecycle(BaseLoop):
 
     def steps_left(self) -> int | None:
         return self.state.steps_left()
+
+    def datasets(self) -> dict[str, Any]:
+        return {"train": self.state.trained_on, **self.state.valid_sets}
 
     def park(self) -> None:
         self.validator.stand_aside()

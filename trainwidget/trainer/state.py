@@ -41,7 +41,6 @@ class TrainState(Setup, StateRegistry):
         config.move()
         self._warn_of_idle_options()
         self.plan.recount()
-        self.plan.check_for_replaced_layers(record.warn)
         self.weights = self._new_weights()
         self._hooks = ExitStack()
         self.lazy = LazyModules(config.model)

@@ -17,7 +17,7 @@ from .sender import Sender
 from .status import rise_text
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
-USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more")
+USUAL = ("pause", "step", "next_phase", "undo", "stop", "lr", "knobs", "more", "why")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
@@ -32,6 +32,7 @@ HINTS = {
     "rewind": "Go back to step 0",
     "stop": "End the run, and keep the weights",
     "find_lr": "Try a range of rates from the present weights, and leave no trace",
+    "diagnose": "Look for what keeps the run from learning, and leave no trace",
     "add_epochs": "Train for longer",
 }
 
@@ -73,6 +74,7 @@ class Controls:
             "reset": self._button("Reset", "rewind", lambda: sender("rewind", step=0)),
             "stop": self._button("Stop", "stop"),
             "try_out": self._try_three(),
+            "why": self._button("Why?", "diagnose"),
         }
         buttons["undo"].add_class("tw-undo")
         self._knob_row = kit.box("tw-knobs")

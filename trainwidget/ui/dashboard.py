@@ -13,7 +13,8 @@ from .publisher import Publisher
 from .sender import Sender
 from .views import PALETTE
 
-STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css")
+STYLES: tuple[str, ...] = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css")
+STYLES += ("samples.css", "report.css",)
 
 
 class LiveChart(Pictured):

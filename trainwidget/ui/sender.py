@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..core.commands import CALLED_OFF, command
+from ..core.commands import CALLED_OFF, STOPPED, command
 from ..core.run import Run, send
 
 _WHILE_AWAITED = {"stop": "stopping", "pause": "pausing"}
@@ -45,4 +45,4 @@ class Sender:
     def _done(self, future: Future[Any]) -> None:
         error = None if future.cancelled() else future.exception()
         reason = "" if error is None else str(error) or type(error).__name__
-        self.refuse("" if reason.endswith(CALLED_OFF) else reason)  # the user asked for that
+        self.refuse("" if reason.endswith((CALLED_OFF, STOPPED)) else reason)  # the user asked for that

@@ -56,6 +56,9 @@ class Iterators(Driver):
     def is_iterating(self) -> bool:
         return self._levels[-1].kind in _INNER
 
+    def data(self) -> object:
+        return getattr(self._cursor, "source", None)
+
     def obstacle(self) -> str:
         return refusals.GENERATOR if self._has("batches") and not self._cursor.is_repeatable else ""
 

@@ -113,6 +113,19 @@ class Variables:
             self._weights = {**dict(list(self._weights.items())[-8:]), id(module): weights}
         return self._weights[id(module)]
 
+    def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
+        """Of the variables that the loop's own code uses. It must stand at a boundary."""
+        found = {}
+        for frame in frames.frames if (frames := self.frames()) else ():
+            if is_users(str(frame.f_globals.get("__name__"))):
+                space = {**frame.f_globals, **cpython.locals_of(frame)}
+                used = names_ahead(frame.f_code, frame.f_lasti).used & space.keys()
+                for helper in _users([space[name] for name in used], set()):
+                    space = {**helper.__globals__, **_closure_of(helper).values, **space}
+                    used |= names_ahead(helper.__code__).used & space.keys()
+                found |= {name: space[name] for name in sorted(used) if wanted(space[name])}
+        return found
+
     def graphs(self) -> dict[str, list[Tensor]]:
         frames = found.frames if (found := self.frames()) else ()
         held = (item for frame in frames for item in cpython.locals_of(frame).items())

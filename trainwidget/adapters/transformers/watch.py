@@ -69,6 +69,7 @@ class Watch(FrameworkWatch, TrainerCallback):
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"]),
+            valid=getattr(frame.f_locals["self"], "eval_dataset", None),
             state=checks.several(getattr(parts["optimizer"], "scaler", None)),
             batches_a_step=args.gradient_accumulation_steps,
         )

@@ -80,18 +80,6 @@ class Plan:
         held = self._config.held()
         return sorted(name for name in names if id(self._parameters[name]) not in held)
 
-    def check_for_replaced_layers(self, warn: Callable[[str], None]) -> None:
-        """Optimizing only a part is fine. Holding strangers too points to an older model."""
-        config = self._config
-        modules = [each for each in (config.model, config.loss) if isinstance(each, nn.Module)]
-        known = {id(each) for module in modules for each in module.parameters()}
-        if config.held() - known and (missing := self._missing(self._at_start)):
-            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            warn(
-                f"{missing[0]}{more} will not train: the optimizer holds other parameters, which "
-                "are not in the model. If a layer was replaced, make the optimizer again."
-            )
-
     def append(self, entry: PhaseState) -> None:
         self.known[entry.phase.name] = replace(entry)
         self.entries.append(entry)

@@ -104,7 +104,7 @@ class Stepper:
             parameter.grad = None
 
     def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
-        torch.autograd.backward(self._scaler.scale(loss) if self._scaler else loss)
+        (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
 
     def _update(self, step: Step, window: "Window") -> None:
         if self._groups != len(self._optimizer.param_groups):

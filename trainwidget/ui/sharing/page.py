@@ -7,6 +7,7 @@ from datetime import datetime
 from html import escape
 from typing import Any
 
+from ...core.present.report import html_of
 from ...core.present.table import config_of, config_text
 from ...core.record import Record
 from .. import bundle
@@ -59,6 +60,8 @@ def run_page(record: Record) -> str:
     samples = _samples(record)
     body = '<div class="tw-dashboard"><div class="tw-live" id="tw-root"></div></div>'
     body += f'<pre class="tw-problem">{escape(problem[-5000:])}</pre>' if problem else ""
+    if record.report is not None:
+        body += f'<h2>Diagnosis</h2><div class="tw-findings">{html_of(record.report)}</div>'
     body += _config(record)
     pictures = sum(len(each.get("png", "")) for shown in samples.values() for each in shown)
     scenes = frame.get("scenes", ())

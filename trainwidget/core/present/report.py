@@ -1,0 +1,122 @@
+"""What a diagnosis has found."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from html import escape
+from typing import Any, overload
+
+from ..commands import Command, CommandError, command
+from ..replay import ScheduledCommand, at
+from .legible import legible
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A rate that was tried from ``step``. ``goes_back``: the present weights are past saving."""
+
+    step: int
+    lr: float
+    goes_back: bool = False
+
+    @property
+    def label(self) -> str:
+        rate = f"{self.lr:g}"
+        return f"Use {rate} from step {self.step:,}" if self.goes_back else f"Use {rate}"
+
+    def command(self, source: str) -> Command:
+        if self.goes_back:
+            return command("rescue", source, step=self.step, lr=self.lr)
+        return command("set_lr", source, lr=self.lr)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: its ``kind``, and a ``text`` with the place, the figure and the cure."""
+
+    kind: str
+    text: str
+    cure: Cure | None = field(default=None, repr=False)
+
+    @property
+    def remedy(self) -> list[ScheduledCommand] | None:
+        """The cure in the form of ``replay=``, or None where it is a change to your code."""
+        return self.cure and [at(self.cure.step).set_lr(self.cure.lr)]
+
+    def apply(self) -> None:
+        """Make the remedy's change. If it was tried from an earlier step, go back there first."""
+        if self.cure is None:
+            raise CommandError(f"The cure for {self.kind} is a change to your code. {self.text}")
+        vars(self)["_send"](self.cure.command("code"))
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Sequence[Finding]):
+    """The findings at ``step``, most serious first. It is empty if nothing was found.
+
+    ``checked`` has the kinds that were looked for, and ``skipped`` the others, with the reasons.
+    """
+
+    step: int
+    findings: tuple[Finding, ...] = ()
+    checked: tuple[str, ...] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    @overload
+    def __getitem__(self, index: int) -> Finding: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Finding]: ...
+    def __getitem__(self, index: int | slice) -> Finding | Sequence[Finding]:
+        return self.findings[index]
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __repr__(self) -> str:
+        items = [f"{number}. {each}" for number, each in enumerate(self, 1)] + notes_of(self)
+        wrapped = (textwrap.fill(each, 100, subsequent_indent="   ") for each in items)
+        return "\n".join([f"{title_of(self)}.", *wrapped])
+
+    def _repr_html_(self) -> str:
+        return html_of(self)
+
+
+def html_of(report: Report) -> str:
+    found = "".join(f"<p>{finding_html(each)}</p>" for each in report)
+    return f"<div><p>{title_of(report)}.</p>{found}{notes_html(report)}</div>"
+
+
+def finding_html(finding: Finding) -> str:
+    return f"<b>{escape(finding.kind)}</b> {escape(legible(finding.text))}"
+
+
+def title_of(report: Report) -> str:
+    count = len(report)
+    found = f"{count} finding{'s' * (count > 1)}" if count else "Nothing found"
+    return f"{found} at step {report.step:,}"
+
+
+def notes_of(report: Report) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for kind, reason in report.skipped.items():
+        by_reason.setdefault(reason, []).append(kind)
+    checked = [f"Checked: {', '.join(report.checked)}."] * bool(report.checked)
+    return checked + [f"Skipped {', '.join(kinds)}: {why}" for why, kinds in by_reason.items()]
+
+
+def notes_html(report: Report) -> str:
+    """They are folded away unless they are all that there is to read."""
+    notes = "".join(f"<div>{escape(legible(each))}</div>" for each in notes_of(report))
+    counts = f"{len(report.checked)} checked, {len(report.skipped)} skipped"
+    return f"<details{'' if report else ' open'}><summary>{counts}</summary>{notes}</details>"
+
+
+def bound(report: Report, send: Callable[[Command], Any]) -> Report:
+    """A copy whose findings can be applied. The way to the run is no part of their data."""
+    findings = tuple(map(replace, report.findings))
+    for each in findings:
+        vars(each)["_send"] = send
+    return replace(report, findings=findings)

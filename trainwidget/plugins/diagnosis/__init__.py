@@ -1,0 +1,1 @@
+"""Why a run does not learn: overhear some real steps, and experiment on them without a trace."""

@@ -1,0 +1,150 @@
+"""The targets: their order, their balance, and whether they belong to the inputs."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..case import Case, Verdict
+from ..datasets import role_of, samples_of
+from ..lab import CannotCheck
+
+_MOST_ROWS, _MOST_COLUMNS = 1500, 2048
+
+
+def _of_samples(case: Case) -> list[Tensor]:
+    """Each batch's classes, if a sample has one. A text's tokens are no classes of samples."""
+    take, compared = case.batches[0]
+    is_one_each = compared.target.ndim and len(compared.target) in take.inputs()[0].tensor.shape[:2]
+    labels = case.labels
+    return labels if is_one_each and labels and len(labels[0]) == len(compared.target) else []
+
+
+def _in_training_set(case: Case) -> Tensor:
+    found = (x for name, x in case.data.items() if role_of(name) == "train")
+    targets = [y for data in found for _, y in samples_of(data, 200) if y is not None]
+    return torch.tensor([float(each) for each in targets if each.numel() == 1])
+
+
+def unshuffled(case: Case) -> Verdict:
+    cure = "Shuffle the training data, as with DataLoader(..., shuffle=True)."
+    if len(case.batches) < 4:
+        raise CannotCheck("Too few batches were overheard.")
+    if not (batches := _of_samples(case)):
+        targets = [x.target.flatten().float() for _, x in case.batches if x.of_values]
+        if not targets or len(targets[0]) != len(case.batches[0][1].target) or len(targets[0]) < 8:
+            return None
+        in_order = all((x.diff() >= 0).all() or (x.diff() <= 0).all() for x in targets)
+        if not in_order or torch.cat(targets).unique().numel() < 3:
+            return None
+        return f"In all {len(targets)} batches the targets come in order of their size. {cure}"
+    labels = torch.cat(batches)
+    # Batches too small to judge are joined, since then it is their sequence that is sorted.
+    batches = [x for x in (batches if len(batches[0]) >= 8 else labels.split(16)) if len(x) > 1]
+    alike = float(torch.cat([x[1:] == x[:-1] for x in batches]).float().mean())
+    shares = labels.unique(return_counts=True)[1] / len(labels)
+    if len(shares) == 1 and len(whole := _in_training_set(case)):
+        shares = whole.unique(return_counts=True)[1] / len(whole)
+    chance = float(shares.square().sum())
+    if len(labels) < 48 or chance > 0.9 or alike < 1 - 0.25 * (1 - chance):
+        return None
+    return (
+        f"{alike:.0%} of the samples have the label of the one before, against {chance:.0%} by "
+        f"chance, so the model learns one class at a time and forgets the rest. {cure}"
+    )
+
+
+def one_class(case: Case) -> Verdict:
+    if not (batches := _of_samples(case)):
+        return None
+    labels = torch.cat(batches)
+    classes, counts = labels.unique(return_counts=True)
+    share, common = float(counts.max() / len(labels)), int(classes[counts.argmax()])
+    if len(classes) == 1:
+        is_contrastive = case.batches[0][1].made_by[0] in ("Cat", "Div", "Mul")
+        if is_contrastive or len(labels) < 48 or _in_training_set(case).unique().numel() > 1:
+            return None
+        return (
+            f"All {len(labels):,} labels that were seen are {common}, so there is nothing to tell "
+            "apart. Check how the labels are made, and shuffle before you split or cut the data."
+        )
+    if share < 0.85:
+        return None
+    case.needs_age(100)
+    answers = torch.cat([x.comparison.answers() for x in case.played if x.comparison])
+    if (answers != common).any() or len(answers) * (1 - share) < 3:
+        return None
+    return (
+        f"The model answers {common} for all {len(answers):,} samples tried, and is right "
+        f"{share:.0%} of the time only because that class is so common. Weight the loss or sample "
+        "the rare classes more often, and judge by recall."
+    )
+
+
+def labels_unrelated(case: Case) -> Verdict:
+    """The model has found no link that holds, and neither have two simple learners."""
+    case.needs_age(60)
+    valid = case.curve("valid/loss")
+    if not case.is_stuck:
+        train = case.curve("train/loss")
+        if len(valid) < 2 or len(train) < 20:
+            return None
+        # The loop's curves may be on another scale than the plain error.
+        scale = min(max(float(train[-20:].mean()) / max(case.error, 1e-9), 0.5), 1)
+        if not valid.min() > 0.95 * case.chance * scale:
+            return None
+    elif case.error > 1.3 * case.chance:
+        return None
+    rows, targets = _table(case)
+    if len(rows) < 100:
+        raise CannotCheck("Too few different samples were overheard.")
+    if _link(rows, targets) > 3:
+        return None
+    return (
+        f"In {len(rows):,} samples, alike inputs have alike targets no more often than with "
+        "shuffled targets, and the model does no better than guessing on new ones. Check that the "
+        "inputs and the targets are shuffled, sorted and split together."
+    )
+
+
+def _table(case: Case) -> tuple[Tensor, Tensor]:
+    """The different inputs as rows of numbers, with their targets."""
+    pairs = [(take.inputs()[0].tensor.cpu(), x) for take, x in case.batches]
+    first, compared = pairs[0]
+    is_tokens = not first.is_floating_point()
+    if len(first) != len(compared.target) or (case.labels and not _of_samples(case)):
+        raise CannotCheck("It needs one target for each sample.")
+    if first[0].numel() <= 4 if is_tokens else first.unique().numel() <= 3:
+        raise CannotCheck("On such inputs a hard rule, like parity, looks the same as none.")
+    if is_tokens:
+        words = [x.flatten(1).long() % _MOST_COLUMNS for x, _ in pairs]
+        rows = torch.cat([torch.zeros(len(x), _MOST_COLUMNS).scatter_(1, x, 1) for x in words])
+    else:
+        width = min(first[0].numel(), _MOST_COLUMNS)
+        pool = functional.adaptive_avg_pool1d
+        rows = torch.cat([pool(x.float().reshape(len(x), 1, -1), width)[:, 0] for x, _ in pairs])
+    if case.labels:
+        targets = functional.one_hot(torch.cat(case.labels).unique(return_inverse=True)[1]).float()
+    else:
+        targets = torch.cat([x.target.cpu().float().reshape(len(x.target), -1) for _, x in pairs])
+    keep = list({hash(x.numpy().tobytes()): i for i, x in enumerate(rows)}.values())[:_MOST_ROWS]
+    return rows[keep], targets[keep]
+
+
+def _link(rows: Tensor, targets: Tensor) -> float:
+    """How far the targets' agreement stands above that of shuffled ones, in standard deviations.
+
+    Between nearest neighbours, and along the inputs and their sizes, whichever is the most.
+    """
+    rows = ((rows - rows.mean(0)) / rows.std(0)).nan_to_num(0, 0, 0)
+    targets = targets - targets.mean(0)
+    distances = torch.cdist(rows, rows).fill_diagonal_(torch.inf)
+    near, sizes = distances.topk(5, largest=False).indices, rows.abs() - rows.abs().mean(0)
+
+    def agreement(y: Tensor) -> Tensor:
+        along = [(each.T @ y).square() for each in (rows, sizes)]
+        return torch.stack([(y[near].sum(1) * y).sum(), *(x.sum() for x in along)])
+
+    order = torch.Generator().manual_seed(0)
+    shuffled = (targets[torch.randperm(len(rows), generator=order)] for _ in range(30))
+    by_chance = torch.stack(list(map(agreement, shuffled)))
+    return float(((agreement(targets) - by_chance.mean(0)) / by_chance.std(0)).nan_to_num().max())

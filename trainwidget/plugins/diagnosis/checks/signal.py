@@ -1,0 +1,78 @@
+"""Whether the signal gets through the layers, forwards and backwards."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from ....torchutil import compat
+from ..case import Case, Verdict
+
+_RELUS = {"relu", "relu_", "relu6"}
+_FEWEST_ROWS = 64
+
+
+def dead_units(case: Case) -> Verdict:
+    lab, takes = case.needs_lab(), [take for step in case.steps for take in step.takes]
+    weighted = {x: n for n, x in case.model.named_modules() if list(x.parameters(recurse=False))}
+    alive: dict[tuple[str, int], Tensor] = {}
+    latest: list[nn.Module] = []
+
+    def note(layer: nn.Module, *_: object) -> None:
+        if layer in weighted and not isinstance(layer, compat.BatchNorm):
+            latest[:] = [layer]
+
+    def see(func: object, result: object) -> None:
+        is_relu = getattr(func, "__name__", "") in _RELUS and isinstance(result, Tensor)
+        if is_relu and isinstance(result, Tensor) and latest and result.ndim > 1:
+            units = result.movedim(-1 if isinstance(latest[0], nn.Linear) else 1, 0).flatten(1)
+            key = compat.plain_name(weighted[latest[0]]), len(units)
+            alive[key] = (units != 0).any(1) | alive.get(key, False)
+
+    with lab.untouched(), ExitStack() as hooks:
+        hooks.callback(compat.hook_every_module(lambda *_: None, note))
+        rows = 0
+        for take in takes:
+            lab.play(take, see=see)
+            rows += len(take.inputs()[0].tensor)
+            if rows >= 4 * _FEWEST_ROWS or all(x.float().mean() > 0.5 for x in alive.values()):
+                break
+    for (layer, count), units in alive.items():
+        dead = count - int(units.sum())
+        if dead >= 0.8 * count and (case.is_stuck or dead >= 0.95 * count):
+            if dead < count and case.error < 0.3 * case.chance:
+                continue  # it needs no more
+            return (
+                f"{dead:,} of the {count:,} ReLU units after {layer} are zero for every sample, so "
+                "they pass nothing on and cannot learn. Start again with torch's own "
+                "initialisation and a lower rate, or use LeakyReLU."
+            )
+    return None
+
+
+def vanishing_gradients(case: Case) -> Verdict:
+    lab = case.needs_lab()
+    named = {name: each for name, each in case.parameters().items() if each.ndim > 1}
+    if len(named) < 2 or not case.is_stuck:
+        return None
+    with lab.untouched():
+        loss = lab.play(case.steps[0].takes[0]).loss
+        found = torch.autograd.grad(loss.sum(), list(named.values()), allow_unused=True)
+    pairs = zip(named, found, strict=True)
+    norms = {n: float(compat.stored_values(g).double().norm()) for n, g in pairs if g is not None}
+    first, *_, last = [*norms, *norms]
+    if not any(norms.values()) and not any(each.any() for each in named.values()):
+        return (
+            f"All {len(named)} weight matrices are zero, so no gradient passes through them. Keep "
+            "torch's own random initialisation."
+        )
+    # A new adapter or gate begins at zero, and so does the gradient behind it.
+    is_gated = case.step < 10 and not all(each.any() for each in case.parameters().values())
+    largest, weakest = max(norms.values()), norms[first]
+    if weakest < 1e-4 * largest and not (is_gated and not weakest):
+        return (
+            f"The gradient's norm is {weakest:.1e} at {first} against {norms[last]:.1e} at {last}, "
+            "so the first layers hardly learn. Use ReLU in place of sigmoid or tanh, torch's own "
+            "initialisation, and fewer layers or residual connections."
+        )
+    return None

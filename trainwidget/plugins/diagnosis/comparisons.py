@@ -1,0 +1,110 @@
+"""Where a loss holds a prediction against its target."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_CLASSES = ("cross_entropy", "nll_loss")
+_BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+_VALUES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+LOSSES = {getattr(functional, name): name for name in (*_CLASSES, *_BINARY, *_VALUES)}
+# A loss that is written by hand begins with one of these.
+DIFFERENCES = frozenset({torch.sub, Tensor.sub, Tensor.__sub__, torch.subtract, Tensor.subtract})
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose")
+_RESHAPES += ("TBackward", "Clone", "ToCopy", "Slice", "Select", "Alias")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    loss: str  # the function's name, or "difference"
+    prediction: Tensor
+    target: Tensor
+    made_by: tuple[str, ...]  # the prediction's last two operations, such as "Softmax"
+    ignored: int = -100
+
+    @property
+    def of_values(self) -> bool:
+        return self.loss not in (*_CLASSES, *_BINARY)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.loss in _BINARY
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """A row of predictions for each target that counts."""
+        prediction, target = self.prediction.float(), self.target
+        if self.loss not in _CLASSES:
+            width = target.shape[-1] if target.ndim > 1 else 1
+            return prediction.reshape(-1, width), target.float().reshape(-1, width)
+        if target.is_floating_point():
+            target = target.argmax(1)
+        prediction, target = prediction.movedim(1, -1).flatten(0, -2), target.flatten()
+        counts = target != self.ignored
+        return prediction[counts], target[counts]
+
+    def labels(self) -> Tensor | None:
+        """Each target's class, where there are classes."""
+        target = self.target
+        if self.loss in _CLASSES:
+            target = target.argmax(1) if target.is_floating_point() else target
+            return target[target != self.ignored].cpu()
+        is_one_column = target.numel() == len(target) if target.ndim else False
+        return target.flatten().round().long().cpu() if self.is_binary and is_one_column else None
+
+    def answers(self) -> Tensor:
+        """The classes that the model has chosen."""
+        scores = self.rows()[0].cpu()
+        if self.is_binary:
+            return (scores[:, 0] > (0 if self.loss.endswith("logits") else 0.5)).long()
+        return scores.argmax(1)
+
+    def error(self) -> float:
+        """The plain mean loss, without weights or further terms, to hold against ``guessing``."""
+        prediction, target = self.rows()
+        name = "mse_loss" if self.loss == "difference" else self.loss
+        return float(getattr(functional, name)(prediction, target))
+
+
+def guessing(all_of: Sequence[Comparison]) -> float:
+    """The ``error`` of the best answer that ignores the input."""
+    first = all_of[0]
+    if first.loss in _CLASSES:
+        labels = torch.cat([x for each in all_of if (x := each.labels()) is not None])
+        return float(torch.special.entr(labels.bincount() / len(labels)).sum())
+    targets = torch.cat([x.target.float().reshape(-1, *x.target.shape[1:][-1:]) for x in all_of])
+    mean = targets.mean(0).expand_as(targets)
+    return Comparison(first.loss.removesuffix("_with_logits"), mean, targets, ()).error()
+
+
+def comparison_in(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Comparison | None:
+    given = [*args[:2], *(kwargs[name] for name in ("input", "target") if name in kwargs)]
+    if len(given) != 2 or not all(isinstance(each, Tensor) and each.ndim for each in given):
+        return None
+    target, prediction = sorted(given, key=lambda each: each.requires_grad)
+    if target.requires_grad or not prediction.requires_grad:
+        return None
+    if func in DIFFERENCES and prediction.numel() != target.numel():
+        return None
+    name, ignored = LOSSES.get(func, "difference"), kwargs.get("ignore_index", -100)
+    return Comparison(name, prediction.detach(), target, _last_operations(prediction), ignored)
+
+
+def _last_operations(tensor: Tensor) -> tuple[str, ...]:
+    node, names = tensor.grad_fn, list[str]()
+    while node is not None and len(names) < 2:
+        if not node.name().startswith(_RESHAPES):
+            names.append(node.name().partition("Backward")[0])
+        node = node.next_functions[0][0] if node.next_functions else None
+    return (*names, "", "")[:2]
+
+
+def main_one(found: Sequence[Comparison]) -> Comparison | None:
+    """With several, as in a GAN or with two heads, none speaks for the run."""
+    known = [each for each in found if each.loss != "difference"] or found
+    return known[0] if len(known) == 1 else None

@@ -1,0 +1,96 @@
+"""Reading a loop's data without its noticing."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from ...data.sources import Samples
+from ...forward.calling import TARGET_KEYS
+from ...torchutil.randomness import GENERATORS, set_state, state_of
+from ...torchutil.tensors import tensors_in
+
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
+_HELD_OUT = {"val", "valid", "validation", "eval", "dev", "test", "te", "va", "holdout", "heldout"}
+_HELD_OUT_JOINED = re.compile(r"(val|valid|test)(set|loader|data)|[xy](va|val|valid|te|test)")
+
+
+def is_data(value: object) -> bool:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return all(isinstance(each, Tensor | np.ndarray) for each in value)
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim > 1
+    return is_array or isinstance(value, DataLoader | Dataset)
+
+
+def role_of(name: str) -> str:
+    """What a variable's name says: "train", "valid" or nothing."""
+    words = {each.lower() for each in _WORDS.findall(name)}
+    is_train = "train" in name.lower() or bool(words & {"tr", "xtr", "trn"})
+    is_valid = bool(words & _HELD_OUT or _HELD_OUT_JOINED.fullmatch(name.lower()))
+    return "" if is_train == is_valid else "train" if is_train else "valid"
+
+
+@contextmanager
+def generators_kept(data: Mapping[str, Any]) -> Iterator[None]:
+    """Those that a dataset or its transform has of its own."""
+    with ExitStack() as afterwards:
+        level = [getattr(each, "given", each) for each in data.values()]
+        for _ in range(4):
+            level = [x for each in level for x in getattr(each, "__dict__", {}).values()]
+            level = [x for x in level if not isinstance(x, type | Tensor)][:1000]
+            for each in level:
+                if isinstance(each, GENERATORS) and (state := state_of(each)) is not None:
+                    afterwards.callback(set_state, each, state)
+        yield
+
+
+def samples_of(data: Any, most: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The input and the target of samples that are spread evenly, if the data can be indexed."""
+    data = getattr(data, "iterable", data)
+    if isinstance(data, Samples):
+        for rows in torch.tensor(_spread(data.count, most)).split(64):
+            inputs, target = _parts(data.fetch(rows.to(data.index_device)))
+            for row in range(len(inputs) if inputs is not None else 0):
+                assert inputs is not None
+                yield inputs[row], None if target is None else target[row]
+        return
+    if isinstance(data, DataLoader):
+        chosen = getattr(data.sampler, "indices", None)
+        is_whole = type(data.sampler).__name__ in ("RandomSampler", "SequentialSampler")
+        if not (data.batch_size and (is_whole or chosen is not None)):
+            return
+        data = data.dataset if chosen is None else Subset(data.dataset, list(map(int, chosen)))
+    if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
+        return
+    is_pair = isinstance(data, tuple | list) and is_data(data)
+    for row in _spread(len(data[0] if is_pair else data), most):
+        inputs, target = _parts([each[row] for each in data] if is_pair else data[row])
+        if inputs is not None:
+            yield inputs, target
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return [each * count // min(count, most) for each in range(min(count, most))]
+
+
+def _parts(sample: Any) -> tuple[Tensor | None, Tensor | None]:
+    target = None
+    if isinstance(sample, Mapping):
+        target = next((sample[key] for key in TARGET_KEYS if key in sample), None)
+        rest = [value for key, value in sample.items() if key not in TARGET_KEYS]
+        sample = sample.get("input_ids", rest[0])
+    elif isinstance(sample, tuple | list) and len(sample) > 1:
+        sample, target = sample[0], sample[-1]
+    return _tensor(sample), _tensor(target)
+
+
+def _tensor(value: Any) -> Tensor | None:
+    try:
+        return value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        return next(tensors_in(value), None)

@@ -1,0 +1,51 @@
+"""The card that Why? opens. It holds widgets, so a cure's button works while a cell blocks."""
+
+from collections.abc import Sequence
+
+import ipywidgets
+
+from ..core.present.report import Cure, Finding, Report, finding_html, notes_html, title_of
+from ..core.record import Record
+from .kit import Kit, set_class, set_text, set_usable
+from .sender import Sender
+
+
+class ReportCard:
+    def __init__(self, kit: Kit, record: Record, sender: Sender) -> None:
+        self._record, self._send = record, sender
+        self._report: Report | None = None
+        self._cure: Cure | None = None
+        self._is_open = False
+        self._title = kit.text("tw-report-title")
+        self._findings = kit.make(ipywidgets.HTML, "tw-findings")
+        self._use = kit.button("", self._apply, "tw-primary tw-hidden")
+        head = kit.box("tw-report-head", [self._title, self._use, kit.button("Close", self._close)])
+        self.box = kit.box("tw-report tw-hidden", [head, self._findings])
+
+    def findings(self) -> Sequence[Finding]:
+        """Those on the screen."""
+        return self._report or () if self._is_open else ()
+
+    def _close(self) -> None:
+        self._is_open = False
+        set_class(self.box, "tw-hidden", True)
+
+    def _apply(self) -> None:
+        if self._cure and self._is_open:
+            self._close()
+            self._send((sent := self._cure.command("control")).kind, **sent.args)
+
+    def refresh(self) -> None:
+        report = self._record.report
+        if report is not self._report and report is not None:
+            self._report, self._is_open = report, True
+            self._cure = next((each.cure for each in report if each.cure), None)
+            set_text(self._title, title_of(report))
+            found = "".join(f"<p>{finding_html(each)}</p>" for each in report)
+            self._findings.value = found + notes_html(report)
+            self._use.description = self._cure.label if self._cure else ""
+            set_class(self.box, "tw-hidden", False)
+        if self._is_open:
+            kind = self._cure.command("control").kind if self._cure else ""
+            set_class(self._use, "tw-hidden", kind not in self._record.commands)
+            set_usable(self._use, self._record.commands.get(kind), "It was tried on your batches")
