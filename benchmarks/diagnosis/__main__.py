@@ -1,4 +1,7 @@
-"""``python -m benchmarks.diagnosis [part ...]``: how often diagnose() is right, and what it costs."""
+"""How often diagnose() is right, and what it costs.
+
+``python -m benchmarks.diagnosis [seen unseen healthy cost distilbert]`` runs those named, or all.
+"""
 
 import itertools
 import sys
@@ -6,7 +9,7 @@ import time
 import warnings
 
 from ..pairing import report, spread
-from . import faults, healthy
+from . import costs, faults, healthy, taught
 from .jobs import job
 from .loops import LOOPS, trained
 
@@ -50,6 +53,7 @@ def healthy_runs():
         for number, (name, base, change) in enumerate(healthy.HEALTHY):
             loop, ends = list(LOOPS)[number % 6], bool(number // 6 % 2)
             yield f"{name}: {base}, {loop}", trained(change(job(base, number)), loop, ends=ends)
+        yield from taught.runs()
 
     accused = []
     for name, run in runs():
@@ -60,6 +64,7 @@ def healthy_runs():
 
 
 PARTS = {"seen": seen, "healthy": healthy_runs}
+PARTS |= {"cost": costs.never_asking, "distilbert": costs.distilbert}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -119,7 +119,9 @@ SEEN = [
     Fault("rate_too_low", "cnn", setting(lr=1e-6)),
     Fault("rate_too_low", "rnn", setting(schedule=dies_at_once)),
     Fault("unscaled_inputs", "cnn", on_both(lambda x, y: (x * 255, y))),
-    Fault("unscaled_inputs", "table", on_both(lambda x, y: (x * x.new_tensor([1e3] + [1] * 29), y))),
+    Fault(
+        "unscaled_inputs", "table", on_both(lambda x, y: (x * x.new_tensor([1e3] + [1] * 29), y))
+    ),
     Fault("unshuffled", "cnn", on_train(by_label, shuffle=False), NOT_HF),
     Fault("labels_unrelated", "mlp", on_train(shuffled_labels)),
     Fault("validation_leak", "cnn", leak),

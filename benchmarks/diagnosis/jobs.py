@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pydoc_data.topics import topics
 
 import torch
@@ -36,7 +37,7 @@ def data(name):
 
 
 def mlp(*sizes, activation=nn.ReLU):
-    pairs = zip(sizes, sizes[1:], strict=False)
+    pairs = pairwise(sizes)
     return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), activation())][:-1])
 
 

@@ -15,7 +15,7 @@ def test_a_replaced_head_is_warned_of_and_not_counted():
     model = network()
     made = tw.Trainer(model, adam(model), nn.CrossEntropyLoss())
     model[4] = nn.Linear(16, 3)
-    with pytest.warns(RuntimeWarning, match=r"4\.bias and 1 more will not train"):
+    with pytest.warns(RuntimeWarning, match=r"4\.weight and 1 more will not train"):
         run = made.fit((X, y), epochs=1)
     assert run.plan[0].trainable == 144 + 32
 

@@ -65,6 +65,8 @@ class Record:
         self.best: Best | None = None
         self.sweep: Sweep | None = None
         self.report: Report | None = None  # the latest diagnosis
+        # Answers a watched loop's own code at once, and gives None on any other thread.
+        self.diagnose_here: Callable[[], Report | None] = lambda: None
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
         self.way_back: Literal["rewind", "inexact", "roll back", ""] = ""  # what undo does now
         self.inexact = ""  # why going back does not repeat the run

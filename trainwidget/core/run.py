@@ -302,9 +302,10 @@ class Run:
         The report is a sequence of findings, most serious first, and is empty if nothing was
         found. Each has a ``kind``, a ``text``, and perhaps a ``remedy`` to ``apply()``.
         ``report.skipped`` has the checks that could not run here, each with its reason. It takes
-        at most 30 s, and Stop calls it off. From a callback it is queued, and None is returned.
+        at most 30 s, and Stop calls it off. From a ``tw.Callback`` it is queued, and gives None.
         """
-        report: Report | None = self._do(command("diagnose", "code"))
+        if (report := self._record.diagnose_here()) is None:
+            report = self._do(command("diagnose", "code"))
         return None if report is None else bound(report, self._do)
 
     def log(

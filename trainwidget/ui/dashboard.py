@@ -14,7 +14,10 @@ from .sender import Sender
 from .views import PALETTE
 
 STYLES: tuple[str, ...] = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css")
-STYLES += ("samples.css", "report.css",)
+STYLES += (
+    "samples.css",
+    "report.css",
+)
 
 
 class LiveChart(Pictured):

@@ -33,7 +33,8 @@ class ReportCard:
     def _apply(self) -> None:
         if self._cure and self._is_open:
             self._close()
-            self._send((sent := self._cure.command("control")).kind, **sent.args)
+            sent = self._cure.command("control")
+            self._send(sent.kind, **sent.args)
 
     def refresh(self) -> None:
         report = self._record.report

@@ -45,4 +45,6 @@ class Sender:
     def _done(self, future: Future[Any]) -> None:
         error = None if future.cancelled() else future.exception()
         reason = "" if error is None else str(error) or type(error).__name__
-        self.refuse("" if reason.endswith((CALLED_OFF, STOPPED)) else reason)  # the user asked for that
+        self.refuse(
+            "" if reason.endswith((CALLED_OFF, STOPPED)) else reason
+        )  # the user asked for that

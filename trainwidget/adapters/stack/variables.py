@@ -115,7 +115,7 @@ class Variables:
 
     def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
         """Of the variables that the loop's own code uses. It must stand at a boundary."""
-        found = {}
+        found: dict[str, Any] = {}
         for frame in frames.frames if (frames := self.frames()) else ():
             if is_users(str(frame.f_globals.get("__name__"))):
                 space = {**frame.f_globals, **cpython.locals_of(frame)}

@@ -41,7 +41,7 @@ class Finding:
     @property
     def remedy(self) -> list[ScheduledCommand] | None:
         """The cure in the form of ``replay=``, or None where it is a change to your code."""
-        return self.cure and [at(self.cure.step).set_lr(self.cure.lr)]
+        return [at(self.cure.step).set_lr(self.cure.lr)] if self.cure else None
 
     def apply(self) -> None:
         """Make the remedy's change. If it was tried from an earlier step, go back there first."""

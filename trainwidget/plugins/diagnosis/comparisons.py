@@ -15,7 +15,7 @@ LOSSES = {getattr(functional, name): name for name in (*_CLASSES, *_BINARY, *_VA
 # A loss that is written by hand begins with one of these.
 DIFFERENCES = frozenset({torch.sub, Tensor.sub, Tensor.__sub__, torch.subtract, Tensor.subtract})
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose")
-_RESHAPES += ("TBackward", "Clone", "ToCopy", "Slice", "Select", "Alias")
+_MOVES = (*_RESHAPES, "TBackward", "Clone", "ToCopy", "Slice", "Select", "Alias")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def comparison_in(
 def _last_operations(tensor: Tensor) -> tuple[str, ...]:
     node, names = tensor.grad_fn, list[str]()
     while node is not None and len(names) < 2:
-        if not node.name().startswith(_RESHAPES):
+        if not node.name().startswith(_MOVES):
             names.append(node.name().partition("Backward")[0])
         node = node.next_functions[0][0] if node.next_functions else None
     return (*names, "", "")[:2]

@@ -35,6 +35,13 @@ def role_of(name: str) -> str:
     return "" if is_train == is_valid else "train" if is_train else "valid"
 
 
+def training_sets(data: Mapping[str, Any]) -> list[Any]:
+    """Those named so, or else the one loader that is not for validation."""
+    loaders = [x for name, x in data.items() if isinstance(x, DataLoader) and not role_of(name)]
+    named = [each for name, each in data.items() if role_of(name) == "train"]
+    return named or (loaders if len(loaders) == 1 else [])
+
+
 @contextmanager
 def generators_kept(data: Mapping[str, Any]) -> Iterator[None]:
     """Those that a dataset or its transform has of its own."""
@@ -53,7 +60,7 @@ def samples_of(data: Any, most: int) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The input and the target of samples that are spread evenly, if the data can be indexed."""
     data = getattr(data, "iterable", data)
     if isinstance(data, Samples):
-        for rows in torch.tensor(_spread(data.count, most)).split(64):
+        for rows in torch.split(torch.tensor(_spread(data.count, most)), 64):
             inputs, target = _parts(data.fetch(rows.to(data.index_device)))
             for row in range(len(inputs) if inputs is not None else 0):
                 assert inputs is not None

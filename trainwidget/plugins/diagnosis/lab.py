@@ -64,7 +64,7 @@ class _Spy(TorchFunctionMode):
             self.found += filter(None, [comparison_in(func, args, kwargs or {})])
         returned = func(*args, **(kwargs or {}))
         if self._see:
-            self._see(func, returned)
+            self._see(getattr(func, "__name__", ""), kwargs or {}, returned)
         return returned
 
 
@@ -96,6 +96,7 @@ class Lab:
             afterwards.enter_context(self._randomness.untouched())
             afterwards.callback(ModuleSnapshot(self._model.modules()).restore)
             afterwards.callback(set_modes, self._model, modes_of(self._model))
+            afterwards.enter_context(torch.inference_mode(False))
             afterwards.enter_context(torch.enable_grad())
             self._model.eval() if evaluating else set_modes(self._model, self.modes)
             yield
@@ -106,7 +107,7 @@ class Lab:
         swapped: Mapping[Given, Tensor] | None = None,
         see: Callable[..., None] | None = None,
     ) -> Played:
-        """Inside ``untouched``. ``see`` is shown each of torch's functions with its result."""
+        """Inside ``untouched``. ``see`` gets each torch function's name, keywords and result."""
         self.go_on()
         with _Spy(see) as spy:
             loss = take.play(swapped)

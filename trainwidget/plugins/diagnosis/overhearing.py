@@ -39,7 +39,7 @@ class Overhearing(Plugin):
         return [[*layers_of(each)][-1] for each in self._state.weights.optimizers]
 
     def case(self, **more: Any) -> Case:
-        own = {"heard": self.heard, "why_deaf": self.why_deaf, "modes": self.modes}
+        own: dict[str, Any] = {"heard": self.heard, "why_deaf": self.why_deaf, "modes": self.modes}
         loop = self._loop
         return Case(
             model=loop.model, optimizers=self.optimizers(), record=loop.record, **own | more

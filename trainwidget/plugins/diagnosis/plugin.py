@@ -1,8 +1,7 @@
 """The ``diagnose`` command: let the loop take some steps to be overheard, and examine those."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
 from time import perf_counter
@@ -28,6 +27,7 @@ from .listener import Heard, Listener
 from .overhearing import ROOM, Overhearing
 
 _SECONDS, _SECONDS_TO_LISTEN = 24, 4
+_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
 _NO_STEP = (
     "The loop has ended without one call of optimizer.step(), so no weight has changed. Call it "
     "after loss.backward()."
@@ -52,6 +52,10 @@ class Diagnosis(Plugin):
     def commands(self) -> dict[str, Handler]:
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
+    def attach(self) -> None:
+        if self._external:
+            self._loop.record.diagnose_here = self._diagnose_here
+
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
 
@@ -68,44 +72,54 @@ class Diagnosis(Plugin):
         self._loop.control.collect(0)
         return self._loop.control.stop_is_queued()
 
+    def _diagnose_here(self) -> Report | None:
+        """The loop's own code has asked, and cannot wait for steps that it has yet to take."""
+        control = self._loop.control
+        if not control.mailbox.on_reader() or control.busy or self._loop.superseded:
+            return None
+        self._loop.publish()
+        answer = self._begin(takes_steps=False).get()
+        self._loop.record.announce()
+        return answer if isinstance(answer, Report) else None
+
     def _diagnose(self, command: Command) -> Later:
+        return self._begin(takes_steps=self._can_take_steps())
+
+    def _begin(self, *, takes_steps: bool) -> Later:
         loop, record, overhearing = self._loop, self._loop.record, self._overhearing
-        began, heard, answer = perf_counter(), list[Heard](), list[Report | Exception]()
+        began, heard, modes = perf_counter(), list[Heard](), modes_of(loop.model)
+        answers: list[Report | Exception] = [CommandError(STOPPED)]
+        origin: dict[str, Any] = {}
+        warnings.filterwarnings("ignore", _GLOBAL_HOOKS)
         overhearing.stop_listening()
         overhearing.look_for_data()
         record.activity = "diagnosing"
         record.announce()
         loop.timing.clock.stop()
-        saved: Callable[[], Any] = cache(lambda: copied(self._state.weights.state_dict()))
-        modes = modes_of(loop.model)
+
+        @cache
+        def saved() -> Any:
+            return origin.get("weights") or copied(self._state.weights.state_dict())
 
         def conclude() -> None:
             self._listening.close()
-            try:
-                lab = Lab(
-                    self._state.weights, loop.randomness, saved, self._is_stopping, began + _SECONDS
-                )
-                lab.modes = modes if heard else overhearing.modes.in_training or modes
-                record.report = self._examine(lab, heard)
-                answer.append(record.report)
-            except CalledOff:
-                answer.append(CommandError(STOPPED))
-            finally:
-                record.activity = ""
-                loop.timing.clock.start()
+            weights = self._state.weights
+            lab = Lab(weights, loop.randomness, saved, self._is_stopping, began + _SECONDS)
+            lab.modes = modes if heard else overhearing.modes.in_training or modes
+            with suppress(CalledOff):
+                answers[0] = record.report = self._examine(lab, heard)
+            record.activity = ""
+            loop.timing.clock.start()
 
-        if self._can_take_steps():
-            try:
-                origin = self._snapshots.backup()
-                saved = lambda: origin["weights"]  # noqa: E731
+        if takes_steps:
+            with suppress(Exception):  # or else what was overheard earlier has to do
+                origin.update(self._snapshots.backup())
                 self._keep_gradients()
                 self._listening.enter_context(generators_kept(overhearing.data))
                 self._trials.sweep(self._overhear(heard, modes, began), origin, conclude)
-                return Later(lambda: answer[0] if answer else CommandError(STOPPED))
-            except Exception:  # what was overheard earlier has to do
-                heard.clear()
+                return Later(lambda: answers[0])
         conclude()
-        return Later(lambda: answer[0])
+        return Later(lambda: answers[0])
 
     def _keep_gradients(self) -> None:
         """Going back clears them, and a loop that does not would notice."""
@@ -148,8 +162,6 @@ class Diagnosis(Plugin):
             block.enter_context(loop.randomness.untouched())
             block.enter_context(generators_kept(overhearing.data))
             block.enter_context(torch.compiler.set_stance("force_eager"))
-            block.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore", UserWarning)  # the loop has given them already
             report = examine(case, ALL)
         if loop.control.ending == "finished" and not case.step:
             return replace(report, findings=(Finding("no_gradient", _NO_STEP), *report))

@@ -62,13 +62,13 @@ class Take:
 
     def play(self, swapped: Mapping[Given, Tensor] | None = None) -> Tensor:
         """The loss, with the weights as they are now."""
-        made: dict[Result, Tensor] = {}
+        made: dict[Result | Given, Tensor] = {}
 
         def value(leaf: Any) -> Any:
-            if isinstance(leaf, Given):
+            if isinstance(leaf, Given) and leaf not in made:
                 tensor = (swapped or {}).get(leaf, leaf.tensor)
-                return tensor.clone().requires_grad_(leaf.needs_gradient)
-            return made[leaf] if isinstance(leaf, Result) else leaf
+                made[leaf] = tensor.clone().requires_grad_(leaf.needs_gradient)
+            return made[leaf] if isinstance(leaf, Result | Given) else leaf
 
         with torch.autocast(*self.autocast) if self.autocast else nullcontext():
             for call in self.calls:
@@ -84,11 +84,18 @@ class Recorder:
     def __init__(self, parameters: set[int]) -> None:
         self._parameters, self._calls = parameters, list[Call]()
         self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
+        self._variables: dict[Tensor, Given] = {}  # inputs that the loss is differentiated by
         self._autocast: tuple[str, torch.dtype] | None = None
 
     def _result_of(self, tensor: Tensor) -> Result | None:
         alive, result = self._results.get(id(tensor), (None, None))
         return result if alive and alive() is tensor else None
+
+    def _given(self, tensor: Tensor) -> Given:
+        """Each use is its own, so that an input can be changed and the same target left alone."""
+        wants = tensor.is_leaf and tensor.requires_grad
+        given = Given(tensor.detach(), compat.edit_count([tensor]), wants)
+        return self._variables.setdefault(tensor, given) if wants else given
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self._parameters or isinstance(tensor, nn.Parameter)
@@ -104,11 +111,7 @@ class Recorder:
 
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and not self._is_weight(leaf):
-                wants = leaf.is_leaf and leaf.requires_grad
-                leaf = self._result_of(leaf) or Given(
-                    leaf.detach(), compat.edit_count([leaf]), wants
-                )
-                leaves.append(leaf)
+                leaves.append(leaf := self._result_of(leaf) or self._given(leaf))
             return leaf
 
         call = Call(function, map_leaves(stand_in, (args, kwargs)), leaves, [])

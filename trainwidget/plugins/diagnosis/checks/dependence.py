@@ -28,8 +28,8 @@ def _outputs(case: Case, take: Take, swapped: dict[Given, Tensor]) -> dict[str, 
         hooks.callback(compat.hook_every_module(lambda *_: None, note))
         if (compared := lab.play(take, swapped).comparison) is None:
             raise CannotCheck("The loss does not hold one prediction against one target.")
-    prediction = compared.prediction
-    return found | {"": prediction if compared.of_values else prediction.movedim(1, -1)}
+    prediction, has_classes = compared.prediction, not (compared.of_values or compared.is_binary)
+    return found | {"": prediction.movedim(1, -1) if has_classes else prediction}
 
 
 def _moved(before: Tensor, after: Tensor) -> Tensor:
@@ -112,7 +112,25 @@ def sees_future(case: Case) -> Verdict:
                 "Each position's target is its own input token, so the model learns only to copy. "
                 "Shift the targets by one position: tokens[:, :-1] predict tokens[:, 1:]."
             )
-    return None
+    return _holds_target(case)
+
+
+def _holds_target(case: Case) -> Verdict:
+    """As when a window of a series ends on the very value that is to be predicted."""
+    first = case.batches[0][0].inputs()[0].tensor
+    pairs = [(take.inputs()[0].tensor, each.target) for take, each in case.batches[:8]]
+    if not all(x.shape[1:] == first.shape[1:] and y.numel() == len(x) for x, y in pairs):
+        return None
+    inputs, targets = (
+        torch.cat([x.reshape(len(x), -1) for x in part]) for part in zip(*pairs, strict=True)
+    )
+    same = (inputs == targets).all(0).nonzero()
+    if not len(same) or len(targets) < 32 or torch.unique(targets).numel() < 3:
+        return None
+    return (
+        f"In all {len(targets):,} samples tried, value {int(same[0])} of the input is the target "
+        "itself, so the model only copies it. End each window sooner, or drop that column."
+    )
 
 
 def _sequences(take: Take, compared: Comparison) -> Iterator[tuple[Given, int, Tensor, int]]:
@@ -130,6 +148,6 @@ def _sequences(take: Take, compared: Comparison) -> Iterator[tuple[Given, int, T
                     span = min(shape[axis], tensor.shape[axis] - shift)
                     own, said = target.narrow(axis, 0, span), tensor.narrow(axis, shift, span)
                     counts = own != compared.ignored
-                    if own[counts].unique().numel() > 1 and (own == said)[counts].all():
+                    if torch.unique(own[counts]).numel() > 1 and (own == said)[counts].all():
                         yield given, axis, target, shift
                         break

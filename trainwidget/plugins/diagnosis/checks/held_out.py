@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..case import Case, Verdict
-from ..datasets import role_of, samples_of
+from ..datasets import role_of, samples_of, training_sets
 from ..lab import CannotCheck
 
 _MOST_TRAINING, _MOST_HELD_OUT, _SECONDS = 20_000, 2000, 2.0
@@ -32,7 +32,7 @@ def validation_leak(case: Case) -> Verdict:
     held_out = {name: x for name, x in case.data.items() if role_of(name) == "valid"}
     if not held_out:
         raise CannotCheck("No validation data was found.")
-    sets = (rows_of(x, _MOST_TRAINING) for n, x in case.data.items() if role_of(n) == "train")
+    sets = (rows_of(x, _MOST_TRAINING) for x in training_sets(case.data))
     trained = max((_hashes(case, each) for each in sets), key=len, default=[])
     is_whole, known = bool(trained), set(trained)
     if not is_whole:
@@ -45,7 +45,7 @@ def validation_leak(case: Case) -> Verdict:
             continue
         checked, shared = True, sum(each in known for each in _hashes(case, rows))
         # Rows of a few plain values also meet by chance, as they do within the training set.
-        is_rich = np.median([x.unique().numel() for x in rows[:: len(rows) // 10]]) >= 8
+        is_rich = np.median([torch.unique(x).numel() for x in rows[:: len(rows) // 10]]) >= 8
         natural = 0.03 + (0 if is_rich else 3 * repeats if is_whole else 1)
         if shared >= 3 and shared / len(rows) > natural:
             return (

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..case import Case, Verdict
-from ..datasets import role_of, samples_of
+from ..datasets import samples_of, training_sets
 from ..lab import CannotCheck
 
 _MOST_ROWS, _MOST_COLUMNS = 1500, 2048
@@ -20,7 +20,7 @@ def _of_samples(case: Case) -> list[Tensor]:
 
 
 def _in_training_set(case: Case) -> Tensor:
-    found = (x for name, x in case.data.items() if role_of(name) == "train")
+    found = training_sets(case.data)
     targets = [y for data in found for _, y in samples_of(data, 200) if y is not None]
     return torch.tensor([float(each) for each in targets if each.numel() == 1])
 
@@ -34,16 +34,18 @@ def unshuffled(case: Case) -> Verdict:
         if not targets or len(targets[0]) != len(case.batches[0][1].target) or len(targets[0]) < 8:
             return None
         in_order = all((x.diff() >= 0).all() or (x.diff() <= 0).all() for x in targets)
-        if not in_order or torch.cat(targets).unique().numel() < 3:
+        if not in_order or torch.unique(torch.cat(targets)).numel() < 3:
             return None
         return f"In all {len(targets)} batches the targets come in order of their size. {cure}"
     labels = torch.cat(batches)
     # Batches too small to judge are joined, since then it is their sequence that is sorted.
-    batches = [x for x in (batches if len(batches[0]) >= 8 else labels.split(16)) if len(x) > 1]
+    batches = [
+        x for x in (batches if len(batches[0]) >= 8 else torch.split(labels, 16)) if len(x) > 1
+    ]
     alike = float(torch.cat([x[1:] == x[:-1] for x in batches]).float().mean())
-    shares = labels.unique(return_counts=True)[1] / len(labels)
+    shares = torch.unique(labels, return_counts=True)[1] / len(labels)
     if len(shares) == 1 and len(whole := _in_training_set(case)):
-        shares = whole.unique(return_counts=True)[1] / len(whole)
+        shares = torch.unique(whole, return_counts=True)[1] / len(whole)
     chance = float(shares.square().sum())
     if len(labels) < 48 or chance > 0.9 or alike < 1 - 0.25 * (1 - chance):
         return None
@@ -57,11 +59,11 @@ def one_class(case: Case) -> Verdict:
     if not (batches := _of_samples(case)):
         return None
     labels = torch.cat(batches)
-    classes, counts = labels.unique(return_counts=True)
+    classes, counts = torch.unique(labels, return_counts=True)
     share, common = float(counts.max() / len(labels)), int(classes[counts.argmax()])
     if len(classes) == 1:
         is_contrastive = case.batches[0][1].made_by[0] in ("Cat", "Div", "Mul")
-        if is_contrastive or len(labels) < 48 or _in_training_set(case).unique().numel() > 1:
+        if is_contrastive or len(labels) < 48 or torch.unique(_in_training_set(case)).numel() > 1:
             return None
         return (
             f"All {len(labels):,} labels that were seen are {common}, so there is nothing to tell "
@@ -113,7 +115,7 @@ def _table(case: Case) -> tuple[Tensor, Tensor]:
     is_tokens = not first.is_floating_point()
     if len(first) != len(compared.target) or (case.labels and not _of_samples(case)):
         raise CannotCheck("It needs one target for each sample.")
-    if first[0].numel() <= 4 if is_tokens else first.unique().numel() <= 3:
+    if first[0].numel() <= 4 if is_tokens else torch.unique(first).numel() <= 3:
         raise CannotCheck("On such inputs a hard rule, like parity, looks the same as none.")
     if is_tokens:
         words = [x.flatten(1).long() % _MOST_COLUMNS for x, _ in pairs]
@@ -123,7 +125,9 @@ def _table(case: Case) -> tuple[Tensor, Tensor]:
         pool = functional.adaptive_avg_pool1d
         rows = torch.cat([pool(x.float().reshape(len(x), 1, -1), width)[:, 0] for x, _ in pairs])
     if case.labels:
-        targets = functional.one_hot(torch.cat(case.labels).unique(return_inverse=True)[1]).float()
+        targets = functional.one_hot(
+            torch.unique(torch.cat(case.labels), return_inverse=True)[1]
+        ).float()
     else:
         targets = torch.cat([x.target.cpu().float().reshape(len(x.target), -1) for _, x in pairs])
     keep = list({hash(x.numpy().tobytes()): i for i, x in enumerate(rows)}.values())[:_MOST_ROWS]

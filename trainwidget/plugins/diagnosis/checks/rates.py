@@ -85,8 +85,9 @@ def rate_too_low(case: Case) -> Verdict:
     if case.error < (0.1 if has_died else 0.5) * chance or not math.isfinite(case.error):
         return None
     usual = _usual(case)
-    rates = [peak] if has_died else [x for x in (usual, 10 * usual) if x >= 29 * peak]
-    rates = rates or [_rounded(100 * peak)]
+    rates = {peak} if has_died else {max(usual, 100 * peak), 10 * usual}
+    if not has_died and peak > usual / 9:  # a bolder rate is often quicker, at first
+        return None
     higher = min((case.trial(float(f"{x:.2g}")) for x in rates), key=lambda each: each.end)
     still = case.trial(0.0)
     gain = still.end - higher.end
@@ -101,7 +102,7 @@ def rate_too_low(case: Case) -> Verdict:
         ), cure
     # At its own pace the run may get there in the steps that it has had, or has left.
     pace = max(still.end - own.end, 0) / len(own.errors)
-    if pace * min(case.step + (case.steps_left or 0), _HORIZON) > 0.5 * gain:
+    if pace * min(case.step + (case.steps_left or 0), _HORIZON) > 0.4 * gain:
         return None
     text = f"The rate {rate_text(rate)} is too low: {_results(own, higher, '')}."
     return f"{text} Use the higher rate.", cure

@@ -22,9 +22,8 @@ def dead_units(case: Case) -> Verdict:
         if layer in weighted and not isinstance(layer, compat.BatchNorm):
             latest[:] = [layer]
 
-    def see(func: object, result: object) -> None:
-        is_relu = getattr(func, "__name__", "") in _RELUS and isinstance(result, Tensor)
-        if is_relu and isinstance(result, Tensor) and latest and result.ndim > 1:
+    def see(name: str, _: object, result: object) -> None:
+        if name in _RELUS and isinstance(result, Tensor) and latest and result.ndim > 1:
             units = result.movedim(-1 if isinstance(latest[0], nn.Linear) else 1, 0).flatten(1)
             key = compat.plain_name(weighted[latest[0]]), len(units)
             alive[key] = (units != 0).any(1) | alive.get(key, False)
@@ -52,24 +51,29 @@ def dead_units(case: Case) -> Verdict:
 
 def vanishing_gradients(case: Case) -> Verdict:
     lab = case.needs_lab()
-    named = {name: each for name, each in case.parameters().items() if each.ndim > 1}
+    tables = {id(x.weight) for x in case.model.modules() if isinstance(x, nn.Embedding)}
+    every = {name: each for name, each in case.parameters().items() if id(each) not in tables}
+    named = {name: each for name, each in every.items() if each.ndim > 1}
     if len(named) < 2 or not case.is_stuck:
         return None
     with lab.untouched():
         loss = lab.play(case.steps[0].takes[0]).loss
-        found = torch.autograd.grad(loss.sum(), list(named.values()), allow_unused=True)
-    pairs = zip(named, found, strict=True)
+        found = torch.autograd.grad(loss.sum(), list(every.values()), allow_unused=True)
+    pairs = zip(every, found, strict=True)
     norms = {n: float(compat.stored_values(g).double().norm()) for n, g in pairs if g is not None}
-    first, *_, last = [*norms, *norms]
-    if not any(norms.values()) and not any(each.any() for each in named.values()):
+    first = next((name for name in norms if name in named), None)
+    if first is None:
+        return None
+    if not any(each.any() for each in named.values()):
         return (
             f"All {len(named)} weight matrices are zero, so no gradient passes through them. Keep "
             "torch's own random initialisation."
         )
     # A new adapter or gate begins at zero, and so does the gradient behind it.
     is_gated = case.step < 10 and not all(each.any() for each in case.parameters().values())
-    largest, weakest = max(norms.values()), norms[first]
-    if weakest < 1e-4 * largest and not (is_gated and not weakest):
+    last, weakest = max(norms, key=norms.__getitem__), norms[first]
+    share = 1e-3 if case.step >= 30 and len(named) > 3 else 1e-5
+    if weakest < share * norms[last] and not (is_gated and not weakest):
         return (
             f"The gradient's norm is {weakest:.1e} at {first} against {norms[last]:.1e} at {last}, "
             "so the first layers hardly learn. Use ReLU in place of sigmoid or tanh, torch's own "

@@ -1,6 +1,7 @@
 """Whether the gradient reaches the weights, and the optimizer uses it."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,7 +9,6 @@ from torch import nn
 from ....torchutil import compat
 from ....torchutil.optimizers import parameters_of
 from ..case import Case, Verdict, listed
-from ..lab import CannotCheck
 
 
 def not_in_optimizer(case: Case) -> Verdict:
@@ -86,8 +86,8 @@ def _cut_off(case: Case) -> Verdict:
         if not torch.is_grad_enabled():  # someone has written no_grad
             meant.update(map(id, module.parameters()))
 
-    def see(func: object, result: object) -> None:
-        if "relu" in getattr(func, "__name__", "") and isinstance(result, torch.Tensor):
+    def see(name: str, _: object, result: object) -> None:
+        if "relu" in name and isinstance(result, torch.Tensor):
             closed.append(bool((result > 0).float().mean() < 0.02))
 
     with lab.untouched():
@@ -152,7 +152,7 @@ def wrong_mode(case: Case) -> Verdict:
     modes = case.modes
     case.needs_steps()
     if not modes.layers:
-        return None
+        return _always_drops(case)
     layers = f"{listed(list(modes.layers))} (dropout or BatchNorm)"
     # BatchNorm alone in eval mode, in a model that trains, is a way to fine-tune.
     is_meant = modes.root_trains and all(
@@ -168,6 +168,26 @@ def wrong_mode(case: Case) -> Verdict:
             f"The model is validated in training mode, so {layers} make its validation figures "
             "noisy and wrong. Call model.eval() before validating, and model.train() afterwards."
         )
-    if case.step < 1:
-        raise CannotCheck("The run has taken no step yet.")
-    return None
+    return _always_drops(case)
+
+
+def _always_drops(case: Case) -> Verdict:
+    shares = []
+
+    def see(name: str, keywords: Mapping[str, Any], _: object) -> None:
+        if name.startswith("dropout") and keywords.get("training") and keywords.get("p"):
+            shares.append(keywords["p"])
+
+    calls = [x for step in case.heard[:1] for take in step.takes[:1] for x in take.calls]
+    if not (case.lab and calls) or any(
+        "dropout" in getattr(x.function, "__name__", "") for x in calls
+    ):
+        return None  # dropout that the loop applies itself is not the model's
+    with case.lab.untouched(evaluating=True):
+        case.lab.play(case.heard[0].takes[0], see=see)
+    if not shares:
+        return None
+    return (
+        f"In eval mode the model still drops {shares[0]:.0%} of some units, so its predictions are "
+        "noisy. Give F.dropout training=self.training, or use nn.Dropout."
+    )
