@@ -47,6 +47,7 @@ nav:
       - phases.md
       - dashboard.md
       - undo.md
+      - diagnosis.md
       - own-loops.md
       - one-call.md
       - views.md

@@ -1,6 +1,6 @@
 """The lessons in JupyterLab with the kernel on one CPU, and what the views cost. Linux only.
 
-``python -m benchmarks.lessons [1 ... 9] [views]`` runs those named, or all.
+``python -m benchmarks.lessons [1 ... 10] [views]`` runs those named, or all.
 """
 
 import os
@@ -76,7 +76,7 @@ def _pin_kernel(notebook: Notebook) -> None:
 
 
 def _lesson(browser: Browser, server: Server, number: str) -> None:
-    (path,) = (REPO / "notebooks").glob(f"0{number}-*.ipynb")
+    (path,) = (REPO / "notebooks").glob(f"{number:0>2}-*.ipynb")
     shutil.copy(path, server.root)
     with Notebook(browser, server, name=path.name, size=TALL) as notebook:
         _pin_kernel(notebook)
@@ -123,7 +123,7 @@ def main() -> None:
         Server(folder) as server,
     ):
         browser = launch_chromium(playwright)
-        for name in sys.argv[1:] or [*"123456789", "views"]:
+        for name in sys.argv[1:] or [*"123456789", "10", "views"]:
             if name == "views":
                 _views(browser, server)
             else:

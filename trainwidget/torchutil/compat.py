@@ -118,13 +118,19 @@ def hook_every_module(before: Any, after: Any) -> Callable[[], None]:
     return remove
 
 
-def leave_mode(mode: object) -> None:
-    """Take a function mode off this thread's stack, wherever in it that lies by now."""
+def place_mode(mode: object, *, on: bool) -> bool:
+    """Put a function mode under this thread's others, or take it away. True if it was there.
+
+    Blocks of theirs may then begin and end as they like. A default device must stay the lowest.
+    """
     overrides: Any = torch.overrides
-    stack = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()]
-    for each in reversed(stack):
-        if each is not mode:
-            overrides._push_mode(each)
+    found = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()]
+    stack = [each for each in reversed(found) if each is not mode]
+    if on:
+        stack.insert(bool(stack) and type(stack[0]).__name__ == "DeviceContext", mode)
+    for each in stack:
+        overrides._push_mode(each)
+    return mode in found
 
 
 def without_hooks(optimizer: Any) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 
 import trainwidget as tw
-from tests.contract.loops import LOOPS, STEPS, Epochs, has
+from tests.contract.loops import LOOPS, STEPS, Epochs, Unwatched, has
 from tests.support import adam, assert_same_weights, blobs, loader, network, trainer, weights
 from trainwidget.core.commands import command
 from trainwidget.core.run import send
@@ -168,3 +169,23 @@ def test_the_first_steps_leave_no_hook_in_a_copy_or_in_torch():
     assert not nn.modules.module._has_any_global_hook()
     assert not torch.overrides._get_current_function_mode_stack()
     assert not optimizer._optimizer_step_post_hooks
+
+
+def test_a_frozen_transformer_keeps_its_fast_path_and_a_default_device_its_place():
+    def trained(watch):
+        torch.manual_seed(0)
+        teacher = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+        model, x = nn.Linear(32, 32), torch.randn(16, 20, 32)
+        optimizer = adam(model)
+        with watch(optimizer, model=model) as run:
+            for _ in range(6):
+                with torch.no_grad():
+                    target = teacher(x)
+                with torch.device("cpu"):
+                    optimizer.zero_grad()
+                    (loss := nn.functional.mse_loss(model(x), target)).backward()
+                    optimizer.step()
+                    run.log(loss=loss)
+        return model
+
+    assert_same_weights(trained(tw.watch), trained(lambda *_, **__: nullcontext(Unwatched())))

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
 
 from ...data.sources import Samples
 from ...forward.calling import TARGET_KEYS
@@ -68,7 +75,7 @@ def samples_of(data: Any, most: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         return
     if isinstance(data, DataLoader):
         chosen = getattr(data.sampler, "indices", None)
-        is_whole = type(data.sampler).__name__ in ("RandomSampler", "SequentialSampler")
+        is_whole = isinstance(data.sampler, RandomSampler | SequentialSampler)
         if not (data.batch_size and (is_whole or chosen is not None)):
             return
         data = data.dataset if chosen is None else Subset(data.dataset, list(map(int, chosen)))

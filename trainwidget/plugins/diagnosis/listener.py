@@ -19,6 +19,7 @@ from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in
 from .takes import Recorder, Take
 
 _MOST_TAKES = 256  # in one step
+_HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _CLOSE_LOOKS = 4  # the steps whose gradients are measured
 
 
@@ -87,19 +88,35 @@ class Listener(TorchFunctionMode):
         self._since, self._waited, self._is_busy = perf_counter(), 0.0, False
         self._norms: dict[Optimizer, Tensor] = {}
         self._ears, self._hooks = ExitStack(), ExitStack()
-        stepped: Any = torch.compiler.disable(self._stepped)  # type: ignore[no-untyped-call]
+        self._aside: nn.Module | None = None
+        stepped: Any = self._stepped
+        if gradients_only:
+            stepped = torch.compiler.disable(stepped)  # type: ignore[no-untyped-call]
         for each in optimizers:
             self._hooks.enter_context(each.register_step_post_hook(stepped))
         if not gradients_only:
             self._calls = Calls(model, lambda *call: self._safely(self._called, *call))
             self._ears.callback(self._calls.close)
-            self._ears.callback(compat.leave_mode, self.__enter__())  # type: ignore[no-untyped-call]
+            self._ears.callback(compat.hook_every_module(self._stand_aside, self._come_back))
+            self._ears.callback(compat.place_mode, self, on=False)
+            compat.place_mode(self, on=True)
 
     def close(self) -> None:
         """On the loop's thread, and not inside the optimizer's step."""
         self.is_on = False
         self._ears.close()
         self._hooks.close()
+
+    def _stand_aside(self, module: nn.Module, args: Any) -> None:
+        """Under a function mode these would leave their fast path, which rounds differently."""
+        is_fast = isinstance(module, _HAVE_FAST_PATHS) and not module.training
+        if is_fast and compat.place_mode(self, on=False):
+            self._aside = module
+
+    def _come_back(self, module: nn.Module, *_: Any) -> None:
+        if module is self._aside:
+            self._aside = None
+            compat.place_mode(self, on=True)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -113,8 +130,8 @@ class Listener(TorchFunctionMode):
         if func in LOSSES or (is_outside and func in DIFFERENCES):
             self._safely(self._compare, func, args, kwargs)
         returned = func(*args, **kwargs)
-        if is_outside and (returned is not None or func is Tensor.__setitem__):
-            self._safely(self._operated, func, args, kwargs, returned)
+        if is_outside and (self._recorder.follows(args) or self._recorder.follows(kwargs.values())):
+            self._safely(self._recorder.add, func, args, kwargs, returned)
         return returned
 
     def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
@@ -130,10 +147,6 @@ class Listener(TorchFunctionMode):
     def _compare(self, *call: Any) -> None:
         if len(self._comparisons) < _MOST_TAKES and (found := comparison_in(*call)):
             self._comparisons.append(found)
-
-    def _operated(self, func: Any, args: Any, kwargs: Any, returned: Any) -> None:
-        if self._recorder.follows((args, kwargs)):
-            self._recorder.add(func, args, kwargs, returned)
 
     def _called(self, *call: Any) -> None:
         if torch.is_grad_enabled():

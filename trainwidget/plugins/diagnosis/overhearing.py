@@ -20,6 +20,7 @@ ROOM = 32 * 2**20
 _FIRST_STEPS = 3
 # A loop of the user's cannot be made to take steps once it has ended, so more of them are kept.
 _STEPS_TO_KEEP, _MOST_KEPT, _SPACING = 16, 40, 1.25
+_SECONDS_APART = 0.5  # of the later ones, on average. Each costs about a millisecond
 _COMPILED = "The steps of a compiled model are overheard only while the run can go back."
 
 
@@ -69,8 +70,12 @@ class Overhearing(Plugin):
                 self.stop_listening()
             elif not self._has_judged and len(listener.heard) >= self._enough():
                 self._judge([*self.heard, *listener.heard])
-        elif step >= self._due and not self._loop.control.ending:
+        elif step >= self._due and self._has_time() and not self._loop.control.ending:
             self._listen()
+
+    def _has_time(self) -> bool:
+        later = len(self.heard) - _STEPS_TO_KEEP + 1
+        return later * _SECONDS_APART <= self._loop.timing.clock.now()
 
     def _enough(self) -> int:
         return _FIRST_STEPS * len(self._state.weights.optimizers)

@@ -5,7 +5,7 @@ loss nor the form of its batches.
 """
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,9 +100,16 @@ class Recorder:
     def _is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self._parameters or isinstance(tensor, nn.Parameter)
 
-    def follows(self, arguments: Any) -> bool:
+    def follows(self, arguments: Iterable[Any]) -> bool:
         """Whether an operation on these may lead from the model to the loss."""
-        return any(self._is_weight(x) or self._result_of(x) for x in tensors_in(arguments))
+        for each in arguments:  # it is asked of every operation, a dataset's among them
+            if (key := id(each)) in self._parameters or type(each) is nn.Parameter:
+                return True
+            if key in self._results and self._result_of(each):
+                return True
+            if type(each) in (list, tuple) and self.follows(each):
+                return True
+        return False
 
     def add(self, function: Any, args: Sequence[Any], kwargs: Any, returned: Any) -> None:
         made, leaves = _made(function, args, returned), list[Any]()

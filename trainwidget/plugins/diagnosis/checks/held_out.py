@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import perf_counter
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..case import Case, Verdict
