@@ -127,7 +127,8 @@ def place_mode(mode: object, *, on: bool) -> bool:
     found = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()]
     stack = [each for each in reversed(found) if each is not mode]
     if on:
-        stack.insert(bool(stack) and type(stack[0]).__name__ == "DeviceContext", mode)
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        stack.insert(default in stack, mode)
     for each in stack:
         overrides._push_mode(each)
     return mode in found

@@ -93,6 +93,11 @@ def mixup():
     return model, loss
 
 
+def weighted():
+    model = nn.ModuleList([mlp(8, 32, 3), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))])
+    return model, lambda rows: model[1](model[0](X[rows]), Y[rows])
+
+
 def in_bfloat16():
     model = mlp(8, 32, 3)
 
@@ -140,13 +145,13 @@ MAKERS = [variational, contrastive, linear_probe, positions_first, mixup, in_bfl
 SLOW = [pytest.param(x, marks=pytest.mark.slow) for x in (causal_model, masked_model, compiled)]
 
 
-@pytest.mark.parametrize("make", MAKERS + SLOW)
+@pytest.mark.parametrize("make", [*MAKERS, weighted, *SLOW])
 def test_nothing_is_found_and_no_check_fails(make, attended):
     torch.manual_seed(0)
     for report in reports(*make()):
         assert list(report) == []
         assert [reason for reason in report.skipped.values() if "failed" in reason] == []
-        assert "not_in_optimizer" in report.checked
+        assert "dead_units" in report.checked or make is compiled
 
 
 @pytest.mark.parametrize("given", [1, 2])

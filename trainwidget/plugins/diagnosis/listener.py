@@ -83,6 +83,7 @@ class Listener(TorchFunctionMode):
         self._held = {each: parameters_of(each) for each in optimizers}
         self._ids = {id(x) for held in self._held.values() for x in held}
         self._others = [each for each in model.parameters() if id(each) not in self._ids]
+        self._ids.update(map(id, model.buffers()))
         self._steps = {each: Heard(each) for each in optimizers}
         self._recorder, self._comparisons = Recorder(self._ids), list[Comparison]()
         self._since, self._waited, self._is_busy = perf_counter(), 0.0, False

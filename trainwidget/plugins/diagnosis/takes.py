@@ -17,7 +17,7 @@ from ...torchutil import compat
 from ...torchutil.tensors import map_leaves, tensors_in
 from .comparisons import Comparison
 
-_MOST_CALLS = 5000
+_MOST_CALLS, _SMALL = 5000, 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Given:
-    """A tensor from outside, such as a batch's inputs. It is not copied, so it may be spoilt."""
+    """A tensor from outside, such as a batch's inputs. A large one is shared, and may be spoilt."""
 
     tensor: Tensor
     edits: int
@@ -94,7 +94,8 @@ class Recorder:
     def _given(self, tensor: Tensor) -> Given:
         """Each use is its own, so that an input can be changed and the same target left alone."""
         wants = tensor.is_leaf and tensor.requires_grad
-        given = Given(tensor.detach(), compat.edit_count([tensor]), wants)
+        kept = tensor.detach().clone() if tensor.numel() <= _SMALL else tensor.detach()
+        given = Given(kept, compat.edit_count([kept]), wants)
         return self._variables.setdefault(tensor, given) if wants else given
 
     def _is_weight(self, tensor: Tensor) -> bool:
