@@ -12,6 +12,7 @@ from ..pairing import report, spread
 from . import costs, faults, healthy, taught
 from .jobs import job
 from .loops import LOOPS, trained
+from .unseen import UNSEEN
 
 TIMES = []  # each diagnosis: its seconds, and those in units of 500 of the run's own steps
 
@@ -48,6 +49,10 @@ def seen():
     planted("Faults that the checks were written against", faults.SEEN)
 
 
+def unseen():
+    planted("Faults that were written afterwards", UNSEEN)
+
+
 def healthy_runs():
     def runs():
         for number, (name, base, change) in enumerate(healthy.HEALTHY):
@@ -63,7 +68,7 @@ def healthy_runs():
     report("Healthy runs", {"with any finding": f"{sum(accused)} of {len(accused)}"})
 
 
-PARTS = {"seen": seen, "healthy": healthy_runs}
+PARTS = {"seen": seen, "unseen": unseen, "healthy": healthy_runs}
 PARTS |= {"cost": costs.never_asking, "distilbert": costs.distilbert}
 
 if __name__ == "__main__":
