@@ -105,15 +105,14 @@ def in_eval_mode(job):
 
 
 SHORT_LINE = partial(lr_scheduler.LinearLR, start_factor=1, end_factor=0, total_iters=10)
+UNCLEARED = setting(clears="never", accumulate=2, clip=1)
 MOMENTUM = partial(SGD, momentum=0.9)
 UNSEEN = [
     Fault("not_in_optimizer", "table", modelled(PlainList)),
     Fault("not_in_optimizer", "transformer", without_head),
     Fault("no_gradient", "rnn", modelled(ThroughNumPy)),
     Fault("no_gradient", "cnn", inserted(4, Apply(lambda x: (8 * x).round() / 8))),
-    Fault(
-        "gradients_not_cleared", "rnn", setting(clears="never", accumulate=2, clip=1), tuple(OWN)
-    ),
+    Fault("gradients_not_cleared", "rnn", UNCLEARED, tuple(OWN)),
     Fault("wrong_mode", "transformer", in_eval_mode, tuple(OWN)),
     Fault("wrong_mode", "mlp", inserted(2, Apply(F.dropout))),
     Fault("double_softmax", "table", ending_in(nn.Sigmoid(), loss=one_logit)),

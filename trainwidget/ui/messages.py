@@ -43,7 +43,7 @@ class Messages:
         if notice and any(notice.text == each.text for each in self._report.findings()):
             notice = None
         can_ask = notice and notice.level == "alarm" and record.commands.get("diagnose", "") is None
-        set_class(self._why, "tw-hidden", not can_ask)
+        set_class(self._why, "tw-hidden", not can_ask or bool(self._report.findings()))
         offer = notice.offer if notice else None
         obstacle = record.commands.get(offer.kind) if offer else None
         if (notice, refusal, error, obstacle) == self._shown:

@@ -104,7 +104,7 @@ class Listener(TorchFunctionMode):
 
     def close(self) -> None:
         """On the loop's thread, and not inside the optimizer's step."""
-        self.is_on = False
+        self.is_on, self._recorder = False, Recorder(self._ids)  # its weak references hinder .to()
         self._ears.close()
         self._hooks.close()
 
