@@ -49,7 +49,7 @@ class Lifecycle(BaseLoop):
             return [e.source.count for e in state.plan.entries if isinstance(e.source, Samples)]
 
         def batch_size() -> BatchSize:
-            return BatchSize(state.batching, state.model, counts, state.resizing_batches)
+            return BatchSize(state.batching, counts, state.resizing_batches)
 
         data = [state.fit.train, *(entry.phase.data for entry in state.plan.entries)]
         optimizer, resizer = state.config.optimizer, batch_size if counts() else None
@@ -61,6 +61,7 @@ class Lifecycle(BaseLoop):
             checkpointer=Checkpointer(self, state, TrainerJob(state, self.ranks), cadence),
             check_replayed=_check_replayed,
             origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),
+            rates=[state.rates, *state.further_rates],
             subject=state,
             state=state,
             trials=TrialSteps(state),
@@ -95,6 +96,13 @@ class Lifecycle(BaseLoop):
 
     def datasets(self) -> dict[str, Any]:
         return {"train": self.state.trained_on, **self.state.valid_sets}
+
+    def finish(self) -> None:
+        state, at = self.state, self.position
+        state.plan.entries, at.phase_cut = state.plan.entries[: at.phase + 1], True
+
+    def groups(self) -> list[dict[str, Any]]:
+        return self.state.config.optimizer.param_groups
 
     def park(self) -> None:
         self.validator.stand_aside()

@@ -196,6 +196,11 @@ class Control(RunState):
         request.answer.add_done_callback(self._report_refusal)
         self._serve(request)
 
+    def put_first(self, command: Command) -> None:
+        """It is served at the next boundary, before anything that waits."""
+        self._queue.appendleft(request := Request(command))
+        request.answer.add_done_callback(self._report_refusal)
+
     def give_up(self, error: Exception) -> None:
         """A retraining that does not arrive has changed nothing. Any other error ends the run."""
         if not self.retraining:
@@ -213,7 +218,7 @@ class Control(RunState):
 
     def _next_is_postponed(self) -> bool:
         if self.ending or self.busy:
-            return False
+            return not self.ending and self._loop.is_away()
         if item := next(iter(self._own or self._queue), None):
             return isinstance(item, Request) and self._loop.postpones(item.command)
         due = self.scheduled and self.scheduled[0].step <= self.record.progress.step
