@@ -33,8 +33,8 @@ class ReportCard:
     def _apply(self) -> None:
         if self._cure and self._is_open:
             self._close()
-            sent = self._cure.command("control")
-            self._send(sent.kind, **sent.args)
+            for each in self._cure.commands("control"):
+                self._send(each.kind, **each.args)
 
     def refresh(self) -> None:
         report = self._record.report
@@ -47,6 +47,6 @@ class ReportCard:
             self._use.description = self._cure.label if self._cure else ""
             set_class(self.box, "tw-hidden", False)
         if self._is_open:
-            kind = self._cure.command("control").kind if self._cure else ""
+            kind = self._cure.commands("control")[0].kind if self._cure else ""
             set_class(self._use, "tw-hidden", kind not in self._record.commands)
             set_usable(self._use, self._record.commands.get(kind), "It was tried on your batches")

@@ -1,6 +1,7 @@
 """Each fault is named first, and its cure can be applied."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 import trainwidget as tw
 from benchmarks.diagnosis.faults import SEEN
 from benchmarks.diagnosis.jobs import job
-from benchmarks.diagnosis.loops import trained
+from benchmarks.diagnosis.loops import LOOPS, trained
 from harness.page import Page
 from tests.support import adam, blobs, network, trainer, wait_until
 from trainwidget.core.facts import Notice
@@ -125,3 +126,14 @@ def test_a_clean_report_says_what_was_checked():
     assert not report
     assert "Checked: not_in_optimizer" in str(report)
     assert len(report.checked) + len(report.skipped) == 20
+
+
+@pytest.mark.parametrize("loop", ["run.batches", "run.log alone"])
+def test_a_cure_from_earlier_weights_works_in_a_loop_of_ones_own(loop, unwarned):
+    run = LOOPS[loop](replace(job("mlp"), lr=1.0))
+    run.advance(20)
+    (finding,) = run.diagnose()
+    assert finding.cure.goes_back
+    finding.apply()
+    run.resume()
+    assert run.wait(60).history["valid/loss"].values[-1] < 0.5

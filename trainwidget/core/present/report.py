@@ -18,16 +18,18 @@ class Cure:
     step: int
     lr: float
     goes_back: bool = False
+    rolls_back: bool = False  # the loop cannot rewind
 
     @property
     def label(self) -> str:
         rate = f"{self.lr:g}"
         return f"Use {rate} from step {self.step:,}" if self.goes_back else f"Use {rate}"
 
-    def command(self, source: str) -> Command:
-        if self.goes_back:
-            return command("rescue", source, step=self.step, lr=self.lr)
-        return command("set_lr", source, lr=self.lr)
+    def commands(self, source: str) -> list[Command]:
+        back = command("rewind", source, step=self.step)
+        if self.rolls_back:
+            back = command("roll_back", source, to=self.step, after=0)
+        return [back] * self.goes_back + [command("set_lr", source, lr=self.lr)]
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class Finding:
         return [at(self.cure.step).set_lr(self.cure.lr)] if self.cure else None
 
     def apply(self) -> None:
-        """Make the remedy's change. If it was tried from an earlier step, go back there first."""
+        """Make the remedy's change. If it was tried from an earlier step, rewind to that first."""
         if self.cure is None:
             raise CommandError(f"The cure for {self.kind} is a change to your code. {self.text}")
-        vars(self)["_send"](self.cure.command("code"))
+        for each in self.cure.commands("code"):
+            vars(self)["_send"](each)
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"

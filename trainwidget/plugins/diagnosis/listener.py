@@ -29,6 +29,7 @@ class Heard:
 
     optimizer: Optimizer
     takes: list[Take] = field(default_factory=list)
+    is_whole: bool = False  # or else listening may have begun within its accumulation
     backwards: int = 0
     with_gradient: set[int] = field(default_factory=set)  # parameters, by id
     edits: dict[int, int] = field(default_factory=dict)  # of those that no optimizer holds
@@ -184,7 +185,7 @@ class Listener(TorchFunctionMode):
             self._ears.close()
 
     def _end_step(self, optimizer: Optimizer) -> None:
-        step, self._steps[optimizer] = self._steps[optimizer], Heard(optimizer)
+        step, self._steps[optimizer] = self._steps[optimizer], Heard(optimizer, is_whole=True)
         step.waited, step.seconds = self._waited, perf_counter() - self._since
         named = (*self._held[optimizer], *self._others)
         step.with_gradient = {id(each) for each in named if each.grad is not None}

@@ -63,7 +63,8 @@ def rate_too_high(case: Case) -> Verdict:
         margin = min(own.end, case.error) - lower.end
         is_better = margin > 0.12 * chance or (blows_up and margin > -0.03 * chance)
         if is_better and not (best and best[1].end < lower.end + 0.05 * chance):
-            best = own, lower, Cure(step, lower.rate, goes_back=step < case.step)
+            rolls_back = case.record.way_back == "roll back"
+            best = own, lower, Cure(step, lower.rate, step < case.step, rolls_back)
     if best is None or not math.isfinite(best[1].end):
         return None
     own, lower, cure = best

@@ -138,7 +138,7 @@ def _flat_step(loss: torch.Tensor) -> bool:
 def gradients_not_cleared(case: Case) -> Verdict:
     case.takes()
     for optimizer in case.optimizers:
-        steps = [x for x in case.heard if x.optimizer is optimizer and x.backwards]
+        steps = [x for x in case.heard if x.optimizer is optimizer and x.backwards and x.is_whole]
         stale = sum(not each.was_cleared for each in steps)
         if stale >= max(2, len(steps) / 2):
             return (
