@@ -86,6 +86,8 @@ class Overhearing(Plugin):
             self.look_for_data()
             if compat.compilations() > self._compiled or compat.has_compiled_parts(loop.model):
                 self.why_deaf = _COMPILED
+            if loop.ranks > 1:
+                self.why_deaf = "On several ranks only the gradients are overheard."
         wanted = _FIRST_STEPS if self._ours or self.why_deaf else _STEPS_TO_KEEP
         steps, self._due = max(wanted - len(self.heard) // len(optimizers), 1), math.inf
         with suppress(Exception):  # an optimizer may take no hooks
