@@ -123,7 +123,7 @@ def main() -> None:
         Server(folder) as server,
     ):
         browser = launch_chromium(playwright)
-        for name in sys.argv[1:] or [*"123456789", "11", "views"]:
+        for name in sys.argv[1:] or [*"123456789", "10", "11", "views"]:
             if name == "views":
                 _views(browser, server)
             else:

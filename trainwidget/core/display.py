@@ -19,6 +19,7 @@ CONTROLS = (
     "speed",
     "more",
     "try_out",
+    "why",
 )
 
 

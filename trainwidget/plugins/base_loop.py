@@ -107,6 +107,10 @@ class BaseLoop(Steered):
         """What the loop's own variables hold of autograd's, by name."""
         return {}
 
+    def datasets(self) -> dict[str, Any]:
+        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
+        return {}
+
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
         return value

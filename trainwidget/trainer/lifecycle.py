@@ -95,6 +95,9 @@ class Lifecycle(BaseLoop):
     def steps_left(self) -> int | None:
         return self.state.steps_left()
 
+    def datasets(self) -> dict[str, Any]:
+        return {"train": self.state.trained_on, **self.state.valid_sets}
+
     def finish(self) -> None:
         state, at = self.state, self.position
         state.plan.entries, at.phase_cut = state.plan.entries[: at.phase + 1], True

@@ -16,7 +16,7 @@ from .kit import Kit, Widget, set_class, set_text, set_usable
 from .sender import Sender
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
-USUAL = ("pause", "step", "next_phase", "undo", "cool_down", "stop", "lr", "knobs", "more")
+USUAL = ("pause", "step", "next_phase", "undo", "cool_down", "stop", "why", "lr", "knobs", "more")
 FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
@@ -32,6 +32,7 @@ HINTS = {
     "cool_down": "Let the rate fall to zero and finish, which usually lowers the loss",
     "stop": "End the run, and keep the weights",
     "find_lr": "Try a range of rates from the present weights, and leave no trace",
+    "diagnose": "Look for what keeps the run from learning, and leave no trace",
     "add_epochs": "Train for longer",
 }
 
@@ -76,6 +77,7 @@ class Controls:
             ),
             "stop": self._button("Stop", "stop"),
             "try_out": self._try_three(),
+            "why": self._button("Why?", "diagnose"),
         }
         buttons["undo"].add_class("tw-undo")
         self._knob_row = kit.box("tw-knobs")

@@ -14,7 +14,11 @@ from .sender import Sender
 from .suspects import SuspectsCard
 from .views import PALETTE
 
-STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css", "samples.css")
+STYLES: tuple[str, ...] = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css")
+STYLES += (
+    "samples.css",
+    "report.css",
+)
 
 
 class LiveChart(Pictured):
