@@ -66,6 +66,7 @@ class Steer(transformers.TrainerCallback):
 kept = [each for each in run.events if each["kind"] == "set_lr"]
 (plain := made(Steer())).train()
 same = all(map(torch.equal, plain.model.parameters(), run.model.parameters()))
+print("compared", plain.state.global_step)
 """
 
 
@@ -124,5 +125,5 @@ def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook, tmp_pat
     expect(state()).to_have_text("Finished", timeout=300_000)
     notebook.page.screenshot(path=tmp_path / "finished.png")
     notebook.run(2, wait=False)
-    notebook.page.get_by_text("[160/160").wait_for(timeout=300_000)
+    notebook.page.get_by_text("compared 160").wait_for(timeout=300_000)
     assert notebook.value("[same, len(run.branches)]") == [True, 3]
