@@ -17,7 +17,7 @@ lab: $(VENV)/.lab
 # In their own order, the browser's files follow each other and share one JupyterLab.
 test: MARKS := not slow
 test test-all: dev chromium $(STACKS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder \
 		-m '$(MARKS)' $(ARGS)
 
 # It fails without a GPU. ARGS="--device cpu" tries the command itself.

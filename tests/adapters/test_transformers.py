@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import torch
 import transformers
 
 import trainwidget as tw
@@ -147,6 +148,8 @@ def test_an_error_ends_the_run_although_the_trainer_does_not_tell(make):
     failed, failing.step = watch.run, None
     trainer.train()  # at once
     assert (failed.state, watch.run.state, watch.run.progress.step) == ("failed", "finished", 3)
+    torch.nn.Identity()(0)
+    assert not torch.overrides._get_current_function_mode_stack()
 
 
 @pytest.mark.parametrize("cause", ["rate", "batch"])

@@ -57,7 +57,7 @@ def test_a_click_on_the_chart_rewinds_only_once_it_is_confirmed(desk):
 
 def test_the_offer_after_an_explosion_rescues_the_run(desk):
     desk.show(EXPLODING, "Paused")
-    offer = desk.part(".tw-notice.tw-alarm").get_by_role("button")
+    offer = desk.part(".tw-notice.tw-alarm").get_by_role("button", name="Rescue")
     expect(offer).to_be_enabled()
     expect(desk.part("[aria-live]")).to_contain_text(desk.value("record_of(run).notice.text"))
     offer.click()

@@ -96,7 +96,7 @@ def go_on_and_stop(notebook):
 def test_distilbert_under_our_trainer(open_notebook):
     notebook = open_notebook(TEXTS, DISTILBERT)
     ruin(notebook, 16)
-    offer = notebook.dashboard().locator(".tw-notice.tw-alarm").get_by_role("button")
+    offer = notebook.dashboard().locator(".tw-notice.tw-alarm").get_by_role("button", name="Rescue")
     expect(offer).to_have_text(re.compile("Rescue"), timeout=300_000)
     offer.click()
     expect(offer).to_be_hidden()

@@ -156,7 +156,7 @@ def test_a_new_batch_size_refits_the_plan_and_the_schedule(size, steps):
 def test_a_batch_size_that_batchnorm_cannot_take_is_refused():
     run = trainer().start(blobs(), epochs=1, knobs=["batch_size"], paused=True, show=False)
     with pytest.raises(ValueError, match="BatchNorm"):
-        run.set_knob("batch_size", 9)
+        run.set_knob("batch_size", 1)
     assert record_of(run).knobs[0].options == (2, 4, 8, 16, 32, 64)
     run.stop()
 

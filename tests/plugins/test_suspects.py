@@ -224,6 +224,7 @@ def test_what_cannot_be_ranked_says_why_and_the_run_goes_on():
     optimizer, (x, y) = adam(model := network()), blobs()
     with tw.watch(optimizer, model=model) as run:
         for inputs, target in run.batches(DataLoader(TensorDataset(x.view(-1, 2, 4), y), 10)):
+            optimizer.zero_grad()
             F.cross_entropy(model(inputs.flatten(1)), target).backward(), optimizer.step()
             with pytest.raises(tw.CommandError, match="into the dataset or the model's forward"):
                 run.suspects()

@@ -100,14 +100,25 @@ class Listener(TorchFunctionMode):
             self._calls = Calls(model, lambda *call: self._safely(self._called, *call))
             self._ears.callback(self._calls.close)
             self._ears.callback(compat.hook_every_module(self._stand_aside, self._come_back))
-            self._ears.callback(compat.place_mode, self, on=False)
+            self._ears.callback(self._leave, threading.current_thread())
             compat.place_mode(self, on=True)
 
     def close(self) -> None:
-        """On the loop's thread, and not inside the optimizer's step."""
+        """Not inside the optimizer's step."""
         self.is_on, self._recorder = False, Recorder(self._ids)  # its weak references hinder .to()
         self._ears.close()
         self._hooks.close()
+
+    def _leave(self, thread: threading.Thread) -> None:
+        """A mode is its thread's. If that has left by an error, it goes at the next forward."""
+
+        def leave(*_: object) -> None:
+            if threading.current_thread() is thread:
+                compat.place_mode(self, on=False)
+                unhook()
+
+        if not compat.place_mode(self, on=False) and thread is threading.main_thread():
+            unhook = compat.hook_every_module(leave, lambda *_: None)
 
     def _stand_aside(self, module: nn.Module, args: Any) -> None:
         """Under a function mode these would leave their fast path, which rounds differently."""
