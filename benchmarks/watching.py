@@ -24,13 +24,13 @@ def mlp_and_loader():
     return mlp(), loaders()[0]
 
 
-def plain(watched):
+def plain(watched, length):
     """Each of these functions returns the model, and the call that trains it."""
     model, loader = mlp_and_loader()
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 
     def loop(run=None):
-        for _ in run.epochs(5) if run else range(5):
+        for _ in run.epochs(5 * length) if run else range(5 * length):
             for inputs, labels in run.batches(loader) if run else loader:
                 optimizer.zero_grad()
                 loss = cross_entropy(model(inputs), labels)
@@ -46,7 +46,7 @@ def plain(watched):
     return model, watched_loop if watched else loop
 
 
-def with_lightning(watched):
+def with_lightning(watched, length):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -62,7 +62,7 @@ def with_lightning(watched):
     module = Module()
     module.network, loader = mlp_and_loader()
     trainer = lightning.Trainer(
-        max_epochs=3,
+        max_epochs=3 * length,
         accelerator="cpu",
         logger=False,
         enable_checkpointing=False,
@@ -73,7 +73,7 @@ def with_lightning(watched):
     return module, lambda: trainer.fit(module, loader)
 
 
-def with_transformers(watched):
+def with_transformers(watched, length):
     import transformers
 
     torch.manual_seed(0)
@@ -84,7 +84,7 @@ def with_transformers(watched):
     data = [{"input_ids": (16 * pixels[i, 24:40]).long(), "labels": labels[i]} for i in range(320)]
     options = {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = transformers.TrainingArguments(
-        tempfile.gettempdir(), num_train_epochs=1, warmup_steps=5, use_cpu=True, **options
+        tempfile.gettempdir(), num_train_epochs=length, warmup_steps=5, use_cpu=True, **options
     )
     callbacks = [tw.transformers.Watch(show=False)] if watched else []
     trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks)
@@ -92,11 +92,11 @@ def with_transformers(watched):
     return model, trainer.train
 
 
-def ratios(case, rounds):
+def ratios(case, rounds, length):
     expected = {}
 
     def seconds(watched):
-        model, train = case(watched)
+        model, train = case(watched, length)
         taken, weights = timed(train)(), model.state_dict()
         torch.testing.assert_close(weights, expected.setdefault("weights", weights), rtol=0, atol=0)
         return taken
@@ -109,10 +109,9 @@ def ratios(case, rounds):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    figures = {
-        "a plain loop in tw.watch": ratios(plain, 41),
-        "Lightning": ratios(with_lightning, 21),
-        "transformers.Trainer": ratios(with_transformers, 21),
-    }
-    spreads = {name: spread(values, "×", 3) for name, values in figures.items()}
-    report("Watched, against the same loop unwatched", spreads)
+    loops = {"a plain loop in tw.watch": plain, "Lightning": with_lightning}
+    loops["transformers.Trainer"] = with_transformers
+    # The first steps of a run are overheard for the diagnosis, which a short run shows most.
+    for title, length, rounds in (("A short run", 1, 15), ("Ten times as long", 10, 5)):
+        spreads = {name: spread(ratios(loop, rounds, length), "×") for name, loop in loops.items()}
+        report(f"{title}, watched against unwatched", spreads)
