@@ -105,7 +105,8 @@ def test_distilbert_under_our_trainer(open_notebook):
     losses = notebook.value("run.history['train/loss'].values.tolist()")
     ruined = notebook.value("float(run.branches[0].history['train/loss'].values[-1])")
     assert not ruined < 2 and max(losses[rescue["step"] :]) < losses[0]
-    assert notebook.value("[run.lr, record_of(run).notice]") == [5e-5, None]
+    rate, notice = notebook.value("[run.lr, record_of(run).notice.text]")
+    assert rate == 5e-5 and f"Rescued: back to step {rescue['step']}" in notice
 
 
 def test_distilgpt2_with_lora_under_hugging_faces_trainer(open_notebook, tmp_path):
