@@ -99,6 +99,14 @@ SECRETS = {
     "argv": ["train.py", "--hub-token", "S3CR3T", "--password=S3CR3T"],
     "command": "train.py --hub-token S3CR3T --lr 1",
     "unnamed": "hf_S3CR3T" + "a" * 28,
+    **dict.fromkeys(["KAGGLE_KEY", "TOKEN_HF"], "S3CR3T" * 5),
+    **dict.fromkeys(["db_pw", "creds"], "S3CR3T"),
+    "schemes": [f"{each}://ann:S3CR3T@x" for each in ("postgresql+psycopg2", "s3", "neo4j+s")],
+    "notify": "https://hooks.slack.com/services/T0/B0/S3CR3T",
+    "header": "Authorization: Token S3CR3T",
+    "variables": [{"name": "HF_TOKEN", "value": "S3CR3T"}],
+    "pem": "-----BEGIN PRIVATE KEY-----\nS3CR3T\n-----END PRIVATE KEY-----",
+    "issued": "github_pat_" + "S3CR3T" * 6,
     "long": "x" * 975 + " https://ann:S3CR3T" + "a" * 30 + "@db.example",
 }
 INNOCENT = {
@@ -122,6 +130,16 @@ def test_secrets_are_masked_before_they_are_stored_or_shown(tmp_path):
     assert run.config["hub"] == {"repo": "a/b", "hub_token": "***"}
     assert run.config["db"] == "postgresql://***@db.example/x"
     assert run.config["command"] == "train.py --hub-token *** --lr 1"
+
+
+def test_the_secret_that_an_error_quotes_is_not_stored(tmp_path):
+    def loss(output, target):
+        raise OSError("401 for " + SECRETS["db"])
+
+    with pytest.raises(OSError, match="S3CR3T"):
+        tw.train_regressor(None, [1.0, 2, 3], [2.0, 1, 0], loss=loss, folder=tmp_path, show=False)
+    assert "401 for postgresql://***@" in str(tw.open_run(tmp_path, show=False).summary())
+    assert "S3CR3T" not in (tmp_path / "status.json").read_text()
 
 
 def test_the_secrets_that_an_earlier_release_stored_are_masked(tmp_path):

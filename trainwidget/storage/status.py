@@ -150,7 +150,8 @@ class Status:
 def fields_of(record: Record) -> dict[str, Any]:
     fields = {name: getattr(record, name) for name in FIELDS}
     if (error := fields["error"]) is not None:
-        fields["error"] = {"type": type(error).__name__, "text": text_of(error)}
+        fields["error"] = {"type": type(error).__name__, "text": masked(text_of(error))}
+    fields["error_text"] = masked(fields["error_text"])  # it may quote a URL with its credentials
     return fields | {"output": record.output.since(0)}
 
 
