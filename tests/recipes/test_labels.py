@@ -77,6 +77,11 @@ def test_labels_that_differ_in_case_spaces_or_unicode_form_are_one_class(holder)
     assert run.evaluate((X[:2], ["café ", "Dog"])) == run.evaluate((X[:2], ["Café", "dog"]))
 
 
+@pytest.mark.parametrize("y", [[1, 2, 1, 2, "1", "2"], ["カ", "fin", "カ", "fin", "ｶ", "ﬁn"]])
+def test_labels_that_two_files_wrote_differently_are_one_class(y):
+    assert set(tw.train_classifier(None, X, y * 15, **QUICK).classes) == set(y[:2])
+
+
 def test_such_labels_are_one_in_lists_too_and_classes_keeps_them_apart():
     lists = [[label.upper() for label in row] if n < 9 else row for n, row in enumerate(LISTS)]
     assert learn(X, lists).predict(X).tolist() == LISTS
@@ -91,6 +96,7 @@ def test_such_labels_are_one_in_lists_too_and_classes_keeps_them_apart():
         ({"class_weight": {7: 2}}, "unknown label 7"),
         ({"class_weight": {1: -2}}, "above zero"),
         ({"class_weight": "balanced", "loss": nn.CrossEntropyLoss()}, "cannot go with loss"),
+        ({"y": ["a", "b", " "] * 30}, "a missing label in row 2"),
         ({"y": 2 * FLAGS}, "2 in row .*0 or 1 for each class"),
         ({"y": pd.Series([*LISTS[1:], "red"])}, "in no list in row 89"),
         ({"y": FLAGS, "valid": (X, RARE)}, "a 0 or 1 for each of 3 classes"),

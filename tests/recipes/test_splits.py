@@ -37,8 +37,13 @@ def sides(call, X, y, **options):
         lambda X: X > 0,
         lambda X: pd.DataFrame(X).mask(X > 0.5).assign(t=np.where(X[:, 0] > 0, "a", "b")),
         lambda X: pd.DataFrame(X).assign(id=[f"r{n}" for n in range(len(X))]),
+        lambda X: pd.DataFrame(X).assign(
+            file=[None, None, *map("{}.png".format, range(2, len(X)))]
+        ),
+        lambda X: pd.DataFrame(X).assign(record=range(len(X)), t="a"),
+        lambda X: pd.DataFrame(X).assign(t=np.resize(["a", "b"] * 30 + ["A", " B"] * 30, len(X))),
     ],
-    ids=["array", "images", "flags", "gaps and text", "own ids"],
+    ids=["array", "images", "flags", "gaps and text", "own ids", "files", "serials", "case"],
 )
 def test_equal_rows_stay_on_one_side(form, call, copies):
     train, valid = sides(call, form(np.tile(ROWS, (copies, 1))), np.tile(LABELS, copies))

@@ -22,7 +22,7 @@ from .tables.arrays import Array, Table, in_order, listed, names_of, number_tabl
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
 from .tables.frames import as_pandas, rows_of
-from .tables.targets import Target, take_target, target_in
+from .tables.targets import Target, copies_in, take_target, target_in
 
 T = TypeVar("T", bound=TaskRun)
 Past = tuple["Inputs | None", tuple[int, ...]]
@@ -133,6 +133,7 @@ class Given:
         self.y, self.known = y, names_in(model)
         self._X, self._model, self._chosen = X, model, kinds_in(columns)
         self._stored, self._stored_split = past
+        self._copies = [name for name in copies_in(X, y) if name not in self._chosen]
         self._encoding: Encoding | None = None
         self._means: tuple[float, ...] = ()
         self._obstacle = ""  # why X cannot go to the model as it is
@@ -177,8 +178,8 @@ class Given:
             if split_mark(held := held_out(groups, self._share, self._seed)) == split:
                 return held  # version 1 parted equal rows
         X = self._X if isinstance(self._X, pd.DataFrame) else self.table.values
-        dropped = [name for name, kind in self._chosen.items() if kind == "drop"]
-        return held_out(groups, self._share, self._seed, originals_in(X, dropped))
+        kinds = self._chosen | dict.fromkeys(self._copies, "drop")
+        return held_out(groups, self._share, self._seed, originals_in(X, kinds))
 
     def scale(self) -> Scale:
         """What is left for the small model to scale."""
@@ -245,12 +246,13 @@ class Given:
         return replace(earlier, columns=(*earlier.columns, *unused))
 
     def _learnt(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
-        if self._obstacle or self._chosen:
-            return Encoding.learn(frame, train, self._chosen, self.y)
+        leaks = self._model is None and 0 < len(self._copies) < frame.shape[1]
+        if self._obstacle or self._chosen or leaks:
+            return Encoding.learn(frame, train, self._chosen, self._copies)
         if self._model is not None or self._target is None or not frame.columns.is_unique:
             return None
         # A whole table, so nobody has picked its columns.
-        encoding = Encoding.learn(frame, train, {}, None)
+        encoding = Encoding.learn(frame, train, {}, [])
         return None if set(encoding.readings.values()) == {"numbers"} else encoding
 
 

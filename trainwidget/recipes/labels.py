@@ -1,5 +1,6 @@
 """The user's labels, and the class numbers that stand for them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,10 @@ def _is_several(cell: Any) -> bool:
     return isinstance(cell, list | set) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
 
 
+def _is_blank(cell: Any) -> bool:
+    return isinstance(cell, str) and not cell.strip()
+
+
 def label_table(name: str, y: Any) -> Table:
     """For each row a label, a list of labels, or a 0 or 1 for each class."""
     if isinstance(y, list) and y and all(map(_is_several, y)):
@@ -30,7 +35,10 @@ def label_table(name: str, y: Any) -> Table:
     table = raw_table(name, y)
     if table.values.shape[1:] == (1,):
         table = replace(table, values=table.values[:, 0])
-    if (absent := np.asarray(pd.isna(table.values))).any():
+    absent = np.asarray(pd.isna(table.values))
+    if table.values.dtype.kind in "OU" and name != "classes":  # a blank cell is no class
+        absent = absent | np.vectorize(_is_blank, [bool])(table.values)
+    if absent.any():
         table.refuse(absent, "a missing label", "Fill it in, or drop the row.")
     if _holds_lists(table):
         if (lone := np.array([not _is_several(each) for each in table.values])).any():
@@ -198,8 +206,10 @@ def _classes_of(table: Table, y: Any, given: Any) -> Array:
 
 
 def _key(label: Any) -> Any:
-    """The same for labels that differ only in case, spaces or Unicode form."""
-    return tidy(tidy(label).casefold()).replace(" ", "") if isinstance(label, str) else label
+    """The same for labels that differ only in case, spaces or Unicode form, and for 1 and "1"."""
+    if not isinstance(label, str | int):
+        return label
+    return tidy(unicodedata.normalize("NFKC", str(label)).casefold()).replace(" ", "")
 
 
 def _places(labels: Iterable[Any], classes: Array) -> Array:

@@ -2,15 +2,17 @@
 
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .tables.arrays import Array
-from .tables.guessing import FEW, NAMES_A_ROW
+from .tables.arrays import Array, raw_table
+from .tables.columns import keys_of
+from .tables.guessing import FEW, NAMES_A_ROW, Learner
 
 SHARE = 0.2
 _MOST_COPIES = 5  # of the average row. With more, a table of all combinations holds categories
@@ -27,14 +29,23 @@ def share_of(valid: Any) -> float | None:
     return float(valid)
 
 
-def originals_in(X: Array | pd.DataFrame, dropped: Collection[Any] = ()) -> Array:
+def _codes(name: Hashable, cells: "pd.Series[Any]", kind: str | None) -> Array:
+    """Equal for cells that the model gets alike, and so for all those of an identifier."""
+    table, every = raw_table("X", cells), np.ones(len(cells), bool)
+    is_text = table.values.dtype == object
+    codes: Array = pd.factorize(keys_of(raw_table("X", cells.astype(str))) if is_text else cells)[0]
+    unused = kind == "drop" or (codes.max() == len(codes) - 1 and NAMES_A_ROW.search(str(name)))
+    if not (unused or kind) and codes.max() >= len(codes) / 2:
+        with suppress(ValueError):  # the encoding raises it, unless it knows the column already
+            unused = not Learner(name, table, every).column(None, categorical=False).features
+    return every if unused else codes
+
+
+def originals_in(X: Array | pd.DataFrame, kinds: Mapping[Hashable, str] | None = None) -> Array:
     """For each row the first that equals it. A row's number or id does not tell it apart."""
     own = np.arange(len(X))
     if isinstance(X, pd.DataFrame):
-        used = [(n, c.astype(str) if c.dtype == object else c) for n, c in X.items()]
-        coded = [(str(name), pd.factorize(cells)[0]) for name, cells in used if name not in dropped]
-        told = [c for name, c in coded if not (NAMES_A_ROW.search(name) and (c == own).all())]
-        X = np.stack(told or [own], 1)
+        X = np.stack([_codes(name, cells, (kinds or {}).get(name)) for name, cells in X.items()], 1)
     rows = X.reshape(len(X), -1)
     hashes = np.array([hash(row.tobytes()) for row in rows])
     _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)

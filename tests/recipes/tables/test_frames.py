@@ -87,11 +87,17 @@ def test_a_gap_where_training_had_none_is_the_mean_and_is_named():
 def test_validation_rows_have_no_say_in_the_encoding():
     held, other = held_out(np.zeros(N, int), 0.2, 0), RAW.copy()
     other.loc[held, ["shop", "city", "size", "note"]] = ["south", "Baku", 1e6, "never came"]
+    other.loc[held, "size"] += np.arange(held.sum())  # equal rows would be split otherwise
     other.loc[held, "day"] = "25/12/2040"
     call = QUICK | {"restore_best": False}
     with pytest.warns(UserWarning, match="an outlier|a date far"):
         first, second = (tw.train_regressor(None, each, "y", **call) for each in (RAW, other))
     np.testing.assert_array_equal(first.predict(RAW), second.predict(RAW))
+
+
+@pytest.mark.parametrize("y", [NUMBERS["a"], NUMBERS["a"].to_numpy(), NUMBERS[["a"]]])
+def test_the_target_is_left_out_of_a_frame_of_numbers(y):
+    assert tw.train_regressor(None, NUMBERS, y, **QUICK).columns["a"].endswith("it is the target")
 
 
 def test_a_frame_of_numbers_with_its_own_y_is_its_array():

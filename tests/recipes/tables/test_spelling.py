@@ -21,7 +21,7 @@ def through_csv(cells):
 
 def learn(cells, kind=None):
     frame = through_csv(cells)[["c"]].assign(x=np.linspace(0, 1, len(cells)))
-    encoding = Encoding.learn(frame, np.ones(len(frame), bool), {"c": kind} if kind else {}, None)
+    encoding = Encoding.learn(frame, np.ones(len(frame), bool), {"c": kind} if kind else {}, [])
     encoding.table("X", frame)
     return encoding
 
@@ -74,10 +74,15 @@ def test_a_mark_that_the_column_does_not_settle_is_refused(cells):
         learn(cells)
 
 
+def test_minutes_and_seconds_beside_hours_are_refused():
+    with pytest.raises(ValueError, match="ambiguous time, '59:30', in row 1"):
+        learn(["1:02:03", "59:30"])
+
+
 def test_thousands_points_that_pandas_took_for_fractions_are_refused():
     frame = pd.read_csv(io.StringIO("price;count\n1.200,5;3.860\n7,25;950"), sep=";")
     with pytest.raises(ValueError, match=r"ambiguous number, 3\.86, in row 0, column 'count'"):
-        Encoding.learn(frame, np.ones(2, bool), {}, None)
+        Encoding.learn(frame, np.ones(2, bool), {}, [])
 
 
 @pytest.mark.parametrize("cells", [["1st", "2nd", "3rd", "3rd"], ["18-25", "26-40", "41+"]])
@@ -131,6 +136,12 @@ def test_later_cells_are_read_as_those_of_training_were():
     assert same(dates, "01/02/2024", pd.Timestamp("2024-02-01"))
     assert same(learn(["1.000,5", "2,25"]), "1.500", 1500)
     assert same(learn(["007", "A", "12", "B", "C"] * 2), 7, "007")
+    assert same(learn([-1, 2, None], "category"), -1, -1.0)
+    assert same(learn([-1, 2], "category"), -1, -1.0)
+    with pytest.raises(ValueError, match=r"'50 lb' among numbers.*as in the training data"):
+        same(learn(["40 kg", "5 kg"]), "50 lb", None)
+    with pytest.raises(ValueError, match="1704067200 among dates"):
+        same(dates, 1704067200, None)
     with pytest.raises(ValueError, match="month first, '01/25/2024'"):
         same(dates, "01/25/2024", None)
     with pytest.raises(ValueError, match=r"bare number 0\.4"):

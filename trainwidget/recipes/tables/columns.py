@@ -51,6 +51,13 @@ def _flags(values: Array, levels: Sequence[Any]) -> Array:
     return flags
 
 
+def _pass_strays(cells: Table, strays: Array, gaps: Array, kind: str) -> None:
+    what = f"{first_of(cells, strays)} among {kind}"
+    if gaps.all():  # so the column is written in another way, such as in pounds for kilograms
+        cells.refuse(strays, what, "Write it as in the training data, or give None for a gap.")
+    warn(cells.complaint(strays, what, AS_A_GAP))
+
+
 def _beyond(values: Array, extent: tuple[float, ...], widths: float) -> Array:
     """How far each lies outside the extent, once that is widened. It is 0 for a gap."""
     if not extent or extent[0] == extent[1]:
@@ -109,7 +116,7 @@ class NumberColumn(Column):
             cure = "The training data had bare numbers: write it in that way."
             cells.refuse(rows, f"a number with a unit, {first_of(cells, rows)},", cure)
         if strays.any() and (new := strays & ~np.isin(keys_of(cells), self.strays)).any():
-            warn(cells.complaint(new, f"{first_of(cells, new)} among numbers", AS_A_GAP))
+            _pass_strays(cells, new, np.isnan(values), "numbers")
         elif not self.gaps and (gaps := np.isnan(values)).any():
             warn(cells.complaint(gaps, "a missing value", AS_THE_MEAN))
         if (far := _beyond(values, self.extent, _FAR) != 0).any():
@@ -135,7 +142,11 @@ class CategoryColumn(Column):
 
     def encode(self, cells: Table) -> list[Array]:
         keys = keys_of(cells, keep_case=self.keep_case)
-        flags = _flags(keys, self.levels)
+        # Keys are stored, and those of negative codes have a ".0" if a gap made them floats.
+        alike = {f"{each}.0": each for each in self.levels if each.startswith("-")}
+        alike |= {each.removesuffix(".0"): each for each in self.levels if each.startswith("-")}
+        alike |= dict(zip(self.levels, self.levels, strict=True))
+        flags = _flags(np.array([alike.get(each) for each in keys], object), self.levels)
         if len(keys) >= 20 and keys.astype(bool).all() and not flags.any():
             what = f"only categories that training lacked, such as {first_of(cells, keys != '')}"
             warn(cells.complaint(keys != "", f"{what},", "Is it written as it was then?"))
@@ -191,7 +202,7 @@ class DateColumn(Column):
         except AmbiguousDates as doubt:
             raise ValueError(f"{doubt} Convert the column with pandas.to_datetime.") from None
         if strays.any():
-            warn(cells.complaint(strays, f"{first_of(cells, strays)} among dates", AS_A_GAP))
+            _pass_strays(cells, strays, np.asarray(times.isna()), "dates")
         days = days_of(times)
         if (far := _beyond(days, self.extent, _FAR) != 0).any():
             cure = "It is read as lying just outside them."

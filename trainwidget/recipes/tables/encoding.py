@@ -38,14 +38,13 @@ class Encoding:
 
     @classmethod
     def learn(
-        cls, frame: pd.DataFrame, train: Array, chosen: Mapping[Hashable, str], y: Any
+        cls, frame: pd.DataFrame, train: Array, chosen: Mapping[Hashable, str], targets: list[Any]
     ) -> "Encoding":
         _check_unique("X", frame)
         check_columns("X", frame, list(chosen), "Correct its name in columns=.")
-        targets = y.to_frame() if isinstance(y, pd.Series) else y
         columns = []
         for name in frame.columns:
-            if name not in chosen and _is_among(frame[name], targets):
+            if name in targets:
                 columns.append(Column(name, "left out: it is the target"))
                 continue
             learner = Learner(name, column_of("X", frame, name), train)
@@ -119,9 +118,3 @@ def kinds_in(columns: Any) -> dict[Hashable, str]:
 def _check_unique(name: str, frame: pd.DataFrame) -> None:
     if len(twice := frame.columns[frame.columns.duplicated()]):
         raise ValueError(f"{name} has two columns named {shown(twice[0])}. Rename or drop one.")
-
-
-def _is_among(column: "pd.Series[Any]", targets: Any) -> bool:
-    if not isinstance(targets, pd.DataFrame) or column.name not in targets.columns:
-        return False
-    return column.reset_index(drop=True).equals(targets[column.name].reset_index(drop=True))

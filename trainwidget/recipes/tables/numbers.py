@@ -113,6 +113,8 @@ def read_numbers(cells: Table, known: Spelling = Spelling()) -> Numbers:
     readable = ~(np.isnan(points) & np.isnan(commas))
     unit = known.unit or _usual_unit(units[readable], distinct.counts[readable])
     decimal = known.decimal or _decimal_mark(cells, distinct, points, commas, unit)
+    if unit == "hours":
+        _check_clocks(cells, distinct, points)
     values = commas if decimal == "," else points
     fits = (units == unit) | (values == 0) | ((units == "") & is_money(unit))
     values = np.where(fits, values, np.nan)
@@ -134,6 +136,14 @@ def check_points(cells: Table) -> None:
             'with pandas.read_csv(..., decimal=",", thousands="."). If not, convert those first.'
         )
         cells.refuse(rows, f"an ambiguous number, {first_of(cells, rows)},", cure)
+
+
+def _check_clocks(cells: Table, distinct: Distinct, hours: Array) -> None:
+    """Beside 1:02:03, a race's 59:30 is hardly in hours."""
+    colons = distinct.each(lambda cell: cell.count(":") if isinstance(cell, str) else 0, int)
+    if (colons == 2).any() and (rows := distinct.spread((colons == 1) & (hours > 24), False)).any():
+        cure = "Others have hours, minutes and seconds. Write them all in that way, as in 0:59:30."
+        cells.refuse(rows, f"an ambiguous time, {first_of(cells, rows)},", cure)
 
 
 def _usual_unit(units: Array, counts: Array) -> str:

@@ -29,6 +29,16 @@ def target_in(X: Any, y: Any) -> Target | None:
     return y if isinstance(y, str | int | np.integer) else None
 
 
+def copies_in(X: Any, y: Any) -> list[Hashable]:
+    """The columns of ``X`` that ``y`` was taken from, perhaps without their names."""
+    if isinstance(y, np.ndarray | pd.api.extensions.ExtensionArray) and y.ndim == 1:
+        targets = dict.fromkeys(getattr(X, "columns", ()), pd.Series(y))
+    else:
+        targets = dict(pd.DataFrame(y).items()) if isinstance(y, pd.Series | pd.DataFrame) else {}
+    columns = X.items() if isinstance(X, pd.DataFrame) else ()
+    return [n for n, c in columns if n in targets and c.array.equals(targets[n].array)]
+
+
 def take_target(
     name: str, frame: pd.DataFrame, target: Target, *, numbers: bool
 ) -> tuple[Any, Any]:
