@@ -47,9 +47,8 @@ class Trainer:
     From the same random state, a run ends with the same weights as a loop that only trains, bit for
     bit on the CPU. Validation, pauses, ``hold``, ``predict``, ``evaluate``, snapshots and rate
     sweeps leave no trace, even where a forward pass changes buffers, attributes or weights (of the
-    weights, the smallest 32 MB are put back; a write to others warns if torch can see it). The
-    exception is other code that draws from the global random generators while the run is running, a
-    second run included. During a pause and inside ``hold`` the generators are yours.
+    weights, the smallest 32 MB are put back; a write to others warns if torch can see it). A cell
+    that draws from the global random generators, and a second run, take turns with it.
 
     However a run ends, it puts back ``requires_grad``, the module modes, and the rates and momentum
     that it changed. The weights and the optimizer's state carry on, so a second ``fit`` continues
@@ -190,7 +189,7 @@ class Trainer:
             checkpoint_every: A ``tw.Every``. By default the gap grows to about five minutes.
             replay: Interventions to repeat: ``run.events``, or ``[tw.at(210).set_lr(3e-4)]``.
             rescue: Recover unattended from a loss that explodes or is not finite. A number says
-                how often the rate may be lowered; True is 5.
+                how often it may go back; True is 5.
             views: Live pictures of the model: from ``tw.views``, or functions of ``(axes,
                 model)``.
             knobs: Values to turn by hand: ``tw.Knob`` objects, "weight_decay", "momentum",

@@ -171,3 +171,23 @@ def test_a_kernel_in_mid_training_shuts_down_by_itself_and_cleanly(tmp_path, end
         assert "Fatal" not in kernel.log.read_text()
     finally:
         kernel.close()
+
+
+def test_later_cells_that_draw_random_numbers_leave_a_run_its_own(kernel):
+    kernel.run(
+        "def noisy():\n"
+        "    torch.manual_seed(0)\n"
+        "    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Dropout())\n"
+        "    optimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
+        "    return tw.Trainer(model, optimizer, torch.nn.MSELoss())\n"
+        "rows = torch.rand(64, 4), torch.rand(64, 9)\n"
+        "run = (trainer := noisy()).start(rows, steps=FOREVER, seed=0)"
+    )
+    kernel.run("torch.manual_seed(1)\nmine = [torch.rand(1).item() for _ in range(3000)]")
+    kernel.run("for group in trainer.optimizer.param_groups: group['lr'] = 0.5")
+    kernel.run("run.advance(5), run.stop()")
+    kernel.run("again = noisy().fit(rows, steps=FOREVER, seed=0, replay=run.events, show=False)")
+    assert kernel.value("again.model[0].weight.equal(run.model[0].weight)")
+    assert kernel.value("[each['lr'] for each in run.events if 'lr' in each]") == [0.5]
+    kernel.run("torch.manual_seed(1)")
+    assert kernel.value("mine == [torch.rand(1).item() for _ in mine]")

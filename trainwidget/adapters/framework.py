@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ..core.control import threads
+from ..core.control import draws, threads
 from ..core.display import Display
 from ..core.every import Every
 from ..core.run import Run
@@ -202,7 +202,8 @@ class FrameworkWatch:
             owners.stop_runs_on(model)
         threads.start(work, lambda: self._last is not None and self._last.control.mailbox.is_over())
         try:
-            answer.set_result(asked.result()())
+            with draws.waiting():
+                answer.set_result(asked.result()())
         except BaseException:
             answer.set_exception(Stopped())
             raise

@@ -125,7 +125,7 @@ class Lifecycle(BaseLoop):
         at, info = self.position, self.info
         begun = max(self.record.progress, info.begun, key=lambda progress: progress.step)
         at.step, at.epoch = begun.step, begun.epoch
-        self.log.first_step = self._timed_step = self._parked_step = at.step
+        self.log.first_step = self._timed_step = at.step
         self._timed_seconds = 0.0
         self.plan = TrackedPlan(at, self._count_trainable)
         self.plan.expect(info.epochs, info.steps)
@@ -254,11 +254,14 @@ class Lifecycle(BaseLoop):
             stages.append(
                 lambda: self.scores.restore_best(finished=self.control.ending == "finished")
             )
-        each_regardless([*stages, *each("closed")], self.control.fail)
+        self.pause_guard.has_trained = True
+        let_go = partial(self.pause_guard.let_go, for_long=True)
+        each_regardless([*stages, *each("closed"), let_go], self.control.fail)
         self.control.finish()
 
     def run(self) -> None:
         """For a command that an ended run still takes. One that goes back calls the loop again."""
+        self.pause_guard.take()
         if self.state.restart:
             self.scores.restore_last()
         each_regardless([self.plugins.opened, self.control.attend], self.control.fail)
@@ -344,9 +347,6 @@ class Lifecycle(BaseLoop):
         return list(self.rates[0].optimizer.param_groups)
 
     def park(self) -> None:
-        if self.position.step != self._parked_step:
-            self._parked_step = self.position.step
-            self.pause_guard.moved_on()
         if not self.record.ended:
             super().park()
 

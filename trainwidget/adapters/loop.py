@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.commands import Command, CommandError
+from ..core.control import turns
 from ..core.facts import Notice
 from ..core.samples.checks import number
 from ..loop.rates import SteeredRate
@@ -49,6 +50,7 @@ class WatchedLoop(Lifecycle):
         """On the thread that runs the loop. One that we iterate begins at its first batch."""
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
+        turns.here.turn.aside = self.aside
         self.control.add_check("advance", self._check_advance)
         self.thread_id, self._stepped = threading.get_ident(), set(self.rates)
         self._tick = self.attached.enter_context(self.host.waiting())
@@ -133,6 +135,7 @@ class WatchedLoop(Lifecycle):
             self.state.is_iterated = self.state.driver.is_iterating()
             self._stepped.clear()
             self.position.add_step()
+            self.pause_guard.has_trained = True
             self.plan.saw_rate(lr, typed=rate.is_typed)
             self.plugins.updated(max(rate.scheduled))
             self.job.is_complete = False
@@ -176,6 +179,7 @@ class WatchedLoop(Lifecycle):
         is_due = self._is_due(point) or begins
         if self.timing.clock.publish_is_due() or point == "outer":
             self._tick()
+            self.give_way()
             self.publish()
             self.record.announce()
             if not is_due and self._stop_has_waited():

@@ -9,7 +9,8 @@ Sources: ``code`` (a method call), ``control`` (the dashboard), ``interrupt``, `
 A ``roll_back`` has ``undid``: how many of the events just before it were taken back.
 
 Kinds beyond the commands': ``skip_batch`` (a non-finite batch was left out), ``alarm`` (the loss
-exploded or a graph outgrew its limit) and ``reopen`` (the run was resumed from its folder).
+exploded or a graph outgrew its limit), ``reopen`` (the run was resumed from its folder) and
+``disturbed`` (another thread had the random generators in the middle of a step).
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from typing import Any
 
 Event = dict[str, Any]
 
+DISTURBED = "other code drew random numbers in the middle of a step"
 LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
 # The commands that change what the training does.
 CHANGES = frozenset(

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from . import checks
 from .commands import ARGUMENTS, Command, command
-from .journal import Event, must_repeat
+from .journal import DISTURBED, Event, must_repeat
 
 
 @runtime_checkable
@@ -115,7 +115,7 @@ def read_replay(replay: Iterable[ScheduledCommand | Mapping[str, Any]]) -> list[
             )
     events = [dict(item) for item in items if not isinstance(item, ScheduledCommand)]
     for event in events:
-        known = [*ARGUMENTS, "skip_batch", "alarm", "reopen"]
+        known = [*ARGUMENTS, "skip_batch", "alarm", "reopen", "disturbed"]
         checks.choice("replay: kind", event["kind"], known)
     scheduled = [
         scheduled_from(e, "replay") for i, e in enumerate(events) if must_repeat(events, i)
@@ -130,7 +130,9 @@ def as_code(events: Sequence[Event]) -> str:
         f"    tw.at({planned.step}).{planned.command.kind}({_arguments(planned.command)}),\n"
         for planned in read_replay(events)
     ]
-    return f"replay=[\n{''.join(lines)}]" if lines else "replay=[]"
+    steps = [event["step"] for event in events if event["kind"] == "disturbed"]
+    doubt = f"# This run cannot be repeated: by step {steps[0]}, {DISTURBED}.\n" if steps else ""
+    return doubt + (f"replay=[\n{''.join(lines)}]" if lines else "replay=[]")
 
 
 def _arguments(command: Command) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from ..core.control import draws
 from .kernel import Message, kernel, request, shell
 
 Action = Callable[[], None]
@@ -79,6 +80,7 @@ def _note_executing() -> bool:
 
 
 def _begin(_info: object) -> None:
+    draws.watch()
     if _note_executing():
         for action in _on_rerun.pop(request().cell or "", ()):
             action()
@@ -90,5 +92,6 @@ def _end(_result: object) -> None:
         for action in _after_each[:]:
             action()
     finally:
+        draws.unwatch()
         with _executing_lock:
             _executing = None

@@ -1,16 +1,18 @@
 """What our loop and a watched one have in common, and what each may supply to the plugins."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from ..core.commands import Command, Link, command
+from ..core.control import turns
 from ..core.control.control import Control
 from ..core.control.handlers import Handler, Steered
 from ..core.host import Host
+from ..core.journal import DISTURBED
 from ..core.record import Record
 from ..core.run import Run
 from ..core.timing import Timing
@@ -138,20 +140,40 @@ class BaseLoop(Steered):
     def park(self) -> None:
         self.timing.clock.stop()
         self.plugins.resting()
-        self.pause_guard.park()
-        self._parked_rates = [float(group["lr"]) for group in self.groups()]
+        self._parked_rates = self._rates_in_groups()
+        self.pause_guard.park(for_long=self.control.paused or bool(self.control.ending))
 
     def unpark(self) -> None:
         self.pause_guard.unpark()
         self.timing.clock.start()
-        self._take_written_rate()
+        before, self._parked_rates = self._parked_rates, []
+        self._take_written_rate(before)
 
-    def _take_written_rate(self) -> None:
+    def give_way(self) -> None:
+        turn = turns.here.turn
+        if turn.is_run and (turn.has_clashed or turns.is_over()):
+            with self.aside():
+                pass
+            if turn.has_clashed:
+                turn.has_clashed = False
+                self.record.note("disturbed", "system")
+                self.record.doubt(f"{DISTURBED.capitalize()}, so going back is not exact.")
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        before = self._rates_in_groups()
+        with self.pause_guard.lent():
+            yield
+        self._take_written_rate(before)
+
+    def _rates_in_groups(self) -> list[float]:
+        return [float(group["lr"]) for group in self.groups()]
+
+    def _take_written_rate(self, before: list[float]) -> None:
         """What a cell wrote into the groups goes the way of a typed rate, into the journal."""
-        groups, before, self._parked_rates = self.groups(), self._parked_rates, []
-        written = [float(group["lr"]) for group in groups]
+        written = self._rates_in_groups()
         if written != before and len(written) == len(before) and self.ranks == 1:
-            for group, rate in zip(groups, before, strict=True):
+            for group, rate in zip(self.groups(), before, strict=True):
                 write_rate(group, rate)
             rates = written if len(written) > 1 else written[0]
             self.control.put_first(command("set_lr", "code", lr=rates))

@@ -1,7 +1,12 @@
 """While a run stands still, the random generators and the module modes are the user's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
 from torch import nn
 
+from ..core.control import turns
 from .modes import modes_of, set_modes
 from .randomness import Randomness, RandomState
 
@@ -10,20 +15,40 @@ class PauseGuard:
     def __init__(self, model: nn.Module, randomness: Randomness) -> None:
         self._model, self._randomness = model, randomness
         self._parked: tuple[RandomState, list[bool]] | None = None
-        # A command during a pause borrows the generators. The user may just have seeded them.
-        self._users: RandomState | None = None
+        self._users: RandomState | None = None  # as the run found the generators
+        # A run that has trained leaves them as a plain loop would, unless others drew meanwhile.
+        self.has_trained = self._has_shared = False
 
-    def park(self) -> None:
+    def park(self, *, for_long: bool) -> None:
         self._parked = self._randomness.capture(), modes_of(self._model)
-        if self._users is not None:
-            self._randomness.restore(self._users)
+        self.let_go(for_long=for_long)
 
     def unpark(self) -> None:
+        self.take()
         if self._parked is not None:
-            self._users = self._randomness.capture()
             (random, modes), self._parked = self._parked, None
             self._randomness.restore(random)
             set_modes(self._model, modes)
 
-    def moved_on(self) -> None:
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        own, self._has_shared = self._randomness.capture(), True
+        self.let_go(for_long=False)
+        try:
+            yield
+        finally:
+            self.take()
+            self._randomness.restore(own)
+
+    def let_go(self, *, for_long: bool) -> None:
+        if self._users is not None and (self._has_shared or not self.has_trained):
+            self._randomness.restore(self._users)
         self._users = None
+        if turns.here.turn.is_run:
+            turns.give(for_long=for_long)
+
+    def take(self) -> None:
+        if turns.here.turn.is_run:
+            turns.take()
+        self._users = replace(self._randomness.capture(), loaders=[], workers=[])
+        self.has_trained = False

@@ -1,10 +1,11 @@
 """Around the loop: what it supplies to the plugins, and how each life of its thread goes."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..core.commands import Command
-from ..core.control import waiting
+from ..core.control import turns, waiting
 from ..core.control.control import Control
 from ..core.control.ending import each_regardless
 from ..core.host import Host
@@ -87,7 +88,7 @@ class Lifecycle(BaseLoop):
         except BaseException as error:
             self.control.abandon(error)
             raise
-        self.control.mailbox.start_reader()
+        self.control.mailbox.start_reader(trains=True)
         if self.state.fit.paused or self.state.fit.folder is not None:
             with self.control.hold():  # granted once the run stands where it begins
                 pass
@@ -127,7 +128,7 @@ class Lifecycle(BaseLoop):
         return unbounded > kinds.count("next_phase")
 
     def open(self) -> None:
-        state = self.state
+        state, turns.here.turn.aside = self.state, self.aside
         take_thread(state.config.home)
         state.freezer.open()
         state.rates.open()
@@ -148,7 +149,8 @@ class Lifecycle(BaseLoop):
         stages += [hooks.end_run, *each("closed")]
         each_regardless(stages, self.fail, self.randomness.untouched)
         state.closing = False
-        each_regardless([self.timing.clock.stop, self.pause_guard.park], self.fail)
+        park = partial(self.pause_guard.park, for_long=True)
+        each_regardless([self.timing.clock.stop, park], self.fail)
         self.control.finish()
 
 

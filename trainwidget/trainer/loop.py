@@ -43,7 +43,7 @@ class Loop(Lifecycle):
         began, further = perf_counter(), [(x.name, x.read()) for x in state.further_rates]
         step = state.stepper.step(state.data, state.step_metrics.meter, self.hooks)
         self.timing.add_batches(step.batches, perf_counter() - began)
-        self.pause_guard.moved_on()
+        self.pause_guard.has_trained = True
         if step.trouble:
             self.plugins.left_out_batch(step.trouble)
             return

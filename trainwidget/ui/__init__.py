@@ -1,9 +1,8 @@
 """The dashboard. It reads a run's record and sends it commands, and knows nothing of loops.
 
 The rate's controls follow a schedule twice a second. The slider stays still while the pointer is on
-it, and the box while it has the focus. If the schedule will raise a rate that you have set to twice
-as much or more, a line under the box gives the peak. A double click on a button counts once,
-except on Step, ÷2 and ×2, which are made to be pressed in a row.
+it, and the box while it has the focus. A double click on a button counts once, except on Step, ÷2
+and ×2, which are made to be pressed in a row.
 
 Thinning. A curve of more than 1,200 points is cut into 600 buckets, and each keeps its lowest
 point, its highest and a non-finite one. A zoom thins only the steps in view, so at 1,200 points or

@@ -85,6 +85,7 @@ class Control(RunState):
 
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
+        self._loop.give_way()
         waiting = self._has_mail() or self._queue or self._own or self.scheduled or self.until
         if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
             return self.attend()
@@ -118,6 +119,7 @@ class Control(RunState):
 
     def collect(self, timeout: float | None) -> None:
         """Move the mail to the queue. A transport between processes overrides this."""
+        self._loop.give_way()
         self._queue += self.mailbox.take(timeout)
 
     def _collect_after_hold(self) -> None:

@@ -57,6 +57,9 @@ class Steered:
     def unpark(self) -> None:
         """Take them back."""
 
+    def give_way(self) -> None:
+        """Let another thread have the random generators, if one is waiting for them."""
+
     def idle(self) -> float | None:
         """Called over and over during a pause. It says how long to sleep; None is until mail."""
         return None

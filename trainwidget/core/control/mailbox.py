@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..commands import Command
-from . import threads
+from . import draws, threads
 
 _REST_SECONDS = 10
 
@@ -49,8 +49,8 @@ class Mailbox:
         self._reader_id: int | None = None
         self._holder_id: int | None = None
 
-    def start_reader(self) -> None:
-        threads.start(self._reader, self.is_over)
+    def start_reader(self, *, trains: bool = False) -> None:
+        threads.start(self._reader, self.is_over, trains=trains)
 
     def is_over(self) -> bool:
         """The reader is about to retire."""
@@ -102,8 +102,9 @@ class Mailbox:
         try:
             self.post(hold)
             # In slices, because Windows delivers no interrupt during an unbounded wait.
-            while not hold.granted.wait(0.2):
-                pass
+            with draws.waiting():
+                while not hold.granted.wait(0.2):
+                    pass
             self._holder_id = me
             yield
         finally:
@@ -111,4 +112,5 @@ class Mailbox:
                 self._holder_id = None
             hold.released.set()
         if hold.rested:
-            wait([hold.rested], _REST_SECONDS)
+            with draws.waiting():
+                wait([hold.rested], _REST_SECONDS)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from . import draws, turns
+
 _NAME, _IDLE = "trainwidget", "idle (trainwidget)"
 _PATIENCE = 2.0
 
@@ -65,13 +67,30 @@ if hasattr(os, "register_at_fork"):  # a fork has none of its parent's threads
     os.register_at_fork(after_in_child=lambda: globals().update(_resident=_Resident()))
 
 
-def start(work: Callable[[], None], is_over: Callable[[], bool]) -> None:
+def start(work: Callable[[], None], is_over: Callable[[], bool], *, trains: bool = True) -> None:
     """Call ``work`` on the thread that stays, or on a new one while that is busy.
 
     ``is_over`` says that ``work`` is about to return, so that its thread is worth waiting for.
+    One that ``trains`` at once finds the random generators as the caller has left them.
     """
-    if not _resident.take(_Job(work, is_over)):
-        threading.Thread(target=work, name=_NAME, daemon=True).start()
+    turn = turns.Turn(is_run=True)
+
+    def in_turn() -> None:
+        turns.here.turn = turn
+        try:
+            if trains:
+                turns.take()
+            work()
+        finally:
+            turns.give(for_long=True)
+
+    if trains:
+        draws.lock_numpy()
+        turns.line_up(turn)
+        draws.unwatch()
+    if not _resident.take(_Job(in_turn, is_over)):
+        threading.Thread(target=in_turn, name=_NAME, daemon=True).start()
+    draws.watch()
 
 
 def wait_until_idle(deadline: float) -> None:

@@ -8,6 +8,7 @@ from ..commands import Command, CommandError, Link, command
 from ..host import Host
 from ..present.text import headline
 from ..record import Record
+from . import draws
 
 ENDLESS = (
     "A phase has no length and nothing here can end it, so waiting would never return. "
@@ -21,8 +22,9 @@ STUCK = (
 
 def _answered(future: Future[Any]) -> Any:
     # In slices, because Windows delivers no interrupt during an unbounded wait.
-    while not wait([future], timeout=0.2).done:
-        pass
+    with draws.waiting():
+        while not wait([future], timeout=0.2).done:
+            pass
     return future.result()
 
 
@@ -59,7 +61,7 @@ def until_ended(record: Record, link: Link, host: Host, timeout: float | None) -
 
 def _sleep_until_ended(record: Record, host: Host, timeout: float | None) -> None:
     deadline = None if timeout is None else time.monotonic() + timeout
-    with host.waiting() as tick:
+    with draws.waiting(), host.waiting() as tick:
         while not record.ended:
             nap = tick()
             if deadline is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..facts import PhaseStatus, Times
 from ..history import EPOCH_COLUMNS
-from ..journal import Event
+from ..journal import DISTURBED, Event
 from ..record import Record
 from .legible import legible
 
@@ -103,6 +103,8 @@ def event_text(event: Event) -> str:
             return f"dropped {count_text(len(event['indices']), 'sample')}"
         case "alarm":
             return str(event["reason"])
+        case "disturbed":
+            return f"the run cannot be repeated: {DISTURBED}"
         case "reopen":
             return "resumed from its folder"
     return str(event["kind"]).replace("_", " ")

@@ -1,0 +1,113 @@
+"""Seeing that the user's code is about to draw a random number, so that it waits for its turn.
+
+No library has a hook for that. So while a background run trains, the thread that runs the cell or
+the script has a profile function, which hears of each call into torch and ``random``.
+"""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from numpy.random import mtrand
+
+from . import turns
+
+_OPERATORS = """
+    _sample_dirichlet _standard_gamma alpha_dropout bernoulli binomial cauchy dropout exponential
+    feature_alpha_dropout feature_dropout geometric gru log_normal lstm multinomial native_dropout
+    normal poisson rand rand_like randint randint_like randn randn_like random randperm rnn_relu
+    rnn_tanh rrelu rrelu_with_noise scaled_dot_product_attention uniform
+"""
+_GENERATORS_METHODS = "manual_seed seed get_state set_state getrandbits getstate setstate"
+DRAWS = frozenset(_GENERATORS_METHODS.split()).union(
+    *((name, f"{name}_") for name in _OPERATORS.split())
+)
+_PYTHONS: Any = getattr(random.random, "__self__", None)
+
+
+def watch() -> None:
+    """Until no background run trains. A profiler of the user's is left in its place."""
+    turn = turns.here.turn
+    if turns.running and not (turn.is_run or turn.is_waiting) and sys.getprofile() is None:
+        sys.setprofile(_hear)
+
+
+def unwatch() -> None:
+    if sys.getprofile() is _hear:
+        sys.setprofile(None)
+    if not turns.here.turn.is_run:
+        turns.give()
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """This thread waits for a run, which may need the generators to answer."""
+    turn = turns.here.turn
+    if turn.is_run and turn in turns.queue.copy():
+        with turn.aside():
+            yield
+        return
+    unwatch()
+    was_waiting, turn.is_waiting = turn.is_waiting, True
+    try:
+        yield
+    finally:
+        turn.is_waiting = was_waiting
+        watch()
+
+
+def _hear(frame: FrameType, event: str, called: Any) -> None:
+    if not turns.running:
+        unwatch()
+    elif event == "call":
+        if "param_groups" in frame.f_code.co_names:  # a rate written in its turn is journalled
+            turns.take()
+            turns.here.turn.in_use = False
+    elif event != "return" and called.__name__ in DRAWS:
+        if event != "c_call":
+            turns.here.turn.in_use = False
+        elif called.__self__ is _PYTHONS or not isinstance(called.__self__, random.Random):
+            turns.take()
+
+
+def lock_numpy() -> None:
+    """Before a run's thread begins, which would draw in between."""
+    if type(mtrand.get_bit_generator()) is np.random.MT19937:
+        state = np.random.get_state()
+        mtrand.set_bit_generator(MT19937(0))
+        np.random.set_state(state)
+
+
+class _Lock:
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __enter__(self) -> None:
+        if sys.getprofile() is _hear:
+            turns.take()
+        self._real.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._real.release()
+        turns.here.turn.in_use = turns.here.turn.is_run
+
+
+class MT19937(np.random.MT19937):
+    """A profile function does not hear NumPy's draws, but each takes this lock.
+
+    The name is part of a saved state.
+    """
+
+    @property
+    def lock(self) -> Any:  # type: ignore[override]
+        return _Lock(super().lock)
+
+    def __reduce__(self) -> Any:
+        """An estimator that holds the global generator can be loaded without this package."""
+        plain = np.random.MT19937()
+        plain.state = self.state
+        return plain.__reduce__()
