@@ -94,3 +94,11 @@ def test_a_model_that_is_trained_further_keeps_its_split(model):
 def test_a_copy_of_a_target_of_lists_is_no_obstacle():
     X = pd.DataFrame(ROWS).assign(tags=[["a", "b"][: n % 3] for n in range(60)])
     assert tw.train_classifier(None, X, X["tags"], **QUICK).columns["tags"].endswith("target")
+
+
+def test_the_split_adds_no_warning_and_takes_any_text():
+    X = pd.DataFrame({"size": [*map(str, ROWS[6:, 0]), *["refused"] * 6]})
+    X["t"] = pd.Series(["a\udc80", "b"] * 30, dtype=object)
+    with pytest.warns(UserWarning, match="'refused' among numbers") as caught:
+        tw.train_classifier(None, X, LABELS, **QUICK)
+    assert len(caught) == 1

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .tables.arrays import Array, raw_table
+from .tables.arrays import Array, Table, raw_table
 from .tables.columns import keys_of
 from .tables.guessing import FEW, NAMES_A_ROW, Learner
 
@@ -32,12 +32,13 @@ def share_of(valid: Any) -> float | None:
 def _codes(name: Hashable, cells: "pd.Series[Any]", kind: str | None) -> Array:
     """Equal for cells that the model gets alike, and so for all those of an identifier."""
     table, every = raw_table("X", cells), np.ones(len(cells), bool)
-    is_text = table.values.dtype == object
-    codes: Array = pd.factorize(keys_of(raw_table("X", cells.astype(str))) if is_text else cells)[0]
+    texts = table.values.dtype == "O" and Table("X", np.array([*map(str, cells)], object))
+    codes: Array = pd.factorize(keys_of(texts) if texts else cells)[0]
     unused = kind == "drop" or (codes.max() == len(codes) - 1 and NAMES_A_ROW.search(str(name)))
     if not (unused or kind) and codes.max() >= len(codes) / 2:
-        with suppress(ValueError):  # the encoding raises it, unless it knows the column already
-            unused = not Learner(name, table, every).column(None, categorical=False).features
+        with suppress(ValueError):  # errors and warnings are left to the encoding
+            quiet = Learner(name, table, every, warn=lambda text: None)
+            unused = not quiet.column(None, categorical=False).features
     return every if unused else codes
 
 

@@ -6,7 +6,7 @@ words, the scale, and whether the column is of any use.
 
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,7 @@ class Learner:
     name: Hashable
     cells: Table
     train: Array  # for each row, whether it is trained on
+    warn: Callable[[str], None] = warn
 
     def column(self, kind: str | None, *, categorical: bool) -> Column:
         """``kind`` is the user's word, or None for a guess."""
@@ -88,13 +89,13 @@ class Learner:
         if guessed and len(set(odd)) > _MOST_STRAYS and len(odd) > len(values) / 10:
             what = f"{first_of(cells, strays)} among numbers"
             cure = f"The column is left out. Clean it, or give {overrule(cells, 'category')}."
-            warn(cells.complaint(strays, what, cure))
+            self.warn(cells.complaint(strays, what, cure))
             return self._left_out(f"it has {what}")
         flagged = commonest(Counter(odd[train[strays]]), 2, _MOST_STRAYS)
         if guessed and flagged:  # the other strays are named when they are encoded
             rows = np.isin(keys_of(cells), flagged)
             cure = f"{AS_A_GAP} If the numbers are codes, give {overrule(cells, 'category')}."
-            warn(cells.complaint(rows, f"{first_of(cells, rows)} among numbers", cure))
+            self.warn(cells.complaint(rows, f"{first_of(cells, rows)} among numbers", cure))
         known, gaps = values[train & ~np.isnan(values)], np.isnan(values[train])
         levels = np.unique(known)
         if len(levels) + gaps.any() < 2 and (guessed or not len(levels)):
