@@ -13,13 +13,13 @@ rest. ``phases`` replaces ``epochs``, the schedule and ``patience``.
 What is in doubt is named, with its row and column:
 
 - dates such as ``01/02/2024`` that no row settles; ``1,200`` with no cell that shows the decimal
-  mark; an infinite value: an error.
+  mark; an infinite value; a later column with no cell written as in training: an error.
 - other text among numbers or dates: a warning; it is a gap. A column with much of it is left out.
 - a gap in numbers that had none in training: a warning; it is the mean.
 - a row that lacks the named target: a warning; the row is left out.
 
 A frame of numbers with no gaps goes to the model as it is, like an array, if ``y`` comes as values
-or the model is your own. For an encoded frame, begin your own model with ``nn.LazyLinear``.
+or the model is your own. The small model never gets the column that ``y`` was taken from.
 
 With ``model=None`` the model scales its own inputs and targets, by the training rows alone. So
 ``run.model`` takes raw values, and the scale is saved with its weights. It uses float64 if float32
