@@ -1,5 +1,8 @@
 """What people do in the frameworks' hooks, and what the chart must then say."""
 
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
 import lightning
 import pytest
 import torch
@@ -29,12 +32,29 @@ def test_the_chart_follows_a_subclasses_loss():
 def test_named_evaluation_sets_have_columns_and_the_trainers_monitor_picks_the_best():
     options = {"metric_for_best_model": "eval_far_loss", "greater_is_better": False}
     trainer = HuggingFace().made(**options)
-    trainer.eval_dataset = {"near": rows(*VALID), "far": rows(VALID[0] * 3, VALID[1])}
+    trainer.eval_dataset = OrderedDict({1: rows(*VALID), "far": rows(VALID[0] * 3, VALID[1])})
     run = tw.transformers.train(trainer, show=False)
     far = [row["eval_far_loss"] for row in trainer.state.log_history if "eval_far_loss" in row]
     (name,) = [each for each in run.history.epochs[0] if "far" in each and "loss" in each]
     assert [row[name] for row in run.history.epochs] == pytest.approx(far)
     assert run.best.value == pytest.approx(min(far))
+
+
+def test_a_model_that_the_trainer_wraps_in_data_parallel_has_one_loss_a_step(monkeypatch):
+    class TwoDevices(torch.nn.DataParallel):
+        """As on two GPUs, each half of a batch goes through the model on a thread of its own."""
+
+        def forward(self, x, labels):
+            with ThreadPoolExecutor(1) as pool:
+                halves = list(pool.map(self.module, x.chunk(2), labels.chunk(2)))
+            seen.append((losses := torch.stack([each["loss"] for each in halves])).mean().item())
+            return {"loss": losses}
+
+    monkeypatch.setattr(torch.nn, "DataParallel", TwoDevices)
+    seen, options = [], {"eval_strategy": "no", "gradient_accumulation_steps": 1, "max_steps": 20}
+    (trainer := HuggingFace().made(**options)).args._n_gpu = 2
+    run = tw.transformers.train(trainer, show=False)
+    assert len(seen) == 20 and run.history["train/loss"].values == pytest.approx(seen)
 
 
 def test_each_trial_of_model_init_gets_a_folder(tmp_path):

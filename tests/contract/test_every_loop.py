@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import trainwidget as tw
-from tests.contract.loops import LOOPS, STEPS, BatchesAlone, Steps, has
+from tests.contract.loops import LOOPS, STEPS, BatchesAlone, has
 from tests.support import kinds, wait_until
 from trainwidget.core.run import record_of, send
 
@@ -221,8 +221,6 @@ def test_a_rate_that_a_cell_writes_into_the_groups_is_journalled(kind):
 
 @pytest.mark.parametrize("change", ["data", "rate"])
 def test_a_resume_with_something_else_is_refused_and_loses_nothing(kind, change, tmp_path):
-    if (kind, change) == (Steps, "data"):
-        pytest.skip("its data does not pass through the run")
     options, other = {"folder": tmp_path / "run", "if_exists": "resume"}, kind()
     _, run = paused(kind, **options)
     run.advance(8), run.stop(), run.wait()

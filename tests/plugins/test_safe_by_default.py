@@ -1,12 +1,14 @@
 """Small inputs on which a run must give the right result with no option set."""
 
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 
+import datasets
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import trainwidget as tw
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network, rates, trainer
@@ -14,6 +16,7 @@ from trainwidget import storage
 from trainwidget.core.present.charts import charts_of
 from trainwidget.core.run import record_of
 from trainwidget.data.identity import differs, identity_of
+from trainwidget.hosts.script import ScriptHost
 from trainwidget.torchutil.tensors import copied
 from trainwidget.ui.curves import Curves
 
@@ -122,6 +125,10 @@ class Files(Dataset):
         return len(self.samples)
 
 
+def arrow(texts, tokens):
+    return datasets.Dataset.from_dict({"text": texts, "input_ids": tokens})
+
+
 X, Y = blobs(5000)
 WHOLE = TensorDataset(X, Y)
 
@@ -137,6 +144,9 @@ WHOLE = TensorDataset(X, Y)
         (Files("/a", [0, 1]), Files("/a", [1, 0]), True),
         (Files("/a", [0, 1]), Files("/moved", [0, 1]), False),
         ({"x": X, "y": Y}, {"x": -X, "y": Y}, True),
+        (arrow(["a", "b"], [[1], [2]]), arrow(["a", "c"], [[1], [2]]), True),
+        (arrow(["a", "b"], [[1], [2]]), arrow(["a", "b"], [[1], [3]]), True),
+        (arrow(["a", "b"], [[1], [2]]), arrow(["a", "b"], [[1], [2]]).with_format("torch"), False),
     ],
 )
 def test_data_is_known_again(then, now, is_other):
@@ -157,3 +167,90 @@ def test_after_a_late_roll_back_the_figures_are_those_of_the_weights():
     )
     (curves := Curves()).news(record_of(run), charts := charts_of(["valid/loss"], {}), None)
     assert curves.last_of(run.history, charts[0].lines[0]) == (held, held)
+
+
+def test_an_explosion_long_after_a_replayed_change_sounds_the_alarm():
+    class Ruin(tw.Callback):
+        def on_step_end(self, context):
+            if context.progress.step == 150:
+                context.model[-1].weight.data.mul_(-1e4)
+
+    with pytest.warns(RuntimeWarning, match="exploded"):
+        trainer(callbacks=Ruin()).fit(loader(), steps=200, replay=[tw.at(3).set_lr(5e-3)])
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.samples, self.noise = TensorDataset(*blobs(64)), np.random.default_rng(0)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, row):
+        return self.samples[row][0] + self.noise.normal(), self.samples[row][1]
+
+
+@pytest.mark.parametrize("form", [lambda data: data, lambda data: DataLoader(data, 16)])
+def test_a_datasets_own_generator_goes_back_and_neither_a_sweep_nor_validation_moves_it(form):
+    plain = trainer().fit(form(Noisy()), epochs=4, seed=0)
+    run = trainer().start(
+        form(data := Noisy()), Subset(data, [0, 1]), epochs=4, seed=0, paused=True
+    )
+    run.advance(3), run.find_lr(), run.set_lr(0.1), run.advance(3), run.undo(), run.resume()
+    assert_same_weights(run.wait().model, plain.model)
+
+
+def test_a_streams_lone_last_sample_trains_under_batch_norm_and_is_validated_once():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(*blobs(65), strict=True)
+
+    run = trainer().fit(Stream(), Stream(), epochs=2)
+    assert run.progress.step == 6
+    assert run.history["valid/loss"].values[-1] == pytest.approx(run.evaluate(blobs(65))["loss"])
+
+
+@pytest.mark.parametrize("change", [{"batch_size": 8}, {"shuffle": False}])
+def test_a_resume_with_other_batches_is_refused(tmp_path, change):
+    trainer().fit(blobs(), epochs=1, folder=tmp_path)
+    with pytest.raises(tw.FolderError, match=f"a run with {next(iter(change))}="):
+        trainer().fit(blobs(), epochs=2, folder=tmp_path, if_exists="resume", **change)
+
+
+def test_a_bare_scheduler_that_is_sized_in_steps_is_refused():
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR((made := trainer()).optimizer, 40)
+    with pytest.raises(ValueError, match=r'Give tw.Schedule\(scheduler, every="step"\)'):
+        made.fit(loader(), steps=40, scheduler=cosine)
+
+
+def test_a_snapshot_that_cannot_be_allocated_goes_to_disk(monkeypatch):
+    def refuse(state):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    plain = trainer().fit(blobs(), epochs=2, seed=0)
+    monkeypatch.setattr("trainwidget.plugins.undo.store.copied", refuse)
+    run = trainer().start(blobs(), epochs=2, seed=0, paused=True)
+    run.advance(2), run.set_lr(0.1), run.advance(2), run.undo(), run.resume()
+    assert_same_weights(run.wait().model, plain.model)
+
+
+def test_secrets_in_an_error_and_in_a_named_tuple_reach_no_page(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainwidget.hosts.make_host", ScriptHost)
+    config, secret = {"hub": namedtuple("Hub", "lr hub_token n")(1, "hunter2", 3)}, "hunter2"
+    watch = tw.watch(adam(network()), config=config, show=False)
+    with pytest.raises(OSError, match=secret), watch as run:
+        raise OSError(f"https://me:{secret}@example.org/data")
+    run.to_html(page := tmp_path / "run.html")
+    assert "example.org" in run.summary() and secret not in run.summary() + page.read_text()
+
+
+def test_training_further_on_the_same_rows_in_another_order_validates_on_the_same_ones():
+    x, y = (each.numpy() for each in blobs(100))
+    first = tw.train_classifier(None, x, y, epochs=1, show=False)
+    rows = np.setdiff1d(range(100), first.suspects().index)
+    held = x[rows], y[rows]
+    again = tw.train_classifier(first.model, x[::-1], y[::-1], epochs=1, show=False)
+    assert again.evaluate() == pytest.approx(again.evaluate(held))
+    tw.train_classifier(first.model, x, y, valid=0, epochs=1, show=False)
+    with pytest.raises(ValueError, match="has trained on the rows that would validate it"):
+        tw.train_classifier(first.model, x, y, show=False)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,12 @@ class Private(Augmented):
 
     def __getitem__(self, i):
         return self.X[i] + self.noise.random(), self.y[i]
+
+
+class Hidden(Private):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.noise = SimpleNamespace(random=self.noise.random)
 
 
 def scramble():
@@ -120,13 +127,16 @@ def test_mid_epoch_batches_are_neither_repeated_nor_reshuffled(tmp_path, kind):
 
 
 @pytest.mark.parametrize(("batched", "step"), [(True, 4), (True, 6), (True, 8), (False, 6)])
-def test_a_generator_inside_the_dataset_is_noticed(tmp_path, batched, step):
+def test_a_datasets_own_generator_is_saved_and_one_out_of_reach_is_noticed(tmp_path, batched, step):
     def make():
-        data = DataLoader(Private(1), 16) if batched else Private(1)
+        data = DataLoader(kind(1), 16) if batched else kind(1)
         return trainer(), {"train": data, "epochs": 3, "batch_size": 16}
 
+    kind = Private
+    assert_resumes_exactly(make, step, tmp_path / "found")
+    kind = Hidden
     folder = copy_at(make, step, tmp_path)
-    with pytest.warns(RuntimeWarning, match="not exact.*generator inside"):
+    with pytest.warns(RuntimeWarning, match="not exact.*inside"):
         assert start(make, folder).wait().progress.step == 12
 
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from .present.masking import masked
 from .record import Record
 
 _OURS = Path(__file__).parent.parent
@@ -16,7 +17,7 @@ file_namers: set[Callable[[str], str | None]] = set()
 
 def record_failure(record: Record, error: BaseException, *, keep_frames: bool = False) -> None:
     """``keep_frames`` is for an error that goes up the user's own stack, to be debugged there."""
-    record.error, record.error_text = error, users_traceback(error)
+    record.error, record.error_text = error, masked(users_traceback(error))
     if not keep_frames:
         _release_frames(error, set())
 

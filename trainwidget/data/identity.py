@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..torchutil.arrays import is_array
 
 _MOST_NUMBERS, _MOST_ROWS = 2**16, 256  # of one column, evenly spaced
+_ROWS = (tuple, list)
 # For each column: its length, a weighted sum, and how far rounding could move that.
 Identity = dict[str, list[float]]
 OTHER_DATA = (
@@ -26,6 +27,16 @@ OTHER_DATA = (
 
 def identity_of(data: Any) -> Identity:
     return dict(_columns(data, "", 4))
+
+
+def identity_of_largest(variables: Mapping[str, Any]) -> Identity:
+    """A loop that fetches its own batches takes them from its largest array, and others as long."""
+    arrays = {
+        n: x for n, x in variables.items() if _has_rows(x) and not getattr(x, "requires_grad", 0)
+    }
+    largest = max(arrays.values(), key=lambda each: np.prod(each.shape), default=())
+    found = identity_of({n: x for n, x in arrays.items() if len(x) == len(largest)})
+    return {name: sums for name, sums in found.items() if sums[1]}  # zeros are yet to be filled
 
 
 def differs(then: Identity | None, now: Identity | None) -> bool:
@@ -44,6 +55,8 @@ def _columns(data: Any, name: str, depth: int) -> Iterator[tuple[str, list[float
             for key, each in vars(data).items()
             if not key.startswith("_") and _is_part(each, len(data))
         }
+    elif hasattr(data, "with_format") and hasattr(data, "__len__"):  # Hugging Face's
+        parts = data.with_format(None)[:: len(data) // 64 + 1]
     elif isinstance(data, Mapping):
         parts = data
     elif isinstance(data, tuple | list) and data and _holds_arrays(data[0]):
@@ -76,7 +89,7 @@ def _holds_arrays(value: Any) -> bool:
 def _numbers(column: Any) -> Tensor | None:
     if isinstance(column, list):
         some = column[:: len(column) // _MOST_ROWS + 1]
-        cells = [cell for row in some for cell in (row if isinstance(row, tuple) else [row])]
+        cells = [cell for row in some for cell in (row[:64] if type(row) in _ROWS else [row])]
         # A file's name says what it is, and its folder may have moved.
         texts = [os.path.basename(x) if isinstance(x, str) else x for x in cells]
         if not texts or not all(isinstance(each, str | int) for each in texts):

@@ -1,18 +1,14 @@
 """A training set read by position, as its batches are made, but out of any order of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils.data import SubsetRandomSampler
 
-from ..torchutil.randomness import GENERATORS, set_state, state_of
+from ..torchutil.randomness import Randomness, generators_in
 from .left_out import LeftOut, loader_in
 from .sources import Samples, rows_of
-
-_DEPTH = 5  # a Subset's dataset's transform's list of steps' generator
-_MOST_SEARCHED = 64  # a longer list holds samples
 
 
 class IndexedSet:
@@ -42,26 +38,7 @@ class IndexedSet:
         columns = self.dataset.values() if isinstance(self.dataset, dict) else self.dataset
         return [each[row] for each in columns if isinstance(each, list)]
 
-    @contextmanager
-    def unnoticed(self) -> Iterator[None]:
+    def unnoticed(self) -> AbstractContextManager[None]:
         """A dataset or a collator may draw from a generator of its own."""
-        states = [(each, state_of(each)) for each in _generators([self.dataset, self.collate])]
-        try:
-            yield
-        finally:
-            for generator, state in states:
-                if state is not None:
-                    set_state(generator, state)
-
-
-def _generators(value: Any, depth: int = _DEPTH + 1) -> Iterator[Any]:
-    if isinstance(value, GENERATORS):
-        yield value
-    elif depth:
-        held = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-        for each in (held.values() if isinstance(held, dict) else held) if _few(held) else ():
-            yield from _generators(each, depth - 1)
-
-
-def _few(held: Any) -> bool:
-    return len(held) <= _MOST_SEARCHED
+        private = generators_in([self.dataset, self.collate])
+        return Randomness(torch.device("cpu"), private=private).untouched()

@@ -16,8 +16,8 @@ from .workers import PersistentWorkers
 
 INEXACT = (
     "The batches from here on differ from the original ones, so this is not exact. The data "
-    "keeps a random state that cannot be saved, such as a generator inside the dataset. Draw "
-    "from the global generators there."
+    "keeps a random state that cannot be saved, such as a counter inside the dataset. Draw from a "
+    "generator that is global or an attribute of the dataset."
 )
 
 

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,10 @@ class Batching:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "collate"}
+
+    def in_order(self) -> "Batching":
+        """For data that is judged, and not trained on."""
+        return replace(self, shuffle=False, join_single=False)
 
     def batches_in(self, count: int) -> int:
         alone = self.join_single and count > 1 and count % self.size == 1
@@ -148,7 +152,9 @@ def _recognise(
         return _sliced(name, as_tensors(name, columns, dtype), batching, device)
     if isinstance(data, torch_data.IterableDataset):
         # With a generator of its own, the loader draws no seed from the global one.
-        options: dict[str, Any] = {"generator": torch.Generator(), "collate_fn": batching.collate}
+        collate = batching.collate or torch_data.default_collate
+        options: dict[str, Any] = {"generator": torch.Generator()}
+        options["collate_fn"] = _filling_up(collate) if batching.join_single else collate
         return Batches(torch_data.DataLoader(data, batching.size, **options))
     if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
         return Samples(len(data), lambda rows: _collate(data, rows.tolist(), dtype), batching)
@@ -158,6 +164,17 @@ def _recognise(
         f"{name} is {type(data).__name__}, which is not data. Give a DataLoader, a Dataset, "
         "an (X, y) pair or an iterable of batches."
     )
+
+
+def _filling_up(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """A stream's last sample is known too late to join the batch before, so that fills it up."""
+    before: list[Any] = []
+
+    def filled(samples: list[Any]) -> Any:
+        before[:] = before[1:] + samples if len(samples) == 1 else samples
+        return collate(before[:])
+
+    return filled
 
 
 def _is_columns(data: Any) -> bool:

@@ -11,7 +11,7 @@ from ..data.identity import OTHER_DATA, Identity, differs, identity_of
 from ..data.left_out import LeftOut
 from ..data.passes import BatchPass, KnobValues, workers_of
 from ..data.sources import Batches
-from ..torchutil.randomness import Randomness
+from ..torchutil.randomness import Randomness, generators_in
 from ..torchutil.tensors import InMemory
 
 
@@ -33,7 +33,7 @@ class DataCursor:
         self.source, self._told = Batches(data), EpochTeller(data).epochs()
         self._left_out.follow(self.source)
         device, workers = torch.device("cpu"), workers_of(self.source)
-        self._randomness = Randomness(device, self.source.generators, workers)
+        self._randomness = Randomness(device, self.source.generators, workers, generators_in(data))
         self._pass = BatchPass(self.source, 0, self._randomness, self._doubt, self._knobs)
         self._pass.may_be_empty = True
         return self._pass

@@ -15,6 +15,8 @@ from .tables.encoding import Encoding
 M = TypeVar("M", bound=nn.Module)
 # The user's own models are not written on. They keep only their frame's encoding and their split.
 _OWN: "WeakKeyDictionary[nn.Module, Names]" = WeakKeyDictionary()
+# The hashes of the rows that a model has trained on, and of those that were held out.
+ROWS: "WeakKeyDictionary[nn.Module, tuple[Array, Array]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from ..data.schema import DataSchema
 from ..storage import FolderError
 from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import Names, as_before, names_in, remember
+from .continuing import ROWS, Names, as_before, names_in, remember
 from .recipe import Recipe, Task, TaskRun
 from .scaling import Scale
-from .splits import held_out, originals_in, share_of, split_mark
+from .splits import held_out, originals_in, row_hashes, share_of, split_mark, untrained
 from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
@@ -155,8 +155,12 @@ class Given:
         self._valid, self._share = valid, share_of(valid)
         earlier = (self._stored or self.known).seed or 0
         self._seed = earlier if recipe.seed is None else int(recipe.seed)
-        self.train = train = ~self._held(groups)
         frame = self._X
+        self._hashes = row_hashes(frame if isinstance(frame, pd.DataFrame) else self.table.values)
+        held = self._held(groups)
+        if self._model is not None and self._model in ROWS and not self._stored_split:
+            held = untrained(held, self._hashes, ROWS[self._model])
+        self.train = train = ~held
         if not isinstance(frame, pd.DataFrame):
             return
         self._encoding = self._earlier(frame) or self._learnt(frame, train)
@@ -221,6 +225,8 @@ class Given:
         text = partial(_row_text, self._X, rows) if is_frame else None
         schema = replace(schema, rows=rows, row_text=text)
         remember(more["model"], coding.names())
+        trained = np.union1d(ROWS.get(more["model"], [self._hashes[:0]])[0], self._hashes[~held])
+        ROWS[more["model"]] = trained, self._hashes[held]
         return Task(
             train=(features[self.train], targets[self.train]),
             valid=validation,

@@ -83,6 +83,28 @@ def held_out(groups: Array, share: float, seed: int, originals: Array | None = N
     return mask
 
 
+def row_hashes(X: Array | pd.DataFrame) -> Array:
+    """By which a later call in this process knows the rows again, in any order."""
+    if isinstance(X, pd.DataFrame):
+        columns = (pd.util.hash_array(np.asarray(x), categorize=False) for _, x in X.items())
+        return np.asarray(sum(each * (2 * i + 1) for i, each in enumerate(columns)))
+    return np.array([hash(row.tobytes()) for row in X])
+
+
+def untrained(held: Array, hashes: Array, earlier: tuple[Array, Array]) -> Array:
+    """In place of a split that would hold out rows that an earlier call has trained on."""
+    was_trained, was_held = (np.isin(hashes, each) for each in earlier)
+    if not (held & was_trained & ~was_held).any():
+        return held
+    held = np.where(was_trained == was_held, held, was_held)
+    if not held.any():
+        raise ValueError(
+            "This model has trained on the rows that would validate it. Give valid=(X, y) with "
+            "other rows, or valid=0 to train without."
+        )
+    return held
+
+
 def split_mark(held: Array) -> tuple[int, ...]:
     """By which a resume knows whether the same rows are held out."""
     return (len(held), zlib.crc32(held.tobytes())) if held.any() else ()

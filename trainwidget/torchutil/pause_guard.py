@@ -50,5 +50,5 @@ class PauseGuard:
     def take(self) -> None:
         if turns.here.turn.is_run:
             turns.take()
-        self._users = replace(self._randomness.capture(), loaders=[], workers=[])
+        self._users = replace(self._randomness.capture(), loaders=[], workers=[], private=[])
         self.has_trained = False

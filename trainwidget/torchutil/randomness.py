@@ -13,6 +13,19 @@ import torch
 from torch import Tensor
 
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_DEPTH = 7  # a loader's Subset's dataset's transform's list of steps' generator
+_MOST_SEARCHED = 64  # a longer list holds samples
+
+
+def generators_in(value: Any, depth: int = _DEPTH) -> list[Any]:
+    """Those that a dataset, a sampler or a collator keeps to itself."""
+    if isinstance(value, GENERATORS):
+        return [] if isinstance(value, random.SystemRandom) else [value]
+    held = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    if not depth or len(held) > _MOST_SEARCHED:
+        return []
+    parts = held.values() if isinstance(held, dict) else held
+    return [found for each in parts for found in generators_in(each, depth - 1)]
 
 
 def state_of(generator: Any) -> Any:
@@ -44,6 +57,7 @@ class RandomState:
     python: Any
     loaders: list[Tensor]
     workers: list[Any]
+    private: list[Any]
 
     def state_dict(self) -> dict[str, Any]:
         """As tensors and numbers, which load with ``weights_only=True``."""
@@ -56,6 +70,7 @@ class RandomState:
             "python": [version, torch.from_numpy(np.array(words, np.int64)), gauss],
             "loaders": self.loaders,
             "workers": self.workers,
+            "private": self.private,
         }
 
     @classmethod
@@ -64,25 +79,28 @@ class RandomState:
         version, words, gauss = state["python"]
         numpy = (name, keys.numpy().astype(np.uint32), *rest)
         python = (version, tuple(words.tolist()), gauss)
-        own = state["loaders"], state.get("workers", [])
+        own = state["loaders"], state.get("workers", []), state.get("private", [])
         return cls(state["cpu"], state["accelerator"], numpy, python, *own)
 
 
 class Randomness:
-    """The global generators, the device's, and those of some loaders and their workers."""
+    """The global generators, the device's, and those of some loaders, workers and datasets."""
 
     def __init__(
         self,
         device: torch.device,
         loaders: Sequence[torch.Generator] = (),
         workers: Sequence[Any] = (),
+        private: Sequence[Any] = (),
     ) -> None:
         self._device, self._loaders, self._workers = device, loaders, workers
+        self._private = private
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
 
     def capture(self) -> RandomState:
         accelerator = self._accelerator and self._accelerator.get_rng_state(self._device)
-        own = ([each.get_state() for each in kind] for kind in (self._loaders, self._workers))
+        own = [[each.get_state() for each in kind] for kind in (self._loaders, self._workers)]
+        own.append(list(map(state_of, self._private)))
         return RandomState(
             torch.get_rng_state(), accelerator, np.random.get_state(), random.getstate(), *own
         )
@@ -96,6 +114,9 @@ class Randomness:
         for kind, states in ((self._loaders, state.loaders), (self._workers, state.workers)):
             for each, saved in zip(kind, states, strict=False):
                 each.set_state(saved)
+        if len(self._private) == len(state.private):  # or else the data's code has been edited
+            for each, saved in zip(self._private, state.private, strict=True):
+                set_state(each, saved)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.utils.data import DataLoader
 
-from ..data.sources import Batches, Batching, source_of
+from ..data.sources import Batches, source_of
 from ..forward.calling import TARGET_KEYS, logits_of
 from ..forward.hints import hinted
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers, is_one_batch
@@ -40,7 +39,9 @@ class Access:
 
     def _evaluate(self, data: Any) -> dict[str, float]:
         state, config = self._state, self._state.config
-        source = source_of("data", apart(data), self._in_order(), config.home, config.dtype)
+        source = source_of(
+            "data", apart(data), self._state.batching.in_order(), config.home, config.dtype
+        )
         with self.hold():
             look = state.looking(source.generators)
             return evaluate(config, state.objective, state.new_meter(), source, look) or {}
@@ -58,9 +59,6 @@ class Access:
                 outputs.append(to_device(detached(logits_of(output)), home))
         return _joined(outputs)
 
-    def _in_order(self) -> Batching:
-        return replace(self._state.batching, shuffle=False)
-
     def _input_batches(self, inputs: Any) -> Iterator[Any]:
         config = self._state.config
         if is_one_batch(inputs):
@@ -68,7 +66,9 @@ class Access:
             return
         columnar = is_array(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping | tuple)
         if not columnar or (self._state.batching.collate and isinstance(inputs, list)):
-            for batch in source_of("X", apart(inputs), self._in_order(), config.home, config.dtype):
+            for batch in source_of(
+                "X", apart(inputs), self._state.batching.in_order(), config.home, config.dtype
+            ):
                 yield _without_target(batch)
             return
         columns = as_tensors("X", inputs, config.dtype)

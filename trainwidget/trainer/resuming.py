@@ -160,6 +160,12 @@ class TrainerResumption(FromCheckpoint):
         is_whole = "ranks" not in self._saved  # or else each rank may hold its own share
         if len(lengths) > 1 or (is_whole and differs(self._then.get("data"), self._now["data"])):
             raise self._refusal("of a run on other training data", OTHER_DATA)
+        for name in _BATCHING:
+            old, new = (each["settings"][name] for each in (self._then, self._now))
+            if None not in (old, new) and old != new:
+                knob = ' To change it on the way, add knobs=["batch_size"].' * (name != "shuffle")
+                cure = f'Give that again, or pass if_exists="new".{knob}'
+                raise self._refusal(f"of a run with {name}={old!r}, not {new!r}", cure)
 
     def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
         """The saved plan, with this job's functions and data in its phases."""
@@ -224,13 +230,10 @@ class TrainerResumption(FromCheckpoint):
         causes = [
             f"{name} was {then[name]!r} and is {value!r}"
             for name, value in now.items()
-            if then.get(name, value) != value and name not in _FROM_THE_CHECKPOINT
+            if then.get(name, value) != value and name not in _BATCHING
         ]
-        for name in _FROM_THE_CHECKPOINT:
-            if None not in (then[name], now[name]) and then[name] != now[name]:
-                self._state.record.warn(f"The run goes on with the {name} of its checkpoint.")
         if self._state.position.step and self._has_private_randomness():
-            causes.append("the dataset has a random generator inside it, which cannot be saved")
+            causes.append("the dataset keeps a random state inside it that cannot be saved")
         present = self._state.pieces["callbacks"].state_dict()
         for key, own in self._saved["callbacks"].items():
             if own and key not in present:
@@ -258,7 +261,7 @@ class TrainerResumption(FromCheckpoint):
 
 
 _SAVED_FIELDS = ("described", "epochs", "steps", "start", "lr")
-_FROM_THE_CHECKPOINT = ("batch_size", "shuffle")
+_BATCHING = ("batch_size", "shuffle")
 
 
 def _first_batch(loader: DataLoader[Any]) -> Any:

@@ -1,7 +1,6 @@
 """A job as checked: its data, plan and goal, and where the run stands in them."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from ..loop.position import Position
 from ..loop.rates import SteeredRates
 from ..plugins.knobs.bindings import UserKnobs
 from ..torchutil.compat import apart
-from ..torchutil.randomness import Randomness, take_seed
+from ..torchutil.randomness import Randomness, generators_in, take_seed
 from .fit_config import BATCH_SIZE, FitConfig
 from .metrics.goals import goal_of
 from .metrics.whole import WholeMetric
@@ -49,7 +48,8 @@ class Setup:
         self.batching = Batching(fit.batch_size, fit.shuffle, 0, config.join_single, fit.collate_fn)
         self._generators: list[torch.Generator] = []
         self._workers: list[Any] = []
-        self.randomness = Randomness(config.home, self._generators, self._workers)
+        self._private = generators_in([fit.train, fit.collate_fn, *(x.data for x in fit.plan())])
+        self.randomness = Randomness(config.home, self._generators, self._workers, self._private)
         self.train = self._source("train", fit.train, self.batching)
         self.left_out = LeftOut()
         self.left_out.follow(self.train)
@@ -92,7 +92,7 @@ class Setup:
 
     def _held_out(self, name: str, data: Any) -> Source:
         own = apart(data) if data is self.fit.train else data
-        in_order = replace(self.batching, shuffle=False)
+        in_order = self.batching.in_order()
         source = self._source(f"valid[{name!r}]" if name else "valid", own, in_order)
         source.given = data
         return source

@@ -136,7 +136,7 @@ class TrainState(Setup, StateRegistry):
 
     def looking(self, generators: Sequence[torch.Generator] = ()) -> IsolatedEval:
         config = self.config
-        randomness = Randomness(config.home, [*self._generators, *generators])
+        randomness = Randomness(config.home, [*self._generators, *generators], (), self._private)
         weights = self.weights
         stand_in = weights.averaged if isinstance(weights, AveragedWeights) else nullcontext
         return IsolatedEval(

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...data.identity import OTHER_DATA, Identity, differs, identity_of_largest
 from ...loop.restoring import Decoder, own_states
 from ...loop.values import SCALARS, Encoder, changes, is_users
 from ...storage import FolderError
@@ -43,6 +45,7 @@ class Variables:
         self.iterator = ""  # the name of one that it draws from
         self.names, self.lost = Names(), list[str]()
         self._start: dict[str, Any] | None = None
+        self._data: Identity = {}
         self._weights: dict[int, Weights | None] = {}
 
     def frames(self) -> Frames | None:
@@ -52,6 +55,18 @@ class Variables:
         """What differs from now on is state."""
         if self._start is None:
             self._start = copied(self.look(with_states=False)[1])
+            if "steps" in self.names.methods and "batches" not in self.names.methods:
+                self._data = identity_of_largest(self._only_read())
+
+    def _only_read(self) -> dict[str, Any]:
+        """The variables that the loop never binds, and what its own objects and dicts hold."""
+        found = self.named(lambda value: not isinstance(value, nn.Module))
+        found = {n: x for n, x in found.items() if n not in self.names.stored}
+        for name, value in list(found.items()):
+            own = getattr(value, "__dict__", {}) if is_users(type(value).__module__) else {}
+            held = value if type(value) is dict else own
+            found |= {f"{name}.{key}": each for key, each in islice(held.items(), 64)}
+        return found
 
     def look(self, *, with_states: bool) -> tuple[dict[str, _Scope], dict[str, Any]]:
         weights_of = self._weights_of if with_states else None
@@ -137,6 +152,7 @@ class Variables:
         return {
             "scopes": {key: changes(each, start.get(key, {})) for key, each in nodes.items()},
             "listed": [("object", InMemory(x), None, own(x)) for x in self._listed],
+            "data": self._data,
             "counters": list(map(cpython.place_of, frames.counters())) if frames else [],
         }
 
@@ -161,6 +177,11 @@ class Variables:
         saved = [list(each) for each in state["counters"]]
         if list(map(len, live)) != list(map(len, saved)):
             raise FolderError(refusals.OTHER_LOOP)
+        if differs(state.get("data"), self._data):
+            names = ", ".join(f"`{name[1:]}`" for name in self._data)
+            raise FolderError(
+                f"The checkpoint is of a run on other training data, in {names}. {OTHER_DATA}"
+            )
         if saved and len(saved[0]) == 3:
             saved[0][1] = live[0][1]
         return state | {"counters": saved}

@@ -15,6 +15,7 @@ from ..commands import CALLED_OFF, Command, CommandError
 from ..facts import State
 from ..failure import record_failure
 from ..journal import CHANGES
+from ..present.masking import masked
 from ..record import Record
 from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
@@ -160,7 +161,7 @@ class Control(RunState):
         """The first error is the run's. This never raises."""
         if self.ending != "failed":
             self.record.error = error
-            self.record.error_text = f"{type(error).__name__}: {text_of(error)}"
+            self.record.error_text = masked(f"{type(error).__name__}: {text_of(error)}")
             with suppress(Exception):
                 record_failure(self.record, error, keep_frames=keep_frames)
             self.end("failed")

@@ -11,7 +11,7 @@ from .setback import Setback
 _OPENING_STEPS = 10  # they set the level that later losses are held against
 _FIRST_TARGETS = 24  # a loss over fewer can be tiny by luck, so the largest until then is taken
 _STREAK = 8  # steps over the threshold, less those under it; one far over counts for several
-_WARY_STEPS = 100  # after a raised rate, the threshold comes from the losses of the last steps
+WARY_STEPS = 100  # after a raised rate, the threshold comes from the losses of the last steps
 LATELY = 20
 _CALM_STEPS = 3
 
@@ -47,11 +47,11 @@ class Detector:
         if self._steps >= _OPENING_STEPS and len(lately):
             threshold = max(3 * max(map(abs, lately)), self.level / 2)
             self._wary_of = min(threshold, self._wary_of) if step <= self.wary_until else threshold
-            self.wary_until = step + _WARY_STEPS
+            self.wary_until = step + WARY_STEPS
 
     def is_wary(self, step: int) -> bool:
         raised_at = self.setback.raised_at
-        return raised_at is not None and step <= raised_at + _WARY_STEPS
+        return raised_at is not None and step <= raised_at + WARY_STEPS
 
     def is_calm(self, least: int = _CALM_STEPS) -> bool:
         """The last steps were ordinary, and gave no sign of running away."""

@@ -16,7 +16,7 @@ from ..options import RunOptions
 from ..plugin import Plugin
 from ..protocols import AnyLoop
 from .cures import LEAP, Trouble, batch_text, lowering
-from .detector import LATELY, Detector
+from .detector import LATELY, WARY_STEPS, Detector
 from .rescue import Rescuer
 from .vitals import Vitals
 
@@ -176,7 +176,10 @@ class Alarms(Plugin):
     def _is_replayed(self) -> bool:
         """The run has been this way before, and somebody let it go on."""
         last = next(filter(is_undoable, reversed(self._record.events)), None)
-        return last is not None and last["source"] == "replay"
+        if last is None or last["source"] != "replay":
+            return False
+        is_its_doing = self._record.progress.step <= last["step"] + WARY_STEPS
+        return is_its_doing or bool(self._control.scheduled)
 
     def _is_trying(self) -> bool:
         return self._control.busy and not self._control.retraining

@@ -19,7 +19,7 @@ from ...loop.steering import Steering
 from ...torchutil.optimizers import layers_of, peak_rates, write_rate
 from .phase import Phase
 from .projection import can_project, groups_at
-from .schedulers import Schedule, build, ready_scheduler, schedule_of, unit_of
+from .schedulers import Schedule, build, check_unit, ready_scheduler, schedule_of, unit_of
 
 _LEFT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 _MOMENTUM = ("momentum", "betas")
@@ -111,6 +111,7 @@ class Rates:
         ready, by_step = ready_scheduler(schedule), unit_of(schedule) == "step"
         if isinstance(phase.lr, list) and ready is None:
             self.write(self._steering.spread(phase.lr, self.present))
+        check_unit(schedule, epochs, steps)
         asked = phase.warmup or 0
         warmup = round(asked * (steps or 0)) if isinstance(asked, float) else asked
         at = self._at = _ScheduleState(base=self.present, before=self._settings())

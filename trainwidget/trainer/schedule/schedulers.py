@@ -88,6 +88,17 @@ def schedule_of(scheduler: object) -> str | Schedule | None:
     return Schedule(scheduler, "step" if isinstance(scheduler, by_step) else "epoch")
 
 
+def check_unit(schedule: str | Schedule | None, epochs: int | None, steps: int | None) -> None:
+    """One that advances by epoch and is as long as the steps would hardly move."""
+    ready = ready_scheduler(schedule)
+    length = getattr(ready, "T_max", getattr(ready, "total_iters", None))
+    if steps and length == steps != epochs and unit_of(schedule) == "epoch":
+        raise ValueError(
+            f"scheduler: this {type(ready).__name__} is {steps:,} long, as many as the steps, but "
+            'would advance once an epoch. Give tw.Schedule(scheduler, every="step").'
+        )
+
+
 def ready_scheduler(schedule: object) -> LRScheduler | None:
     make = schedule._make if isinstance(schedule, Schedule) else None
     return make if isinstance(make, LRScheduler) else None
