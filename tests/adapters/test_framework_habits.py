@@ -32,7 +32,7 @@ def test_the_chart_follows_a_subclasses_loss():
 def test_named_evaluation_sets_have_columns_and_the_trainers_monitor_picks_the_best():
     options = {"metric_for_best_model": "eval_far_loss", "greater_is_better": False}
     trainer = HuggingFace().made(**options)
-    trainer.eval_dataset = OrderedDict({1: rows(*VALID), "far": rows(VALID[0] * 3, VALID[1])})
+    trainer.eval_dataset = OrderedDict(near=rows(*VALID), far=rows(VALID[0] * 3, VALID[1]))
     run = tw.transformers.train(trainer, show=False)
     far = [row["eval_far_loss"] for row in trainer.state.log_history if "eval_far_loss" in row]
     (name,) = [each for each in run.history.epochs[0] if "far" in each and "loss" in each]

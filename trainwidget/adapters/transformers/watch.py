@@ -164,7 +164,7 @@ class Watch(FrameworkWatch, TrainerCallback):
 
     def _series(self, name: str) -> str:
         sets = self._trainer.eval_dataset
-        for own in sorted(map(str, sets), key=len, reverse=True) if isinstance(sets, dict) else ():
+        for own in sorted(sets, key=len, reverse=True) if isinstance(sets, dict) else ():
             if name.startswith(prefix := f"eval_{own}_"):
                 return series_of(f"valid_{own}", name.removeprefix(prefix))
         return series_of("train", name)
