@@ -5,7 +5,17 @@ import subprocess
 import sys
 
 NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "lessons")
-NAMES += ("shortcuts", "comparing", "undo", "alarms", "advice", "tables", "suspects", "diagnosis")
+NAMES += (
+    "breakdown",
+    "shortcuts",
+    "comparing",
+    "undo",
+    "alarms",
+    "advice",
+    "tables",
+    "suspects",
+    "diagnosis",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}. Name some of: {', '.join(NAMES)}.")
