@@ -42,6 +42,7 @@ def noisy(kind, in_step=lambda: None):
 @pytest.mark.parametrize("kind", LOOPS)
 def test_a_cell_that_seeds_and_draws_and_the_run_each_get_their_own_numbers(kind, monkeypatch):
     monkeypatch.setattr(turns, "_SLICE", 1e-3)
+    monkeypatch.setattr("trainwidget.core.timing.PUBLISH_SECONDS", 0)
     expected = noisy(kind).unwatched()[-1]
     run = (loop := noisy(kind)).start()
     seed(5)
@@ -60,6 +61,7 @@ def test_a_cell_that_seeds_and_draws_and_the_run_each_get_their_own_numbers(kind
 @pytest.mark.parametrize("kind", LOOPS)
 def test_two_runs_at_once_each_end_as_if_alone(kind, monkeypatch):
     monkeypatch.setattr(turns, "_SLICE", 1e-3)
+    monkeypatch.setattr("trainwidget.core.timing.PUBLISH_SECONDS", 0)
     expected = [noisy(each).unwatched()[-1] for each in (Trainer, kind)]
     first = (one := noisy(Trainer)).start(show=tw.Display(speed_limit=50))
     second = (other := noisy(kind)).start()

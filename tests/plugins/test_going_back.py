@@ -157,13 +157,14 @@ def test_random_data_of_unknown_length_is_the_same_after_a_rewind():
 
 class Private(Dataset):
     def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
+        self.reads = 0
 
     def __len__(self):
         return 32
 
     def __getitem__(self, index):
-        return torch.randn(8, generator=self.generator), index % 3
+        self.reads += 1
+        return torch.arange(8.0).add(self.reads).sin(), index % 3
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: DataLoader(data, 8)])

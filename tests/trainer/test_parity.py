@@ -245,7 +245,7 @@ def test_what_a_cell_draws_just_after_a_hold_is_not_taken_from_a_paused_run(monk
     run, drawn = trainer().start(loader(), epochs=1, paused=True), threading.Event()
     loop, park = run._link._loop, run._link._loop.pause_guard.park
     # It lingers where it has the run's generators, for as long as the cell might draw.
-    monkeypatch.setattr(loop.pause_guard, "park", lambda: (drawn.wait(0.1), park()))
+    monkeypatch.setattr(loop.pause_guard, "park", lambda **how: (drawn.wait(0.1), park(**how)))
     with run.hold():
         pass
     assert loop.pause_guard._parked is not None

@@ -159,6 +159,7 @@ def test_any_steering_with_rewinds_and_resumes_equals_its_replay(seed, tmp_path)
     assert_repeats(seed, finish(run))
 
 
+@pytest.mark.filterwarnings("ignore:restore_best left the last")  # they may end it at step 0
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_commands_from_several_threads_are_all_answered_and_can_be_replayed(seed):
     run = start(seed, paused=True)

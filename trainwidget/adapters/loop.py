@@ -52,6 +52,7 @@ class WatchedLoop(Lifecycle):
         self.control.mailbox.become_reader()
         turns.here.turn.aside = self.aside
         self.control.add_check("advance", self._check_advance)
+        self.plugins.next_step = 0
         self.thread_id, self._stepped = threading.get_ident(), set(self.rates)
         self._tick = self.attached.enter_context(self.host.waiting())
         for rate in self.rates:
@@ -137,7 +138,8 @@ class WatchedLoop(Lifecycle):
             self.position.add_step()
             self.pause_guard.has_trained = True
             self.plan.saw_rate(lr, typed=rate.is_typed)
-            self.plugins.updated(max(rate.scheduled))
+            if self.position.step >= self.plugins.next_step:
+                self.plugins.updated(max(rate.scheduled))
             self.job.is_complete = False
         self._stepped.add(rate)
         self.log.add_point(rate.name, self.position.step, lr)
@@ -184,7 +186,10 @@ class WatchedLoop(Lifecycle):
             self.record.announce()
             if not is_due and self._stop_has_waited():
                 self.control.serve_stop()
-        if is_due and not self.control.ending:
+        if is_due and point in ("step", "log") and self._has_nothing_to_do():
+            self.show_progress()
+            self._served_step, self._stalled_since = self.position.step, None
+        elif is_due and not self.control.ending:
             with self.standing_at(point):
                 self._serve()
         # Our iterators end by themselves, so that the code after them runs.
@@ -220,6 +225,13 @@ class WatchedLoop(Lifecycle):
         waits = not self._has_begun or control.paused or control.has_postponed or self.sweep.is_on
         return waits or bool(control.until and control.until.done())
 
+    def _has_nothing_to_do(self) -> bool:
+        """As after most steps."""
+        at, is_unusual = self.position, self.sweep.is_on or self.log.bad_without_step
+        return at.step < self.plugins.next_step and not (
+            is_unusual or at.dropping or at.finishing or self.control.needs_attention()
+        )
+
     def _serve(self) -> None:
         state, at, control = self.state, self.position, self.control
         state.variables.begin()
@@ -237,6 +249,7 @@ class WatchedLoop(Lifecycle):
             if at.finishing and self.can_pause() and not (state.restart or control.busy):
                 self.record.notice = Notice("info", _COOLED)
                 control.pause()
+            self.plugins.next_step = self.plugins.due(at.step)
         has_begun, self._has_begun = self._has_begun, True
         control.boundary() if has_begun else control.attend()
         self._served_step, self._stalled_since = at.step, None

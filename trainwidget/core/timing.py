@@ -15,7 +15,7 @@ class Clock:
         self._counted = 0.0
         self._since: float | None = None
         self._recent: deque[tuple[float, int]] = deque()
-        self._publish_at = 0.0
+        self.publish_at = 0.0
 
     def now(self) -> float:
         since = self._since
@@ -32,9 +32,9 @@ class Clock:
         self._counted += seconds
 
     def publish_is_due(self, periods: int = 1) -> bool:
-        if (now := perf_counter()) < self._publish_at:
+        if (now := perf_counter()) < self.publish_at:
             return False
-        self._publish_at = now + periods * PUBLISH_SECONDS
+        self.publish_at = now + periods * PUBLISH_SECONDS
         return True
 
     def speed(self, step: int) -> float:

@@ -30,8 +30,6 @@ class KnobValues(Protocol):
 
 
 class SamplePass:
-    samples = None
-
     def __init__(self, source: Samples, epoch: int) -> None:
         self._source, self._epoch = source, epoch
         source.epochs.tell(epoch, token := object())
@@ -43,15 +41,21 @@ class SamplePass:
     def left(self) -> int | None:
         return self._source.batching.batches_in(self._source.count - self._offset)
 
+    def samples(self) -> None:
+        """Our own batches have theirs first."""
+
     def exhausted(self) -> bool:
         return self._offset >= self._source.count
 
     def next(self) -> Any:
-        self._source.epochs.tell(self._epoch, self._token)
-        start = self._offset
-        self._offset = start + self._source.batching.size if self.left != 1 else self._source.count
+        source, start = self._source, self._offset
+        if source.epochs.listeners:
+            source.epochs.tell(self._epoch, self._token)
+        is_last = source.batching.batches_in(source.count - start) == 1
+        self._offset = source.count if is_last else start + source.batching.size
         rows = self._order[start : self._offset]
-        return self._source.fetch(self._thinned(rows) if self._source.left_out.rows else rows)
+        has_drops = source.left_out.by_length and source.left_out.rows
+        return source.fetch(self._thinned(rows) if has_drops else rows)
 
     def _thinned(self, rows: torch.Tensor) -> torch.Tensor:
         """A batch that would be too small is filled up with others of the pass."""
@@ -106,7 +110,6 @@ class BatchPass:
         self._printed_without = 0  # how many samples were, when the fingerprint was taken
         source.epochs.tell(epoch, self._token)
 
-    @property
     def samples(self) -> int | None:
         """In the batch that was handed out last."""
         return self._source.samples_in(self._fetched - 1)
@@ -120,7 +123,7 @@ class BatchPass:
 
     def exhausted(self) -> bool:
         source = self._source
-        if self._without is not source.left_out.rows:
+        if self._without or source.left_out.by_length:
             self._follow_drops()
         if self._ahead or self._lost_ahead:
             return False
@@ -132,11 +135,12 @@ class BatchPass:
 
     def _follow_drops(self) -> None:
         """Workers have read ahead, so the iterator is made again, as it would be in a rewind."""
-        self._without = self._source.left_out.rows
-        self.close()
+        if self._without is not self._source.left_out.rows:
+            self._without = self._source.left_out.rows
+            self.close()
 
     def next(self) -> Any:
-        if self._without is not self._source.left_out.rows:
+        if self._without or self._source.left_out.by_length:
             self._follow_drops()
         if not self._ahead:
             self._fetch()
@@ -148,7 +152,8 @@ class BatchPass:
         return self._ahead.pop()
 
     def _fetch(self) -> None:
-        self._source.epochs.tell(self._epoch, self._token)
+        if self._source.epochs.listeners:
+            self._source.epochs.tell(self._epoch, self._token)
         if self._iterator is None:
             self._iterator = self._seek() if self._start else self._begin()
             if self._ahead:

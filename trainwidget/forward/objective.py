@@ -19,6 +19,7 @@ from .losses import Number, facts_of, number
 
 Forward = Callable[[Any, Any], Any]
 Loss = Callable[[Any, Any], Tensor]
+Loaded = Callable[[], int | None]  # how many samples a loader took for the batch
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _ROLES = ("loss", "output", "target", "count")
 
@@ -44,11 +45,12 @@ class Objective:
         self._loss, self._half = loss, HALF_TYPES.get(precision or "") or callers_autocast(device)
         self._unwatched = self.facts.task == "unknown"
         self.count_check = CountCheck()
-        self.loaded: int | None = None  # how many samples a loader took for the next batch
         self._counts_itself: set[int] = set()  # the forwards, by id, that give a count
         # torch keeps it for each thread, and this is still the user's.
         default = torch.get_default_device()
         self._default_device = None if default.type == "cpu" else default
+        is_known = self.facts.task != "unknown" and self.facts.class_weights is None
+        self._takes_pairs = is_known and not (self._half or self._default_device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision and the default device, for the user's code."""
@@ -61,8 +63,36 @@ class Objective:
             stack.enter_context(self._default_device)
         return stack
 
-    def __call__(self, model: Callable[..., Any], batch: Any, forward: Forward | None) -> Outcome:
-        batch, loaded, self.loaded = to_device(batch, self.device), self.loaded, None
+    def __call__(
+        self,
+        model: Callable[..., Any],
+        batch: Any,
+        forward: Forward | None,
+        loaded: Loaded = lambda: None,
+    ) -> Outcome:
+        batch = to_device(batch, self.device)
+        is_pair = self._takes_pairs and type(batch) in (tuple, list) and len(batch) == 2
+        if is_pair and forward is None and type(batch[0]) is type(batch[1]) is Tensor:
+            try:
+                output = model(batch[0])
+            except (ValueError, RuntimeError):
+                with hinted():
+                    raise
+            if type(output) is Tensor and batch[1].ndim:
+                return self._of_pair(output, batch[1])
+            return self._of_any(lambda _: output, batch, None, loaded)
+        return self._of_any(model, batch, forward, loaded)
+
+    def _of_pair(self, output: Tensor, target: Tensor) -> Outcome:
+        """With one of torch's losses, which leaves nothing to find out."""
+        facts, classes = self.facts, self.facts.task == "classes"
+        loss = self._loss(output, target := facts.align(output, target))  # type: ignore[misc]
+        if loss.numel() != 1:
+            raise TypeError(_not_one_number(loss))
+        count = facts.count(target, classes=classes)
+        return Outcome(loss, count, facts.summed, output.detach(), target, classes, {}, count)
+
+    def _of_any(self, model: Any, batch: Any, forward: Forward | None, loaded: Loaded) -> Outcome:
         watch = None if torch.is_grad_enabled() else DenominatorWatch()
         with self.autocast(), hinted():
             parts = self._forward(model, batch, forward, watch)
@@ -85,7 +115,7 @@ class Objective:
                 targets = self.facts.count(target, classes=classes)
             else:
                 counted = target if _has_rows(target) else batch
-                targets = samples_in(counted, loaded)
+                targets = samples_in(counted, loaded())
                 if len(found) != 1:
                     self.count_check.check(forward, targets, counted, found)
             count = found[0] if len(found) == 1 else targets

@@ -128,6 +128,9 @@ class SteeredRates(list[SteeredRate]):
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         super().__init__(SteeredRate(name, each) for name, each in optimizers.items())
 
+    def read(self) -> list[tuple[str, float]]:
+        return [(each.name, each.read()) for each in self]
+
     def state_dict(self) -> dict[str, Any]:
         return {each.name: each.state_dict() for each in self}
 

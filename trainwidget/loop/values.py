@@ -45,7 +45,7 @@ def is_users(module: str) -> bool:
 
 
 def has_state(value: object) -> bool:
-    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+    return hasattr(type(value), "load_state_dict") and hasattr(type(value), "state_dict")
 
 
 def attributes_of(value: object) -> Mapping[str, Any]:

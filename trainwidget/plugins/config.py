@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -95,6 +96,7 @@ def batch_size_of(data: Any) -> int | None:
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
+@cache
 def _own_version() -> str | None:
     with suppress(metadata.PackageNotFoundError):  # it is run from a checkout
         return metadata.version("trainwidget")

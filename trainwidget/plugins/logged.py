@@ -1,6 +1,7 @@
 """Takes what the user logs: at once on the loop's own thread, and as a command from elsewhere."""
 
 import base64
+import math
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
@@ -45,6 +46,7 @@ class Logged(Plugin):
     def _take(self, sent: Command) -> None:
         record, args = self._record, sent.args
         if sent.kind == "log":
+            self._loop.plugins.next_step = 0
             for name, value in args["values"].items():
                 self._loop.log.add(name, value, args["count"])
         elif self._loop.rank == 0:
@@ -52,6 +54,9 @@ class Logged(Plugin):
                 self._loop.publish()  # a watched loop shows its step only then
             data = base64.b64decode(args["data"])
             record.samples.add(record.history, args["name"], record.progress.step, args["as"], data)
+
+    def due(self, step: int) -> float:
+        return math.inf
 
     def between_steps(self) -> None:
         if self._ours:

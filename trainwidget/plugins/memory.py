@@ -36,7 +36,7 @@ class MemoryWatcher(Plugin):
         self._loop, self._model, self._options = loop, model, options
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
-        self._steps, self._next, self._gap = 0, 1, 1
+        self._steps, self._at, self._next, self._gap = 0, 0, 1, 1  # the steps taken only grow
         self._warned = False
 
     def commands(self) -> dict[str, Handler]:
@@ -45,8 +45,13 @@ class MemoryWatcher(Plugin):
     def _reset(self, command: Command) -> None:
         self._loop.record.memory = Memory()
 
+    def due(self, step: int) -> float:
+        self._at = step  # a rewind may have moved it
+        return step + self._next - self._steps
+
     def stepped(self, loss: Tensor | None, target: Any) -> None:
-        self._steps += 1
+        before, self._at = self._at, self._loop.position.step
+        self._steps += max(self._at - before, 1)
         if self._steps < self._next:
             return
         seen: set[object] = set()

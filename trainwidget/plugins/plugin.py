@@ -1,5 +1,6 @@
 """How a feature attaches to a loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ class Plugin:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+    def due(self, step: int) -> float:
+        """The next step at which ``updated``, ``stepped`` or ``between_steps`` has work.
+
+        They may be called sooner, and are after any command, validation, epoch or publishing.
+        """
+        return step + 1
 
     # The hooks. All but the first two run on the loop's thread.
 
@@ -90,10 +98,16 @@ class Plugins(Plugin):
 
     def __init__(self, members: Sequence[Plugin] = ()) -> None:
         self.members = members
+        self.next_step = 0.0  # the loop may leave out each step's hooks until then. 0 wakes them
         self.stateful = {each.key: each for each in members if each.key}
+        hooks = ("updated", "stepped", "between_steps")
+        self._stepwise = {each.__self__ for hook in hooks for each in self.each(hook)}  # type: ignore[attr-defined]
         for hook in (names := list(vars(Plugin)))[names.index("attach") :]:
             if not hook.startswith("_") and (methods := self.each(hook)):
                 setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))
+
+    def due(self, step: int) -> float:
+        return min((each.due(step) for each in self._stepwise), default=math.inf)
 
     def each(self, hook: str) -> list[Callable[..., None]]:
         unused = getattr(Plugin, hook)

@@ -11,6 +11,7 @@ from ..core.timing import Timing
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..torchutil.weights import Weights
+from .plugin import Plugins
 
 T = TypeVar("T")
 # It gives each step's rate, and is sent that step's loss, or None if that was not finite.
@@ -23,6 +24,7 @@ class AnyLoop(Protocol):
     log: MetricLog
     host: Host
     timing: Timing
+    plugins: Plugins
     rank: int
     ranks: int
     superseded: bool

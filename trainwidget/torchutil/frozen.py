@@ -58,7 +58,7 @@ class FrozenWeights:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.are_shared = True
+        self.are_shared, self.were_shared = True, False
         # By the parameter's id, for as long as some state refers to it.
         self._live: weakref.WeakValueDictionary[int, FrozenWeight] = weakref.WeakValueDictionary()
         self._changing: set[str] = set()  # without gradients
@@ -78,6 +78,7 @@ class FrozenWeights:
         named = {name: each for name, each in named.items() if id(each) not in moving}
         if not self.are_shared or size_of(list(named.values())) < LEAST_BYTES:
             return {}
+        self.were_shared = True
         return {name: self._frozen(name, each) for name, each in named.items()}
 
     def _frozen(self, name: str, parameter: nn.Parameter) -> FrozenWeight:

@@ -15,9 +15,11 @@ from .step.stepper import BatchHooks
 
 class Hooks(BatchHooks):
     def __init__(self, loop: BaseLoop, state: TrainState, callbacks: list[Callback]) -> None:
+        super().__init__()
         self._loop, self._state = loop, state
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
+        self.listening = callbacks
 
     def context(self, metrics: Mapping[str, float] | None = None) -> Context:
         state = self._state
@@ -50,18 +52,14 @@ class Hooks(BatchHooks):
         return [c for c in self.callbacks if getattr(getattr(c, hook), "__func__", 0) is not unused]
 
     def before_batch(self) -> None:
-        if self.callbacks:
-            self.call("on_batch_begin")
-
-    def saw_batch(self, batch: Any) -> None:
-        self._loop.plugins.saw_batch(batch)
+        self.call("on_batch_begin")
 
     def after_batch(self, readings: list[Reading]) -> None:
-        if self.callbacks and self._listeners("on_batch_end"):
+        if self._listeners("on_batch_end"):
             self.call("on_batch_end", self._state.step_metrics.values_of(readings))
 
     def after_step(self, readings: list[Reading]) -> None:
-        if self.callbacks and self._listeners("on_step_end"):
+        if self._listeners("on_step_end"):
             self.call("on_step_end", self._state.step_metrics.values_of(readings))
 
     def begin_phase(self) -> None:

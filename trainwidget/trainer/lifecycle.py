@@ -71,6 +71,7 @@ class Lifecycle(BaseLoop):
 
     def mount(self) -> None:
         self.state.mount(self.plugins.saw_loss)
+        self.hooks.saw_batch = self.plugins.saw_batch
         self.state.register({"callbacks": self.hooks, **self.plugins.stateful})
 
     def refuse_to_hang(self) -> None:
@@ -116,6 +117,7 @@ class Lifecycle(BaseLoop):
 
     def publish(self) -> None:
         self.state.publish()
+        self.plugins.next_step = 0
         self.plugins.publish()
         self.record.endless = self._is_endless()
 
@@ -144,7 +146,7 @@ class Lifecycle(BaseLoop):
     def close(self) -> None:
         state, hooks, each = self.state, self.hooks, self.plugins.each
         self.record.activity, self.record.lr_ahead, state.closing = "", (), True
-        stages = [*each("ending"), hooks.end_phase, self.publish, *each("closing")]
+        stages = [self.give_way, *each("ending"), hooks.end_phase, self.publish, *each("closing")]
         stages += [lambda: state.put_back(finished=self.control.ending == "finished")]
         stages += [hooks.end_run, *each("closed")]
         each_regardless(stages, self.fail, self.randomness.untouched)

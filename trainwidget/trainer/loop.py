@@ -5,6 +5,7 @@ from time import perf_counter
 from ..core.commands import Command
 from ..core.every import due
 from .lifecycle import Lifecycle
+from .step.stepper import Step
 
 _PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
 
@@ -19,7 +20,6 @@ class Loop(Lifecycle):
                 while going:
                     try:
                         self._step()
-                        self._between_steps()
                     except Exception as error:
                         self.control.give_up(error)  # it raises, unless the run was retraining
                     going = self.control.boundary()
@@ -28,50 +28,77 @@ class Loop(Lifecycle):
             self.close()
 
     def _step(self) -> None:
-        state, at = self.state, self.state.position
-        if not at.epoch_open:
-            self._begin_epoch()
-            if self.control.paused or self.control.ending or at.phase_cut:
-                return
-        assert state.data is not None
-        if at.dropping:
-            at.dropping = False
-            for _ in range(self.batches_a_step):
-                if not state.data.exhausted():
-                    state.data.next()
+        state, at, plugins = self.state, self.position, self.plugins
+        if (at.dropping or not at.epoch_open) and not self._prepare_step():
+            self._between_steps()
             return
-        began, further = perf_counter(), [(x.name, x.read()) for x in state.further_rates]
-        step = state.stepper.step(state.data, state.step_metrics.meter, self.hooks)
-        self.timing.add_batches(step.batches, perf_counter() - began)
+        data, further = state.data, state.further_rates.read() if state.further_rates else ()
+        assert data is not None
+        began = perf_counter()
+        step = state.stepper.step(data, state.step_metrics.meter, self.hooks)
+        self.timing.add_batches(step.batches, (now := perf_counter()) - began)
         self.pause_guard.has_trained = True
         if step.trouble:
-            self.plugins.left_out_batch(step.trouble)
+            plugins.left_out_batch(step.trouble)
+            self._between_steps()
             return
         at.add_step()
-        at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
         state.show_progress()
-        state.step_metrics.add_step(at.step, max(state.rates.present), step)
+        state.step_metrics.add_step(at.step, state.rates.largest(), step)
         for name, rate in further:
             self.log.add_point(name, at.step, rate)
         if not step.overflowed:
             state.rates.after_step()
         if state.config.average:
             state.config.average.update(state.model)
+        # Most steps end here, with nothing due.
+        is_due = at.step >= plugins.next_step or now >= self.timing.clock.publish_at
+        if is_due or self.hooks.listening or data.exhausted():
+            self._after_step(step)
+
+    def _prepare_step(self) -> bool:
+        """False if none is to be taken."""
+        at = self.position
+        if not at.epoch_open:
+            self._begin_epoch()
+            if self.control.paused or self.control.ending or at.phase_cut:
+                return False
+        if not at.dropping:
+            return True
+        at.dropping, data = False, self.state.data
+        for _ in range(self.batches_a_step):
+            if data and not data.exhausted():
+                data.next()
+        return False
+
+    def _after_step(self, step: Step) -> None:
+        state, at = self.state, self.position
+        at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
         self.plugins.updated(0.0)
         self.plugins.stepped(step.loss, step.target)
         self.hooks.after_batch(step.last_readings)
         self.hooks.after_step(step.readings)
+        self._between_steps()
 
     def _between_steps(self) -> None:
+        state, at = self.state, self.position
         self.settle()
         self.plugins.between_steps()
-        is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
+        is_free = state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
             self.publish()
             self.record.announce()
+            self.give_way()
+        ahead = [self.plugins.due(at.step)]
+        if apart := state.valid and state.fit.validate_every.steps:
+            ahead.append(at.step + apart - at.step % apart)
+        if (steps := state.current.steps) is not None:
+            ahead.append(at.step + steps - at.step_in_phase)
+        self.plugins.next_step = min(ahead)
 
     def settle(self) -> None:
         """Do all that is due before the next step, so that commands always meet the same state."""
+        self.plugins.next_step = 0
         while not self.control.ending:
             self.hooks.catch_up()
             at, data = self.state.position, self.state.data

@@ -86,11 +86,13 @@ class Control(RunState):
 
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
-        self._loop.give_way()
+        return self.attend() if self.needs_attention() else True
+
+    def needs_attention(self) -> bool:
         waiting = self._has_mail() or self._queue or self._own or self.scheduled or self.until
-        if waiting or self._answers or self.paused or self.ending or self.record.speed_limit:
-            return self.attend()
-        return True
+        return bool(
+            waiting or self._answers or self.paused or self.ending or self.record.speed_limit
+        )
 
     def _has_mail(self) -> bool:
         return bool(self.mailbox.items)

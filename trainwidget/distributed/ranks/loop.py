@@ -166,13 +166,11 @@ class _SharedHooks(Hooks):
         self._control = loop.control
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and self._listeners(hook)]
         self._shared = {"on_phase_begin"}.union(*loop.peers.gather(own))
+        self.listening = self._shared - {"on_phase_begin"} or callbacks
 
     def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
         super().call(hook, metrics)
         self._share(hook)
-
-    def before_batch(self) -> None:
-        self.call("on_batch_begin")
 
     def after_batch(self, readings: list[Reading]) -> None:
         if self._listeners("on_batch_end"):

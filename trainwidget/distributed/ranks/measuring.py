@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...forward.objective import Forward, Objective, Outcome
+from ...forward.objective import Forward, Loaded, Objective, Outcome
 from ...trainer.metrics.meter import Meter
 from ...trainer.metrics.readings import Reading, add_up, fetched
 from .peers import Peers
@@ -16,10 +16,16 @@ MAX_READINGS = 62
 
 
 class ShardObjective(Objective):
-    def __call__(self, model: Callable[..., Any], batch: Any, forward: Forward | None) -> Outcome:
+    def __call__(
+        self,
+        model: Callable[..., Any],
+        batch: Any,
+        forward: Forward | None,
+        loaded: Loaded = lambda: None,
+    ) -> Outcome:
         if not isinstance(batch, Filler):
-            return super().__call__(model, batch, forward)
-        return replace(super().__call__(model, batch.batch, forward), count=0, filler=True)
+            return super().__call__(model, batch, forward, loaded)
+        return replace(super().__call__(model, batch.batch, forward, loaded), count=0, filler=True)
 
 
 class ShardMeter(Meter):

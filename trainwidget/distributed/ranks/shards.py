@@ -127,7 +127,7 @@ class _LoaderShard(_Shard):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        numbered = enumerate(self.iterable)
+        numbered = enumerate(super().__iter__())
         return (batch if i < self._sampler.real else Filler(batch) for i, batch in numbered)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...forward.objective import Objective, Outcome
+from ...forward.objective import Loaded, Objective, Outcome
 from ...torchutil import compat
 from ...torchutil.graphs import count_nodes
 from ...torchutil.weights import Weights
@@ -74,7 +74,7 @@ class SharedStepper(Stepper):
         control: SharedControl,
     ) -> None:
         super().__init__(config, objective, weights)
-        self._peers, self._control = peers, control
+        self._peers, self._control, self._learn = peers, control, self._learn_from_window
         self._learner = _Learner(config)
         self._parameters = [p for p in self._learner.parameters() if p is not self._learner.carrier]
         self._wrapper: DistributedDataParallel | None = None
@@ -106,11 +106,13 @@ class SharedStepper(Stepper):
         self._usual_count = self._usual_count or self._peers.agree(count) or 1.0
         return self._usual_count
 
-    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
+    def _forward(self, batch: Any, loaded: Loaded, *, may_be_last: bool) -> Outcome:
         outcomes: list[Outcome] = []
 
         def work() -> Tensor:
-            outcomes.append(self._objective(self._config.model, batch, self._config.forward))
+            outcomes.append(
+                self._objective(self._config.model, batch, self._config.forward, loaded)
+            )
             loss = outcomes[0].loss
             return loss if self._probes_left == 0 else self._reaching_all(loss)
 
@@ -153,7 +155,7 @@ class SharedStepper(Stepper):
                 parameter.grad = None
         self._probes_left = None if left_one_out or not self._probes_left else self._probes_left - 1
 
-    def _update(self, step: Step, window: Window) -> None:
+    def _close_window(self, step: Step, window: Window) -> None:
         assert isinstance(window, _SharedWindow)
         ranks, carrier = self._peers.size, self._learner.carrier
         if carrier is None:
@@ -166,7 +168,7 @@ class SharedStepper(Stepper):
         step.last_readings = step.readings
         if self._probes_left != 0:
             self._drop_unused_gradients()
-        super()._update(step, window)
+        super()._close_window(step, window)
         if step.grad_norm is not None:
             step.grad_norm = float(step.grad_norm)
 

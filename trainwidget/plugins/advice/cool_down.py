@@ -1,5 +1,6 @@
 """Cooling down: the rates fall in a line to zero, and the run finishes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ class CoolDown(Plugin):
         """A rate that is typed on the way calls it off."""
         if self._length and command.kind == "set_lr" and command.source != "callback":
             self._let_go()
+
+    def due(self, step: int) -> float:
+        return step + 1 if self._length else math.inf
 
     def updated(self, scheduled: float) -> None:
         if not self._length:

@@ -18,11 +18,11 @@ class Vitals:
         self.look_closely(0)
 
     def look_closely(self, step: int) -> None:
-        self._next, self._gap, self._looks = step + 1, _FIRST_GAP, list[bool]()
+        self.due, self._gap, self._looks = step + 1, _FIRST_GAP, list[bool]()
 
     def has_died(self, step: int) -> bool:
         """Call it after each step, while the gradients are there."""
-        if step < self._next:
+        if step < self.due:
             return False
         silent, was_dead = self._is_silent(), self.is_dead
         self.was_alive |= silent is False
@@ -31,7 +31,7 @@ class Vitals:
             if len(self._looks) < _LOOKS and sum(self._looks) < _DEAD_LOOKS:
                 return False
         self.is_dead, self._looks = sum(self._looks) >= _DEAD_LOOKS, []
-        self._next, self._gap = step + self._gap, min(2 * self._gap, _LONGEST_GAP)
+        self.due, self._gap = step + self._gap, min(2 * self._gap, _LONGEST_GAP)
         return self.is_dead and not was_dead
 
     def _is_silent(self) -> bool | None:

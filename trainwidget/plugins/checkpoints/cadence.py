@@ -17,6 +17,11 @@ class Cadence:
         self.journal: object = None  # of the last checkpoint
         self._epoch, self._saved_at, self._cost = 0, 0.0, 0.0
 
+    def next_step(self, step: int) -> int:
+        """At which to ask again, at the latest."""
+        apart = (self._every and self._every.steps) or _STEPS_BETWEEN_AGREEMENTS
+        return step + apart - step % apart
+
     def is_due(self) -> bool:
         loop, at = self._loop, self._loop.record.progress
         epoch = loop.epochs_passed()

@@ -1,5 +1,6 @@
 """Keeping a run in a folder: from its start or from ``save``, with its loop's checkpoints."""
 
+import math
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -75,6 +76,9 @@ class RunFolder(Plugin):
                     f"The run is no longer kept in {writer.path}: {error}. "
                     "run.save(another_folder) keeps it again."
                 )
+
+    def due(self, step: int) -> float:
+        return self._checkpointer.cadence.next_step(step) if self._keeps else math.inf
 
     def between_steps(self) -> None:
         if self._keeps and self._checkpointer.cadence.is_due():

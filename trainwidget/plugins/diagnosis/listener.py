@@ -91,6 +91,9 @@ class Listener(TorchFunctionMode):
         self._norms: dict[Optimizer, Tensor] = {}
         self._ears, self._hooks = ExitStack(), ExitStack()
         self._aside: nn.Module | None = None
+        # A loop whose step is one call of the model and one backward() is not heard beyond those.
+        self._may_doze = self._is_spent = self._is_dozing = False
+        self._thread = threading.current_thread()
         stepped: Any = self._stepped
         if gradients_only:
             stepped = torch.compiler.disable(stepped)  # type: ignore[no-untyped-call]
@@ -100,7 +103,9 @@ class Listener(TorchFunctionMode):
             self._calls = Calls(model, lambda *call: self._safely(self._called, *call))
             self._ears.callback(self._calls.close)
             self._ears.callback(compat.hook_every_module(self._stand_aside, self._come_back))
-            self._ears.callback(self._leave, threading.current_thread())
+            for each in optimizers:
+                self._hooks.enter_context(each.register_step_pre_hook(self._doze))
+            self._ears.callback(self._leave, self._thread)
             compat.place_mode(self, on=True)
 
     def close(self) -> None:
@@ -117,11 +122,24 @@ class Listener(TorchFunctionMode):
                 compat.place_mode(self, on=False)
                 unhook()
 
-        if not compat.place_mode(self, on=False) and thread is threading.main_thread():
+        is_gone = self._is_dozing or compat.place_mode(self, on=False)
+        if not is_gone and thread is threading.main_thread():
             unhook = compat.hook_every_module(leave, lambda *_: None)
+
+    def _doze(self, *_: object) -> None:
+        """Most of a step's operations are the optimizer's and the data's, and each one costs."""
+        if self._may_doze and compat.place_mode(self, on=False):
+            self._is_dozing = True
+
+    def _wake(self) -> None:
+        if self._is_dozing:
+            compat.place_mode(self, on=True)
+        self._is_spent = self._is_dozing = False
 
     def _stand_aside(self, module: nn.Module, args: Any) -> None:
         """Under a function mode these would leave their fast path, which rounds differently."""
+        if (self._is_spent or self._is_dozing) and threading.current_thread() is self._thread:
+            self._wake()
         is_fast = isinstance(module, _HAVE_FAST_PATHS) and not module.training
         if is_fast and compat.place_mode(self, on=False):
             self._aside = module
@@ -140,6 +158,8 @@ class Listener(TorchFunctionMode):
         is_outside = self._calls.inside is None
         if func is Tensor.backward and is_outside:
             return self._backward(args, kwargs)
+        if self._is_spent:
+            return func(*args, **kwargs)
         if func in LOSSES or (is_outside and func in DIFFERENCES):
             self._safely(self._compare, func, args, kwargs)
         returned = func(*args, **kwargs)
@@ -172,7 +192,7 @@ class Listener(TorchFunctionMode):
         try:
             Tensor.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
-            self._calls.inside = None
+            self._calls.inside, self._is_spent = None, self._may_doze
         if len(self.heard) < _CLOSE_LOOKS:
             self._safely(self._measure)
 
@@ -204,6 +224,9 @@ class Listener(TorchFunctionMode):
         if (before := self._norms.pop(optimizer, None)) is not None:
             step.norms = before, _norm(self._held[optimizer])
         self.heard.append(step)
+        begins = [x.calls[0].function for x in step.takes]
+        self._may_doze = step.backwards == len(begins) == 1 and isinstance(begins[0], nn.Module)
+        self._doze() if self._may_doze else self._wake()
         self._room -= step.size()
         self.is_on = len(self.heard) < self._wanted and (self._room > 0 or len(self.heard) < 3)
         self._recorder, self._comparisons = Recorder(self._ids), []

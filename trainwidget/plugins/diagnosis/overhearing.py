@@ -53,6 +53,12 @@ class Overhearing(Plugin):
     def phase_began(self) -> None:
         self.modes.look_again()
 
+    def due(self, step: int) -> float:
+        # The user's loop may switch modes after any step.
+        if self._listener or (self.modes.layers and not self._ours):
+            return step + 1
+        return self._due if self._has_time() else math.inf
+
     def updated(self, scheduled: float) -> None:
         self.modes.updated(self._loop.position.step)
 

@@ -56,6 +56,9 @@ class Suspects(Plugin):
     def attach(self) -> None:
         self._record.rank_here = self._rank_here
 
+    def due(self, step: int) -> float:
+        return self._due
+
     def between_steps(self) -> None:
         if (step := self._loop.position.step) >= self._due:
             if self._left_out.by_length.pop(0, None):

@@ -3,6 +3,7 @@
 Its gradients depend on the weights, the batch and the dropout, and not on the rate.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -35,6 +36,9 @@ class RepeatCheck(Plugin):
         self._external, self._snapshots = external, snapshots
         self._pair: tuple[Any, Any] | None = None  # the first time's, and this one's
         self._is_proven = False
+
+    def due(self, step: int) -> float:
+        return step + 1 if self._snapshots.standing else math.inf
 
     def updated(self, scheduled: float) -> None:
         if (snapshot := self._snapshots.standing) is None:

@@ -50,6 +50,12 @@ class SnapshotKeeper(Plugin):
 
     # When.
 
+    def due(self, step: int) -> float:
+        if self._only_rolls_back or step <= self._first_step:
+            return step + 1
+        apart = self._steps_apart()
+        return min([step + apart - step % apart, *(each for each in self.wanted if each > step)])
+
     def between_steps(self) -> None:
         loop, at = self._loop, self._record.progress
         before, self._stretch = self._stretch, (at.epoch, at.phase)
@@ -191,6 +197,8 @@ class SnapshotKeeper(Plugin):
 
     def _drop_those_overtaken(self) -> None:
         """Their frozen weights have been changed without gradients, so they cannot come back."""
+        if not self._state.weights.frozen.were_shared:
+            return
         frozen = {each for s in self.store.kept for each in frozen_in(s.state)}
         if changed := {each for each in frozen if not each.is_intact()}:
             for snapshot in self.store.kept[:]:

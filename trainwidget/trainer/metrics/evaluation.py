@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from ...data.passes import empty_pass
@@ -38,8 +39,8 @@ def evaluate(
 
     with look:
         for batch in source:
-            objective.loaded = source.samples_in(batches)
-            waiting.append(meter.read(objective(config.model, batch, forward), curve=False))
+            outcome = objective(config.model, batch, forward, partial(source.samples_in, batches))
+            waiting.append(meter.read(outcome, curve=False))
             batches += 1
             if batches % _BATCHES_A_TRANSFER == 0:
                 count(waiting)

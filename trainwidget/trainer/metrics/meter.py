@@ -4,7 +4,6 @@ import copy
 import math
 import re
 from collections.abc import Mapping
-from operator import eq
 from typing import Any, cast
 
 import torch
@@ -15,13 +14,13 @@ from ...core import checks
 from ...data.schema import DataSchema
 from ...forward.losses import LossFacts, Number, number, quick, same_shape, true_count
 from ...forward.objective import Outcome
-from .readings import Reading, add_up, means_of
+from .readings import Hits, Reading, add_up, means_of
 from .whole import BY_NAME, WholeMetric, is_scikit_learns
 
 NAMED = ("accuracy", "f1", "auroc", "perplexity", "mae", "mse", "rmse")
 # These are means over batches after all, so training can have their curves too.
 _SAME_AS = {"mean_absolute_error": "mae", "mean_squared_error": "mse"}
-_FEW_LABELS = 256
+_FEW_SCORES = 4096
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:
@@ -106,7 +105,7 @@ class Meter:
         """
         count = outcome.count
         readings: list[Reading] = [("loss", number(outcome.loss), count, outcome.summed)]
-        if not self._asked_accuracy and self._is_classification(outcome):
+        if not self._asked_accuracy and (outcome.classes or self._is_binary(outcome)):
             readings.append(("accuracy", *self._accuracy(outcome), True))
         if outcome.extras:
             readings = [each for each in readings if each[0] not in outcome.extras]
@@ -118,9 +117,9 @@ class Meter:
             readings += self._read_asked(outcome, curve)
         return readings
 
-    def _is_classification(self, outcome: Outcome) -> bool:
+    def _is_binary(self, outcome: Outcome) -> bool:
         binary = self._facts.task in ("logits", "probabilities")
-        return outcome.classes or (binary and isinstance(outcome.output, Tensor))
+        return binary and isinstance(outcome.output, Tensor)
 
     @torch.no_grad()
     def _cross_entropy(self, outcome: Outcome) -> tuple[Number, Number, bool]:
@@ -165,12 +164,12 @@ class Meter:
                 readings.append((name, _one_number(name, value) if curve else 0.0, count, False))
         return readings
 
-    def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
+    def _accuracy(self, outcome: Outcome) -> tuple[Number | Hits, Number]:
         output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
         few = outcome.classes and output.is_cpu and (output.ndim, target.ndim) == (2, 1)
-        if few and ignored < 0 and target.numel() <= _FEW_LABELS:  # then lists are quickest
-            guesses, numbers = quick(output).argmax(1).tolist(), target.tolist()
-            return sum(map(eq, guesses, numbers)), len(numbers) - numbers.count(ignored)
+        if few and ignored < 0 and output.numel() <= _FEW_SCORES:
+            numbers = target.tolist()  # copies, since the next batch may be written over these
+            return Hits(output.clone(), numbers), len(numbers) - numbers.count(ignored)
         binary = self._facts.task in ("logits", "probabilities")
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0

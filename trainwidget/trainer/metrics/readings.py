@@ -1,7 +1,9 @@
 """What is read from a batch. Some of it becomes a number only later, for many batches at once."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import groupby
+from operator import eq
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,13 @@ from ...forward.losses import Number
 
 # A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
 Reading = tuple[str, Any, Number, bool]
+
+
+class Hits(NamedTuple):
+    """How many of a few rows have their highest score at their label. It is counted later."""
+
+    scores: Tensor
+    labels: list[int]
 
 
 def add_up(readings: Iterable[Any], sums: dict[str, list[float]]) -> None:
@@ -28,15 +37,23 @@ def means_of(readings: list[Reading]) -> dict[str, float]:
 
 def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
     """The same readings as plain numbers, with one transfer from the device for them all."""
-    tensors = [x for each in batches for r in each for x in r[1:3] if isinstance(x, Tensor)]
-    if not tensors:
+    later = [x for each in batches for r in each for x in r[1:3] if isinstance(x, (Tensor, Hits))]
+    if not later:
         return batches
-    values = iter(_transferred(tensors))
+    values = iter(_transferred([each for each in later if isinstance(each, Tensor)]))
+    hits = _counted([each for each in later if isinstance(each, Hits)])
 
-    def plain(x: Number) -> float:
-        return next(values) if isinstance(x, Tensor) else x
+    def plain(x: Any) -> Any:
+        return next(hits) if type(x) is Hits else next(values) if isinstance(x, Tensor) else x
 
     return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]
+
+
+def _counted(batches: list[Hits]) -> Iterator[int]:
+    for _, alike in groupby(batches, lambda each: each.scores.shape[1]):
+        scores, labels = zip(*alike, strict=True)
+        guesses = iter(torch.cat(scores).argmax(1).tolist())
+        yield from (sum(map(eq, each, guesses)) for each in labels)
 
 
 def _transferred(tensors: list[Tensor]) -> list[float]:

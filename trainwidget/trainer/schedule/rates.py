@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +25,7 @@ from .schedulers import Schedule, build, check_unit, ready_scheduler, schedule_o
 _LEFT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 _MOMENTUM = ("momentum", "betas")
 _MANAGED = ("lr", *_MOMENTUM, *_LEFT_BY_SCHEDULERS)
+_LR = itemgetter("lr")
 Settings = list[dict[str, Any]]
 
 
@@ -63,6 +65,9 @@ class Rates:
     @property
     def present(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups]
+
+    def largest(self) -> float:
+        return float(max(map(_LR, self._optimizer.param_groups)))
 
     @property
     def base(self) -> float:
@@ -166,7 +171,7 @@ class Rates:
     def after_step(self) -> None:
         at = self._at
         at.steps += 1
-        by_step = self._ticks_on("step")
+        by_step = self._scheduler is not None and self._ticks_on("step")
         if by_step or at.steps <= at.warmup:
             self._notice_edits(at.steps - 1)
             if by_step and at.steps > at.delay:

@@ -69,18 +69,16 @@ class BufferBackup:
 
     def __init__(self, model: nn.Module) -> None:
         homes = map(compat.buffer_slots, model.modules())
-        self._slots = [(home, name) for home in homes for name, _ in home.items()]
-        self._variances = [slot for slot in self._slots if slot[1] == "running_var"]
+        self.slots = [(home, name) for home in homes for name, _ in home.items()]
+        self._variances = [slot for slot in self.slots if slot[1] == "running_var"]
         self._live: list[Tensor | None] = []
         self._lazy = False  # one of them had no shape yet
         # Copied a type at a time, which is one kernel on a GPU.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
 
     def save(self) -> None:
-        if not self._slots:
-            return
         if not self.is_in_place():
-            live = [buffers[name] for buffers, name in self._slots]
+            live = [buffers[name] for buffers, name in self.slots]
             self._lazy = any(each is not None and nn.parameter.is_lazy(each) for each in live)
             self._live, by_type = live, defaultdict(list)
             for buffer in live:
@@ -93,7 +91,7 @@ class BufferBackup:
 
     def is_in_place(self) -> bool:
         """The model still has the very buffers that were saved."""
-        live = [id(buffers[name]) for buffers, name in self._slots]
+        live = [id(buffers[name]) for buffers, name in self.slots]
         return not self._lazy and live == list(map(id, self._live))
 
     def variances(self) -> list[Tensor]:
@@ -101,7 +99,7 @@ class BufferBackup:
         return [each for slots, name in self._variances if _is_dense(each := slots[name])]
 
     def restore(self) -> None:
-        for (slots, name), buffer in zip(self._slots, self._live, strict=True):
+        for (slots, name), buffer in zip(self.slots, self._live, strict=True):
             slots[name] = buffer
         for buffers, copies in self._groups:
             compat.copy_each(buffers, copies)

@@ -36,14 +36,14 @@ class OwnStepper(Stepper):
 
         def call(model: Any, batch: Any) -> dict[str, Any]:
             assert self._config.step is not None
-            count = samples_in(batch, data.samples)
+            count = samples_in(batch, data.samples())
             parts = _parts_of(self._config.step(model, batch))
             step.loss = parts["loss"]
             return {"count": count, **parts, "loss": step.loss.detach()}
 
         hooks.before_batch()
         hooks.saw_batch(batch := data.next())
-        outcome = self._objective(self._config.model, batch, call)
+        outcome = self._objective(self._config.model, batch, call, data.samples)
         if outcome.output is None:
             meter = self._losses_alone
             if self._config.metrics and not self._validates:

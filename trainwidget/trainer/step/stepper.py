@@ -1,6 +1,7 @@
 """One optimizer step: forward, backward, accumulation, loss scaling and clipping."""
 
 import math
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from ...data.passes import Pass
 from ...forward.losses import Number, number
-from ...forward.objective import Objective, Outcome
+from ...forward.objective import Loaded, Objective, Outcome
 from ...torchutil import compat
 from ...torchutil.weights import Weights
 from ..metrics.meter import Meter
@@ -32,9 +33,12 @@ class Step:
 
 
 class BatchHooks:
-    def before_batch(self) -> None: ...
+    listening: Sized = ()  # while it is empty, the methods need not be called
 
-    def saw_batch(self, batch: Any) -> None: ...
+    def __init__(self) -> None:
+        self.saw_batch: Callable[[Any], None] = lambda batch: None
+
+    def before_batch(self) -> None: ...
 
     def after_batch(self, readings: list[Reading]) -> None:
         """The stepper calls it between two batches, and the loop after the last."""
@@ -51,6 +55,7 @@ class Stepper:
         self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
         zero_grad = getattr(type(self._optimizer), "zero_grad", None)
         self._own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
+        self._learn = self._learn_from_one if config.accumulate == 1 else self._learn_from_window
         self.refresh()
 
     def refresh(self) -> None:
@@ -65,24 +70,10 @@ class Stepper:
 
     def step(self, data: Pass, meter: Meter, hooks: BatchHooks = NO_HOOKS) -> Step:
         self.clear_gradients()
-        self._buffers.save()
-        step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
+        if self._buffers.slots:
+            self._buffers.save()
         try:
-            while True:
-                hooks.before_batch()
-                step.batches += 1
-                may_be_last = step.batches == window.size or data.left is None
-                hooks.saw_batch(batch := data.next())
-                self._objective.loaded = data.samples
-                outcome = self._forward(batch, may_be_last=may_be_last)
-                readings = meter.read(outcome)
-                step.readings += readings
-                self._backward(window.share(outcome), step, window)
-                if step.batches == window.size or data.exhausted():
-                    break
-                hooks.after_batch(readings)
-            step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
-            self._update(step, window)
+            step = self._learn(data, meter, hooks)
         except BaseException:
             self._buffers.restore()
             raise
@@ -91,11 +82,43 @@ class Stepper:
             self.clear_gradients()
         return step
 
+    def _learn_from_one(self, data: Pass, meter: Meter, hooks: BatchHooks) -> Step:
+        if hooks.listening:
+            hooks.before_batch()
+        hooks.saw_batch(batch := data.next())
+        outcome = self._objective(self._config.model, batch, self._config.forward, data.samples)
+        readings, loss = meter.read(outcome), outcome.loss
+        (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
+        self._update(step := Step(readings, 1, readings, loss, outcome.target))
+        return step
+
+    def _learn_from_window(self, data: Pass, meter: Meter, hooks: BatchHooks) -> Step:
+        step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
+        while True:
+            if hooks.listening:
+                hooks.before_batch()
+            step.batches += 1
+            may_be_last = step.batches == window.size or data.left is None
+            hooks.saw_batch(batch := data.next())
+            outcome = self._forward(batch, data.samples, may_be_last=may_be_last)
+            readings = meter.read(outcome)
+            step.readings += readings
+            self._backward(window.share(outcome), step, window)
+            if step.batches == window.size or data.exhausted():
+                break
+            hooks.after_batch(readings)
+        step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
+        self._close_window(step, window)
+        return step
+
+    def _close_window(self, step: Step, window: "Window") -> None:
+        self._update(step, window.correction())
+
     def _new_window(self, size: int) -> "Window":
         return Window(size)
 
-    def _forward(self, batch: Any, *, may_be_last: bool) -> Outcome:
-        return self._objective(self._config.model, batch, self._config.forward)
+    def _forward(self, batch: Any, loaded: Loaded, *, may_be_last: bool) -> Outcome:
+        return self._objective(self._config.model, batch, self._config.forward, loaded)
 
     def clear_gradients(self) -> None:
         if self._own_zero_grad:
@@ -106,17 +129,17 @@ class Stepper:
     def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
 
-    def _update(self, step: Step, window: "Window") -> None:
+    def _update(self, step: Step, correction: float = 1) -> None:
         if self._groups != len(self._optimizer.param_groups):
             buffers = self._buffers
             self.refresh()
             self._buffers = buffers
         gradients = [g for each in self._optimized if (g := each.grad) is not None]
-        if (correction := window.correction()) != 1:
+        if correction != 1:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
-        statistics = self._statistics()
+        statistics = self._statistics() if self._buffers.slots else 0.0
         if self._scaler and math.isfinite(added(losses, statistics)):  # a scaler waits anyway
             self._update_scaled(step, self._scaler, gradients)
             return
@@ -125,14 +148,15 @@ class Stepper:
             if self._config.clip_norm is None
             else self._clip(step, gradients)
         )
-        total = added(losses, statistics, size)
+        is_fetched = type(losses) is type(statistics) is type(size) is float
+        total = losses + statistics + size if is_fetched else added(losses, statistics, size)
         if isinstance(total, Tensor) and self._may_ask_later():
             step.sound = total.isfinite()
             keep_if(step.sound, gradients)
             self._buffers.restore_unless(step.sound)
-            self._optimizer.step()
+            compat.step_unlabelled(self._optimizer)
         elif math.isfinite(total):
-            self._optimizer.step()
+            compat.step_unlabelled(self._optimizer)
         elif not math.isfinite(losses):
             step.trouble = "loss"
         else:
