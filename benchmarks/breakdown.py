@@ -31,7 +31,10 @@ def clocks():
     return {{thread: read(thread) for thread in threading.enumerate()}}
 
 def shares(work):
-    before, seconds = clocks(), timed(work)()
+    gc.collect()
+    before, began = clocks(), time.perf_counter()
+    work()
+    seconds = time.perf_counter() - began
     return {{t.name: 100 * (now - before.get(t, 0)) / seconds for t, now in clocks().items()}}
 """
 # It sends as many frames as a run at full speed, and takes next to no time to train.

@@ -245,11 +245,10 @@ class WatchedLoop(Lifecycle):
                 self.publish()
                 self.plugins.phase_began()
             state.is_advancing = control.until is not None and not control.busy
-            self.plugins.between_steps()
+            self.plugins.attend(at)
             if at.finishing and self.can_pause() and not (state.restart or control.busy):
                 self.record.notice = Notice("info", _COOLED)
                 control.pause()
-            self.plugins.next_step = self.plugins.due(at.step)
         has_begun, self._has_begun = self._has_begun, True
         control.boundary() if has_begun else control.attend()
         self._served_step, self._stalled_since = at.step, None

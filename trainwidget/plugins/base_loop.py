@@ -117,6 +117,10 @@ class BaseLoop(Steered):
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
         return value
 
+    def has_passed(self, asker: object, seconds: float) -> bool:
+        """Whether the run's clock has come that far, as all ranks see it."""
+        return self.timing.clock.now() >= seconds
+
     def gather(self, value: T) -> list[T]:
         """Each rank's value."""
         return [value]

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ..core.commands import Command
 from ..core.control.handlers import Handler
+from ..loop.position import Position
+
+_HOOKS_OF_A_STEP = ("updated", "stepped", "between_steps")
 
 
 class Plugin:
@@ -100,18 +103,23 @@ class Plugins(Plugin):
         self.members = members
         self.next_step = 0.0  # the loop may leave out each step's hooks until then. 0 wakes them
         self.stateful = {each.key: each for each in members if each.key}
-        hooks = ("updated", "stepped", "between_steps")
-        self._stepwise = {each.__self__ for hook in hooks for each in self.each(hook)}  # type: ignore[attr-defined]
+        self._stepwise = [x for x in members if any(_has(x, hook) for hook in _HOOKS_OF_A_STEP)]
         for hook in (names := list(vars(Plugin)))[names.index("attach") :]:
             if not hook.startswith("_") and (methods := self.each(hook)):
                 setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))
 
-    def due(self, step: int) -> float:
-        return min((each.due(step) for each in self._stepwise), default=math.inf)
+    def attend(self, at: Position) -> None:
+        """Call ``between_steps``, and learn when that is next needed."""
+        self.next_step = math.inf
+        self.between_steps()
+        self.next_step = min([self.next_step, *(each.due(at.step) for each in self._stepwise)])
 
     def each(self, hook: str) -> list[Callable[..., None]]:
-        unused = getattr(Plugin, hook)
-        return [getattr(p, hook) for p in self.members if getattr(type(p), hook) is not unused]
+        return [getattr(each, hook) for each in self.members if _has(each, hook)]
+
+
+def _has(plugin: Plugin, hook: str) -> bool:
+    return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 
 
 def _all_of(methods: list[Callable[..., None]]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """The training loop. It works on a ``TrainState``, and features attach to it as plugins."""
 
+import math
 from time import perf_counter
 
 from ..core.commands import Command
@@ -81,20 +82,25 @@ class Loop(Lifecycle):
         self._between_steps()
 
     def _between_steps(self) -> None:
-        state, at = self.state, self.position
         self.settle()
-        self.plugins.between_steps()
-        is_free = state.step_metrics.on_cpu or self.record.speed_limit
+        self.plugins.attend(self.position)
+        self.plugins.next_step = min(self.plugins.next_step, self._next_turning_point())
+        is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
             self.publish()
             self.record.announce()
             self.give_way()
-        ahead = [self.plugins.due(at.step)]
+
+    def _next_turning_point(self) -> float:
+        """The step after which a validation or the phase's end is due."""
+        state, at, ahead = self.state, self.position, [math.inf]
+        if self.ranks > 1:  # a hook may speak to the others, so it cannot wait for a clock
+            return 0
         if apart := state.valid and state.fit.validate_every.steps:
             ahead.append(at.step + apart - at.step % apart)
         if (steps := state.current.steps) is not None:
             ahead.append(at.step + steps - at.step_in_phase)
-        self.plugins.next_step = min(ahead)
+        return min(ahead)
 
     def settle(self) -> None:
         """Do all that is due before the next step, so that commands always meet the same state."""

@@ -30,6 +30,7 @@ from .shards import shard_of
 from .stepping import SharedStepper
 
 T = TypeVar("T")
+_MOST_STEPS_UNASKED = 200  # the run may slow down
 
 
 class RankLostError(RuntimeError):
@@ -96,6 +97,7 @@ class SharedLoop(Loop):
         super().__init__(state, callbacks, _Follower(host, attended) if self.rank else host)
         self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
         self.hooks, state.control = _SharedHooks(self, callbacks), self.control
+        self._too_early: dict[object, range] = {}
         self.validator.before = lambda: self.peers.copy_from_first(self.model.buffers())
 
     def capabilities(self) -> LoopCapabilities:
@@ -108,6 +110,15 @@ class SharedLoop(Loop):
 
     def agree(self, value: T) -> T:
         return self.peers.agree(value) if self.peers.connected else value
+
+    def has_passed(self, asker: object, seconds: float) -> bool:
+        """Asking costs a third of a small step, so rank 0 also says when to ask again."""
+        if (step := self.position.step) in self._too_early.get(asker, ()):
+            return False
+        left = seconds - self.timing.clock.now()
+        has_passed, steps = self.agree((left <= 0, int(left * self.record.speed / 2)))
+        self._too_early[asker] = range(step, step + min(steps, _MOST_STEPS_UNASKED))
+        return has_passed
 
     def gather(self, value: T) -> list[T]:
         return self.peers.gather(value)

@@ -1,5 +1,7 @@
 """When a checkpoint is due."""
 
+import math
+
 from ...core.every import Every, due
 from ..protocols import AnyLoop
 
@@ -17,10 +19,10 @@ class Cadence:
         self.journal: object = None  # of the last checkpoint
         self._epoch, self._saved_at, self._cost = 0, 0.0, 0.0
 
-    def next_step(self, step: int) -> int:
-        """At which to ask again, at the latest."""
-        apart = (self._every and self._every.steps) or _STEPS_BETWEEN_AGREEMENTS
-        return step + apart - step % apart
+    def next_step(self, step: int) -> float:
+        """At which to ask again, whatever the clock says."""
+        apart = self._every and self._every.steps
+        return step + apart - step % apart if apart else math.inf
 
     def is_due(self) -> bool:
         loop, at = self._loop, self._loop.record.progress
@@ -34,8 +36,8 @@ class Cadence:
             return False
         gap = min(max(self._saved_at, _FIRST_GAP), _LONGEST_GAP)
         least = min(max(gap, _LEAST_IN_WRITES * self._cost), _MOST_SECONDS)
-        since = loop.timing.clock.now() - self._saved_at
-        return loop.agree(since >= (least if epoch_ended or self._at_any_step else _MOST_SECONDS))
+        apart = least if epoch_ended or self._at_any_step else _MOST_SECONDS
+        return loop.has_passed((self, epoch_ended), self._saved_at + apart)
 
     def written(self, seconds: float) -> None:
         self._saved_at, self._cost = self._loop.timing.clock.now(), seconds

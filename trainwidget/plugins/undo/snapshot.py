@@ -49,6 +49,7 @@ def mark_of(curves: History, reach: Mapping[str, Any], events: Sequence[Event], 
     mark = zlib.crc32(json.dumps(events[max(count - 16, 0) : count], sort_keys=True).encode())
     for name, end in sorted(reach["points"].items()):
         if name.startswith(("train/", "lr")) and name in curves:
-            values = np.nan_to_num(curves[name].values[max(end - 64, 0) : end])
+            values = curves[name].values[max(end - 64, 0) : end]
+            values = values if np.isfinite(values).all() else np.nan_to_num(values)  # it is slow
             mark = zlib.crc32(values.tobytes(), mark)
     return mark

@@ -70,9 +70,7 @@ class SnapshotKeeper(Plugin):
         elif self._external and self._external.pauses_between_epochs():
             self.take("automatic")
         elif before != self._stretch or at.step % self._steps_apart() == 0:
-            if not loop.control.ending and loop.agree(
-                not self._record.diverged and self._has_time()
-            ):
+            if not (loop.control.ending or self._record.diverged) and self._has_time():
                 self._timed_take("automatic")
         elif (
             at.step == self._first_step + 1 and self.store.kept
@@ -86,8 +84,8 @@ class SnapshotKeeper(Plugin):
 
     def _has_time(self) -> bool:
         expected = self._size / _BYTES_A_SECOND if self._size > _LARGE / 32 else 0
-        in_share = self._spent + expected <= _SHARE_OF_TIME * self._loop.timing.clock.now()
-        return in_share and not self.store.is_writing
+        in_share = self._loop.has_passed(self, (self._spent + expected) / _SHARE_OF_TIME)
+        return in_share and self._loop.agree(not self.store.is_writing)
 
     def _timed_take(self, reason: Reason) -> None:
         began = perf_counter()
