@@ -55,6 +55,14 @@ def test_try_3_fans_out_and_a_click_switches_to_a_loser_and_back(desk):
     assert desk.value("weights()") == best
 
 
+def test_the_star_says_that_a_trials_lower_point_does_not_count(desk):
+    desk.show("run = start(paused=True); run.advance(epochs=1)", "Paused")
+    expect(desk.part(".tw-best:visible")).not_to_have_class(re.compile("tw-beaten"))
+    desk.execute("run.try_out('lr', [run.lr, 2 * run.lr], steps=3)")
+    assert desk.value("bool(run.history['valid/loss'].values[-1] < run.best.value)")
+    expect(desk.part(".tw-best:visible")).to_have_class(re.compile("tw-beaten"))
+
+
 def test_undo_says_where_it_goes_and_redo_comes_back(desk):
     desk.show(
         "run = start(paused=True); run.advance(7); run.set_lr(0.2); run.advance(20)", "Paused"

@@ -1,9 +1,11 @@
 """Code that draws random numbers beside a background run: neither disturbs the other."""
 
+import gc
 import pickle
 import random
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import torch
 
 import trainwidget as tw
 from tests.contract.loops import LOOPS, Epochs, Trainer, has
-from tests.support import kinds
+from tests.support import adam, kinds, loader, network, wait_until
 from trainwidget.core.control import draws, turns
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
@@ -133,3 +135,52 @@ def test_numpys_global_generator_goes_on_unchanged_and_pickles_as_its_own():
     expected = np.random.RandomState(3).randn(3)[1:].tolist()
     assert np.random.randn(2).tolist() == pickle.loads(copy).randn(2).tolist() == expected
     assert b"trainwidget" not in copy
+
+
+def endless(**options):
+    loop = noisy(Epochs, **options)
+    trainer = tw.Trainer(loop.model, loop.optimizer, torch.nn.CrossEntropyLoss())
+    return loop, trainer.start(loop.loader, epochs=10**6)
+
+
+def test_fits_one_after_another_go_on_with_the_generators_beside_a_run_as_they_do_alone():
+    def orders():
+        torch.manual_seed(1)
+        made = tw.Trainer(model := torch.nn.Linear(8, 3), adam(model), torch.nn.CrossEntropyLoss())
+        return [made.fit(loader(), epochs=5).history["train/loss"].values.tolist() for _ in "ab"]
+
+    alone, _ = orders(), endless()
+    assert orders() == alone
+
+
+def test_a_numpy_draw_that_waits_while_the_last_run_ends_goes_ahead():
+    def until_a_draw_waits():
+        inside.set(), wait_until(lambda: len(turns.queue) > 1)
+
+    inside, loop = threading.Event(), noisy(Epochs, until_a_draw_waits)
+    run = tw.Trainer(loop.model, loop.optimizer, torch.nn.CrossEntropyLoss()).start(
+        loop.loader, steps=1
+    )
+    inside.wait()
+    assert 0 <= np.random.rand() < 1 and run.wait().state == "finished"
+
+
+def test_reading_the_rate_and_a_model_in_eval_mode_do_not_wait_for_the_step():
+    inside, done, other, x = (
+        threading.Event(),
+        threading.Event(),
+        network().eval(),
+        torch.ones(2, 8),
+    )
+    loop, run = endless(in_step=lambda: (inside.set(), done.wait()))
+    inside.wait(), other(x), (lambda: loop.optimizer.param_groups[0]["lr"])()
+    done.set(), run.stop()
+    assert "disturbed" not in kinds(run)
+
+
+@pytest.mark.parametrize("kind", [Trainer, Epochs])
+def test_an_ended_runs_model_is_freed(kind):
+    (loop := kind()).start().wait()
+    model = weakref.ref(loop.model)
+    del loop
+    wait_until(lambda: gc.collect() is not None and model() is None)

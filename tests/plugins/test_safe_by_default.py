@@ -4,6 +4,7 @@ from collections import OrderedDict, namedtuple
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -254,3 +255,36 @@ def test_training_further_on_the_same_rows_in_another_order_validates_on_the_sam
     tw.train_classifier(first.model, x, y, valid=0, epochs=1, show=False)
     with pytest.raises(ValueError, match="has trained on the rows that would validate it"):
         tw.train_classifier(first.model, x, y, show=False)
+
+
+def on_steps(folder, stop, read):
+    model = network()
+    with tw.watch(optimizer := adam(model), model=model, folder=folder, if_exists="resume") as run:
+        for step in run.steps(stop):
+            optimizer.zero_grad(), model(read(step)).square().mean().backward(), optimizer.step()
+    return run
+
+
+def test_a_loop_on_steps_knows_its_data_but_takes_neither_noise_nor_a_buffer_for_it(tmp_path):
+    def table(rows):
+        return lambda step: rows[step : step + 4]
+
+    def buffer(rows):
+        return lambda step: rows.add_(1)[:4]
+
+    def drawn(count):
+        return torch.from_numpy(next(draws).normal(size=(count, 8))).float()
+
+    draws = map(np.random.default_rng, range(9))
+    for name, read, count in (("noise", table, 64), ("buffer", buffer, 300)):
+        on_steps(tmp_path / name, 3, read(drawn(count)))
+        assert on_steps(tmp_path / name, 5, read(drawn(count))).progress.step == 5
+    on_steps(tmp_path / "data", 3, table(drawn(300)))
+    with pytest.raises(tw.FolderError, match="other training data, in `rows`"):
+        on_steps(tmp_path / "data", 5, table(drawn(300)))
+
+
+def test_a_column_of_lists_that_is_dropped_does_no_harm():
+    frame = pd.DataFrame({"x": range(40), "lists": [[n, n] for n in range(40)], "y": [0, 1] * 20})
+    run = tw.train_classifier(None, frame, "y", columns={"lists": "drop"}, epochs=1, show=False)
+    assert run.state == "finished"

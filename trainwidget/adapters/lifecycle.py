@@ -177,7 +177,7 @@ class Lifecycle(BaseLoop):
     def heard_held_out(self, series: str, step: int, mean: float) -> None:
         record, at = self.record, self.position
         self.plugins.saw_validation()
-        self.plugins.next_step = 0
+        self.plugins.wake()
         is_default = self.options.monitor == record.monitor == "valid/loss"
         if is_default and series.startswith("valid_") and series.endswith("/loss"):
             record.monitor = record.monitor if record.best else series  # the first of several sets
@@ -279,7 +279,7 @@ class Lifecycle(BaseLoop):
         self.state.restart()
 
     def settle(self) -> None:
-        self.plugins.next_step = 0
+        self.plugins.wake()
 
     def is_away(self) -> bool:
         return self.state.has_ended
@@ -295,7 +295,7 @@ class Lifecycle(BaseLoop):
         }
         self.plan.steps_per_epoch = self.plan.steps_per_epoch if at.phase_cut else row["steps"]
         self.show_progress()
-        self.plugins.next_step = 0
+        self.plugins.wake()
         if goal.name in (row := self.log.add_epoch(row)) and goal.name.startswith("train/"):
             self.scores.judge(row[goal.name], epoch=at.epoch, step=at.step)
 
@@ -348,7 +348,7 @@ class Lifecycle(BaseLoop):
             record.plan, record.times = self.plan.views(), self.timing.times()
             record.speed, record.has_epochs = clock.speed(step), self.may_have_epochs()
         self.plugins.publish()
-        self.plugins.next_step = 0
+        self.plugins.wake()
 
     def groups(self) -> list[dict[str, Any]]:
         return list(self.rates[0].optimizer.param_groups)

@@ -50,9 +50,9 @@ class WatchedLoop(Lifecycle):
         """On the thread that runs the loop. One that we iterate begins at its first batch."""
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
-        turns.here.turn.aside = self.aside
+        turns.here.turn.aside = self.aside if turns.here.turn.is_run else None
         self.control.add_check("advance", self._check_advance)
-        self.plugins.next_step = 0
+        self.plugins.wake()
         self.thread_id, self._stepped = threading.get_ident(), set(self.rates)
         self._tick = self.attached.enter_context(self.host.waiting())
         for rate in self.rates:
@@ -245,7 +245,7 @@ class WatchedLoop(Lifecycle):
                 self.publish()
                 self.plugins.phase_began()
             state.is_advancing = control.until is not None and not control.busy
-            self.plugins.attend(at)
+            self.plugins.catch_up(at)
             if at.finishing and self.can_pause() and not (state.restart or control.busy):
                 self.record.notice = Notice("info", _COOLED)
                 control.pause()

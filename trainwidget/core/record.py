@@ -64,6 +64,7 @@ class Record:
         self.memory = Memory()
         self.monitor = "valid/loss"
         self.best: Best | None = None
+        self.beats: Callable[[float, float], bool] = lambda value, best: False  # on the monitor
         self.sweep: Sweep | None = None
         self.report: Report | None = None  # the latest diagnosis
         # Answers a watched loop's own code at once, and gives None on any other thread.

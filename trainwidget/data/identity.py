@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..torchutil.arrays import is_array
 
 _MOST_NUMBERS, _MOST_ROWS = 2**16, 256  # of one column, evenly spaced
+_MOST_IN_A_BATCH = 128  # a lone array this short is rather a GAN's fixed noise than data
 _ROWS = (tuple, list)
 # For each column: its length, a weighted sum, and how far rounding could move that.
 Identity = dict[str, list[float]]
@@ -29,14 +30,13 @@ def identity_of(data: Any) -> Identity:
     return dict(_columns(data, "", 4))
 
 
-def identity_of_largest(variables: Mapping[str, Any]) -> Identity:
+def data_among(variables: Mapping[str, Any]) -> dict[str, Any]:
     """A loop that fetches its own batches takes them from its largest array, and others as long."""
-    arrays = {
-        n: x for n, x in variables.items() if _has_rows(x) and not getattr(x, "requires_grad", 0)
-    }
-    largest = max(arrays.values(), key=lambda each: np.prod(each.shape), default=())
-    found = identity_of({n: x for n, x in arrays.items() if len(x) == len(largest)})
-    return {name: sums for name, sums in found.items() if sums[1]}  # zeros are yet to be filled
+    arrays = {n: x for n, x in variables.items() if _has_rows(x)}
+    arrays = {n: x for n, x in arrays.items() if not getattr(x, "requires_grad", False)}
+    count = len(max(arrays.values(), key=lambda each: np.prod(each.shape), default=()))
+    columns = {name: each for name, each in arrays.items() if len(each) == count}
+    return columns if len(columns) > 1 or count > _MOST_IN_A_BATCH else {}
 
 
 def differs(then: Identity | None, now: Identity | None) -> bool:

@@ -172,8 +172,9 @@ def _filling_up(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], An
     before: list[Any] = []
 
     def filled(samples: list[Any]) -> Any:
-        before[:] = before[1:] + samples if len(samples) == 1 else samples
-        return collate(before[:])
+        samples = before[1:] + samples if len(samples) == 1 else samples
+        before[:] = [dict(x) if type(x) is dict else x for x in samples]  # a collator may pop keys
+        return collate(samples)
 
     return filled
 

@@ -65,6 +65,7 @@ class Scores:
         self._beaten: tuple[Best | None, tuple[Frozen, Frozen] | None] = None, None
         self._last: tuple[Frozen, Frozen] | None = None  # while the best are in the model
         self._notice: Notice | None = None
+        record.beats = goal.beats
         self.reset_patience()
 
     def reset_patience(self) -> None:

@@ -155,7 +155,7 @@ class BaseLoop(Steered):
 
     def give_way(self) -> None:
         turn = turns.here.turn
-        if turn.is_run and (turn.has_clashed or turns.is_over()):
+        if turn in turns.running and (turn.has_clashed or turns.is_over()):
             with self.aside():
                 pass
             if turn.has_clashed:

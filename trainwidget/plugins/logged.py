@@ -46,7 +46,7 @@ class Logged(Plugin):
     def _take(self, sent: Command) -> None:
         record, args = self._record, sent.args
         if sent.kind == "log":
-            self._loop.plugins.next_step = 0
+            self._loop.plugins.wake()
             for name, value in args["values"].items():
                 self._loop.log.add(name, value, args["count"])
         elif self._loop.rank == 0:

@@ -101,14 +101,17 @@ class Plugins(Plugin):
 
     def __init__(self, members: Sequence[Plugin] = ()) -> None:
         self.members = members
-        self.next_step = 0.0  # the loop may leave out each step's hooks until then. 0 wakes them
+        self.next_step = 0.0  # the loop may leave out each step's hooks until then
         self.stateful = {each.key: each for each in members if each.key}
         self._stepwise = [x for x in members if any(_has(x, hook) for hook in _HOOKS_OF_A_STEP)]
         for hook in (names := list(vars(Plugin)))[names.index("attach") :]:
             if not hook.startswith("_") and (methods := self.each(hook)):
                 setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))
 
-    def attend(self, at: Position) -> None:
+    def wake(self) -> None:
+        self.next_step = 0
+
+    def catch_up(self, at: Position) -> None:
         """Call ``between_steps``, and learn when that is next needed."""
         self.next_step = math.inf
         self.between_steps()

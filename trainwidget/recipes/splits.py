@@ -86,7 +86,9 @@ def held_out(groups: Array, share: float, seed: int, originals: Array | None = N
 def row_hashes(X: Array | pd.DataFrame) -> Array:
     """By which a later call in this process knows the rows again, in any order."""
     if isinstance(X, pd.DataFrame):
-        columns = (pd.util.hash_array(np.asarray(x), categorize=False) for _, x in X.items())
+        cells = (np.asarray(each) for _, each in X.items())
+        plain = (x if x.dtype.kind in "biuf" else np.array([*map(ascii, x)], object) for x in cells)
+        columns = map(pd.util.hash_array, plain)
         return np.asarray(sum(each * (2 * i + 1) for i, each in enumerate(columns)))
     return np.array([hash(row.tobytes()) for row in X])
 

@@ -32,12 +32,16 @@ class PauseGuard:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        own, self._has_shared = self._randomness.capture(), True
-        self.let_go(for_long=False)
+        own, has_trained = self._randomness.capture(), self.has_trained
+        handed, self._users = self._users or own, None
+        self._randomness.restore(handed)
+        turns.give()
         try:
             yield
         finally:
             self.take()
+            self._has_shared |= self._users is not None and self._users.has_moved_from(handed)
+            self.has_trained = has_trained
             self._randomness.restore(own)
 
     def let_go(self, *, for_long: bool) -> None:

@@ -4,7 +4,7 @@ import json
 import random
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +17,19 @@ _DEPTH = 7  # a loader's Subset's dataset's transform's list of steps' generator
 _MOST_SEARCHED = 64  # a longer list holds samples
 
 
-def generators_in(value: Any, depth: int = _DEPTH) -> list[Any]:
+def generators_in(value: Any) -> list[Any]:
     """Those that a dataset, a sampler or a collator keeps to itself."""
-    if isinstance(value, GENERATORS):
-        return [] if isinstance(value, random.SystemRandom) else [value]
-    held = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-    if not depth or len(held) > _MOST_SEARCHED:
-        return []
-    parts = held.values() if isinstance(held, dict) else held
-    return [found for each in parts for found in generators_in(each, depth - 1)]
+    found, level, seen = list[Any](), [value], set[int]()
+    for _ in range(_DEPTH + 1):
+        fresh = {id(each): each for each in level if id(each) not in seen}
+        seen, level = seen | fresh.keys(), []
+        for each in fresh.values():
+            held = each if isinstance(each, list | tuple | dict) else getattr(each, "__dict__", ())
+            if isinstance(each, GENERATORS):
+                found += [] if isinstance(each, random.SystemRandom) else [each]
+            elif len(held) <= _MOST_SEARCHED:
+                level += held.values() if isinstance(held, dict) else held
+    return found
 
 
 def state_of(generator: Any) -> Any:
@@ -58,6 +62,15 @@ class RandomState:
     loaders: list[Tensor]
     workers: list[Any]
     private: list[Any]
+
+    def has_moved_from(self, other: "RandomState") -> bool:
+        """One of the global generators has."""
+        pairs: list[tuple[Any, Any]] = [
+            (self.cpu, other.cpu),
+            (self.accelerator, other.accelerator),
+        ]
+        pairs += zip(self.numpy, other.numpy, strict=True)
+        return self.python != other.python or not all(np.array_equal(*each) for each in pairs)
 
     def state_dict(self) -> dict[str, Any]:
         """As tensors and numbers, which load with ``weights_only=True``."""
@@ -100,7 +113,7 @@ class Randomness:
     def capture(self) -> RandomState:
         accelerator = self._accelerator and self._accelerator.get_rng_state(self._device)
         own = [[each.get_state() for each in kind] for kind in (self._loaders, self._workers)]
-        own.append(list(map(state_of, self._private)))
+        own.append([[type(each).__name__, state_of(each)] for each in self._private])
         return RandomState(
             torch.get_rng_state(), accelerator, np.random.get_state(), random.getstate(), *own
         )
@@ -114,9 +127,11 @@ class Randomness:
         for kind, states in ((self._loaders, state.loaders), (self._workers, state.workers)):
             for each, saved in zip(kind, states, strict=False):
                 each.set_state(saved)
-        if len(self._private) == len(state.private):  # or else the data's code has been edited
-            for each, saved in zip(self._private, state.private, strict=True):
-                set_state(each, saved)
+        for each, (name, saved) in zip(self._private, state.private, strict=False):
+            # The data's code may have been edited before a resume.
+            with suppress(ValueError, TypeError):
+                if name == type(each).__name__:
+                    set_state(each, saved)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

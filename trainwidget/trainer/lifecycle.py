@@ -117,7 +117,7 @@ class Lifecycle(BaseLoop):
 
     def publish(self) -> None:
         self.state.publish()
-        self.plugins.next_step = 0
+        self.plugins.wake()
         self.plugins.publish()
         self.record.endless = self._is_endless()
 

@@ -83,7 +83,7 @@ class Loop(Lifecycle):
 
     def _between_steps(self) -> None:
         self.settle()
-        self.plugins.attend(self.position)
+        self.plugins.catch_up(self.position)
         self.plugins.next_step = min(self.plugins.next_step, self._next_turning_point())
         is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
@@ -104,7 +104,7 @@ class Loop(Lifecycle):
 
     def settle(self) -> None:
         """Do all that is due before the next step, so that commands always meet the same state."""
-        self.plugins.next_step = 0
+        self.plugins.wake()
         while not self.control.ending:
             self.hooks.catch_up()
             at, data = self.state.position, self.state.data

@@ -87,8 +87,13 @@ class Framer:
     def _add_overlays(self, frame: Frame) -> None:
         record = self._record
         best, sweep, commands = record.best, record.sweep, record.commands
-        if self._is_new("best", best):
-            frame["best"] = best and {"name": record.monitor, **_finite(asdict(best))}
+        validated = record.history.get(record.monitor) if "train/" not in record.monitor else None
+        if self._is_new("best", (best, len(validated or ()))):
+            # A trial's validation is on the curve, but does not count: a replay would lack it.
+            values = validated.values.tolist() if validated else []
+            beaten = best and any(record.beats(x, best.value) for x in values)
+            own = {"name": record.monitor, "beaten": beaten}
+            frame["best"] = best and own | _finite(asdict(best))
         ahead = () if record.ended else record.lr_ahead
         if self._is_new("ahead", ahead):
             frame["ahead"] = [point for point in ahead if math.isfinite(point[1])]

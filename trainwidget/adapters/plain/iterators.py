@@ -204,6 +204,7 @@ class Iterators(Driver):
 
     def steps(self, numbers: range) -> Iterator[int]:
         self.left_out.obstacle = refusals.BY_STEPS
+        self._loop.state.variables.fetches_own_data = True
         with self._level("steps", len(numbers)) as level:
             self._arrive_at(level)
             self._expect(level, level.length)

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...data.identity import OTHER_DATA, Identity, differs, identity_of_largest
+from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
 from ...loop.restoring import Decoder, own_states
 from ...loop.values import SCALARS, Encoder, changes, is_users
 from ...storage import FolderError
@@ -45,6 +45,8 @@ class Variables:
         self.iterator = ""  # the name of one that it draws from
         self.names, self.lost = Names(), list[str]()
         self._start: dict[str, Any] | None = None
+        self.fetches_own_data = False
+        self._arrays: dict[str, Any] | None = None
         self._data: Identity = {}
         self._weights: dict[int, Weights | None] = {}
 
@@ -55,8 +57,16 @@ class Variables:
         """What differs from now on is state."""
         if self._start is None:
             self._start = copied(self.look(with_states=False)[1])
-            if "steps" in self.names.methods and "batches" not in self.names.methods:
-                self._data = identity_of_largest(self._only_read())
+        if self.fetches_own_data and self._arrays is None:
+            self._arrays = data_among(self._only_read())
+            # Zeros are yet to be filled.
+            self._data = {n: sums for n, sums in identity_of(self._arrays).items() if sums[1]}
+
+    def _unchanged_data(self) -> Identity:
+        """What the loop writes to, such as a replay buffer, is no data."""
+        now = identity_of(self._arrays) if self._data else {}
+        self._data = {n: sums for n, sums in self._data.items() if now.get(n) == sums}
+        return self._data
 
     def _only_read(self) -> dict[str, Any]:
         """The variables that the loop never binds, and what its own objects and dicts hold."""
@@ -152,7 +162,7 @@ class Variables:
         return {
             "scopes": {key: changes(each, start.get(key, {})) for key, each in nodes.items()},
             "listed": [("object", InMemory(x), None, own(x)) for x in self._listed],
-            "data": self._data,
+            "data": self._unchanged_data(),
             "counters": list(map(cpython.place_of, frames.counters())) if frames else [],
         }
 
@@ -180,7 +190,8 @@ class Variables:
         if differs(state.get("data"), self._data):
             names = ", ".join(f"`{name[1:]}`" for name in self._data)
             raise FolderError(
-                f"The checkpoint is of a run on other training data, in {names}. {OTHER_DATA}"
+                f"The checkpoint is of a run on other training data, in {names}. If those are "
+                f"drawn at random, seed them. {OTHER_DATA}"
             )
         if saved and len(saved[0]) == 3:
             saved[0][1] = live[0][1]

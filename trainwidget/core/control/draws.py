@@ -4,6 +4,7 @@ No library has a hook for that. So while a background run trains, the thread tha
 the script has a profile function, which hears of each call into torch and ``random``.
 """
 
+import dis
 import random
 import sys
 from collections.abc import Iterator
@@ -16,16 +17,19 @@ from numpy.random import mtrand
 
 from . import turns
 
-_OPERATORS = """
-    _sample_dirichlet _standard_gamma alpha_dropout bernoulli binomial cauchy dropout exponential
-    feature_alpha_dropout feature_dropout geometric gru log_normal lstm multinomial native_dropout
-    normal poisson rand rand_like randint randint_like randn randn_like random randperm rnn_relu
-    rnn_tanh rrelu rrelu_with_noise scaled_dot_product_attention uniform
+_OF_TRAINING_MODE = """
+    alpha_dropout dropout feature_alpha_dropout feature_dropout gru lstm rnn_relu rnn_tanh rrelu
+    scaled_dot_product_attention
 """
-_GENERATORS_METHODS = "manual_seed seed get_state set_state getrandbits getstate setstate"
-DRAWS = frozenset(_GENERATORS_METHODS.split()).union(
-    *((name, f"{name}_") for name in _OPERATORS.split())
-)
+_ALWAYS = """
+    _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric log_normal
+    multinomial native_dropout normal poisson rand rand_like randint randint_like randn randn_like
+    random randperm rrelu_with_noise uniform
+    manual_seed seed get_state set_state getrandbits getstate setstate
+"""
+_IN_TRAINING = frozenset(_OF_TRAINING_MODE.split())
+DRAWS = frozenset(name + end for name in (*_IN_TRAINING, *_ALWAYS.split()) for end in ("", "_"))
+_STORES = dis.opmap["STORE_SUBSCR"]
 _PYTHONS: Any = getattr(random.random, "__self__", None)
 
 
@@ -48,7 +52,7 @@ def waiting() -> Iterator[None]:
     """This thread waits for a run, which may need the generators to answer."""
     turn = turns.here.turn
     if turn.is_run and turn in turns.queue.copy():
-        with turn.aside():
+        with (turn.aside or turns.aside)():
             yield
         return
     unwatch()
@@ -64,14 +68,23 @@ def _hear(frame: FrameType, event: str, called: Any) -> None:
     if not turns.running:
         unwatch()
     elif event == "call":
-        if "param_groups" in frame.f_code.co_names:  # a rate written in its turn is journalled
-            turns.take()
+        if "param_groups" in frame.f_code.co_names and _STORES in frame.f_code.co_code[::2]:
+            turns.take()  # a rate that is written in its turn is journalled
             turns.here.turn.in_use = False
     elif event != "return" and called.__name__ in DRAWS:
         if event != "c_call":
             turns.here.turn.in_use = False
-        elif called.__self__ is _PYTHONS or not isinstance(called.__self__, random.Random):
+        elif _would_draw(called, frame):
             turns.take()
+
+
+def _would_draw(called: Any, caller: FrameType) -> bool:
+    if isinstance(called.__self__, random.Random):
+        return called.__self__ is _PYTHONS
+    if called.__name__.rstrip("_") not in _IN_TRAINING:
+        return True
+    own = caller.f_locals
+    return own.get("training", getattr(own.get("self"), "training", True)) is not False
 
 
 def lock_numpy() -> None:
@@ -88,7 +101,11 @@ class _Lock:
 
     def __enter__(self) -> None:
         if sys.getprofile() is _hear:
-            turns.take()
+            sys.setprofile(None)  # or it would hear the waiting too
+            try:
+                turns.take()
+            finally:
+                sys.setprofile(_hear)
         self._real.acquire()
 
     def __exit__(self, *_: object) -> None:

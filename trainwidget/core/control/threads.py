@@ -83,6 +83,7 @@ def start(work: Callable[[], None], is_over: Callable[[], bool], *, trains: bool
             work()
         finally:
             turns.give(for_long=True)
+            turn.aside = None  # which would keep the model
 
     if trains:
         draws.lock_numpy()

@@ -22,7 +22,7 @@ class Turn:
         self.began = self.ends = 0.0
         self.is_waiting = False  # for a run, in one of our calls
         self.has_clashed = False  # two threads have had the generators at once
-        self.aside: Callable[[], AbstractContextManager[None]] = lambda: _aside()
+        self.aside: Callable[[], AbstractContextManager[None]] | None = None  # a loop's own
 
 
 class _Here(threading.local):
@@ -93,7 +93,7 @@ def is_over() -> bool:
 
 
 @contextmanager
-def _aside() -> Iterator[None]:
+def aside() -> Iterator[None]:
     give()
     try:
         yield

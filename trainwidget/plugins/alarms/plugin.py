@@ -97,7 +97,7 @@ class Alarms(Plugin):
                 found = Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
                 self._trouble = self._trouble or found
             self._is_nan, self._record.diverged = True, bool(targets)
-            self._loop.plugins.next_step = 0
+            self._loop.plugins.wake()
             return
         self._is_nan = False
         if detector.see(step, loss, targets, span) or (detector.streak and self._is_spike(step)):
@@ -118,7 +118,7 @@ class Alarms(Plugin):
             self._record.notice = None if notice and notice.level == "alarm" else notice
         self._record.diverged = bool(detector.streak or self._trouble or self._standing)
         if self._record.diverged:
-            self._loop.plugins.next_step = 0
+            self._loop.plugins.wake()
 
     def due(self, step: int) -> float:
         return step + 1 if self._trouble else self._vitals.due if self._vitals else math.inf

@@ -90,6 +90,7 @@ export class Card {
     const ours = best !== null && this.chart.lines.some((line) => line.name === best.name);
     setShown(this.best, ours);
     if (ours) setText(this.best, whenText(best));
+    this.best.classList.toggle("tw-beaten", ours && best.beaten);
   }
 
   /** @param {Store} store */

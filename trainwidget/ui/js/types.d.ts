@@ -52,6 +52,7 @@ interface Best {
   epoch: number;
   step: number;
   value: number | null;
+  beaten: boolean;
 }
 interface Sweep {
   step: number;
