@@ -11,7 +11,7 @@ from harness.jupyter import Notebook, Server, launch_chromium
 from . import cases
 from .pairing import compare, report, report_ratios, spread, timed
 
-EPOCHS, ROUNDS = 100, 5
+EPOCHS, ROUNDS = 100, 3
 SETUP = f"""
 from benchmarks import cases
 from benchmarks.pairing import timed

@@ -30,3 +30,9 @@ def quiet_and_strict(monkeypatch):
 def attended(quiet_and_strict, monkeypatch):
     """As in a notebook: somebody could resume a paused run."""
     monkeypatch.setattr("trainwidget.hosts.make_host", AttendedHost)
+
+
+@pytest.fixture(autouse=True)
+def copies_are_dead(monkeypatch):
+    """A copy of a live folder stands for a killed job, so its silence need not be waited for."""
+    monkeypatch.setattr("trainwidget.storage.locks._LISTENING", 0.0)

@@ -13,7 +13,11 @@ import torch
 import trainwidget as tw
 from tests.adapters.loops import steered
 from tests.contract.loops import Unwatched
-from tests.fixtures import attended, quiet_and_strict  # noqa: F401
+from tests.fixtures import (  # noqa: F401
+    attended,
+    copies_are_dead,  # noqa: F401
+    quiet_and_strict,
+)
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network
 from trainwidget.core.run import record_of
 

@@ -10,6 +10,7 @@ import pytest
 
 import trainwidget as tw
 from tests.contract.loops import LOOPS, STEPS, BatchesAlone, has
+from tests.fixtures import copies_are_dead  # noqa: F401
 from tests.support import kinds, wait_until
 from trainwidget.core.run import record_of, send
 

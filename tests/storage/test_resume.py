@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import trainwidget as tw
 from tests import support
+from tests.fixtures import copies_are_dead  # noqa: F401
 from tests.storage.compare import assert_same_record, curves
 from tests.support import assert_same_weights, blobs, loader, trainer, wait_until
 from trainwidget.core.run import record_of
