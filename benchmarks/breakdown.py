@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from playwright.sync_api import sync_playwright
 
 from harness.jupyter import Notebook, Server, launch_chromium
@@ -85,6 +86,18 @@ def _contenders(notebook: Notebook, beside: Notebook) -> dict[str, Callable[[], 
     }
 
 
+def _quarters(notebook: Notebook) -> None:
+    """A cost that the page pays once, as it builds the widgets, falls in the first."""
+
+    def epochs(call: str) -> np.ndarray:
+        notebook.run(1, f"seconds = [row['seconds'] for row in {call}.history.epochs]")
+        return np.reshape(notebook.value("seconds"), (4, -1)).sum(1)
+
+    ratios = np.transpose([epochs("ours()") / epochs("ours(show=False)") for _ in range(5)])
+    quarters = {f"Quarter {number}": each.tolist() for number, each in enumerate(ratios, 1)}
+    report_ratios("The epochs of a live run, against show=False", quarters)
+
+
 def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -112,6 +125,7 @@ def main() -> None:
         threads = {name: [run.get(name, 0.0) for run in runs] for name in runs[-1]}
         busy = {name: spread(each, "%", 1) for name, each in threads.items() if max(each) > 0.05}
         report("Each thread's share of a live run", busy)
+        _quarters(notebook)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tests.adapters.loops import steered
 from tests.contract.loops import Unwatched
 from tests.fixtures import (  # noqa: F401
     attended,
-    copies_are_dead,  # noqa: F401
+    copies_are_dead,
     quiet_and_strict,
 )
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network

@@ -31,7 +31,7 @@ class _Learner(nn.Module):
         if isinstance(config.loss, nn.Module) and list(config.loss.parameters()):
             self.loss = config.loss
         # The step's tally poses as this parameter's gradient, and rides in DDP's own collective.
-        # One of its own adds 26% to a small step: benchmarks/ranks.py.
+        # One of its own adds over half to a small step: benchmarks/ranks.py.
         # On a GPU it goes apart, since making it before the backward pass would stall the device.
         on_cpu = config.home.type == "cpu"
         self.carrier = (

@@ -123,7 +123,7 @@ class Stepper:
     def clear_gradients(self) -> None:
         if self._own_zero_grad:
             self._optimizer.zero_grad()
-        for parameter in self._all:  # zero_grad adds 5% to a small step: benchmarks/shortcuts.py
+        for parameter in self._all:  # zero_grad adds 7% to a small step: benchmarks/shortcuts.py
             parameter.grad = None
 
     def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
@@ -189,7 +189,7 @@ class Stepper:
         sparse = [each for each in gradients if each.is_sparse]
         if sparse:  # a row that was looked up twice is there twice
             gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        if gradients and self._alike:  # clip_grad_norm_ adds 17%: benchmarks/shortcuts.py
+        if gradients and self._alike:  # clip_grad_norm_ adds 13%: benchmarks/shortcuts.py
             norm = torch.linalg.vector_norm(torch.stack(compat.norms(gradients)))
         else:
             norm = nn.utils.get_total_norm(gradients)
