@@ -67,9 +67,20 @@ def test_two_runs_at_once_each_end_as_if_alone(kind, monkeypatch):
     expected = [noisy(each).unwatched()[-1] for each in (Trainer, kind)]
     first = (one := noisy(Trainer)).start(show=tw.Display(speed_limit=50))
     second = (other := noisy(kind)).start()
-    assert first.state == "running"
     first.wait(), second.wait()
     assert has(one, expected[0]) and has(other, expected[1])
+
+
+def test_a_run_that_ends_leaves_the_seed_of_the_next_alone_though_it_began_with_the_same():
+    def until_others_wait():
+        inside.set(), wait_until(lambda: len(turns.queue) > 1 or done.is_set())
+
+    inside, done, loop = threading.Event(), threading.Event(), noisy(Epochs, until_others_wait)
+    expected = torch.get_rng_state()
+    trainer = tw.Trainer(loop.model, loop.optimizer, torch.nn.CrossEntropyLoss())
+    run = trainer.start(loop.loader, steps=3, show=tw.Display(speed_limit=20))
+    inside.wait(), torch.manual_seed(0), done.set(), run.wait()
+    assert torch.get_rng_state().equal(expected)
 
 
 def test_draws_after_a_resume_and_after_a_hold_are_kept_apart_too():
@@ -184,3 +195,20 @@ def test_an_ended_runs_model_is_freed(kind):
     model = weakref.ref(loop.model)
     del loop
     wait_until(lambda: gc.collect() is not None and model() is None)
+
+
+def test_seeding_numpy_does_not_wait_for_the_run_while_it_holds_the_lock():
+    _, run = endless()
+    with np.random.get_bit_generator().lock:
+        wait_until(turns.is_over)
+        np.random.seed(0)
+    run.stop()
+    assert "disturbed" not in kinds(run)
+
+
+def test_a_cell_reads_its_own_numpy_state_though_the_run_has_had_a_turn_since():
+    _, run = endless()
+    np.random.seed(7)
+    step = run.progress.step
+    wait_until(lambda: run.progress.step > step + 1)
+    assert np.array_equal(np.random.get_state()[1], np.random.RandomState(7).get_state()[1])

@@ -33,14 +33,14 @@ class PauseGuard:
     @contextmanager
     def lent(self) -> Iterator[None]:
         own, has_trained = self._randomness.capture(), self.has_trained
-        handed, self._users = self._users or own, None
-        self._randomness.restore(handed)
+        self._randomness.restore(self._users or own)
+        before = turns.cells_turns
         turns.give()
         try:
             yield
         finally:
             self.take()
-            self._has_shared |= self._users is not None and self._users.has_moved_from(handed)
+            self._has_shared |= turns.cells_turns != before
             self.has_trained = has_trained
             self._randomness.restore(own)
 

@@ -63,15 +63,6 @@ class RandomState:
     workers: list[Any]
     private: list[Any]
 
-    def has_moved_from(self, other: "RandomState") -> bool:
-        """One of the global generators has."""
-        pairs: list[tuple[Any, Any]] = [
-            (self.cpu, other.cpu),
-            (self.accelerator, other.accelerator),
-        ]
-        pairs += zip(self.numpy, other.numpy, strict=True)
-        return self.python != other.python or not all(np.array_equal(*each) for each in pairs)
-
     def state_dict(self) -> dict[str, Any]:
         """As tensors and numbers, which load with ``weights_only=True``."""
         name, keys, *rest = self.numpy

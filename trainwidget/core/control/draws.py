@@ -7,8 +7,10 @@ the script has a profile function, which hears of each call into torch and ``ran
 import dis
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
@@ -96,21 +98,27 @@ def lock_numpy() -> None:
 
 
 class _Lock:
-    def __init__(self, real: Any) -> None:
-        self._real = real
+    def __init__(self) -> None:
+        self._real, self._depth = threading.RLock(), 0
+        self._owner: turns.Turn | None = None
 
     def __enter__(self) -> None:
-        if sys.getprofile() is _hear:
+        turn = turns.here.turn
+        # Seeding takes it twice. To wait while holding it would keep the run from giving way.
+        if sys.getprofile() is _hear and self._owner is not turn:
             sys.setprofile(None)  # or it would hear the waiting too
             try:
                 turns.take()
             finally:
                 sys.setprofile(_hear)
         self._real.acquire()
+        self._owner, self._depth = turn, self._depth + 1
 
     def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._owner, turns.here.turn.in_use = None, turns.here.turn.is_run
         self._real.release()
-        turns.here.turn.in_use = turns.here.turn.is_run
 
 
 class MT19937(np.random.MT19937):
@@ -119,9 +127,25 @@ class MT19937(np.random.MT19937):
     The name is part of a saved state.
     """
 
-    @property
+    @cached_property
     def lock(self) -> Any:  # type: ignore[override]
-        return _Lock(super().lock)
+        return _Lock()
+
+    # NumPy does these outside its lock, or did until lately.
+
+    @property
+    def state(self) -> Any:
+        with self.lock:
+            return super().state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        with self.lock:
+            vars(np.random.MT19937)["state"].__set__(self, state)
+
+    def _legacy_seeding(self, seed: Any) -> None:
+        with self.lock:
+            super()._legacy_seeding(seed)
 
     def __reduce__(self) -> Any:
         """An estimator that holds the global generator can be loaded without this package."""

@@ -33,6 +33,7 @@ class _Here(threading.local):
 here = _Here()
 queue = deque[Turn]()  # the first has the generators
 running = set[Turn]()  # the runs that are neither paused nor ended
+cells_turns = 0  # how many there have been
 _changed = threading.Condition()
 
 
@@ -46,6 +47,7 @@ def line_up(turn: Turn) -> None:
 
 
 def take() -> None:
+    global cells_turns
     turn, asked = here.turn, monotonic()
     with _changed:
         if not turn.is_run and is_over():
@@ -60,7 +62,7 @@ def take() -> None:
             raise
         if not turn.began:
             # A cell gets as long as it has waited, so that slow steps cannot starve it.
-            turn.began = monotonic()
+            turn.began, cells_turns = monotonic(), cells_turns + (not turn.is_run)
             turn.ends = turn.began + max(_SLICE, 0 if turn.is_run else turn.began - asked)
 
 
