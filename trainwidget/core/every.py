@@ -1,5 +1,6 @@
 """The one type for intervals."""
 
+import math
 from dataclasses import dataclass
 
 from . import checks
@@ -33,3 +34,8 @@ def due(every: Every | None, *, step: int | None = None, epoch: int | None = Non
         return False
     length, count = (every.steps, step) if every.steps else (every.epochs, epoch)
     return bool(length and count and count % length == 0)
+
+
+def next_multiple(step: int, apart: int | None) -> float:
+    """The first after ``step``. Without an interval it never comes."""
+    return step + apart - step % apart if apart else math.inf

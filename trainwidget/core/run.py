@@ -219,7 +219,7 @@ class Run:
 
         One number sets the group with the largest rate, and the others keep their ratios. A rate
         that you write into ``optimizer.param_groups`` acts like a typed one, and is journalled if
-        the run is paused or held. A rate held in a tensor is filled in place.
+        a cell writes it, or the run is paused or held. A rate held in a tensor is filled in place.
 
         With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
         None, as from a sweep that offers nothing, leaves the rate as it is.

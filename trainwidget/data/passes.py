@@ -51,8 +51,7 @@ class SamplePass:
         source, start = self._source, self._offset
         if source.epochs.listeners:
             source.epochs.tell(self._epoch, self._token)
-        is_last = source.batching.batches_in(source.count - start) == 1
-        self._offset = source.count if is_last else start + source.batching.size
+        self._offset = source.count if self.left == 1 else start + source.batching.size
         rows = self._order[start : self._offset]
         has_drops = source.left_out.by_length and source.left_out.rows
         return source.fetch(self._thinned(rows) if has_drops else rows)

@@ -1,10 +1,9 @@
 """The training loop. It works on a ``TrainState``, and features attach to it as plugins."""
 
-import math
 from time import perf_counter
 
 from ..core.commands import Command
-from ..core.every import due
+from ..core.every import due, next_multiple
 from .lifecycle import Lifecycle
 from .step.stepper import Step
 
@@ -93,14 +92,12 @@ class Loop(Lifecycle):
 
     def _next_turning_point(self) -> float:
         """The step after which a validation or the phase's end is due."""
-        state, at, ahead = self.state, self.position, [math.inf]
         if self.ranks > 1:  # a hook may speak to the others, so it cannot wait for a clock
             return 0
-        if apart := state.valid and state.fit.validate_every.steps:
-            ahead.append(at.step + apart - at.step % apart)
-        if (steps := state.current.steps) is not None:
-            ahead.append(at.step + steps - at.step_in_phase)
-        return min(ahead)
+        state, at = self.state, self.position
+        validation = next_multiple(at.step, state.fit.validate_every.steps if state.valid else None)
+        steps = state.current.steps
+        return validation if steps is None else min(validation, at.step + steps - at.step_in_phase)
 
     def settle(self) -> None:
         """Do all that is due before the next step, so that commands always meet the same state."""

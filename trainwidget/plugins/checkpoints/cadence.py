@@ -1,8 +1,6 @@
 """When a checkpoint is due."""
 
-import math
-
-from ...core.every import Every, due
+from ...core.every import Every, due, next_multiple
 from ..protocols import AnyLoop
 
 # Without checkpoint_every: at the ends of epochs, with this much training between two. The gap
@@ -21,8 +19,7 @@ class Cadence:
 
     def next_step(self, step: int) -> float:
         """At which to ask again, whatever the clock says."""
-        apart = self._every and self._every.steps
-        return step + apart - step % apart if apart else math.inf
+        return next_multiple(step, self._every.steps if self._every else None)
 
     def is_due(self) -> bool:
         loop, at = self._loop, self._loop.record.progress

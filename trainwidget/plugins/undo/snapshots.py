@@ -6,6 +6,7 @@ from typing import Any
 
 from ...core import history
 from ...core.commands import Command
+from ...core.every import next_multiple
 from ...core.facts import Notice
 from ...core.history import History
 from ...core.journal import AUTOMATIC_SOURCES, Event
@@ -53,8 +54,8 @@ class SnapshotKeeper(Plugin):
     def due(self, step: int) -> float:
         if self._only_rolls_back or step <= self._first_step:
             return step + 1
-        apart = self._steps_apart()
-        return min([step + apart - step % apart, *(each for each in self.wanted if each > step)])
+        wanted = (each for each in self.wanted if each > step)
+        return min([next_multiple(step, self._steps_apart()), *wanted])
 
     def between_steps(self) -> None:
         loop, at = self._loop, self._record.progress
