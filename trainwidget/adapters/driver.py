@@ -1,6 +1,6 @@
 """What an adapter says about its loop: how it seeks its data, and what it knows at the start."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,9 +41,6 @@ class Driver:
     def has_more(self) -> bool:
         """Beyond this boundary, or this pass at its tail, the loop comes to another."""
         return True
-
-    def keep_sweeping(self, go_back: Callable[[], None]) -> None:
-        """Let the loop take another step, though it may have none left."""
 
     def seek(self, state: dict[str, Any]) -> None:
         """The run is to resume from that state."""

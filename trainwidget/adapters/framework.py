@@ -89,10 +89,6 @@ class FrameworkDriver(Driver):
     def has_more(self) -> bool:
         return (left := self.loop.steps_left()) is None or left > 1
 
-    def keep_sweeping(self, go_back: Callable[[], None]) -> None:
-        if self.loop.sweep.steps >= (self.loop.steps_left() or 2**31) - 1:
-            go_back()
-
 
 class FrameworkWatch:
     def __init__(

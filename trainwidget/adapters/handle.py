@@ -92,8 +92,6 @@ class FrameworkRun(Run):
         loop = self._loop
         if not self._on_loop():
             return super()._do(command)
-        if loop.sweep.is_on:
-            return None
         loop.state.variables.are_kept |= command.kind in GOING_BACK
         result = super()._do(command)
         loop.control.serve_callbacks()  # the next boundary may lie beyond the next step

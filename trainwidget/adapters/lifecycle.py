@@ -38,7 +38,6 @@ from .plan import TrackedPlan
 from .resuming import WatchedJob
 from .state import WatchedState
 from .subject import WatchedSubject
-from .sweep import LoopSweep
 
 
 class Lifecycle(BaseLoop):
@@ -70,7 +69,6 @@ class Lifecycle(BaseLoop):
         self.state, self.knobs = WatchedState(model, self.rates, info), UserKnobs(options.knobs)
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, _goal(options), room.copied_to_disk)
-        self.sweep = LoopSweep(self.control, self.state, self.rates[0], self.scores.goal)
         self.job = WatchedJob(self.state, dict(optimizers), info, self._take_up)
         self.record.monitor, self.job.has_model = (
             self.scores.goal.name,
@@ -94,7 +92,6 @@ class Lifecycle(BaseLoop):
             subject=self.subject if state else None,
             state=state,
             external=self.state,
-            trials=self.sweep,
             left_out=self.state.driver.left_out,
         )
 
@@ -301,7 +298,7 @@ class Lifecycle(BaseLoop):
 
     def is_muted(self) -> bool:
         """What the loop does now is no part of the run."""
-        return self.resuming is not None or self.sweep.is_on
+        return self.resuming is not None
 
     def show_progress(self) -> None:
         self.record.progress = self.position.progress(self.plan.phase.name)

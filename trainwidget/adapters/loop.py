@@ -16,7 +16,6 @@ from torch import Tensor
 from ..core.commands import Command, CommandError
 from ..core.control import turns
 from ..core.facts import Notice
-from ..core.samples.checks import number
 from ..loop.rates import SteeredRate
 from ..torchutil.tensors import copied
 from . import refusals
@@ -27,7 +26,7 @@ from .stack.frames import standing
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0
 _SKIPPED_STEPS = 16
-GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out", "find_lr", "diagnose"})
+GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
 _RESTARTED = (
     "The weights and the optimizer are those of step {:,}, but the loop starts again from its own "
@@ -130,7 +129,6 @@ class WatchedLoop(Lifecycle):
     def _count_step(self, rate: SteeredRate, lr: float) -> None:
         """With several optimizers, a new step begins when one of them makes a second update."""
         if self.control.ending or self.is_muted():
-            self.sweep.has_stepped = True
             return
         if rate in self._stepped:
             self.state.is_iterated = self.state.driver.is_iterating()
@@ -147,11 +145,7 @@ class WatchedLoop(Lifecycle):
     # What the adapters call.
 
     def hear(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
-        if self.sweep.is_on and self.log.series(name) == self.log.loss:
-            self.sweep.hear(number(name, value))
-        elif not (
-            self.is_muted() or (self._dropped and self.log.series(name).startswith("train/"))
-        ):
+        if not (self.is_muted() or (self._dropped and self.log.series(name).startswith("train/"))):
             self.log.add(name, value, count, at)
 
     def try_again(self, info: LoopInfo) -> None:
@@ -194,7 +188,7 @@ class WatchedLoop(Lifecycle):
                 self._serve()
         # Our iterators end by themselves, so that the code after them runs.
         ends_here = point == "head" or self.info.is_framework or not self.state.is_iterated
-        if ends_here and self.position.finishing and not (self.control.ending or self.sweep.is_on):
+        if ends_here and self.position.finishing and not self.control.ending:
             self.control.end("finished")
         return not self.notice_stop()
 
@@ -222,12 +216,12 @@ class WatchedLoop(Lifecycle):
         windows, into = divmod(self.log.bad_without_step, self.batches_a_step)
         if stepped or point == "outer" or (windows >= _SKIPPED_STEPS and not into):
             return True
-        waits = not self._has_begun or control.paused or control.has_postponed or self.sweep.is_on
+        waits = not self._has_begun or control.paused or control.has_postponed
         return waits or bool(control.until and control.until.done())
 
     def _has_nothing_to_do(self) -> bool:
         """As after most steps."""
-        at, is_unusual = self.position, self.sweep.is_on or self.log.bad_without_step
+        at, is_unusual = self.position, self.log.bad_without_step
         return at.step < self.plugins.next_step and not (
             is_unusual or at.dropping or at.finishing or self.control.needs_attention()
         )
@@ -236,9 +230,7 @@ class WatchedLoop(Lifecycle):
         state, at, control = self.state, self.position, self.control
         state.variables.begin()
         self.show_progress()
-        if self.sweep.is_on:
-            self.sweep.at_boundary()
-        elif not (state.is_iterated and state.point == "outer"):
+        if not (state.is_iterated and state.point == "outer"):
             if at.step != self._served_step:
                 self.plugins.stepped(None, None)
             if not (self._has_begun or self.is_restarted):
@@ -254,9 +246,7 @@ class WatchedLoop(Lifecycle):
         self._served_step, self._stalled_since = at.step, None
         self.log.bad_without_step = 0
         state.variables.are_kept = False
-        if self.sweep.is_on:
-            self.sweep.keep_going()
-        elif control.ending:
+        if control.ending:
             self.leave()
         elif at.dropping and not state.driver.skips_batches:
             at.dropping, self._dropped = (

@@ -53,7 +53,7 @@ def _features(
         yield Viewer(loop, has.subject, options.views)
     yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, ours=has.external is None)
     timeline = None
-    if has.state and has.trials:
+    if has.state:
         keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.external, keeper) if has.external else None
         timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
@@ -62,10 +62,11 @@ def _features(
             yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
         yield RepeatCheck(loop, has.state, has.external, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
-        yield Sweeper(loop, has.state, keeper, has.trials)
-        yield TryOut(loop, timeline, keeper, has.trials, has.external)
         yield (heard := Overhearing(loop, has.state, ours=has.external is None))
-        yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
+        if has.trials:
+            yield Sweeper(loop, has.state, keeper, has.trials)
+            yield TryOut(loop, timeline, keeper, has.trials, has.external)
+            yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
     # After the snapshots, so that one from before a change has not heard of it.
     yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
     yield CoolDown(loop, has.rates)

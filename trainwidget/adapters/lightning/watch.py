@@ -177,8 +177,6 @@ class Watch(FrameworkWatch, Callback):
                 self._fresh("train")  # they are old ones, put back
             fetcher = trainer.fit_loop._data_fetcher  # a rewind may have brought an earlier one
         advance(fetcher)
-        if self._loop and self._loop.sweep.is_on:
-            self._trainer.should_stop = False
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._loop:

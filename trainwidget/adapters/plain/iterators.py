@@ -75,14 +75,6 @@ class Iterators(Driver):
             return True
         return bool((frames := state.variables.frames()) and frames.has_laps())
 
-    def keep_sweeping(self, go_back: Callable[[], None]) -> None:
-        if (frames := self._loop.state.variables.frames()) and frames.is_cut_short():
-            go_back()
-        if (level := self._levels[-1]).kind == "steps":
-            level.done %= int(level.length)
-        elif self._cursor.exhausted():
-            self._cursor.begin(self._cursor.source.iterable)
-
     def seek(self, state: dict[str, Any]) -> None:
         self._route, self._levels[:] = state["iterators"]["levels"], [Level("run", 0, 1, 1)]
 

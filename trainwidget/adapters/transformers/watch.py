@@ -136,11 +136,6 @@ class Watch(FrameworkWatch, TrainerCallback):
             self._log({"train/loss": torch.stack(losses).float().sum()})
             if bookmark := self._bookmark():
                 _saved_with(state)[_KEY] = {"global_step": state.global_step, "bookmark": bookmark}
-        self.on_epoch_end(args, state, control)
-
-    def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **parts: Any) -> None:
-        if self._loop and self._loop.sweep.is_on:
-            control.should_log = control.should_evaluate = control.should_save = False
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         logs: Mapping[str, Any] = parts.get("logs") or {}
