@@ -72,6 +72,8 @@ class Record:
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
         self.way_back: Literal["rewind", "inexact", "roll back", ""] = ""  # what undo does now
         self.inexact = ""  # why going back does not repeat the run
+        self.tracked: tuple[str, ...] = ()  # the names of what goes back with undo and resume
+        self.untracked: tuple[str, ...] = ()  # what the loop changes, and does not go back
         self.diverged = False  # the loss has exploded, and not yet recovered
         self.snapshots: tuple[int, ...] = ()  # their steps: a rewind retrains from the one before
         self.undo_to: Event | None = None  # the intervention that undo would take back
