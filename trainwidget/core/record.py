@@ -79,6 +79,7 @@ class Record:
         self.undo_to: Event | None = None  # the intervention that undo would take back
         self.irreversible = ""  # why a change made now could not be undone
         self.retraining: tuple[int, int] | None = None  # from which step to which
+        self.in_trial = False  # try_out is under way, so these steps may be thrown away
         self.history = History()  # replaced by another object when the run branches
         self.events: list[Event] = []  # likewise
         self.branches: tuple[Branch, ...] = ()  # those other than the current one

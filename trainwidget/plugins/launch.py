@@ -65,8 +65,8 @@ def _features(
         yield (heard := Overhearing(loop, has.state, ours=has.external is None))
         if has.trials:
             yield Sweeper(loop, has.state, keeper, has.trials)
-            yield TryOut(loop, timeline, keeper, has.trials, has.external)
-            yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
+        yield TryOut(loop, timeline, keeper, has.trials, has.external)
+        yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
     # After the snapshots, so that one from before a change has not heard of it.
     yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
     yield CoolDown(loop, has.rates)

@@ -1,6 +1,8 @@
 """Trying several values from one point, on the same batches, and keeping one that is better."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +28,7 @@ class TryOut(Plugin):
         loop: AnyLoop,
         timeline: Timeline,
         snapshots: SnapshotKeeper,
-        trials: Trials,
+        trials: Trials | None,
         external: ExternalLoop | None,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
@@ -44,6 +46,9 @@ class TryOut(Plugin):
 
     def left(self) -> None:
         self._has_ended = True
+
+    def ending(self) -> None:
+        self._record.in_trial = False
 
     def _changes(self, sent: Command) -> list[Command]:
         name, values = sent.args["name"], sent.args["values"]
@@ -68,13 +73,25 @@ class TryOut(Plugin):
         self._sent, self._origin, record.notice, self._has_ended = sent, origin, None, False
         present = {"lr": record.lr} | {each.name: each.value for each in record.knobs}
         has_rivals = any(each.kind == "rate" for each in record.knobs)
-        maximizes = self._trials.higher_is_better()
+        maximizes = self._loop.record.beats(1.0, 0.0)
         self._trial = Trial(
             name, present[name], record.monitor, maximizes, has_rivals, will_decay(record)
         )
         self._rows: list[dict[str, Any]] = []
-        self._try_next()
+        self._as_trial(self._try_next)
         return self._rows
+
+    def _as_trial(self, stage: Callable[[], None]) -> None:
+        """Keep ``in_trial`` true through a stage, and through the steps that it sets going."""
+        control, self._record.in_trial = self._control, True
+        try:
+            stage()
+        finally:
+            if (until := control.until) and until.cancel:
+                then, cancel = (partial(self._as_trial, x) for x in (until.then, until.cancel))
+                control.until = replace(until, then=then, cancel=cancel)
+            else:
+                self._record.in_trial = False
 
     def _try_next(self) -> None:
         record, sent, trial = self._record, self._sent, self._trial
@@ -91,7 +108,7 @@ class TryOut(Plugin):
 
         self._bad = 0, -1
         self._control.apply(self._changes(sent)[index])
-        self._before = self._trials.validate() if trial.name != "lr" else {}
+        self._before = self._trials.validate() if self._trials and trial.name != "lr" else {}
         record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
         self._control.resume(RunUntil(is_done, self._look_ahead, call_off))
 
@@ -99,7 +116,7 @@ class TryOut(Plugin):
         record, trial, start = self._record, self._trial, self._origin.step
         self._loop.publish()
         step, curves = record.progress.step, record.history
-        for name, value in self._trials.validate().items():
+        for name, value in (self._trials.validate() if self._trials else {}).items():
             if name not in curves or curves[name].steps[-1] != step:
                 history.extend(curves, name, [step], [value])
         own = {name: each.values[each.steps > start].tolist() for name, each in curves.items()}
@@ -110,7 +127,8 @@ class TryOut(Plugin):
         value, branch = self._sent.args["values"][len(trial.attempts)], branches.current(record)
         trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
         is_over = self._is_last_chance() or self._control.ending
-        if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
+        cools = trial.name == "lr" and math.isfinite(outlook.loss)
+        if self._trials and cools and not (is_over or trial.has_rivals):
             self._trials.sweep(
                 outlook.cool(step - start, self._trials), self._snapshots.backup(), self._go_on
             )

@@ -40,7 +40,7 @@ class Diagnosis(Plugin):
         loop: BaseLoop,
         state: Restorable,
         snapshots: SnapshotKeeper,
-        trials: Trials,
+        trials: Trials | None,
         external: ExternalLoop | None,
         overhearing: Overhearing,
         options: RunOptions,
@@ -111,7 +111,7 @@ class Diagnosis(Plugin):
             record.activity = ""
             loop.timing.clock.start()
 
-        if takes_steps:
+        if takes_steps and self._trials:
             with suppress(Exception):  # or else what was overheard earlier has to do
                 origin.update(self._snapshots.backup())
                 self._keep_gradients()
