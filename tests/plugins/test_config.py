@@ -60,6 +60,22 @@ def test_a_resumed_run_keeps_its_first_config(tmp_path):
     assert again.config == first.config | {"node": "b"}
 
 
+def test_a_resume_names_the_values_that_differ_and_stores_none_of_them(tmp_path):
+    options = {"epochs": 1, "show": False, "folder": tmp_path, "if_exists": "resume"}
+
+    def config(width, depth):
+        same = {"thing": object(), "nan": float("nan"), "sizes": (1, 2)}
+        return {"width": width, "net": {"depth": depth}, "hub_token": f"S3CR3T{width}"} | same
+
+    kept = config(8, 2)  # so that the next object has another address
+    trainer().fit(loader(), config=kept, **options)
+    trainer().fit(loader(), config=config(8, 2), **options)
+    with pytest.warns(RuntimeWarning, match=r": width was 8 and is 64; net.depth was 2 and is 3\."):
+        run = trainer().fit(loader(), config=config(64, 3), **options)
+    for each in (run, tw.open_run(tmp_path, show=False)):
+        assert (each.config["width"], each.config["net"]) == (8, {"depth": 2})
+
+
 def test_a_watched_loop_has_a_config():
     optimizer = adam(network(), 0.02)
     with tw.watch(optimizer, config={"width": 16}, show=False) as run:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import platform
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from ..core.present.masking import masked
+from ..core.present.table import flat
 from ..core.record import Record
 from ..storage import files, status
 from ..torchutil.optimizers import peak_rates
@@ -26,6 +28,8 @@ from .plugin import Plugin
 MAX_ITEMS = 100
 MAX_CHARACTERS = 1000
 MAX_DEPTH = 8
+_MOST_NAMED = 8
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +56,25 @@ class Configuration(Plugin):
         self._given = masked(_plain(given))
 
     def attach(self) -> None:
-        seen = self._stored() or self._seen()
-        self._record.config = self._given | {k: v for k, v in seen.items() if k not in self._given}
+        first, given = self._stored(), self._given
+        if not first:
+            self._record.config = given | {k: v for k, v in self._seen().items() if k not in given}
+            return
+        self._record.config = first | {k: v for k, v in given.items() if k not in first}
+        if changes := _differences(first, given):
+            self._record.warn(
+                f"The resumed run keeps its first config, which differs from config=: {changes}. "
+                'For a run with the new values, pass if_exists="new".'
+            )
 
     def _stored(self) -> dict[str, Any] | None:
         """A resumed run keeps its first config."""
         folder = self._options.folder
         if folder is not None and self._options.if_exists == "resume":
             with suppress(files.FolderError):
-                return dict(masked(status.read(files.path_of(folder)).fields.get("config", {})))
+                path = files.path_of(folder)
+                if (path / files.LATEST).exists() or status.progress_in(path).step:  # it has begun
+                    return dict(masked(status.read(path).fields.get("config", {})))
         return None
 
     def _seen(self) -> dict[str, Any]:
@@ -79,6 +93,21 @@ class Configuration(Plugin):
             "trainwidget": _own_version(),
             "date": datetime.now().isoformat(" ", "seconds"),
         }
+
+
+def _differences(first: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Such as "width was 8 and is 64". A name that only one of them has is no difference."""
+    then, now = (flat({k: x[k] for k in given if k in first}) for x in (first, given))
+    parts = []
+    for name in then | now:
+        # An object's text may hold its address, and NaN equals nothing but as text.
+        old, new = (_ADDRESS.sub("", repr(x[name])) if name in x else "absent" for x in (then, now))
+        is_equal = name in then and name in now and then[name] == now[name]
+        if old != new and not is_equal:
+            parts.append(f"{name} was {old[:80]} and is {new[:80]}")
+    if len(parts) > _MOST_NAMED:
+        parts[_MOST_NAMED - 1 :] = [f"{len(parts) - _MOST_NAMED + 1:,} more"]
+    return "; ".join(parts)
 
 
 def note_batches(record: Record, data: object) -> None:
