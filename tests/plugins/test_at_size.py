@@ -168,6 +168,49 @@ def test_a_folder_holds_frozen_weights_once_and_its_weights_load_at_any_time(mon
         again.stop()
 
 
+def test_best_weights_that_are_copied_alone_name_the_file_they_lack(monkeypatch, tmp_path):
+    run = with_a_frozen_body(monkeypatch).fit(loader(), blobs(), epochs=1, folder=tmp_path / "run")
+    shutil.copy(tmp_path / "run/best.pt", tmp_path)
+    with pytest.raises(tw.FolderError, match=r"frozen-\*\.pt is missing.*weight 1\.weight\."):
+        tw.load_weights(tmp_path / "best.pt")
+    for file in (tmp_path / "run").glob("frozen-*.pt"):
+        shutil.copy(file, tmp_path)
+    assert_same_weights(tw.load_weights(tmp_path / "best.pt"), run.model)
+
+
+def test_a_copy_on_disk_has_the_values_and_strides_of_one_in_memory():
+    x = torch.randn(8, 6, 10, 12)
+    state = {
+        "channels_last": x.contiguous(memory_format=torch.channels_last),
+        "one_by_one": torch.randn(64, 64, 1, 1).to(memory_format=torch.channels_last),
+        "transposed": x.permute(3, 0, 2, 1),
+        "with_gaps": x.flatten()[::2],
+        "expanded": torch.randn(50).expand(50, 50),
+    }
+    for name, copy in room.copied_to_disk(state).items():
+        assert copy.equal(state[name]) and copy.stride() == state[name].clone().stride(), name
+
+
+def test_fused_adam_on_channels_last_goes_back_exactly_from_disk(monkeypatch):
+    monkeypatch.setattr(store, "_LARGE", 0)
+    x, y = torch.randn(48, 16, 5, 5), torch.arange(48) % 3
+
+    def start():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Conv2d(16, 3, 3), nn.Flatten())
+        model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
+        made = tw.Trainer(model, optimizer, nn.CrossEntropyLoss())
+        return made.start((x, y), batch_size=8, epochs=2, paused=True)
+
+    (plain := start()).resume(), plain.wait()
+    run = start()
+    run.advance(4), run.set_lr(0.5), run.advance(2)
+    assert all(each.on_disk for each in snapshots_of(run))
+    run.undo(), run.resume()
+    assert_same_weights(run.wait().model, plain.model)
+
+
 def test_undo_and_rewind_reach_back_past_a_resume_from_a_kill(tmp_path):
     run = paused(trainer(), epochs=3, folder=tmp_path / "run")
     run.advance(4)

@@ -41,10 +41,14 @@ def resolved(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
         if (key := item.get(_REFERENCE)) is None:
             return {name: visit(each) for name, each in item.items()}
         if key not in known:
-            for file in [*folder.glob(_PATTERN), folder / files.LATEST]:
+            for file in [*folder.glob(_PATTERN), *folder.glob(files.LATEST)]:
                 known.update(_held_in(file, verify=True))
         if key not in known:
-            raise files.damaged(folder / _PATTERN, f"the frozen weight {key} is missing")
+            raise files.FolderError(
+                f"{folder / _PATTERN} is missing: no such file there holds the frozen weight "
+                f"{key.rpartition(' ')[0]}. Large frozen weights are stored apart, so copy every "
+                f"{_PATTERN} from the run's folder too."
+            )
         return known[key]
 
     whole: dict[str, Any] = visit(content)

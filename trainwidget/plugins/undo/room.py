@@ -70,18 +70,30 @@ def copied_to_disk(state: dict[str, Any]) -> dict[str, Any]:
         starts = []
         for tensor in large.values():
             starts.append(file.seek(-(-file.tell() // 64) * 64))
-            file.write(tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
+            in_order = tensor.detach().permute(_memory_order(tensor)).contiguous()
+            file.write(in_order.reshape(-1).view(torch.uint8).cpu().numpy().data)
         file.flush()
         memory = large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     _mapped.update([memory] if isinstance(memory, mmap.mmap) else [])
     for (key, each), start in zip(large.items(), starts, strict=True):
         flat = torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=start)
-        mapped[key] = flat.view(each.shape)
+        # A fused optimizer needs its state laid out as its weights are, such as channels_last.
+        mapped[key] = flat.as_strided(each.shape, _dense_strides(each))
     hollow = map_leaves(lambda leaf: _key(leaf) if _is_large(leaf) else leaf, state)
     whole: dict[str, Any] = map_leaves(
         lambda leaf: mapped[leaf] if isinstance(leaf, _Place) else leaf, copied(hollow)
     )
     return whole
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Its own strides, unless it has gaps or overlaps: those that ``clone`` would give it."""
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    strides = _dense_strides(tensor)
+    return sorted(range(tensor.ndim), key=lambda dimension: -strides[dimension])
 
 
 def _is_large(leaf: Any) -> bool:
