@@ -69,3 +69,24 @@ with tw.watch(optimizer) as run:
     desk.expect_state("Paused")
     desk.click("Stop")
     desk.expect_state("Stopped")
+
+
+def test_what_undo_leaves_takes_one_line_of_plain_text(desk):
+    desk.show("run = start(paused=True)", "Paused")
+    line = desk.part(".tw-untracked")
+    expect(line).to_be_hidden()
+
+    def leave(names):
+        desk.execute(f"record_of(run).untracked = {names!r}; record_of(run).announce()")
+
+    leave(("buffer", "<b>losses"))
+    expect(line).to_have_text(
+        "Undo leaves buffer and <b>losses as they are. "
+        'To take them back too: state=["buffer", "<b>losses"]'
+    )
+    height = line.bounding_box()["height"]
+    leave(tuple(f"variable_{each}" for each in range(30)))
+    expect(line).to_contain_text("variable_1 and 28 more")
+    assert line.bounding_box()["height"] == height
+    line.locator("code").click(position={"x": 5, "y": 5})
+    assert desk.page.evaluate("String(getSelection())").endswith('"variable_29"]')

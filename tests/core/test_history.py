@@ -42,16 +42,6 @@ def test_an_unknown_name_lists_the_known_ones():
         filled(1)["los"]
 
 
-def test_past_the_limit_a_new_series_is_refused_and_the_old_ones_go_on():
-    made = History()
-    for index in range(256):
-        history.extend(made, f"n{index}", [1], [1.0])
-    with pytest.raises(ValueError, match=r"'more'.*at most 256 series"):
-        history.extend(made, "more", [1], [1.0])
-    history.extend(made, "n0", [2], [1.0])
-    assert (len(made), len(made["n0"])) == (256, 2)
-
-
 def test_a_head_and_a_tail_are_copies_that_meet_at_the_fork():
     made = filled(3)
     reach = history.cursor(made)

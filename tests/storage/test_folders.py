@@ -21,6 +21,7 @@ from trainwidget import storage
 from trainwidget.core import history
 from trainwidget.core.facts import Branch
 from trainwidget.core.record import Record
+from trainwidget.core.run import record_of
 from trainwidget.storage import checkpoints, log
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -383,3 +384,10 @@ def test_a_folder_of_format_version_2_opens_resumes_and_goes_back(tmp_path):
     skip_if_dropout_draws_otherwise()
     model, _ = support.plain_loop(loader(), 2)
     torch.testing.assert_close(resumed.model[4].weight, model[4].weight, atol=1e-4, rtol=1e-3)
+
+
+def test_what_undo_leaves_is_known_to_a_reader(tmp_path):
+    run = trainer().start(loader(), epochs=1, folder=tmp_path, paused=True)
+    record_of(run).untracked = ("buffer", "losses")
+    run.stop()
+    assert record_of(tw.open_run(tmp_path, show=False)).untracked == ("buffer", "losses")

@@ -211,11 +211,14 @@ def test_times_leave_the_pauses_out(monkeypatch):
     assert 0 < 14 * times.batch < 2 * times.epoch < times.total < 3600
 
 
-def test_past_the_limit_on_series_the_run_fails_clearly():
+def test_past_the_limit_a_curve_is_left_out_and_the_run_goes_on(monkeypatch):
+    monkeypatch.setattr("trainwidget.loop.metrics.MAX_CURVES", 250)
     names = iter(range(10_000))
 
     def forward(model, batch):
         return {"loss": model(batch[0]).sum(), **{f"n{next(names)}": 1 for _ in range(100)}}
 
-    with pytest.raises(ValueError, match="at most 256 series"):
-        trainer(forward=forward).fit(batches(), epochs=1)
+    with pytest.warns(RuntimeWarning, match="left out: a run holds at most 250") as said:
+        run = trainer(forward=forward).fit(batches(), epochs=1)
+    assert (run.state, len(run.history), len(said)) == ("finished", 250, 1)
+    assert len(run.history["train/loss"]) == 6 and "train/n599" not in run.history.epochs[0]

@@ -14,7 +14,6 @@ from .present.legible import legible
 if TYPE_CHECKING:
     import pandas
 
-MAX_SERIES = 256
 # A series whose name begins so is no curve. It is left out when a history is listed.
 HIDDEN = "/samples/"
 EPOCH_COLUMNS = ("epoch", "phase", "step", "steps", "seconds")
@@ -128,8 +127,6 @@ def extend(
 ) -> None:
     """Append points. Only the thread that runs the loop may."""
     buffers = history._buffers
-    if name not in buffers and not name.startswith(HIDDEN):
-        check_room(name, len(history))
     all_steps, all_values, start = buffers.get(name) or (np.empty(0, np.int32), np.empty(0), 0)
     end = start + len(steps)
     if end > len(all_steps):
@@ -138,14 +135,6 @@ def extend(
         all_steps, all_values = _grown(all_steps[:start], room), _grown(all_values[:start], room)
     all_steps[start:end], all_values[start:end] = steps, values
     buffers[name] = (all_steps, all_values, end)
-
-
-def check_room(name: str, taken: int) -> None:
-    if taken >= MAX_SERIES:
-        raise ValueError(
-            f"Cannot log {name!r}: a run holds at most {MAX_SERIES} series. "
-            "Use a fixed set of names, with no step or sample number in them."
-        )
 
 
 def _grown(filled: NDArray[Any], room: int) -> NDArray[Any]:

@@ -66,7 +66,10 @@ def plot(
     for panel, chart in zip(panels, shown, strict=True):
         panel.finish(last_step, panel.title_height() if chart.strip else level)
     figure.set_figheight(figure.get_figheight() + level / 72)
-    if len(records) == 1 and (caption := _caption(first)):
+    lines = [_caption(first)] if len(records) == 1 else []
+    if (undrawn := len(names) - sum(len(chart.lines) for chart in shown)) > 0:
+        lines.append(f"{undrawn:,} more series are in run.history.")
+    if caption := "\n".join(lines).strip():
         figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
     if len(records) == 1 and first.error_text:
         failure = textwrap.shorten(error_line(first.error_text), 70, placeholder="…")

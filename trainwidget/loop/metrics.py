@@ -8,6 +8,7 @@ accumulated batches. Any other series gets the mean of what was logged between t
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from ..core.samples.checks import number, series_of
 from .position import Position
 
 Entry = tuple[int, str, float | Tensor, float, int | None]  # step, series, value, count, at
+MAX_CURVES = 10_000
 _USUAL_BATCH = 8  # for the alarm, where the loop gives no count
 _RATE_NAMES = ("train/lr", "train/learning_rate")
 
@@ -40,6 +42,9 @@ class MetricLog:
         self.measured: set[str] = set()  # the loop's own series, which no other name stands for
         self.latest: dict[str, float] = {}  # as an epoch's row would have them
         self._series: dict[str, str] = {}  # by the name that it is logged under
+        self._named: set[str] = set()  # the values of that
+        self._admitted: set[str] = set()  # the curves that count towards the limit
+        self._is_full = False
         self._entries: list[Entry] = []
         self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         self._waiting: dict[str, list[float]] = {}  # for their point: a total and its weight
@@ -52,20 +57,44 @@ class MetricLog:
         """The curve of what is logged under that name."""
         if name not in self._series:
             series = series_of(name)
-            taken = {*self._series.values(), *self.measured}
-            if series not in self._record.history and history.usual_name(series) not in taken:
-                series = history.usual_name(series)
-            if series not in (known := taken | self._record.history.keys()):
-                history.check_room(series, len(known | {"lr"}))
+            usual = history.usual_name(series)
+            is_taken = usual in self._named or usual in self.measured
+            if series not in self._record.history and not is_taken:
+                series = usual
+            if not self.has_room(series):
+                return series
+            self._named.add(series)
             is_loss = series.startswith("train/") and "loss" in series.lower()
             if series == "train/loss" or (is_loss and not self.loss):
                 self.loss = series
             self._series[name] = series
         return self._series[name]
 
+    def has_room(self, series: str) -> bool:
+        """Past the limit a new curve is left out, unless the run itself depends on it."""
+        if series in self._admitted:
+            return True
+        record, admitted = self._record, self._admitted
+        if not admitted:  # a resumed run has curves already
+            admitted.update(record.history)
+        is_needed = series in ("lr", "train/loss", "valid/loss", record.monitor)
+        if len(admitted) < MAX_CURVES or is_needed or series in record.history:
+            admitted.add(series)
+            return True
+        if not self._is_full:
+            self._is_full = True
+            with suppress(Warning):  # where warnings are errors, it would cost the run
+                record.warn(
+                    f"{series!r} and any further new curves are left out: a run holds at most "
+                    f"{MAX_CURVES:,}. Use a fixed set of names, with no step number in them."
+                )
+        return False
+
     def add(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
         """``at`` is the step that the user has given for the point."""
         series = self._series.get(name) or self.series(name)
+        if name not in self._series:  # there is no room for it
+            return
         if isinstance(value, Tensor) and value.numel() == 1:
             is_prompt = value.is_cpu or series == self._record.monitor  # its weights may be kept
             # A copy, because the loop may go on to change it in place.
@@ -78,9 +107,10 @@ class MetricLog:
             self._take_entries()
 
     def add_point(self, series: str, step: int, value: float) -> None:
-        steps, values = self._points[series]
-        steps.append(step)
-        values.append(value)
+        if series in self._admitted or self.has_room(series):
+            steps, values = self._points[series]
+            steps.append(step)
+            values.append(value)
 
     def take_in(self) -> None:
         """What is on the CPU already, so that an alarm comes at its own step."""
@@ -164,6 +194,8 @@ class MetricLog:
     def add_epoch(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         self.flush(whole=True)
         row = {**columns, **{name: self.latest[name] for name in self._epoch}}
+        if self._is_full:
+            row = {n: x for n, x in row.items() if n in history.EPOCH_COLUMNS or self.has_room(n)}
         history.add_epoch(self._record.history, row)
         self._epoch = {}
         return row

@@ -110,6 +110,7 @@ FIELDS: dict[str, Decode] = {
     "earliest": _optional(int),
     "way_back": str,
     "inexact": str,
+    "untracked": _each(str),
     "snapshots": _each(int),
     "undo_to": _optional(dict),
     "irreversible": str,

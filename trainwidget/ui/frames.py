@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ..core.history import EPOCH_COLUMNS, EpochRow, epoch_count, epochs_since
+from ..core.history import EpochRow, epoch_count, epochs_since
 from ..core.journal import Event
 from ..core.present import text
 from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
@@ -188,9 +188,8 @@ def _event(event: Event) -> dict[str, Any]:
 
 def _epoch(row: EpochRow) -> dict[str, Any]:
     cells = {"phase": row["phase"], "step": f"{row['step']:,}"}
-    for name, value in row.items():
-        if name not in EPOCH_COLUMNS:
-            cells[name] = text.value_text(name, value)
+    for name, value in text.shown_values(row)[0].items():
+        cells[name] = text.value_text(name, value)
     return {"epoch": row["epoch"], "cells": {**cells, "seconds": f"{row['seconds']:.2f}"}}
 
 

@@ -1,11 +1,13 @@
 """What the screen says about going back: where Undo and Redo lead, and the branches."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import branches
 from ..core.facts import Branch
 from ..core.present import charts
-from ..core.present.text import count_text, duration_text, event_text, value_text
+from ..core.present.text import count_text, duration_text, event_text, shown_values, value_text
 from ..core.record import Record
 
 # These return to a step, which a loop that only rolls back cannot do.
@@ -41,6 +43,18 @@ def undo_text(record: Record) -> str:
     return f"{text} It retrains {count_text(step - start, 'step')}{time}."
 
 
+def untracked_line(names: Sequence[str]) -> dict[str, str] | None:
+    """The names that undo leaves, and the argument that takes them back too, to be pasted."""
+    if not names:
+        return None
+    *first, last = names if len(names) <= 3 else [*names[:2], f"{len(names) - 2:,} more"]
+    if first:
+        text = f"Undo leaves {', '.join(first)} and {last} as they are. To take them back too:"
+    else:
+        text = f"Undo leaves {last} as it is. To take it back too:"
+    return {"text": text, "code": f"state={json.dumps(list(names), ensure_ascii=False)}"}
+
+
 def just_left(record: Record) -> Branch | None:
     """The branch that an undo or a rewind left, as long as nothing has been done since."""
     step, number = record.progress.step, record.branch_number
@@ -59,6 +73,7 @@ def news(record: Record, pane: str | None) -> dict[str, Any]:
         "ghosts": [{"name": b.name, "color": charts.color_of(b)} for b in reversed(ghosts)],
         "forked": any(len(each.history) for each in record.branches),
         "undo": {"step": event["step"], "text": undo_text(record)} if event and can_undo else None,
+        "untracked": untracked_line(record.untracked),
         "snapshots": record.snapshots,
         "stepSeconds": step_seconds(record),
     }
@@ -88,6 +103,9 @@ def _row(record: Record, branch: Branch, is_current: bool) -> dict[str, Any]:
             "parent": branch.parent or "",
             "from step": "" if is_current else f"{branch.step:,}",
             "to step": f"{charts.last_step(branch.history):,}",
-            **{name: value_text(name, value) for name, value in branch.valid.items()},
+            **{
+                name: value_text(name, value)
+                for name, value in shown_values(branch.valid)[0].items()
+            },
         },
     }

@@ -11,8 +11,10 @@ from ..facts import Branch, Sweep
 from ..history import History, Values
 from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
 from ..record import Record
+from .text import is_headline
 
 MAX_CHARTS = 12
+MAX_LINES = 12  # on one chart
 MAX_GHOSTS = 4
 RATE = "learning rate"
 
@@ -76,7 +78,9 @@ def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]
     # A chart that was given a level is one to watch.
     rank = dict.fromkeys(reference, 1.5) | {"loss": 0, "accuracy": 1, "grad_norm": 3}
     titles = sorted((title for title in grouped if title != RATE), key=lambda t: rank.get(t, 2))
-    titles = titles[:MAX_CHARTS] + [RATE] * (RATE in grouped)
+    if len(titles) > MAX_CHARTS:
+        titles = _most_wanted(titles, grouped, rank)
+    titles += [RATE] * (RATE in grouped)
     levels: dict[str, dict[str, float]] = {}
     for name, named_levels in reference.items():
         levels.setdefault(name if name in grouped else _split(name)[0], {}).update(named_levels)
@@ -92,10 +96,20 @@ def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]
     ]
 
 
+def _most_wanted(
+    titles: list[str], grouped: Mapping[str, Mapping[str, str]], rank: Mapping[str, float]
+) -> list[str]:
+    """Those with a rank or a validation are chosen first, however late they were first logged."""
+    wanted = [t for t in titles if t in rank or any(map(is_headline, grouped[t]))]
+    chosen = list(dict.fromkeys([*wanted, *titles]))[:MAX_CHARTS]
+    return [title for title in titles if title in chosen]
+
+
 def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
     lines: list[Line] = []
     spare = len(_USUAL)
-    for name, label in sorted(labels.items(), key=lambda x: _USUAL.get(x[1], 2 + bool(x[1]))):
+    in_order = sorted(labels.items(), key=lambda x: _USUAL.get(x[1], 2 + bool(x[1])))
+    for name, label in in_order[:MAX_LINES]:
         look = _USUAL.get(label, spare) % len(COLORS)
         spare += label not in _USUAL
         dash = DASHES[look] if lines or label == "valid" else ()

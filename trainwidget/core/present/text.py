@@ -11,6 +11,8 @@ from ..journal import DISTURBED, Event
 from ..record import Record
 from .legible import legible
 
+MAX_VALUES = 24
+
 
 def rate_text(rate: float | Sequence[float]) -> str:
     """A rate to three digits, as people write it: 0.1, 3e-4."""
@@ -44,12 +46,22 @@ def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def is_headline(series: str) -> bool:
+    """Whether it is shown before others, where there is no room for all."""
+    return series.startswith("valid") or series in ("train/loss", "train/accuracy", "lr")
+
+
+def shown_values(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """The metrics that a line or a table's row has room for, and how many more there are."""
+    names = [name for name in values if name not in EPOCH_COLUMNS]
+    chosen = set(sorted(names, key=lambda name: not is_headline(name))[:MAX_VALUES])
+    return {name: values[name] for name in names if name in chosen}, len(names) - len(chosen)
+
+
 def values_text(values: Mapping[str, Any]) -> str:
-    return " · ".join(
-        f"{name} {value_text(name, value)}"
-        for name, value in values.items()
-        if name not in EPOCH_COLUMNS
-    )
+    shown, more = shown_values(values)
+    parts = [f"{name} {value_text(name, value)}" for name, value in shown.items()]
+    return " · ".join([*parts, f"{more:,} more"] if more else parts)
 
 
 def epoch_line(row: Mapping[str, Any]) -> str:

@@ -18,6 +18,8 @@ interface Facts {
   forked: boolean;
   branches: BranchRow[];
   undo: { step: number; text: string } | null;
+  /** What undo leaves as it is, and the argument that takes it back too. */
+  untracked: { text: string; code: string } | null;
   /** The steps to which a rewind retrains nothing. */
   snapshots: number[];
   stepSeconds: number;

@@ -24,6 +24,9 @@ export class Panes {
   /** @type {string | null} */
   open = null;
   latest = element("span", "tw-latest");
+  leftAlone = element("span");
+  cure = element("code");
+  untracked = element("div", "tw-untracked tw-aside tw-hidden", this.leftAlone, " ", this.cure);
   eventRows = element("tbody");
   epochHead = element("thead");
   epochRows = element("tbody");
@@ -95,6 +98,7 @@ export class Panes {
       this.latest,
       element("span", "tw-switches", ...switches),
       tabs,
+      this.untracked,
     );
     this.root = element("div", "tw-panes", ...Object.values(this.panes));
   }
@@ -122,6 +126,11 @@ export class Panes {
     if (this.open === "Output") this.read = run.printed;
     this.tabs.Output.classList.toggle("tw-unread", run.printed > this.read);
     setShown(this.tabs.Branches, run.forked || this.open === "Branches");
+    const { text = "", code = "" } = run.untracked ?? {};
+    setShown(this.untracked, text !== "");
+    setText(this.leftAlone, text);
+    setText(this.cure, code);
+    if (this.cure.title !== code) this.cure.title = code;
     const notable = events.filter(({ symbol, kind }) => symbol || kind === "reopen");
     const last = notable.at(-1) ?? events.at(-1);
     setText(this.latest, last ? `step ${stepText(last.step)} · ${last.text}` : "");

@@ -34,6 +34,7 @@ export class Store {
     ghosts: [],
     branches: [],
     undo: null,
+    untracked: null,
     snapshots: [],
     stepSeconds: 0,
   };
