@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from .. import storage
-from ..core import branches, history, journal
+from ..core import branches, cut_off, history, journal
 from ..core.control.control import Control
 from ..core.facts import Progress
 from ..core.record import Record
@@ -137,7 +137,7 @@ def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) ->
     epochs = sum(row["step"] <= step and row["epoch"] <= begun.epoch for row in rows)
     cut = min(bookmark["events"], len(events)) if bookmark else journal.cut_at(events, step)
     if points != whole["points"] or any(map(journal.is_undoable, events[cut:])):
-        branches.fork(record, step, cut)
+        cut_off.tell(record, cut_off.set_aside(record, step, cut))
         record.events = events[:cut]
     kept = {"points": {name: length for name, length in points.items() if length}, "epochs": epochs}
     record.history = history.head(curves, kept)

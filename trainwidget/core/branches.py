@@ -87,6 +87,19 @@ def switch(record: Record, target: Branch) -> None:
     record.branch_number, record.branches = target.number, tuple(rest)
 
 
+def swap_numbers(record: Record, one: int, other: int) -> None:
+    swapped: dict[int | None, int] = {one: other, other: one}
+    record.branch_number = swapped.get(record.branch_number, record.branch_number)
+    record.branches = tuple(
+        replace(
+            each,
+            number=swapped.get(each.number, each.number),
+            parent_number=swapped.get(each.parent_number, each.parent_number),
+        )
+        for each in record.branches
+    )
+
+
 def _adopted(others: Iterable[Branch], old: int, new: int, step: int) -> list[Branch]:
     """Up to ``step`` the two are one, so what left the old one by then now leaves the new."""
     return [

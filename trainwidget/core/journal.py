@@ -32,6 +32,12 @@ def is_undoable(event: Event) -> bool:
     return event["kind"] in CHANGES and event["source"] not in AUTOMATIC_SOURCES
 
 
+def is_by_hand(event: Event) -> bool:
+    """Whether it changed the training, and the same program would not make it again by itself."""
+    is_change = event["kind"] in CHANGES or event["kind"] == "roll_back"
+    return is_change and event["source"] in ("code", "control")
+
+
 class Undoable:
     """Finds the last undoable event, reading each once: a callback may add one at every step."""
 

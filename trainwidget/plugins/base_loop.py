@@ -17,6 +17,7 @@ from ..core.record import Record
 from ..core.run import Run
 from ..core.timing import Timing
 from ..data.left_out import LeftOut
+from ..loop.best import Scores
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..torchutil import owners
@@ -60,6 +61,7 @@ class BaseLoop(Steered):
     control: Control
     position: Position
     log: MetricLog
+    scores: Scores
     handle: Run
 
     def __init__(

@@ -8,6 +8,7 @@ from ..core.control.control import Control
 from ..core.host import Host
 from ..core.record import Record
 from ..core.timing import Timing
+from ..loop.best import Scores
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..torchutil.weights import Weights
@@ -22,6 +23,7 @@ class AnyLoop(Protocol):
     record: Record
     position: Position
     log: MetricLog
+    scores: Scores
     host: Host
     timing: Timing
     plugins: Plugins

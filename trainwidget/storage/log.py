@@ -127,6 +127,19 @@ def whole_lines(folder: Path, most: int | None) -> tuple[Record, Mark]:
     return restored(folder, mark), mark
 
 
+def continued(folder: Path, past: Record, mark: Mark) -> Record:
+    """A copy of ``past``, the log up to ``mark``, with the whole lines that come after that."""
+    record = Record()
+    record.go_on_from(past)
+    record.history = history.head(past.history, history.cursor(past.history))
+    record.events = past.events[:]
+    with suppress(OSError, *_MALFORMED), (folder / files.LOG).open("rb") as stream:
+        stream.seek(mark.length)
+        for line in stream.read().split(b"\n")[:-1]:
+            _apply(json.loads(line), record)
+    return record
+
+
 def _apply(line: Mapping[str, Any], record: Record) -> None:
     if "keep" in line:
         record.history = history.head(record.history, line["keep"])

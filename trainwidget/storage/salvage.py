@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core import branches, cut_off, journal
+from ..core.facts import Notice
 from ..core.record import Record
 from . import files, log
 from .log import Mark
@@ -27,8 +29,34 @@ class Past:
     def hand_to(self, record: Record, *, writes: bool = True) -> None:
         """The record's progress is that of the resume. Its writer will cut the log."""
         record.go_on_from(self.record)
-        if not (self.damage and writes):
-            return
+        if not self.damage:
+            loss = self._keep_the_rest(record)
+            cut_off.tell(record, loss if writes else None)
+        elif writes:
+            self._tell_of_damage(record)
+
+    def _keep_the_rest(self, record: Record) -> Notice | None:
+        """Give the record what the log holds beyond the mark, as branches. Say what that was."""
+        later = log.continued(self.file.parent, self.record, self.mark)
+        step, cut, number = record.progress.step, len(record.events), record.branch_number
+        ours = next((each for each in later.branches if each.number == number), None)
+        went_back = ""
+        if ours and ours.whole is not None and ours.journal is not None:
+            left = branches.current(later).name
+            went_back = f'The run had gone back since its checkpoint, to the branch "{left}".'
+            branches.switch(later, ours)
+            later.history, later.events = ours.whole, ours.journal
+        loss = None
+        has_trained = cut_off.last_trained(later.history) > step
+        if has_trained or any(map(journal.is_by_hand, later.events[cut:])):
+            loss = cut_off.set_aside(later, step, cut)
+            branches.swap_numbers(later, number, later.branch_number)  # it is the same line
+        record.branches = later.branches
+        if went_back:
+            return Notice("warning", f"{loss.text} {went_back}" if loss else went_back)
+        return loss
+
+    def _tell_of_damage(self, record: Record) -> None:
         kept, spare = "", self.file.with_name(self.file.name + ".damaged")
         with suppress(OSError):
             shutil.copyfile(self.file, spare)

@@ -44,9 +44,9 @@ class Writer:
         self._beat, self._version, self._written_at = 0, -1, 0.0
         self._failing: set[str] = set()
 
-    def go_on_from(self, mark: Mark) -> None:
-        """The record is the log up to ``mark``. What the log holds beyond that is dropped."""
-        self._log.go_on_from(mark, self._record)
+    def go_on_from(self, mark: Mark, logged: Record | None = None) -> None:
+        """The log up to ``mark`` is ``logged``, or else the record. What lies beyond is dropped."""
+        self._log.go_on_from(mark, logged or self._record)
         self._pictures.take_up()
 
     def start(self) -> None:

@@ -71,6 +71,7 @@ class Lifecycle(BaseLoop):
 
     def mount(self) -> None:
         self.state.mount(self.plugins.saw_loss)
+        self.scores = self.state.scores
         self.hooks.saw_batch = self.plugins.saw_batch
         self.state.register({"callbacks": self.hooks, **self.plugins.stateful})
 

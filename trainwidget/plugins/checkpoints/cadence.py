@@ -1,6 +1,7 @@
 """When a checkpoint is due."""
 
 from ...core.every import Every, due, next_multiple
+from ...core.journal import is_by_hand
 from ..protocols import AnyLoop
 
 # Without checkpoint_every: at the ends of epochs, with this much training between two. The gap
@@ -14,7 +15,9 @@ class Cadence:
 
     def __init__(self, loop: AnyLoop, every: Every | None, *, at_any_step: bool = False) -> None:
         self._loop, self._every, self._at_any_step = loop, every, at_any_step
-        self.journal: object = None  # of the last checkpoint
+        self._journal: object = None  # of the last checkpoint
+        self._events_read, self._has_change = 0, False  # by hand, since the last checkpoint
+        self._next_change_at = 0.0
         self._epoch, self._saved_at, self._cost = 0, 0.0, 0.0
 
     def next_step(self, step: int) -> float:
@@ -25,7 +28,9 @@ class Cadence:
         loop, at = self._loop, self._loop.record.progress
         epoch = loop.epochs_passed()
         epoch_ended, self._epoch = epoch != self._epoch, epoch
-        if loop.record.events is not self.journal:  # at the start, and after a rewind
+        if loop.record.events is not self._journal:  # at the start, and after a rewind
+            return True
+        if self._change_is_due():
             return True
         if self._every:
             return due(self._every, step=at.step, epoch=epoch if epoch_ended else None)
@@ -35,6 +40,22 @@ class Cadence:
         least = min(max(gap, _LEAST_IN_WRITES * self._cost), _MOST_SECONDS)
         apart = least if epoch_ended or self._at_any_step else _MOST_SECONDS
         return loop.has_passed((self, epoch_ended), self._saved_at + apart)
+
+    def _change_is_due(self) -> bool:
+        """A change by hand is saved at once. Those that follow closely wait, and share a write."""
+        loop, events = self._loop, self._loop.record.events
+        self._has_change |= any(map(is_by_hand, events[self._events_read :]))
+        self._events_read = len(events)
+        if not (self._has_change and loop.has_passed((self, "change"), self._next_change_at)):
+            return False
+        wait = min(_LEAST_IN_WRITES * self._cost, _LONGEST_GAP)
+        self._next_change_at = loop.timing.clock.now() + wait
+        return True
+
+    def begin(self) -> None:
+        """A checkpoint is about to be written, with the journal as it is now."""
+        self._journal = events = self._loop.record.events
+        self._events_read, self._has_change = len(events), False
 
     def written(self, seconds: float) -> None:
         self._saved_at, self._cost = self._loop.timing.clock.now(), seconds

@@ -1,7 +1,7 @@
 """The checkpoints in a run's folder: going on from one, and writing the next."""
 
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from ...core import history
 from ...core.facts import Best
 from ...storage import checkpoints, files, frozen, status
 from ...storage.checkpoints import NotPlain, plain
-from ...storage.log import Mark
+from ...storage.salvage import Past
 from ...torchutil import compat
 from ..plugin import Plugin
 from ..protocols import AnyLoop, Restorable
@@ -48,8 +48,8 @@ class Checkpointer(Plugin):
             self._resumption = None  # so that two checkpoints are never in memory
             self._resumption, self._read_as = self._job.resumption(folder), read_as
 
-    def take_over(self, folder: Path, *, resume: bool) -> Mark | None:
-        """Fill the record with the run so far, and say how much of the log that is."""
+    def take_over(self, folder: Path, *, resume: bool) -> Past | None:
+        """Fill the record with the run so far, and return the part of the log that stays."""
         record = self._loop.record
         if resume:
             self.check(folder)
@@ -62,17 +62,29 @@ class Checkpointer(Plugin):
                 f"The ranks would resume from different steps, {steps}. Give a folder that all "
                 "the machines share."
             )
-        return resumption.past.mark if resumption else None
+        return resumption.past if resumption else None
 
     def opened(self) -> None:
         resumption, self._resumption = self._resumption, None
         if resumption:
             resumption.load(self._loop.control)
+            self._load_best_weights()
+
+    def _load_best_weights(self) -> None:
+        """A loop that has loaded a checkpoint of its own knows only the best value."""
+        record, scores = self._loop.record, self._loop.scores
+        own = scores.state_dict()
+        if not (record.folder and record.best and own["weights"] is None):
+            return
+        with suppress(storage.FolderError):
+            saved = storage.read_checkpoint(record.folder, files.BEST)
+            if (saved["step"], saved["monitor"]) == (record.best.step, record.monitor):
+                scores.load_state_dict(own | {"weights": saved["model"]})
 
     def write(self, writer: storage.Writer | None, guard: AbstractContextManager[None]) -> bool:
         """Every rank calls it, and one has the writer. False if the state cannot be stored."""
         loop, began = self._loop, time.perf_counter()
-        self.cadence.journal = loop.record.events
+        self.cadence.begin()
         if self._state is None or loop.agree(self._saved == (now := self._situation(self._state))):
             return True
         loop.publish()

@@ -51,11 +51,11 @@ class RunFolder(Plugin):
         path = claim.path if claim else self._path
         loop.record.name, loop.record.folder = str(options.name or path.name), path
         try:
-            mark = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
+            past = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
             if claim:
                 self._writer = Writer(claim, loop.record, loop.control)
-                if mark:
-                    self._writer.go_on_from(mark)
+                if past:
+                    self._writer.go_on_from(past.mark, past.record)
                 self._writer.start()
         except BaseException:
             if claim:

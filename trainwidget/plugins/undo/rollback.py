@@ -1,6 +1,7 @@
 """Rolling back: the weights and the optimizer return, and the data and the step count go on."""
 
-import numpy as np
+import math
+from typing import Any
 
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
@@ -44,7 +45,7 @@ class RollBack(Plugin):
         record, store = self._record, self._snapshots.store
         backup = self._snapshots.backup()
         try:
-            self._external.roll_back(store.state_of(snapshot))
+            self._external.roll_back(state := store.state_of(snapshot))
         except Exception as error:
             self._external.roll_back(backup)
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
@@ -54,21 +55,36 @@ class RollBack(Plugin):
         done = command("roll_back", source, to=snapshot.step, after=self._changes_before(snapshot))
         self._loop.control.note(done, undid=len(record.events) - snapshot.events)
         record.notice = None
+        self._take_back_best(snapshot, state)
         self._snapshots.take("anchor")  # no retraining could cross it
-        if record.best and record.best.step > snapshot.step:
-            record.best = best_of(record)
+
+    def _take_back_best(self, snapshot: Snapshot, state: dict[str, Any]) -> None:
+        """The best value and its weights come from the steps that are still in the model."""
+        record, scores = self._record, self._loop.scores
+        if not record.best or record.best.step <= snapshot.step:
+            return
+        best = best_of(record)
+        scores.load_state_dict(state["scores"])
+        if best and best.step == snapshot.step:  # it was validated after the snapshot was taken
+            scores.judge(best.value, epoch=best.epoch, step=best.step)
 
 
 def best_of(record: Record) -> Best | None:
-    """The lowest monitored value, of the steps that are still in the weights."""
-    if (series := record.history.get(record.monitor)) is None:
+    """The best monitored value, of the steps that are still in the weights."""
+    name, rows, gone = record.monitor, record.history.epochs, taken_back(record.events)
+    if name.startswith("train/"):  # it is judged by its mean over an epoch
+        points = [(row["step"], row[name]) for row in rows if name in row]
+    elif series := record.history.get(name):
+        points = list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+    else:
         return None
-    values = np.where(np.isfinite(series.values), series.values, np.inf)
-    for start, end in taken_back(record.events):
-        values[(series.steps > start) & (series.steps <= end)] = np.inf
-    if not np.isfinite(values).any():
+    found: tuple[int, float] | None = None
+    for step, value in points:
+        is_gone = any(start < step <= end for start, end in gone)
+        if math.isfinite(value) and not is_gone and (not found or record.beats(value, found[1])):
+            found = step, value
+    if found is None:
         return None
-    step = int(series.steps[at := int(values.argmin())])
-    epoch = 1 + sum(row["step"] < step for row in record.history.epochs)
+    epoch = 1 + sum(row["step"] < found[0] for row in rows)
     has_epochs = record.best is None or record.best.epoch > 0
-    return Best(epoch * has_epochs, step, float(values[at]))
+    return Best(epoch if has_epochs else 0, *found)

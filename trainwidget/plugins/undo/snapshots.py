@@ -183,6 +183,9 @@ class SnapshotKeeper(Plugin):
     def of_now(self, reason: Reason) -> Snapshot:
         record, reach = self._record, history.cursor(self._record.history)
         step, count = record.progress.step, len(record.events)
+        # A resume changes no state, so its snapshot also lies on the branch that a kill cut off.
+        while count and record.events[count - 1]["kind"] == "reopen":
+            count -= 1
         mark = mark_of(record.history, reach, record.events, count)
         return Snapshot(
             step, count, reach, mark, 0, reason, self._external and self._external.place()

@@ -6,7 +6,7 @@ from functools import partial
 from ...core import branches, journal
 from ...core.commands import SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
-from ...core.facts import Branch
+from ...core.facts import Branch, Notice
 from ..plugin import Plugin
 from ..protocols import AnyLoop, Restorable
 from .replay_queue import ReplayQueue
@@ -152,9 +152,14 @@ class Timeline(Plugin):
             )
         elif self._roll_back and sent.kind != "rewind":
             self._roll_back.to(snapshot, sent.source)
-            if record.way_back != "roll back":
-                text = f"The weights are those of step {snapshot.step:,}, and the data goes on."
-                record.warn(f"This undo is not exact: it is a roll-back. {text} {obstacle}")
+            text = (
+                "This undo is not exact: it is a roll-back. The weights are those of step "
+                f"{snapshot.step:,}, and the data goes on. {obstacle}"
+            )
+            if sent.source == "control":
+                record.notice = Notice("warning", text)
+            elif sent.kind == "undo" or record.way_back != "roll back":  # a rescue has its words
+                record.warn(text)
             then()
         else:
             raise CommandError(obstacle)

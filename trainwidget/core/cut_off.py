@@ -1,0 +1,91 @@
+"""What a run did after the checkpoint that it resumes from. That stays as a branch, and is said."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from . import branches, journal
+from .facts import Branch, Notice
+from .history import History
+from .journal import Event
+from .present.text import event_text
+from .record import Record
+
+_NAME = "cut off at step"
+_MOST_NAMED = 5
+
+
+def set_aside(record: Record, step: int, cut: int) -> Notice | None:
+    """Fork a run that resumes at ``step`` with ``cut`` events, and say what it loses, if anything.
+
+    The caller shortens the record's own curves and journal.
+    """
+    branches.fork(record, step, cut)
+    *others, left = record.branches
+    assert left.whole is not None
+    end, lost = last_trained(left.whole), [e for e in left.events if journal.is_by_hand(e)]
+    taken = {each.name for each in others}
+    numbered = (f"{_NAME} {end}" + (f" ({n})" if n > 1 else "") for n in range(1, len(taken) + 2))
+    record.branches = *others, replace(left, name=next(x for x in numbered if x not in taken))
+    kept = _drop_duplicates(record)
+    if end <= step and not lost:
+        return None
+    parts = [f"{event_text(each)} at step {each['step']:,}" for each in lost]
+    if len(parts) > _MOST_NAMED:
+        parts[_MOST_NAMED - 1 :] = [f"{len(parts) - _MOST_NAMED + 1:,} more changes"]
+    if end > step:
+        parts.insert(0, f"steps {step + 1:,} to {end:,}" if end > step + 1 else f"step {end:,}")
+    return Notice(
+        "warning" if lost else "info",
+        f"The run resumes from its checkpoint at step {step:,}, and loses what came after it: "
+        f'{"; ".join(parts)}. That stays as the branch "{kept.name}".',
+    )
+
+
+def tell(record: Record, loss: Notice | None) -> None:
+    """A lost change warns. Lost steps are trained again, which is routine, so they are logged."""
+    if loss is None:
+        return
+    if loss.level == "warning":
+        record.warn(loss.text)
+    else:
+        record.notice = loss
+        logging.getLogger("trainwidget").warning("%s", loss.text)
+    record.output.write(loss.text + "\n")  # a later notice may take this one's place
+
+
+def last_trained(curves: History) -> int:
+    """By the rate, which every loop notes at every step. Other curves may have any steps."""
+    rates = curves.get("lr")
+    return int(rates.steps[-1]) if rates else 0
+
+
+def _drop_duplicates(record: Record) -> Branch:
+    """A job that is killed again and again keeps one such branch, and each that was steered apart.
+
+    Return the branch that holds the newest one's steps.
+    """
+    newest = record.branches[-1]
+    for each in [each for each in record.branches if each.name.startswith(_NAME)]:
+        rest = tuple(other for other in record.branches if other is not each)
+        longer = next((other for other in reversed(rest) if _repeats(other, each)), None)
+        if longer and all(other.parent_number != each.number for other in rest):
+            record.branches, newest = rest, longer if each is newest else newest
+    return newest
+
+
+def _repeats(line: Branch, part: Branch) -> bool:
+    """Whether ``line`` trains all that ``part`` does, with the same interventions.
+
+    The curves are not compared, since on a GPU they differ in every run.
+    """
+    if line.whole is None or part.whole is None:
+        return False
+    end, own = last_trained(part.whole), _decisions(part.journal or ())
+    theirs = _decisions(line.journal or ())
+    differs_later = all(event["step"] >= end for event in theirs[len(own) :])
+    return last_trained(line.whole) >= end and theirs[: len(own)] == own and differs_later
+
+
+def _decisions(events: Sequence[Event]) -> list[Event]:
+    return [each for each in events if journal.is_undoable(each) or each["kind"] == "roll_back"]
