@@ -92,6 +92,7 @@ class Loop:
 class Unwatched:
     epochs = steps = staticmethod(range)
     batches = phases = staticmethod(iter)
+    enumerate, in_trial = staticmethod(enumerate), False
 
     def log(self, *values, **named):
         pass
@@ -105,11 +106,13 @@ class Epochs(Loop):
             self.validate(run)
 
 
-class BatchesAlone(Loop):
+class Enumerated(Loop):
     def train(self, run):
-        for _ in range(EPOCHS):
-            for x, y in run.batches(self.loader):
-                self.step(run, x, y)
+        seen = 0
+        for epoch in run.epochs(EPOCHS):
+            for index, (x, y) in run.enumerate(self.loader):
+                seen += 1
+                self.step(run, x * (1 + (index + seen + epoch) / 100), y)
             self.validate(run)
 
 
@@ -198,7 +201,7 @@ class HuggingFace(Loop):
         return tw.transformers.start(self.made(), show=False, **options)
 
 
-LOOPS = [Trainer, Epochs, BatchesAlone, Steps, Lightning, HuggingFace]
+LOOPS = [Trainer, Epochs, Enumerated, Steps, Lightning, HuggingFace]
 
 
 def has(loop, weights):

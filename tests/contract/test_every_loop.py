@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import trainwidget as tw
-from tests.contract.loops import LOOPS, STEPS, BatchesAlone, has
+from tests.contract.loops import LOOPS, STEPS, has
 from tests.fixtures import copies_are_dead  # noqa: F401
 from tests.support import kinds, wait_until
 from trainwidget.core.run import record_of, send
@@ -196,7 +196,6 @@ def test_it_cools_down_and_finishes_and_undo_trains_on(kind, steps):
     expected, figures, (loop, run) = unwatched(kind), unbroken(kind), paused(kind)
     run.advance(10)
     first, length = run.lr, {None: 2, 4: 4, 100: 14}[steps]
-    steps = length if steps and kind is BatchesAlone else steps  # no end is known
     run.cool_down(steps), run.wait()
     falling = [first * (length - each) / length for each in range(length)]
     assert run.state == "finished" and run.history["lr"].values[10:] == pytest.approx(falling)

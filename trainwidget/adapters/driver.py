@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, Literal
 
 from ..core.facts import Progress
 from ..data.left_out import LeftOut
+from ..loop.inspection import is_scalar
 from ..loop.state import Stateful
 
 # Plain data that a framework keeps for us in its checkpoint: what was set by hand, and when.
@@ -31,11 +33,26 @@ class Driver:
         """The training data that it iterates, if that passes through us."""
         return None
 
-    def obstacle(self) -> str:
+    def obstacle(self, place: Any = None) -> str:
+        """Why it cannot return to that place, or else to any."""
         return ""
 
+    def caveats(self) -> list[str]:
+        """What of the loop stays as it is when it goes back, each with its cure."""
+        return []
+
+    def resume_obstacles(self) -> list[str]:
+        return []
+
+    def pin(self) -> str | None:
+        """Names the stretch that a rewind cannot leave, as one lap of a ``range`` loop."""
+        return None
+
+    def leave(self) -> None:
+        """The loop's code has ended without an error."""
+
     def laps(self) -> list[Any]:
-        """Where its iterators are. The first item changes when the outermost begins anew."""
+        """Where its iterators are."""
         return [None]
 
     def has_more(self) -> bool:
@@ -44,6 +61,22 @@ class Driver:
 
     def seek(self, state: dict[str, Any]) -> None:
         """The run is to resume from that state."""
+
+
+def handed_over(state: Any) -> tuple[Any, ...]:
+    """The items of a ``state=`` option. Anything but a list of them stands for itself."""
+    state = () if state is None else state
+    items = tuple(state) if isinstance(state, list | tuple | set | GeneratorType) else (state,)
+    for each in items:
+        if isinstance(each, str):
+            if not all(map(str.isidentifier, each.split("."))):
+                raise ValueError(f"state holds {each!r}, which is not the name of a variable.")
+        elif is_scalar(each):
+            raise TypeError(
+                f"state holds {each!r}, which cannot be changed in place. Give its variable's "
+                'name, as in state=["hidden"].'
+            )
+    return items
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +88,8 @@ class LoopInfo:
     steps: int | None = None
     data: object = None
     valid: object = None
-    state: Sequence[Any] = ()  # further objects for the snapshots
-    roots: Mapping[str, Any] = field(default_factory=dict)  # and those to search for more
+    state: Sequence[Any] = ()  # what the user has handed us: objects, and names of variables
+    roots: Mapping[str, Any] = field(default_factory=dict)  # a framework's, in place of variables
     batches_a_step: int = 1
     is_framework: bool = False  # it counts its steps, so ``begun`` holds whatever the folder says
     bookmark: CallbackState | None = None  # from the checkpoint that it goes on from

@@ -83,7 +83,7 @@ class FrameworkDriver(Driver):
     def data(self) -> object:
         return self.loop.info.data
 
-    def obstacle(self) -> str:
+    def obstacle(self, place: Any = None) -> str:
         return "" if all(each.is_repeatable for each in self.cursors) else refusals.GENERATOR
 
     def has_more(self) -> bool:
@@ -172,7 +172,6 @@ class FrameworkWatch:
             self._patches.enter_context(loop.host.training())
             take_thread(loop.device)
             loop.state.restart = self._restart
-        loop.state.variables.ignored.append(self)
         return loop
 
     def _start(self, train: Callable[[], object], model: nn.Module | None) -> Run:

@@ -71,6 +71,11 @@ class FrameworkRun(Run):
             self._loop.publish()
         return super().lr
 
+    @property
+    def in_trial(self) -> bool:
+        """True during ``try_out``, whose steps may be discarded. Save no files then."""
+        return self._record.in_trial
+
     def log(
         self, values: Mapping[str, Any] | None = None, /, *, count: float = 1, **named: Any
     ) -> None:

@@ -1,8 +1,9 @@
 """Around somebody else's loop: what it gives the plugins, how it begins and how it ends."""
 
+import inspect
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -33,17 +34,22 @@ from ..plugins.undo import room
 from ..torchutil.randomness import Randomness
 from . import refusals
 from .control import WatchedControl
-from .driver import CallbackState, LoopInfo
+from .driver import CallbackState, LoopInfo, Point
+from .interrupts import Interrupts
 from .plan import TrackedPlan
 from .resuming import WatchedJob
+from .stack.scope import Bindings
 from .state import WatchedState
 from .subject import WatchedSubject
+from .untracked import Untracked
 
 
 class Lifecycle(BaseLoop):
     control: WatchedControl
     thread_id: int | None = None  # while the loop runs
     is_restarted = False
+    function: object = None  # the user's, if we call it
+    _interrupted_at: int | None = None
     resuming: dict[str, Any] | None = None  # the state that the loop is on its way to
 
     def __init__(
@@ -74,7 +80,7 @@ class Lifecycle(BaseLoop):
             self.scores.goal.name,
             self.given_model is not None,
         )
-        self.attached = ExitStack()
+        self.attached, self.interrupts = ExitStack(), Interrupts()
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
 
     def capabilities(self) -> LoopCapabilities:
@@ -93,6 +99,7 @@ class Lifecycle(BaseLoop):
             state=state,
             external=self.state,
             left_out=self.state.driver.left_out,
+            plugins=[Untracked(self, self.state)] if state else [],
         )
 
     def epochs_passed(self) -> int:
@@ -166,6 +173,18 @@ class Lifecycle(BaseLoop):
         if self.control.paused:
             raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
 
+    @contextmanager
+    def standing_at(self, point: Point | None) -> Iterator[None]:
+        """For the block, the variables are those of the frames that have called."""
+        state, frame = self.state, inspect.currentframe()
+        assert frame and frame.f_back
+        before = state.point, state.variables.at
+        state.point, state.variables.at = point, frame.f_back.f_back  # past contextlib
+        try:
+            yield
+        finally:
+            state.point, state.variables.at = before
+
     # What the metric log calls.
 
     def heard_loss(self, step: int, loss: float, count: float) -> None:
@@ -190,9 +209,13 @@ class Lifecycle(BaseLoop):
         """
         control = self.control
         control.mailbox.become_reader()
+        if error is None and self._interrupted_at != self.position.step:
+            each_regardless([self.state.driver.leave], control.fail)
         self.thread_id = None
         each_regardless([self.end_trial], control.fail)
         self.state.has_ended, self.state.variables.at_start = True, {}
+        self.state.bindings = Bindings(self.function)
+        self.state.variables.before_others()
         if isinstance(error, Exception):
             control.fail(error, keep_frames=keep_frames)
         self._finish(
@@ -209,21 +232,28 @@ class Lifecycle(BaseLoop):
             control.release()
         if failure is not None and error is None and keep_frames:
             raise failure
+        if self.interrupts.is_pending and error is None:  # the loop has ended first
+            raise KeyboardInterrupt
 
     def end_trial(self) -> None:
         """The loop ends by itself in the middle of one. Its code is to go on with the best."""
         if self.control.busy:
             self.state.is_leaving = True
             self.plugins.left()
-            while self.control.busy:
-                self.control.pause()
+            with self.standing_at(None):
+                while self.control.busy:
+                    self.control.pause()
             self.state.is_leaving = False
             self.control.resume()
 
     def _conclude(self, error: BaseException | None) -> None:
         control = self.control
-        if control.ending is None and error is not None:  # an interrupt, or an exit
-            source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
+        # The loop may have caught the interrupt, and ended there.
+        is_interrupted = (
+            isinstance(error, KeyboardInterrupt) or self._interrupted_at == self.position.step
+        )
+        if control.ending is None and (error is not None or is_interrupted):
+            source = "interrupt" if is_interrupted else "system"
             control.apply(command("stop", source))
         elif control.ending in (None, "finished"):
             control.end("finished")
@@ -353,6 +383,19 @@ class Lifecycle(BaseLoop):
     def park(self) -> None:
         if not self.record.ended:
             super().park()
+            self.state.variables.before_others()
+
+    def unpark(self) -> None:
+        if not self.record.ended:
+            self.state.variables.after_others()
+        super().unpark()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.state.variables.before_others()
+        with super().aside():
+            yield
+        self.state.variables.after_others()
 
     def can_pause(self) -> bool:
         blocks = threading.current_thread() is threading.main_thread()
@@ -362,6 +405,10 @@ class Lifecycle(BaseLoop):
     def idle(self) -> float | None:
         if threading.current_thread() is not threading.main_thread():
             return None
+        if self.interrupts.is_pending:
+            self.interrupts.is_pending, self._interrupted_at = False, self.position.step
+            self.control.resume()  # in case that the loop catches it, and goes on
+            raise KeyboardInterrupt
         # The loop blocks the main thread, so it has to be resumed from somewhere else.
         if not (self.host.has_controls() or self.record.folder or self.control.may_get_mail()):
             raise RuntimeError(refusals.STUCK)

@@ -4,16 +4,13 @@ Optimizer hooks only apply rates and count steps: one that blocked or raised cou
 scaler, or an accumulation window, half done. Commands are served in ``boundary``.
 """
 
-import inspect
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
-from ..core.commands import Command, CommandError
+from ..core.commands import Command, CommandError, command
 from ..core.control import turns
 from ..core.facts import Notice
 from ..loop.rates import SteeredRate
@@ -53,7 +50,9 @@ class WatchedLoop(Lifecycle):
         self.control.add_check("advance", self._check_advance)
         self.plugins.wake()
         self.thread_id, self._stepped = threading.get_ident(), set(self.rates)
-        self._tick = self.attached.enter_context(self.host.waiting())
+        self._tick = self.interrupts.guarded(self.attached.enter_context(self.host.waiting()))
+        if self.record.folder and self.given_model is not None:
+            self.attached.enter_context(self.interrupts.deferred())
         for rate in self.rates:
             rate.attach(self.attached, self.before_update, self._count_step)
         self.timing.clock.start()
@@ -62,17 +61,22 @@ class WatchedLoop(Lifecycle):
             self.plugins.opened()
             self.take_bookmark()
         self._served_step, self.edits_at_start = self.position.step, self.job.edits()
+        if self.is_restarted:
+            variables.after_others()
+            variables.begin_again()
         with self.standing_at("log"):
             assert variables.at is not None
             variables.at_start = standing(variables.at)
-            if not self.info.is_framework:
-                variables.look(with_states=False)
-            state.is_iterated = self.info.is_framework or bool(
-                variables.names.methods & {"steps", "batches"}
-            )
-        self._set_out()
+            state.is_iterated = self.info.is_framework or self._calls_an_iterator()
+            self._set_out()
         if not state.is_iterated:
             self.boundary("log")
+
+    def _calls_an_iterator(self) -> bool:
+        scope = self.state.variables.scope()
+        if self.function is not None:
+            scope.add_function(self.function)
+        return not scope.names.methods.isdisjoint({"steps", "batches", "enumerate"})
 
     def _set_out(self) -> None:
         if (saved := self.resuming) is None:
@@ -82,7 +86,9 @@ class WatchedLoop(Lifecycle):
             self.state.driver.seek(saved)
             return
         self.resuming, self.job.is_complete = None, True
+        self.state.variables.begin()
         self.state.roll_back(saved)
+        self.state.has_gone_back = ""
         for key in ("scores", "timing"):
             self.state.pieces[key].load_state_dict(saved[key])
         if saved["place"]["is_iterated"] and saved["place"]["has_finished"]:
@@ -100,18 +106,6 @@ class WatchedLoop(Lifecycle):
                 self.state.variables.begin()
                 self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
             self._served_step = self.position.step
-            if lost := self.state.variables.lost:
-                self.record.warn(f"This resume is not exact: a file cannot hold `{lost[0]}`.")
-
-    @contextmanager
-    def standing_at(self, point: Point) -> Iterator[None]:
-        state, frame = self.state, inspect.currentframe()
-        assert frame and frame.f_back
-        state.point, state.variables.at = point, frame.f_back.f_back  # past contextlib
-        try:
-            yield
-        finally:
-            state.point = state.variables.at = None
 
     # The optimizer's hooks.
 
@@ -180,6 +174,10 @@ class WatchedLoop(Lifecycle):
             self.record.announce()
             if not is_due and self._stop_has_waited():
                 self.control.serve_stop()
+        if (
+            is_due and self.interrupts.is_pending
+        ):  # a pause writes a checkpoint, and ``idle`` raises
+            self.control.put_first(command("pause", "interrupt"))
         if is_due and point in ("step", "log") and self._has_nothing_to_do():
             self.show_progress()
             self._served_step, self._stalled_since = self.position.step, None
@@ -200,6 +198,7 @@ class WatchedLoop(Lifecycle):
 
     def leave(self) -> None:
         """This is the last place that the loop could resume from."""
+        self.state.variables.look()
         self.plugins.leaving()
         self.job.is_complete = True
 
@@ -214,6 +213,8 @@ class WatchedLoop(Lifecycle):
             self._end_dropped_step(stepped)
         # A scaler skips the step of a loss that is not finite, and may then never take another.
         windows, into = divmod(self.log.bad_without_step, self.batches_a_step)
+        if point == "head" and self.state.driver.pin():  # no earlier snapshot is of use in this lap
+            return True
         if stepped or point == "outer" or (windows >= _SKIPPED_STEPS and not into):
             return True
         waits = not self._has_begun or control.paused or control.has_postponed

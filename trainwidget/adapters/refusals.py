@@ -1,5 +1,8 @@
 """Why a watched loop cannot do what was asked."""
 
+import json
+from collections.abc import Sequence
+
 STUCK = (
     "The run is paused and no control can reach it, so the loop would never go on. Pause only "
     "where the dashboard shows, or run the loop in the background with tw.watch(...).start(loop)."
@@ -28,6 +31,19 @@ BY_STEPS = (
 SEVERAL_LOADERS = (
     "The trainer has several training loaders, so a position names no one sample. Join their "
     "datasets in one loader."
+)
+FOREIGN_LOOP = (
+    "A `for` of your own lies around the run's iterator, and cannot be set back to an earlier lap. "
+    "Loop over run.epochs(n) in place of range(n), or over run.phases(names)."
+)
+BY_NEXT = (
+    "A `for` of your own calls next() on the run's iterator, and cannot be set back with it. Loop "
+    "over run.epochs() and run.batches(loader), and leave them with break."
+)
+ENUMERATE = "The index of enumerate() does not go back. Loop over run.enumerate(loader)."
+COMPREHENSION = (
+    "What a comprehension has collected does not go back. Write it as a `for` loop, and list what "
+    "that fills in state=."
 )
 OTHER_LOOP = (
     "The run cannot resume, since its loops are not nested as they were when the "
@@ -58,11 +74,28 @@ def unsupported(kind: str) -> str:
     return f"{kind} {_WHY.get(kind, 'does not work with a watched loop.')}"
 
 
-def stranger(kind: str) -> str:
+def wrapped(kind: str) -> str:
     return (
-        f"One of the loops goes through a {kind}, which cannot be set back. Loop over a range, a "
-        "list or the run's iterators, also in enumerate, zip or tqdm, and leave it with break."
+        f"The run's iterator goes through {kind}, which cannot be set back. Loop over it directly, "
+        "or over run.enumerate(loader), and leave it with break."
     )
+
+
+def no_resume(obstacle: str) -> str:
+    return f"The run cannot resume this loop, and its folder is as it was. {obstacle}"
+
+
+def rebound(names: Sequence[str]) -> str:
+    return (
+        f"The loop has ended, and its function would now read another {_listed(names)}. Bind the "
+        "earlier one again, or start a new run."
+    )
+
+
+def untracked(names: Sequence[str], listed: Sequence[str]) -> str:
+    """``listed`` is what ``state=`` has already."""
+    line = json.dumps([*listed, *names], ensure_ascii=False)
+    return f"The loop changes {_listed(names)}, which can go back only with state={line}."
 
 
 def drawn_from(name: str) -> str:
@@ -70,6 +103,57 @@ def drawn_from(name: str) -> str:
         f"The loop draws from the iterator `{name}`, whose place cannot be restored. Loop over "
         "run.batches(loader), or choose each batch by its step or from the global generators."
     )
+
+
+def on_stack(name: str) -> str:
+    return (
+        f"`{name}` is read before the call that trains, so it does not go back. Assign that "
+        "call's result to a variable, and add it on a line of its own."
+    )
+
+
+def unreadable(name: str, kind: str) -> str:
+    return (
+        f"`{name}` holds a {kind}, whose state cannot be read. Wrap it in an object with "
+        "state_dict and load_state_dict."
+    )
+
+
+def unsaved(name: str, error: Exception) -> str:
+    return f"`{name}` does not go back, since its state_dict has raised {error!r}."
+
+
+def no_file_for(name: str, kind: str) -> str:
+    return f"A checkpoint cannot hold `{name}`, which is in state=. {unreadable(name, kind)}"
+
+
+def not_in_file(name: str) -> str:
+    return (
+        f"A file could not hold all of `{name}`. Keep it to numbers, text, arrays and containers."
+    )
+
+
+def assigned_elsewhere(name: str) -> str:
+    return f"Other code has assigned `{name}` since. To take it back anyway, name it in state=."
+
+
+def unknown_name(name: str) -> str:
+    return (
+        f"state= names {name!r}, but the loop has no such variable. Give a name from "
+        "run.untracked, or the object itself."
+    )
+
+
+def saves_files(call: str) -> str:
+    return (
+        f"The loop calls {call}, so a discarded trial could overwrite your files. Put that call "
+        "under `if not run.in_trial:`."
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def outside(what: str) -> str:

@@ -13,14 +13,24 @@ from ..loop.state import Attributes, Gradients, Stateful, StateRegistry
 from ..loop.steering import check_groups
 from ..torchutil.isolation import LazyModules
 from ..torchutil.modes import Freezer
+from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
 from . import refusals
 from .driver import Driver, LoopInfo, Point
+from .stack import format3
+from .stack.frames import site_of
+from .stack.scope import Bindings
 from .stack.variables import Variables
 
 # A schedule writes these, and in a roll-back it goes on.
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
 _ROLLED_BACK = ("attributes", "rates", "knobs", "alarms")
+# Calls by which a loop writes its model, or what that has made, to a file.
+_SAVES = {
+    *("save", "save_pretrained", "save_file", "save_model", "save_state", "save_checkpoint"),
+    *("savez", "savez_compressed", "savetxt", "savefig", "save_image", "dump", "push_to_hub"),
+    *("to_csv", "to_pickle", "write_text", "write_bytes"),
+}
 
 
 class WatchedState(StateRegistry):
@@ -30,8 +40,7 @@ class WatchedState(StateRegistry):
         self._rates, (first, *more) = rates, [each.optimizer for each in rates]
         self.weights, self.driver = Weights(model, first, None, more), Driver()
         self.gradients, self._lazy = Gradients(self.weights), LazyModules(model)
-        self.variables = Variables(model, info.state, info.roots)
-        self.variables.ignored += [first, *more]
+        self.variables = Variables(model, [first, *more], info, lambda: self._attributes.large())
         self.is_exact = next(iter(self.weights.parameters().values())).is_cpu
         self.point: Point | None = None
         self.is_iterated = False  # its last step was on data that passed through us
@@ -39,7 +48,9 @@ class WatchedState(StateRegistry):
         self.restart: Callable[[], None] | None = None  # calls the loop again
         self.awaited: dict[str, Any] | None = None  # the state that it is called again for
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
-        self._stranger = "", False
+        self._start: dict[str, Any] | None = None  # of the variables, for a folder of format 3
+        self.bindings = Bindings()  # what ``restart`` would read, as the loop has left it
+        self.has_gone_back = ""  # in what way, until the user has been told what stayed
 
     def register(
         self,
@@ -50,10 +61,11 @@ class WatchedState(StateRegistry):
     ) -> None:
         self._show = show
         model = self.weights.model
+        self._attributes = Attributes(model, None, *self.weights.optimizers)
         self.pieces = {
             "position": position,
             "weights": self.weights,
-            "attributes": Attributes(model, None, *self.weights.optimizers),
+            "attributes": self._attributes,
             "freezer": Freezer(model),
             "stepper": self.gradients,
             "rates": self._rates,
@@ -69,22 +81,36 @@ class WatchedState(StateRegistry):
     def state_dict(self) -> dict[str, Any]:
         # Straight after a step they are spent. Later, a window may have been left open.
         self.gradients.are_pending = self.point in ("head", "outer")
+        self.variables.is_after_pass = self.point in ("tail", "outer")
         return super().state_dict() | {"place": self._place()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "weights" in state:
             self._lazy.unmake_all_but(state["weights"]["model"])
-        super().load_state_dict(state)
+        super().load_state_dict(self._upgraded(state))
         self._show()
+        self.has_gone_back = "" if self.has_ended else "Going back"
         self.awaited = state if self.has_ended else None
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
 
     def resume(self, state: dict[str, Any]) -> None:
         """In another process, whose code may have been edited, and its loops lengthened."""
-        if frames := self.variables.frames():
-            self._sites[frames.site()] = state["place"]["site"]
-        self.load_state_dict(state | {"variables": self.variables.lengthened(state["variables"])})
+        self.variables.check_data(state["variables"])
+        self._sites[site_of(self.variables.frames())] = state["place"]["site"]
+        self.load_state_dict(state)
+        self.has_gone_back = "Resuming"
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "scopes" not in state["variables"]:
+            return state
+        if self._start is None:
+            self._start = copied(self.variables.state_dict())
+        own = format3.upgraded(state["variables"], self._start, self.variables.scope())
+        return format3.with_levels(state) | {
+            "variables": own,
+            "format 3": state["variables"]["scopes"],
+        }
 
     def roll_back(self, state: dict[str, Any]) -> None:
         log: Any = self.pieces["logged"]
@@ -93,7 +119,8 @@ class WatchedState(StateRegistry):
         for key in _ROLLED_BACK:
             self.pieces[key].load_state_dict(state[key])
         self.pieces["samples"].load_state_dict(state.get("samples", {}))
-        self.variables.roll_back(state["variables"])
+        self.variables.roll_back(self._upgraded(state)["variables"])
+        self.has_gone_back = "Rolling back"
 
     # Places.
 
@@ -102,11 +129,10 @@ class WatchedState(StateRegistry):
         return None if self.is_iterated and is_between else self._place()
 
     def _place(self) -> dict[str, Any]:
-        frames, site = self.variables.frames(), None
-        if frames and self.is_iterated and self.point not in (None, "log"):
-            site = self._sites.setdefault(frames.site(), uuid.uuid4().hex)
-            self._stranger = self._stranger if self.point == "outer" else frames.stranger()
-        own = {"point": self.point, "laps": self.driver.laps()}
+        site = None
+        if self.is_iterated and self.point not in (None, "log"):
+            site = self._sites.setdefault(site_of(self.variables.frames()), uuid.uuid4().hex)
+        own = {"point": self.point, "laps": self.driver.laps(), "pin": self.driver.pin()}
         return own | {
             "site": site,
             "is_iterated": self.is_iterated,
@@ -114,29 +140,47 @@ class WatchedState(StateRegistry):
         }
 
     def obstacle(self, place: Any = None) -> str:
-        name, moves = self._stranger
         if self.is_leaving:
             return ""
         if not self.is_iterated:
             return refusals.OWN_DATA
-        if self.has_ended and self.restart and not name:
-            return refusals.OWN_DATA if place and not place["site"] else ""
+        if self.has_ended and self.restart:
+            if names := self.bindings.changed():
+                return refusals.rebound(names)
+            return refusals.OWN_DATA if place and not place["site"] else self.driver.obstacle(place)
         if self.has_ended or (self.point == "outer" and not self.driver.has_more()):
             return refusals.ENDED
-        if moves:
-            return refusals.stranger(name)
-        if place is None or self.driver.obstacle():
-            return self.driver.obstacle()
-        if place["site"] != (here := self._place())["site"]:
-            return refusals.ELSEWHERE
-        return refusals.stranger(name) if name and place["laps"][0] != here["laps"][0] else ""
+        if place and place["site"] != self._place()["site"]:
+            return self.driver.obstacle() or refusals.ELSEWHERE
+        return self.driver.obstacle(place)
+
+    def trial_obstacle(self) -> str:
+        if self.variables.at is None:
+            return ""
+        names = self.variables.scope().names
+        saves = sorted(_SAVES & (names.attributes | names.read))
+        return (
+            refusals.saves_files(saves[0]) if saves and "in_trial" not in names.attributes else ""
+        )
 
     def doubt(self) -> str:
-        name = self.is_iterated and self.variables.iterator
-        return refusals.drawn_from(name) if name else ""
+        names = self.variables.iterators if self.is_iterated else []
+        return refusals.drawn_from(names[0]) if names else ""
+
+    def caveats(self) -> list[str]:
+        variables = self.variables
+        names = [name for name in variables.untracked if name not in variables.cures]
+        own = [refusals.untracked(names, variables.listed)] if names else []
+        return [*own, *variables.cures.values(), *self.driver.caveats()]
+
+    def counters(self) -> dict[str, Any]:
+        return self.variables.counters() if self.variables.at else {}
 
     def is_last_chance(self) -> bool:
         return self.is_leaving or (self.point != "outer" and not self.driver.has_more())
 
     def pauses_between_epochs(self) -> bool:
         return self.is_advancing and self.point == "tail"
+
+    def begins_lap(self) -> bool:
+        return self.point == "head" and self.driver.pin() is not None

@@ -149,6 +149,19 @@ class Run:
         return branches.current(self._record)
 
     @property
+    def tracked(self) -> tuple[str, ...]:
+        """The names of what goes back in an undo, a rewind or a resume."""
+        return self._record.tracked
+
+    @property
+    def untracked(self) -> tuple[str, ...]:
+        """The names of what a loop of your own has been seen to change, and does not go back.
+
+        List them in ``state=``. A step's temporaries, such as its batch and its loss, are left out.
+        """
+        return self._record.untracked
+
+    @property
     def best(self) -> Best | None:
         """The ``epoch``, ``step`` and ``value`` at which the monitored metric was best, or None."""
         return self._record.best

@@ -1,133 +1,284 @@
-"""Putting values back from their nodes: in place, wherever others may hold the same object."""
+"""Putting values back from the nodes of ``objects.py``. What has not changed is not written.
 
-from collections import deque
-from collections.abc import Callable, Container, Iterator, Mapping
+An object that is gone is made anew. A file names its class and never holds code, so only
+containers and the user's own classes are made that way, and without calling their ``__init__``.
+"""
+
+import datetime
+from argparse import Namespace
+from collections import OrderedDict, UserDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from operator import is_
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..data.sources import Batches
-from ..torchutil import compat
 from ..torchutil.randomness import GENERATORS, set_state
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
-from .values import SAME, SCALARS, SEQUENCES, SKIP, Node, attributes_of, is_equal
+from .inspection import CONTAINERS, attributes_of, dict_of, is_a, is_users, slots_of
 
-_MISSING = object()
+Node = Any
+TAG = "trainwidget"
 
 
-class Decoder:
-    """With ``only``, objects get their own states back, and of plain values just those named."""
+def name_of(kind: Any) -> str:
+    return f"{getattr(kind, '__module__', '')} {getattr(kind, '__qualname__', '')}"
+
+
+AS_TEXT: dict[str, Any] = {name_of(x): x for x in (datetime.datetime, datetime.date, type(Path()))}
+_FACTORIES = {name_of(each): each for each in (int, float, str, bool, *CONTAINERS)}
+
+
+def can_be_made(kind: type) -> bool:
+    is_container = issubclass(kind, (*CONTAINERS, UserDict, SimpleNamespace, Namespace))
+    return is_container or is_users(kind.__module__)
+
+
+class Restorer:
+    """One pass over some nodes. Each comes with ``live``, the value that is in its place now."""
 
     def __init__(
-        self, weights_of: Callable[[nn.Module], Weights | None], only: Container[str] | None = None
+        self,
+        find: Callable[[str | None], Any],
+        weights_of: Callable[[nn.Module], Weights | None],
+        name: str = "",
     ) -> None:
-        self._weights_of, self._only = weights_of, only
-        self.lost: list[str] = []  # the names of what a file could not hold
+        self._find, self._weights_of, self.name = find, weights_of, name
+        self.restored: dict[str, Any] = {}
+        self.lost: list[str] = []
+        self._classes: dict[str, type] = {}
 
-    def variables(
-        self, nodes: Mapping[str, Node], start: Mapping[str, Node], space: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """The variables that have to be bound anew."""
-        bound = {}
-        for name, node in {**start, **nodes}.items():
-            is_object = type(node) is tuple and node[0] == "object"
-            if is_object or self._only is None or name in self._only:
-                live = space.get(name, _MISSING)
-                if (value := self._value(name, node, start.get(name), live)) is not live:
-                    bound[name] = value
-        return bound
+    def value(self, node: Node, live: Any) -> Any:
+        if type(node) in (list, tuple):
+            return type(node)(self._items(node, live))
+        if type(node) is not dict:
+            return copied(node)
+        if TAG not in node:
+            now = live if is_a(live, dict) else {}
+            return {key: self.value(each, now.get(key)) for key, each in node.items()}
+        known = self._find(key := node.get("key"))
+        match node[TAG]:
+            case "number":
+                return np.dtype(node["dtype"]).type(node["value"])
+            case "text":
+                kind = AS_TEXT.get(node["type"], Path)
+                return getattr(kind, "fromisoformat", kind)(node["value"])
+            case "alias":
+                return self.restored.get(key, live if known is None else known)
+            case "tensor":
+                value = _tensor(node, known)
+            case "array":
+                value = self._array(node, known)
+            case "data frame":
+                value = self._data_frame(node, known)
+            case "object":
+                value = self._object(node, known, live)
+            case _:
+                value = self._referred_to(node, known, live)
+        return self._remember(node, value)
 
-    def _value(self, name: str, node: Node, start: Node, live: Any) -> Any:
-        node = start if node == SAME else node
-        if type(node) is not tuple:
-            return node
-        begun = start[1:] if type(start) is tuple and start[0] == node[0] else (None, None)
-        match node:
-            case "object", held, attributes, own:
-                if (value := held.value if held else live) is _MISSING or type(value) in SCALARS:
-                    self.lost += [name] * (own is not None or bool(attributes))
-                    return live
-                self.load_own(value, own)
-                if attributes is not None:
-                    self._attributes(value, attributes, begun[1] or {})
-                return value
-            case "tensor", values, device:
-                device = live.device if isinstance(live, Tensor) else device
-                # Never in place: the live one may be a view of the data.
-                return live if is_equal(live, values) else values.to(device, copy=True)
-            case "array", values, is_scalar:
-                return values.numpy()[()] if is_scalar else values.numpy().copy()
-            case "numbers", values, kind:
-                return _refilled(live, SEQUENCES[kind](values.tolist()))
-            case "long", held:
-                self.lost += [name] * (held is None)
-                return _refilled(live, type(held.value)(held.value)) if held else live
-            case "dict", items:
-                now, then = live if isinstance(live, dict) else {}, begun[0] or {}
-                filled = {
-                    key: self._value(name, item, then.get(key), now.get(key, _MISSING))
-                    for key, item in items.items()
-                }
-                return _refilled(live, {k: x for k, x in filled.items() if x is not _MISSING})
-            case kind, items:
-                now = dict(enumerate(live if type(live) is SEQUENCES[kind] else ()))
-                then = dict(enumerate(begun[0] or ()))
-                values = [
-                    self._value(name, item, then.get(i), now.get(i, _MISSING))
-                    for i, item in enumerate(items)
-                ]
-                whole = all(each is not _MISSING for each in values)
-                return _refilled(live, SEQUENCES[kind](values)) if whole else live
-        assert node == SKIP
+    def _remember(self, node: Node, value: Any) -> Any:
+        if "key" in node:
+            self.restored[node["key"]] = value
+        return value
+
+    def _lose(self, live: Any) -> Any:
+        if self.name not in self.lost:
+            self.lost.append(self.name)
         return live
 
-    def _attributes(self, owner: Any, nodes: Mapping[str, Node], start: Mapping[str, Node]) -> None:
-        # What a model counts is never the loop's own memory.
-        decoder = Decoder(self._weights_of) if isinstance(owner, nn.Module) else self
-        space, own = attributes_of(owner), getattr(compat.uncompiled(owner), "__dict__", {})
-        bound = decoder.variables(nodes, start, space)
-        own.update({name: x for name, x in bound.items() if name in own or name not in space})
-        for name in space.keys() - nodes.keys() - start.keys() if decoder._only is None else ():  # noqa: SLF001
-            if type(space[name]) in (*SCALARS, Tensor, list):
-                del own[name]
+    def _items(self, nodes: Any, live: Any) -> list[Any]:
+        if isinstance(nodes, Tensor):
+            return nodes.tolist()
+        now = dict(enumerate(live if is_a(live, (list, tuple, deque)) else ()))
+        return [self.value(each, now.get(index)) for index, each in enumerate(nodes)]
 
-    def load_own(self, value: Any, own: Any) -> None:
-        if own is None:
+    # Objects.
+
+    def _referred_to(self, node: Node, known: Any, live: Any) -> Any:
+        held = node.get("object")  # a file has none
+        candidates = (held and held.value, known, live)
+        value = next((x for x in candidates if name_of(type(x)) == node["type"]), None)
+        if value is None:
+            return self._lose(live)
+        if node[TAG] == "stateful":
+            self.load_own_state(self._remember(node, value), node["state"])
+            layers = dict(value.named_modules()) if "layers" in node else {}
+            for path in node.get("layers", ()):
+                if path in layers:
+                    self._attributes(layers[path], node["layers"][path])
+        return value
+
+    def load_own_state(self, value: Any, state: Node) -> None:
+        if state is None:
             return
-        if isinstance(value, DataLoader):
-            for generator, state in zip(Batches(value).generators, own, strict=False):
-                set_state(generator, state)
-        elif isinstance(value, GENERATORS):
-            set_state(value, own)
-        elif not isinstance(value, nn.Module):
-            value.load_state_dict(copied(own))
+        if is_a(value, DataLoader):
+            for generator, own in zip(Batches(value).generators, state, strict=False):
+                set_state(generator, own)
+        elif is_a(value, GENERATORS):
+            set_state(value, state)
+        elif not is_a(value, nn.Module):
+            value.load_state_dict(self.value(state, value.state_dict()))
         elif weights := self._weights_of(value):
-            weights.load_model(own)
+            weights.load_model(state)
+
+    def _object(self, node: Node, known: Any, live: Any) -> Any:
+        value = known if name_of(type(known)) == node["type"] else None
+        kind = self._class_of(node) if value is None else type(value)
+        if kind is None:
+            if name_of(type(live)) != node["type"]:
+                return self._lose(live)
+            value, kind = live, type(live)
+        if issubclass(kind, tuple):
+            items = self._items(node["items"], live)
+            if value is None or len(items) != len(value) or not all(map(_same, items, value)):
+                is_structure = hasattr(kind, "n_fields")  # as torch.max returns
+                value = kind(items) if is_structure else tuple.__new__(kind, items)
+        else:
+            value = self._remember(node, self._blank(kind, node, live) if value is None else value)
+            if "keys" in node:
+                self._fill_dict(value, node, live)
+            elif "items" in node:
+                _fill(value, self._items(node["items"], live))
+        self._attributes(value, node.get("attributes", {}), live)
+        return value
+
+    def _class_of(self, node: Node) -> Any:
+        if held := node.get("class"):
+            return held.value
+        if not self._classes:
+            pending: list[type] = [object]
+            for kind in pending:  # in the order of their definition, so a cell's latest counts
+                pending += [x for x in type.__subclasses__(kind) if x.__base__ is kind]
+            self._classes = {name_of(each): each for each in pending}
+        found = self._classes.get(node["type"])
+        return found if found and can_be_made(found) else None
+
+    def _blank(self, kind: Any, node: Node, live: Any) -> Any:
+        bases = (OrderedDict, defaultdict, *CONTAINERS, SimpleNamespace, object)
+        base: Any = next(each for each in bases if issubclass(kind, each))
+        value = base.__new__(kind)
+        if base is deque:
+            deque.__init__(value, maxlen=node.get("maxlen"))
+        elif base is defaultdict:
+            factory = node["factory"].value if node["factory"] else _factory_of(node, live)
+            value.default_factory = factory
+            if factory is None and node["factory_name"] != name_of(None):
+                self._lose(live)
+        return value
+
+    def _fill_dict(self, value: Any, node: Node, live: Any) -> None:
+        base: Any = OrderedDict if is_a(value, OrderedDict) else dict
+        keys, items = self._items(node["keys"], None), []
+        for key, each in zip(keys, node["items"], strict=True):
+            now = dict.get(live, key) if is_a(live, dict) else None
+            if now is None and _lacks_its_factory(each) and getattr(value, "default_factory", 0):
+                now = value.default_factory()
+            items.append(self.value(each, now))
+        present = list(base.keys(value))
+        shared = next(
+            (i for i, x in enumerate(zip(present, keys, strict=False)) if not _same(*x)), len(keys)
+        )
+        for key in present[shared:]:  # from where the order differs
+            base.__delitem__(value, key)
+        for key, item in zip(keys, items, strict=True):
+            if not (base.__contains__(value, key) and _same(dict.get(value, key), item)):
+                base.__setitem__(value, key, item)
+
+    def _attributes(self, owner: Any, nodes: Mapping[str, Node], live: Any = None) -> None:
+        own, slots, present = dict_of(owner), slots_of(type(owner)), attributes_of(owner)
+        now = attributes_of(live) | present
+        for name in present.keys() - nodes.keys():
+            slots[name].__delete__(owner) if name in slots else own.pop(name, None)
+        for name, node in nodes.items():
+            value = self.value(node, now.get(name))
+            if name not in present or not _same(present[name], value):
+                slots[name].__set__(owner, value) if name in slots else own.update({name: value})
+
+    # Arrays.
+
+    def _array(self, node: Node, known: Any = None) -> Any:
+        if "items" in node:
+            saved = np.fromiter(self._items(node["items"], None), object, len(node["items"]))
+        else:
+            saved = node["bytes"].numpy().view(np.lib.format.descr_to_dtype(node["dtype"]))
+        saved = saved.reshape(node["shape"])
+        mask = self._array(node["mask"]) if "mask" in node else None
+        if node["is_scalar"]:
+            return saved[()]
+        if not is_a(known, np.ndarray) or (known.shape, known.dtype) != (saved.shape, saved.dtype):
+            return saved.copy() if mask is None else np.ma.array(saved, mask=mask, copy=True)
+        if (data := np.asarray(known)).tobytes() != saved.tobytes():
+            np.copyto(data, saved)
+        if mask is not None and not np.array_equal(np.ma.getmaskarray(known), mask):
+            known.mask = mask
+        return known
+
+    def _data_frame(self, node: Node, known: Any) -> Any:
+        import pandas as pd
+
+        index, labels = (pd.Index(self._array(x).tolist()) for x, _ in node["labels"])
+        columns = [pd.Series(self._array(x), index).astype(dtype) for dtype, x in node["columns"]]
+        frame = known if is_a(known, pd.DataFrame) else pd.DataFrame()
+        present = [each for _, each in frame.items()]
+        is_same = frame.columns.equals(labels) and frame.index.equals(index)
+        if not (is_same and all(map(pd.Series.equals, present, columns))):
+            frame.drop(index=frame.index, columns=frame.columns, inplace=True)
+            for place, column in enumerate(columns):
+                frame.insert(place, place, column)
+            frame.columns = labels
+            frame.index.names, frame.columns.names = (names for _, names in node["labels"])
+        return frame
 
 
-def _refilled(live: Any, items: Any) -> Any:
-    if type(items) is tuple or not isinstance(live, type(items)):
-        return items
-    if isinstance(live, dict):  # one key at a time suits any subclass
-        for key in live.keys() - items.keys():
-            del live[key]
-        for key, item in items.items():
-            if live.get(key, _MISSING) is not item:
-                live[key] = item
-    else:
-        live.clear()
-        (live.extend if isinstance(live, list | deque) else live.update)(items)
+def _tensor(node: Node, known: Any) -> Tensor:
+    saved: Tensor = node["values"]
+    if not is_a(known, Tensor) or (known.shape, known.dtype) != (saved.shape, saved.dtype):
+        is_here = torch.device(node["device"]).type == "cpu" or torch.accelerator.is_available()
+        made = saved.to(node["device"] if is_here else "cpu", copy=True)
+        if node["is_parameter"]:
+            return nn.Parameter(made, node["is_trained"])
+        return made.requires_grad_(node["is_trained"])
+    live: Tensor = known
+    is_dense = live.layout == torch.strided
+    if not (is_dense and (0 in live.stride() or torch.equal(live.detach().cpu(), saved.cpu()))):
+        with torch.inference_mode(live.is_inference()), torch.no_grad():
+            live.copy_(saved)
     return live
 
 
-def own_states(node: Node) -> Iterator[tuple[Any, Any]]:
-    """Each object in a nest of nodes that has a state of its own, with that state."""
-    match node:
-        case "object", held, attributes, own:
-            yield from [(held.value, own)] if held and own is not None else []
-            yield from own_states(attributes)
-        case dict() | list() | tuple():
-            for each in node.values() if isinstance(node, dict) else node:
-                yield from own_states(each)
+def _same(one: Any, other: Any) -> bool:
+    is_value = type(one) is type(other) and type(one) in (int, float, str, bytes)
+    return one is other or (is_value and one == other)
+
+
+def _fill(value: Any, items: list[Any]) -> None:
+    """A list, a deque or a set."""
+    if len(value) == len(items) and all(map(is_, value, items)):
+        return
+    if is_a(value, list):
+        list.__setitem__(value, slice(None), items)
+    elif is_a(value, deque):
+        deque.clear(value)
+        deque.extend(value, items)
+    else:
+        set.intersection_update(value, items)
+        set.update(value, items)
+
+
+def _lacks_its_factory(node: Node) -> bool:
+    """A file cannot hold a lambda, but the ``defaultdict`` around this one makes its like."""
+    is_stored = type(node) is dict and TAG in node and node.get("factory", True) is None
+    return is_stored and node["factory_name"] not in _FACTORIES
+
+
+def _factory_of(node: Node, live: Any) -> Any:
+    like = live.default_factory if is_a(live, defaultdict) else None
+    return _FACTORIES.get(node["factory_name"], like)

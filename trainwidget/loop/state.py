@@ -1,14 +1,21 @@
 """All that decides a run's future, as pieces that each have a ``state_dict``."""
 
+from argparse import Namespace
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from ..torchutil import compat
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
-from .restoring import Decoder
-from .values import Encoder, changes
+from . import format3
+from .inspection import SCALARS, Reading, attributes_of, is_a, is_users
+from .objects import Objects
+
+_MOST_BYTES, _MOST_ITEMS = 8 * 2**20, 2**15  # of one attribute
 
 
 class Stateful(Protocol):
@@ -34,22 +41,78 @@ class StateRegistry:
 
 
 class Attributes:
-    """What the model and the loss keep in plain attributes, as with ``self.t += 1``."""
+    """What the model and the loss keep in plain attributes, as with ``self.t += 1``.
+
+    Only those that have changed are saved: a constant may be data or a secret, and a resume may
+    bring a new one. One that is large at the start is taken for data, and is left as it is.
+    """
 
     def __init__(self, model: nn.Module, loss: object = None, *ignored: object) -> None:
         self._roots = {"model": model} | ({"loss": loss} if isinstance(loss, nn.Module) else {})
-        self._ignored = ignored
-        self._start = copied(Encoder(None, ignored).variables(self._roots))
+        own = [x for root in self._roots.values() for x in parts_of(root)]
+        self._objects = Objects([*own, *ignored], _is_users_object)
+        values = self._values()
+        readings = {name: self._read(value) for name, value in values.items()}
+        self._large = {n for n, x in readings.items() if not x.is_whole or x.bytes > _MOST_BYTES}
+        self._digests = {name: each.digest for name, each in readings.items()}
+        # An object with a state of its own does not show when that changes.
+        self._changed = {name for name, each in readings.items() if each.stateful} - self._large
+        small = {name: each for name, each in values.items() if name not in self._large}
+        self._objects.adopt(small)
+        self._start = copied(self._objects.save(small))
+
+    def _layers(self) -> dict[str, nn.Module]:
+        layers = (x for name, root in self._roots.items() for x in root.named_modules(prefix=name))
+        return {compat.plain_name(f"{path}.")[:-1]: each for path, each in layers}
+
+    def _values(self) -> dict[str, Any]:
+        layers = self._layers().items()
+        return {f"{p}.{name}": x for p, each in layers for name, x in attributes_of(each).items()}
+
+    def _read(self, value: object) -> Reading:
+        bounds = {"items": _MOST_ITEMS, "size": _MOST_BYTES}
+        return Reading(value, self._objects.ignored, _is_users_object, **bounds)
+
+    def _note_changes(self) -> dict[str, Any]:
+        values = self._values()
+        for name in (values.keys() | self._start.keys()) - self._changed - self._large:
+            is_there = name in values and name in self._digests
+            if not is_there or self._read(values[name]).digest != self._digests[name]:
+                self._changed.add(name)
+        return values
+
+    def large(self) -> dict[str, nn.Module]:
+        """The attributes that are left as they are, each with the module that has it."""
+        layers = self._layers() if self._large else {}
+        paths = {name: name.rpartition(".")[0] for name in sorted(self._large)}
+        return {name: layers[path] for name, path in paths.items() if path in layers}
 
     def state_dict(self) -> dict[str, Any]:
-        return changes(Encoder(_no_weights, self._ignored).variables(self._roots), self._start)
+        values = self._note_changes()
+        return self._objects.save({n: x for n, x in values.items() if n in self._changed})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        Decoder(_no_weights).variables(state, self._start, self._roots)
+        values, layers = self._note_changes(), self._layers()
+        if state.keys() & self._roots.keys():
+            state = format3.attributes(state, self._start, layers.keys())
+        self._changed |= state.keys() - self._large
+        nodes = {name: x for name, x in (self._start | state).items() if name in self._changed}
+        restored = self._objects.restore(nodes, values)
+        for name in self._changed:
+            path, _, own = name.rpartition(".")
+            if path in layers and name in restored:
+                vars(layers[path])[own] = restored[name]
+            elif name in values and is_a(values[name], (*SCALARS, Tensor, list)):
+                del vars(layers[path])[own]  # the forward pass has added it since
 
 
-def _no_weights(module: nn.Module) -> None:
-    """They are a piece of their own."""
+def parts_of(model: nn.Module) -> list[object]:
+    return [*model.modules(), *model.parameters(), *model.buffers()]
+
+
+def _is_users_object(value: object) -> bool:
+    is_namespace = is_a(value, (SimpleNamespace, Namespace))
+    return is_namespace or (is_users(type(value).__module__) and not is_a(value, Dataset))
 
 
 class Gradients:

@@ -99,6 +99,18 @@ class ExternalLoop(Protocol):
     def doubt(self) -> str:
         """State that it is known to hold out of reach, with the cure."""
 
+    def caveats(self) -> list[str]:
+        """All that it is known to leave as it is when it goes back, each with the cure."""
+
+    def counters(self) -> dict[str, Any]:
+        """The numbers in its variables, by name, that should repeat after going back."""
+
+    def trial_obstacle(self) -> str:
+        """Why it must not take steps that may be discarded. Empty if it may."""
+
+    def begins_lap(self) -> bool:
+        """It has just left a stretch that it cannot return to, so no snapshot is of use."""
+
     def is_last_chance(self) -> bool:
         """It may end before it can be sent back again."""
 

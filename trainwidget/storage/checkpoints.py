@@ -31,6 +31,8 @@ def plain(state: Any, where: str, leave_out: Callable[[NotPlain], None] | None =
     if type(state) in _AS_THEY_ARE or isinstance(state, torch.Tensor | FrozenWeight):
         return state
     if isinstance(state, InMemory):
+        if state.needed_for:
+            raise NotPlain(f"a part of `{state.needed_for}`", state.value)
         return None
     if isinstance(state, np.number | np.bool_ | np.str_):
         return state.item()

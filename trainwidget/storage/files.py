@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from ..core.commands import FolderError as FolderError
 
-VERSION = 3
+VERSION = 4
 STAMP = {"format": "trainwidget", "version": VERSION}
 
 STATUS = "status.json"

@@ -88,9 +88,13 @@ class Frozen(dict[str, Any]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InMemory:
-    """An object in a state, which copies share. A file has None in its place."""
+    """An object in a state, which copies share. A file has None in its place.
+
+    ``needed_for`` names the state that a file would be incomplete for without it.
+    """
 
     value: Any
+    needed_for: str = ""
 
 
 def copied(state: Any) -> Any:

@@ -1,12 +1,14 @@
 """Calling the user's callbacks."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from ..loop.objects import Objects
+from ..loop.state import parts_of
 from ..plugins.base_loop import BaseLoop
 from ..torchutil.modes import modes_kept
+from ..torchutil.tensors import copied
 from .callback import Callback, Context
 from .metrics.readings import Reading
 from .state import TrainState
@@ -20,6 +22,7 @@ class Hooks(BatchHooks):
         self.callbacks = callbacks  # the trainer's own list, so that later additions count
         self._in_run = self._in_phase = False
         self.listening = callbacks
+        self._objects = Objects([*parts_of(state.config.model), *state.config.optimizers])
 
     def context(self, metrics: Mapping[str, float] | None = None) -> Context:
         state = self._state
@@ -85,7 +88,7 @@ class Hooks(BatchHooks):
             self._in_run = True
             self.call("on_run_begin")
             return
-        state = copy.deepcopy(self.state_dict())
+        state = copied(self.state_dict())
         with self._loop.randomness.untouched():
             if not self._in_run:
                 self._in_run = True
@@ -94,10 +97,12 @@ class Hooks(BatchHooks):
                 self.begin_phase()
         self.load_state_dict(state)
 
+    def _by_key(self) -> dict[str, Callback]:
+        return {f"{index} {type(each).__name__}": each for index, each in enumerate(self.callbacks)}
+
     def state_dict(self) -> dict[str, Any]:
-        return {f"{i} {type(c).__name__}": c.state_dict() for i, c in enumerate(self.callbacks)}
+        return {key: self._objects.state_of(each, key) for key, each in self._by_key().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for index, callback in enumerate(self.callbacks):
-            if (saved := state.get(f"{index} {type(callback).__name__}")) is not None:
-                callback.load_state_dict(copy.deepcopy(saved))
+        for key, callback in self._by_key().items():
+            self._objects.load_into(callback, state.get(key), key)

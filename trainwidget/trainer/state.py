@@ -60,6 +60,7 @@ class TrainState(Setup, StateRegistry):
     def register(self, others: dict[str, Any]) -> None:
         """``others`` are the callbacks and the plugins with state."""
         config = self.config
+        self.record.tracked = ("model", "optimizer", "scheduler", "callbacks")
         self.pieces = {
             "position": self.position,
             "weights": self.weights,

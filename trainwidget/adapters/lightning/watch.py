@@ -147,11 +147,6 @@ class Watch(FrameworkWatch, Callback):
         own = [(_series("valid", x.monitor), x.mode) for x in judges if getattr(x, "monitor", None)]
         parts = self._driver, trainer.optimizers, module, info, trainer.world_size
         loop = self._open(*parts, own[0] if own else None)
-        variables = loop.state.variables
-        variables.opens = lambda x: (
-            isinstance(x, Callback) or bool(_OPENED.match(type(x).__module__))
-        )
-        variables.ignored += [x for x in vars(trainer)["callbacks"] if isinstance(x, ProgressBar)]
         loop.open()
 
     def _epoch(self, advance: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """The run of ``tw.watch``, with ``log`` and the iterators."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -57,9 +58,20 @@ class WatchedRun(FrameworkRun):
         return self._iterators.steps(_numbers(count, stop))
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
-        """Yield the training batches. It lets the run rewind exactly, and ends at Next phase."""
+        """Yield the training batches. It lets the run rewind exactly, and ends at Next phase.
+
+        It has the ``len`` of ``data``, if that has one.
+        """
+        return self._batches(data, None)
+
+    def enumerate(self, data: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
+        """Like ``enumerate(run.batches(data), start)``, with an index that goes back too."""
+        return self._batches(data, operator.index(start))
+
+    def _batches(self, data: Iterable[Any], start: int | None) -> Iterator[Any]:
         note_batches(self._loop.record, data)
-        return self._iterators.batches(data)
+        items = self._iterators.batches(data, start)
+        return _Sized(items, data) if isinstance(data, Sized) else items
 
     def epochs(self, count: int | None = None, stop: int | None = None) -> Iterator[int]:
         """Like ``range``, with a row for each epoch, and an end at Next phase.
@@ -76,6 +88,22 @@ class WatchedRun(FrameworkRun):
         own, lengths = self._iterators, _lengths(phases)
         self._loop.control.register({"next_phase": Handler(own.cut, own.cannot_cut)})
         return own.phases(lengths)
+
+
+class _Sized(Iterator[Any]):
+    """An iterator with the length of its data, for a progress bar."""
+
+    def __init__(self, items: Iterator[Any], data: Sized) -> None:
+        self._items, self._data = items, data
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._items
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def __len__(self) -> int:
+        return len(self._data)
 
 
 def _numbers(count: int, stop: int | None) -> range:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -15,13 +14,11 @@ from ...core.control import threads
 from ...core.display import Display
 from ...core.every import Every
 from ...loop.best import Mode
-from ...loop.values import has_state
 from ...plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
 from ...torchutil.devices import callers_autocast, take_thread
 from ...torchutil.optimizers import Optimizers
-from ...torchutil.randomness import GENERATORS
 from ..assembly import assemble, named_optimizers
-from ..driver import LoopInfo
+from ..driver import LoopInfo, handed_over
 from ..loop import Stopped, WatchedLoop
 from .handle import WatchedRun
 from .iterators import Iterators
@@ -64,8 +61,13 @@ def watch(
 
     With ``model`` the run has undo, rescue, views, the best weights and checkpoints. A loop on
     ``run.steps`` or ``run.batches`` rewinds exactly; in any other, the weights roll back and the
-    loop goes on. ``state`` lists generators, and objects with a ``state_dict``, that the loop's
-    variables do not lead to. The other options are those of ``Trainer.fit``.
+    loop goes on. The other options are those of ``Trainer.fit``.
+
+    The loop's own counters, and the objects with a ``state_dict`` that it uses, go back by
+    themselves. Whatever else it changes is named in ``run.untracked``, and goes back if it is in
+    ``state``: tensors, arrays, data frames, containers and plain objects, nested and of any size.
+    Each is put back in place, as a whole. A string there names a variable, which is then also
+    assigned again, as a recurrent state or a prefetched batch must be.
     """
     named_optimizers(optimizer)
     if model is not None and not isinstance(model, nn.Module):
@@ -74,13 +76,7 @@ def watch(
         )
     length = None if steps is None else checks.whole("steps", steps)
     options = RunOptions.among(locals())
-    for each in (listed := checks.several(state)):
-        if not (has_state(each) or isinstance(each, GENERATORS)):
-            raise TypeError(
-                f"state holds {each!r}. Give random generators, and objects with state_dict and "
-                "load_state_dict."
-            )
-    info = LoopInfo(steps=length, state=listed)
+    info = LoopInfo(steps=length, state=handed_over(state))
     return Watch(optimizer, model, info, options)
 
 
@@ -113,7 +109,8 @@ class Watch:
         """Call ``loop(run)`` on a thread of its own, and return the run at once."""
         if not callable(loop):
             raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
-        run, watched = self._assemble(replace(self._info, roots={"loop": loop}), blocks=False)
+        run, watched = self._assemble(self._info, blocks=False)
+        watched.function = loop
         watched.state.restart = partial(
             _train, loop, run, watched, callers_autocast(watched.device)
         )

@@ -1,10 +1,10 @@
-"""What a frame's code says: the loops that an instruction is in, and the names that lie ahead."""
+"""What a function's code says, as read with ``dis``: its loops, and the names that they use."""
 
 import dis
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
@@ -12,87 +12,265 @@ from types import CodeType
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NO_NEXT = re.compile("RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD|ABSOLUTE)")
-_OF_VARIABLES = re.compile("(LOAD|STORE)_(FAST|DEREF|CLOSURE|NAME|GLOBAL)")
+_OF_VARIABLES = re.compile("(LOAD|STORE)_(?:FAST(?!_AND)|DEREF|NAME|GLOBAL)")
+_ENDS_STATEMENT = re.compile("STORE_|POP_TOP|FOR_ITER|RESUME|.*JUMP")
+_COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 @dataclass
 class Names:
-    used: set[str] = field(default_factory=set)
+    """The names in some instructions, with those that functions defined there take from outside."""
+
+    read: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)
     targets: set[str] = field(default_factory=set)  # of a ``for``
-    methods: set[str] = field(default_factory=set)  # that are called
+    indexed: set[str] = field(default_factory=set)  # as in ``name[i] = value``
+    attributes: set[str] = field(default_factory=set)
+    stored_attributes: set[str] = field(default_factory=set)
+    methods: set[str] = field(default_factory=set)  # the attributes that are called
 
     def add(self, other: "Names") -> None:
         for kind, names in vars(other).items():
             getattr(self, kind).update(names)
 
 
-class _Flow:
+class Flow:
+    """The instructions of one code object as a graph. Each goes by its index."""
+
     def __init__(self, code: CodeType) -> None:
-        self.steps = list(dis.get_instructions(code))
-        self._offsets = [each.offset for each in self.steps]
+        self.code, self.steps, self._offsets = code, list[dis.Instruction](), list[int]()
+        bytecode, prefix = dis.Bytecode(code), None
+        for step in bytecode:
+            prefix = step.offset if prefix is None else prefix
+            if step.opname != "EXTENDED_ARG":
+                self.steps.append(step)
+                self._offsets.append(prefix)
+                prefix = None
+        self._handlers = {  # where an error leads, and the depth of the stack there
+            index: (self.index_of(entry.target), entry.depth + entry.lasti + 1)
+            for entry in getattr(bytecode, "exception_entries", ())
+            for index in range(self.index_of(entry.start), self.index_of(entry.end - 1) + 1)
+        }
+        self._depths: dict[int, int] = {}  # of the stack, before each instruction
+        self._loops: dict[int, tuple[int, ...]] = {}  # the ``for``s around each
+        self._trace()
 
     def index_of(self, offset: int) -> int:
         return max(bisect_right(self._offsets, offset) - 1, 0)
 
-    def walk(self, start: int) -> dict[int, tuple[int, ...]]:
-        """Each instruction that can follow, with the stack slots of the iterators round it."""
-        found: dict[int, tuple[int, ...]] = {}
-        pending = [(start, 0, tuple[int, ...]())]
-        while pending:
-            index, depth, slots = pending.pop()
-            if index in found or index == len(self.steps):
-                continue
-            step, slots = self.steps[index], tuple(each for each in slots if each < depth)
-            if step.opname == "FOR_ITER" and depth - 1 not in slots:
-                slots += (depth - 1,)
-            found[index] = slots
-            for after, jump in self._after(index):
-                effect = dis.stack_effect(step.opcode, step.arg, jump=jump)
-                pending.append((after, max(depth + effect, 0), slots))
-        return found
-
-    def _after(self, index: int) -> Iterator[tuple[int, bool]]:
+    def _jumps(self, index: int) -> Iterator[tuple[int, bool]]:
         if (step := self.steps[index]).opcode in _JUMPS:
             yield self.index_of(step.argval), True
-        if not _NO_NEXT.match(step.opname):
+        if not _NO_NEXT.match(step.opname) and index + 1 < len(self.steps):
             yield index + 1, False
 
+    def _after(self, index: int) -> list[int]:
+        handler = self._handlers.get(index, ())
+        return [*(after for after, _ in self._jumps(index)), *handler[:1]]
 
-_flow_of = lru_cache(maxsize=256)(_Flow)
+    def _trace(self) -> None:
+        pending = [(0, 0, tuple[int, ...]())]
+        while pending:
+            index, depth, loops = pending.pop()
+            if index in self._depths:
+                continue
+            step, self._depths[index] = self.steps[index], depth
+            # A loop lasts as long as its iterator is on the stack.
+            loops = tuple(each for each in loops if self._depths[each] <= depth)
+            loops = self._loops[index] = (*loops, index) if self.is_for(index) else loops
+            if handler := self._handlers.get(index):
+                kept = tuple(x for x in loops if self._depths[x] < handler[1] and x != index)
+                pending.insert(0, (*handler, kept))
+            for after, jump in self._jumps(index):
+                effect = dis.stack_effect(step.opcode, step.arg, jump=jump)
+                pending.append((after, max(depth + effect, 0), loops))
+
+    # Loops.
+
+    def is_for(self, index: int) -> bool:
+        return self.steps[index].opname == "FOR_ITER"
+
+    def loops_around(self, index: int) -> tuple[int, ...]:
+        return self._loops.get(index, ())
+
+    def is_comprehension(self, loop: int) -> bool:
+        own = (x.opname for i, x in enumerate(self.steps) if self.loops_around(i)[-1:] == (loop,))
+        return self.code.co_name in _COMPREHENSIONS or any(name in _COLLECTS for name in own)
+
+    def iterable_of(self, loop: int) -> list[str]:
+        """The names in what a ``for`` goes through, in order. An attribute has a dot in front."""
+        names = []
+        for step in self.steps[self._start_of(loop, self._depths[loop] - 1) : loop]:
+            is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            names += [f".{step.argval}"] if is_attribute else _loaded(step)
+        return names
+
+    def targets_of(self, loop: int) -> list[str]:
+        body = self.steps[loop + 1 :]
+        binding = takewhile(lambda step: step.opname.startswith(("STORE", "UNPACK")), body)
+        accesses = (each for step in binding for each in _accesses(step))
+        return [name for action, name in accesses if action == "STORE"]
+
+    def is_leaving_loop(self, index: int) -> bool:
+        """True at the ``break`` or ``return`` that drops an iterator, and not during an error."""
+        is_fewer = len(self.loops_around(index + 1)) < len(self.loops_around(index))
+        return is_fewer and self.steps[index].opname in ("POP_TOP", "POP_ITER")
+
+    def block_from(self, start: int | None) -> frozenset[int]:
+        """The body of the ``with`` that is entered at ``start``, or else all of the code."""
+        if start is None:
+            return frozenset(self._depths)
+        ends = (i for i in range(start, len(self.steps)) if _ends_statement(self.steps[i]))
+        first = next(ends, start) + 1
+        floor = self._depths.get(first, 0)
+        inside = {i for i, depth in self._depths.items() if depth >= floor and i != start}
+        return _reach([first], self._after, inside.__contains__)
+
+    def cycle_through(self, index: int, block: frozenset[int]) -> frozenset[int]:
+        """The instructions of the outermost loop around that one, of either kind, in ``block``."""
+        ahead = _reach(self._after(index), self._after, block.__contains__)
+        before: dict[int, list[int]] = {each: [] for each in ahead}
+        for each in ahead:
+            for after in self._after(each):
+                before.get(after, []).append(each)
+        cycle = _reach([index], before.__getitem__, ahead.__contains__)
+        return cycle | {
+            i for i in ahead if not cycle.isdisjoint(self.loops_around(i))
+        }  # to a break
+
+    # Names.
+
+    def names_in(self, indices: Iterable[int]) -> Names:
+        names = Names()
+        for index in indices:
+            step = self.steps[index]
+            for action, name in _accesses(step):
+                (names.read if action == "LOAD" else names.stored).add(name)
+            if isinstance(step.argval, CodeType):
+                names.add(outer_names(step.argval))
+            elif step.opname == "FOR_ITER":
+                names.targets.update(self.targets_of(index))
+            elif step.opname == "STORE_SUBSCR":
+                names.indexed.update(self._indexed_at(index))
+            elif step.opname == "STORE_ATTR":
+                names.stored_attributes.add(step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                names.attributes.add(step.argval)
+                is_called = sys.version_info >= (3, 12) and (step.arg or 0) & 1
+                if is_called or step.opname == "LOAD_METHOD":
+                    names.methods.add(step.argval)
+        return names
+
+    def _start_of(self, index: int, slot: int) -> int:
+        """Where the expression begins that fills that slot of the stack, as seen from ``index``."""
+        while index and self._depths.get(index, slot + 1) > slot:
+            index -= 1
+        return index
+
+    def _indexed_at(self, store: int) -> list[str]:
+        depth = self._depths[store]
+        is_augmented = self.steps[store - 1].opname in ("SWAP", "ROT_THREE")
+        start = self._start_of(store, depth - (3 if is_augmented else 2))
+        is_part = self.steps[start + 1].opname == "LOAD_ATTR"
+        return [] if is_part else _loaded(self.steps[start])[-1:]
+
+    def read_before(self, call: int) -> set[str]:
+        """Variables whose values wait for this call's result, as in ``total += epoch()``."""
+        names, floor = set[str](), self._depths.get(call + 1, 0) - 1
+        for index in range(call - 1, -1, -1):
+            if _ends_statement(self.steps[index]):
+                break
+            if self._depths.get(index, floor) < floor:
+                names.update(_loaded(self.steps[index])[: floor - self._depths[index]])
+                floor = self._depths[index]
+        return names
+
+    def is_needed(self, name: str, start: int) -> bool:
+        """Whether the variable can be read from ``start`` on, before it is assigned again."""
+
+        def first_access(index: int) -> str:
+            step = self.steps[index]
+            if isinstance(step.argval, CodeType) and name in outer_names(step.argval).read:
+                return "LOAD"
+            return next((action for action, each in _accesses(step) if each == name), "")
+
+        ahead = _reach(
+            [start], lambda index: [] if first_access(index) else self._usually_after(index)
+        )
+        return any(first_access(each) == "LOAD" for each in ahead)
+
+    def is_assigned_at_times(self, name: str, cycle: frozenset[int], at: int) -> bool:
+        """Whether the loop that assigns it can come round without doing so, as for best weights."""
+        stores = {i for i in cycle if ("STORE", name) in _accesses(self.steps[i])}
+        others = cycle - stores
+        for head in {(at, *self.loops_around(each))[-1] for each in stores}:
+            within = {i for i in others if head == at or head in self.loops_around(i)}
+            if head in _reach([head + 1], self._usually_after, within.__contains__):
+                return True
+        return False
+
+    def _usually_after(self, index: int) -> list[int]:
+        """Each ``for`` is taken to have at least one item, and errors not to happen."""
+        if self.steps[index].opname == "GET_ITER" and self.is_for(index + 1):
+            return [index + 2]
+        is_setup = self.steps[index].opname.startswith("SETUP")  # a handler, before Python 3.11
+        return [each for each, jump in self._jumps(index) if not (jump and is_setup)]
+
+    def exit_of(self, loop: int) -> int:
+        return self.index_of(self.steps[loop].argval)
+
+    def bound_at_locals(self) -> set[str] | None:
+        """The variables that a call of ``locals()`` finds, or None if the code has no such call."""
+        calls = [i for i, step in enumerate(self.steps) if _loaded(step) == ["locals"]]
+        if not calls:
+            return None
+        return self.names_in(range(calls[0])).stored | {
+            *parameters_of(self.code),
+            *self.code.co_freevars,
+        }
 
 
-@lru_cache(maxsize=256)
-def iterator_slots(code: CodeType, offset: int) -> tuple[int, ...] | None:
-    """Outermost first. None in an ``except`` block, to which no jump leads."""
-    flow = _flow_of(code)
-    return flow.walk(0).get(flow.index_of(offset))
+flow_of = lru_cache(maxsize=512)(Flow)
 
 
-@lru_cache(maxsize=1024)
-def names_ahead(code: CodeType, offset: int = 0) -> Names:
-    flow, names = _flow_of(code), Names()
-    for index in flow.walk(flow.index_of(offset)):
-        step = flow.steps[index]
-        if isinstance(step.argval, CodeType):
-            names.add(names_ahead(step.argval))
-        elif step.opname == "FOR_ITER":
-            after = takewhile(_binds, flow.steps[index + 1 :])
-            names.targets.update(name for each in after for name in _names_in(each))
-        elif step.opname == "LOAD_METHOD" or (
-            step.opname == "LOAD_ATTR" and sys.version_info >= (3, 12) and (step.arg or 0) & 1
-        ):
-            names.methods.add(step.argval)
-        names.used.update(_names_in(step))
-        names.stored.update(_names_in(step) if step.opname.startswith("STORE") else ())
+@lru_cache(maxsize=512)
+def outer_names(code: CodeType) -> Names:
+    """The names of a function's code, less its own variables."""
+    flow = flow_of(code)
+    names, own = flow.names_in(flow.block_from(None)), {*code.co_varnames, *code.co_cellvars}
+    for kind in (names.read, names.stored, names.targets, names.indexed):
+        kind -= own
     return names
 
 
-def _binds(step: dis.Instruction) -> bool:
-    return step.opname.startswith(("STORE", "UNPACK", "EXTENDED_ARG"))
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    starred = (code.co_flags & 0b1100).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
-def _names_in(step: dis.Instruction) -> tuple[str, ...]:
-    if not _OF_VARIABLES.match(step.opname):
-        return ()
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+def _reach(
+    starts: Iterable[int],
+    after: Callable[[int], list[int]],
+    allowed: Callable[[int], bool] = lambda index: True,
+) -> frozenset[int]:
+    found, pending = set[int](), list(starts)
+    while pending:
+        if (index := pending.pop()) not in found and allowed(index):
+            found.add(index)
+            pending += after(index)
+    return frozenset(found)
+
+
+def _accesses(step: dis.Instruction) -> list[tuple[str, str]]:
+    """Each LOAD or STORE of a variable. From Python 3.13 on, one instruction can make two."""
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return list(zip(_OF_VARIABLES.findall(step.opname), names, strict=False))
+
+
+def _loaded(step: dis.Instruction) -> list[str]:
+    return [name for action, name in _accesses(step) if action == "LOAD"]
+
+
+def _ends_statement(step: dis.Instruction) -> bool:
+    return bool(_ENDS_STATEMENT.match(step.opname))

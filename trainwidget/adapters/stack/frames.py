@@ -1,19 +1,22 @@
-"""The frames between a loop's beginning and its call to us, and the iterators of their loops."""
+"""The frames between a loop's beginning and its call to us: their variables, and their loops."""
 
-import operator
+import ctypes
+import inspect
+import itertools
+import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType, GeneratorType
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
-from . import cpython
+from ...loop.inspection import is_users
+from .bytecode import Flow, flow_of
 
-OURS = "ours"  # in place of an iterator whose place the run keeps itself
 _ENTERING = ("__enter__", "enter_context")
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("trainwidget.")
+_OUR_ITERATORS = (".batches", ".enumerate", ".steps", ".epochs", ".phases")
+ForLoop = tuple[CodeType, int]
 
 
 def standing(frame: FrameType) -> dict[FrameType, int]:
@@ -23,70 +26,99 @@ def standing(frame: FrameType) -> dict[FrameType, int]:
     return {each: each.f_lasti for each in frames[max(entering, default=0) :]}
 
 
-class Frames:
-    """Outermost first. The loops that were under way ``at_start`` are no part of the run."""
+@dataclass(frozen=True)
+class Frame:
+    """A running frame. ``start`` is where it has entered the run, if it has."""
 
-    def __init__(self, innermost: FrameType, at_start: dict[FrameType, int]) -> None:
-        running: list[FrameType] = []
-        for frame, _ in traceback.walk_stack(innermost):
-            running += [] if _is_ours(frame) else [frame]
-            if frame in at_start:
-                break
-        self.frames, self.iterators = list[FrameType](), list[Any]()
-        self._beside: list[Any] = []  # in one ``for`` with ours, as through zip
-        for frame in reversed(running):
-            before = cpython.iterators_of(frame, at_start[frame]) if frame in at_start else []
-            self._add(frame, len(before or ()))
+    own: FrameType
+    flow: Flow
+    at: int
+    start: int | None
 
-    def _add(self, frame: FrameType, skipped: int = 0) -> None:
-        self.frames.append(frame)
-        found = cpython.iterators_of(frame, frame.f_lasti)
-        if found is None:
-            self.iterators += [frame, OURS]  # whatever they are, they are not to move
-        for each in (found or ())[skipped:]:
-            first = len(self.iterators)
-            self._open(each)
-            if OURS in self.iterators[first:]:
-                self._beside = self.iterators[first:]
+    @property
+    def is_users(self) -> bool:
+        return is_users(str(self.own.f_globals.get("__name__")))
 
-    def _open(self, iterator: Any) -> None:
-        if not isinstance(iterator, GeneratorType):
-            self.iterators += [] if type(iterator) in (zip, map) else [iterator]
-            if type(iterator) in (enumerate, zip, map):
-                for inner in iterator.__reduce__()[1]:
-                    if isinstance(inner, Iterator):
-                        self._open(inner)
-        elif (frame := iterator.gi_frame) and _is_ours(frame):
-            self.iterators.append(OURS)
-        elif frame and not iterator.gi_running:  # a running one is among the frames anyway
-            self._add(frame)
-            if iterator.gi_yieldfrom is not None:
-                self._open(iterator.gi_yieldfrom)
+    @property
+    def is_function(self) -> bool:
+        return bool(self.flow.code.co_flags & inspect.CO_OPTIMIZED)
 
-    def site(self) -> tuple[object, ...]:
-        return tuple((each.f_code, each.f_lineno) for each in self.frames)
+    def loops(self) -> list[ForLoop]:
+        """The ``for``s that it is in, less those that were under way when the run began."""
+        before = () if self.start is None else self.flow.loops_around(self.start)
+        return [(self.flow.code, x) for x in self.flow.loops_around(self.at) if x not in before]
 
-    def counters(self) -> list[Any]:
-        return [each for each in self.iterators if type(each) in cpython.COUNTERS]
+    def read(self) -> dict[str, Any]:
+        with self._locals() as variables:
+            return dict(variables)
 
-    def has_laps(self) -> bool:
-        """Whether a loop round ours will come round again."""
-        outer = self.iterators[: self.iterators.index(OURS)] if OURS in self.iterators else []
-        return any(_left_in([each for each in outer if each not in self._beside]))
+    def assign(self, name: str, value: object) -> None:
+        with self._locals() as variables:
+            variables[name] = value
+            if sys.version_info < (3, 13):  # as a debugger does
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.own), ctypes.c_int(0))
 
-    def is_cut_short(self) -> bool:
-        """Whether ours is about to be left, since what runs beside it is at its end."""
-        return not all(_left_in(self._beside))
+    @contextmanager
+    def _locals(self) -> Iterator[dict[str, Any]]:
+        """Before Python 3.13, ``f_locals`` refills the very dict that ``locals()`` has returned.
 
-    def stranger(self) -> tuple[str, bool]:
-        """The last iterator that cannot be set back, and whether it moves with every batch."""
-        for index, each in reversed(list(enumerate(self.iterators))):
-            if each is not OURS and type(each) not in cpython.COUNTERS:
-                inner = self.iterators[index:]
-                return type(each).__name__.strip("_"), not any(x is OURS for x in inner)
-        return "", False
+        What that adds is taken out again. It would also keep the loop's tensors alive.
+        """
+        variables = self.own.f_locals
+        try:
+            yield variables
+        finally:
+            if sys.version_info < (3, 13) and self.is_function:
+                kept = _shown_by_locals(self.flow)
+                for name in {
+                    *self.flow.code.co_varnames,
+                    *self.flow.code.co_cellvars,
+                    *self.flow.code.co_freevars,
+                } - kept:
+                    variables.pop(name, None)
 
 
-def _left_in(iterators: list[Any]) -> list[int]:
-    counters = [x for x in iterators if type(x) in cpython.COUNTERS and type(x) is not enumerate]
-    return [operator.length_hint(each, 1) for each in counters]
+def _shown_by_locals(flow: Flow) -> set[str]:
+    return ("locals" in flow.code.co_names and flow.bound_at_locals()) or set()
+
+
+def frames_of(innermost: FrameType, at_start: dict[FrameType, int]) -> list[Frame]:
+    """Outermost first, without our own."""
+    found = []
+    for frame, _ in traceback.walk_stack(innermost):
+        if not str(frame.f_globals.get("__name__")).startswith(("trainwidget.", "contextlib")):
+            flow, start = flow_of(frame.f_code), at_start.get(frame)
+            start = None if start is None else flow.index_of(start)
+            found.append(Frame(frame, flow, flow.index_of(frame.f_lasti), start))
+        if frame in at_start:
+            break
+    return found[::-1]
+
+
+def site_of(frames: list[Frame]) -> tuple[object, ...]:
+    return tuple((each.flow.code, each.own.f_lineno) for each in frames)
+
+
+def consumers_of(frames: list[Frame]) -> list[Frame]:
+    """The frames that are asking our iterator for an item: any generators, and their caller."""
+    count = len(list(itertools.takewhile(_is_generator, reversed(frames))))
+    return frames[-count - 1 :]
+
+
+def _is_generator(frame: Frame) -> bool:
+    return bool(frame.flow.code.co_flags & inspect.CO_GENERATOR)
+
+
+def wrapper_in(frame: Frame) -> str:
+    """The name of what counts or cuts the items on their way into the frame's ``for``, if any."""
+    names = frame.flow.iterable_of(frame.at)
+    own = frame.own
+    space = own.f_builtins | own.f_globals | frame.read()
+    module = None
+    for name in itertools.takewhile(lambda each: each not in _OUR_ITERATORS, names):
+        value = getattr(module, name[1:], None) if name.startswith(".") else space.get(name)
+        module = value if value is itertools else None
+        kind = value if type(value) is type else type(value)
+        if kind in (enumerate, zip) or kind.__module__ == "itertools":
+            return str(kind.__name__)
+    return ""

@@ -1,66 +1,324 @@
-"""What a loop's code can reach: its variables, and those of the functions and objects it uses.
+"""The part of a loop's state that is in its variables. Only what is listed here is ever written.
 
-That finds its counters and lists, and its schedulers, scalers, generators and further networks.
+- What ``state=`` has handed us: objects go back in place, and named variables are assigned again.
+- Objects that the loop uses and that have a state of their own, through their own methods.
+- Numbers and texts that the loop's own code assigns, unless somebody else has since.
+- After a pass's last step, those temporaries of that step which the code after the loop reads.
 """
 
-import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
-from ...loop.restoring import Decoder, own_states
-from ...loop.values import SCALARS, Encoder, changes, is_users
+from ...loop.inspection import attributes_of, has_state, is_a, is_scalar, is_users
+from ...loop.objects import Objects
+from ...loop.restoring import name_of
+from ...loop.state import parts_of
 from ...storage import FolderError
-from ...torchutil.tensors import InMemory, copied
-from ...torchutil.weights import Weights
+from ...torchutil.tensors import InMemory
 from .. import refusals
-from . import cpython
-from .bytecode import Names, names_ahead
-from .frames import Frames
+from ..driver import LoopInfo
+from .changes import Changes, Found
+from .frames import Frame, frames_of, site_of
+from .scope import UNBOUND, Scope, Sites, Variable
 
-
-@dataclass
-class _Scope:
-    values: Mapping[str, Any]
-    bind: Callable[[dict[str, Any]], object] = lambda values: None
+_CLOCKS = {"time", "perf_counter", "monotonic", "process_time", "now", "default_timer"}
 
 
 class Variables:
-    """``roots`` are searched too, and ``listed`` objects are saved by their own ``state_dict``."""
+    """``large`` gives those attributes of the model that are too large to go back with it."""
 
-    def __init__(self, model: nn.Module, listed: Iterable[Any], roots: Mapping[str, Any]) -> None:
-        self._model, self._listed, self._roots = model, list(listed), roots
-        self.ignored: list[object] = [*model.modules(), *self._listed]
-        self.opens: Callable[[object], bool] = lambda value: False
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        info: LoopInfo,
+        large: Callable[[], Mapping[str, nn.Module]],
+    ) -> None:
+        self._model, self._optimizers, self._info, self._large = model, optimizers, info, large
+        self._names = [each for each in info.state if isinstance(each, str)]
+        self._given: dict[str, Any] = {}  # the objects in ``state=``, by key
+        self._objects = Objects([*parts_of(model), *optimizers])
+        self._temporaries = Objects(self._objects.first.values(), lambda value: False)
+        self._changes, self._sites, self._seen = Changes(), Sites(), set[object]()
+        self._changes.ignore([model, *optimizers])
         self.at_start: dict[FrameType, int] = {}
         self.at: FrameType | None = None  # while the loop stands at a boundary
+        self.is_after_pass = False  # the next thing that the loop does may be to leave its ``for``
         self.are_kept = False  # the loop's own code has asked to go back, and must remember that
-        self.iterator = ""  # the name of one that it draws from
-        self.names, self.lost = Names(), list[str]()
-        self._start: dict[str, Any] | None = None
+        self._was_kept = False
+        self.tracked: tuple[str, ...] = ()
+        self.cures: dict[str, str] = {}  # for the names that ``state=`` cannot help
+        self.lost: list[str] = []  # what the last load has left as it was, each with the reason
         self.fetches_own_data = False
         self._arrays: dict[str, Any] | None = None
         self._data: Identity = {}
-        self._weights: dict[int, Weights | None] = {}
+        self._call = object()  # of the loop's function, whose objects last no longer
+        self._readers: dict[str, Callable[[], Any]] = {}  # of variables that others can assign
+        self._before_others: dict[str, Any] = {}
+        self._turns_of_others, self._assigned_by_others = 0, dict[str, int]()
 
-    def frames(self) -> Frames | None:
-        return self.at and Frames(self.at, self.at_start)
+    # Reading.
+
+    def frames(self) -> list[Frame]:
+        is_users_loop = self.at is not None and not self._info.is_framework
+        return frames_of(self.at, self.at_start) if self.at and is_users_loop else []
+
+    def scope(self) -> Scope:
+        scope, frames = Scope(self._objects.ignored), self.frames()
+        if self._info.is_framework:
+            scope.add_objects(self._info.roots, self._model)
+        elif not scope.add_frames(frames, self._sites):
+            scope.add_blocks(frames)
+        for path, layer in self._large().items():
+            scope.add_attribute(layer, path)
+        for name in self._names:
+            scope.add_name(name, frames)
+        return scope
+
+    @property
+    def untracked(self) -> tuple[str, ...]:
+        return tuple(self._changes.changed | self.cures)
+
+    @property
+    def listed(self) -> list[str]:
+        """The names of what ``state=`` has."""
+        return [*map(_name_in, self._given), *self._names]
+
+    @property
+    def iterators(self) -> list[str]:
+        return list(self._changes.iterators)
 
     def begin(self) -> None:
-        """What differs from now on is state."""
-        if self._start is None:
-            self._start = copied(self.look(with_states=False)[1])
+        """The loop has come to a line of its code. What differs from now on, it has changed."""
+        if (site := site_of(self.frames())) in self._seen:
+            return
+        is_first, scope = not self._seen, self.scope()
+        self._seen.add(site)
+        if is_first:
+            self._take_listed(scope)
+        self.look(scope)
         if self.fetches_own_data and self._arrays is None:
-            self._arrays = data_among(self._only_read())
+            self._arrays = data_among(_only_read(scope))
             # Zeros are yet to be filled.
             self._data = {n: sums for n, sums in identity_of(self._arrays).items() if sums[1]}
+
+    def begin_again(self) -> None:
+        """The loop's function is about to be called again."""
+        self._seen, self._call = set(), object()
+        self._changes.begin_again()
+
+    def _take_listed(self, scope: Scope) -> None:
+        known = {x.name for x in scope.variables.values()} | scope.mentioned
+        if unknown := [name for name in self._names if name not in known]:
+            raise ValueError(refusals.unknown_name(unknown[0]))
+        keys = {id(x.value): x.key for x in reversed(scope.variables.values())}
+        for index, each in enumerate(() if self._given else self._info.state):
+            if not isinstance(each, str):
+                self._given[keys.get(id(each), f"given state[{index}]")] = each
+        # What the loop binds anew may be a view of other data in a resumed run.
+        named = {x.key: x.value for x in self._named(scope) if not x.is_assigned}
+        self._objects.adopt(self._given | named)
+        self._changes.ignore(self._objects.first.values())
+
+    def _named(self, scope: Scope) -> list[Variable]:
+        own = scope.variables.values()
+        return [each for each in own if each.name in self._names and each.value is not UNBOUND]
+
+    def _listed(self, scope: Scope) -> dict[str, Any]:
+        return self._given | {each.key: each.value for each in self._named(scope)}
+
+    def _numbers(self, scope: Scope) -> list[Variable]:
+        own = (x for x in scope.variables.values() if x.is_assigned and x.name not in self._names)
+        return [each for each in own if is_scalar(each.value)]
+
+    def look(self, scope: Scope | None = None) -> Found:
+        """Bring ``tracked`` and ``untracked`` up to date. Returns what has a state of its own."""
+        scope = scope or self.scope()
+        own = list(scope.variables.values())
+        kept = [
+            x for x in own if x.name not in self._names and (x.is_carried or has_state(x.value))
+        ]
+        found = self._changes.look(kept)
+        self._readers = {x.key: x.read for x in own if x.is_assigned and x.read}
+        self.cures |= {x.name: refusals.on_stack(x.name) for x in own if x.is_on_stack}
+        self.cures |= {name: refusals.drawn_from(name) for name in self.iterators}
+        for key, kind in self._objects.unreadable.items():
+            self.cures[_name_in(key)] = refusals.unreadable(_name_in(key), kind)
+        names = {id(each.value): each.name for each in reversed(own)}
+        tracked = [names.get(id(self._model), "model")]
+        tracked += [names.get(id(each), "optimizer") for each in self._optimizers]
+        tracked += [_name_in(key) for key, (_, x) in found.items() if self._is_worth_naming(x)]
+        tracked += self.listed
+        tracked += [each.name for each in self._numbers(scope)]
+        everything = dict.fromkeys([*self.tracked, *tracked])
+        self.tracked = tuple(name for name in everything if name not in self.untracked)
+        return found
+
+    def _is_worth_naming(self, stateful: object) -> bool:
+        if is_a(stateful, nn.Module):
+            return self._objects.weights_of(stateful) is not None  # type: ignore[arg-type]
+        return not is_a(stateful, DataLoader)
+
+    def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
+        return {x.name: x.value for x in self.scope().variables.values() if wanted(x.value)}
+
+    def graphs(self) -> dict[str, list[Tensor]]:
+        held = (item for frame in self.frames() for item in frame.read().items())
+        return {name: [x] for name, x in held if is_a(x, Tensor) and x.grad_fn is not None}
+
+    def counters(self) -> dict[str, Any]:
+        """The numbers that one step hands to the next, which must repeat after going back."""
+        if self._was_kept:
+            return {}
+        scope = self.scope()
+        has_clock = not _CLOCKS.isdisjoint(scope.names.attributes | scope.names.read)
+        own = (x for x in self._numbers(scope) if x.is_carried and not x.is_target)
+        own = (x for x in own if x.key not in self._assigned_by_others and x.name not in self.cures)
+        return {x.name: x.value for x in own if type(x.value) is int or not has_clock}
+
+    # Other code's turn.
+
+    def before_others(self) -> None:
+        self._before_others = {key: read() for key, read in self._readers.items()}
+
+    def after_others(self) -> None:
+        before, self._before_others = self._before_others, {}
+        self._turns_of_others += 1
+        for key, read in self._readers.items():
+            if key in before and read() is not before[key]:
+                self._assigned_by_others[key] = self._turns_of_others
+
+    # Saving and loading.
+
+    def state_dict(self) -> dict[str, Any]:
+        scope = self.scope()
+        listed, found = self._objects.save(self._listed(scope)), self.look(scope)
+        own = scope.variables.values() if self.is_after_pass else ()
+        last = (x for x in own if x.is_read_after and x.name not in self._names)
+        return {
+            "listed": listed,
+            "found": dict(self._own_states(found)),
+            "numbers": {x.key: self._objects.copy_of(x.value) for x in self._numbers(scope)},
+            "last": {
+                x.key: self._temporaries.copy_of(x.value)
+                for x in last
+                if not (x.value is UNBOUND or is_scalar(x.value) or has_state(x.value))
+            },
+            "untracked": list(self._changes.changed),
+            "data": self._unchanged_data(),
+            "when": InMemory((self._call, self._turns_of_others)),
+        }
+
+    def _own_states(self, found: Found) -> Iterator[tuple[str, dict[str, Any]]]:
+        saved = set[int]()
+        for key, (_, value) in found.items():
+            name, state = _name_in(key), None
+            if id(value) not in saved and not self._objects.has_saved(value):
+                saved.add(id(value))
+                try:
+                    state = self._objects.state_of(value, key)
+                except Exception as error:  # we were not asked to save it, so it costs nothing else
+                    self.cures[name] = refusals.unsaved(name, error)
+            yield key, {"object": InMemory(value), "type": name_of(type(value)), "state": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Only while the loop runs. One that has ended loads it once it has been called again."""
+        if self.at is None:
+            return
+        scope, (call, turns) = self.scope(), state["when"].value if state["when"] else (None, 0)
+        self.lost, self._was_kept = [], self.are_kept
+        self._changes.changed |= {n: None for n in state["untracked"] if n not in self._names}
+
+        def assign(key: str, value: Any) -> None:
+            variable = scope.variables.get(key)
+            if (
+                not (variable and variable.is_assigned and variable.assign)
+                or variable.value is value
+            ):
+                return
+            if self._assigned_by_others.get(key, 0) > turns:
+                self.lost += [refusals.assigned_elsewhere(variable.name)] * variable.is_carried
+            elif variable.is_target or not (self.are_kept and is_scalar(value)):
+                variable.assign(value)
+
+        for key, value in self._load_found(state["found"], scope, is_same_call=call is self._call):
+            assign(key, value)
+        self._load_listed(state["listed"], scope)
+        for key, value in self._temporaries.restore(state["numbers"], {}).items():
+            live = scope.variables[key].value if key in scope.variables else UNBOUND
+            if live is UNBOUND or is_scalar(live) or not scope.variables[key].is_carried:
+                assign(key, value)
+        for key, value in self._temporaries.restore(state["last"], {}).items():
+            assign(key, value)
+
+    def _load_found(
+        self,
+        saved: Mapping[str, Any],
+        scope: Scope,
+        *,
+        is_same_call: bool,
+        goes_back: Callable[[object], bool] = lambda value: True,
+    ) -> Iterator[tuple[str, Any]]:
+        """Yields each object with its key, since the loop may have made another in its place."""
+        live = {} if is_same_call else self.look(scope)
+        for key, each in saved.items():
+            value = each["object"].value if is_same_call else live.get(key, (None, None))[1]
+            if name_of(type(value)) == each["type"]:
+                if goes_back(value):
+                    self._objects.load_into(value, each["state"], key)
+                    self._note_lost(self._objects.lost)
+                yield key, value
+            elif each["state"]:
+                self._note_lost([key])
+
+    def _load_listed(self, saved: Mapping[str, Any], scope: Scope) -> None:
+        listed, named = (
+            self._listed(scope),
+            {x.key: x for x in scope.variables.values() if x.name in self._names},
+        )
+        nodes = {key: node for key, node in saved.items() if key in listed or key in named}
+        for key, value in self._objects.restore(nodes, listed).items():
+            if (variable := named.get(key)) and variable.assign and value is not variable.value:
+                variable.assign(value)
+            elif value is not listed.get(key):
+                self._note_lost([key])
+        self._note_lost(self._objects.lost)
+        self._changes.changed |= dict.fromkeys(map(_name_in, saved.keys() - nodes.keys()))
+
+    def _note_lost(self, keys: Sequence[str]) -> None:
+        self.lost += [refusals.not_in_file(_name_in(key)) for key in keys]
+
+    def roll_back(self, state: dict[str, Any]) -> None:
+        """Networks, scalers and what is listed go back. Schedulers and generators go on."""
+        scope, self.lost = self.scope(), []
+        is_same_call = bool(state["when"]) and (
+            self.at is None or state["when"].value[0] is self._call
+        )
+        if is_same_call or self.at:
+            list(
+                self._load_found(
+                    state["found"], scope, is_same_call=is_same_call, goes_back=_rolls_back
+                )
+            )
+        listed = self._listed(scope)
+        self._load_listed(
+            {k: x for k, x in state["listed"].items() if _rolls_back(listed.get(k))}, scope
+        )
+
+    def check_listed(self) -> None:
+        """For a run with a folder: refuse what no checkpoint could hold."""
+        for key, kind in self._objects.unreadable.items():
+            if key in self._given or _name_in(key) in self._names:
+                raise FolderError(refusals.no_file_for(_name_in(key), kind))
+
+    # The data of a loop that picks its own batches.
 
     def _unchanged_data(self) -> Identity:
         """What the loop writes to, such as a replay buffer, is no data."""
@@ -68,169 +326,32 @@ class Variables:
         self._data = {n: sums for n, sums in self._data.items() if now.get(n) == sums}
         return self._data
 
-    def _only_read(self) -> dict[str, Any]:
-        """The variables that the loop never binds, and what its own objects and dicts hold."""
-        found = self.named(lambda value: not isinstance(value, nn.Module))
-        found = {n: x for n, x in found.items() if n not in self.names.stored}
-        for name, value in list(found.items()):
-            own = getattr(value, "__dict__", {}) if is_users(type(value).__module__) else {}
-            held = value if type(value) is dict else own
-            found |= {f"{name}.{key}": each for key, each in islice(held.items(), 64)}
-        return found
-
-    def look(self, *, with_states: bool) -> tuple[dict[str, _Scope], dict[str, Any]]:
-        weights_of = self._weights_of if with_states else None
-        encoder = Encoder(weights_of, self.ignored, self.opens, self._model.state_dict())
-        scopes, nodes, self.names = {}, {}, Names()
-        for key, scope in self._scopes(encoder):
-            scopes[key], nodes[key] = scope, encoder.variables(scope.values)
-        drawn = (n for x in scopes.values() for n, value in x.values.items() if _is_drawn(value))
-        self.iterator = next(drawn, "")
-        return scopes, nodes
-
-    def _scopes(self, encoder: Encoder) -> Iterator[tuple[str, _Scope]]:
-        """Each is encoded before the next is asked for, which finds further functions."""
-        yield "given", _Scope(self._roots)
-        modules: dict[str, tuple[dict[str, Any], Names]] = {}
-
-        def note(space: dict[str, Any], names: Names) -> None:
-            self.names.add(names)
-            modules.setdefault(str(space.get("__name__")), (space, Names()))[1].add(names)
-
-        for depth, frame in enumerate(found.frames if (found := self.frames()) else ()):
-            code, names = frame.f_code, names_ahead(frame.f_code, frame.f_lasti)
-            if is_users(str(frame.f_globals.get("__name__"))):
-                note(frame.f_globals, names)
-                self.names.targets.update(code.co_varnames[: code.co_argcount])
-            if code.co_name != "<module>":
-                own = {n: x for n, x in cpython.locals_of(frame).items() if n in names.used}
-                yield f"{depth} {code.co_name}", _Scope(own, partial(cpython.set_locals, frame))
-        done, seen = set[FunctionType](), set[tuple[str, str]]()
-        while True:
-            for function in (met := list(dict.fromkeys(_users(encoder.functions, done)))):
-                done.add(function)
-                note(function.__globals__, names_ahead(function.__code__))
-                if function.__closure__:
-                    yield f"closure {function.__qualname__}", _closure_of(function)
-            new = [(key, n) for key, (_, x) in modules.items() for n in sorted(x.used)]
-            new = [each for each in new if each not in seen and each[1] in modules[each[0]][0]]
-            if not (new or met):
-                break
-            for key, name in new:
-                seen.add((key, name))
-                if type(value := (space := modules[key][0])[name]) not in SCALARS:
-                    yield f"{key}.{name}", _Scope({name: value}, space.update)
-        for key, (space, names) in modules.items():  # those that only cells set are the user's
-            for name in sorted(names.stored & space.keys()):
-                if type(space[name]) in SCALARS:
-                    yield f"{key}.{name}", _Scope({name: space[name]}, space.update)
-        self._modules = {key: space for key, (space, _) in modules.items()}
-
-    def _weights_of(self, module: nn.Module) -> Weights | None:
-        if id(module) not in self._weights:
-            own, its = (set(map(id, each.parameters())) for each in (self._model, module))
-            weights = Weights(module)
-            # One of the model's size is its average, which changes though it is frozen.
-            weights.frozen.are_shared = len(its) != len(own)
-            is_new = its - own or not (its or next(module.buffers(), None) is None)
-            if not is_new:
-                return None
-            self._weights = {**dict(list(self._weights.items())[-8:]), id(module): weights}
-        return self._weights[id(module)]
-
-    def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
-        """Of the variables that the loop's own code uses. It must stand at a boundary."""
-        found: dict[str, Any] = {}
-        for frame in frames.frames if (frames := self.frames()) else ():
-            if is_users(str(frame.f_globals.get("__name__"))):
-                space = {**frame.f_globals, **cpython.locals_of(frame)}
-                used = names_ahead(frame.f_code, frame.f_lasti).used & space.keys()
-                for helper in _users([space[name] for name in used], set()):
-                    space = {**helper.__globals__, **_closure_of(helper).values, **space}
-                    used |= names_ahead(helper.__code__).used & space.keys()
-                found |= {name: space[name] for name in sorted(used) if wanted(space[name])}
-        return found
-
-    def graphs(self) -> dict[str, list[Tensor]]:
-        frames = found.frames if (found := self.frames()) else ()
-        held = (item for frame in frames for item in cpython.locals_of(frame).items())
-        return {name: [x] for name, x in held if isinstance(x, Tensor) and x.grad_fn is not None}
-
-    def state_dict(self) -> dict[str, Any]:
-        nodes, start, frames = self.look(with_states=True)[1], self._start or {}, self.frames()
-        own = Encoder(self._weights_of).own_state
-        return {
-            "scopes": {key: changes(each, start.get(key, {})) for key, each in nodes.items()},
-            "listed": [("object", InMemory(x), None, own(x)) for x in self._listed],
-            "data": self._unchanged_data(),
-            "counters": list(map(cpython.place_of, frames.counters())) if frames else [],
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        scopes, frames = self.look(with_states=False)[0], self.frames()
-        decoder = Decoder(self._weights_of, self.names.targets if self.are_kept else None)
-        for each, (*_, own) in zip(self._listed, state["listed"], strict=False):
-            decoder.load_own(each, own)
-        for key, nodes in state["scopes"].items():
-            space = self._modules.get(key.rpartition(".")[0])  # a global may be unbound as yet
-            if scope := scopes.get(key) or (space and _Scope(space, space.update)):
-                start = (self._start or {}).get(key, {})
-                scope.bind(decoder.variables(nodes, start, scope.values))
-        counters = frames.counters() if frames else []
-        for counter, place in zip(counters, state["counters"], strict=False):
-            cpython.move(counter, place)
-        self.lost = decoder.lost
-
-    def lengthened(self, state: dict[str, Any]) -> dict[str, Any]:
-        """For a resume, at which the outermost ``range`` may have another end."""
-        live = list(map(cpython.place_of, frames.counters())) if (frames := self.frames()) else []
-        saved = [list(each) for each in state["counters"]]
-        if list(map(len, live)) != list(map(len, saved)):
-            raise FolderError(refusals.OTHER_LOOP)
+    def check_data(self, state: dict[str, Any]) -> None:
         if differs(state.get("data"), self._data):
             names = ", ".join(f"`{name[1:]}`" for name in self._data)
             raise FolderError(
                 f"The checkpoint is of a run on other training data, in {names}. If those are "
                 f"drawn at random, seed them. {OTHER_DATA}"
             )
-        if saved and len(saved[0]) == 3:
-            saved[0][1] = live[0][1]
-        return state | {"counters": saved}
-
-    def roll_back(self, state: dict[str, Any]) -> None:
-        """Networks and scalers go back. Schedulers and generators go on, with the data."""
-        decoder = Decoder(self._weights_of)
-        for value, own in own_states(state):
-            is_schedule = hasattr(value, "get_last_lr") or hasattr(value, "optimizer")
-            if hasattr(value, "load_state_dict") and not is_schedule:
-                decoder.load_own(value, own)
 
 
-def _users(met: list[Any], done: set[FunctionType]) -> Iterator[FunctionType]:
-    for each in met:
-        each = getattr(each, "func", each) if isinstance(each, partial) else each
-        each = each.__func__ if type(each).__name__ in ("method", "staticmethod") else each
-        while isinstance(each, FunctionType):
-            if each not in done and is_users(str(each.__globals__.get("__name__"))):
-                yield each
-            each = getattr(each, "__wrapped__", None)  # as under torch.no_grad()
+def _name_in(key: str) -> str:
+    return key.partition(" ")[2]
 
 
-def _closure_of(function: FunctionType) -> _Scope:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    values = {}
-    for name, cell in cells.items():
-        with suppress(ValueError):  # it is empty
-            values[name] = cell.cell_contents
-
-    def bind(bound: dict[str, Any]) -> None:
-        for name in bound.keys() & cells.keys():
-            cells[name].cell_contents = bound[name]
-
-    return _Scope(values, bind)
+def _rolls_back(value: object) -> bool:
+    if not has_state(value):
+        return True
+    is_schedule = hasattr(value, "get_last_lr") or hasattr(value, "optimizer")
+    return hasattr(value, "load_state_dict") and not is_schedule
 
 
-def _is_drawn(value: object) -> bool:
-    if not isinstance(value, Iterator) or isinstance(value, io.IOBase):
-        return False
-    return not getattr(value, "gi_running", False) and getattr(value, "gi_frame", True) is not None
+def _only_read(scope: Scope) -> dict[str, Any]:
+    """The variables that the loop never binds, and what its own objects and dicts hold."""
+    own = (x for x in scope.variables.values() if not (x.is_assigned or is_a(x.value, nn.Module)))
+    found = {each.name: each.value for each in own}
+    for name, value in list(found.items()):
+        held = attributes_of(value) if is_users(str(type(value).__module__)) else {}
+        held = value if type(value) is dict else held
+        found |= {f"{name}.{key}": each for key, each in islice(held.items(), 64)}
+    return found

@@ -87,10 +87,6 @@ class Watch(FrameworkWatch, TrainerCallback):
             own = self._series(name), "max" if args.greater_is_better else "min"
         loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
         loop.subject.tokenizer = parts.get("processing_class")
-        variables, callbacks = loop.state.variables, trainer.callback_handler.callbacks
-        variables.opens = lambda x: isinstance(x, (*_OPENED, type(trainer.callback_handler)))
-        variables.ignored += [trainer.train_dataset, trainer.eval_dataset, parts["optimizer"]]
-        variables.ignored += [each for each in callbacks if _draws_a_bar(each)]
         self._wrap(trainer, "get_batch_samples", self._batches)
         self._wrap(trainer, "training_step", self._step)
         if not self._errand:  # no event says that train() has raised

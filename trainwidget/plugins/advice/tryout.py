@@ -57,6 +57,8 @@ class TryOut(Plugin):
         return [command("set_knob", sent.source, name=name, value=each) for each in values]
 
     def _check(self, sent: Command) -> None:
+        if self._external and (obstacle := self._external.trial_obstacle()):
+            raise CommandError(obstacle)
         for change in self._changes(sent):
             self._control.check(change)
 

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.journal import LENGTHENINGS
+from ...core.journal import CHANGES, LENGTHENINGS
 from ...torchutil import compat
 from ..plugin import Plugin
 from ..protocols import AnyLoop, ExternalLoop, Restorable
+from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
 _SAMPLED = 4  # parameters, at each end of the model
 _MOVE_THE_DATA = {"drop_batch", "skip_batch", "next_phase", "roll_back", *LENGTHENINGS}
 ELSEWHERE = (
     "Something outside the snapshots differs: another user of the random generators, a change made "
-    "in a cell, or an object that keeps state of its own. Give that a state_dict, and list it in "
-    "state= or callbacks=."
+    "in a cell, or an object that keeps state of its own. List that in state=, or give it a "
+    "state_dict and list it in callbacks=."
 )
 
 
@@ -36,6 +37,8 @@ class RepeatCheck(Plugin):
         self._external, self._snapshots = external, snapshots
         self._pair: tuple[Any, Any] | None = None  # the first time's, and this one's
         self._is_proven = False
+        self._after: tuple[Snapshot, object] | None = None  # the one that this step began at
+        self._told: set[str] = set()
 
     def due(self, step: int) -> float:
         return step + 1 if self._snapshots.standing else math.inf
@@ -49,6 +52,7 @@ class RepeatCheck(Plugin):
         own = [scheduled, *self._gradients()]
         first = snapshot.next_steps.setdefault((record.knobs, *kinds), own)
         self._pair = None if first is own else (first, own)
+        self._after = snapshot, (record.knobs, *kinds)
 
     def _gradients(self) -> list[Tensor]:
         """They stay on their device, unless the step is ever repeated."""
@@ -65,8 +69,25 @@ class RepeatCheck(Plugin):
             self._is_proven = self._loop.agree(same)
             if not self._is_proven:
                 text = f"Step {record.progress.step:,} did not come out as it had the first time"
-                record.doubt(f"{text}, so going back is not exact. {doubt or ELSEWHERE}")
+                causes = " ".join(self._external.caveats()) if self._external else ""
+                record.doubt(f"{text}, so going back is not exact. {causes or ELSEWHERE}")
             elif doubt and doubt in record.inexact:
                 record.inexact = ""
+        if self._after and self._external:
+            self._compare_counters(self._external, *self._after)
+        self._after = None
         if doubt and not (self._is_proven or record.inexact):
             record.inexact = f"Going back may not be exact. {doubt}"
+
+    def _compare_counters(self, loop: ExternalLoop, snapshot: Snapshot, setting: object) -> None:
+        record, own = self._record, loop.counters()
+        changes = [str(e) for e in record.events[snapshot.events :] if e["kind"] in CHANGES]
+        first = snapshot.next_counters.setdefault((setting, *changes), own)
+        for name in sorted(first.keys() & own.keys() - self._told) if not record.inexact else ():
+            is_comparable = self._state.is_exact or type(own[name]) is int
+            if is_comparable and repr(first[name]) != repr(own[name]):
+                self._told.add(name)
+                record.warn(
+                    f"After step {record.progress.step:,}, `{name}` is {own[name]!r}, and the "
+                    f"first time it was {first[name]!r}. {' '.join(loop.caveats()) or ELSEWHERE}"
+                )

@@ -29,6 +29,8 @@ class Snapshot:
     state: dict[str, Any] | None = None  # None: only in its file
     # The gradients of the step after it, for each setting of the knobs.
     next_steps: dict[object, Any] = field(default_factory=dict)
+    # A watched loop's numbers after that step, for each setting of the knobs and the rate.
+    next_counters: dict[object, dict[str, Any]] = field(default_factory=dict)
     on_disk: bool = False
     file: Path | None = None  # in the run's folder
 

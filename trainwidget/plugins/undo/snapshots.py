@@ -21,7 +21,7 @@ from . import room
 from .snapshot import Reason, Snapshot, mark_of
 from .store import SnapshotStore
 
-_SHARE_OF_TIME = 0.012
+_SHARE_OF_TIME, _SHARE_FOR_LAPS = 0.012, 0.03
 _BYTES_A_SECOND = 1e9  # a cautious guess at copying, before any has been timed
 _LARGE = 32 * 2**20
 _STEPS_APART = 200
@@ -47,6 +47,7 @@ class SnapshotKeeper(Plugin):
         self._only_rolls_back = False  # from the last one
         self._stretch: object = None  # the epoch and the phase
         self._spent, self._size, self._first_step = 0.0, 0, -1
+        self._spent_on_laps = 0.0
         self._on_line: tuple[object, set[Snapshot]] = None, set()
 
     # When.
@@ -70,6 +71,8 @@ class SnapshotKeeper(Plugin):
             self.take("anchor")
         elif self._external and self._external.pauses_between_epochs():
             self.take("automatic")
+        elif self._external and self._external.begins_lap():
+            self._take_for_lap()
         elif before != self._stretch or at.step % self._steps_apart() == 0:
             if not (loop.control.ending or self._record.diverged) and self._has_time():
                 self._timed_take("automatic")
@@ -87,6 +90,13 @@ class SnapshotKeeper(Plugin):
         expected = self._size / _BYTES_A_SECOND if self._size > _LARGE / 32 else 0
         in_share = self._loop.has_passed(self, (self._spent + expected) / _SHARE_OF_TIME)
         return in_share and self._loop.agree(not self.store.is_writing)
+
+    def _take_for_lap(self) -> None:
+        """Without this one no step of the lap can be reached, so it is given more of the time."""
+        if self._spent_on_laps <= _SHARE_FOR_LAPS * (self._loop.timing.clock.now() + 10):
+            began = perf_counter()
+            self.take("automatic")
+            self._spent_on_laps += perf_counter() - began
 
     def _timed_take(self, reason: Reason) -> None:
         began = perf_counter()

@@ -16,8 +16,10 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from ...core.checks import Rate
 from ...core.present.text import rate_text
+from ...loop.objects import Objects
 from ...loop.steering import Steering
 from ...torchutil.optimizers import layers_of, peak_rates, write_rate
+from ...torchutil.tensors import copied
 from .phase import Phase
 from .projection import can_project, groups_at
 from .schedulers import Schedule, build, check_unit, ready_scheduler, schedule_of, unit_of
@@ -60,6 +62,7 @@ class Rates:
         self._scheduler: Any = None
         self._written: list[float] = []
         self._found: Settings = []
+        self._objects = Objects(layers_of(optimizer))
         self._ready: tuple[Any, dict[str, Any]] | None = None
 
     @property
@@ -95,7 +98,7 @@ class Rates:
             _strip(group)
         if self._ready:
             scheduler, state = self._ready
-            scheduler.load_state_dict(copy.deepcopy(state))
+            self._objects.load_into(scheduler, state, "scheduler")
 
     def prepare(self, phase: Phase) -> None:
         """End the last phase's schedule and set this one's rate, before its ``on_begin``."""
@@ -147,7 +150,7 @@ class Rates:
             for group in self._optimizer.param_groups:
                 _strip(group)
         elif self._ready is None:
-            self._ready = ready, copy.deepcopy(ready.state_dict())
+            self._ready = ready, self._state_of(ready)
         at, schedule = self._at, self._schedule
         self._scheduler = schedule and build(schedule, self._optimizer, at.total, at.rise)
 
@@ -341,24 +344,28 @@ class Rates:
             group.update({key: value for key, value in saved.items() if key != "lr"})
         self.write([float(saved["lr"]) for saved in settings])
 
+    def _state_of(self, scheduler: object) -> Any:
+        """A scheduler may hold another, which must stay the one that has the live optimizer."""
+        return copied(self._objects.state_of(scheduler, "scheduler"))
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "course": asdict(self._at),
             "steering": self._steering.state_dict(),
             "written": self._written,
             "groups": self._settings(),
-            "scheduler": self._scheduler and copy.deepcopy(self._scheduler.state_dict()),
+            "scheduler": self._scheduler and self._state_of(self._scheduler),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = copy.deepcopy(state)
+        state = copied(state)
         self._schedule, self._at = (
             schedule_of(self._phase().scheduler),
             _ScheduleState(**state["course"]),
         )
         self._rebuild()
         if self._scheduler:
-            self._scheduler.load_state_dict(state["scheduler"])
+            self._objects.load_into(self._scheduler, state["scheduler"], "scheduler")
         self._apply(state["groups"])
         self._steering.load_state_dict(state["steering"])
         self._written = state["written"]

@@ -1,0 +1,297 @@
+"""The variables that a loop uses: its frames', and those of the functions that it calls."""
+
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from ...loop.inspection import attributes_of, is_a, is_scalar, is_users
+from .bytecode import Flow, Names, outer_names, parameters_of
+from .frames import Frame
+
+UNBOUND = object()
+_CALLED_UNSEEN = {"__call__", "forward", "__next__", "__getitem__", "__enter__", "__exit__"}
+
+
+@dataclass
+class Variable:
+    """``home`` is the module, function or object that it belongs to."""
+
+    home: str
+    name: str
+    value: Any
+    assign: Callable[[Any], object] | None = None
+    # Other code can assign it too, and can read it here. None for a function's own.
+    read: Callable[[], Any] | None = None
+    is_listed: bool = False  # by its name, in ``state=``
+    is_assigned: bool = False  # by the loop
+    is_target: bool = False  # of a ``for``, or a parameter
+    is_indexed: bool = False  # the loop writes ``name[i] = value``
+    is_carried: bool = True  # from one step to the next, unlike a temporary
+    is_read_after: bool = False  # a temporary that the code after the loop reads
+    is_on_stack: bool = False  # its value has been read for a call that is still running
+
+    @property
+    def key(self) -> str:
+        return f"{self.home} {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Facts:
+    """What a frame's code says about its variables, at one instruction."""
+
+    names: Names
+    is_in_loop: bool
+    carried: frozenset[str]
+    read_after: frozenset[str]
+    on_stack: frozenset[str]
+
+
+@lru_cache(maxsize=256)
+def _facts(flow: Flow, at: int, start: int | None, *, is_repeated: bool, is_last: bool) -> _Facts:
+    """A frame that ``is_repeated`` is called from within a loop, so all of its code counts."""
+    block = flow.block_from(start)
+    cycle = block if is_repeated else flow.cycle_through(at, block)
+    names = flow.names_in(cycle)
+    if is_repeated:
+        names.stored.update(parameters_of(flow.code))
+        names.targets.update(parameters_of(flow.code))
+    # A loop that only logs is judged from the top of its step, like one that we iterate.
+    step = at if flow.is_for(at) or not is_last else (at, *flow.loops_around(at))[-1]
+    after = flow.exit_of(at) if flow.is_for(at) else at + 1
+    own = {*flow.code.co_varnames, *flow.code.co_cellvars}
+    carried = {name for name in names.stored if flow.is_needed(name, step + 1)}
+    # A later cell can read a global.
+    carried |= {x for x in names.stored - own if flow.is_assigned_at_times(x, cycle, at)}
+    read_after = {name for name in flow.names_in(block).stored if flow.is_needed(name, after)}
+    on_stack = set() if flow.is_for(at) or is_last else flow.read_before(at) & names.stored
+    return _Facts(names, bool(cycle), *map(frozenset, (carried, read_after, on_stack)))
+
+
+class Sites(dict[Flow, dict[_Facts, None]]):
+    """Where each function has stood. What its earlier loops have changed still counts."""
+
+    def joined(self, flow: Flow, facts: _Facts) -> _Facts:
+        seen, names = self.setdefault(flow, {}), Names()
+        seen |= {facts: None} if facts.is_in_loop else {}
+        for each in seen:
+            names.add(each.names)
+        carried = frozenset().union(*(each.carried for each in seen))
+        return replace(facts, names=names, carried=carried)
+
+
+class Scope:
+    """The ``variables`` by key, and the ``names`` in all the code that was found. It only reads."""
+
+    def __init__(self, model_parts: Container[int] = ()) -> None:
+        self._model_parts = model_parts  # by id. Their attributes go back with the model
+        self.variables: dict[str, Variable] = {}
+        self.names = Names()
+        self.mentioned: set[str] = set()  # every variable's name, in a loop or not
+        self._followed: set[object] = set()
+        self._shared: set[str] = set()  # the keys of those that a called function reads
+        self._selves: list[Any] = []  # whose methods run the loop. Their attributes are variables
+        self._holders: list[Any] = []  # objects and modules of the user's, whose functions count
+
+    def add_frames(self, frames: list[Frame], sites: Sites) -> bool:
+        """Add what their loops use. False if no loop has been entered yet."""
+        is_repeated = False
+        for frame in frames:
+            place = frame.flow, frame.at, frame.start
+            facts = _facts(*place, is_repeated=is_repeated, is_last=frame is frames[-1])
+            is_repeated |= facts.is_in_loop
+            if frame.is_users:
+                facts = sites.joined(frame.flow, facts)
+                self._add_frame(frame, facts.names, facts)
+        self._follow_holders()
+        return any(sites.values())
+
+    def add_blocks(self, frames: list[Frame]) -> None:
+        """Add what they read anywhere within the run, for a loop that has yet to be entered."""
+        for frame in frames:
+            if frame.is_users:
+                names = frame.flow.names_in(frame.flow.block_from(frame.start))
+                self._add_frame(
+                    frame, Names(names.read, attributes=names.attributes, methods=names.methods)
+                )
+        self._follow_holders()
+
+    def add_objects(self, objects: Mapping[str, Any], model: nn.Module) -> None:
+        """Add a framework's objects, any of whose methods it may call."""
+        for name, value in objects.items():
+            self._add(Variable("given", name, value))
+        for each in (*objects.values(), model):
+            self._follow_methods(type(each), lambda name: name != "__init__")
+        self._follow_holders()
+
+    def add_function(self, function: object) -> None:
+        self._follow(function)
+        self._selves += [function.__self__] if isinstance(function, MethodType) else []
+        self._follow_holders()
+
+    def add_name(self, name: str, frames: list[Frame]) -> None:
+        """Mark the variables of that name, or add one. It may be a path, such as "env.state"."""
+        first, *path = name.split(".")
+        if not any(each.name == name for each in self.variables.values()):
+            if path:
+                self._add_path(first, path)
+            for frame in frames if not path else ():
+                if frame.is_users and (name in frame.own.f_globals or name in frame.read()):
+                    self._add_frame(frame, Names({name}))
+        for each in self.variables.values():
+            each.is_listed |= each.name == name
+
+    def _add_path(self, first: str, path: list[str]) -> None:
+        roots = [each.value for each in self.variables.values() if each.name == first]
+        for root in self._selves if first == "self" else roots:
+            with suppress(Exception):
+                if path[-1] in attributes_of(owner := reduce(getattr, path[:-1], root)):
+                    self.add_attribute(owner, ".".join([first, *path]))
+
+    def _add(self, variable: Variable) -> Variable:
+        known = self.variables.setdefault(variable.key, variable)
+        if known is variable and variable.name != "self":
+            self._follow(variable.value)
+        return known
+
+    def _add_frame(self, frame: Frame, names: Names, facts: _Facts | None = None) -> None:
+        code, space = frame.flow.code, frame.own.f_globals
+        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if frame.is_function else ()
+        values = frame.read() if frame.is_function else {}
+        self.names.add(names)
+        self.mentioned.update(own, code.co_names)
+        for name in sorted(names.read | names.stored):
+            if name in own:
+                value, assign = values.get(name, UNBOUND), partial(frame.assign, name)
+                variable = self._add(Variable(code.co_name, name, value, assign))
+            else:
+                variable = self._add_global(space, name)
+            self._note(variable, names)
+            if facts and name in names.stored:
+                variable.is_carried = name in facts.carried or variable.key in self._shared
+                variable.is_read_after = name in facts.read_after and not variable.is_carried
+                variable.is_on_stack = name in facts.on_stack
+        if (owner := values.get("self")) is not None:
+            self.variables.pop(f"{code.co_name} self", None)
+            self._selves += [] if id(owner) in self._model_parts else [owner]
+            self._holders.append(owner)
+
+    def _note(self, variable: Variable, names: Names) -> None:
+        variable.is_assigned |= variable.name in names.stored
+        variable.is_target |= variable.name in names.targets
+        variable.is_indexed |= variable.name in names.indexed
+
+    def _add_global(self, space: dict[str, Any], name: str) -> Variable:
+        home, read = str(space.get("__name__")), partial(space.get, name, UNBOUND)
+        return self._add(Variable(home, name, read(), partial(space.__setitem__, name), read))
+
+    def add_attribute(self, owner: object, path: str) -> Variable:
+        name = path.rpartition(".")[2]
+
+        def read() -> Any:
+            return attributes_of(owner).get(name, UNBOUND)
+
+        assign = partial(object.__setattr__, owner, name)
+        return self._add(Variable(path.partition(".")[0], path, read(), assign, read))
+
+    # The functions that the loop calls.
+
+    def _follow(self, value: Any) -> None:
+        if is_a(value, partial):
+            self._follow(value.func)
+        elif is_a(value, (MethodType, staticmethod, classmethod)):
+            self._follow(value.__func__)
+            if is_a(value, MethodType):
+                self._holders.append(value.__self__)
+        elif type(value) is FunctionType:
+            self._follow_function(value)
+        elif is_a(value, ModuleType):
+            if is_users(value.__name__):
+                self._holders.append(value)
+        elif is_a(value, nn.Module):
+            self._holders += {type(each): each for each in value.modules()}.values()
+        elif is_users(str(type(value).__module__)):
+            self._holders.append(value)
+
+    def _follow_function(self, function: FunctionType) -> None:
+        if function in self._followed:
+            return
+        self._followed.add(function)
+        self._follow(vars(function).get("__wrapped__"))  # as under torch.no_grad()
+        code, space = function.__code__, function.__globals__
+        if not is_users(str(space.get("__name__"))):
+            return
+        names, cells = (
+            outer_names(code),
+            dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
+        )
+        self.names.add(names)
+        self.mentioned.update(code.co_varnames, code.co_cellvars, code.co_names, cells)
+        for name in sorted(names.read | names.stored):
+            if name in cells:
+                read, assign = (
+                    partial(_content_of, cells[name]),
+                    partial(setattr, cells[name], "cell_contents"),
+                )
+                variable = self._add(Variable(_outer_name(function), name, read(), assign, read))
+            else:
+                variable = self._add_global(space, name)
+            self._note(variable, names)
+            if name in names.read:  # at a time that the loop's own code does not show
+                variable.is_carried = True
+                self._shared.add(variable.key)
+
+    def _follow_methods(self, kind: type, is_called: Callable[[str], bool]) -> None:
+        for base in kind.__mro__:
+            if is_users(str(base.__module__)):
+                for name, member in list(vars(base).items()):
+                    if is_called(name) and is_a(member, (FunctionType, staticmethod, classmethod)):
+                        self._follow(member)
+
+    def _follow_holders(self) -> None:
+        """Each function that is found may name further attributes, so repeat until none does."""
+        before = None
+        while before != (size := (len(self._followed), len(self._holders), len(self.variables))):
+            before, used = size, self.names.attributes | _CALLED_UNSEEN
+            for holder in {id(each): each for each in self._holders}.values():
+                if is_a(holder, ModuleType):
+                    for name in used & vars(holder).keys():
+                        if type(member := vars(holder)[name]) is FunctionType:
+                            self._follow(member)
+                else:
+                    self._follow_methods(type(holder), used.__contains__)
+            for owner in self._selves:
+                stored = self.names.stored_attributes
+                for name in sorted((used | stored) & attributes_of(owner).keys()):
+                    self.add_attribute(owner, f"self.{name}").is_assigned = name in stored
+
+
+class Bindings:
+    """The objects that a function would read from outside, as they are when this is made."""
+
+    def __init__(self, function: object = None) -> None:
+        (scope := Scope()).add_function(function)
+        own = (
+            x for x in scope.variables.values() if not (is_scalar(x.value) or x.value is UNBOUND)
+        )
+        self._variables = list(own)
+
+    def changed(self) -> list[str]:
+        """The names that have been bound anew since."""
+        return [x.name for x in self._variables if x.read and x.read() is not x.value]
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def _outer_name(function: FunctionType) -> str:
+    """The function whose variables this one closes over."""
+    return function.__qualname__.rpartition(".<locals>")[0].rpartition(".")[2]

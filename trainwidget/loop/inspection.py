@@ -1,0 +1,258 @@
+"""Reading the user's objects without running their code: what kind each is, and if it changed."""
+
+import sys
+import sysconfig
+import zlib
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from types import GeneratorType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from ..torchutil import compat
+from ..torchutil.randomness import GENERATORS
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (dict, list, deque, set, tuple)
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+# What a loop reports to, or waits on. None of it decides the training.
+_OUTPUTS = (
+    *("trainwidget", "tqdm", "rich", "logging", "matplotlib", "IPython", "ipykernel", "ipywidgets"),
+    *("torch.utils.tensorboard", "tensorboardX", "wandb", "mlflow", "optuna", "torch.profiler"),
+    *("_io", "_csv", "csv", "tempfile", "threading", "_thread", "concurrent", "contextlib"),
+)
+_MOST_DEPTH = 8
+
+
+@cache
+def is_users(module: str) -> bool:
+    """True for a cell, a script and any module that is not installed as a package."""
+    if module == "__main__" or not (file := getattr(sys.modules.get(module), "__file__", None)):
+        return module not in sys.stdlib_module_names
+    return not (file.startswith(_LIBRARIES) or "-packages" in file)
+
+
+def is_a(value: object, kinds: Any) -> bool:
+    """``isinstance`` without asking the object, which may be a proxy."""
+    return issubclass(type(value), kinds)
+
+
+def is_scalar(value: object) -> bool:
+    return type(value) in SCALARS or is_a(value, (np.number, np.bool_))
+
+
+def has_state(value: object) -> bool:
+    """True if it can save and load itself: by ``state_dict``, or as a generator or a loader."""
+    if is_a(value, (DataLoader, *GENERATORS)):
+        return True
+    if is_a(value, (IterableDataset, Sampler)):  # the place in the data is kept elsewhere
+        return False
+    if not (hasattr(type(value), "load_state_dict") and hasattr(type(value), "state_dict")):
+        return False
+    # A callback inherits one that refers to nothing, and returns an empty dict.
+    code = getattr(type(value).state_dict, "__code__", None)  # type: ignore[attr-defined]
+    return code is None or bool(code.co_names or code.co_freevars)
+
+
+def is_output(value: object) -> bool:
+    """True for a progress bar, a logger, a file and the like."""
+    return _is_output_type(type(value))
+
+
+@cache
+def _is_output_type(kind: type) -> bool:
+    return any(f"{x.__module__}.".startswith(f"{own}.") for x in kind.__mro__ for own in _OUTPUTS)
+
+
+def is_plain_object(value: object) -> bool:
+    """True if all of its state is in its attributes, as for an instance of a Python class."""
+    kind: Any = type(value)
+    if issubclass(kind, SimpleNamespace):
+        return True
+    is_pythons = kind.__new__ is object.__new__ and kind is not object
+    is_pythons = is_pythons and kind.__reduce__ is object.__reduce__
+    return is_pythons and not (is_output(value) or is_iterator(value))
+
+
+def is_constant(value: object) -> bool:
+    """True for a function, a class, a module, and a value that is hashed by its content."""
+    is_by_content = type(value).__hash__ not in (None, object.__hash__)
+    return is_by_content or callable(value) or is_a(value, ModuleType) or type(value) is object
+
+
+def is_iterator(value: Any) -> bool:
+    """True for one that is waiting to be asked for its next item, other than ours."""
+    if is_a(value, GeneratorType):
+        frame = None if value.gi_running else value.gi_frame
+        return frame is not None and not str(frame.f_globals.get("__name__")).startswith(
+            "trainwidget"
+        )
+    return hasattr(type(value), "__next__") and not is_users(str(type(value).__module__))
+
+
+def is_data_frame(value: object) -> bool:
+    return "pandas" in sys.modules and is_a(value, sys.modules["pandas"].DataFrame)
+
+
+def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    own = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {n: x for each in own for n, x in each.items() if type(x) is MemberDescriptorType}
+
+
+def dict_of(value: object) -> dict[str, Any]:
+    """The object's own ``__dict__``, or an empty one. No ``__getattr__`` is called."""
+    try:
+        own: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return own
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its attributes by name. Of a module, only those that torch does not manage."""
+    found = dict(dict_of(value))
+    if is_a(value, nn.Module):
+        return {name: each for name, each in found.items() if name not in compat.MODULES_OWN}
+    for name, slot in slots_of(type(value)).items():
+        with suppress(AttributeError):  # it is empty
+            found[name] = slot.__get__(value)
+    return found
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The address of its storage, which its views share, or 0 if it has none."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):
+        return 0
+
+
+class Reading:
+    """One bounded look at a value. Two ``digest``s differ if the value has changed in between.
+
+    It reads up to ``items`` objects, and up to ``size`` bytes of each array. ``is_whole`` says
+    whether that was all. Objects with a state of their own are collected in ``stateful``, by path.
+    ``ignored`` has ids, and addresses of tensors. ``opens`` says which objects to look into.
+    """
+
+    def __init__(
+        self,
+        value: object,
+        ignored: Container[int],
+        opens: Callable[[object], bool] = lambda value: True,
+        *,
+        items: int = 512,
+        size: int = 2**15,
+    ) -> None:
+        self._ignored, self._opens, self._size = ignored, opens, size
+        self._seen: set[int] = set()
+        self.stateful: dict[str, Any] = {}
+        self.is_whole, self.has_iterator, self.bytes = True, False, 0
+        try:
+            self.digest = self._read(value, "", items, 0)
+        except Exception:  # another thread may be changing it
+            self.digest, self.is_whole = None, False
+
+    def _read(self, value: Any, path: str, room: int, depth: int) -> Hashable:
+        if is_scalar(value):
+            return value if value == value else "nan"
+        if id(value) in self._ignored or id(value) in self._seen or is_output(value):
+            return None
+        if is_a(value, (Tensor, np.ndarray)):
+            return self._array(value)
+        self.has_iterator |= depth < 2 and is_iterator(value) and not has_state(value)
+        if has_state(value):
+            self.stateful[path] = value
+            if not is_a(value, nn.Module):
+                self._seen.add(id(value))
+                return id(value) if depth else None
+        if room < 1 or depth > _MOST_DEPTH:
+            self.is_whole = False
+            return len(value) if type(value) in CONTAINERS else None
+        if (parts := self._parts(value, room)) is None:
+            return getattr(type(value), "__name__", "") if callable(value) else _by_content(value)
+        self._seen.add(id(value))
+        count, named = parts
+        self.is_whole &= len(named) >= count
+        # The room is shared among those that can hold others, so that no one of them takes it all.
+        share = (room - len(named)) // max(sum(not is_scalar(x) for _, x in named), 1)
+        return count, *((key, self._read(x, path + key, share, depth + 1)) for key, x in named)
+
+    def _parts(self, value: Any, room: int) -> tuple[int, list[tuple[str, Any]]] | None:
+        """How many it has, and some of them, each with its step of a path."""
+        if is_data_frame(value):
+            ends = value.iloc[:, :room].take([0, -1] if len(value) else [])
+            return value.size + 2, [(".ends", repr(ends.to_numpy().tolist()))]
+        for kind in CONTAINERS:
+            if is_a(value, kind):
+                count = kind.__len__(value)
+                return count, list(_ends(value, kind, count, max(room // 2, 2)))
+        if is_a(value, nn.Module):
+            layers = islice(value.named_modules(), room // 8 + 1)
+            own = [(f".{p}.{n}", x) for p, each in layers for n, x in attributes_of(each).items()]
+        elif is_plain_object(value) and self._opens(value):
+            own = [(f".{name}", each) for name, each in attributes_of(value).items()]
+        else:
+            return None
+        return len(own), own[: max(room, 64)]
+
+    def _array(self, value: Any) -> Hashable:
+        if is_a(value, Tensor):
+            if nn.parameter.is_lazy(value) or memory_of(value) in self._ignored:
+                return None
+            edits = compat.edit_count([value])
+            if value.layout != torch.strided or value.is_meta or value.is_nested:
+                return edits
+            self.bytes += value.numel() * value.element_size()
+            parts = (x.cpu().contiguous().reshape(-1) for x in self._samples(value.detach()))
+            return (
+                edits,
+                value.shape,
+                *(zlib.crc32(x.view(torch.uint8).numpy().data) for x in parts),
+            )
+        self.bytes += value.nbytes
+        return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(np.asarray(value)))
+
+    def _samples(self, array: Any) -> list[Any]:
+        """All of a small array. Of a large one, its beginning and an even spread."""
+        if array.nbytes <= self._size:
+            return [array]
+        self.is_whole = False
+        first, spread = [], []
+        left = 1024
+        for axes, length in zip(range(array.ndim, 0, -1), array.shape, strict=True):
+            count = min(length, max(round(left ** (1 / axes)), 1))
+            left = max(left // count, 1)
+            first.append(slice(count))
+            spread.append(slice(None, None, length // count))
+        return [array[tuple(first)], array[tuple(spread)]]
+
+
+def _ends(value: Any, kind: Any, count: int, most: int) -> Iterator[tuple[str, Any]]:
+    """The first and the last items of a container, where a loop adds and removes them."""
+    forwards: Iterable[tuple[Any, Any]]
+    if kind is dict:
+        forwards, backwards = dict.items(value), reversed(dict.items(value))
+    else:
+        forwards = enumerate(kind.__iter__(value))
+        backwards = zip(range(-1, -count, -1), () if kind is set else reversed(value), strict=False)
+    first = count if count <= most else most // 2
+    for key, item in chain(
+        islice(forwards, first), islice(backwards, first if first < count else 0)
+    ):
+        yield f"[{key!r}]" if is_scalar(key) else "[...]", item
+
+
+def _by_content(value: object) -> int:
+    try:
+        return hash(value) if is_constant(value) else id(value)
+    except Exception:
+        return id(value)
