@@ -99,7 +99,9 @@ def test_any_other_loop_rolls_back_and_a_replay_repeats_that():
     run = (loop := Loop(iterates=False)).start(paused=True)
     run.advance(4)
     before = weights(run.model)
-    run.set_lr(1e-5), run.advance(5), run.undo()
+    run.set_lr(1e-5), run.advance(5)
+    with pytest.warns(RuntimeWarning, match="roll-back"):
+        run.undo()
     assert (record_of(run).way_back, run.progress.step, run.branches) == ("roll back", 9, ())
     assert_same_weights(run.model, before)
     assert run.lr == loop.scheduler.get_last_lr()[0] < 1e-2
@@ -239,7 +241,9 @@ def test_what_was_rolled_back_is_neither_the_best_nor_the_plans_rate():
 
 def test_after_a_stop_undo_brings_back_the_rate():
     run = Loop(iterates=False).start(paused=True)
-    run.advance(4), run.set_lr(1e-5), run.advance(2), run.stop(), run.undo()
+    run.advance(4), run.set_lr(1e-5), run.advance(2), run.stop()
+    with pytest.warns(RuntimeWarning, match="roll-back"):
+        run.undo()
     assert 9e-3 < run.lr < 1e-2
 
 

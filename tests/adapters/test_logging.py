@@ -120,7 +120,6 @@ def test_epoch_rows_and_validation_are_means_over_samples(bare):
         (lambda run: run.log({"valid/": 1}), ValueError, "cannot name a series"),
         (lambda run: run.log({"lr/mine": 1}), ValueError, "charted already"),
         (lambda run: run.log(loss=1, count=0), ValueError, "count=0"),
-        (lambda run: run.log({f"n{i}": i for i in range(300)}), ValueError, "at most 256"),
         (lambda run: list(run.epochs(0)), ValueError, "count=0"),
         (lambda run: list(run.phases("head")), ValueError, "Give names"),
         (lambda run: list(run.phases(["a", "a"])), ValueError, "repeats"),

@@ -328,7 +328,8 @@ def test_a_loop_that_cannot_be_set_back_rolls_back_and_says_why(tmp_path):
         run.advance(2), run.set_lr(1e-5), run.advance(2)
         with pytest.raises(tw.CommandError, match="islice"):
             run.rewind(1)
-        run.undo()
+        with pytest.warns(RuntimeWarning, match="roll-back"):
+            run.undo()
         assert (run.progress.step, kinds(run)[-1]) == (4, "roll_back")
 
     code = """

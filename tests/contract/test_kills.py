@@ -4,6 +4,8 @@ import shutil
 from functools import cache
 
 import pytest
+from lightning import Trainer as Fitter
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import trainwidget as tw
 from tests.contract.loops import Epochs, HuggingFace, Lightning, Steps, Trainer, has
@@ -111,6 +113,22 @@ def test_many_kills_leave_one_duplicate_and_each_line_that_was_steered_apart(tmp
         _, run = start(Trainer, folder, **options)
     _, run = start(Trainer, kill(run, lambda: run.advance(9), tmp_path / "last"), **options)
     assert names(run) == ["cut off at step 12", "cut off at step 16"]
+
+
+def test_resumes_from_one_checkpoint_of_a_framework_leave_one_duplicate(tmp_path, caplog):
+    def fit(stop, **checkpoint):
+        replay = [tw.at(stop).stop()]
+        watch = tw.lightning.Watch(folder=tmp_path / "run", if_exists="resume", replay=replay)
+        keep = [] if checkpoint else [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+        options = {"callbacks": [watch, *keep], "enable_checkpointing": bool(keep)}
+        Fitter.fit(*Lightning().arguments(**options), **checkpoint)
+        return watch.run
+
+    fit(9)
+    for stop, longest in [(11, 9), (8, 11), (10, 11), (7, 11)]:
+        run = fit(stop, ckpt_path=tmp_path / "epoch=0.ckpt")
+        assert names(run) == [f"cut off at step {longest}"]
+    assert "steps 7 to 10" in caplog.text
 
 
 def test_an_undo_that_no_checkpoint_has_is_named_and_its_branch_stays(tmp_path):

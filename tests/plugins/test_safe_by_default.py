@@ -161,7 +161,8 @@ def test_after_a_late_roll_back_the_figures_are_those_of_the_weights():
         for _ in run.epochs(6):
             optimizer.zero_grad(), (loss := cross_entropy(model(x), y)).backward(), optimizer.step()
             run.log({"valid/loss": loss})
-    run.undo()
+    with pytest.warns(RuntimeWarning, match="roll-back"):
+        run.undo()
     held = run.history["valid/loss"].values[3]
     assert (
         "those of step 4" in run.summary() and f"Last epoch: valid/loss {held:.4g}" in run.summary()

@@ -21,7 +21,10 @@ OWN_DATA = (
     "This loop's place in the data is its own, so it cannot return to a step. undo() rolls the "
     "weights back. For exact rewinds, loop over run.steps(n) or run.batches(loader)."
 )
-ENDED = "The loop has ended, so it cannot return to a step. undo() rolls the weights back."
+ENDED = (
+    "The loop has ended, so it cannot return to a step. undo() rolls the weights back. For exact "
+    "rewinds after the end, run the loop with tw.watch(...).start(loop)."
+)
 ELSEWHERE = "That step was taken by another loop of the code, which has ended."
 GENERATOR = "The data is a generator, which cannot be read twice. Give run.batches a DataLoader."
 BY_STEPS = (

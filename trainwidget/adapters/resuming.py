@@ -11,7 +11,7 @@ from torch import nn
 from .. import storage
 from ..core import branches, cut_off, history, journal
 from ..core.control.control import Control
-from ..core.facts import Progress
+from ..core.facts import Branch, Progress
 from ..core.record import Record
 from ..data.passes import fingerprint
 from ..plugins.checkpoints.job import FromCheckpoint, Job, Resumption, described, options_of
@@ -120,6 +120,12 @@ class _LoopsOwn(Resumption):
         self._take_up(None)
 
 
+def _shares(record: Record, line: Branch, step: int, events: int) -> bool:
+    """Whether the current branch is one with ``line`` that far, as after a resume from there."""
+    parts_later = line.step >= step and branches.cut_of(line) >= events
+    return line.parent_number == record.branch_number and parts_later
+
+
 def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) -> None:
     """The framework goes on from an earlier step. What came after that becomes a branch."""
     for line in record.branches:
@@ -128,6 +134,7 @@ def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) ->
             and line.number == bookmark["branch"]
             and line.whole
             and line.journal is not None
+            and not _shares(record, line, begun.step, bookmark["events"])
         ):
             branches.switch(record, line)
             record.history, record.events = line.whole, line.journal

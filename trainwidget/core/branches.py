@@ -1,6 +1,6 @@
 """The branches of a run, as a tree whose root is always the current one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -21,6 +21,10 @@ def name_of(events: Sequence[Event], taken: Iterable[str]) -> str:
         )
     if name in taken and (back := [e["step"] for e in events if "from_step" in e]):
         name = f"{name.partition(', again from')[0]}, again from step {back[-1]}"
+    return unique(name, taken)
+
+
+def unique(name: str, taken: Collection[str]) -> str:
     numbered = (f"{name} ({number})" for number in range(2, len(taken) + 3))
     return next(each for each in (name, *numbered) if each not in taken)
 

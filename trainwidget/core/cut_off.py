@@ -24,10 +24,15 @@ def set_aside(record: Record, step: int, cut: int) -> Notice | None:
     *others, left = record.branches
     assert left.whole is not None
     end, lost = last_trained(left.whole), [e for e in left.events if journal.is_by_hand(e)]
-    taken = {each.name for each in others}
-    numbered = (f"{_NAME} {end}" + (f" ({n})" if n > 1 else "") for n in range(1, len(taken) + 2))
-    record.branches = *others, replace(left, name=next(x for x in numbered if x not in taken))
-    kept = _drop_duplicates(record)
+    left = replace(left, name=f"{_NAME} {end}")
+    lines = _without_duplicates([*others, left])
+    if lines[-1] is left:
+        kept = lines[-1] = replace(
+            left, name=branches.unique(left.name, {x.name for x in lines[:-1]})
+        )
+    else:
+        kept = next(each for each in reversed(lines) if _repeats(each, left))
+    record.branches = tuple(lines)
     if end <= step and not lost:
         return None
     parts = [f"{event_text(each)} at step {each['step']:,}" for each in lost]
@@ -60,18 +65,14 @@ def last_trained(curves: History) -> int:
     return int(rates.steps[-1]) if rates else 0
 
 
-def _drop_duplicates(record: Record) -> Branch:
-    """A job that is killed again and again keeps one such branch, and each that was steered apart.
-
-    Return the branch that holds the newest one's steps.
-    """
-    newest = record.branches[-1]
-    for each in [each for each in record.branches if each.name.startswith(_NAME)]:
-        rest = tuple(other for other in record.branches if other is not each)
-        longer = next((other for other in reversed(rest) if _repeats(other, each)), None)
-        if longer and all(other.parent_number != each.number for other in rest):
-            record.branches, newest = rest, longer if each is newest else newest
-    return newest
+def _without_duplicates(lines: list[Branch]) -> list[Branch]:
+    """A job that is killed often keeps one such branch, and each that was steered apart."""
+    for each in [each for each in lines if each.name.startswith(_NAME)]:
+        rest = [other for other in lines if other is not each]
+        is_parent = any(other.parent_number == each.number for other in rest)
+        if not is_parent and any(_repeats(other, each) for other in rest):
+            lines = rest
+    return lines
 
 
 def _repeats(line: Branch, part: Branch) -> bool:

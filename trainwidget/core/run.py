@@ -275,6 +275,7 @@ class Run:
         """Go back to just before the last intervention that changed the training, and pause.
 
         In a loop that cannot rewind, the weights and the optimizer roll back and the loop goes on.
+        That warns, with the obstacle and its cure.
         """
         self._do(command("undo", "code"))
 

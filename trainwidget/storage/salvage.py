@@ -37,8 +37,10 @@ class Past:
 
     def _keep_the_rest(self, record: Record) -> Notice | None:
         """Give the record what the log holds beyond the mark, as branches. Say what that was."""
-        later = log.continued(self.file.parent, self.record, self.mark)
         step, cut, number = record.progress.step, len(record.events), record.branch_number
+        if cut_off.last_trained(record.history) > step:  # the loop forks at its own checkpoint
+            return None
+        later = log.continued(self.file.parent, self.record, self.mark)
         ours = next((each for each in later.branches if each.number == number), None)
         went_back = ""
         if ours and ours.whole is not None and ours.journal is not None:

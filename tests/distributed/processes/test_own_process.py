@@ -100,6 +100,31 @@ def test_predict_sees_a_running_model_and_a_kill_names_its_signal():
     assert all(value.isfinite().all() for value in own.model.state_dict().values())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_kill_keeps_a_change_and_leaves_its_lost_steps_as_a_branch(processes, tmp_path):
+    options = {"phases": ENDLESS, "processes": processes, "show": False, "folder": tmp_path}
+    options |= {"if_exists": "resume", "checkpoint_every": tw.Every(steps=10**6)}
+    run = trainer().start(blobs(), **options)
+    wait_until(lambda: run.progress.step > 5)
+    run.set_lr(1e-3)
+    changed = run.events[-1]["step"]
+    wait_until(lambda: run.progress.step > changed + 20)
+    for each in workers():
+        each.kill()
+    with pytest.raises(RuntimeError, match="SIGKILL"):
+        run.wait(60)
+    again = trainer().start(blobs(), paused=True, **options)
+    wait_until(lambda: again.state == "paused")
+    (branch,) = again.branches
+    assert again.lr == 1e-3 and branch.name in again.summary()
+    again.switch(branch.name)
+    first, second = (each.history["train/loss"].values.tolist() for each in (run, again))
+    assert second[: len(first)] == first and len(second) > changed + 10
+    again.undo()
+    assert (again.progress.step, again.lr) == (changed, 1e-2)
+
+
 def test_an_error_there_is_raised_here_with_the_users_frames():
     calls = []
 

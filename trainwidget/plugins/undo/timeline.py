@@ -154,9 +154,10 @@ class Timeline(Plugin):
             self._roll_back.to(snapshot, sent.source)
             text = (
                 "This undo is not exact: it is a roll-back. The weights are those of step "
-                f"{snapshot.step:,}, and the data goes on. {obstacle}"
+                f"{snapshot.step:,}, and the data goes on from step {record.progress.step:,}. "
+                f"{obstacle}"
             )
-            if sent.source == "control":
+            if (sent.kind, sent.source) == ("undo", "control"):
                 record.notice = Notice("warning", text)
             elif sent.kind == "undo" or record.way_back != "roll back":  # a rescue has its words
                 record.warn(text)
