@@ -9,14 +9,14 @@ import numpy as np
 from torch import nn
 
 from .. import storage
-from ..core import branches, cut_off, history, journal
+from ..core import branches, history, journal
 from ..core.control.control import Control
 from ..core.facts import Branch, Progress
 from ..core.record import Record
 from ..data.passes import fingerprint
 from ..plugins.checkpoints.job import FromCheckpoint, Job, Resumption, described, options_of
 from ..plugins.undo.rollback import best_of
-from ..storage import FolderError, files, salvage, status
+from ..storage import FolderError, cut_off, files, salvage, status
 from ..torchutil import compat
 from .driver import CallbackState, LoopInfo
 from .state import WatchedState

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core import branches, cut_off, journal
+from ..core import branches, journal
 from ..core.facts import Notice
 from ..core.record import Record
-from . import files, log
+from . import cut_off, files, log
 from .log import Mark
 
 

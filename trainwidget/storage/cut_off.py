@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from . import branches, journal
-from .facts import Branch, Notice
-from .history import History
-from .journal import Event
-from .present.text import event_text
-from .record import Record
+from ..core import branches, journal
+from ..core.facts import Branch, Notice
+from ..core.history import History
+from ..core.journal import Event
+from ..core.present.text import event_text
+from ..core.record import Record
 
 _NAME = "cut off at step"
 _MOST_NAMED = 5
