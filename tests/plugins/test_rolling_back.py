@@ -16,6 +16,7 @@ SCORES = [0.2, 0.6, 0.4, 0.9, 0.1, 0.3]
 def start(scores=SCORES, model=None, **options):
     model, seen = model or network(), {}
     optimizer, data = adam(model), batches()
+    optimizer.register_step_post_hook(lambda *_: seen.update({len(seen) + 1: weights(model)}))
 
     def train(run):
         for index, score in enumerate(scores):
@@ -23,7 +24,6 @@ def start(scores=SCORES, model=None, **options):
             loss = torch.nn.functional.cross_entropy(model(data[index][0]), data[index][1])
             loss.backward()
             optimizer.step()
-            seen[index + 1] = weights(model)
             run.log({"loss": loss, "valid/accuracy": score})
 
     watcher = tw.watch(optimizer, model=model, monitor="accuracy", show=False, **options)
