@@ -21,6 +21,7 @@ class Driver:
     """This base is a loop that fetches its own data, and so cannot be sent back."""
 
     pieces: Mapping[str, Stateful] = {}  # loaded before the loop's variables
+    end_state: dict[str, Any] | None = None  # of a resumed run that had finished
     skips_batches = False  # to leave a batch out. Any other takes that step without gradients
 
     def __init__(self) -> None:
@@ -61,6 +62,9 @@ class Driver:
 
     def seek(self, state: dict[str, Any]) -> None:
         """The run is to resume from that state."""
+
+    def loaded(self, state: dict[str, Any]) -> None:
+        """Every piece has loaded its part of that state."""
 
 
 def handed_over(state: Any) -> tuple[Any, ...]:

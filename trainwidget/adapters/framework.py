@@ -1,12 +1,12 @@
 """What the Lightning and Hugging Face callbacks share."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -25,7 +25,7 @@ from ..torchutil import owners
 from ..torchutil.devices import take_thread
 from . import refusals
 from .assembly import assemble
-from .driver import CallbackState, Driver, LoopInfo
+from .driver import CallbackState, Driver, LoopInfo, handed_over
 from .handle import FrameworkRun
 from .loop import Stopped, WatchedLoop
 from .saved_files import SavedFiles
@@ -44,19 +44,58 @@ def series_of(split: str, name: str) -> str:
 
 def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Ours, and the framework's."""
-    ours = {each.name for each in fields(RunOptions)} & given.keys()
+    ours = {"state", *(each.name for each in fields(RunOptions))} & given.keys()
     return {name: given[name] for name in ours}, {n: given[n] for n in given.keys() - ours}
+
+
+def by_class(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """The callbacks by the names of their classes. A second of one class is "Name 2"."""
+    named, counts = {}, Counter[str]()
+    for each in callbacks:
+        counts[name := type(each).__name__] += 1
+        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = each
+    return named
+
+
+@contextmanager
+def overridden(owner: object, **values: Any) -> Iterator[None]:
+    """Give the object those attributes for the time being."""
+    own = vars(owner)
+    before = {name: own[name] for name in values.keys() & own.keys()}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)
+
+
+class FrameworkState:
+    """What a framework's trainer keeps beside the model and the optimizers."""
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def load_counters(self, state: dict[str, Any]) -> None:
+        """Load what decides if a trainer that has ended will train when it is called again."""
 
 
 class FrameworkDriver(Driver):
     """The framework calls us before it fetches each step's batches, and goes back right there."""
 
     has_moved = False
+    own: FrameworkState
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]]  # makes its state of one of format 3
+    mend_checkpoints: Callable[[], None]
 
-    def __init__(self, options: RunOptions, logs: Callable[[], Iterable[Path]]) -> None:
+    def __init__(self, options: RunOptions) -> None:
         super().__init__()
-        self.cursors, self.files = list[DataCursor](), SavedFiles(logs)
-        self.pieces = {"data": self, "files": self.files}
+        self.cursors, self.files = list[DataCursor](), SavedFiles()
+        self.pieces = {"framework": self, "files": self.files}
         self._knobs = UserKnobs(options.knobs)
         self.loop: WatchedLoop
 
@@ -67,15 +106,31 @@ class FrameworkDriver(Driver):
             self.cursors.append(cursor)
         return self.cursors[index]
 
-    def state_dict(self) -> list[Any]:
-        return [each.state_dict() for each in self.cursors]
+    def state_dict(self) -> dict[str, Any]:
+        return {"own": self.own.state_dict(), "data": [x.state_dict() for x in self.cursors]}
 
-    def load_state_dict(self, state: list[Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.has_moved = True
         if self.loop.state.has_ended:  # it is loaded again once the loop is back
+            self.own.load_counters(state["own"])
             return
-        for cursor, saved in zip(self.cursors, state, strict=False):
+        self.own.load_state_dict(state["own"])
+        for cursor, saved in zip(self.cursors, state["data"], strict=False):
             cursor.load_state_dict(saved)
+
+    def loaded(self, state: dict[str, Any]) -> None:
+        if "format 3" in state:
+            self.load_state_dict({"own": self.upgrade(state["format 3"]), "data": state["data"]})
+        if not self.loop.state.has_ended:
+            with self.loop.randomness.untouched():
+                self.mend_checkpoints()
+            self.files.has_renamed = False
+
+    def load_end_state(self) -> None:
+        """The run had finished in an earlier call, and the framework is to be as it was then."""
+        if self.end_state and "framework" in self.end_state:
+            self.own.load_state_dict(self.end_state["framework"]["own"])
+            self.files.load_state_dict(self.end_state["files"])
 
     def is_iterating(self) -> bool:
         return True
@@ -94,6 +149,7 @@ class FrameworkWatch:
     def __init__(
         self,
         *,
+        state: Any = (),
         knobs: Knobs = (),
         paused: bool = False,
         show: bool | Display = True,
@@ -113,10 +169,12 @@ class FrameworkWatch:
         memory: MemoryWatch = MemoryWatch(),
     ) -> None:
         self._options = RunOptions.among(locals())
+        self._listed = handed_over(state)
         self._run: Run | None = None
         self._loop: WatchedLoop | None = None  # while it trains
         self._last: WatchedLoop | None = None
         self._patches = ExitStack()
+        self._driver: FrameworkDriver
         self._refused = False
         # In the background: what the thread asks its starter to do, and the answer.
         self._errand: tuple[Future[Any], Future[Any]] | None = None
@@ -128,11 +186,8 @@ class FrameworkWatch:
 
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the run ends, ``wrapper`` is called in that method's place, and given it first."""
-        own = vars(owner)
-        self._patches.callback(
-            partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name)
-        )
-        own[name] = partial(wrapper, getattr(owner, name))
+        wrapped = partial(wrapper, getattr(owner, name))
+        self._patches.enter_context(overridden(owner, **{name: wrapped}))
 
     def _open(
         self,
@@ -149,7 +204,8 @@ class FrameworkWatch:
                 f"Watch steers one process, and this trainer has {processes}: a command would "
                 "reach only one of them. Train on one device, or use tw.Trainer with processes=."
             )
-        options, info = self._options, replace(info, is_framework=True)
+        options = self._options
+        info = replace(info, is_framework=True, state=[*self._listed, *info.state])
         if monitor and options.monitor == "valid/loss":
             options = replace(options, monitor=monitor[0], monitor_mode=monitor[1])
         if bookmark := info.bookmark:  # we do not count the steps that a scaler skips
@@ -166,8 +222,8 @@ class FrameworkWatch:
             self._errand[1].result() if self._errand else assemble(*parts, blocks=True)
         )
         self._loop = self._last = driver.loop = loop
+        driver.end_state = None
         self._refused = False
-        self._patches.callback(driver.files.close)
         if self._errand:
             self._patches.enter_context(loop.host.training())
             take_thread(loop.device)
@@ -214,18 +270,19 @@ class FrameworkWatch:
             self._last if self._last and self._last.is_restarted and self._last.resuming else None
         )
 
-    def _new_driver(self, logs: Callable[[], Iterable[Path]]) -> FrameworkDriver:
+    def _new_driver(self) -> FrameworkDriver:
         loop = self._awaiting()
-        return (
-            cast(FrameworkDriver, loop.state.driver)
-            if loop
-            else FrameworkDriver(self._options, logs)
-        )
+        return cast(FrameworkDriver, loop.state.driver) if loop else FrameworkDriver(self._options)
+
+    def _is_in_trial(self) -> bool:
+        return bool(self._loop and self._loop.control.busy and not self._loop.control.retraining)
 
     def _before_step(self, *, is_first_of_epoch: bool) -> bool:
         """False if the training is to end."""
         assert self._loop is not None
         self._loop.arrive("head")
+        if self._driver.end_state is not None:
+            self._driver.load_end_state()
         return self._loop.boundary("head" if is_first_of_epoch else "step")
 
     def _bookmark(self) -> CallbackState:

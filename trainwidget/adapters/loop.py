@@ -94,6 +94,7 @@ class WatchedLoop(Lifecycle):
         if saved["place"]["is_iterated"] and saved["place"]["has_finished"]:
             self.plan.load_state_dict(saved["plan"])
             self.position.load_state_dict(saved["position"])
+            self.state.driver.end_state = saved
             self.control.end("finished")
         else:
             self.record.warn(_RESTARTED.format(self.position.step))

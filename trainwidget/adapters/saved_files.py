@@ -1,77 +1,50 @@
-"""A framework's checkpoints and logs on disk, which go back with the run.
+"""A framework's checkpoints on disk, which follow the run from branch to branch by being renamed.
 
-A checkpoint is kept by hard links, so one that an abandoned stretch has rotated away can return.
+Nothing is copied or deleted. One of abandoned steps gets a name like ``_last.ckpt.abandoned-1f3a``,
+which neither a resume nor an upload to the Hub takes.
 """
 
 import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from ..torchutil.tensors import InMemory
-
-_MOST_SPARE = 4  # checkpoints that are kept after the framework, or a rewind, has removed them
-_MOST_LOG_BYTES = 8 * 2**20
-
-
-class _Kept:
-    def __init__(self, path: Path) -> None:
-        self.home = Path(tempfile.mkdtemp(prefix=".trainwidget-", dir=path.parent))
-        self.drop = weakref.finalize(self, shutil.rmtree, self.home, ignore_errors=True)
-        with suppress(OSError):  # not every file system has links
-            _link(path, self.home / path.name)
-
-
-def _link(source: Path, target: Path) -> None:
-    if source.is_dir():
-        shutil.copytree(source, target, copy_function=os.link)
-    else:
-        os.link(source, target)
-
-
-def _version(path: Path) -> tuple[Path, int]:
-    files = [each for each in (path, *path.rglob("*")) if each.is_file()]
-    return path, max((each.stat().st_mtime_ns for each in files), default=0)
 
 
 class SavedFiles:
-    """``logs`` flushes the loggers, and gives their files."""
+    """Its state maps each checkpoint's path to a version, since a path may be written again."""
 
-    def __init__(self, logs: Callable[[], Iterable[Path]]) -> None:
-        self.checkpoints: set[Path] = set()  # that this run has written
-        self._logs, self._is_closed = logs, False
-        self._kept: dict[tuple[Path, int], _Kept] = {}
+    def __init__(self) -> None:
+        self._present: dict[str, str] = {}
+        self.has_renamed = False  # a load has set a checkpoint aside
 
-    def state_dict(self) -> Any:
-        if self._is_closed:
-            return None
-        present = [_version(each) for each in self.checkpoints if each.exists()]
-        self._kept |= {each: _Kept(each[0]) for each in present if each not in self._kept}
-        for spare in [each for each in self._kept if each not in present][:-_MOST_SPARE]:
-            self._kept.pop(spare).drop()
-        small = {each: each.stat().st_size < _MOST_LOG_BYTES for each in self._logs()}
-        return InMemory((present, {each: small[each] and each.read_bytes() for each in small}))
+    def add(self, path: str) -> None:
+        """The framework has written that checkpoint."""
+        self._present = self.state_dict() | {path: uuid.uuid4().hex[:8]}
 
-    def load_state_dict(self, state: Any) -> None:
-        if state is None or self._is_closed:  # from another process; a finished run's files stay
-            return
-        (wanted, logs), present = state.value, self.state_dict().value[0]
-        for path, _ in set(present) - set(wanted):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for version in (set(wanted) - set(present)) & self._kept.keys():
-            with suppress(OSError):
-                _link(self._kept[version].home / version[0].name, version[0])
-        for path in {*self._logs(), *logs}:
-            if path not in logs:
-                path.unlink()
-            elif logs[path] is not False:
-                path.write_bytes(logs[path])
+    def set_aside(self, path: str) -> bool:
+        """Rename that checkpoint, if this run has written it."""
+        if version := self._present.pop(path, None):
+            with suppress(OSError):  # the framework or the user has removed it
+                os.rename(path, _abandoned(path, version))
+                return True
+        return False
 
-    def close(self) -> None:
-        for each in self._kept.values():
-            each.drop()
-        self._kept, self._is_closed = {}, True
+    def state_dict(self) -> dict[str, str]:
+        return {path: version for path, version in self._present.items() if os.path.lexists(path)}
+
+    def load_state_dict(self, state: Mapping[str, str] | None) -> None:
+        """Give just those checkpoints their names. A folder of format 3 lists none."""
+        wanted = dict(state or {})
+        for path, version in list(self._present.items()):
+            if wanted.get(path) != version:
+                self.has_renamed |= self.set_aside(path)
+        for path, version in wanted.items():
+            if not os.path.lexists(path):
+                with suppress(OSError):  # the framework has rotated it away
+                    os.rename(_abandoned(path, version), path)
+        self._present = wanted
+
+
+def _abandoned(path: str, version: str) -> Path:
+    return Path(path).with_name(f"_{Path(path).name}.abandoned-{version}")

@@ -87,7 +87,8 @@ class WatchedState(StateRegistry):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "weights" in state:
             self._lazy.unmake_all_but(state["weights"]["model"])
-        super().load_state_dict(self._upgraded(state))
+        super().load_state_dict(upgraded := self._upgraded(state))
+        self.driver.loaded(upgraded)
         self._show()
         self.has_gone_back = "" if self.has_ended else "Going back"
         self.awaited = state if self.has_ended else None

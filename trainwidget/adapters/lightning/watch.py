@@ -1,17 +1,13 @@
 """Lightning's Trainer as a watched loop. It goes back just before it fetches a batch.
 
-This file has every private name of Lightning that we use. Checked against 2.6.
+Every private name of Lightning that we use is in this folder. Checked against 2.6.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor
 
 from ...core import checks
@@ -21,12 +17,9 @@ from ...loop.cursor import DataCursor
 from ..driver import LoopInfo
 from ..framework import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
-
-# The modules whose objects keep Lightning's counters, metrics and callbacks' states.
-_OPENED = re.compile(
-    r"lightning\.pytorch\.(loops|callbacks|utilities\.combined_loader|loggers\.csv_logs"
-    r"|trainer\.(trainer|connectors\.logger_connector))"
-)
+from . import checkpoints
+from .format3 import Format3
+from .state import LightningState
 
 
 def start(trainer: Trainer, module: LightningModule, *data: Any, **options: Any) -> Run:
@@ -40,11 +33,12 @@ def start(trainer: Trainer, module: LightningModule, *data: Any, **options: Any)
     watch = Watch(**ours)
 
     def train() -> None:
-        callbacks.insert(0, watch)
+        vars(trainer)["callbacks"].insert(0, watch)
         try:
             trainer.fit(module, *data, **theirs)
         finally:
             vars(trainer)["callbacks"].remove(watch)
+            theirs.pop("ckpt_path", None)  # a further call goes on from a snapshot
 
     return watch._start(train, module)
 
@@ -82,13 +76,11 @@ class Watch(FrameworkWatch, Callback):
       them and, given ``folder=`` and ``if_exists="resume"``, with the curves up to its step.
     """
 
-    _optimizing: Any = None
-
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._loaded: dict[str, Any] | None = None
         if stage == "fit":
             self._trainer, fit_loop = trainer, trainer.fit_loop
-            self._driver = self._new_driver(self._logs)
+            self._driver = self._new_driver()
             self._wrap(fit_loop, "_load_combined_loader_states", self._take_loaders)
             self._wrap(fit_loop, "advance", self._epoch)
             self._wrap(fit_loop.epoch_loop, "advance", self._batch)
@@ -102,13 +94,6 @@ class Watch(FrameworkWatch, Callback):
                 getattr(each, "_given", each), self._driver.cursor(index)
             )
 
-    def _logs(self) -> Iterator[Path]:
-        for each in self._trainer.loggers:
-            if isinstance(each, CSVLogger | TensorBoardLogger):
-                each.save() if isinstance(each, CSVLogger) else each.experiment.flush()
-                for pattern in ("metrics.csv", "events.out.tfevents.*"):
-                    yield from Path(each.log_dir).glob(pattern)
-
     def state_dict(self) -> dict[str, Any]:
         """The rates and knobs that were set by hand, which Lightning keeps in its checkpoints."""
         return self._bookmark()
@@ -117,9 +102,20 @@ class Watch(FrameworkWatch, Callback):
         self._loaded = state_dict
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._awaiting():  # the new fit has made new ones
-            trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = self._optimizing
-        self._optimizing = trainer.optimizers, trainer.lr_scheduler_configs
+        driver, files = self._driver, checkpoints.Checkpoints(self._driver.files, self._is_in_trial)
+        if self._awaiting():
+            self._state.begin_again()
+        else:
+            driver.own = self._state = LightningState(
+                trainer, lambda x: driver.loop.record.doubt(x)
+            )
+            driver.upgrade = Format3(self._state)
+            driver.mend_checkpoints = lambda: files.mend(trainer, driver.loop.record.warn)
+        self._patches.callback(self._state.close)
+        for each in checkpoints.on_disk(trainer):
+            self._wrap(each, "_save_checkpoint", files.write)
+            self._wrap(each, "_link_checkpoint", files.write)
+            self._wrap(each, "_remove_checkpoint", files.remove)
         self._seen: dict[str, Tensor] = {}
         self._fresh("valid")  # the sanity check's
         self._stepwise: set[str] = set()
@@ -137,17 +133,13 @@ class Watch(FrameworkWatch, Callback):
             data=trainer.train_dataloader,
             valid=trainer.val_dataloaders,
             state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
-            roots={
-                "trainer": trainer,
-                "rates": [x.scheduler for x in trainer.lr_scheduler_configs],
-            },
+            roots=self._state.roots(),
             batches_a_step=trainer.accumulate_grad_batches,
         )
         judges: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         own = [(_series("valid", x.monitor), x.mode) for x in judges if getattr(x, "monitor", None)]
         parts = self._driver, trainer.optimizers, module, info, trainer.world_size
-        loop = self._open(*parts, own[0] if own else None)
-        loop.open()
+        self._open(*parts, own[0] if own else None).open()
 
     def _epoch(self, advance: Callable[[], None]) -> None:
         if self._loop and not self._loop.position.epoch_open:  # it has resumed in mid-epoch
@@ -161,9 +153,6 @@ class Watch(FrameworkWatch, Callback):
         if loop := self._loop:
             trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
             self._log(self._fresh("train"))  # the module's own end of a batch comes after ours
-            for each in trainer.checkpoint_callbacks:
-                saved = (getattr(each, f"{kind}_model_path", "") for kind in ("best", "last"))
-                self._driver.files.checkpoints.update(map(Path, filter(None, saved)))
             is_first = not epoch_loop.batch_progress.current.ready
             if not self._before_step(is_first_of_epoch=is_first):
                 raise Stopped(loop)

@@ -49,7 +49,7 @@ class ExitWatcher:
                 self._on_gone()
 
     def _is_gone(self) -> bool:
-        top = sys._current_frames().get(self._thread.ident or 0)  # noqa: SLF001
+        top = sys._current_frames().get(self._thread.ident or 0)
         if top is None or not self._thread.is_alive():
             return True
         # A walk that ends short of the root was cut off by a generator, and proves nothing.

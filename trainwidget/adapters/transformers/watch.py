@@ -1,16 +1,19 @@
-"""Hugging Face's Trainer as a watched loop. It goes back inside ``get_batch_samples``."""
+"""Hugging Face's Trainer as a watched loop. It goes back inside ``get_batch_samples``.
+
+Every private name of transformers that we use is in this folder. Checked against 4.57 and 5.27.
+"""
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import ProgressCallback, Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
 from ...core import checks
 from ...core.facts import Progress
@@ -18,7 +21,11 @@ from ...core.run import Run
 from ...loop.best import Mode
 from ..driver import LoopInfo
 from ..framework import FrameworkWatch, series_of, split_options
+from .checkpoints import Checkpoints
 from .exit_watcher import ExitWatcher
+from .format3 import Format3
+from .reentry import Reentry, empty_epochs_allowed
+from .state import TransformersState
 
 _KEY = "trainwidget"
 _NOT_METRICS = ("loss", "epoch", "step", "learning_rate", "num_input_tokens_seen", "total_flos")
@@ -44,8 +51,9 @@ def start(trainer: Trainer, **options: Any) -> Run:
             trainer.train(**theirs)
         finally:
             trainer.remove_callback(watch)
+            theirs.pop("resume_from_checkpoint", None)  # a further call goes on from a snapshot
 
-    return watch._start(train, trainer.model if trainer.model_init is None else None)  # noqa: SLF001
+    return watch._start(train, trainer.model if trainer.model_init is None else None)
 
 
 def train(trainer: Trainer, **options: Any) -> Run:
@@ -62,31 +70,47 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
         begun = Progress(state.global_step, int(state.epoch or 0))
         kept, frame = _saved_with(state).get(_KEY, {}), _training_frame()
+        arguments, loader = dict(frame.f_locals), parts["train_dataloader"]
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         info = LoopInfo(
             begun=begun,
             bookmark=kept["bookmark"] if kept.get("global_step") == state.global_step else None,
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
-            data=getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"]),
-            valid=getattr(frame.f_locals["self"], "eval_dataset", None),
+            data=getattr(loader, "base_dataloader", loader),
+            valid=getattr(arguments["self"], "eval_dataset", None),
             state=checks.several(getattr(parts["optimizer"], "scaler", None)),
             batches_a_step=args.gradient_accumulation_steps,
         )
         self._losses: list[Tensor] = []  # of this step's batches, each as its share
         if self._loop and not (self._exit_watcher and not self._exit_watcher.watches(frame)):
             self._loop.try_again(info)  # as auto_find_batch_size does
+            self._state.reentry = Reentry(self._trainer, loader, arguments, self._loop.randomness)
             return
         ExitWatcher.check_all()
-        trainer = self._trainer = frame.f_locals["self"]
-        driver = self._driver = self._new_driver(self._logs)
+        trainer = self._trainer = arguments["self"]
+        driver = self._driver = self._new_driver()
+        files = Checkpoints(trainer, arguments.get("trial"), driver.files, self._is_in_trial)
+        if self._awaiting():
+            self._state.begin_again()
+        else:
+            driver.own = self._state = TransformersState(trainer)
+            driver.mend_checkpoints = lambda: files.mend(driver.loop.record.warn)
         self._cursor = driver.cursor(0)
+        info = replace(info, roots=self._state.roots(), state=[*info.state, *self._state.listed()])
         own: tuple[str, Mode] | None = None
         if name := args.metric_for_best_model:
             name = name if name.startswith("eval_") else f"eval_{name}"
             own = self._series(name), "max" if args.greater_is_better else "min"
         loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
         loop.subject.tokenizer = parts.get("processing_class")
+        self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)
+        if not self._awaiting():
+            driver.upgrade = Format3(self._state)
+        self._patches.callback(lambda: self._state.reentry.close())
+        self._wrap(trainer, "_save_checkpoint", files.save)
+        self._wrap(trainer, "_load_rng_state", lambda *x: self._state.reentry.load_rng_state(*x))
+        self._wrap(trainer, "_maybe_log_save_evaluate", self._maybe_log)
         self._wrap(trainer, "get_batch_samples", self._batches)
         self._wrap(trainer, "training_step", self._step)
         if not self._errand:  # no event says that train() has raised
@@ -94,24 +118,24 @@ class Watch(FrameworkWatch, TrainerCallback):
         self._guarded(loop.open)
         control.should_training_stop |= loop.control.ending is not None
 
-    def _logs(self) -> Iterator[Path]:
-        for each in self._trainer.callback_handler.callbacks:
-            if writer := getattr(each, "tb_writer", None):
-                writer.flush()
-                yield from Path(writer.log_dir).glob("events.out.tfevents.*")
-
     def _batches(self, fetch: Callable[..., Any], own: Any, *rest: Any, **named: Any) -> Any:
         """``own`` is the epoch's iterator. The Trainer's has not begun, so ours takes its place."""
-        if is_first := self._epoch_is_new:
-            self._epoch_is_new, frame = False, getattr(own, "gi_frame", None)
-            self._cursor.begin(frame.f_locals.get("self", own) if frame else own)
-        if not self._guarded(partial(self._before_step, is_first_of_epoch=is_first)):
-            self._trainer.control.should_training_stop = True
-            return [], None
-        caller = inspect.currentframe()
-        assert caller and caller.f_back
-        if rest:  # a rewind may have changed it: the last step of an epoch can be short
-            rest = (caller.f_back.f_locals.get("num_batches", rest[0]), *rest[1:])
+        reentry, driver = self._state.reentry, self._driver
+        if not reentry.is_entering:
+            if is_first := self._epoch_is_new:
+                self._epoch_is_new, frame = False, getattr(own, "gi_frame", None)
+                self._cursor.begin(frame.f_locals.get("self", own) if frame else own)
+            goes_on = self._guarded(partial(self._before_step, is_first_of_epoch=is_first))
+            if driver.has_moved and goes_on:
+                driver.has_moved = False
+                reentry.go()
+            elif driver.end_state:
+                reentry.leave()
+            if reentry.is_leaving or not goes_on:
+                self._trainer.control.should_training_stop = True
+                self._patches.enter_context(empty_epochs_allowed())
+                return [], None
+        reentry.fetched()
         return fetch(self._cursor, *rest, **named)
 
     def _step(self, step: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
@@ -119,12 +143,20 @@ class Watch(FrameworkWatch, TrainerCallback):
         assert self._loop is not None
         self._loop.plugins.saw_batch(dict(inputs) if isinstance(inputs, Mapping) else inputs)
         self._losses.append(loss := step(model, inputs, *rest))
-        return loss
+        reentry = self._state.reentry
+        return loss if reentry.carried_loss is None else reentry.with_carried(loss)
+
+    def _maybe_log(self, *given: Any, **named: Any) -> None:
+        self._state.reentry.maybe_log(*given, **named)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
             self._epoch_is_new = True
             self._loop.begin_epoch()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop:
+            self._state.reentry.epoch_has_ended = True
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **parts: Any) -> None:
         losses, self._losses = self._losses, []
@@ -143,13 +175,9 @@ class Watch(FrameworkWatch, TrainerCallback):
         if self._loop and not self._guarded(partial(self._loop.boundary, "log")):
             control.should_training_stop = True
 
-    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._loop:
-            self._driver.files.checkpoints.add(
-                Path(args.output_dir, f"checkpoint-{state.global_step}")
-            )
-
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop:
+            self._driver.load_end_state()  # again, to be without a second closing summary
         if not self._errand:
             self._close()
 
@@ -172,13 +200,6 @@ class Watch(FrameworkWatch, TrainerCallback):
         if self._exit_watcher:
             self._exit_watcher.dismiss()
         super()._close(error, keep_frames=keep_frames)
-
-
-_OPENED = (Trainer, TrainerCallback, TrainerControl, TrainerState)
-
-
-def _draws_a_bar(callback: object) -> bool:
-    return isinstance(callback, ProgressCallback) or hasattr(callback, "training_tracker")
 
 
 def _saved_with(state: Any) -> Any:

@@ -1,0 +1,58 @@
+"""Lightning's state in a folder of format 3."""
+
+from typing import Any
+
+from torch.optim.swa_utils import SWALR
+
+from ...loop.format3 import attributes_in
+from ...loop.inspection import is_users
+from ...loop.objects import Objects
+from ...torchutil.tensors import copied
+from ..format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
+from .state import OF_A_RESULT, OF_THE_FETCHER, OF_THE_TRAINER, LightningState
+
+_FIRST_EPOCH = {"ready": 1, "started": 1}
+
+
+class Format3:
+    """Makes the present state of the old scopes, and loads their schedulers and averages."""
+
+    def __init__(self, state: LightningState) -> None:
+        self._state, self._start, self._users = state, copied(state.state_dict()), UsersAttributes()
+        for each in self._start["loops"]["epoch_progress"].values():
+            each |= _FIRST_EPOCH  # the old start was at the first batch
+
+    def __call__(self, scopes: dict[str, Any]) -> dict[str, Any]:
+        state, start, trainer = self._state, self._start, scopes["given"].get("trainer")
+        for config, node in zip(
+            state.configs, items_of(scopes["given"].get("rates", ("same",))), strict=False
+        ):
+            load_own(config.scheduler, node)
+        callbacks, schedulers = dict(start["callbacks"]), start["schedulers"]
+        nodes = dict(zip(state.callbacks, items_of(node_at(trainer, "callbacks")), strict=False))
+        for name, each in state.callbacks.items():
+            node = nodes.get(name, ("same",))
+            if name in callbacks:
+                paths = getattr(state.own[name], "paths", callbacks[name])
+                callbacks[name] = values_at(node, paths, callbacks[name])
+                load_own(getattr(each, "_average_model", None), node_at(node, "_average_model"))
+            elif is_users(type(each).__module__):
+                self._users.load(each, node)
+            if type(swapped := attributes_in(node).get("_swa_scheduler")) is tuple:
+                own = Objects().copy_of(swapped[3])
+                schedulers = [{"config": None, "type": SWALR.__name__, "state": own}]
+        fit_loop = node_at(trainer, "fit_loop")
+        results = dict(items_of(node_at(fit_loop, "epoch_loop._results")))
+        fetcher = values_at(node_at(fit_loop, "_data_fetcher"), OF_THE_FETCHER, start["fetcher"])
+        return start | {
+            "loops": {
+                key: value_of(node_at(fit_loop, key.removesuffix("state_dict")), each)
+                for key, each in start["loops"].items()
+            },
+            "fields": values_at(trainer, OF_THE_TRAINER, start["fields"]),
+            "fetcher": values_at(fit_loop, OF_THE_FETCHER, fetcher),
+            "live": None,
+            "results": {key: values_at(node, OF_A_RESULT, {}) for key, node in results.items()},
+            "callbacks": callbacks,
+            "schedulers": schedulers,
+        }

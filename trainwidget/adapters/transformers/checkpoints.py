@@ -1,0 +1,51 @@
+"""Keeping the Trainer's checkpoints, and its best one, in step with the run's branch."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from ..framework import overridden
+from ..saved_files import SavedFiles
+
+
+class Checkpoints:
+    """During a trial, the Trainer neither removes a checkpoint nor uploads one."""
+
+    def __init__(
+        self, trainer: Trainer, trial: Any, files: SavedFiles, is_in_trial: Callable[[], bool]
+    ) -> None:
+        self._trainer, self._trial, self._files = trainer, trial, files
+        self._folder, self._is_in_trial = trainer._get_output_dir(trial), is_in_trial
+
+    def save(self, own: Callable[..., None], *given: Any, **named: Any) -> None:
+        """For ``_save_checkpoint``."""
+        trainer = self._trainer
+        path = os.path.join(self._folder, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        with ExitStack() as stack:
+            if self._is_in_trial():
+                stack.enter_context(overridden(trainer, _push_from_checkpoint=lambda folder: None))
+                stack.enter_context(overridden(trainer.args, save_total_limit=None))
+            own(*given, **named)
+        self._files.add(path)
+
+    def mend(self, warn: Callable[[str], None]) -> None:
+        """After going back, ``save_total_limit`` may have removed what there was at this step."""
+        trainer, state = self._trainer, self._trainer.state
+        if (best := state.best_model_checkpoint) and not os.path.isdir(best):
+            state.best_model_checkpoint = None
+        if self._files.has_renamed and state.global_step and self._has_lost_all():
+            trainer._save_checkpoint(trainer.model_wrapped, self._trial)
+        if best and not state.best_model_checkpoint:
+            warn(
+                f"The Trainer has removed {best}, the best checkpoint up to this step, for one of "
+                "the abandoned steps. Unless a later one is better, load_best_model_at_end has "
+                "none to load. A larger save_total_limit keeps more."
+            )
+
+    def _has_lost_all(self) -> bool:
+        is_limited = bool(self._trainer.args.save_total_limit)
+        return is_limited and get_last_checkpoint(self._folder) is None  # type: ignore[no-untyped-call]

@@ -1,0 +1,86 @@
+"""What Hugging Face's Trainer counts and remembers between two steps."""
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+from ...loop.inspection import is_users
+from ...torchutil.tensors import copied
+from ..fields import Fields, write
+from ..framework import FrameworkState, by_class
+from .reentry import Reentry
+
+_OF_THE_STATE = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+    "stateful_callbacks",
+)
+# The Trainer's own, which a subclass's attributes are told from.
+_NO_STATE = ("model", "model_wrapped", "train_dataset", "eval_dataset", "_tr_loss")
+
+
+class TransformersState(FrameworkState):
+    """Its ``TrainerState``, its loop's place, its numbers, and what its callbacks export."""
+
+    reentry: Reentry
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self.scheduler = trainer, trainer.lr_scheduler
+        numbers = [name for name, each in vars(trainer).items() if type(each) in (int, float)]
+        numbers.remove("_train_batch_size")  # a smaller one that was found to fit stays
+        self.fields = Fields(trainer, [*numbers, *(f"state.{name}" for name in _OF_THE_STATE)])
+        self.callbacks = by_class(trainer.callback_handler.callbacks)
+        self._exporting = {
+            n: x for n, x in self.callbacks.items() if isinstance(x, ExportableState)
+        }
+
+    def roots(self) -> dict[str, Any]:
+        """The scheduler, the user's callbacks, and what a subclass of Trainer holds."""
+        trainer = self._trainer
+        others = {name: x for name, x in self.callbacks.items() if name not in self._exporting}
+        others["data_collator"] = trainer.data_collator
+        roots = {name: each for name, each in others.items() if is_users(type(each).__module__)}
+        for name, each in vars(trainer).items() if type(trainer) is not Trainer else ():
+            can_change = isinstance(each, list | dict | set | deque | Tensor | nn.Module)
+            if name not in _NO_STATE and (can_change or is_users(type(each).__module__)):
+                roots[f"trainer.{name}"] = each
+        return {"scheduler": self.scheduler} | roots
+
+    def listed(self) -> list[str]:
+        """TRL's trainers gather what they will log."""
+        is_trls = any(each.__module__.startswith("trl.") for each in type(self._trainer).__mro__)
+        return ["trainer._metrics"] if is_trls and hasattr(self._trainer, "_metrics") else []
+
+    def begin_again(self) -> None:
+        """A further call of ``train`` has made a new scheduler. The run goes on with the first."""
+        self._trainer.lr_scheduler = self._trainer.callback_handler.lr_scheduler = self.scheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        at = self.reentry
+        return {
+            "epoch": at.epoch,
+            "update_step": at.update_step,
+            "loss": at.loss if at.carried_loss is None else at.carried_loss,
+            "fields": self.fields.state_dict(),
+            "callbacks": {n: x.state().get("attributes", {}) for n, x in self._exporting.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reentry.move(state["epoch"], state["update_step"], copied(state["loss"]))
+        self.fields.load_state_dict(state["fields"])
+        for name in self._exporting.keys() & state["callbacks"].keys():
+            write(self._exporting[name], state["callbacks"][name])
+        for each in self.callbacks.values():
+            # The notebook's bar cannot go below the step that it began at, so it begins anew.
+            if bar := getattr(each, "training_tracker", None):
+                bar.last_value = None
+                bar.update(self._trainer.state.global_step)
