@@ -111,7 +111,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     loops = {"a plain loop in tw.watch": plain, "Lightning": with_lightning}
     loops["transformers.Trainer"] = with_transformers
-    # The first steps of a run are overheard for the diagnosis, which a short run shows most.
+    # The first steps of a run are recorded for the diagnosis, which a short run shows most.
     for title, length, rounds in (("A short run", 1, 15), ("Ten times as long", 10, 5)):
         spreads = {name: spread(ratios(loop, rounds, length), "×") for name, loop in loops.items()}
         report(f"{title}, watched against unwatched", spreads)

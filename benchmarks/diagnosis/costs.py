@@ -21,9 +21,9 @@ from .loops import LOOPS
 def never_asking(rounds=12):
     """In processor time, so that other work on the machine counts for less."""
 
-    def seconds(loop, *, overhears):
+    def seconds(loop, *, records):
         with ExitStack() as stack:
-            for name in () if overhears else ("Overhearing", "Diagnosis"):
+            for name in () if records else ("StepRecorder", "Diagnosis"):
                 stack.enter_context(mock.patch.object(launch, name, lambda *_, **__: Plugin()))
             planned, began = setting(epochs=45)(job("mlp")), time.process_time()
             run = LOOPS[loop](planned)
@@ -33,9 +33,9 @@ def never_asking(rounds=12):
 
     figures = {}
     for loop in ("Trainer", "run.batches"):
-        seconds(loop, overhears=True)
+        seconds(loop, records=True)
         turns = ([bool(turn % 2), not turn % 2] for turn in range(rounds))
-        pairs = [{each: seconds(loop, overhears=each) for each in turn} for turn in turns]
+        pairs = [{each: seconds(loop, records=each) for each in turn} for turn in turns]
         figures[loop] = spread([each[True] / each[False] for each in pairs], "×", 3)
     report("2,025 steps of a small MLP, against the same without the diagnosis", figures)
 

@@ -79,10 +79,10 @@ def test_tried_values_see_the_same_batches_and_the_kept_one_is_as_if_typed(kind,
     assert has(loop, unwatched(kind, step, kept)[-1])
 
 
-@pytest.mark.parametrize("step", [0, 6, 21])
+@pytest.mark.parametrize("step", [2, 6, 21])
 def test_finding_a_rate_leaves_no_trace(kind, step):
     expected, figures, (loop, run) = unwatched(kind), unbroken(kind), paused(kind)
-    step and run.advance(step)
+    run.advance(step)
     sweep = run.find_lr()
     assert (sweep.step, run.state, run.progress.step) == (step, "paused", step)
     assert len(sweep.losses) > 60 and min(sweep.losses) < 0.8 * sweep.losses[0]

@@ -48,7 +48,7 @@ class LoopCapabilities:
     subject: Subject | None = None
     state: Restorable | None = None
     external: ExternalLoop | None = None
-    trials: Trials | None = None
+    trials: Trials | None = None  # or else recorded steps are replayed
     plugins: Sequence[Plugin] = ()
 
 
@@ -154,6 +154,7 @@ class BaseLoop(Steered):
         self.timing.clock.start()
         before, self._parked_rates = self._parked_rates, []
         self._take_written_rate(before)
+        self.plugins.resumed()
 
     def give_way(self) -> None:
         turn = turns.here.turn

@@ -19,8 +19,9 @@ from .alarms.rescue import Rescuer
 from .base_loop import BaseLoop, LoopCapabilities
 from .checkpoints.folder import RunFolder
 from .config import Configuration
-from .diagnosis.overhearing import Overhearing
 from .diagnosis.plugin import Diagnosis
+from .diagnosis.recorder import StepRecorder
+from .diagnosis.trials import ReplayTrials
 from .export import Export
 from .knobs.plugin import KnobSet
 from .knobs.schedules import KnobSchedules
@@ -62,11 +63,11 @@ def _features(
             yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
         yield RepeatCheck(loop, has.state, has.external, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
-        yield (heard := Overhearing(loop, has.state, ours=has.external is None))
-        if has.trials:
-            yield Sweeper(loop, has.state, keeper, has.trials)
-        yield TryOut(loop, timeline, keeper, has.trials, has.external)
-        yield Diagnosis(loop, has.state, keeper, has.trials, has.external, heard, options)
+        yield (recorder := StepRecorder(loop, has.state, ours=has.external is None))
+        trials = has.trials or ReplayTrials(loop, has.state.weights, recorder, has.left_out)
+        yield Sweeper(loop, trials)
+        yield TryOut(loop, timeline, keeper, trials, has.external)
+        yield Diagnosis(loop, has.state, keeper, recorder, has, options)
     # After the snapshots, so that one from before a change has not heard of it.
     yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
     yield CoolDown(loop, has.rates)

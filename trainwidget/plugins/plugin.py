@@ -80,6 +80,9 @@ class Plugin:
     def resting(self) -> None:
         """A pause or a hold begins, or a command was served during one. It may be in validation."""
 
+    def resumed(self) -> None:
+        """A pause or a hold is over, or is interrupted to serve a command."""
+
     def leaving(self) -> None:
         """The loop is about to leave the last place that it could resume from, for now."""
 

@@ -1,6 +1,6 @@
 """What plugins need of a loop. Each names the little that it uses, and mypy holds it to that."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, Protocol, TypeVar
 
 from ..core.commands import Command
@@ -122,10 +122,16 @@ class ExternalLoop(Protocol):
 
 
 class Trials(Protocol):
-    def sweep(self, rates: RateSweep, origin: dict[str, Any], then: Callable[[], None]) -> None:
-        """Take steps that nothing hears of, return to ``origin``, and call ``then``."""
+    """Steps at other rates, of which neither the user's code nor the record hears."""
 
-    def higher_is_better(self) -> bool: ...
+    def prepare(self) -> str:
+        """Call it before the others. It returns why there can be no trial now, with the cure."""
+
+    def longest_trial(self, wanted: int) -> int:
+        """How many of that many steps can be judged fairly. It may be none."""
+
+    def sweep(self, rates: RateSweep) -> None:
+        """Take the steps, and put everything back."""
 
     def validate(self) -> dict[str, float]:
         """The validation figures now, if there are any, without a trace."""

@@ -1,6 +1,7 @@
 """Every use of a private name of torch. Checked against torch 2.6, 2.11 and 2.13."""
 
 import copy
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
@@ -19,6 +20,7 @@ copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
 differences = torch._foreach_sub
 multiply_each = torch._foreach_mul_
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 MODULES_OWN = frozenset(vars(nn.Module()))
 _LABELS_A_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _ALL_OPTIMIZERS_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
@@ -136,18 +138,39 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
-def hook_every_module(before: Any, after: Any) -> Callable[[], None]:
-    """Until the returned function is called. torch forgets to unlist a hook with keywords."""
-    hooks = nn.modules.module
-    first = hooks.register_module_forward_pre_hook(before)
-    last = hooks.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Its dicts: the hooks before ``forward``, those after it, and then their options."""
+    names = "_forward_pre_hooks", "_forward_hooks", "_forward_pre_hooks_with_kwargs"
+    more = "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
+    return [getattr(module, name) for name in (*names, *more)]
 
-    def remove() -> None:
-        first.remove()
-        last.remove()
-        hooks._global_forward_hooks_with_kwargs.pop(last.id, None)
 
-    return remove
+def callable_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Its dicts of the hooks that a forward or a backward pass calls."""
+    return [*forward_hooks(module)[:2], module._backward_pre_hooks, module._backward_hooks]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """Its dicts of hooks, each of which may be None."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def only_when_eager(hook: Callable[..., None]) -> Callable[..., None]:
+    """A hook that does nothing under ``torch.compile``, and leaves no mark on its graphs.
+
+    ``torch.compiler.disable`` would break the graph, which ``fullgraph=True`` forbids.
+    """
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def eager_hook(*arguments: Any) -> None:
+        if not torch.compiler.is_compiling():
+            set_callback(callback := set_callback(None))
+            if callback is None:
+                hook(*arguments)
+
+    frames.skip_code(eager_hook.__code__)
+    return eager_hook
 
 
 def place_mode(mode: object, *, on: bool) -> bool:
@@ -171,16 +194,32 @@ def without_hooks(optimizer: Any) -> Any:
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
     vars(twin).pop("step", None)  # a scheduler's wrapper
-    twin.param_groups = list(map(dict, optimizer.param_groups))
+    twin.param_groups = [
+        each | {"lr": copy.deepcopy(each["lr"])} for each in optimizer.param_groups
+    ]
     return twin
 
 
 def compilations() -> int:
     """It grows whenever torch.compile traces something."""
     utils = sys.modules.get("torch._dynamo.utils")
-    return int(utils.counters["frames"]["total"]) if utils else 0
+    counters = utils.counters if utils else None
+    return int(counters["frames"]["total"] + counters["stats"]["unique_graphs"]) if counters else 0
+
+
+def uses_compile() -> bool:
+    """Whether anything in this process has been given to torch.compile."""
+    return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
 
 
 def has_compiled_parts(model: nn.Module) -> bool:
-    parts = map(vars, model.modules())
-    return any(x.get("_compiled_call_impl") or "_orig_mod" in x.get("_modules", ()) for x in parts)
+    def is_compiled(module: nn.Module) -> bool:
+        marks = getattr(getattr(module, "forward", None), "__dict__", {})
+        is_wrapped = "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+        return (
+            is_wrapped
+            or "_orig_mod" in module._modules
+            or bool(vars(module).get("_compiled_call_impl"))
+        )
+
+    return any(map(is_compiled, model.modules()))

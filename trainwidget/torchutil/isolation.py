@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from . import compat, optimizers
+from .hooks import ours_in
 from .modes import modes_of, set_modes
 from .randomness import GENERATORS, Randomness, set_state, state_of
 
@@ -62,7 +63,7 @@ class ModuleSnapshot:
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, (dict, list, set, deque)):
-            if id(value) in self._containers:
+            if id(value) in self._containers or ours_in(value):  # those may be removed meanwhile
                 return
             self._containers[id(value)] = value, _contents(value)
         if isinstance(value, (dict, list, tuple, deque)):

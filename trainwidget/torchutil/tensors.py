@@ -41,10 +41,10 @@ def tensors_in(nest: Any, *, in_objects: bool = False) -> Iterator[Tensor]:
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from tensors_in(item, in_objects=in_objects)
     elif in_objects:
-        yield from tensors_in(_attributes(nest))
+        yield from tensors_in(attributes_of(nest))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     return getattr(value, "__dict__", {})
@@ -68,7 +68,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if not (dataclasses.is_dataclass(leaf) or isinstance(leaf, SimpleNamespace)):
             return leaf
         moved = copy.copy(leaf)
-        for name, value in _attributes(leaf).items():
+        for name, value in attributes_of(leaf).items():
             if any(each.device != device for each in tensors_in(value, in_objects=True)):
                 object.__setattr__(moved, name, to_device(value, device))  # it may be frozen
         return moved

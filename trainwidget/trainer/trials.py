@@ -1,15 +1,15 @@
 """Steps that leave no trace, for the rate finder."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from ..data.passes import Pass
 from ..data.sources import Batches
 from ..loop.steering import Steering
 from ..plugins.protocols import RateSweep
 from ..torchutil.compat import apart
+from ..torchutil.tensors import copied
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
@@ -20,7 +20,15 @@ class TrialSteps:
     def __init__(self, state: TrainState) -> None:
         self._state = state
 
-    def sweep(self, rates: RateSweep, origin: dict[str, Any], then: Callable[[], None]) -> None:
+    def prepare(self) -> str:
+        if self._state.repeatable:
+            return ""
+        return "The training data is a generator, and a sweep would use it up."
+
+    def longest_trial(self, wanted: int) -> int:
+        return wanted
+
+    def sweep(self, rates: RateSweep) -> None:
         state, passes, losses = self._state, self._passes(), [0.0]
         meter, present, source = state.new_meter(), state.rates.present, state.current.source
 
@@ -37,10 +45,12 @@ class TrialSteps:
             losses.append(state.step_metrics.values_of(step.readings).get("train/loss", losses[-1]))
             return losses[-1] if math.isfinite(losses[-1]) else None
 
+        changed = ("stepper", "attributes", "weights")
+        origin = copied({key: state.pieces[key].state_dict() for key in changed})
         with ExitStack() as afterwards, suppress(StopIteration):
-            afterwards.callback(state.randomness.load_state_dict, origin["random"])
+            afterwards.enter_context(state.randomness.untouched())
             afterwards.callback(state.rates.write, present)
-            for key in ("stepper", "attributes", "weights"):
+            for key in changed:
                 afterwards.callback(state.pieces[key].load_state_dict, origin[key])
             afterwards.callback(state.lazy.unmake_all_but, origin["weights"]["model"])
             if isinstance(source, Batches):
@@ -49,10 +59,6 @@ class TrialSteps:
             rate = next(rates)
             while True:
                 rate = rates.send(step_at(rate))
-        then()
-
-    def higher_is_better(self) -> bool:
-        return self._state.goal.mode == "max"
 
     def validate(self) -> dict[str, float]:
         state, meter = self._state, self._state.valid_meter

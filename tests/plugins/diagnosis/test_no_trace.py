@@ -1,6 +1,7 @@
 """A diagnosis leaves the run as it was, in every loop."""
 
 import copy
+import pickle
 import random
 import threading
 from contextlib import nullcontext
@@ -156,8 +157,8 @@ def test_stop_calls_it_off(kind, monkeypatch):
     assert_same_weights(before, run.model)
 
 
-def test_the_first_steps_leave_no_hook_in_a_copy_or_in_torch():
-    model, copies = network(), []
+def test_the_first_steps_leave_no_hook_in_a_copy_a_file_or_in_torch():
+    model, copies, files, hooked = network(), [], [], []
     optimizer = adam(model)
     with tw.watch(optimizer, model=model) as run:
         for x, y in run.batches(loader()):
@@ -165,8 +166,12 @@ def test_the_first_steps_leave_no_hook_in_a_copy_or_in_torch():
             cross_entropy(model(x), y).backward()
             optimizer.step()
             copies.append(copy.deepcopy(model))
-    assert not any(each._forward_hooks for made in copies for each in made.modules())
-    assert not nn.modules.module._has_any_global_hook()
+            files.append(pickle.dumps(model))
+            hooked.append(bool(model._forward_hooks))
+            assert not nn.modules.module._has_any_global_hook()
+    assert any(hooked) and not any(b"trainwidget" in each for each in files)
+    for each in (part for made in [model, *copies] for part in made.modules()):
+        assert not (each._forward_pre_hooks or each._forward_hooks or vars(each._forward_hooks))
     assert not torch.overrides._get_current_function_mode_stack()
     assert not optimizer._optimizer_step_post_hooks
 

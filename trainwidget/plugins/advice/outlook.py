@@ -28,7 +28,7 @@ class Outlook:
     has_diverged: bool = False
 
     def cool(self, steps: int, trials: Trials) -> RateSweep:
-        count = math.ceil(_COOLING * steps)
+        count = trials.longest_trial(math.ceil(_COOLING * steps))
         falling = [self.rate * (count - each) / (count + 1) for each in range(count)]
         for rate in falling + [0.0] * max(round(_MEASURING * steps), 3):
             if (loss := (yield rate)) is None:

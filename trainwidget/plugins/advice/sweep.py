@@ -4,16 +4,14 @@ The rate that the sweep suggests is offered only if it then beats the present on
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from ...core.commands import Command, CommandError
-from ...core.control.handlers import Handler, Later
+from ...core.control.handlers import Handler
 from ...core.facts import Sweep
 from ..plugin import Plugin
-from ..protocols import AnyLoop, RateSweep, Restorable, Trials
-from ..undo.snapshots import SnapshotKeeper
+from ..protocols import AnyLoop, RateSweep, Trials
 from .outlook import Outlook, is_clearly_better, will_decay
 
 RATES = np.geomspace(1e-6, 10, 100).tolist()
@@ -22,58 +20,45 @@ _TRIAL_STEPS = 100
 
 
 class Sweeper(Plugin):
-    def __init__(
-        self, loop: AnyLoop, state: Restorable, snapshots: SnapshotKeeper, trials: Trials
-    ) -> None:
-        self._loop, self._state, self._snapshots, self._trials = loop, state, snapshots, trials
+    def __init__(self, loop: AnyLoop, trials: Trials) -> None:
+        self._loop, self._trials = loop, trials
 
     def commands(self) -> dict[str, Handler]:
-        return {"find_lr": Handler(self._find_lr, self._refusal)}
+        return {"find_lr": Handler(self._find_lr)}
 
-    def _refusal(self) -> str | None:
-        if self._state.repeatable:
-            return self._snapshots.obstacle() or None
-        return "The training data is a generator, and a sweep would use it up."
-
-    def _find_lr(self, command: Command) -> Later:
+    def _find_lr(self, command: Command) -> Sweep:
         loop, record, losses = self._loop, self._loop.record, list[float]()
-        ahead = [rate for step, rate in record.lr_ahead if step > record.progress.step]
-        old, decays = Outlook(max([record.lr, *ahead, *loop.planned_peak()])), will_decay(record)
-
-        def tell(offer: float | None) -> None:
-            loop.timing.clock.start()
-            rates, record.activity = tuple(RATES[: len(losses)]), ""
-            record.sweep = Sweep(record.progress.step, offer, rates, tuple(losses))
-            loop.control.note(command, lr=offer)
-
-        def try_suggestion() -> None:
-            rate = _suggestion(losses)
-            if (
-                rate is None
-                or loop.control.stop_is_queued()
-                or old.rate / 1.5 < rate < old.rate * 1.5
-            ):
-                return tell(None)
-            new = Outlook(rate)
-
-            def judge() -> None:
-                tell(rate if self._is_better(new, old, decays) else None)
-
-            return sweep(self._trial(new), lambda: sweep(self._trial(old), judge))
-
-        def sweep(rates: RateSweep, then: Callable[[], None]) -> None:
-            self._trials.sweep(rates, origin, then)
-
-        origin, record.activity = self._snapshots.backup(), "sweeping the rate"
+        if reason := self._trials.prepare():
+            raise CommandError(reason)
+        record.activity = "sweeping the rate"
         record.announce()
         loop.timing.clock.stop()
         try:
-            sweep(self._rates(losses), try_suggestion)
+            self._trials.sweep(self._rates(losses))
+            offer = self._offer(_suggestion(losses))
         except Exception as error:
+            raise CommandError(f"The sweep failed, and nothing has changed: {error!r}") from error
+        finally:
             loop.timing.clock.start()
             record.activity = ""
-            raise CommandError(f"The sweep failed, and nothing has changed: {error!r}") from error
-        return Later(lambda: record.sweep)
+        record.sweep = Sweep(
+            record.progress.step, offer, tuple(RATES[: len(losses)]), tuple(losses)
+        )
+        loop.control.note(command, lr=offer)
+        return record.sweep
+
+    def _offer(self, rate: float | None) -> float | None:
+        """The rate, if it beats the present one in a trial."""
+        loop, record = self._loop, self._loop.record
+        ahead = [each for step, each in record.lr_ahead if step > record.progress.step]
+        present = max([record.lr, *ahead, *loop.planned_peak()])
+        steps = self._trials.longest_trial(_TRIAL_STEPS)
+        if rate is None or not steps or self._is_stopped() or present / 1.5 < rate < present * 1.5:
+            return None
+        new, old = Outlook(rate), Outlook(present)
+        for each in (new, old):
+            self._trials.sweep(self._trial(each, steps))
+        return rate if self._is_better(new, old, will_decay(record)) else None
 
     def _is_stopped(self) -> bool:
         self._loop.control.collect(0)
@@ -91,15 +76,15 @@ class Sweeper(Plugin):
             if len(losses) > 10 and losses[-1] > level + 2 * abs(level):
                 return
 
-    def _trial(self, outlook: Outlook) -> RateSweep:
+    def _trial(self, outlook: Outlook, steps: int) -> RateSweep:
         losses = []
-        for _ in range(_TRIAL_STEPS):
+        for _ in range(steps):
             if (loss := (yield outlook.rate)) is None or self._is_stopped():
                 outlook.has_diverged = True
                 return
             losses.append(loss)
-        outlook.tip = losses[-_TRIAL_STEPS // 4 :]
-        yield from outlook.cool(_TRIAL_STEPS, self._trials)
+        outlook.tip = losses[-steps // 4 :]
+        yield from outlook.cool(steps, self._trials)
 
     def _is_better(self, new: Outlook, old: Outlook, decays: bool) -> bool:
         name = next(

@@ -28,7 +28,7 @@ class TryOut(Plugin):
         loop: AnyLoop,
         timeline: Timeline,
         snapshots: SnapshotKeeper,
-        trials: Trials | None,
+        trials: Trials,
         external: ExternalLoop | None,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
@@ -110,7 +110,7 @@ class TryOut(Plugin):
 
         self._bad = 0, -1
         self._control.apply(self._changes(sent)[index])
-        self._before = self._trials.validate() if self._trials and trial.name != "lr" else {}
+        self._before = self._trials.validate() if trial.name != "lr" else {}
         record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
         self._control.resume(RunUntil(is_done, self._look_ahead, call_off))
 
@@ -118,7 +118,7 @@ class TryOut(Plugin):
         record, trial, start = self._record, self._trial, self._origin.step
         self._loop.publish()
         step, curves = record.progress.step, record.history
-        for name, value in (self._trials.validate() if self._trials else {}).items():
+        for name, value in self._trials.validate().items():
             if name not in curves or curves[name].steps[-1] != step:
                 history.extend(curves, name, [step], [value])
         own = {name: each.values[each.steps > start].tolist() for name, each in curves.items()}
@@ -129,13 +129,17 @@ class TryOut(Plugin):
         value, branch = self._sent.args["values"][len(trial.attempts)], branches.current(record)
         trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
         is_over = self._is_last_chance() or self._control.ending
-        cools = trial.name == "lr" and math.isfinite(outlook.loss)
-        if self._trials and cools and not (is_over or trial.has_rivals):
-            self._trials.sweep(
-                outlook.cool(step - start, self._trials), self._snapshots.backup(), self._go_on
-            )
-        else:
-            self._go_on()
+        if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
+            self._cool(outlook, step - start)
+        self._go_on()
+
+    def _cool(self, outlook: Outlook, steps: int) -> None:
+        """Where no cool-down can be made, the values are judged as they stand."""
+        if not self._trials.prepare() and self._trials.longest_trial(steps):
+            try:
+                self._trials.sweep(outlook.cool(steps, self._trials))
+            except Exception:
+                outlook.cooled.clear()
 
     def _go_on(self) -> None:
         record, origin, trial = self._record, self._origin, self._trial

@@ -1,1 +1,1 @@
-"""Why a run does not learn: overhear some real steps, and experiment on them without a trace."""
+"""Why a run does not learn: record some real steps, and experiment on them without a trace."""

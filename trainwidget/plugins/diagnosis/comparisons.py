@@ -1,7 +1,7 @@
 """Where a loss holds a prediction against its target."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,11 @@ class Comparison:
     @property
     def is_binary(self) -> bool:
         return self.loss in _BINARY
+
+    def without_prediction(self, target: Tensor | None) -> "Comparison":
+        """To be kept: the prediction's shape, and that copy of the target or else its shape."""
+        target = self.target.to("meta") if target is None else target
+        return replace(self, prediction=self.prediction.to("meta"), target=target)
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """A row of predictions for each target that counts."""

@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from ...data.sources import Samples
 from ...forward.calling import TARGET_KEYS
-from ...torchutil.randomness import GENERATORS, set_state, state_of
+from ...torchutil.randomness import generators_in, set_state, state_of
 from ...torchutil.tensors import tensors_in
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
@@ -53,13 +53,8 @@ def training_sets(data: Mapping[str, Any]) -> list[Any]:
 def generators_kept(data: Mapping[str, Any]) -> Iterator[None]:
     """Those that a dataset or its transform has of its own."""
     with ExitStack() as afterwards:
-        level = [getattr(each, "given", each) for each in data.values()]
-        for _ in range(4):
-            level = [x for each in level for x in getattr(each, "__dict__", {}).values()]
-            level = [x for x in level if not isinstance(x, type | Tensor)][:1000]
-            for each in level:
-                if isinstance(each, GENERATORS) and (state := state_of(each)) is not None:
-                    afterwards.callback(set_state, each, state)
+        for each in (x for given in data.values() for x in generators_in(given)):
+            afterwards.callback(set_state, each, state_of(each))
         yield
 
 

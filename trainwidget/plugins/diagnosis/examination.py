@@ -12,7 +12,7 @@ _LAYERS = ("dead_units", "vanishing_gradients")
 _OUTCOMES = ("one_class", "labels_unrelated", "overfitting")
 _STUCK = (*_RATES, *_LAYERS, *_OUTCOMES)
 
-# These are certain, and need only what was overheard.
+# These are certain, and need only what was recorded.
 FIRST = (
     Check("not_in_optimizer", wiring.not_in_optimizer, ("no_gradient", *_STUCK)),
     Check("no_gradient", wiring.no_gradient, ("gradients_not_cleared", *_STUCK)),

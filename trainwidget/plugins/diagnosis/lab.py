@@ -1,9 +1,10 @@
 """Experiments on the live model, after which all is as it was."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -14,14 +15,15 @@ from torch.overrides import TorchFunctionMode
 
 from ...loop.steering import Steering
 from ...torchutil import compat
+from ...torchutil.hooks import hooks_muted
 from ...torchutil.isolation import ModuleSnapshot
 from ...torchutil.modes import modes_of, set_modes
-from ...torchutil.optimizers import parameters_of, peak_rates
+from ...torchutil.optimizers import parameters_of, peak_rates, write_rate
 from ...torchutil.randomness import Randomness
+from ...torchutil.tensors import copied
 from ...torchutil.weights import Weights
 from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in, main_one
-from .listener import Heard
-from .takes import Given, Take
+from .replay import Input, RecordedLoss, RecordedStep, clipping_in
 
 
 class CannotCheck(Exception):
@@ -33,7 +35,7 @@ class CalledOff(BaseException):
 
 
 @dataclass(frozen=True)
-class Played:
+class ReplayResult:
     loss: Tensor
     comparison: Comparison | None
 
@@ -69,19 +71,27 @@ class _Spy(TorchFunctionMode):
 
 
 class Lab:
-    """``saved`` gives a copy of the present weights, and is called only if they are to change."""
+    """``active_hooks`` are the keys of those of the user's hooks that shape the result."""
 
     def __init__(
         self,
         weights: Weights,
         randomness: Randomness,
-        saved: Callable[[], dict[str, Any]],
-        is_stopping: Callable[[], bool],
-        deadline: float,
+        recorded: Sequence[RecordedStep],
+        active_hooks: Iterable[int],
+        is_stopping: Callable[[], bool] = lambda: False,
+        deadline: float = math.inf,
     ) -> None:
         self._weights, self._model, self._randomness = weights, weights.model, randomness
-        self._saved, self._is_stopping, self.deadline = saved, is_stopping, deadline
-        self.modes = modes_of(self._model)  # those to experiment in
+        self._is_stopping, self.deadline = is_stopping, deadline
+        self._recorded, self._active_hooks = recorded, set(active_hooks)
+        self._modes = recorded[-1].modes if recorded else modes_of(self._model)
+
+    @cached_property
+    def _saved(self) -> dict[str, Any]:
+        """A copy of the present weights, made only if they are to change."""
+        state: dict[str, Any] = copied(self._weights.state_dict())
+        return state
 
     def go_on(self) -> None:
         if self._is_stopping():
@@ -95,32 +105,36 @@ class Lab:
         with ExitStack() as afterwards:
             afterwards.enter_context(self._randomness.untouched())
             afterwards.callback(ModuleSnapshot(self._model.modules()).restore)
+            parts = self._model.modules(), self._weights.parameters().values()
+            afterwards.enter_context(hooks_muted(*parts, keep=self._active_hooks))
             afterwards.callback(set_modes, self._model, modes_of(self._model))
             afterwards.enter_context(torch.inference_mode(False))
             afterwards.enter_context(torch.enable_grad())
-            self._model.eval() if evaluating else set_modes(self._model, self.modes)
+            self._model.eval() if evaluating else set_modes(self._model, self._modes)
             yield
 
-    def play(
+    def replay(
         self,
-        take: Take,
-        swapped: Mapping[Given, Tensor] | None = None,
+        traced: RecordedLoss,
+        swapped: Mapping[Input, Tensor] | None = None,
         see: Callable[..., None] | None = None,
-    ) -> Played:
+    ) -> ReplayResult:
         """Inside ``untouched``. ``see`` gets each torch function's name, keywords and result."""
         self.go_on()
         with _Spy(see) as spy:
-            loss = take.play(swapped)
-        known, found = main_one(take.comparisons), spy.found
+            loss = traced.replay(swapped)
+        known, found = main_one(traced.comparisons), spy.found
         # A difference inside the model is no loss, and the loop's own comes after it.
         alike = [each for each in found if known and each.loss == known.loss]
         fits = alike and alike[-1].prediction.shape == alike[-1].target.shape
-        return Played(loss, alike[-1] if alike and (fits or not alike[-1].of_values) else None)
+        return ReplayResult(
+            loss, alike[-1] if alike and (fits or not alike[-1].of_values) else None
+        )
 
     @contextmanager
     def training(self, start: dict[str, Any] | None = None) -> Iterator[None]:
         """The weights may change in the block, which begins with those of ``start``."""
-        saved = self._saved()
+        saved = self._saved
         gradients = [(each, each.grad) for each in self._weights.parameters().values()]
         with self.untouched():
             try:
@@ -132,44 +146,97 @@ class Lab:
                 for parameter, gradient in gradients:
                     parameter.grad = gradient
 
-    def trial(self, steps: Sequence[Heard], rate: float, start: dict[str, Any] | None) -> Trial:
-        """Take these steps again, at that rate, with the loop's own optimizer and clipping."""
-        errors, limit = list[float](), _clipping(steps)
-        with self.training(start):
-            optimizer = compat.without_hooks(steps[0].optimizer)
-            groups, held = optimizer.param_groups, parameters_of(optimizer)
-            present = [float(group["lr"]) for group in groups]
-            rates = Steering().spread(rate, present if any(present) else peak_rates(optimizer))
-            for group, each in zip(groups, rates, strict=True):
-                group["lr"] = each
-            for step in steps:
-                errors.append(self._backward(step, held, has_moved=bool(errors), learns=rate > 0))
-                if not math.isfinite(errors[-1]):
-                    errors[-1:] = [math.inf] * (len(steps) - len(errors) + 1)
-                    break
-                if rate > 0:
-                    if limit:
-                        nn.utils.clip_grad_norm_(held, limit)
-                    optimizer.step()
-        return Trial(rate, errors)
+    @contextmanager
+    def changing_input(
+        self, layer: nn.Module, change: Callable[[Tensor], Tensor]
+    ) -> Iterator[None]:
+        """In the block, the layer's first argument is changed on its way in."""
+        with layer.register_forward_pre_hook(lambda _, x: (change(x[0]), *x[1:])) as handle:
+            self._active_hooks.add(handle.id)
+            yield
 
-    def _backward(self, step: Heard, held: list[Tensor], *, has_moved: bool, learns: bool) -> float:
-        errors = []
-        for parameter in held:
+    def trial(
+        self, steps: Sequence[RecordedStep], rate: float, start: dict[str, Any] | None
+    ) -> Trial:
+        """Take these steps again at that rate, from those weights or else the present ones."""
+        errors, of_step = list[float](), list[float]()
+
+        def replay(traced: RecordedLoss) -> Tensor:
+            result = self.replay(traced)
+            of_step.append(result.error())
+            return result.loss
+
+        with self.training(start):
+            stepper = ReplayStepper(self._recorded, replay)
+            for step in steps:
+                of_step.clear()
+                if not (math.isfinite(stepper.step(step, rate)) and math.isfinite(fmean(of_step))):
+                    break
+                errors.append(fmean(of_step))
+        return Trial(rate, errors + [math.inf] * (len(steps) - len(errors)))
+
+
+class ReplayStepper:
+    """Takes recorded steps with the loop's own optimizer and clipping, inside ``Lab.training``."""
+
+    def __init__(
+        self, like: Sequence[RecordedStep], replay: Callable[[RecordedLoss], Tensor]
+    ) -> None:
+        self._optimizer, self._replay = compat.without_hooks(like[0].optimizer), replay
+        self._held, self._has_moved = parameters_of(self._optimizer), False
+        self._limit = clipping_in(like)
+        present = [float(group["lr"]) for group in self._optimizer.param_groups]
+        self._ratios = present if any(present) else peak_rates(self._optimizer)
+
+    def step(self, step: RecordedStep, rate: float) -> float:
+        """Its loss before the update, summed over its batches."""
+        total, scale = 0.0, step.scale()
+        for parameter in self._held:
             parameter.grad = None
         try:
-            for take in step.takes:
-                errors.append((played := self.play(take)).error())
-                if learns:
-                    played.loss.backward(inputs=[each for each in held if each.requires_grad])  # type: ignore[no-untyped-call]
+            for each in step.losses:
+                total += float((loss := self._replay(each)).detach().sum()) / scale
+                if rate > 0:
+                    self._backward(loss)
         except (RuntimeError, ValueError):  # some losses refuse the NaN of a diverged network
-            if not has_moved:
+            if not self._has_moved:
                 raise
             return math.inf
-        return fmean(errors)
+        if rate > 0 and math.isfinite(total):
+            self._update(rate, scale)
+        return total
+
+    def _backward(self, loss: Tensor) -> None:
+        """Only into what the optimizer holds. Reentrant checkpointing refuses ``inputs=``."""
+        with ExitStack() as afterwards:
+            for each in _leaves_of(loss).difference(self._held):
+                afterwards.callback(setattr, each, "grad", each.grad)
+                each.grad = None
+            loss.sum().backward()  # type: ignore[no-untyped-call]
+
+    def _update(self, rate: float, scale: float) -> None:
+        if scale != 1:
+            gradients = [each.grad.div_(scale) for each in self._held if each.grad is not None]
+            if not all(compat.stored_values(each).isfinite().all() for each in gradients):
+                return  # as the scaler would
+        if self._limit:
+            nn.utils.clip_grad_norm_(self._held, self._limit)
+        groups = self._optimizer.param_groups
+        for group, each in zip(groups, Steering().spread(rate, self._ratios), strict=True):
+            write_rate(group, each)
+        self._optimizer.step()
+        self._has_moved = True
 
 
-def _clipping(steps: Sequence[Heard]) -> float:
-    """The norm that the loop cuts its gradients to, or 0 if it was not seen to."""
-    norms = [tuple(map(float, each.norms)) for each in steps if each.norms]
-    return max((used for whole, used in norms if used < 0.999 * whole), default=0.0)
+def _leaves_of(loss: Tensor) -> set[Tensor]:
+    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+
+
+def nodes_of(loss: Tensor) -> set[Any]:
+    """Those of autograd's graph that lead to it."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return seen

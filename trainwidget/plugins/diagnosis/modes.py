@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from ...torchutil import compat
-from ...torchutil.modes import modes_of
-from .listener import Calls
+from .tracing import OutermostCalls
 
 _TRIES = 3
 
@@ -26,22 +25,20 @@ def layers_with_modes(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class Modes:
-    """A validation is foreseen from the one before it, so only that stretch is listened to."""
+    """A validation is foreseen from the one before it, so only that stretch is hooked."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.layers = model, layers_with_modes(model)
         self.in_eval_since: int | None = None  # every step since that one was in eval mode
-        self.in_training: list[bool] = []  # each module's, in the first step
         self.root_trains = self.validated_training = False
         self._last, self._due, self._tries = 0, float("inf"), _TRIES
-        self._calls: Calls | None = None
+        self._calls: OutermostCalls | None = None
         self._seen: set[bool] = set()
 
     def look_again(self) -> None:
         self.layers = layers_with_modes(self._model)
 
     def updated(self, step: int) -> None:
-        self.in_training = self.in_training or modes_of(self._model)
         for layer in self.layers.values():
             if layer.training:
                 self.in_eval_since = None
@@ -55,7 +52,8 @@ class Modes:
 
     def between_steps(self, step: int) -> None:
         if step >= self._due and not self._calls:
-            self._calls, self._tries = Calls(self._model, self._called), self._tries - 1
+            self._calls = OutermostCalls(self._model, self._called, lambda *_: None)
+            self._tries -= 1
 
     def _called(self, module: nn.Module, *_: Any) -> None:
         if not torch.is_grad_enabled():
@@ -74,6 +72,6 @@ class Modes:
 
     def close(self) -> None:
         if self._calls:
-            self._calls.close()
+            self._calls.remove()
             self._calls, self._due = None, float("inf")
             self._seen.clear()

@@ -1,33 +1,30 @@
-"""The ``diagnose`` command: let the loop take some steps to be overheard, and examine those."""
+"""The ``diagnose`` command: experiment on recorded steps, and report what is wrong."""
 
-import warnings
-from contextlib import ExitStack, suppress
+import math
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import cache
 from time import perf_counter
 from typing import Any
 
 import torch
 
 from ...core.commands import STOPPED, SUPERSEDED, Command, CommandError
-from ...core.control.handlers import Handler, Later
+from ...core.control.handlers import Handler
 from ...core.present.report import Finding, Report
-from ...torchutil.modes import modes_of
-from ...torchutil.tensors import copied, size_of
-from ..base_loop import BaseLoop
+from ..base_loop import BaseLoop, LoopCapabilities
 from ..options import RunOptions
 from ..plugin import Plugin
-from ..protocols import ExternalLoop, RateSweep, Restorable, Trials
+from ..protocols import RateSweep, Restorable
 from ..undo.snapshots import SnapshotKeeper
-from .case import TRIAL_STEPS
+from .case import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS
 from .datasets import generators_kept
 from .examination import ALL, examine
 from .lab import CalledOff, Lab
-from .listener import Heard, Listener
-from .overhearing import ROOM, Overhearing
+from .recorder import StepRecorder
+from .replay import RecordedStep
+from .tracing import LoopTraits, StepTracer
 
-_SECONDS, _SECONDS_TO_LISTEN = 24, 4
-_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
+_SECONDS = 24
 _NO_STEP = (
     "The loop has ended without one call of optimizer.step(), so no weight has changed. Call it "
     "after loss.backward()."
@@ -40,132 +37,105 @@ class Diagnosis(Plugin):
         loop: BaseLoop,
         state: Restorable,
         snapshots: SnapshotKeeper,
-        trials: Trials | None,
-        external: ExternalLoop | None,
-        overhearing: Overhearing,
+        recorder: StepRecorder,
+        has: LoopCapabilities,
         options: RunOptions,
     ) -> None:
-        self._loop, self._state, self._snapshots, self._trials = loop, state, snapshots, trials
-        self._external, self._overhearing, self._options = external, overhearing, options
-        self._listening = ExitStack()
+        self._loop, self._state, self._snapshots = loop, state, snapshots
+        self._recorder, self._has, self._options = recorder, has, options
 
     def commands(self) -> dict[str, Handler]:
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
     def attach(self) -> None:
-        if self._external:
+        if self._has.external:
             self._loop.record.diagnose_here = self._diagnose_here
 
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
-
-    def ending(self) -> None:
-        self._listening.close()
-
-    def _can_take_steps(self) -> bool:
-        loop, external = self._loop, self._external
-        if external and (loop.control.ending or external.obstacle() or external.doubt()):
-            return False
-        return self._state.repeatable and loop.ranks == 1 and not loop.record.inexact
 
     def _is_stopping(self) -> bool:
         self._loop.control.collect(0)
         return self._loop.control.stop_is_queued()
 
     def _diagnose_here(self) -> Report | None:
-        """The loop's own code has asked, and cannot wait for steps that it has yet to take."""
+        """The loop's own code has asked, and so cannot wait for a boundary."""
         control = self._loop.control
         if not control.mailbox.on_reader() or control.busy or self._loop.superseded:
             return None
         self._loop.publish()
-        answer = self._begin(takes_steps=False).get()
-        self._loop.record.announce()
-        return answer if isinstance(answer, Report) else None
+        with suppress(CommandError):
+            report = self._diagnose()
+            self._loop.record.announce()
+            return report
+        return None
 
-    def _diagnose(self, command: Command) -> Later:
-        return self._begin(takes_steps=self._can_take_steps())
-
-    def _begin(self, *, takes_steps: bool) -> Later:
-        loop, record, overhearing = self._loop, self._loop.record, self._overhearing
-        began, heard, modes = perf_counter(), list[Heard](), modes_of(loop.model)
-        answers: list[Report | Exception] = [CommandError(STOPPED)]
-        origin: dict[str, Any] = {}
-        warnings.filterwarnings("ignore", _GLOBAL_HOOKS)
-        overhearing.stop_listening()
-        overhearing.look_for_data()
+    def _diagnose(self, _: Command | None = None) -> Report:
+        loop, record, recorder = self._loop, self._loop.record, self._recorder
+        recorder.stop()
+        recorder.look_for_data()
         record.activity = "diagnosing"
         record.announce()
         loop.timing.clock.stop()
-
-        @cache
-        def saved() -> Any:
-            return origin.get("weights") or copied(self._state.weights.state_dict())
-
-        def conclude() -> None:
-            self._listening.close()
-            weights = self._state.weights
-            lab = Lab(weights, loop.randomness, saved, self._is_stopping, began + _SECONDS)
-            lab.modes = modes if heard else overhearing.modes.in_training or modes
-            with suppress(CalledOff):
-                answers[0] = record.report = self._examine(lab, heard)
+        try:
+            with ExitStack() as block:
+                block.enter_context(loop.randomness.untouched())
+                block.enter_context(generators_kept(recorder.data))
+                block.enter_context(torch.compiler.set_stance("force_eager"))
+                record.report = self._examine(perf_counter() + _SECONDS)
+        except CalledOff:
+            raise CommandError(STOPPED) from None
+        finally:
             record.activity = ""
             loop.timing.clock.start()
+        return record.report
 
-        if takes_steps and self._trials:
-            with suppress(Exception):  # or else what was overheard earlier has to do
-                origin.update(self._snapshots.backup())
-                self._keep_gradients()
-                self._listening.enter_context(generators_kept(overhearing.data))
-                self._trials.sweep(self._overhear(heard, modes, began), origin, conclude)
-                return Later(lambda: answers[0])
-        conclude()
-        return Later(lambda: answers[0])
-
-    def _keep_gradients(self) -> None:
-        """Going back clears them, and a loop that does not would notice."""
-        held = [x for x in self._state.weights.parameters().values() if x.grad is not None]
-        heard = self._overhearing.heard
-        if heard and all(each.was_cleared for each in heard) and size_of(held) > ROOM:
-            return
-        for each in held:
-            self._listening.callback(setattr, each, "grad", each.grad)
-            each.grad = each.grad.clone() if each.grad is not None else None
-
-    def _overhear(self, heard: list[Heard], modes: list[bool], began: float) -> RateSweep:
-        """At a rate of zero, so that all the steps are of the present weights."""
-        model, listening = self._loop.model, self._listening
-        listening.enter_context(torch.compiler.set_stance("force_eager"))
-        listener = Listener(model, self._overhearing.optimizers(), TRIAL_STEPS, 2 * ROOM)
-        listening.callback(listener.close)
-        for step in range(TRIAL_STEPS):
-            yield 0.0
-            heard[:], modes[:] = listener.heard, modes_of(model)
-            is_late = step >= 1 and perf_counter() - began > _SECONDS_TO_LISTEN
-            if is_late or not listener.is_on or self._is_stopping():
-                break
-        listener.close()
-
-    def _examine(self, lab: Lab, heard: list[Heard]) -> Report:
-        loop, overhearing = self._loop, self._overhearing
+    def _examine(self, deadline: float) -> Report:
+        loop, recorder = self._loop, self._recorder
+        new, hooks = self._take_steps(), recorder.traits.active_hooks
         if self._is_stopping():
             raise CalledOff
-        case = overhearing.case(
+        steps = new or recorder.steps
+        lab = Lab(self._state.weights, loop.randomness, steps, hooks, self._is_stopping, deadline)
+        case = recorder.case(
             lab=lab if loop.ranks == 1 else None,
-            data=overhearing.data,
+            recorded=steps,
+            disabled_reason="" if new else recorder.disabled_reason,
+            data=recorder.data,
+            left_out=self._has.left_out,
             earlier=self._earlier(),
             steps_left=None if loop.control.ending else loop.steps_left(),
             keeps_best=self._options.restore_best,
         )
-        if heard:
-            case.heard, case.why_deaf = heard, ""
-        with ExitStack() as block:
-            block.enter_context(loop.randomness.untouched())
-            block.enter_context(generators_kept(overhearing.data))
-            block.enter_context(torch.compiler.set_stance("force_eager"))
-            report = examine(case, ALL)
+        report = examine(case, ALL)
         if loop.control.ending == "finished" and not case.step:
             return replace(report, findings=(Finding("no_gradient", _NO_STEP), *report))
         return report
+
+    def _take_steps(self) -> list[RecordedStep]:
+        """Our own loop can take some to be recorded. A loop of the user's is never run for that."""
+        loop, recorder, trials = self._loop, self._recorder, self._has.trials
+        if trials is None or trials.prepare() or loop.ranks > 1:
+            return []
+        traits = LoopTraits(starts_outside=True, active_hooks=recorder.traits.active_hooks)
+        steps = list[RecordedStep]()
+
+        def at_rate_zero() -> RateSweep:
+            end = perf_counter() + SECONDS_TO_GATHER
+            parts = loop.model, recorder.optimizers(), traits
+            with closing(StepTracer(*parts, count=TRIAL_STEPS, room=math.inf)) as tracer:
+                for index in range(TRIAL_STEPS):
+                    yield 0.0
+                    steps[:] = tracer.steps
+                    is_full = tracer.size > BYTES_TO_GATHER
+                    is_enough = (index >= 1 and perf_counter() > end) or (index >= 2 and is_full)
+                    if is_enough or not tracer.is_on or self._is_stopping():
+                        break
+
+        with suppress(Exception), closing(at_rate_zero()) as rates:
+            trials.sweep(rates)
+            return steps
+        return []  # what was recorded earlier has to do
 
     def _earlier(self) -> tuple[int, dict[str, Any]] | None:
         """The weights from before the rate was last raised by hand, or else the first ones."""

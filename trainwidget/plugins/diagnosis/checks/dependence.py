@@ -1,20 +1,20 @@
 """What an output depends on: change one sample, or the later positions, and see what moves."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from ....torchutil import compat
+from ....torchutil.hooks import ForwardHooks
 from ....torchutil.tensors import tensors_in
 from ..case import Case, Verdict
 from ..comparisons import Comparison
 from ..lab import CannotCheck
-from ..takes import Given, Take
+from ..replay import Input, RecordedLoss
 
 
-def _outputs(case: Case, take: Take, swapped: dict[Given, Tensor]) -> dict[str, Tensor]:
+def _outputs(case: Case, traced: RecordedLoss, swapped: dict[Input, Tensor]) -> dict[str, Tensor]:
     """In eval mode, where BatchNorm does not mix. Each layer's in order, and last the model's."""
     lab, found = case.needs_lab(), dict[str, Tensor]()
     names = {layer: compat.plain_name(name) for name, layer in case.model.named_modules()}
@@ -24,9 +24,8 @@ def _outputs(case: Case, take: Take, swapped: dict[Given, Tensor]) -> dict[str, 
         if names.get(layer) and output is not None and output.numel() < 2**18:
             found.setdefault(names[layer], output.detach().clone())
 
-    with lab.untouched(evaluating=True), ExitStack() as hooks:
-        hooks.callback(compat.hook_every_module(lambda *_: None, note))
-        if (compared := lab.play(take, swapped).comparison) is None:
+    with lab.untouched(evaluating=True), ForwardHooks(names, after=note):
+        if (compared := lab.replay(traced, swapped).comparison) is None:
             raise CannotCheck("The loss does not hold one prediction against one target.")
     prediction, has_classes = compared.prediction, not (compared.of_values or compared.is_binary)
     return found | {"": prediction.movedim(1, -1) if has_classes else prediction}
@@ -36,13 +35,13 @@ def _moved(before: Tensor, after: Tensor) -> Tensor:
     return (before.float() - after.float()).abs() > 1e-4 * before.float().abs().mean() + 1e-7
 
 
-def _scores(case: Case, take: Take, swapped: dict[Given, Tensor]) -> Tensor:
-    return _outputs(case, take, swapped)[""]
+def _scores(case: Case, traced: RecordedLoss, swapped: dict[Input, Tensor]) -> Tensor:
+    return _outputs(case, traced, swapped)[""]
 
 
 def mixes_samples(case: Case) -> Verdict:
-    take, compared = case.batches[0]
-    inputs = take.inputs()
+    traced, compared = case.batches[0]
+    inputs = traced.inputs()
     given, count = inputs[0], len(compared.target)
     tensor = given.tensor
     norms = [x for x in case.model.modules() if isinstance(x, compat.BatchNorm)]
@@ -62,18 +61,18 @@ def mixes_samples(case: Case) -> Verdict:
         axes = [0] if len(tensor) == stated and 0 in axes else axes
     if not axes or min(tensor.shape[axis] for axis in axes) < 4:
         raise CannotCheck("It needs a batch with four samples or more, each with its target.")
-    before, found = _outputs(case, take, {}), []
+    before, found = _outputs(case, traced, {}), []
     for axis in axes:
         size, changed = tensor.shape[axis], tensor.clone()
         changed.select(axis, size // 2).copy_(_other(tensor, axis, size // 2))
-        after = _outputs(case, take, {given: changed})
+        after = _outputs(case, traced, {given: changed})
         moved = _moved(before[""], after[""])
         rows = moved.reshape(-1, moved.shape[-1] if moved.ndim > 1 else 1).any(1)
         if (share := float(rows.float().mean())) <= 1.5 / size:
             return None
         wide = (n for n in before if n and _moved(before[n], after[n]).float().mean() > 1.5 / size)
         found.append((share, next(wide, "")))
-    if _moved(before[""], _scores(case, take, {})).any():
+    if _moved(before[""], _scores(case, traced, {})).any():
         raise CannotCheck("The model does not give the same output twice.")
     share, layer = found[0]
     return (
@@ -90,13 +89,13 @@ def _other(tensor: Tensor, axis: int, index: int) -> Tensor:
 
 
 def sees_future(case: Case) -> Verdict:
-    take, compared = case.batches[0]
-    for given, axis, target, shift in _sequences(take, compared):
+    traced, compared = case.batches[0]
+    for given, axis, target, shift in _sequences(traced, compared):
         tensor, length = given.tensor, given.tensor.shape[axis]
         changed, half = tensor.clone(), length // 2
         later = changed.narrow(axis, half, length - half)
         later.copy_(later.roll((1, 1), (0, 1)))
-        before, after = (_scores(case, take, x) for x in ({}, {given: changed}))
+        before, after = (_scores(case, traced, x) for x in ({}, {given: changed}))
         moved = _moved(before, after).reshape(*target.shape[:2], -1).any(2)
         if not moved.any():
             continue
@@ -118,7 +117,7 @@ def sees_future(case: Case) -> Verdict:
 def _holds_target(case: Case) -> Verdict:
     """As when a window of a series ends on the very value that is to be predicted."""
     first = case.batches[0][0].inputs()[0].tensor
-    pairs = [(take.inputs()[0].tensor, each.target) for take, each in case.batches[:8]]
+    pairs = [(traced.inputs()[0].tensor, each.target) for traced, each in case.batches[:8]]
     if not all(x.shape[1:] == first.shape[1:] and y.numel() == len(x) for x, y in pairs):
         return None
     inputs, targets = (
@@ -133,9 +132,11 @@ def _holds_target(case: Case) -> Verdict:
     )
 
 
-def _sequences(take: Take, compared: Comparison) -> Iterator[tuple[Given, int, Tensor, int]]:
+def _sequences(
+    traced: RecordedLoss, compared: Comparison
+) -> Iterator[tuple[Input, int, Tensor, int]]:
     """Inputs whose own later values are the targets: with the axis of time, and how much later."""
-    for given in take.inputs():
+    for given in traced.inputs():
         tensor = given.tensor
         for axis in (1, 0) if tensor.ndim > 1 and not tensor.is_sparse else ():
             for dropped in (0, 1):

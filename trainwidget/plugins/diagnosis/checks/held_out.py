@@ -37,7 +37,7 @@ def validation_leak(case: Case) -> Verdict:
     trained = max((_hashes(case, each) for each in sets), key=len, default=[])
     is_whole, known = bool(trained), set(trained)
     if not is_whole:
-        inputs = (row for take in case.takes() for row in take.inputs()[0].tensor)
+        inputs = (row for step in case.steps for x in step.losses for row in x.inputs()[0].tensor)
         known = set(_hashes(case, inputs))
     repeats, checked = 1 - len(known) / len(trained) if is_whole else 0, False
     for name, data in held_out.items():

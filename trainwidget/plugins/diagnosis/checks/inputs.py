@@ -1,12 +1,12 @@
 """The inputs: their scale, and how long the loop waits for them."""
 
-from contextlib import ExitStack
 from statistics import median
 
 import torch
 from torch import Tensor, nn
 
 from ....torchutil import compat
+from ....torchutil.hooks import ForwardHooks
 from ..case import Case, Verdict
 from ..lab import CannotCheck
 
@@ -19,15 +19,14 @@ def unscaled_inputs(case: Case) -> Verdict:
     lab, seen = case.needs_lab(), list[tuple[nn.Module, Tensor]]()
     names = {layer: compat.plain_name(name) for name, layer in case.model.named_modules()}
 
-    def note(layer: nn.Module, args: tuple[object, ...]) -> None:
+    def note(layer: nn.Module, args: tuple[object, ...], _: object) -> None:
         is_first = layer is seen[0][0] if seen else isinstance(layer, (*_WEIGHTED, nn.Embedding))
-        if is_first and layer in names and args and isinstance(args[0], Tensor):
+        if is_first and args and isinstance(args[0], Tensor):
             seen.append((layer, args[0].detach()))
 
-    with lab.untouched(), ExitStack() as hooks:
-        hooks.callback(compat.hook_every_module(note, lambda *_: None))
+    with lab.untouched(), ForwardHooks(names, before=note):
         for step in case.steps[:4]:
-            lab.play(step.takes[0])
+            lab.replay(step.losses[0])
             if not (seen and seen[0][1].is_floating_point()):
                 return None
     layer, is_table = seen[0][0], seen[0][1].ndim == 2 and seen[0][1].shape[1] <= 200
@@ -41,9 +40,7 @@ def unscaled_inputs(case: Case) -> Verdict:
     proof, rate = "", float(case.curve("lr").max(initial=case.record.lr))
     try:
         own = case.trial(rate, from_earlier=True)
-        with layer.register_forward_pre_hook(
-            lambda _, args: (((args[0] - mean) / spread).to(args[0].dtype), *args[1:])
-        ):
+        with lab.changing_input(layer, lambda x: ((x - mean) / spread).to(x.dtype)):
             scaled = lab.trial(case.trial_steps, rate, case.earlier and case.earlier[1])
         is_better = scaled.end < 0.9 * own.end and own.end - scaled.end > 0.05 * case.chance
         if is_better and case.earlier:
@@ -66,12 +63,12 @@ def unscaled_inputs(case: Case) -> Verdict:
 
 
 def slow_data(case: Case) -> Verdict:
-    case.takes()
+    case.losses()
     if case.record.speed_limit:
         raise CannotCheck("A speed limit is holding the run back.")
-    steps = case.heard[1:]  # the first may have started the workers
+    steps = case.recorded[1:]  # the first may have started the workers
     if len(steps) < 2:
-        raise CannotCheck("Too few steps were overheard.")
+        raise CannotCheck("Too few steps were recorded.")
     waited = median(each.waited for each in steps)
     worked = median(each.seconds - each.waited for each in steps)
     if waited < max(0.008, 2 * worked):

@@ -13,8 +13,10 @@ _MOST_ROWS, _MOST_COLUMNS = 1500, 2048
 
 def _of_samples(case: Case) -> list[Tensor]:
     """Each batch's classes, if a sample has one. A text's tokens are no classes of samples."""
-    take, compared = case.batches[0]
-    is_one_each = compared.target.ndim and len(compared.target) in take.inputs()[0].tensor.shape[:2]
+    traced, compared = case.batches[0]
+    is_one_each = (
+        compared.target.ndim and len(compared.target) in traced.inputs()[0].tensor.shape[:2]
+    )
     labels = case.labels
     return labels if is_one_each and labels and len(labels[0]) == len(compared.target) else []
 
@@ -28,7 +30,7 @@ def _in_training_set(case: Case) -> Tensor:
 def unshuffled(case: Case) -> Verdict:
     cure = "Shuffle the training data, as with DataLoader(..., shuffle=True)."
     if len(case.batches) < 4:
-        raise CannotCheck("Too few batches were overheard.")
+        raise CannotCheck("Too few batches were recorded.")
     if not (batches := _of_samples(case)):
         targets = [x.target.flatten().float() for _, x in case.batches if x.of_values]
         if not targets or len(targets[0]) != len(case.batches[0][1].target) or len(targets[0]) < 8:
@@ -72,7 +74,7 @@ def one_class(case: Case) -> Verdict:
     if share < 0.85:
         return None
     case.needs_age(100)
-    answers = torch.cat([x.comparison.answers() for x in case.played if x.comparison])
+    answers = torch.cat([x.comparison.answers() for x in case.replayed if x.comparison])
     if (answers != common).any() or len(answers) * (1 - share) < 3:
         return None
     return (
@@ -98,7 +100,7 @@ def labels_unrelated(case: Case) -> Verdict:
         return None
     rows, targets = _table(case)
     if len(rows) < 100:
-        raise CannotCheck("Too few different samples were overheard.")
+        raise CannotCheck("Too few different samples were recorded.")
     if _link(rows, targets) > 3:
         return None
     return (
@@ -110,7 +112,7 @@ def labels_unrelated(case: Case) -> Verdict:
 
 def _table(case: Case) -> tuple[Tensor, Tensor]:
     """The different inputs as rows of numbers, with their targets."""
-    pairs = [(take.inputs()[0].tensor.cpu(), x) for take, x in case.batches]
+    pairs = [(traced.inputs()[0].tensor.cpu(), x) for traced, x in case.batches]
     first, compared = pairs[0]
     is_tokens = not first.is_floating_point()
     if len(first) != len(compared.target) or (case.labels and not _of_samples(case)):

@@ -18,7 +18,7 @@ _ON_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits")
 
 
 def _comparisons(case: Case) -> list[Comparison]:
-    if not (found := [each for take in case.takes()[-4:] for each in take.comparisons]):
+    if not (found := [each for traced in case.losses()[-4:] for each in traced.comparisons]):
         raise CannotCheck("The loss uses none of torch's usual functions.")
     return found
 
@@ -78,7 +78,7 @@ def limited_output(case: Case) -> Verdict:
                 "A softmax over one column gives the same output, whatever the input. Use a "
                 "sigmoid for two classes, and no activation for a number."
             )
-        if each.of_values or each.is_binary:
+        if (each.of_values or each.is_binary) and not each.target.is_meta:
             target = each.target.float()
             margin = 0.25 * float(target.std().nan_to_num())  # noise may stray a little
             beyond = float(((target < low - margin) | (target > high + margin)).float().mean())

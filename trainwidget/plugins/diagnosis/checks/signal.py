@@ -1,11 +1,10 @@
 """Whether the signal gets through the layers, forwards and backwards."""
 
-from contextlib import ExitStack
-
 import torch
 from torch import Tensor, nn
 
 from ....torchutil import compat
+from ....torchutil.hooks import ForwardHooks
 from ..case import Case, Verdict
 
 _RELUS = {"relu", "relu_", "relu6"}
@@ -13,13 +12,13 @@ _FEWEST_ROWS = 64
 
 
 def dead_units(case: Case) -> Verdict:
-    lab, takes = case.needs_lab(), [take for step in case.steps for take in step.takes]
+    lab, losses = case.needs_lab(), [traced for step in case.steps for traced in step.losses]
     weighted = {x: n for n, x in case.model.named_modules() if list(x.parameters(recurse=False))}
     alive: dict[tuple[str, int], Tensor] = {}
     latest: list[nn.Module] = []
 
     def note(layer: nn.Module, *_: object) -> None:
-        if layer in weighted and not isinstance(layer, compat.BatchNorm):
+        if not isinstance(layer, compat.BatchNorm):
             latest[:] = [layer]
 
     def see(name: str, _: object, result: object) -> None:
@@ -28,12 +27,11 @@ def dead_units(case: Case) -> Verdict:
             key = compat.plain_name(weighted[latest[0]]), len(units)
             alive[key] = (units != 0).any(1) | alive.get(key, False)
 
-    with lab.untouched(), ExitStack() as hooks:
-        hooks.callback(compat.hook_every_module(lambda *_: None, note))
+    with lab.untouched(), ForwardHooks(weighted, after=note):
         rows = 0
-        for take in takes:
-            lab.play(take, see=see)
-            rows += len(take.inputs()[0].tensor)
+        for traced in losses:
+            lab.replay(traced, see=see)
+            rows += len(traced.inputs()[0].tensor)
             if rows >= 4 * _FEWEST_ROWS or all(x.float().mean() > 0.5 for x in alive.values()):
                 break
     for (layer, count), units in alive.items():
@@ -57,7 +55,7 @@ def vanishing_gradients(case: Case) -> Verdict:
     if len(named) < 2 or not case.is_stuck:
         return None
     with lab.untouched():
-        loss = lab.play(case.steps[0].takes[0]).loss
+        loss = lab.replay(case.steps[0].losses[0]).loss
         found = torch.autograd.grad(loss.sum(), list(every.values()), allow_unused=True)
     pairs = zip(every, found, strict=True)
     norms = {n: float(compat.stored_values(g).double().norm()) for n, g in pairs if g is not None}

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from ....torchutil import compat
+from ....torchutil.hooks import ForwardHooks
 from ....torchutil.optimizers import parameters_of
 from ..case import Case, Verdict, listed
+from ..lab import nodes_of
 
 
 def not_in_optimizer(case: Case) -> Verdict:
@@ -18,12 +20,12 @@ def not_in_optimizer(case: Case) -> Verdict:
             f"{listed(hidden)} will not train: a plain list or dict hides its layers from "
             "model.parameters(). Put them in an nn.ModuleList or an nn.ModuleDict."
         )
-    heard, named = case.needs_steps(), case.parameters()
+    recorded, named = case.needs_steps(), case.parameters()
     held = {id(x) for each in case.optimizers for x in parameters_of(each)}
-    reached = set().union(*(step.with_gradient for step in heard))
-    first, last = heard[0].edits, heard[-1].edits  # an optimizer that we were not given moves them
+    reached = set().union(*(step.with_gradient for step in recorded))
+    stepped = held | case.moved_by_others()
     used = {name: id(each) for name, each in named.items() if id(each) in reached}
-    left = [n for n, key in used.items() if key not in held and first.get(key) == last.get(key)]
+    left = [n for n, key in used.items() if key not in stepped]
     strangers = held - set(map(id, case.model.parameters())) - reached
     if left and strangers:
         return (
@@ -35,7 +37,7 @@ def not_in_optimizer(case: Case) -> Verdict:
             f"The optimizer holds none of the model's {len(named):,} parameters, so nothing "
             "trains. Make it again, after the model."
         )
-    if left and case.lab and len(heard) > 1:
+    if left and case.lab and len(recorded) > 1:
         # A body that is left out under a head that trains is fine-tuning.
         names = list(used)
         late = [n for n in left if any(used[x] in held for x in names[: names.index(n)])]
@@ -77,7 +79,7 @@ def no_gradient(case: Case) -> Verdict:
 
 def _cut_off(case: Case) -> Verdict:
     """Weights that change the loss, though their gradient says not. An unused layer does not."""
-    lab, take = case.needs_lab(), case.steps[-1].takes[0]
+    lab, traced = case.needs_lab(), case.steps[-1].losses[0]
     held = set(map(id, parameters_of(case.optimizers[0])))
     named = {name: each for name, each in case.parameters().items() if id(each) in held}
     meant, closed = set[int](), list[bool]()
@@ -91,16 +93,13 @@ def _cut_off(case: Case) -> Verdict:
             closed.append(bool((result > 0).float().mean() < 0.02))
 
     with lab.untouched():
-        unhook = compat.hook_every_module(lambda *_: None, note)
-        try:
-            loss = lab.play(take, see=see).loss
-        finally:
-            unhook()
+        with ForwardHooks(case.model.modules(), after=note):
+            loss = lab.replay(traced, see=see).loss
         if not (named and loss.requires_grad and loss.isfinite().all()):
             return None
         found = torch.autograd.grad(loss.sum(), list(named.values()), allow_unused=True)
     gradients = dict(zip(named, found, strict=True))
-    reached = set().union(*(step.with_gradient for step in case.heard))
+    reached = set().union(*(step.with_gradient for step in case.recorded))
     cut = [n for n, p in named.items() if id(p) not in reached | meant and gradients[n] is None]
     cause = "a .detach(), .data, .numpy() or torch.tensor(...)"
     if not cut and not any(closed):
@@ -113,7 +112,7 @@ def _cut_off(case: Case) -> Verdict:
         for name in cut:
             weight, noise = named[name].data, torch.Generator().manual_seed(0)
             weight += 0.1 * torch.randn(weight.shape, generator=noise).to(weight)
-        moved = lab.play(take).loss
+        moved = lab.replay(traced).loss
     if torch.allclose(moved, loss, rtol=1e-5, atol=0):
         return None
     return (
@@ -127,18 +126,17 @@ def _has_any(gradient: torch.Tensor) -> bool:
 
 
 def _flat_step(loss: torch.Tensor) -> bool:
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    return any(x.name().startswith(("Round", "Sign", "Sgn", "Floor", "Ceil")) for x in seen)
+    return any(
+        x.name().startswith(("Round", "Sign", "Sgn", "Floor", "Ceil")) for x in nodes_of(loss)
+    )
 
 
 def gradients_not_cleared(case: Case) -> Verdict:
-    case.takes()
+    case.losses()
     for optimizer in case.optimizers:
-        steps = [x for x in case.heard if x.optimizer is optimizer and x.backwards and x.is_whole]
+        steps = [
+            x for x in case.recorded if x.optimizer is optimizer and x.backwards and x.is_whole
+        ]
         stale = sum(not each.was_cleared for each in steps)
         if stale >= max(2, len(steps) / 2):
             return (
@@ -178,13 +176,13 @@ def _always_drops(case: Case) -> Verdict:
         if name.startswith("dropout") and keywords.get("training") and keywords.get("p"):
             shares.append(keywords["p"])
 
-    calls = [x for step in case.heard[:1] for take in step.takes[:1] for x in take.calls]
-    if not (case.lab and calls) or any(
-        "dropout" in getattr(x.function, "__name__", "") for x in calls
-    ):
+    traced = next((x for step in case.recorded for x in step.losses if x.has_values()), None)
+    if not (case.lab and traced):
+        return None
+    if any("dropout" in getattr(x.function, "__name__", "") for x in traced.calls):
         return None  # dropout that the loop applies itself is not the model's
     with case.lab.untouched(evaluating=True):
-        case.lab.play(case.heard[0].takes[0], see=see)
+        case.lab.replay(traced, see=see)
     if not shares:
         return None
     return (
