@@ -89,7 +89,7 @@ def test_a_loss_that_calls_no_module_is_recorded():
 
 
 @pytest.mark.parametrize("ending", ["finish", "pause", "error"])
-def test_in_trial_is_true_for_the_whole_of_try_out(ending):
+def test_in_trial_is_true_for_the_whole_of_try_out(ending, recwarn):
     model, seen = network(), queue.SimpleQueue()  # which no rewind takes back
     optimizer = adam(model)
 

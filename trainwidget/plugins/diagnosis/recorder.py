@@ -5,8 +5,6 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from ...core.commands import Command
 from ...core.facts import Notice
 from ...torchutil import compat
@@ -52,10 +50,7 @@ class StepRecorder(Plugin):
         return [[*layers_of(each)][-1] for each in self._state.weights.optimizers]
 
     def case(self, **more: Any) -> Case:
-        """What has been recorded, ready to be read."""
         loop = self._loop
-        for device in {each.device for each in loop.model.parameters() if each.is_cuda}:
-            torch.cuda.synchronize(device)  # the copies to the host were only queued
         own: dict[str, Any] = {"recorded": self.steps, "disabled_reason": self.disabled_reason}
         own |= {"modes": self.modes, "optimizers": self.optimizers()}
         return Case(model=loop.model, record=loop.record, **own | more)
@@ -153,6 +148,7 @@ class StepRecorder(Plugin):
             self._room -= each.size()
         self.steps += new
         if not self._has_judged and self._count() >= _FIRST_STEPS:
+            tracer.copies.finish()
             self._judge()
 
     def stop(self) -> None:

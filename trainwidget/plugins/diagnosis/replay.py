@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ...torchutil import compat
 from ...torchutil.tensors import attributes_of, map_leaves, size_of, tensors_in
 from .comparisons import Comparison
 
-_MOST_CALLS, _EXCERPT = 5000, 1024
+_MOST_CALLS, _EXCERPT, _MOST_WAITING = 5000, 1024, 4 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +39,10 @@ class Input:
     _excerpt: Tensor | None = None
 
     @classmethod
-    def without_values(cls, tensor: Tensor) -> "Input":
+    def without_values(cls, tensor: Tensor, copies: "HostCopies") -> "Input":
         """Its shape, and just enough of its values to know it again."""
         shape = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return cls(shape, tensor.device, False, to_host(_excerpt_of(tensor)))
+        return cls(shape, tensor.device, False, copies.of(_excerpt_of(tensor)))
 
     @property
     def excerpt(self) -> Tensor:
@@ -55,10 +56,35 @@ class Input:
         return bool(((own == theirs) | (own.isnan() & theirs.isnan())).all())
 
 
-def to_host(tensor: Tensor) -> Tensor:
-    """A copy. From CUDA it comes without a wait, so synchronize before reading it."""
-    is_queued = tensor.is_cuda and tensor.layout == torch.strided
-    return tensor.detach().to("cpu", copy=True, non_blocking=is_queued)
+class HostCopies:
+    """Copies of tensors. Those from a device are filled in by ``finish``, with one wait for all."""
+
+    def __init__(self) -> None:
+        self._waiting, self._size = dict[torch.device, list[tuple[Tensor, Tensor]]](), 0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor.to("cpu", copy=True)
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        clone = tensor.clone(memory_format=torch.contiguous_format)
+        self._waiting.setdefault(tensor.device, []).append((_bytes(host), _bytes(clone)))
+        self._size += host.nbytes
+        if self._size > _MOST_WAITING:
+            self.finish()
+        return host
+
+    def finish(self) -> None:
+        waiting, self._waiting, self._size = self._waiting, {}, 0
+        for pairs in waiting.values():
+            hosts, clones = zip(*pairs, strict=True)
+            parts = torch.split(torch.cat(clones).cpu(), list(map(len, hosts)))
+            for host, part in zip(hosts, parts, strict=True):
+                host.copy_(part)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
 
 
 def _excerpt_of(tensor: Tensor) -> Tensor:
@@ -187,7 +213,8 @@ class _Holder:
 class LossTracer:
     """Writes down the calls up to one ``backward()``. It copies at most ``room`` bytes."""
 
-    def __init__(self, weights: set[int], room: float) -> None:
+    def __init__(self, weights: set[int], room: float, host: HostCopies) -> None:
+        self._host = host
         self._weights, self.room, self._calls = weights, room, list[Call]()
         self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
         self._copies: dict[tuple[int, int], tuple[weakref.ref[Tensor], Tensor]] = {}
@@ -207,14 +234,14 @@ class LossTracer:
         if (size := size_of(tensor)) > self.room:
             return None
         self.room -= size
-        self._copies[key] = weakref.ref(tensor), to_host(tensor)
+        self._copies[key] = weakref.ref(tensor), self._host.of(tensor)
         return self._copies[key][1]
 
     def _input(self, tensor: Tensor) -> Input:
         """Each use is its own, so that an input can be changed and the same target left alone."""
         is_variable = tensor.is_leaf and tensor.requires_grad
         if (kept := self.copy_of(tensor)) is None:
-            given = Input.without_values(tensor)
+            given = Input.without_values(tensor, self._host)
         else:
             given = Input(kept, tensor.device, is_variable)
         if tensor.grad_fn is not None:
@@ -238,16 +265,16 @@ class LossTracer:
     def begin_call(self, function: Any, args: Sequence[Any], kwargs: Any) -> Call:
         """Before the call is made, since that may change its arguments in place."""
         leaves = list[Any]()
+        arguments = map_leaves(partial(self._stand_in, leaves), (args, kwargs))
+        return Call(function, arguments, leaves, [])
 
-        def stand_in(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                leaf = leaf if self._is_weight(leaf) else self._result_of(leaf) or self._input(leaf)
-            elif not callable(leaf) and next(tensors_in(leaf, in_objects=True), None) is not None:
-                return _Holder(leaf, stand_in)
-            leaves.append(leaf)
-            return leaf
-
-        return Call(function, map_leaves(stand_in, (args, kwargs)), leaves, [])
+    def _stand_in(self, leaves: list[Any], leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            leaf = leaf if self._is_weight(leaf) else self._result_of(leaf) or self._input(leaf)
+        elif not callable(leaf) and next(tensors_in(leaf, in_objects=True), None) is not None:
+            return _Holder(leaf, partial(self._stand_in, leaves))
+        leaves.append(leaf)
+        return leaf
 
     def end_call(self, call: Call, args: Sequence[Any], returned: Any) -> None:
         made = _made(call.function, args, returned)

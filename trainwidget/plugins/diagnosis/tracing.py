@@ -18,7 +18,7 @@ from ...torchutil.modes import modes_of
 from ...torchutil.optimizers import parameters_of
 from ...torchutil.tensors import tensors_in
 from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in
-from .replay import Call, Input, LossTracer, RecordedStep, tensors_by_key
+from .replay import Call, HostCopies, Input, LossTracer, RecordedStep, tensors_by_key
 
 _MOST_LOSSES, _MOST_BATCH_TENSORS = 256, 16  # in one step, and in one batch
 _HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -69,7 +69,7 @@ class _ActiveHooks:
         hooks.enter_context(ForwardHooks(hooked, self._compare, self._note, innermost=True))
 
     def _tensors(self, module: nn.Module, call: Any) -> list[tuple[int, int]]:
-        own = [*module.parameters(recurse=False)]
+        own: list[Tensor] = [*module.parameters(recurse=False)]
         if len(call) == 2:  # before forward, a hook may set the weight that it is to use
             own += [each for each in vars(module).values() if isinstance(each, Tensor)]
         return [(id(each), compat.edit_count([each])) for each in tensors_in([call, own])]
@@ -102,6 +102,7 @@ class StepTracer(TorchFunctionMode):
     ) -> None:
         self.steps, self.failure, self.is_on = list[RecordedStep](), "", True
         self.size = 0  # of the steps, in bytes
+        self.copies = HostCopies()  # they can be read once it is finished, or this is closed
         self._model, self._traits, self._wanted = model, traits, count * len(optimizers)
         self._held = {each: parameters_of(each) for each in optimizers}
         self._weights = {id(x) for held in self._held.values() for x in held}
@@ -135,6 +136,7 @@ class StepTracer(TorchFunctionMode):
         self.is_on = False
         self._begin_loss(0)  # the old one's weak references hinder .to()
         self._hooks.close()
+        self.copies.finish()
         if threading.current_thread() is self._thread:
             self._place(on=False)
         elif self._is_placed and self._thread is threading.main_thread():
@@ -165,10 +167,13 @@ class StepTracer(TorchFunctionMode):
 
     def _note_batch(self, batch: Any) -> None:
         found = list(tensors_by_key(batch).items())[:_MOST_BATCH_TENSORS]
-        self._batch = {key: Input.without_values(each) for key, each in found}
+        self._batch = {key: Input.without_values(each, self.copies) for key, each in found}
 
     def _begin_loss(self, room: float) -> None:
-        self._tracer, self._comparisons = LossTracer(self._weights, room), list[Comparison]()
+        self._tracer, self._comparisons = (
+            LossTracer(self._weights, room, self.copies),
+            list[Comparison](),
+        )
 
     def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         learns = self.is_on and self._traces and torch.is_grad_enabled()
