@@ -18,6 +18,7 @@ import trainwidget as tw
 from tests.contract.loops import HuggingFace, Lightning
 from tests.fixtures import copies_are_dead, quiet_and_strict  # noqa: F401
 from tests.support import assert_same_weights
+from trainwidget.adapters.saved_files import SavedFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
 BEST = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}
@@ -229,3 +230,13 @@ def test_an_interrupt_of_a_blocking_fit_resumes_from_the_very_step(kind, tmp_pat
     steps.clear()
     assert_same_weights(cell(), plain.model)
     assert steps[0] == 10
+
+
+def test_after_a_kill_in_a_trial_the_checkpoint_that_it_wrote_over_is_back(tmp_path):
+    before, last = SavedFiles(), tmp_path / "last.ckpt"
+    last.write_text("kept"), before.add(str(last))
+    state = before.state_dict()
+    before.set_aside(str(last)), last.write_text("tried")
+    SavedFiles().load_state_dict(state)
+    assert last.read_text() == "kept"
+    assert [each.read_text() for each in tmp_path.glob("_*")] == ["tried"]

@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import accelerate
 import datasets
 import lightning
 import peft
@@ -104,6 +105,8 @@ def test_after_hugging_faces_own_resume_in_mid_epoch_it_still_rewinds(step):
     run = tw.transformers.start(loop.made(), paused=True, resume_from_checkpoint=checkpoint)
     with_a_detour(run, step, 9)
     assert_same_weights(loop.model, plain.model)
+    run.rewind(8), run.resume()
+    assert_same_weights(run.wait().model, plain.model)
 
 
 def test_trl_with_lora(tmp_path):
@@ -194,6 +197,55 @@ def test_a_callback_that_swaps_the_scheduler_goes_back_and_resumes(tmp_path):
     assert_same_weights(loop.model, plain.model)
 
 
+@pytest.mark.parametrize("habit", ["accumulation", "fine-tuning", "plateau", "own resume"])
+def test_lightnings_other_habits_go_back_even_after_the_end(habit, tmp_path):
+    class Habitual(Module):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(x for x in self.parameters() if x.requires_grad)
+            halving = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+            own = {"lr_scheduler": {"scheduler": halving, "monitor": "val_loss"}}
+            return {"optimizer": optimizer} | (own if habit == "plateau" else {})
+
+    def made(*more):
+        own = {
+            "accumulation": [callbacks.GradientAccumulationScheduler({0: 1, 2: 3})],
+            "fine-tuning": [callbacks.BackboneFinetuning(2)],
+        }
+        options = {"accumulate_grad_batches": 1, "val_check_interval": 5}
+        options |= {"callbacks": [*own.get(habit, ()), *more], "enable_checkpointing": bool(more)}
+        trainer, _, *sets = (loop := Lightning()).arguments(**options)
+        (module := Habitual(loop)).backbone = loop.model.layers[0]
+        return trainer, module, *sets
+
+    resume = {}
+    if habit == "own resume":
+        keep = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=7, save_top_k=-1)
+        lightning.Trainer.fit(*made(keep))
+        resume = {"ckpt_path": tmp_path / "step=7.ckpt"}
+    lightning.Trainer.fit(*(plain := made()), **resume)
+    run = with_a_detour(tw.lightning.start(*made(), paused=True, **resume), 0, 27)
+    assert_same_weights(run.model, plain[1])
+    for step in (26, 7):
+        run.rewind(step), run.resume()
+        assert_same_weights(run.wait().model, plain[1])
+
+
+def test_hugging_faces_own_schedule_and_mixed_precision_go_back_even_after_the_end():
+    def made():
+        options = {"bf16": True, "warmup_steps": 3, "learning_rate": 0.01}
+        arguments = (loop := HuggingFace()).made(**options).args
+        return transformers.Trainer(loop.model, arguments, None, loop.data, loop.data)
+
+    try:
+        (plain := made()).train()
+        run = with_a_detour(tw.transformers.start(trainer := made(), paused=True), 2, 9)
+        run.rewind(13), run.resume()
+        assert_same_weights(run.wait().model, plain.model)
+        assert without_times(trainer.state.log_history) == without_times(plain.state.log_history)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 class Scored(Logging):
     def __init__(self, loop):
         super().__init__(loop)
@@ -257,15 +309,17 @@ def test_a_users_callback_goes_back_if_it_is_listed_and_is_named_if_not(kind, by
     assert steps == [*range(1, 4 if by else 9), *range(4, 25)]
 
 
-def test_a_subclass_of_the_trainer_has_its_counter_back():
+def test_a_subclass_of_the_trainer_has_back_what_it_assigns():
     class Annealing(transformers.Trainer):
         def __init__(self, *given, **named):
             super().__init__(*given, **named)
-            self.calls = 0
+            self.calls, self.mean = 0, None
 
         def compute_loss(self, model, inputs, **options):
             self.calls += 1
-            return model(**inputs)["loss"] * (1 + self.calls % 3)
+            loss = model(**inputs)["loss"]
+            self.mean = (loss if self.mean is None else (self.mean + loss) / 2).detach()
+            return loss * (1 + self.calls % 3) / self.mean
 
     def made():
         arguments = (loop := HuggingFace()).made(eval_strategy="no").args

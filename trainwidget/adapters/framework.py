@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from ..core.run import Run
 from ..hosts.base import deaf_to_interrupts
 from ..loop.best import Mode
 from ..loop.cursor import DataCursor
+from ..loop.state import Stateful
 from ..plugins.knobs.bindings import UserKnobs
 from ..plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
 from ..torchutil import owners
@@ -71,14 +72,13 @@ def overridden(owner: object, **values: Any) -> Iterator[None]:
         own.update(before)
 
 
-class FrameworkState:
+def is_from(value: object, *packages: str) -> bool:
+    """True if its very class is from one of those packages, or is ours."""
+    return type(value).__module__.partition(".")[0] in (*packages, "trainwidget", "builtins")
+
+
+class FrameworkState(Stateful, Protocol):
     """What a framework's trainer keeps beside the model and the optimizers."""
-
-    def state_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
 
     def load_counters(self, state: dict[str, Any]) -> None:
         """Load what decides if a trainer that has ended will train when it is called again."""
@@ -90,7 +90,7 @@ class FrameworkDriver(Driver):
     has_moved = False
     own: FrameworkState
     upgrade: Callable[[dict[str, Any]], dict[str, Any]]  # makes its state of one of format 3
-    mend_checkpoints: Callable[[], None]
+    mend_checkpoints: Callable[[], list[str]]  # says which are gone for good
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__()
@@ -123,7 +123,7 @@ class FrameworkDriver(Driver):
             self.load_state_dict({"own": self.upgrade(state["format 3"]), "data": state["data"]})
         if not self.loop.state.has_ended:
             with self.loop.randomness.untouched():
-                self.mend_checkpoints()
+                self.loop.state.variables.lost += self.mend_checkpoints()
             self.files.has_renamed = False
 
     def load_end_state(self) -> None:
@@ -275,7 +275,7 @@ class FrameworkWatch:
         return cast(FrameworkDriver, loop.state.driver) if loop else FrameworkDriver(self._options)
 
     def _is_in_trial(self) -> bool:
-        return bool(self._loop and self._loop.control.busy and not self._loop.control.retraining)
+        return self._loop is not None and self._loop.record.in_trial
 
     def _before_step(self, *, is_first_of_epoch: bool) -> bool:
         """False if the training is to end."""

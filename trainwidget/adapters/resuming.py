@@ -26,7 +26,7 @@ _cut_short: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDiction
 
 
 class WatchedJob(Job):
-    loose_pieces = ("variables", "attributes")
+    loose_pieces: tuple[str, ...] = ("variables", "attributes")
 
     def __init__(
         self,
@@ -36,6 +36,8 @@ class WatchedJob(Job):
         take_up: Callable[[dict[str, Any] | None], None],
     ) -> None:
         self._state, self._optimizers, self._info, self._take_up = state, optimizers, info, take_up
+        if info.is_framework:  # what it has logged or fetched may be of any type
+            self.loose_pieces = (*self.loose_pieces, "framework")
         self.has_model = True
         self.is_complete = True  # the latest checkpoint needs no other after it
 

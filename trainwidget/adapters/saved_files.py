@@ -20,7 +20,7 @@ class SavedFiles:
 
     def add(self, path: str) -> None:
         """The framework has written that checkpoint."""
-        self._present = self.state_dict() | {path: uuid.uuid4().hex[:8]}
+        self._present = self.state_dict() | {path: _new_version()}
 
     def set_aside(self, path: str) -> bool:
         """Rename that checkpoint, if this run has written it."""
@@ -40,10 +40,16 @@ class SavedFiles:
             if wanted.get(path) != version:
                 self.has_renamed |= self.set_aside(path)
         for path, version in wanted.items():
-            if not os.path.lexists(path):
-                with suppress(OSError):  # the framework has rotated it away
-                    os.rename(_abandoned(path, version), path)
+            with suppress(OSError):
+                if os.path.lexists(kept := _abandoned(path, version)):
+                    if os.path.lexists(path):  # a trial wrote it, and its process was killed
+                        os.rename(path, _abandoned(path, _new_version()))
+                    os.rename(kept, path)
         self._present = wanted
+
+
+def _new_version() -> str:
+    return uuid.uuid4().hex[:8]
 
 
 def _abandoned(path: str, version: str) -> Path:

@@ -33,11 +33,12 @@ class Checkpoints:
         if not (self._is_in_trial() and self._files.set_aside(path)):
             own(trainer, path)
 
-    def mend(self, trainer: Trainer, warn: Callable[[str], None]) -> None:
+    def mend(self, trainer: Trainer) -> list[str]:
         """After going back, some paths may name files that Lightning has removed since."""
+        lost = []
         for each in on_disk(trainer):
             if _is_gone(best := each.best_model_path) and each.monitor:
-                warn(
+                lost.append(
                     f"Lightning has removed {best}, the best checkpoint up to this step, for one "
                     "of the abandoned steps. best_model_path is now the best of those that are "
                     "left or saved from here on. A larger save_top_k keeps more."
@@ -50,6 +51,7 @@ class Checkpoints:
                 each._save_topk_checkpoint(trainer, metrics)
             if _is_gone(each.last_model_path):
                 each._save_last_checkpoint(trainer, metrics)
+        return lost
 
 
 def _is_gone(path: str) -> bool:

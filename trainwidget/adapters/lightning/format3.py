@@ -24,9 +24,8 @@ class Format3:
 
     def __call__(self, scopes: dict[str, Any]) -> dict[str, Any]:
         state, start, trainer = self._state, self._start, scopes["given"].get("trainer")
-        for config, node in zip(
-            state.configs, items_of(scopes["given"].get("rates", ("same",))), strict=False
-        ):
+        rates = items_of(scopes["given"].get("rates", ("same",)))
+        for config, node in zip(state.configs, rates, strict=False):
             load_own(config.scheduler, node)
         callbacks, schedulers = dict(start["callbacks"]), start["schedulers"]
         nodes = dict(zip(state.callbacks, items_of(node_at(trainer, "callbacks")), strict=False))
@@ -44,7 +43,8 @@ class Format3:
         fit_loop = node_at(trainer, "fit_loop")
         results = dict(items_of(node_at(fit_loop, "epoch_loop._results")))
         fetcher = values_at(node_at(fit_loop, "_data_fetcher"), OF_THE_FETCHER, start["fetcher"])
-        return start | {
+        return {
+            **start,
             "loops": {
                 key: value_of(node_at(fit_loop, key.removesuffix("state_dict")), each)
                 for key, each in start["loops"].items()

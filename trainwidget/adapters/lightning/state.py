@@ -12,16 +12,17 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     ProgressBar,
     StochasticWeightAveraging,
+    Timer,
     WeightAveraging,
 )
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim.swa_utils import SWALR
 
-from ...loop.inspection import is_users
+from ...loop.inspection import has_state
 from ...loop.objects import Objects
 from ...torchutil.tensors import InMemory, copied
 from ..fields import Fields, read, write
-from ..framework import FrameworkState, by_class
+from ..framework import FrameworkState, by_class, is_from
 
 _LOOPS = ("fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop")
 _OF_A_RESTART = (
@@ -117,18 +118,18 @@ class LightningState(FrameworkState):
 
     def roots(self) -> dict[str, Any]:
         """What goes back by its own ``state_dict``, and the user's objects."""
-        roots = {
+        roots: dict[str, Any] = {
             "scheduler" + f" {index + 1}" * bool(index): config.scheduler
             for index, config in enumerate(self.configs)
         }
         roots |= {f"{name}.average": model for name, model in self._averages.items()}
         others = {name: x for name, x in self.callbacks.items() if name not in self.own}
         others["datamodule"] = vars(self._trainer).get("datamodule")
-        return roots | {
-            name: each
-            for name, each in others.items()
-            if is_users(type(each).__module__) and not isinstance(each, ProgressBar)
-        }
+        for name, each in others.items():
+            has_any = has_state(each) or not is_from(each, "lightning")
+            if has_any and not (is_from(each) or isinstance(each, ProgressBar | Timer)):
+                roots[name] = each
+        return roots
 
     def begin_again(self) -> None:
         """A further fit has made new optimizers and averages. The run goes on with the first."""
@@ -171,7 +172,8 @@ class LightningState(FrameworkState):
     def _load_fetcher(self, fetcher: Any, fields: dict[str, Any]) -> None:
         if not fields:  # the fit had ended
             return
-        trainer, fit_loop = self._trainer, self._trainer.fit_loop
+        trainer: Any = self._trainer
+        fit_loop = trainer.fit_loop
         if fetcher is not None:  # Lightning makes another when it reloads the loaders
             fit_loop._data_fetcher, fit_loop._combined_loader = fetcher, fetcher.combined_loader
         elif trainer.reload_dataloaders_every_n_epochs and fit_loop._last_train_dl_reload_epoch:

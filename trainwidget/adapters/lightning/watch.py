@@ -76,6 +76,8 @@ class Watch(FrameworkWatch, Callback):
       them and, given ``folder=`` and ``if_exists="resume"``, with the curves up to its step.
     """
 
+    _state: LightningState
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._loaded: dict[str, Any] | None = None
         if stage == "fit":
@@ -110,7 +112,7 @@ class Watch(FrameworkWatch, Callback):
                 trainer, lambda x: driver.loop.record.doubt(x)
             )
             driver.upgrade = Format3(self._state)
-            driver.mend_checkpoints = lambda: files.mend(trainer, driver.loop.record.warn)
+            driver.mend_checkpoints = lambda: files.mend(trainer)
         self._patches.callback(self._state.close)
         for each in checkpoints.on_disk(trainer):
             self._wrap(each, "_save_checkpoint", files.write)

@@ -32,19 +32,20 @@ class Checkpoints:
             own(*given, **named)
         self._files.add(path)
 
-    def mend(self, warn: Callable[[str], None]) -> None:
+    def mend(self) -> list[str]:
         """After going back, ``save_total_limit`` may have removed what there was at this step."""
         trainer, state = self._trainer, self._trainer.state
         if (best := state.best_model_checkpoint) and not os.path.isdir(best):
             state.best_model_checkpoint = None
         if self._files.has_renamed and state.global_step and self._has_lost_all():
             trainer._save_checkpoint(trainer.model_wrapped, self._trial)
-        if best and not state.best_model_checkpoint:
-            warn(
-                f"The Trainer has removed {best}, the best checkpoint up to this step, for one of "
-                "the abandoned steps. Unless a later one is better, load_best_model_at_end has "
-                "none to load. A larger save_total_limit keeps more."
-            )
+        if not best or state.best_model_checkpoint:
+            return []
+        return [
+            f"The Trainer has removed {best}, the best checkpoint up to this step, for one of the "
+            "abandoned steps. Unless a later one is better, load_best_model_at_end has none to "
+            "load. A larger save_total_limit keeps more."
+        ]
 
     def _has_lost_all(self) -> bool:
         is_limited = bool(self._trainer.args.save_total_limit)

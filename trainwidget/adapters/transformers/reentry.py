@@ -41,7 +41,7 @@ class _Ended(BaseException):
 
 
 class Reentry:
-    """Follows one call of the loop. ``arguments`` are those of ``Trainer.train``."""
+    """Follows the loop from step to step. ``arguments`` are those of ``Trainer.train``."""
 
     def __init__(
         self, trainer: Trainer, loader: Any, arguments: Mapping[str, Any], randomness: Randomness
@@ -60,6 +60,10 @@ class Reentry:
         self._first_step = state.global_step
         self._first_random: RandomState | None = None
         self._muted = ExitStack()
+
+    def begin_again(self) -> None:
+        """The training had ended, and ``train`` has been called again."""
+        self.loss, self.is_leaving, self.epoch_has_ended = None, False, False
 
     def move(self, epoch: int, update_step: int, loss: Tensor | None) -> None:
         """Set where ``go`` goes on from."""

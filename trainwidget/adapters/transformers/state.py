@@ -1,6 +1,9 @@
 """What Hugging Face's Trainer counts and remembers between two steps."""
 
+import dis
+import inspect
 from collections import deque
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,9 +11,11 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from ...loop.inspection import is_users
+from ...loop.objects import Objects
+from ...loop.state import parts_of
 from ...torchutil.tensors import copied
-from ..fields import Fields, write
-from ..framework import FrameworkState, by_class
+from ..fields import Fields, read, write
+from ..framework import FrameworkState, by_class, is_from
 from .reentry import Reentry
 
 _OF_THE_STATE = (
@@ -24,7 +29,6 @@ _OF_THE_STATE = (
     "best_model_checkpoint",
     "stateful_callbacks",
 )
-# The Trainer's own, which a subclass's attributes are told from.
 _NO_STATE = ("model", "model_wrapped", "train_dataset", "eval_dataset", "_tr_loss")
 
 
@@ -38,6 +42,9 @@ class TransformersState(FrameworkState):
         numbers = [name for name, each in vars(trainer).items() if type(each) in (int, float)]
         numbers.remove("_train_batch_size")  # a smaller one that was found to fit stays
         self.fields = Fields(trainer, [*numbers, *(f"state.{name}" for name in _OF_THE_STATE)])
+        self._objects = Objects(parts_of(trainer.model))
+        self._assigned = _assigned_by_the_user(type(trainer)) - set(numbers)
+        self._objects.adopt(read(trainer, self._assigned))
         self.callbacks = by_class(trainer.callback_handler.callbacks)
         self._exporting = {
             n: x for n, x in self.callbacks.items() if isinstance(x, ExportableState)
@@ -48,10 +55,11 @@ class TransformersState(FrameworkState):
         trainer = self._trainer
         others = {name: x for name, x in self.callbacks.items() if name not in self._exporting}
         others["data_collator"] = trainer.data_collator
-        roots = {name: each for name, each in others.items() if is_users(type(each).__module__)}
+        roots = {name: x for name, x in others.items() if not is_from(x, "transformers")}
         for name, each in vars(trainer).items() if type(trainer) is not Trainer else ():
             can_change = isinstance(each, list | dict | set | deque | Tensor | nn.Module)
-            if name not in _NO_STATE and (can_change or is_users(type(each).__module__)):
+            is_kept = name in _NO_STATE or name in self._assigned
+            if not is_kept and (can_change or is_users(type(each).__module__)):
                 roots[f"trainer.{name}"] = each
         return {"scheduler": self.scheduler} | roots
 
@@ -63,6 +71,7 @@ class TransformersState(FrameworkState):
     def begin_again(self) -> None:
         """A further call of ``train`` has made a new scheduler. The run goes on with the first."""
         self._trainer.lr_scheduler = self._trainer.callback_handler.lr_scheduler = self.scheduler
+        self.reentry.begin_again()
 
     def state_dict(self) -> dict[str, Any]:
         at = self.reentry
@@ -71,12 +80,18 @@ class TransformersState(FrameworkState):
             "update_step": at.update_step,
             "loss": at.loss if at.carried_loss is None else at.carried_loss,
             "fields": self.fields.state_dict(),
+            "assigned": self._objects.save(read(self._trainer, self._assigned)),
             "callbacks": {n: x.state().get("attributes", {}) for n, x in self._exporting.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reentry.move(state["epoch"], state["update_step"], copied(state["loss"]))
         self.fields.load_state_dict(state["fields"])
+        if (saved := state.get("assigned")) is not None:
+            own = vars(self._trainer)
+            for name in (self._assigned & own.keys()) - saved.keys():
+                del own[name]
+            own.update(self._objects.restore(saved, own))
         for name in self._exporting.keys() & state["callbacks"].keys():
             write(self._exporting[name], state["callbacks"][name])
         for each in self.callbacks.values():
@@ -84,3 +99,21 @@ class TransformersState(FrameworkState):
             if bar := getattr(each, "training_tracker", None):
                 bar.last_value = None
                 bar.update(self._trainer.state.global_step)
+
+
+def _assigned_by_the_user(kind: type) -> frozenset[str]:
+    """The attributes that the user's subclass sets while it trains, as with ``self.t += 1``."""
+    own = [each for each in kind.__mro__ if is_users(each.__module__)]
+    names = frozenset[str]().union(*(_assigned_in(each, but="__init__") for each in own))
+    return names and names - _assigned_by_the_trainer()
+
+
+@cache
+def _assigned_by_the_trainer() -> set[str]:
+    return _assigned_in(Trainer)
+
+
+def _assigned_in(kind: type, but: str = "") -> set[str]:
+    methods = (x for name, x in vars(kind).items() if inspect.isfunction(x) and name != but)
+    instructions = (x for each in methods for x in dis.get_instructions(inspect.unwrap(each)))
+    return {each.argval for each in instructions if each.opname == "STORE_ATTR"}

@@ -66,6 +66,8 @@ class Watch(FrameworkWatch, TrainerCallback):
 
     _exit_watcher: ExitWatcher | None = None
     _epoch_is_new = False
+    _trainer: Trainer
+    _state: TransformersState
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
         begun = Progress(state.global_step, int(state.epoch or 0))
@@ -95,7 +97,7 @@ class Watch(FrameworkWatch, TrainerCallback):
             self._state.begin_again()
         else:
             driver.own = self._state = TransformersState(trainer)
-            driver.mend_checkpoints = lambda: files.mend(driver.loop.record.warn)
+            driver.mend_checkpoints = files.mend
         self._cursor = driver.cursor(0)
         info = replace(info, roots=self._state.roots(), state=[*info.state, *self._state.listed()])
         own: tuple[str, Mode] | None = None
@@ -104,8 +106,8 @@ class Watch(FrameworkWatch, TrainerCallback):
             own = self._series(name), "max" if args.greater_is_better else "min"
         loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
         loop.subject.tokenizer = parts.get("processing_class")
-        self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)
         if not self._awaiting():
+            self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)
             driver.upgrade = Format3(self._state)
         self._patches.callback(lambda: self._state.reentry.close())
         self._wrap(trainer, "_save_checkpoint", files.save)
