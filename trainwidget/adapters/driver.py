@@ -1,6 +1,6 @@
 """What an adapter says about its loop: how it seeks its data, and what it knows at the start."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import GeneratorType
 from typing import Any, Literal
@@ -95,5 +95,6 @@ class LoopInfo:
     state: Sequence[Any] = ()  # what the user has handed us: objects, and names of variables
     roots: Mapping[str, Any] = field(default_factory=dict)  # a framework's, in place of variables
     batches_a_step: int = 1
+    batch_loss: Callable[[Any], Any] | None = None  # which no callback and no log hears of
     is_framework: bool = False  # it counts its steps, so ``begun`` holds whatever the folder says
     bookmark: CallbackState | None = None  # from the checkpoint that it goes on from

@@ -356,6 +356,12 @@ class Lifecycle(BaseLoop):
     def graphs(self) -> dict[str, list[Tensor]]:
         return self.state.variables.graphs()
 
+    def named_modules(self) -> dict[str, nn.Module]:
+        return self.state.variables.named(lambda each: issubclass(type(each), nn.Module))
+
+    def batch_loss(self) -> Callable[[Any], Tensor] | None:
+        return self.info.batch_loss
+
     def datasets(self) -> dict[str, Any]:
         given = {"train": self.state.driver.data(), "valid": self.info.valid}
         found = {} if self.info.is_framework else self.state.variables.named(is_data)

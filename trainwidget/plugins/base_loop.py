@@ -115,6 +115,14 @@ class BaseLoop(Steered):
         """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
         return {}
 
+    def named_modules(self) -> dict[str, nn.Module]:
+        """The modules in the loop's own variables, by name."""
+        return {}
+
+    def batch_loss(self) -> Callable[[Any], Tensor] | None:
+        """A function from a batch of the training data to its loss, if the loop has one."""
+        return None
+
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
         return value

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import Any
@@ -192,7 +193,8 @@ def place_mode(mode: object, *, on: bool) -> bool:
 def without_hooks(optimizer: Any) -> Any:
     """A twin with groups of its own and the same state, whose steps nothing hears of."""
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(twin).update(vars(optimizer))
+    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     vars(twin).pop("step", None)  # a scheduler's wrapper
     twin.param_groups = [
         each | {"lr": copy.deepcopy(each["lr"])} for each in optimizer.param_groups

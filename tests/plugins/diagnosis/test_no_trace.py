@@ -176,19 +176,23 @@ def test_the_first_steps_leave_no_hook_in_a_copy_a_file_or_in_torch():
     assert not optimizer._optimizer_step_post_hooks
 
 
-def test_a_frozen_transformer_keeps_its_fast_path_and_a_default_device_its_place():
+@pytest.mark.parametrize("given", ["apart", "in a list", "in a module"])
+def test_a_frozen_transformer_keeps_its_fast_path_and_a_default_device_its_place(given):
     def trained(watch):
         torch.manual_seed(0)
         teacher = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
         model, x = nn.Linear(32, 32), torch.randn(16, 20, 32)
         optimizer = adam(model)
-        with watch(optimizer, model=model) as run:
+        teacher = nn.Sequential(teacher) if given == "in a module" else teacher
+        whole = model if given == "apart" else nn.ModuleList([model, teacher.requires_grad_(False)])
+        with watch(optimizer, model=whole) as run:
             for _ in range(6):
+                output = model(x)
                 with torch.no_grad():
                     target = teacher(x)
                 with torch.device("cpu"):
                     optimizer.zero_grad()
-                    (loss := nn.functional.mse_loss(model(x), target)).backward()
+                    (loss := nn.functional.mse_loss(output, target)).backward()
                     optimizer.step()
                     run.log(loss=loss)
         return model

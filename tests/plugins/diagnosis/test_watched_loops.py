@@ -1,11 +1,13 @@
 """diagnose and find_lr experiment on a watched loop's model, and never run the loop."""
 
+import queue
 import warnings
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
@@ -13,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 import trainwidget as tw
-from tests.contract.loops import LOOPS, Steps
+from tests.contract.loops import LOOPS, HuggingFace, Lightning, Module, Steps, has
 from tests.support import adam, assert_same_weights, blobs, loader, network, trainer
 
 pytestmark = pytest.mark.usefixtures("attended")
@@ -227,7 +229,7 @@ def test_the_loops_files_and_views_are_left_alone(ask, tmp_path):
     assert np.allclose(whole[1], curve)
 
 
-@pytest.mark.parametrize("kind", LOOPS[1:])
+@pytest.mark.parametrize("kind", LOOPS[1:4])
 def test_before_any_step_it_says_to_take_one(kind):
     torch.compiler.reset()
     run = kind().start(paused=True)
@@ -236,6 +238,33 @@ def test_before_any_step_it_says_to_take_one(kind):
     assert "Take a step" in run.diagnose().skipped["rate_too_high"]
     run.advance(1)
     find_lr(run)
+
+
+@pytest.mark.parametrize("kind", [Lightning, HuggingFace])
+def test_a_framework_needs_no_step_first(kind):
+    expected, loop = kind().unwatched(), kind()
+    run = loop.start(paused=True)
+    both(run)
+    finished(run)
+    assert has(loop, expected[-1])
+
+
+def test_lightnings_logs_hear_nothing_of_a_sweep_before_the_first_step(monkeypatch, tmp_path):
+    def training_step(self, batch):
+        self.log("seen", loss := self.net(*batch)["loss"])
+        for each in self.loggers:
+            each.log_metrics({"direct": 1})
+        return loss
+
+    monkeypatch.setattr(Module, "training_step", training_step)
+    logger, logged = CSVLogger(tmp_path), queue.SimpleQueue()
+    logger.log_metrics = lambda *given, **named: logged.put(given or named)
+    arguments = Lightning().arguments(logger=logger, log_every_n_steps=1, num_sanity_val_steps=0)
+    run = tw.lightning.start(*arguments, paused=True, show=False)
+    find_lr(run)
+    assert logged.empty() and not arguments[0].callback_metrics
+    run.advance(1)
+    assert not logged.empty() and "seen" in arguments[0].callback_metrics
 
 
 def by_batches(model, optimizer, loss=cross_entropy, data=None):

@@ -5,6 +5,7 @@ Every private name of Lightning that we use is in this folder. Checked against 2
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,6 +19,7 @@ from ..driver import LoopInfo
 from ..framework import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
 from . import checkpoints
+from .batch_loss import batch_loss
 from .format3 import Format3
 from .state import LightningState
 
@@ -133,6 +135,7 @@ class Watch(FrameworkWatch, Callback):
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
             steps=max(int(steps) - begun.step, 0) if 0 < steps < math.inf else None,
             data=trainer.train_dataloader,
+            batch_loss=partial(batch_loss, trainer, module),
             valid=trainer.val_dataloaders,
             state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
             roots=self._state.roots(),

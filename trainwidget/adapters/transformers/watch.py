@@ -21,6 +21,7 @@ from ...core.run import Run
 from ...loop.best import Mode
 from ..driver import LoopInfo
 from ..framework import FrameworkWatch, series_of, split_options
+from .batch_loss import batch_loss
 from .checkpoints import Checkpoints
 from .exit_watcher import ExitWatcher
 from .format3 import Format3
@@ -80,6 +81,7 @@ class Watch(FrameworkWatch, TrainerCallback):
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(loader, "base_dataloader", loader),
+            batch_loss=partial(batch_loss, arguments["self"]),
             valid=getattr(arguments["self"], "eval_dataset", None),
             state=checks.several(getattr(parts["optimizer"], "scaler", None)),
             batches_a_step=args.gradient_accumulation_steps,

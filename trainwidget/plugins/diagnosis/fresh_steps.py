@@ -22,7 +22,7 @@ class FreshSteps:
         self._data, self._step, self._loss, self._keys = data, step, loss, keys
 
     def __iter__(self) -> Iterator[RecordedStep]:
-        data, losses = _copy_of(self._data), list[RecordedLoss]()
+        data, losses = copy_of_loader(self._data), list[RecordedLoss]()
         while True:
             has_any = False
             for batch in data:
@@ -53,7 +53,7 @@ def fresh_steps(steps: Sequence[RecordedStep], data: Any, left_out: LeftOut) -> 
     losses = [loss for step in steps for loss in step.losses if loss.batch]
     data = getattr(data, "iterable", data)
     data = getattr(data, "base_dataloader", data)  # Accelerate's wrapper keeps global state
-    if not (losses and _can_read_apart(data)):
+    if not (losses and can_read_apart(data)):
         return None
     sizes = [next(iter(each.batch.values())).tensor.shape[:1] for each in losses]
     losses = [each for each, size in zip(losses, sizes, strict=True) if size == mode(sizes)]
@@ -66,7 +66,7 @@ def fresh_steps(steps: Sequence[RecordedStep], data: Any, left_out: LeftOut) -> 
     return FreshSteps(data, step, losses[-1], keys)
 
 
-def _can_read_apart(data: Any) -> bool:
+def can_read_apart(data: Any) -> bool:
     """A stream, or an iterable of the user's own making, may be used up or moved by a reader."""
     if isinstance(data, DataLoader):
         is_plain = type(data).__iter__ is DataLoader.__iter__
@@ -74,7 +74,7 @@ def _can_read_apart(data: Any) -> bool:
     return type(data) in (list, tuple)
 
 
-def _copy_of(data: Any) -> Iterable[Any]:
+def copy_of_loader(data: Any) -> Iterable[Any]:
     """It shares the dataset, and has samplers and workers of its own."""
     if not isinstance(data, DataLoader):
         return list(data)

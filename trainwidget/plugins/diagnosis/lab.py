@@ -197,7 +197,7 @@ class ReplayStepper:
             for each in step.losses:
                 total += float((loss := self._replay(each)).detach().sum()) / scale
                 if rate > 0:
-                    self._backward(loss)
+                    backward_into(self._held, loss)
         except (RuntimeError, ValueError):  # some losses refuse the NaN of a diverged network
             if not self._has_moved:
                 raise
@@ -205,14 +205,6 @@ class ReplayStepper:
         if rate > 0 and math.isfinite(total):
             self._update(rate, scale)
         return total
-
-    def _backward(self, loss: Tensor) -> None:
-        """Only into what the optimizer holds. Reentrant checkpointing refuses ``inputs=``."""
-        with ExitStack() as afterwards:
-            for each in _leaves_of(loss).difference(self._held):
-                afterwards.callback(setattr, each, "grad", each.grad)
-                each.grad = None
-            loss.sum().backward()  # type: ignore[no-untyped-call]
 
     def _update(self, rate: float, scale: float) -> None:
         if scale != 1:
@@ -228,8 +220,14 @@ class ReplayStepper:
         self._has_moved = True
 
 
-def _leaves_of(loss: Tensor) -> set[Tensor]:
-    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+def backward_into(parameters: Iterable[Tensor], loss: Tensor) -> None:
+    """No other tensor's gradient changes. Reentrant checkpointing refuses ``inputs=``."""
+    leaves = {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+    with ExitStack() as afterwards:
+        for each in leaves.difference(parameters):
+            afterwards.callback(setattr, each, "grad", each.grad)
+            each.grad = None
+        loss.sum().backward()  # type: ignore[no-untyped-call]
 
 
 def nodes_of(loss: Tensor) -> set[Any]:

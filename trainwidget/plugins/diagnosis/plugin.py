@@ -92,15 +92,14 @@ class Diagnosis(Plugin):
 
     def _examine(self, deadline: float) -> Report:
         loop, recorder = self._loop, self._recorder
-        new, hooks = self._take_steps(), recorder.traits.active_hooks
+        steps = self._take_steps() or recorder.steps_to_replay()
+        hooks = recorder.traits.active_hooks
         if self._is_stopping():
             raise CalledOff
-        steps = new or recorder.steps
         lab = Lab(self._state.weights, loop.randomness, steps, hooks, self._is_stopping, deadline)
         case = recorder.case(
+            steps,
             lab=lab if loop.ranks == 1 else None,
-            recorded=steps,
-            disabled_reason="" if new else recorder.disabled_reason,
             data=recorder.data,
             left_out=self._has.left_out,
             earlier=self._earlier(),

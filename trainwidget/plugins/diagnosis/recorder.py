@@ -13,10 +13,12 @@ from ..base_loop import BaseLoop
 from ..plugin import Plugin
 from ..protocols import Restorable
 from .case import Case
+from .datasets import generators_kept
+from .dry_steps import dry_steps
 from .examination import FIRST, examine
 from .modes import Modes
 from .replay import RecordedStep
-from .tracing import LoopTraits, StepTracer
+from .tracing import LoopTraits, StepTracer, has_unhooked_attention
 
 ROOM = 28 * 2**20  # for copies. With the excerpts of what did not fit, it stays under 32 MB
 _FIRST_STEPS = 3
@@ -49,9 +51,18 @@ class StepRecorder(Plugin):
     def optimizers(self) -> list[Any]:
         return [[*layers_of(each)][-1] for each in self._state.weights.optimizers]
 
-    def case(self, **more: Any) -> Case:
-        loop = self._loop
-        own: dict[str, Any] = {"recorded": self.steps, "disabled_reason": self.disabled_reason}
+    def steps_to_replay(self) -> list[RecordedStep]:
+        """The recorded ones. A framework that has shown none may still be asked for some."""
+        loss_of, (optimizer, *more) = self._loop.batch_loss(), self.optimizers()
+        if loss_of and not more and not any(each.losses for each in self.steps):
+            parts = self._loop, self._state.weights, optimizer, loss_of, self.data.get("train")
+            with suppress(Exception), generators_kept(self.data):
+                return dry_steps(*parts) or self.steps
+        return self.steps
+
+    def case(self, steps: list[RecordedStep], **more: Any) -> Case:
+        loop, reason = self._loop, self.disabled_reason if steps is self.steps else ""
+        own: dict[str, Any] = {"recorded": steps, "disabled_reason": reason}
         own |= {"modes": self.modes, "optimizers": self.optimizers()}
         return Case(model=loop.model, record=loop.record, **own | more)
 
@@ -124,6 +135,7 @@ class StepRecorder(Plugin):
             self.look_for_data()
             has_compiled = compat.compilations() > self._compilations
             self.traits.is_compiled = has_compiled or compat.has_compiled_parts(loop.model)
+            self._failure = self._failure or self._attention_outside()
         wanted = _FIRST_STEPS if self._ours or self.disabled_reason else _STEPS_TO_KEEP
         self._due, self._collected = math.inf, 0
         with suppress(Exception):  # an optimizer may take no hooks
@@ -136,6 +148,17 @@ class StepRecorder(Plugin):
                 gradients_only=bool(self.disabled_reason),
             )
         loop.plugins.wake()
+
+    def _attention_outside(self) -> str:
+        """Recording would take it off its fast path, and so change the loop's numbers."""
+        model = self._loop.model
+        for name, module in ({"model": model} | self._loop.named_modules()).items():
+            if has_unhooked_attention(module, model):
+                return (
+                    f"Recording the steps would change how the attention in `{name}` rounds. Call "
+                    "it through a module, such as an nn.Sequential, that is a part of model=."
+                )
+        return ""
 
     def _collect(self, tracer: StepTracer) -> None:
         new, self._collected = tracer.steps[self._collected :], len(tracer.steps)
@@ -171,7 +194,7 @@ class StepRecorder(Plugin):
 
     def _judge(self) -> None:
         self._has_judged, record = True, self._loop.record
-        if not (report := examine(self.case(), FIRST)) or self._loop.rank:
+        if not (report := examine(self.case(self.steps), FIRST)) or self._loop.rank:
             return
         if not record.notice:
             record.notice = Notice("info", report[0].text)

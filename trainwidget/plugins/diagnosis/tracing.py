@@ -291,6 +291,18 @@ class StepTracer(TorchFunctionMode):
         return was_late
 
 
+def has_unhooked_attention(module: nn.Module, model: nn.Module) -> bool:
+    """Whether it has attention in eval mode, of whose calls the model's hooks would not hear."""
+    fast = {x for x in module.modules() if isinstance(x, _HAVE_FAST_PATHS) and not x.training}
+    return bool(fast and fast - _under_hooks(model))
+
+
+def _under_hooks(module: nn.Module) -> set[nn.Module]:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):  # these are never called
+        return {each for child in module.children() for each in _under_hooks(child)}
+    return set() if isinstance(module, nn.TransformerEncoderLayer) else set(module.modules())
+
+
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [each.grad for each in parameters if each.grad is not None]
 

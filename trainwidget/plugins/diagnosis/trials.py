@@ -1,9 +1,11 @@
 """Trials of rates in a watched loop, made without running any of its code but the model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import cycle
 from math import isfinite
+
+import torch
 
 from ...data.left_out import LeftOut
 from ...torchutil.weights import Weights
@@ -35,12 +37,13 @@ class ReplayTrials:
         recorder = self._recorder
         recorder.stop()
         recorder.look_for_data()
-        case = recorder.case(data=recorder.data, left_out=self._left_out)
+        self._steps_seen = recorder.steps_to_replay()
+        case = recorder.case(self._steps_seen, data=recorder.data, left_out=self._left_out)
         try:
             self._fresh = case.fresh()
             self._recorded = [] if self._fresh else case.replayable()
         except CannotCheck as reason:
-            return f"{reason} {_TRY}" if recorder.steps else str(reason)
+            return f"{reason} {_TRY}" if case.recorded else str(reason)
         if not all(each.is_complete for each in case.losses()):
             return f"A part of the loss does not come from what the model returns. {_TRY}"
         return ""
@@ -54,11 +57,15 @@ class ReplayTrials:
     def sweep(self, rates: RateSweep) -> None:
         recorder = self._recorder
         lab = Lab(
-            self._weights, self._loop.randomness, recorder.steps, recorder.traits.active_hooks
+            self._weights, self._loop.randomness, self._steps_seen, recorder.traits.active_hooks
         )
-        with generators_kept(recorder.data), lab.training(), suppress(StopIteration):
+        with ExitStack() as block, suppress(StopIteration):
+            block.enter_context(generators_kept(recorder.data))
+            block.enter_context(lab.training())
+            if recorder.traits.is_compiled:
+                block.enter_context(torch.compiler.set_stance("force_eager"))
             to_train, to_measure = self._steps()
-            stepper, rate = ReplayStepper(recorder.steps, RecordedLoss.replay), next(rates)
+            stepper, rate = ReplayStepper(self._steps_seen, RecordedLoss.replay), next(rates)
             while True:
                 loss = stepper.step(next(to_train if rate else to_measure), rate)
                 rate = rates.send(loss if isfinite(loss) else None)
