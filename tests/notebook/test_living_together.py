@@ -16,6 +16,29 @@ FAULTY = """def faulty(times=1):
     globals()["held"] = weakref.ref(activation := torch.ones(3))
     return 1 / 0
 """
+NOISY = """
+def noisy():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Dropout())
+    return tw.Trainer(model, torch.optim.SGD(model.parameters(), 0.01), torch.nn.MSELoss())
+rows = torch.rand(64, 4), torch.rand(64, 9)
+run = (trainer := noisy()).start(rows, steps=FOREVER, seed=0)
+"""
+PATCHED = """
+import numpy as np
+def look():
+    shell = get_ipython()
+    return {
+        "streams": (type(sys.stdout), type(sys.stderr)),
+        "events": {name: each[:] for name, each in shell.events.callbacks.items()},
+        "messages": shell.kernel.shell_stream._recv_callback,
+        "numpy": np.random.get_bit_generator(),
+        "profile": sys.getprofile(),
+        "filters": [each for each in warnings.filters if "trainwidget" in str(each)],
+    }
+before = look()
+changed = lambda: [name for name, now in look().items() if now != before[name]]
+"""
 ON_MPS = """
 def on_mps():
     trainer = make()
@@ -59,7 +82,7 @@ def test_pyplot_is_never_imported_and_open_figures_survive_clicks(kernel):
 
 def test_fifty_reruns_leave_no_thread_widget_or_model_behind(kernel):
     kernel.run("models = weakref.WeakSet()")
-    code = "run = make().start(data, epochs=FOREVER); models.add(run.model); run"
+    code = "run = make().start(data, epochs=FOREVER); models.add(run.model)"
     ours = "[t for t in threading.enumerate() if t.name.startswith('trainwidget')]"
     kernel.run(code, "training")
     widgets = len(kernel.widgets)
@@ -91,13 +114,18 @@ def test_interrupting_another_cell_spares_the_run_and_its_workers(kernel):
 
 def test_the_dashboard_says_when_a_busy_cell_starves_the_run(kernel):
     kernel.run("run = make().start(data, epochs=FOREVER)")
-    kernel.run("until(lambda: run.times.total > 2.5)")  # a cell that sleeps is not busy
+    kernel.run("until(lambda: run.times.total > 1.5)")  # a cell that sleeps is not busy
     assert not any("A busy cell" in str(message["content"]) for message in kernel.messages)
-    cell = kernel.submit("while True: pass")
+    cell = kernel.submit(
+        "from unittest import mock\n"
+        "with mock.patch('trainwidget.core.control.turns.PATIENCE', (0.1, 0.1)):\n"
+        "    while True: pass"
+    )
     kernel.until(lambda: kernel.says("A busy cell is slowing this run"))
     kernel.manager.interrupt_kernel()
     kernel.reply(cell)
     kernel.until(lambda: not kernel.says("A busy cell is slowing this run"))
+    assert kernel.value("[each['kind'] for each in run.events]") == ["disturbed"] * 2
 
 
 def test_rerunning_a_cell_that_only_opened_a_run_does_not_stop_it(kernel):
@@ -110,7 +138,7 @@ def test_rerunning_a_cell_that_only_opened_a_run_does_not_stop_it(kernel):
 def test_a_kernel_whose_messages_cannot_be_taken_says_so_and_does_not_hang(kernel):
     cell = kernel.submit(
         "from unittest import mock\n"
-        "with mock.patch('trainwidget.notebook.inbox.install', return_value=False):\n"
+        "with mock.patch('trainwidget.notebook.inbox.can_serve', return_value=False):\n"
         "    make().start(data, epochs=1, paused=True).wait()"
     )
     assert "no control can reach it" in kernel.reply(cell)["evalue"]
@@ -173,21 +201,51 @@ def test_a_kernel_in_mid_training_shuts_down_by_itself_and_cleanly(tmp_path, end
         kernel.close()
 
 
-def test_later_cells_that_draw_random_numbers_leave_a_run_its_own(kernel):
-    kernel.run(
-        "def noisy():\n"
-        "    torch.manual_seed(0)\n"
-        "    model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Dropout())\n"
-        "    optimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
-        "    return tw.Trainer(model, optimizer, torch.nn.MSELoss())\n"
-        "rows = torch.rand(64, 4), torch.rand(64, 9)\n"
-        "run = (trainer := noisy()).start(rows, steps=FOREVER, seed=0)"
-    )
-    kernel.run("torch.manual_seed(1)\nmine = [torch.rand(1).item() for _ in range(3000)]")
-    kernel.run("for group in trainer.optimizer.param_groups: group['lr'] = 0.5")
-    kernel.run("run.advance(5), run.stop()")
-    kernel.run("again = noisy().fit(rows, steps=FOREVER, seed=0, replay=run.events, show=False)")
+def test_run_all_leaves_a_run_and_the_later_cells_each_their_own_numbers(kernel):
+    cells = [
+        NOISY,
+        "torch.manual_seed(1)\nmine = [torch.rand(1).item() for _ in range(300)]",
+        "get_ipython().run_cell('1')\nmine += [x.item() for x in map(torch.rand, [1] * 9000)]",
+        "%%prun -q\nmine += [torch.rand(1).item() for _ in range(300)]",
+        "for group in trainer.optimizer.param_groups: group['lr'] = 0.5",
+        "mine.append(torch.rand(1).item()); step = run.progress.step\n"
+        "while run.progress.step < step + 5: time.sleep(0.01)\n"
+        "mine.append(torch.rand(1).item())",
+        "run.advance(5), run.stop()",
+        "again = noisy().fit(rows, steps=FOREVER, seed=0, replay=run.events, show=False)",
+        "torch.manual_seed(1)",
+    ]
+    for request in [kernel.submit(code) for code in cells]:
+        assert "Warning" not in kernel.text(kernel.finish(request))
     assert kernel.value("again.model[0].weight.equal(run.model[0].weight)")
     assert kernel.value("[each['lr'] for each in run.events if 'lr' in each]") == [0.5]
-    kernel.run("torch.manual_seed(1)")
     assert kernel.value("mine == [torch.rand(1).item() for _ in mine]")
+
+
+def test_a_cell_that_seeds_after_the_run_has_gone_on_beside_it_is_told(kernel):
+    kernel.run("run = make().start(data, epochs=FOREVER, show=False)")
+    cell = kernel.run("until(lambda: run.events); torch.manual_seed(0);")
+    assert "went on beside this cell" in kernel.text(cell)
+    assert kernel.value("run.events[0]['kind']") == "disturbed"
+
+
+def test_what_is_patched_is_put_back_once_no_run_or_dashboard_needs_it(tmp_path):
+    kernel = Kernel(tmp_path)
+    try:
+        kernel.run(PATCHED)
+        kernel.run("run = make().fit(data, epochs=1, show=False)")
+        assert kernel.value("changed()") == []
+
+        kernel.run(
+            "run.add_epochs(FOREVER); torch.rand(1); step = run._record.progress.step\n"
+            "time.sleep(0.05); assert run._record.progress.step == step"
+        )
+        assert kernel.value("changed()") == ["streams", "events"]
+        kernel.run("run.stop()")
+        kernel.run("shown = make().fit(data, epochs=1); shown", "training")
+        assert kernel.value("changed()") == ["events", "messages"]
+        kernel.run("pass", "training")
+        kernel.until(lambda: kernel.value("changed()") == [])
+        assert kernel.value("shown in Out.values()")
+    finally:
+        kernel.close()

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import nn
 
-from ..core.control import draws, threads
+from ..core.control import threads, turns
 from ..core.display import Display
 from ..core.every import Every
 from ..core.run import Run
@@ -251,9 +251,11 @@ class FrameworkWatch:
         self._restart = work if model is not None else None
         if model is not None:
             owners.stop_runs_on(model)
-        threads.start(work, lambda: self._last is not None and self._last.control.mailbox.is_over())
         try:
-            with draws.waiting():
+            with turns.waiting():
+                threads.start(
+                    work, lambda: bool(self._last and self._last.control.mailbox.is_over())
+                )
                 answer.set_result(asked.result()())
         except BaseException:
             answer.set_exception(Stopped())

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from ..core.commands import Command, CommandError, command
-from ..core.control import turns
 from ..core.facts import Notice
 from ..loop.rates import SteeredRate
 from ..torchutil.tensors import copied
@@ -46,7 +45,7 @@ class WatchedLoop(Lifecycle):
         """On the thread that runs the loop. One that we iterate begins at its first batch."""
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
-        turns.here.turn.aside = self.aside if turns.here.turn.is_run else None
+        self.pause_guard.take()
         self.control.add_check("advance", self._check_advance)
         self.plugins.wake()
         self.thread_id, self._stepped = threading.get_ident(), set(self.rates)

@@ -39,6 +39,10 @@ class Host:
         """Surrounds ``wait``. The function is called over and over; it says how long to sleep."""
         return nullcontext(lambda: 0.1)
 
+    def steering(self) -> AbstractContextManager[None]:
+        """Surrounds a command from the user's code, which may set an ended run going again."""
+        return nullcontext()
+
     def training(self) -> AbstractContextManager[None]:
         """Surrounds each life of the training thread, on that thread."""
         return nullcontext()

@@ -10,7 +10,7 @@ A ``roll_back`` has ``undid``: how many of the events just before it were taken 
 
 Kinds beyond the commands': ``skip_batch`` (a non-finite batch was left out), ``alarm`` (the loss
 exploded or a graph outgrew its limit), ``reopen`` (the run was resumed from its folder) and
-``disturbed`` (another thread had the random generators in the middle of a step).
+``disturbed`` (another thread had the random generators at the same time).
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from typing import Any
 
 Event = dict[str, Any]
 
-DISTURBED = "other code drew random numbers in the middle of a step"
+DISTURBED = "other code ran beside the run, with the same random generators"
 LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
 # The commands that change what the training does.
 CHANGES = frozenset(

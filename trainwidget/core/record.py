@@ -29,6 +29,8 @@ from .output import Output
 from .present.report import Report
 from .samples.store import SampleStore
 
+WAITING_FOR_CELL = "waiting for a cell"  # an activity
+
 
 class Record:
     """Each attribute is replaced whole or only appended to, so reading needs no lock."""

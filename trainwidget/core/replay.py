@@ -131,7 +131,7 @@ def as_code(events: Sequence[Event]) -> str:
         for planned in read_replay(events)
     ]
     steps = [event["step"] for event in events if event["kind"] == "disturbed"]
-    doubt = f"# This run cannot be repeated: by step {steps[0]}, {DISTURBED}.\n" if steps else ""
+    doubt = f"# This run may not repeat: around step {steps[0]}, {DISTURBED}.\n" if steps else ""
     return doubt + (f"replay=[\n{''.join(lines)}]" if lines else "replay=[]")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from . import branches, replay
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
-from .control import waiting
+from .control import turns, waiting
 from .facts import Best, Branch, Memory, Progress, State, Sweep, Times
 from .history import History
 from .host import Host, write_page
@@ -74,6 +74,7 @@ class Run:
     @property
     def state(self) -> State:
         """One of "running", "paused", "finished", "stopped" and "failed"."""
+        turns.poll()
         return self._record.state
 
     @property
@@ -84,6 +85,7 @@ class Run:
     @property
     def progress(self) -> Progress:
         """The completed ``step``, ``epoch`` and ``epoch_in_phase``, and the ``phase``'s name."""
+        turns.poll()
         return self._record.progress
 
     @property
@@ -399,7 +401,10 @@ class Run:
         return self
 
     def hold(self) -> AbstractContextManager[None]:
-        """``with run.hold():`` keeps the model still for the block, then goes on as before."""
+        """``with run.hold():`` keeps the model still for the block, then goes on as before.
+
+        The block has the random generators to itself, as a cell does.
+        """
         return self._model_access().hold()
 
     def predict(self, X: Any) -> Any:
@@ -440,7 +445,8 @@ class Run:
         self._host.display(self)
 
     def _do(self, command: Command) -> Any:
-        return waiting.until_applied(self._link, command)
+        with self._host.steering():
+            return waiting.until_applied(self._link, command)
 
     def _log_sample(self, name: str, kind: str, data: bytes) -> None:
         content: dict[str, Any] = {"as": kind, "data": base64.b64encode(data).decode()}

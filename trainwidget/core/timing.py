@@ -17,6 +17,10 @@ class Clock:
         self._recent: deque[tuple[float, int]] = deque()
         self.publish_at = 0.0
 
+    @property
+    def is_counting(self) -> bool:
+        return self._since is not None
+
     def now(self) -> float:
         since = self._since
         return self._counted if since is None else self._counted + perf_counter() - since

@@ -6,9 +6,11 @@ two threads.
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ from .sweep import draw_sweep
 
 MAX_CAPTIONED = 6
 PICTURE_BYTES = 140_000
+_MISSING_GLYPHS = "ignore", re.compile("Glyph .* missing from"), Warning, re.compile(__name__), 0
 
 
 class RunFigure(Figure):
@@ -94,9 +97,14 @@ def _png_of(*figures: Figure | None) -> bytes:
     parts: list[Any] = [each.canvas for each in figures if each]
     # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
     # catch_warnings would not be safe here, off the main thread.
-    warnings.filterwarnings("ignore", "Glyph .* missing from", module=__name__)
-    for canvas in parts:
-        canvas.draw()
+    filters: Any = warnings.filters
+    filters.insert(0, _MISSING_GLYPHS)
+    try:
+        for canvas in parts:
+            canvas.draw()
+    finally:
+        with suppress(ValueError):  # a cell has reset the filters
+            filters.remove(_MISSING_GLYPHS)
     image = Image.fromarray(np.vstack([each.buffer_rgba() for each in parts])).convert("RGB")
     colors = 256
     while True:

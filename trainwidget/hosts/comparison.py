@@ -69,10 +69,8 @@ class ComparisonHost:
             return
         from ..ui.sharing.comparison import ComparisonWidget
 
-        cells.follow()
-        inbox.install()
         picture = ComparisonPicture(self._look, self._table)
-        with inbox.opening:
+        with inbox.opening():
             widget = ComparisonWidget(picture.look, picture.output.id)
             picture.output.mirror(widget)
             stop_serving = inbox.serve(lambda: [widget])

@@ -1,10 +1,11 @@
 """A run in a notebook: its dashboards, its saved picture, and its ties to its cell."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -38,8 +39,6 @@ class NotebookHost(PlottingHost):
     _run: weakref.ref[Run]
 
     def __init__(self) -> None:
-        cells.follow()
-        streams.prepare()
         failure.file_namers.add(tracebacks.cell_of)
         self._origin = notebook.request()
         self.attended = self._origin.interactive or notebook.in_voila()
@@ -48,19 +47,45 @@ class NotebookHost(PlottingHost):
         self._showings = 0
         self._looked_for_mps = False
         self._last_shown_by: object = None
+        self._owned = False
+        self._ties: ExitStack | None = None
+        self._tying = threading.RLock()
 
     def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
         self._record, self._run = record_of(run), weakref.ref(run)
-        if owned:
-            cells.on_rerun(self._origin.cell, partial(_stop, self._run))
+        self._owned = owned
+        self._record.subscribe(self._tie_while_live)
+        self._tie_while_live()
         if show:
             self.display(run)
+
+    def _tie_while_live(self, *, is_reviving: bool = False) -> None:
+        """What a run needs of the kernel is put back as it ends."""
+        with self._tying:
+            is_live = self._owned and (is_reviving or not self._record.ended)
+            if is_live and self._ties is None:
+                self._ties = ties = ExitStack()
+                ties.callback(cells.follow())  # first, or this very cell would count as a re-run
+                ties.callback(cells.on_rerun(self._origin.cell, partial(_stop, self._run)))
+                ties.enter_context(streams.divertible())
+            elif not is_live and self._ties is not None:
+                self._ties.close()
+                self._ties = None
+
+    @contextmanager
+    def steering(self) -> Iterator[None]:
+        unfollow = cells.follow()
+        try:
+            yield
+        finally:
+            unfollow()
 
     def display(self, run: Run) -> None:
         request = notebook.request()
         if request.header == self._last_shown_by:  # fit() as the last line of a cell
             return
         self._last_shown_by = request.header
+        unfollow = cells.follow()
         # Voilà saves no notebook.
         if self._picture is None and not notebook.in_voila():
             self._picture = RunPicture(record_of(run), headless=not request.interactive)
@@ -71,11 +96,11 @@ class NotebookHost(PlottingHost):
         if self._picture is not None:
             self._picture.output.show()
         self._showings += 1
-        cells.on_rerun(request.cell, partial(self._end_showing, weakref.ref(run)))
+        cells.on_rerun(request.cell, partial(self._end_showing, unfollow))
 
     def has_controls(self, *, if_shown: bool = False) -> bool:
         shown = if_shown or bool(self._dashboards)
-        return shown and notebook.request().interactive and inbox.install()
+        return shown and notebook.request().interactive and inbox.can_serve()
 
     def shows_pauses(self) -> bool:
         return bool(self._dashboards)
@@ -97,6 +122,8 @@ class NotebookHost(PlottingHost):
             except BaseException:
                 tracebacks.fold_callers(failure.is_users)
                 raise
+            finally:
+                self._tie_while_live()
         if (error := self._record.error) is not None:  # which is raised next
             tracebacks.note_remote_place(error, self._record.error_text)
             tracebacks.tidy(error, failure.is_users)
@@ -108,13 +135,17 @@ class NotebookHost(PlottingHost):
             with inbox.blocking_the_cell():
                 yield
             return
-        with (
-            deaf_to_interrupts(),
-            streams.diverted(self._record.output.write, self._origin),
-            watching_for_starvation(self._record, self._warn),
-            self._warning_of_mps(),
-        ):
-            yield
+        self._tie_while_live(is_reviving=True)
+        try:
+            with (
+                deaf_to_interrupts(),
+                streams.diverted(self._record.output.write, self._origin),
+                watching_for_starvation(self._record, self._warn),
+                self._warning_of_mps(),
+            ):
+                yield
+        finally:
+            self._tie_while_live()
 
     @contextmanager
     def _warning_of_mps(self) -> Iterator[None]:
@@ -137,11 +168,10 @@ class NotebookHost(PlottingHost):
         from ..ui import Dashboard
 
         picture_id = self._picture.output.id if self._picture is not None else ""
-        installed = inbox.install()
-        with inbox.opening:
+        with inbox.opening():
             dashboard = Dashboard(run, picture_id=picture_id)
             stop_serving = inbox.serve(dashboard.widgets)
-        if not installed:
+        if not inbox.can_serve():
             dashboard.warn(NO_LIVE_CONTROLS)
         self._dashboards.append(dashboard)
         stop_mirroring = self._picture.output.mirror(dashboard.chart) if self._picture else None
@@ -156,8 +186,8 @@ class NotebookHost(PlottingHost):
         cells.on_rerun(request.cell, close)
         outputs.show_widget(dashboard.widget)
 
-    def _end_showing(self, reference: weakref.ref[Run]) -> None:
-        _forget(reference)
+    def _end_showing(self, unfollow: Callable[[], None]) -> None:
+        unfollow()
         self._showings -= 1
         if not self._showings and self._picture is not None:
             self._picture.close()
@@ -173,9 +203,3 @@ def _stop(reference: weakref.ref[Run]) -> None:
     if run is not None and not record_of(run).ended:
         # The cell is about to seed the random generators, which the old run still draws from.
         wait([send(run, command("stop", "system"))], STOP_SECONDS)
-    _forget(reference)
-
-
-def _forget(reference: weakref.ref[Run]) -> None:
-    if (run := reference()) is not None:
-        cells.forget_result(run)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..core.record import Record
+from ..core.record import WAITING_FOR_CELL, Record
 from ..notebook import cells, inbox
 
 STARVED = (
@@ -42,7 +42,8 @@ class _Sampler:
     def sample(self) -> None:
         if threading.current_thread() is not self._thread:
             return
-        if self._record.state != "running" or not cells.is_executing() or inbox.is_blocking():
+        trains = self._record.state == "running" and self._record.activity != WAITING_FOR_CELL
+        if not trains or not cells.is_executing() or inbox.is_blocking():
             self.reset()
             return
         since, now = self._since, (time.monotonic(), time.thread_time(), time.process_time())

@@ -2,35 +2,46 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from ..core.control import draws
+from ..torchutil.pause_guard import cells_turn
 from .kernel import Message, kernel, request, shell
 
 Action = Callable[[], None]
 
-_on_rerun: dict[str, list[Action]] = {}
+_on_rerun: list[tuple[str | None, Action]] = []
 _after_each: list[Action] = []
+_followers: list[object] = []
+_is_registered = False
 _executing: Message | None = None
 _latest: Message | None = None
-_executing_lock = threading.Lock()
+_inner: list[object] = []  # the cells that magics are running inside this one
+_turn: ExitStack | None = None  # the running cell's, with the random generators
+_lock = threading.RLock()
 
 
-@cache
-def follow() -> None:
-    """Start following the cells, from within the one that is running."""
-    shell().events.register("pre_run_cell", _begin)
-    shell().events.register("post_run_cell", _end)
+def follow() -> Action:
+    """Follow the cells, the running one included, until the returned function is called."""
+    global _is_registered
+    with _lock:
+        _followers.append(token := object())
+        was_registered, _is_registered = _is_registered, True
+        if not was_registered:
+            shell().events.register("pre_run_cell", _begin)
+            shell().events.register("post_run_cell", _end)
     # Another thread cannot tell whether the latest cell is still running.
-    if threading.current_thread() is threading.main_thread():
-        _note_executing()
+    if _executing is None and threading.current_thread() is threading.main_thread():
+        _begin_request()
+    return _remover(_followers, token)
 
 
-def on_rerun(cell: str | None, action: Action) -> None:
-    """Call ``action`` once, just before ``cell`` is next run."""
-    if cell is not None:
-        _on_rerun.setdefault(cell, []).append(action)
+def on_rerun(cell: str | None, action: Action) -> Action:
+    """Call ``action`` once, just before ``cell`` is next run. The returned function cancels it."""
+    if cell is None:
+        return lambda: None
+    _on_rerun.append(entry := (cell, action))
+    return _remover(_on_rerun, entry)
 
 
 def after_each(action: Action) -> Action:
@@ -39,7 +50,25 @@ def after_each(action: Action) -> Action:
     The returned function cancels that.
     """
     _after_each.append(action)
-    return lambda: _after_each.remove(action)
+    return _remover(_after_each, action)
+
+
+def _remover(entries: list[Any], entry: object) -> Action:
+    def remove() -> None:
+        with _lock:
+            if entry in entries:
+                entries.remove(entry)
+            _unregister_if_unused()
+
+    return remove
+
+
+def _unregister_if_unused() -> None:
+    global _is_registered
+    if _is_registered and not (_followers or _on_rerun or _after_each or _executing):
+        _is_registered = False
+        shell().events.unregister("pre_run_cell", _begin)
+        shell().events.unregister("post_run_cell", _end)
 
 
 def is_executing() -> bool:
@@ -49,49 +78,51 @@ def is_executing() -> bool:
 @contextmanager
 def executing() -> Iterator[Message | None]:
     """The request of the running cell, if any. The cell cannot end during the block."""
-    with _executing_lock:
+    with _lock:
         yield _executing
 
 
-def forget_result(value: object) -> None:
-    """Drop ``value`` from IPython's ``Out`` and ``_``, which would keep it alive."""
-    namespace, hidden = shell().user_ns, shell().user_ns_hidden
-    results = namespace.get("_oh", {})
-    for number in [number for number, result in results.items() if result is value]:
-        del results[number]
-        namespace.pop(f"_{number}", None)
-        hidden.pop(f"_{number}", None)
-    for name in ("_", "__", "___"):
-        if getattr(shell().displayhook, name, None) is value:
-            setattr(shell().displayhook, name, "")
-            for names in (namespace, hidden):
-                if names.get(name) is value:
-                    names[name] = ""
-
-
-def _note_executing() -> bool:
+def _begin_request() -> bool:
     """False for a request that was seen before: magics run cells of their own inside a cell."""
-    global _executing, _latest
+    global _executing, _latest, _turn
     message = kernel().get_parent()
-    if message.get("header", {}).get("msg_type") != "execute_request":
+    is_cell = message.get("header", {}).get("msg_type") == "execute_request"
+    if not is_cell or message is _latest or message["content"].get("silent"):
         return False
-    is_new, _executing, _latest = message is not _latest, message, message
-    return is_new
+    _executing = _latest = message
+    _inner.clear()
+    _end_turn()
+    cell = request().cell
+    for entry in [each for each in _on_rerun if each[0] == cell]:
+        _remover(_on_rerun, entry)()
+        entry[1]()
+    _turn = ExitStack()
+    _turn.enter_context(cells_turn(message["content"]["code"]))
+    return True
 
 
-def _begin(_info: object) -> None:
-    draws.watch()
-    if _note_executing():
-        for action in _on_rerun.pop(request().cell or "", ()):
-            action()
+def _end_turn() -> None:
+    global _turn
+    turn, _turn = _turn, None
+    if turn is not None:
+        turn.close()
 
 
-def _end(_result: object) -> None:
+def _begin(info: object) -> None:
+    if not _begin_request():
+        _inner.append(info)
+
+
+def _end(result: Any) -> None:
     global _executing
+    if _inner and getattr(result, "info", None) is _inner[-1]:
+        _inner.pop()
+        return
     try:
+        _end_turn()
         for action in _after_each[:]:
             action()
     finally:
-        draws.unwatch()
-        with _executing_lock:
+        with _lock:
             _executing = None
+            _unregister_if_unused()

@@ -9,7 +9,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from . import cells
@@ -24,23 +24,14 @@ RESTORE_TARGET = "jupyter.widget.control"
 _sources: list[Widgets] = []
 _comm_ids: set[str] = set()
 _blocks: list[object] = []
-# Held from making widgets until they are served: the page can answer one before that.
-opening = threading.RLock()
+_wrapper: "partial[Any] | None" = None
+_opening = threading.RLock()
 
 
-@cache
-def install() -> bool:
+def can_serve() -> bool:
     """Whether controls can be served while a cell runs."""
-    stream = getattr(kernel(), "shell_stream", None)
-    usual = getattr(stream, "_recv_callback", None)
-    if stream is None or usual is None or not hasattr(kernel(), "_publish_status"):
-        return False
-    wrap = partial(stream.on_recv, partial(_receive, usual), copy=False)
-    if _has_own_thread():
-        stream.io_loop.add_callback(wrap)
-    else:
-        wrap()
-    return True
+    usual = getattr(getattr(kernel(), "shell_stream", None), "_recv_callback", None)
+    return usual is not None and hasattr(kernel(), "_publish_status")
 
 
 def serve(widgets: Widgets) -> Callable[[], None]:
@@ -49,9 +40,43 @@ def serve(widgets: Widgets) -> Callable[[], None]:
     def cancel() -> None:
         _sources.remove(widgets)
         _comm_ids.clear()
+        _on_streams_thread(_wrap_while_needed)
+        unfollow()
 
+    unfollow = cells.follow()
     _sources.append(widgets)
+    _on_streams_thread(_wrap_while_needed)
     return cancel
+
+
+@contextmanager
+def opening() -> Iterator[None]:
+    """Make widgets and serve them in this block: the page can answer one before it is served."""
+    cancel = serve(list)
+    try:
+        with _opening:
+            yield
+    finally:
+        cancel()
+
+
+def _on_streams_thread(action: Callable[[], None]) -> None:
+    if can_serve() and _has_own_thread():
+        kernel().shell_stream.io_loop.add_callback(action)
+    elif can_serve():
+        action()
+
+
+def _wrap_while_needed() -> None:
+    global _wrapper
+    stream = kernel().shell_stream
+    if _sources and _wrapper is None:
+        _wrapper = partial(_receive, stream._recv_callback)
+        stream.on_recv(_wrapper, copy=False)
+    # One that somebody has wrapped in turn has to stay. It passes everything on.
+    elif not _sources and _wrapper is not None and stream._recv_callback is _wrapper:
+        stream.on_recv(_wrapper.args[0], copy=False)
+        _wrapper = None
 
 
 @contextmanager
@@ -71,7 +96,7 @@ def is_blocking() -> bool:
 
 def needs_pump() -> bool:
     on_main = threading.current_thread() is threading.main_thread()
-    return on_main and install() and not _has_own_thread()
+    return on_main and can_serve() and not _has_own_thread()
 
 
 def pump() -> None:
@@ -122,7 +147,7 @@ def _handler_for(kind: str, packed_content: Any) -> Handler | None:
 
 def _is_ours(comm_id: str) -> bool:
     if comm_id not in _comm_ids:  # a dashboard can gain widgets
-        with opening:
+        with _opening:
             comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
         _comm_ids.update(comm.comm_id for comm in comms if comm is not None)
     return comm_id in _comm_ids

@@ -12,6 +12,9 @@ from .kernel import Message, Request, shell
 Write = Callable[[str], Any]
 
 _diversion = threading.local()
+_swapped: list[tuple[Any, type]] = []  # each stream with its own class
+_users = 0
+_changing = threading.Lock()
 
 
 class _DivertedWrite:
@@ -39,15 +42,28 @@ class _DivertedWrite:
         del vars(stream)["write"]
 
 
-def prepare() -> None:
-    """Make the kernel's streams divertible."""
+@contextmanager
+def divertible() -> Iterator[None]:
+    """The kernel's streams have a class of ours until the last such block ends."""
+    global _users
     kernel = shell().kernel
     originals = getattr(kernel, "_stdout", None), getattr(kernel, "_stderr", None)
-    for stream in (sys.stdout, sys.stderr, *originals):
-        kind = type(stream)
-        if hasattr(kind, "set_parent") and not isinstance(vars(kind).get("write"), _DivertedWrite):
-            write = _DivertedWrite(kind.write)  # type: ignore[union-attr]
-            stream.__class__ = type(kind.__name__, (kind,), {"write": write})
+    with _changing:
+        _users += 1
+        for stream in (sys.stdout, sys.stderr, *originals):
+            kind = type(stream)
+            if hasattr(kind, "set_parent") and all(stream is not each[0] for each in _swapped):
+                write = _DivertedWrite(kind.write)  # type: ignore[union-attr]
+                stream.__class__ = type(kind.__name__, (kind,), {"write": write})
+                _swapped.append((stream, kind))
+    try:
+        yield
+    finally:
+        with _changing:
+            _users -= 1
+            while _swapped and not _users:
+                stream, kind = _swapped.pop()
+                stream.__class__ = kind
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from ..core.control import turns
 from ..core.control.control import Control
 from ..core.control.handlers import Handler, Steered
 from ..core.host import Host
-from ..core.journal import DISTURBED
-from ..core.record import Record
+from ..core.record import WAITING_FOR_CELL, Record
 from ..core.run import Run
 from ..core.timing import Timing
 from ..data.left_out import LeftOut
@@ -68,7 +67,7 @@ class BaseLoop(Steered):
         self, model: nn.Module, host: Host, record: Record, timing: Timing, randomness: Randomness
     ) -> None:
         self.model, self.host, self.record, self.timing = model, host, record, timing
-        self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness)
+        self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
         self.plugins, self._parked_rates = Plugins(), list[float]()
 
     def capabilities(self) -> LoopCapabilities:
@@ -166,13 +165,35 @@ class BaseLoop(Steered):
 
     def give_way(self) -> None:
         turn = turns.here.turn
-        if turn in turns.running and (turn.has_clashed or turns.is_over()):
+        if turn.loop is not self or not (turn.is_disturbed or turns.is_over()):
+            return
+        if turns.has_turn():
+            if turn.is_disturbed:  # the steps since it last gave way
+                self._note_disturbance()
             with self.aside():
                 pass
-            if turn.has_clashed:
-                turn.has_clashed = False
-                self.record.note("disturbed", "system")
-                self.record.doubt(f"{DISTURBED.capitalize()}, so going back is not exact.")
+            if turn.is_disturbed:  # those to come
+                self._note_disturbance()
+
+    def _note_disturbance(self) -> None:
+        turns.here.turn.is_disturbed = False
+        self.record.note("disturbed", "system")
+
+    @contextmanager
+    def waiting_for_cell(self) -> Iterator[None]:
+        """Say on the dashboard why the run stands still. That is no training time."""
+        record, clock = self.record, self.timing.clock
+        shown, was_counting = (record.activity, record.speed), clock.is_counting
+        record.activity, record.speed = WAITING_FOR_CELL, 0.0
+        clock.stop()
+        record.announce()
+        try:
+            yield
+        finally:
+            record.activity, record.speed = shown
+            if was_counting:
+                clock.start()
+            record.announce()
 
     @contextmanager
     def aside(self) -> Iterator[None]:

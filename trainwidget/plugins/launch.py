@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..core import live
-from ..core.control import draws
+from ..core.control import turns
 from ..core.display import display_of
 from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
@@ -108,6 +108,7 @@ def prepare(
     return folder
 
 
+@turns.holding()  # another run may be training
 def launch(
     loop: BaseLoop,
     options: RunOptions,
@@ -117,7 +118,6 @@ def launch(
     extra: Sequence[Plugin] = (),
 ) -> R:
     """Prepare the run and show it. The caller then sets the loop going."""
-    draws.watch()  # another run may be training
     folder = prepare(loop, options, will_wait=will_wait, extra=extra)
     try:
         loop.plugins.attach()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import storage
+from ..core.control import turns
 from ..forward.calling import logits_of
 from ..storage import FolderError, files
 from ..torchutil.compat import plain_name
@@ -77,7 +78,7 @@ def loaded(folder: files.Folder, model: nn.Module | None) -> Loaded:
     description = stored.read(checkpoint, path)
     coding = description.coding
     if model is None:
-        with torch.random.fork_rng(devices=[]):
+        with turns.holding(), torch.random.fork_rng(devices=[]):
             model = _small_model(coding).eval()
         if models.layers_of(model) != description.layers:
             raise FolderError(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core import checks
 from ..core.commands import Link
+from ..core.control import turns
 from ..core.display import display_of
 from ..core.host import Host
 from ..core.record import Record
@@ -109,7 +110,7 @@ class Recipe:
     @contextmanager
     def seeded(self) -> Iterator[None]:
         """For making weights. Without a seed they follow the global generator, as a user's do."""
-        with torch.random.fork_rng(devices=[], enabled=self.seed is not None):
+        with turns.holding(), torch.random.fork_rng(devices=[], enabled=self.seed is not None):
             if self.seed is not None:
                 torch.default_generator.manual_seed(int(self.seed))
             yield

@@ -1,6 +1,7 @@
 """The random generators that decide a run's future: torch's, NumPy's and Python's."""
 
 import json
+import pickle
 import random
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.control import turns
+
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 _DEPTH = 7  # a loader's Subset's dataset's transform's list of steps' generator
 _MOST_SEARCHED = 64  # a longer list holds samples
 
@@ -57,20 +61,20 @@ def set_state(generator: Any, state: Any) -> None:
 class RandomState:
     cpu: Tensor
     accelerator: Tensor | None
-    numpy: Any
+    numpy: dict[str, Any]
     python: Any
     loaders: list[Tensor]
     workers: list[Any]
     private: list[Any]
+    bit_generator: Any = None  # NumPy's, which the user can swap for another kind
 
     def state_dict(self) -> dict[str, Any]:
         """As tensors and numbers, which load with ``weights_only=True``."""
-        name, keys, *rest = self.numpy
         version, words, gauss = self.python
         return {
             "cpu": self.cpu,
             "accelerator": self.accelerator,
-            "numpy": [name, torch.from_numpy(keys.astype(np.int64)), *rest],
+            "numpy": _stored_numpy(self.numpy),
             "python": [version, torch.from_numpy(np.array(words, np.int64)), gauss],
             "loaders": self.loaders,
             "workers": self.workers,
@@ -79,12 +83,43 @@ class RandomState:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "RandomState":
-        name, keys, *rest = state["numpy"]
         version, words, gauss = state["python"]
-        numpy = (name, keys.numpy().astype(np.uint32), *rest)
+        numpy = _loaded_numpy(state["numpy"])
         python = (version, tuple(words.tolist()), gauss)
         own = state["loaders"], state.get("workers", []), state.get("private", [])
         return cls(state["cpu"], state["accelerator"], numpy, python, *own)
+
+
+def _stored_numpy(state: dict[str, Any]) -> Any:
+    """The usual generator's is a list, in the order of ``np.random.get_state()``."""
+    if state["bit_generator"] != "MT19937":
+        return json.dumps(state, default=np.ndarray.tolist)
+    keys = torch.from_numpy(state["state"]["key"].astype(np.int64))
+    return ["MT19937", keys, state["state"]["pos"], state["has_gauss"], state["gauss"]]
+
+
+def _loaded_numpy(stored: Any) -> dict[str, Any]:
+    if isinstance(stored, str):
+        return dict(json.loads(stored))
+    name, keys, position, has_gauss, gauss = stored
+    words = {"key": keys.numpy().astype(np.uint32), "pos": position}
+    return {"bit_generator": name, "state": words, "has_gauss": has_gauss, "gauss": gauss}
+
+
+def _restore_numpy(state: RandomState) -> None:
+    kind, present = state.numpy["bit_generator"], np.random.get_bit_generator()
+    if state.bit_generator not in (None, present):
+        np.random.set_bit_generator(state.bit_generator)
+    elif type(present).__name__ != kind and kind in _BIT_GENERATORS:
+        np.random.set_bit_generator(getattr(np.random, kind)(0))
+    np.random.set_state(state.numpy)
+
+
+def fingerprint() -> object:
+    """Changes whenever a global generator is seeded or drawn from."""
+    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    torchs = [each.get_state().numpy().tobytes() for each in (torch.default_generator, *cuda)]
+    return torchs, pickle.dumps(np.random.get_state(legacy=False)), random.getstate()
 
 
 class Randomness:
@@ -105,15 +140,17 @@ class Randomness:
         accelerator = self._accelerator and self._accelerator.get_rng_state(self._device)
         own = [[each.get_state() for each in kind] for kind in (self._loaders, self._workers)]
         own.append([[type(each).__name__, state_of(each)] for each in self._private])
-        return RandomState(
-            torch.get_rng_state(), accelerator, np.random.get_state(), random.getstate(), *own
-        )
+        numpy, python = np.random.get_state(legacy=False), random.getstate()
+        loaders, workers, private = own
+        bits = np.random.get_bit_generator()
+        cpu = torch.get_rng_state()
+        return RandomState(cpu, accelerator, numpy, python, loaders, workers, private, bits)
 
     def restore(self, state: RandomState) -> None:
         torch.set_rng_state(state.cpu)
         if self._accelerator and state.accelerator is not None:
             self._accelerator.set_rng_state(state.accelerator, self._device)
-        np.random.set_state(state.numpy)
+        _restore_numpy(state)
         random.setstate(state.python)
         for kind, states in ((self._loaders, state.loaders), (self._workers, state.workers)):
             for each, saved in zip(kind, states, strict=False):
@@ -126,11 +163,12 @@ class Randomness:
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        before = self.capture()
-        try:
-            yield
-        finally:
-            self.restore(before)
+        with turns.holding():
+            before = self.capture()
+            try:
+                yield
+            finally:
+                self.restore(before)
 
     def state_dict(self) -> dict[str, Any]:
         return self.capture().state_dict()
@@ -139,6 +177,7 @@ class Randomness:
         self.restore(RandomState.from_state_dict(state))
 
 
+@turns.holding()
 def take_seed(seed: int | None) -> int:
     """Seed the global generators if asked to, and return the seed of our own shuffling."""
     if seed is None:

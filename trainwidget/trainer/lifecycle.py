@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..core.commands import Command
-from ..core.control import turns, waiting
+from ..core.control import waiting
 from ..core.control.control import Control
 from ..core.control.ending import each_regardless
 from ..core.host import Host
@@ -131,7 +131,7 @@ class Lifecycle(BaseLoop):
         return unbounded > kinds.count("next_phase")
 
     def open(self) -> None:
-        state, turns.here.turn.aside = self.state, self.aside
+        state = self.state
         take_thread(state.config.home)
         state.freezer.open()
         state.rates.open()

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..commands import Command
-from . import draws, threads
+from . import threads, turns
 
 _REST_SECONDS = 10
 
@@ -31,8 +31,9 @@ class Hold:
         self.granted, self.released = threading.Event(), threading.Event()
 
     def grant(self) -> None:
-        self.granted.set()
-        self.released.wait()
+        with turns.waiting():
+            self.granted.set()
+            self.released.wait()
 
 
 Item = Request | Hold
@@ -102,15 +103,16 @@ class Mailbox:
         try:
             self.post(hold)
             # In slices, because Windows delivers no interrupt during an unbounded wait.
-            with draws.waiting():
+            with turns.waiting():
                 while not hold.granted.wait(0.2):
                     pass
             self._holder_id = me
-            yield
+            with turns.holding():  # other runs wait too
+                yield
         finally:
             if self._holder_id == me:
                 self._holder_id = None
             hold.released.set()
         if hold.rested:
-            with draws.waiting():
+            with turns.waiting():
                 wait([hold.rested], _REST_SECONDS)

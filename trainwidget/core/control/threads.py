@@ -5,9 +5,10 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from . import draws, turns
+from . import turns
 
 _NAME, _IDLE = "trainwidget", "idle (trainwidget)"
 _PATIENCE = 2.0
@@ -82,16 +83,15 @@ def start(work: Callable[[], None], is_over: Callable[[], bool], *, trains: bool
                 turns.take()
             work()
         finally:
-            turns.give(for_long=True)
-            turn.aside = None  # which would keep the model
+            turns.give()
 
     if trains:
-        draws.lock_numpy()
         turns.line_up(turn)
-        draws.unwatch()
-    if not _resident.take(_Job(in_turn, is_over)):
-        threading.Thread(target=in_turn, name=_NAME, daemon=True).start()
-    draws.watch()
+    with turns.waiting() if trains else nullcontext():
+        if trains:
+            turns.here.turn.usage = turns.Usage()  # what a cell has drawn so far was for this run
+        if not _resident.take(_Job(in_turn, is_over)):
+            threading.Thread(target=in_turn, name=_NAME, daemon=True).start()
 
 
 def wait_until_idle(deadline: float) -> None:

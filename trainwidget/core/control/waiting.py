@@ -1,14 +1,16 @@
 """Blocking the caller, without ever hanging for good or going deaf to an interrupt."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import Any
 
 from ..commands import Command, CommandError, Link, command
 from ..host import Host
 from ..present.text import headline
 from ..record import Record
-from . import draws
+from . import turns
 
 ENDLESS = (
     "A phase has no length and nothing here can end it, so waiting would never return. "
@@ -22,26 +24,29 @@ STUCK = (
 
 def _answered(future: Future[Any]) -> Any:
     # In slices, because Windows delivers no interrupt during an unbounded wait.
-    with draws.waiting():
-        while not wait([future], timeout=0.2).done:
-            pass
+    while not wait([future], timeout=0.2).done:
+        pass
     return future.result()
 
 
-def _pause_for_interrupt(link: Link) -> None:
-    # The wait is bounded: the step in progress may be the very thing that hangs.
-    wait([link.submit(command("pause", "interrupt"))], timeout=5)
+@contextmanager
+def _waiting_for(link: Link) -> Iterator[None]:
+    """The run may have the random generators meanwhile, and an interrupt pauses it."""
+    with turns.waiting():
+        try:
+            yield
+        except KeyboardInterrupt:
+            # The wait is bounded: the step in progress may be the very thing that hangs.
+            wait([link.submit(command("pause", "interrupt"))], timeout=5)
+            raise
 
 
 def until_applied(link: Link, sent: Command) -> Any:
     future = link.submit(sent)
     if not link.can_block():
         return future.result() if future.done() else None
-    try:
+    with _waiting_for(link):
         return _answered(future)
-    except KeyboardInterrupt:
-        _pause_for_interrupt(link)
-        raise
 
 
 def until_ended(record: Record, link: Link, host: Host, timeout: float | None) -> None:
@@ -50,18 +55,15 @@ def until_ended(record: Record, link: Link, host: Host, timeout: float | None) -
             "wait() cannot be called from a callback or inside hold(): the run would wait for "
             "itself. Call it afterwards."
         )
-    try:
+    with _waiting_for(link):
         _sleep_until_ended(record, host, timeout)
-    except KeyboardInterrupt:
-        _pause_for_interrupt(link)
-        raise
     if record.error is not None:
         raise record.error
 
 
 def _sleep_until_ended(record: Record, host: Host, timeout: float | None) -> None:
     deadline = None if timeout is None else time.monotonic() + timeout
-    with draws.waiting(), host.waiting() as tick:
+    with host.waiting() as tick:
         while not record.ended:
             nap = tick()
             if deadline is not None:

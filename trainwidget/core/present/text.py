@@ -116,7 +116,7 @@ def event_text(event: Event) -> str:
         case "alarm":
             return str(event["reason"])
         case "disturbed":
-            return f"the run cannot be repeated: {DISTURBED}"
+            return f"these steps may not repeat: {DISTURBED}"
         case "reopen":
             return "resumed from its folder"
     return str(event["kind"]).replace("_", " ")
