@@ -7,6 +7,7 @@ import sys
 NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "lessons")
 NAMES += (
     "breakdown",
+    "cells",
     "shortcuts",
     "comparing",
     "undo",

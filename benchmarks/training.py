@@ -32,27 +32,6 @@ def _calls_a_step(case: cases.Case) -> str:
     return "{} in {} files".format(*statistics.median_low(counts))
 
 
-def _beside_a_run(case: cases.Case) -> None:
-    """The run takes next to no time, so this is the price of hearing a cell's draws."""
-    trainer = tw.Trainer(*case.start(), nn.CrossEntropyLoss())
-    run = trainer.start(cases.digits()[0], epochs=10**6, paused=True, show=False)
-    run.advance(100), run.set_speed_limit(1)
-    cells = {"drawing a chart": lambda: run.plot().canvas.draw()}
-    cells["a tight loop of calls"] = lambda: sum(abs(each) for each in range(10**6))
-
-    def running(cell) -> float:
-        run.resume()
-        seconds = timed(cell)()
-        run.pause()
-        return seconds
-
-    ratios = {}
-    for name, cell in cells.items():
-        ratios |= compare(timed(cell), {name: partial(running, cell)}, 5)
-    run.stop()
-    report_ratios("A cell beside a running run, against a paused one", ratios)
-
-
 def main() -> None:
     for name, case in cases.CASES.items():
         ours = partial(cases.ours, case, show=False)
@@ -73,7 +52,6 @@ def main() -> None:
     report_ratios(
         "MLP, against no snapshots", compare(without, {"automatic ones": timed(ours)}, 11)
     )
-    _beside_a_run(case)
     # Last, since the training thread keeps its profile function.
     report("An ordinary step", {"calls": _calls_a_step(case)})
 

@@ -1,9 +1,12 @@
 """All that is known about a run. The loop writes it; handles, screens and files read it."""
 
+import inspect
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,7 +43,7 @@ class Record:
         self.config: dict[str, Any] = {}
         self.compared: Mapping[str, Any] = {}  # the runs to draw under it, by name
         self.state: State = "running"
-        self.error: BaseException | None = None
+        self._error: Callable[[], BaseException | None] = lambda: None
         self.error_text = ""  # the traceback, cut to the user's own frames
         self.activity = ""  # "validating", "retraining", "trying lr 0.1" and the like
         self.notice: Notice | None = None
@@ -95,6 +98,14 @@ class Record:
         self._listeners: tuple[Callable[[], None], ...] = ()
 
     @property
+    def error(self) -> BaseException | None:
+        return self._error()
+
+    @error.setter
+    def error(self, error: BaseException | None) -> None:
+        self._error = lambda: error
+
+    @property
     def ended(self) -> bool:
         return self.state in ENDED
 
@@ -105,6 +116,18 @@ class Record:
     def go_on_from(self, past: "Record") -> None:
         self.history, self.events, self.branches = past.history, past.events, past.branches
         self.branch_number = past.branch_number
+
+    def loosen(self) -> object:
+        """Refer to the loop only weakly, so that a screen can keep this without the model.
+
+        An error's frames lead to the loop too. It stays for as long as the result is kept.
+        """
+        for name in ("log_here", "rank_here", "diagnose_here"):
+            if inspect.ismethod(method := getattr(self, name)):
+                setattr(self, name, partial(method.__func__, weakref.proxy(method.__self__)))
+        reference = weakref.ref(get_error := self._error)
+        self._error = lambda: get() if (get := reference()) else None
+        return get_error
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call ``listener`` after each announcement, until the returned function is called.

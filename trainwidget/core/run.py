@@ -56,6 +56,7 @@ class Run:
 
     def __init__(self, record: Record, link: Link, host: Host, access: ModelAccess | None) -> None:
         self._record, self._link, self._host, self._access = record, link, host, access
+        self._kept: list[object] = []
 
     @property
     def name(self) -> str:
@@ -470,6 +471,11 @@ class Run:
 
 def record_of(run: Run) -> Record:
     return run._record
+
+
+def loosen(run: Run) -> None:
+    """From now on only the handle keeps the model alive, and its record does not."""
+    run._kept.append(run._record.loosen())
 
 
 def send(run: Run, command: Command) -> Future[Any]:

@@ -152,6 +152,7 @@ class Reader:
         if (fresh := written - (same.output[1] if same else 0)) > 0:
             record.output.write(text[-fresh:])
         state = changes.pop("state", record.state)
+        record.error = changes.pop("error", record.error)
         vars(record).update(changes | {"commands": self._commands(now)})
         record.set_state(state)
         if overwritten or not same or (same.mark, same.fields) != (now.mark, now.fields):

@@ -3,14 +3,15 @@
 from collections.abc import Set
 from typing import Any
 
+from ..core.record import WAITING_FOR_CELL
 from ..core.run import Run, record_of
 from ..storage.gathering import OpenedRun
-from . import bundle
+from . import bundle, ended_runs
 from .controls import Controls, wanted_controls
 from .kit import Kit, Pictured, Widget
 from .messages import Messages
 from .publisher import Publisher
-from .sender import Sender
+from .sender import FREED, Sender
 from .suspects import SuspectsCard
 from .views import PALETTE
 
@@ -41,7 +42,9 @@ class Dashboard:
     """The widgets for one run. They can be shown any number of times."""
 
     def __init__(self, run: Run, *, picture_id: str = "") -> None:
-        self._run, record = run, record_of(run)
+        self._record = record = record_of(run)
+        self._run: Run | None = run  # until it ends
+        self._has_ended = self._is_freed = False
         wanted = wanted_controls(record)
         self._kit = kit = Kit()
         self._send = Sender(run, lambda: self._publisher.hurry())
@@ -58,7 +61,7 @@ class Dashboard:
             parts.append(self._suspects.box)
         self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
         self._publisher = Publisher(
-            record, self.chart.send, self._refresh, self.warn, self._send.halting
+            record, self.chart.send, self._refresh, self.warn, self._standstill
         )
         self._publisher.publish()
 
@@ -72,9 +75,29 @@ class Dashboard:
 
     def close(self) -> None:
         self._publisher.close()
+        ended_runs.forget(self._wake)
         self._kit.close()
 
+    def _wake(self) -> None:
+        self._publisher.hurry()
+
+    def _standstill(self) -> str:
+        waits = self._record.activity == WAITING_FOR_CELL
+        return self._send.halting() or ("waiting" if waits else "")
+
+    def _notice_end(self) -> None:
+        run, record = self._send.run(), self._record
+        if run is None and not self._is_freed:
+            self._is_freed = True
+            record.commands = dict.fromkeys(record.commands, FREED)
+            self.warn(FREED)
+        had_ended, self._has_ended = self._has_ended, record.ended
+        if run and record.ended and not had_ended and not isinstance(run, OpenedRun):
+            ended_runs.keep(run, self._wake)
+            self._run = None
+
     def _refresh(self, hands: Set[str], urgent: bool) -> None:
+        self._notice_end()
         self._controls.refresh(hands, urgent=urgent)
         self._messages.refresh()
         self._suspects.refresh()
@@ -82,7 +105,8 @@ class Dashboard:
     def _received(self, _widget: Widget, message: Any, _buffers: Any) -> None:
         match message:
             case {"type": "ask" | "sleep" | "leave"}:
-                record_of(self._run)  # a run that was opened takes a look at its folder
+                if run := self._send.run():
+                    record_of(run)  # a run that was opened takes a look at its folder
                 self._publisher.request(message)
             case {"type": "rewind", "step": step}:
                 self._send("rewind", step=step)

@@ -48,7 +48,7 @@ class _Page:
 class Publisher:
     """``refresh(hands, urgent)`` updates the ipywidgets. It is called by one thread at a time.
 
-    ``halting()`` is the word for a pause or a stop that has been sent and not yet obeyed.
+    ``halting()`` is the word for a wait, or for a pause or a stop that has yet to be obeyed.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """The dashboard's one way to act on a run."""
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -7,28 +8,39 @@ from typing import Any
 from ..core.commands import CALLED_OFF, STOPPED, command
 from ..core.run import Run, send
 
+FREED = (
+    "This run's model has been freed, because later runs have ended and nothing refers to it. "
+    "To steer a run after its end, keep it in a variable or a list."
+)
 _WHILE_AWAITED = {"stop": "stopping", "pause": "pausing"}
 
 
 class Sender:
-    """Never blocks and never raises: what the run refuses becomes ``refusal``, to be shown."""
+    """Never blocks and never raises: what the run refuses becomes ``refusal``, to be shown.
+
+    It does not keep the run alive.
+    """
 
     def __init__(self, run: Run, changed: Callable[[], None]) -> None:
-        self._run, self._changed = run, changed
+        self.run, self._changed = weakref.ref(run), changed
         self.refusal = ""
-        self._last: dict[str, Future[Any]] = {}
+        # Weakly, since a refusal has the loop's frames. The run keeps those it has yet to answer.
+        self._last = weakref.WeakValueDictionary[str, Future[Any]]()
 
     def awaits(self, kind: str) -> bool:
         """Whether the last command of this kind has yet to be answered."""
-        return kind in self._last and not self._last[kind].done()
+        return (last := self._last.get(kind)) is not None and not last.done()
 
     def halting(self) -> str:
         """The word for a stop or a pause that the loop has not come round to."""
         return next((word for kind, word in _WHILE_AWAITED.items() if self.awaits(kind)), "")
 
     def __call__(self, kind: str, /, **args: Any) -> Future[Any] | None:
+        if (run := self.run()) is None:
+            self.refuse("")  # the dashboard finds that out, and says why
+            return None
         try:
-            future = send(self._run, command(kind, "control", **args))
+            future = send(run, command(kind, "control", **args))
         except (TypeError, ValueError, RuntimeError) as error:
             self.refuse(str(error))
             return None

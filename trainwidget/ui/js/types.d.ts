@@ -97,7 +97,7 @@ interface Addition {
 /** What a frame replaces whole. */
 interface Facts {
   state: string;
-  /** "pausing" or "stopping" while the loop has not come round to that. */
+  /** "pausing" or "stopping" while the loop has not come round to that, or "waiting". */
   halting: string;
   /** By curve, its present value as it is and smoothed, where that is not its last point. */
   latest: Record<string, [string, string]>;
