@@ -18,7 +18,7 @@ import trainwidget as tw
 from tests.contract.loops import HuggingFace, Lightning
 from tests.fixtures import copies_are_dead, quiet_and_strict  # noqa: F401
 from tests.support import assert_same_weights
-from trainwidget.adapters.saved_files import SavedFiles
+from trainwidget.adapters.frameworks.saved_files import SavedFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
 BEST = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True}

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ..saved_files import SavedFiles
+from ..frameworks.saved_files import SavedFiles
 
 
 def on_disk(trainer: Trainer) -> list[ModelCheckpoint]:

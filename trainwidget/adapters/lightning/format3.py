@@ -8,7 +8,7 @@ from ...loop.format3 import attributes_in
 from ...loop.inspection import is_users
 from ...loop.objects import Objects
 from ...torchutil.tensors import copied
-from ..format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
+from ..frameworks.format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
 from .state import OF_A_RESULT, OF_THE_FETCHER, OF_THE_TRAINER, LightningState
 
 _FIRST_EPOCH = {"ready": 1, "started": 1}

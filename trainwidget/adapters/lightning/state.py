@@ -21,8 +21,8 @@ from torch.optim.swa_utils import SWALR
 from ...loop.inspection import has_state
 from ...loop.objects import Objects
 from ...torchutil.tensors import InMemory, copied
-from ..fields import Fields, read, write
-from ..framework import FrameworkState, by_class, is_from
+from ..frameworks.driver import FrameworkState
+from ..frameworks.fields import Fields, by_class, is_from, read, write
 
 _LOOPS = ("fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop")
 _OF_A_RESTART = (

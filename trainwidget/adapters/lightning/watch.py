@@ -16,7 +16,7 @@ from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.cursor import DataCursor
 from ..driver import LoopInfo
-from ..framework import FrameworkWatch, series_of, split_options
+from ..frameworks.watch import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
 from . import checkpoints
 from .batch_loss import batch_loss

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from ..framework import overridden
-from ..saved_files import SavedFiles
+from ..frameworks.fields import overridden
+from ..frameworks.saved_files import SavedFiles
 
 
 class Checkpoints:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...loop.inspection import is_users
 from ...torchutil.tensors import copied
-from ..format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
+from ..frameworks.format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
 from .state import TransformersState
 
 

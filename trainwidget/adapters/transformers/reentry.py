@@ -19,7 +19,7 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from ...torchutil.randomness import Randomness, RandomState
-from ..framework import overridden
+from ..frameworks.fields import overridden
 
 # What the loop would do again on being entered, under its names in versions 4 and 5.
 _ONLY_AT_THE_START = (

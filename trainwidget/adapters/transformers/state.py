@@ -14,8 +14,8 @@ from ...loop.inspection import is_users
 from ...loop.objects import Objects
 from ...loop.state import parts_of
 from ...torchutil.tensors import copied
-from ..fields import Fields, read, write
-from ..framework import FrameworkState, by_class, is_from
+from ..frameworks.driver import FrameworkState
+from ..frameworks.fields import Fields, by_class, is_from, read, write
 from .reentry import Reentry
 
 _OF_THE_STATE = (
@@ -42,7 +42,7 @@ class TransformersState(FrameworkState):
         numbers = [name for name, each in vars(trainer).items() if type(each) in (int, float)]
         numbers.remove("_train_batch_size")  # a smaller one that was found to fit stays
         self.fields = Fields(trainer, [*numbers, *(f"state.{name}" for name in _OF_THE_STATE)])
-        self._objects = Objects(parts_of(trainer.model))
+        self._objects = Objects(parts_of(trainer.model) if trainer.model is not None else ())
         self._assigned = _assigned_by_the_user(type(trainer)) - set(numbers)
         self._objects.adopt(read(trainer, self._assigned))
         self.callbacks = by_class(trainer.callback_handler.callbacks)
@@ -59,7 +59,8 @@ class TransformersState(FrameworkState):
         for name, each in vars(trainer).items() if type(trainer) is not Trainer else ():
             can_change = isinstance(each, list | dict | set | deque | Tensor | nn.Module)
             is_kept = name in _NO_STATE or name in self._assigned
-            if not is_kept and (can_change or is_users(type(each).__module__)):
+            is_own = is_users(type(each).__module__) and not is_from(each, "transformers")
+            if not is_kept and (can_change or is_own):
                 roots[f"trainer.{name}"] = each
         return {"scheduler": self.scheduler} | roots
 

@@ -20,7 +20,7 @@ from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.best import Mode
 from ..driver import LoopInfo
-from ..framework import FrameworkWatch, series_of, split_options
+from ..frameworks.watch import FrameworkWatch, series_of, split_options
 from .batch_loss import batch_loss
 from .checkpoints import Checkpoints
 from .exit_watcher import ExitWatcher

@@ -7,8 +7,8 @@ A number or a text stands for itself, and any other node is a tuple that begins 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..loop.format3 import attributes_in, is_whole
-from ..torchutil.tensors import copied
+from ...loop.format3 import attributes_in, is_whole
+from ...torchutil.tensors import copied
 
 _SAME = ("same",)
 

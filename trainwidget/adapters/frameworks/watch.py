@@ -1,35 +1,31 @@
 """What the Lightning and Hugging Face callbacks share."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import lru_cache, partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from ..core.control import threads, turns
-from ..core.display import Display
-from ..core.every import Every
-from ..core.run import Run
-from ..hosts.base import deaf_to_interrupts
-from ..loop.best import Mode
-from ..loop.cursor import DataCursor
-from ..loop.state import Stateful
-from ..plugins.knobs.bindings import UserKnobs
-from ..plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
-from ..torchutil import owners
-from ..torchutil.devices import take_thread
-from . import refusals
-from .assembly import assemble
-from .driver import CallbackState, Driver, LoopInfo, handed_over
-from .handle import FrameworkRun
-from .loop import Stopped, WatchedLoop
-from .saved_files import SavedFiles
+from ...core.control import threads, turns
+from ...core.display import Display
+from ...core.every import Every
+from ...core.run import Run
+from ...hosts.base import deaf_to_interrupts
+from ...loop.best import Mode
+from ...plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
+from ...torchutil import owners
+from ...torchutil.devices import take_thread
+from ..assembly import assemble
+from ..driver import CallbackState, LoopInfo, handed_over
+from ..handle import FrameworkRun
+from ..loop import Stopped, WatchedLoop
+from .driver import FrameworkDriver
+from .fields import overridden
 
 _SPLIT = "train|training|val|valid|validation|eval"
 _SPLIT_IN_NAME = re.compile(rf"^({_SPLIT})[_/](?=.)|(?<=.)[_/]({_SPLIT})$")
@@ -47,102 +43,6 @@ def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     """Ours, and the framework's."""
     ours = {"state", *(each.name for each in fields(RunOptions))} & given.keys()
     return {name: given[name] for name in ours}, {n: given[n] for n in given.keys() - ours}
-
-
-def by_class(callbacks: Iterable[Any]) -> dict[str, Any]:
-    """The callbacks by the names of their classes. A second of one class is "Name 2"."""
-    named, counts = {}, Counter[str]()
-    for each in callbacks:
-        counts[name := type(each).__name__] += 1
-        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = each
-    return named
-
-
-@contextmanager
-def overridden(owner: object, **values: Any) -> Iterator[None]:
-    """Give the object those attributes for the time being."""
-    own = vars(owner)
-    before = {name: own[name] for name in values.keys() & own.keys()}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            own.pop(name, None)
-        own.update(before)
-
-
-def is_from(value: object, *packages: str) -> bool:
-    """True if its very class is from one of those packages, or is ours."""
-    return type(value).__module__.partition(".")[0] in (*packages, "trainwidget", "builtins")
-
-
-class FrameworkState(Stateful, Protocol):
-    """What a framework's trainer keeps beside the model and the optimizers."""
-
-    def load_counters(self, state: dict[str, Any]) -> None:
-        """Load what decides if a trainer that has ended will train when it is called again."""
-
-
-class FrameworkDriver(Driver):
-    """The framework calls us before it fetches each step's batches, and goes back right there."""
-
-    has_moved = False
-    own: FrameworkState
-    upgrade: Callable[[dict[str, Any]], dict[str, Any]]  # makes its state of one of format 3
-    mend_checkpoints: Callable[[], list[str]]  # says which are gone for good
-
-    def __init__(self, options: RunOptions) -> None:
-        super().__init__()
-        self.cursors, self.files = list[DataCursor](), SavedFiles()
-        self.pieces = {"framework": self, "files": self.files}
-        self._knobs = UserKnobs(options.knobs)
-        self.loop: WatchedLoop
-
-    def cursor(self, index: int) -> DataCursor:
-        while index >= len(self.cursors):
-            self.left_out.obstacle = refusals.SEVERAL_LOADERS if self.cursors else ""
-            cursor = DataCursor(self._knobs, lambda why: self.loop.record.doubt(why), self.left_out)
-            self.cursors.append(cursor)
-        return self.cursors[index]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"own": self.own.state_dict(), "data": [x.state_dict() for x in self.cursors]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.has_moved = True
-        if self.loop.state.has_ended:  # it is loaded again once the loop is back
-            self.own.load_counters(state["own"])
-            return
-        self.own.load_state_dict(state["own"])
-        for cursor, saved in zip(self.cursors, state["data"], strict=False):
-            cursor.load_state_dict(saved)
-
-    def loaded(self, state: dict[str, Any]) -> None:
-        if "format 3" in state:
-            self.load_state_dict({"own": self.upgrade(state["format 3"]), "data": state["data"]})
-        if not self.loop.state.has_ended:
-            with self.loop.randomness.untouched():
-                self.loop.state.variables.lost += self.mend_checkpoints()
-            self.files.has_renamed = False
-
-    def load_end_state(self) -> None:
-        """The run had finished in an earlier call, and the framework is to be as it was then."""
-        if self.end_state and "framework" in self.end_state:
-            self.own.load_state_dict(self.end_state["framework"]["own"])
-            self.files.load_state_dict(self.end_state["files"])
-
-    def is_iterating(self) -> bool:
-        return True
-
-    def data(self) -> object:
-        return self.loop.info.data
-
-    def obstacle(self, place: Any = None) -> str:
-        return "" if all(each.is_repeatable for each in self.cursors) else refusals.GENERATOR
-
-    def has_more(self) -> bool:
-        return (left := self.loop.steps_left()) is None or left > 1
 
 
 class FrameworkWatch:

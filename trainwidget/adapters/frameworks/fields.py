@@ -1,11 +1,12 @@
-"""The counters that a framework keeps in attributes, outside its own state methods."""
+"""Reading and setting what a framework keeps in attributes, outside its own state methods."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any
 
-from ..torchutil.tensors import copied
+from ...torchutil.tensors import copied
 
 
 def read(root: object, paths: Iterable[str]) -> dict[str, Any]:
@@ -41,3 +42,31 @@ class Fields:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         write(self._root, self._start | state)
+
+
+def by_class(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """The callbacks by the names of their classes. A second of one class is "Name 2"."""
+    named, counts = {}, Counter[str]()
+    for each in callbacks:
+        counts[name := type(each).__name__] += 1
+        named[name if counts[name] == 1 else f"{name} {counts[name]}"] = each
+    return named
+
+
+@contextmanager
+def overridden(owner: object, **values: Any) -> Iterator[None]:
+    """Give the object those attributes for the time being."""
+    own = vars(owner)
+    before = {name: own[name] for name in values.keys() & own.keys()}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)
+
+
+def is_from(value: object, *packages: str) -> bool:
+    """True if its very class is from one of those packages, or is ours."""
+    return type(value).__module__.partition(".")[0] in (*packages, "trainwidget", "builtins")
