@@ -47,8 +47,8 @@ class Trainer:
     From the same random state, a run ends with the same weights as a loop that only trains, bit for
     bit on the CPU. Validation, pauses, ``hold``, ``predict``, ``evaluate``, snapshots and rate
     sweeps leave no trace, even where a forward pass changes buffers, attributes or weights (of the
-    weights, the smallest 32 MB are put back; a write to others warns if torch can see it). A cell
-    that draws from the global random generators, and a second run, take turns with it.
+    weights, the smallest 32 MB are put back; a write to others warns if torch can see it). Cells
+    and other runs take turns with it at the global random generators.
 
     However a run ends, it puts back ``requires_grad``, the module modes, and the rates and momentum
     that it changed. The weights and the optimizer's state carry on, so a second ``fit`` continues

@@ -6,6 +6,7 @@ from harness.made_up import add_points, blank_record, steered_record
 from tests.support import wait_until
 from trainwidget.core.facts import Best, Branch, KnobStatus, Sweep
 from trainwidget.core.history import History
+from trainwidget.core.record import WAITING_FOR_CELL
 from trainwidget.ui import publisher
 
 
@@ -127,3 +128,10 @@ def test_a_fault_in_a_frame_is_shown_and_not_raised(show):
     record.events.append({"step": 1, "kind": "set_lr", "source": "code"})
     page.say(type="ask", poll=True)
     assert any("could not be updated" in text for text in page.texts())
+
+
+def test_a_run_that_waits_for_a_cell_is_shown_as_waiting(show):
+    record = blank_record()
+    record.activity = WAITING_FOR_CELL
+    frame = show(record).poll()
+    assert frame["halting"] == "waiting" and frame["position"].endswith("waiting for a cell…")
