@@ -161,7 +161,7 @@ def test_without_a_model_the_run_says_what_to_pass():
     run.stop()
     with pytest.raises(ValueError, match="model=model"):
         tw.watch(loop.optimizer, rescue=True).start(loop)
-    with pytest.raises(TypeError, match="state_dict"):
+    with pytest.raises(TypeError, match="variable's name"):
         tw.watch(loop.optimizer, state=[3])
 
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import trainwidget as tw
-from tests.adapters.loops import steered
-from tests.contract.loops import Unwatched
+from tests.adapters.cells import assert_same, can_be_reached, cell, copy_as_killed  # noqa: F401
 from tests.fixtures import (  # noqa: F401
     attended,
     copies_are_dead,
@@ -21,22 +20,6 @@ from tests.fixtures import (  # noqa: F401
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network
 from trainwidget.core.run import record_of
 
-SETUP = """
-import copy, itertools, math, random
-import numpy as np, torch, torch.nn.functional as F
-from tqdm import tqdm
-X, Y = blobs(96)
-data, model = loader(96), network()
-np.random.seed(0), random.seed(0)
-optimizer, result = adam(model), []
-
-def step_on(x, y):
-    optimizer.zero_grad()
-    loss = F.cross_entropy(model(x), y)
-    loss.backward()
-    optimizer.step()
-    return loss
-"""
 # Each takes 24 steps, or ends early by itself. It leaves what else matters in ``result``.
 CELLS = {
     "train and test functions": """
@@ -44,7 +27,7 @@ CELLS = {
 
         def train(epoch):
             model.train()
-            for index, (x, y) in enumerate(run.batches(data)):
+            for index, (x, y) in run.enumerate(data):
                 loss = step_on(x, y)
                 if index % 4 == 0:
                     run.log(loss=loss)
@@ -60,7 +43,7 @@ CELLS = {
             run.log(val_loss=loss)
 
         with watch() as run:
-            for epoch in range(1, 5):
+            for epoch in run.epochs(1, 5):
                 train(epoch)
                 test()
                 scheduler.step()
@@ -94,7 +77,8 @@ CELLS = {
                     losses.append(step_on(x, y).item())
                     run.log(loss=losses[-1])
                 history["loss"].append(sum(losses) / len(losses))
-                torch.save(model.state_dict(), home / f"epoch{epoch}.pt")
+                if not run.in_trial:
+                    torch.save(model.state_dict(), home / f"epoch{epoch}.pt")
         result += history["loss"]
         result += [torch.load(home / f"epoch{each}.pt")["0.bias"].tolist() for each in range(4)]
     """,
@@ -102,8 +86,8 @@ CELLS = {
         def main():
             count = 0
             with watch() as run:
-                for epoch in itertools.count():
-                    for _, (x, y) in zip(range(6), run.batches(data)):
+                for epoch in run.epochs(100):
+                    for x, y in run.batches(data):
                         count += 1
                         optimizer.param_groups[0]["lr"] = 0.02 / count**0.5
                         run.log(loss=step_on(x, y))
@@ -160,45 +144,21 @@ CELLS = {
                     run.log(loss=loss)
     """,
 }
+UNTRACKED = dict.fromkeys(CELLS, ()) | {
+    "train and test functions": ("result",),
+    "early stopping": ("stopper",),
+    "a checkpoint and a mean after each epoch": ("history", "losses"),
+    "nanoGPT": ("running", "x", "y"),
+    "phases with their own data and scheduler": ("result",),
+}
 
 
-def cell(code, home, steer=None, **options):
-    """Its variables, once it has run. Without options, it is unwatched."""
-    space = {"__name__": "__main__", "home": home, "runs": []}
-    space |= {"blobs": blobs, "loader": loader, "network": network, "adam": adam}
-
-    class watch:
-        def __enter__(self):
-            self.own = tw.watch(space["optimizer"], model=space["model"], show=False, **options)
-            return self.own.__enter__() if options else Unwatched()
-
-        def __exit__(self, *error):
-            return options and self.own.__exit__(*error)
-
-    watch.__module__ = "contextlib"
-    space["watch"] = watch
-    home.mkdir(exist_ok=True)
-
-    def hand(run):
-        space["runs"].append(run)
-        steer(run)
-        with contextlib.suppress(tw.CommandError):
-            run.resume()
-
-    first = lambda: next(iter(tw.runs()), None)  # noqa: E731
-    with steered(first, hand) if steer else contextlib.nullcontext():
-        exec(SETUP + textwrap.dedent(code), space)
-    return space
-
-
-@pytest.fixture(autouse=True)
-def can_be_reached(quiet_and_strict, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("trainwidget.core.host.Host.has_controls", lambda *_, **__: True)
-
-
-def assert_same(one, other):
-    assert_same_weights(one["model"], other["model"])
-    assert one["result"] == other["result"]
+@pytest.mark.parametrize("name", CELLS)
+def test_what_it_changes_is_named_and_its_temporaries_are_not(name, tmp_path):
+    watched = cell(CELLS[name], tmp_path, name="watched")
+    run = watched["runs"][0]
+    assert tuple(sorted(run.untracked)) == UNTRACKED[name]
+    assert run.tracked[:2] == ("model", "optimizer") and not {*run.tracked} & {*run.untracked}
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -211,23 +171,18 @@ def test_undo_rewind_trials_and_sweeps_leave_it_as_it_is_unwatched(name, tmp_pat
         run.undo()
         assert (run.progress.step, record_of(run).way_back) == (4, "rewind")
 
-    plain = cell(CELLS[name], tmp_path / "plain")
-    assert_same(cell(CELLS[name], tmp_path / "watched", steer, paused=True), plain)
+    plain, options = cell(CELLS[name], tmp_path / "plain"), {"state": UNTRACKED[name]}
+    assert_same(cell(CELLS[name], tmp_path / "watched", steer, paused=True, **options), plain)
 
 
 @pytest.mark.parametrize("name", CELLS)
 def test_the_same_cell_resumes_it(name, tmp_path):
     def kill(run):
-        run.advance(15)
-        with run.hold():
-            shutil.copytree(
-                tmp_path / "first",
-                tmp_path / "again",
-                ignore=shutil.ignore_patterns("writer.*", "*.partial"),
-            )
+        run.advance(15), copy_as_killed(run, tmp_path / "first", tmp_path / "again")
 
-    first = cell(CELLS[name], tmp_path / "first", kill, paused=True, folder=tmp_path / "first/run")
-    again = cell(CELLS[name], tmp_path / "again", folder=tmp_path / "again/run", if_exists="resume")
+    options = {"state": UNTRACKED[name], "if_exists": "resume"}
+    first = cell(CELLS[name], tmp_path / "first", kill, paused=True, folder=tmp_path / "first/run", **options)
+    again = cell(CELLS[name], tmp_path / "again", folder=tmp_path / "again/run", **options)
     assert_same(again, first)
     saved = tw.open_run(tmp_path / "again/run", show=False)
     assert saved.history["lr"].steps.tolist() == list(range(1, 25)) and "reopen" in kinds(saved)
@@ -237,7 +192,7 @@ def test_the_same_cell_resumes_it(name, tmp_path):
     "name", ["train and test functions", "a checkpoint and a mean after each epoch"]
 )
 def test_a_finished_run_trains_on_when_its_loop_is_made_longer(name, tmp_path):
-    options = {"folder": tmp_path / "run", "if_exists": "resume"}
+    options = {"folder": tmp_path / "run", "if_exists": "resume", "state": UNTRACKED[name]}
     shorter = CELLS[name].replace("1, 5", "1, 3").replace("(4)", "(2)")
     cell(shorter, tmp_path, **options), cell(shorter, tmp_path, **options)
     assert_same(cell(CELLS[name], tmp_path, **options), cell(CELLS[name], tmp_path / "plain"))
@@ -245,33 +200,34 @@ def test_a_finished_run_trains_on_when_its_loop_is_made_longer(name, tmp_path):
 
 def test_a_loop_that_has_loaded_its_own_checkpoint_keeps_it(tmp_path):
     code = """
-        first = 0
+        first = seen = 0
         if (home / "own.pt").exists():
             model.load_state_dict(torch.load(home / "own.pt"))
-            first, result = 3, [model[0].bias.tolist()]
+            first, loaded = 3, model[0].bias.sum().item()
         with watch() as run:
             for step in run.steps(first, first + 3):
-                result += [model[0].bias.tolist()] * (step == 3)
+                seen = model[0].bias.sum().item() if step == 3 else seen
                 run.log(loss=step_on(X, Y))
         torch.save({name: 2 * x for name, x in model.state_dict().items()}, home / "own.pt")
     """
     options = {"folder": tmp_path / "run", "if_exists": "resume"}
     cell(code, tmp_path, **options)
-    loaded, trained = (again := cell(code, tmp_path, **options))["result"]
-    assert loaded == trained and again["run"].history["lr"].steps.tolist() == [1, 2, 3, 4, 5, 6]
+    again = cell(code, tmp_path, **options)
+    assert again["loaded"] == again["seen"]
+    assert again["run"].history["lr"].steps.tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_constants_and_secrets_stay_out_of_a_checkpoint(tmp_path):
     code = """
-        settings = {"token": "hf_secret", "seen": 0}
+        token, seen = "hf_secret", 0
         with watch() as run:
             for step in run.steps(3):
-                settings["seen"] += len(settings["token"])
+                seen += len(token)
                 run.log(loss=step_on(X, Y))
     """
     cell(code, tmp_path, folder=tmp_path / "run")
     saved = str(torch.load(tmp_path / "run/latest.pt", weights_only=True)["state"]["variables"])
-    assert "'seen': 27" in saved and "hf_secret" not in saved and "tensor" not in saved
+    assert "seen': 27" in saved and "hf_secret" not in saved and "tensor" not in saved
 
 
 DRAWN = """
@@ -329,6 +285,7 @@ def test_a_loop_that_cannot_be_set_back_rolls_back_and_says_why(tmp_path):
         with pytest.raises(tw.CommandError, match="islice"):
             run.rewind(1)
         with pytest.warns(RuntimeWarning, match="roll-back"):
+            with pytest.warns(RuntimeWarning, match="roll-back.*islice"):
             run.undo()
         assert (run.progress.step, kinds(run)[-1]) == (4, "roll_back")
 
@@ -362,13 +319,13 @@ def test_a_loop_that_asks_to_go_back_remembers_that_it_has(tmp_path):
     code = """
         tries = 0
         with watch() as run:
-            for epoch in range(3):
+            for epoch in run.epochs(3):
                 for x, y in run.batches(data):
                     run.log(loss=step_on(x, y))
                     if hasattr(run, "rewind") and run.progress.step == 15 and tries < 2:
                         tries += 1
                         run.rewind(4), run.resume()
-                result = [epoch]
+        result = [epoch]
     """
     watched = cell(code, tmp_path, name="asks")
     assert_same(watched, cell(code, tmp_path))

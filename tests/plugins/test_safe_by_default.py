@@ -266,6 +266,7 @@ def on_steps(folder, stop, read):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:.*The loop changes `rows`")
 def test_a_loop_on_steps_knows_its_data_but_takes_neither_noise_nor_a_buffer_for_it(tmp_path):
     def table(rows):
         return lambda step: rows[step : step + 4]

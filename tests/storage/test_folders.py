@@ -155,7 +155,7 @@ DAMAGE = {
     "flipped checkpoint": (flip("latest.pt"), r"latest\.pt is damaged"),
     "short checkpoint": (halve("latest.pt"), r"latest\.pt is damaged"),
     "no checkpoint": (lambda folder: (folder / "latest.pt").unlink(), r"latest\.pt is missing"),
-    "newer": (rewrite(version=4), r"latest\.pt has format version 4"),
+    "newer": (rewrite(version=99), r"latest\.pt has format version 99"),
     "foreign": (rewrite(format="other"), r"latest\.pt was not written by trainwidget"),
     "object": (rewrite(extra=range(3)), r"latest\.pt .*more than tensors and plain data"),
 }
@@ -229,7 +229,7 @@ def test_open_run_names_what_is_wrong(folder):
         tw.open_run(folder / "nothing")
     status = json.loads((folder / "status.json").read_text())
     for text, match in [
-        (json.dumps(status | {"version": 4}), "format version 4"),
+        (json.dumps(status | {"version": 99}), "format version 99"),
         (json.dumps(status | {"run": status["run"] | {"plan": 3}}), r"status\.json is damaged"),
         ("", r"status\.json is damaged"),
     ]:

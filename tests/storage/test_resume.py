@@ -277,7 +277,7 @@ def test_a_stopped_run_resumes_with_its_callbacks_state(tmp_path):
 
 
 def test_state_that_needs_unpickling_is_named_and_left_out(tmp_path):
-    with pytest.warns(RuntimeWarning, match=r"callback Counter.*\['extra'\] is of type range"):
+    with pytest.warns(RuntimeWarning, match=r"callback Counter.* is of type range"):
         folder = copy_at(with_callback(Counter(range(3))), 10, tmp_path)
     with pytest.warns(RuntimeWarning) as said:
         run = start(with_callback(Counter()), folder).wait()

@@ -73,6 +73,7 @@ class Lifecycle(BaseLoop):
         self.position, self.rates = Position(), SteeredRates(optimizers)
         self.log = MetricLog(self.record, self.position, self)
         self.state, self.knobs = WatchedState(model, self.rates, info), UserKnobs(options.knobs)
+        self.state.variables.is_on = self.given_model is not None
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, _goal(options), room.copied_to_disk)
         self.job = WatchedJob(self.state, dict(optimizers), info, self._take_up)

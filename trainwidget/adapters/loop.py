@@ -87,7 +87,6 @@ class WatchedLoop(Lifecycle):
         self.resuming, self.job.is_complete = None, True
         self.state.variables.begin()
         self.state.roll_back(saved)
-        self.state.has_gone_back = ""
         for key in ("scores", "timing"):
             self.state.pieces[key].load_state_dict(saved[key])
         if saved["place"]["is_iterated"] and saved["place"]["has_finished"]:
@@ -106,6 +105,8 @@ class WatchedLoop(Lifecycle):
                 self.state.variables.begin()
                 self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
             self._served_step = self.position.step
+            if not self.is_restarted and (caveats := self.state.caveats()):
+                self.record.warn(" ".join(["This resume is not exact.", *caveats]))
 
     # The optimizer's hooks.
 
@@ -198,7 +199,8 @@ class WatchedLoop(Lifecycle):
 
     def leave(self) -> None:
         """This is the last place that the loop could resume from."""
-        self.state.variables.look()
+        if self.state.variables.is_on:
+            self.state.variables.look()
         self.plugins.leaving()
         self.job.is_complete = True
 

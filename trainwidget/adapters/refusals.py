@@ -97,7 +97,7 @@ def rebound(names: Sequence[str]) -> str:
 
 def untracked(names: Sequence[str], listed: Sequence[str]) -> str:
     """``listed`` is what ``state=`` has already."""
-    line = json.dumps([*listed, *names], ensure_ascii=False)
+    line = json.dumps([*(x for x in listed if "[" not in x), *names], ensure_ascii=False)
     return f"The loop changes {_listed(names)}, which can go back only with state={line}."
 
 

@@ -50,7 +50,6 @@ class WatchedState(StateRegistry):
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
         self._start: dict[str, Any] | None = None  # of the variables, for a folder of format 3
         self.bindings = Bindings()  # what ``restart`` would read, as the loop has left it
-        self.has_gone_back = ""  # in what way, until the user has been told what stayed
 
     def register(
         self,
@@ -90,7 +89,6 @@ class WatchedState(StateRegistry):
         super().load_state_dict(upgraded := self._upgraded(state))
         self.driver.loaded(upgraded)
         self._show()
-        self.has_gone_back = "" if self.has_ended else "Going back"
         self.awaited = state if self.has_ended else None
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
@@ -100,7 +98,6 @@ class WatchedState(StateRegistry):
         self.variables.check_data(state["variables"])
         self._sites[site_of(self.variables.frames())] = state["place"]["site"]
         self.load_state_dict(state)
-        self.has_gone_back = "Resuming"
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         if "scopes" not in state["variables"]:
@@ -121,7 +118,6 @@ class WatchedState(StateRegistry):
             self.pieces[key].load_state_dict(state[key])
         self.pieces["samples"].load_state_dict(state.get("samples", {}))
         self.variables.roll_back(self._upgraded(state)["variables"])
-        self.has_gone_back = "Rolling back"
 
     # Places.
 
@@ -172,7 +168,7 @@ class WatchedState(StateRegistry):
         variables = self.variables
         names = [name for name in variables.untracked if name not in variables.cures]
         own = [refusals.untracked(names, variables.listed)] if names else []
-        return [*own, *variables.cures.values(), *self.driver.caveats()]
+        return [*own, *variables.cures.values(), *variables.lost, *self.driver.caveats()]
 
     def counters(self) -> dict[str, Any]:
         return self.variables.counters() if self.variables.at else {}

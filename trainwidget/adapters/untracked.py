@@ -1,8 +1,5 @@
 """Telling the user what of their loop does not go back, before they rely on it."""
 
-import warnings
-
-from ..core.facts import Notice
 from ..plugins.plugin import Plugin
 from ..plugins.protocols import AnyLoop
 from .state import WatchedState
@@ -26,6 +23,8 @@ class Untracked(Plugin):
         step = self._loop.position.step
         if self._first_step is None:
             self._first_step = self._looked_at = step
+            if step:  # the resume has named those
+                self._told.update(self._variables.untracked)
             if self._loop.record.folder:
                 self._variables.check_listed()
         if step >= self._next_look:
@@ -41,14 +40,8 @@ class Untracked(Plugin):
             self.publish()
 
     def publish(self) -> None:
-        record, state = self._loop.record, self._state
+        record = self._loop.record
         record.tracked, record.untracked = self._variables.tracked, self._variables.untracked
-        if state.has_gone_back and not self._loop.control.busy:
-            what, state.has_gone_back = state.has_gone_back, ""
-            self._told.update(record.untracked)
-            self._warn(
-                f"{what} has left some state as it was.", state.caveats() + self._variables.lost
-            )
 
     def ending(self) -> None:
         if self._loop.control.ending == "finished":
@@ -62,11 +55,5 @@ class Untracked(Plugin):
         doubts = [*state.driver.caveats(), *state.driver.resume_obstacles()]
         if not self._told.issuperset([*untracked, *doubts]):
             self._told.update(untracked, doubts)
-            causes = state.caveats() + state.driver.resume_obstacles()
-            self._warn("This run could not be resumed exactly.", causes)
-
-    def _warn(self, lead: str, causes: list[str]) -> None:
-        if causes:
-            text, record = " ".join([lead, *dict.fromkeys(causes)]), self._loop.record
-            record.notice = record.notice or Notice("info", text)
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+            causes = dict.fromkeys([*state.caveats(), *state.driver.resume_obstacles()])
+            self._loop.record.warn(" ".join(["A resume would not be exact.", *causes]))

@@ -22,7 +22,7 @@ def attributes(
     old: Mapping[str, Any], start: Mapping[str, Node], layers: Container[str]
 ) -> dict[str, Node]:
     """The model's attributes by their paths."""
-    nodes = {}
+    nodes: dict[str, Node] = {}
     for name, each in old.items():
         if name in layers and attributes_in(each):
             own = {f"{name}.{key}": x for key, x in attributes_in(each).items()}
@@ -69,8 +69,8 @@ def upgraded(old: Any, start: Node, *, in_place: bool = False) -> Node:
             return begun if own is None else begun | {"state": own}
         case "object", _, dict(changed), _ if begun.get(TAG) == "object":
             then = begun.get("attributes", {})
-            nodes = {name: upgraded(each, then.get(name)) for name, each in changed.items()}
-            return begun | {"attributes": then | nodes}
+            now = {name: upgraded(each, then.get(name)) for name, each in changed.items()}
+            return begun | {"attributes": then | now}
     return start
 
 

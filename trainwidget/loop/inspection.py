@@ -64,7 +64,8 @@ def has_state(value: object) -> bool:
 
 def is_output(value: object) -> bool:
     """True for a progress bar, a logger, a file and the like."""
-    return _is_output_type(type(value))
+    kind: Any = type(value)
+    return _is_output_type(kind)
 
 
 @cache
@@ -127,10 +128,10 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
-def memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Any) -> int:
     """The address of its storage, which its views share, or 0 if it has none."""
     try:
-        return tensor.untyped_storage().data_ptr()
+        return int(tensor.untyped_storage().data_ptr())
     except (RuntimeError, ValueError):
         return 0
 

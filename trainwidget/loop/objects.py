@@ -184,7 +184,7 @@ class _Saver:
         is_open = inspection.is_plain_object(value) and self._objects.opens(value)
         if not (is_open or is_a(value, CONTAINERS)):
             return None
-        node = {TAG: "object", "type": name_of(type(value))}
+        node: Node = {TAG: "object", "type": name_of(type(value))}
         is_known = key in self._objects.first
         node["class"] = InMemory(type(value), self._needed(is_known or can_be_made(type(value))))
         if is_a(value, CONTAINERS):
@@ -212,7 +212,7 @@ class _Saver:
                 (key if type(key) in SCALARS else i, dict.get(value, key))
                 for i, key in enumerate(keys)
             )
-            node = {"keys": self._each(enumerate(keys), path and f"{path}/keys", False)}
+            node: Node = {"keys": self._each(enumerate(keys), path and f"{path}/keys", False)}
             if is_a(value, defaultdict):
                 factory = value.default_factory
                 node |= {"factory": InMemory(factory), "factory_name": name_of(factory)}
@@ -231,7 +231,7 @@ class _Saver:
             node["mask"] = self._array(np.ma.getmaskarray(value))
         if data.dtype.hasobject:
             return node | {"items": self._each(enumerate(data.flat), None, False)}
-        flat = np.require(data, requirements="CW").reshape(-1).view(np.uint8)
+        flat = np.require(data, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         described = np.lib.format.dtype_to_descr(data.dtype)
         return node | {"dtype": described, "bytes": torch.from_numpy(flat)}
 
@@ -241,7 +241,7 @@ class _Saver:
         return {TAG: "data frame", "columns": columns, "labels": labels}
 
     def _stateful(self, value: Any, path: str | None) -> Node:
-        node = {TAG: "stateful", "type": name_of(type(value)), "object": InMemory(value)}
+        node: Node = {TAG: "stateful", "type": name_of(type(value)), "object": InMemory(value)}
         node["state"] = self.own_state(value, path)
         if is_a(value, nn.Module):  # a metric, for one, keeps its sums outside its state_dict
             node["layers"] = {}

@@ -63,7 +63,7 @@ class Restorer:
         if TAG not in node:
             now = live if is_a(live, dict) else {}
             return {key: self.value(each, now.get(key)) for key, each in node.items()}
-        known = self._find(key := node.get("key"))
+        known = self._find(key := node.get("key", ""))
         match node[TAG]:
             case "number":
                 return np.dtype(node["dtype"]).type(node["value"])
@@ -154,9 +154,10 @@ class Restorer:
         if held := node.get("class"):
             return held.value
         if not self._classes:
-            pending: list[type] = [object]
+            pending: list[Any] = [object]
             for kind in pending:  # in the order of their definition, so a cell's latest counts
-                pending += [x for x in type.__subclasses__(kind) if x.__base__ is kind]
+                subclasses: list[type] = type.__subclasses__(kind)
+                pending += [each for each in subclasses if each.__base__ is kind]
             self._classes = {name_of(each): each for each in pending}
         found = self._classes.get(node["type"])
         return found if found and can_be_made(found) else None
@@ -179,7 +180,7 @@ class Restorer:
         keys, items = self._items(node["keys"], None), []
         for key, each in zip(keys, node["items"], strict=True):
             now = dict.get(live, key) if is_a(live, dict) else None
-            if now is None and _lacks_its_factory(each) and getattr(value, "default_factory", 0):
+            if now is None and _lacks_its_factory(each) and getattr(value, "default_factory", None):
                 now = value.default_factory()
             items.append(self.value(each, now))
         present = list(base.keys(value))

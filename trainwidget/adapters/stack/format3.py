@@ -17,7 +17,7 @@ def upgraded(old: Mapping[str, Any], start: Mapping[str, Any], scope: Scope) -> 
     """``start`` is the state of the loop before it has loaded any."""
     new = {**start, "when": None, "data": old.get("data"), "untracked": [], "last": {}}
     new |= {part: dict(start[part]) for part in ("listed", "found", "numbers")}
-    own_states = {}
+    own_states: dict[int, Any] = {}
     for key, node in _by_key(old["scopes"]):
         if (variable := scope.variables.get(key)) is None:
             continue

@@ -48,6 +48,7 @@ class Variables:
         self._temporaries = Objects(self._objects.first.values(), lambda value: False)
         self._changes, self._sites, self._seen = Changes(), Sites(), set[object]()
         self._changes.ignore([model, *optimizers])
+        self.is_on = True  # a run without a model has no state
         self.at_start: dict[FrameType, int] = {}
         self.at: FrameType | None = None  # while the loop stands at a boundary
         self.is_after_pass = False  # the next thing that the loop does may be to leave its ``for``
@@ -97,7 +98,7 @@ class Variables:
 
     def begin(self) -> None:
         """The loop has come to a line of its code. What differs from now on, it has changed."""
-        if (site := site_of(self.frames())) in self._seen:
+        if not self.is_on or (site := site_of(self.frames())) in self._seen:
             return
         is_first, scope = not self._seen, self.scope()
         self._seen.add(site)

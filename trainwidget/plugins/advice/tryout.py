@@ -167,3 +167,4 @@ class TryOut(Plugin):
             self._record.warn(text)
         else:
             self._record.notice = Notice("info", text)
+        self._snapshots.warn_of_caveats(self._sent.source)

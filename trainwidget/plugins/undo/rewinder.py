@@ -88,6 +88,8 @@ class Rewinder:
                 self._snapshots.take("automatic")
             if record.progress.step >= to.step:
                 then()
+            if to.arrival and not record.in_trial:
+                self._snapshots.warn_of_caveats(to.arrival["source"])
 
         if to.step > snapshot.step:
             record.activity, record.retraining = "retraining", (snapshot.step, to.step)

@@ -1,5 +1,6 @@
 """When snapshots are taken, which are worth the most, and which one a way back begins from."""
 
+import warnings
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -264,6 +265,18 @@ class SnapshotKeeper(Plugin):
     def obstacle(self, snapshot: Snapshot | None = None) -> str:
         """Why the loop cannot return to that one, or to any."""
         return self._external.obstacle(snapshot and snapshot.place) if self._external else ""
+
+    def caveats(self) -> list[str]:
+        """What the loop has left as it was in going back, each with its cure."""
+        return self._external.caveats() if self._external else []
+
+    def warn_of_caveats(self, source: str) -> None:
+        """Whoever has clicked reads it in the dashboard."""
+        if caveats := self.caveats():
+            text, record = " ".join(["Not all of the loop has gone back.", *caveats]), self._record
+            record.notice = record.notice or Notice("info", text)
+            if source != "control":
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def _by_worth(self) -> list[Snapshot]:
         """The least missed first. The first stays as long as it can, and gaps grow with age."""

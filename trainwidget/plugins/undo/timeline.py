@@ -155,7 +155,7 @@ class Timeline(Plugin):
             text = (
                 "This undo is not exact: it is a roll-back. The weights are those of step "
                 f"{snapshot.step:,}, and the data goes on from step {record.progress.step:,}. "
-                f"{obstacle}"
+                + " ".join([obstacle, *self._snapshots.caveats()])
             )
             if (sent.kind, sent.source) == ("undo", "control"):
                 record.notice = Notice("warning", text)
