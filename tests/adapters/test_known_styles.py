@@ -52,7 +52,8 @@ STYLES = {
             warm_up = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=1)
             decay = lr_scheduler.CosineAnnealingLR(optimizer, 3)
             scheduler = lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [1])
-            model_ema = swa_utils.AveragedModel(model, use_buffers=True, avg_fn=lambda a, b, n: 0.9 * a + 0.1 * b)
+            average = lambda old, new, count: 0.9 * old + 0.1 * new
+            model_ema = swa_utils.AveragedModel(model, use_buffers=True, avg_fn=average)
             scaler, total = torch.amp.GradScaler("cpu", growth_interval=4), 0
             with watch() as run:
                 for epoch in run.epochs(4):
@@ -237,7 +238,7 @@ STYLES = {
                 if done:
                     state = torch.tensor(env.reset(), dtype=torch.float32)
                     episode_rewards.append(0.0)
-        result = [episode_rewards, steps_done, memory.memory.maxlen, type(memory.memory[0]).__name__]
+        result = [episode_rewards, steps_done, memory.memory.maxlen, memory.memory[0].reward]
     """,
     "diffusion with an average": """
         model = torch.nn.Sequential(torch.nn.Linear(9, 16), torch.nn.SiLU(), torch.nn.Linear(16, 8))

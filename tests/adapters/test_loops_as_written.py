@@ -1,10 +1,7 @@
 """Loops as people write them, each run as a notebook's cell, against the same cell unwatched."""
 
-import contextlib
-import shutil
 import subprocess
 import sys
-import textwrap
 
 import numpy as np
 import pytest
@@ -17,7 +14,7 @@ from tests.fixtures import (  # noqa: F401
     copies_are_dead,
     quiet_and_strict,
 )
-from tests.support import adam, assert_same_weights, blobs, kinds, loader, network
+from tests.support import assert_same_weights, kinds
 from trainwidget.core.run import record_of
 
 # Each takes 24 steps, or ends early by itself. It leaves what else matters in ``result``.
@@ -181,7 +178,9 @@ def test_the_same_cell_resumes_it(name, tmp_path):
         run.advance(15), copy_as_killed(run, tmp_path / "first", tmp_path / "again")
 
     options = {"state": UNTRACKED[name], "if_exists": "resume"}
-    first = cell(CELLS[name], tmp_path / "first", kill, paused=True, folder=tmp_path / "first/run", **options)
+    first = cell(
+        CELLS[name], tmp_path / "first", kill, paused=True, folder=tmp_path / "first/run", **options
+    )
     again = cell(CELLS[name], tmp_path / "again", folder=tmp_path / "again/run", **options)
     assert_same(again, first)
     saved = tw.open_run(tmp_path / "again/run", show=False)
@@ -284,8 +283,7 @@ def test_a_loop_that_cannot_be_set_back_rolls_back_and_says_why(tmp_path):
         run.advance(2), run.set_lr(1e-5), run.advance(2)
         with pytest.raises(tw.CommandError, match="islice"):
             run.rewind(1)
-        with pytest.warns(RuntimeWarning, match="roll-back"):
-            with pytest.warns(RuntimeWarning, match="roll-back.*islice"):
+        with pytest.warns(RuntimeWarning, match="roll-back.*islice"):
             run.undo()
         assert (run.progress.step, kinds(run)[-1]) == (4, "roll_back")
 

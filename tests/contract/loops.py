@@ -89,10 +89,24 @@ class Loop:
         self.model.train()
 
 
+class Counted:
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return enumerate(self.data)
+
+    def __len__(self):
+        return len(self.data)
+
+
 class Unwatched:
     epochs = steps = staticmethod(range)
     batches = phases = staticmethod(iter)
-    enumerate, in_trial = staticmethod(enumerate), False
+    in_trial = False
+
+    def enumerate(self, data):
+        return Counted(data)
 
     def log(self, *values, **named):
         pass
