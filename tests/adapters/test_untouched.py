@@ -44,7 +44,7 @@ def loop_with(before, body, after=""):
 CHANGED = {
     "a memmap": (
         "kept",
-        "kept = np.memmap(home / 'kept', 'f4', 'r+' if (home / 'kept').exists() else 'w+', shape=24)",
+        "kept = np.memmap(home / 'kept', 'f4', 'w+', shape=24)",
         "kept[6 * epoch + i] += loss.item()",
         "kept.flush(); result = np.fromfile(home / 'kept', 'f4').tolist()",
     ),
@@ -188,7 +188,7 @@ def test_an_ended_run_does_not_go_on_with_objects_that_were_bound_anew(tmp_path)
     """
     space = cell(code, tmp_path)
     weights = [each.clone() for each in space["old"].parameters()]
-    with pytest.raises(tw.CommandError, match="another `losses` and `model`|`model` and `losses`"):
+    with pytest.raises(tw.CommandError, match=r"another `losses` and `model`|`model` and `losses`"):
         space["run"].rewind(2)
     assert (space["losses"], len(space["first"]), space["run"].state) == ([7], 5, "finished")
     assert all(map(torch.equal, weights, space["old"].parameters()))
@@ -274,8 +274,8 @@ def test_what_no_listing_can_help_is_not_claimed_to_go_back(code, cause, tmp_pat
 
 def test_a_counter_that_follows_hidden_state_is_named_when_it_differs(tmp_path):
     def steer(run):
-        run.advance(4), run.set_lr(1e-5), run.advance(1), run.undo(), run.set_lr(1e-5)
-        with pytest.warns(RuntimeWarning, match="`total` is 11, and the first time it was 10"):
+        run.advance(4), run.rewind(0)
+        with pytest.warns(RuntimeWarning, match="`total` is 4, and the first time it was 0"):
             run.advance(1)
 
     code = loop_with("total, draw = 0, itertools.count().__next__", "total += draw()")
@@ -383,7 +383,7 @@ def test_a_trial_is_refused_while_the_loop_saves_files_without_asking(tmp_path):
     cell(
         loop_with("", "", saving),
         tmp_path,
-        lambda run: run.try_out("lr", [0.1], steps=2),
+        lambda run: run.try_out("lr", [0.1, 0.2], steps=2),
         paused=True,
     )
 
@@ -477,7 +477,7 @@ def test_bad_state_is_refused_by_name_before_the_first_step(tmp_path):
     code = loop_with("noise = iter(range(99))", "next(noise)")
     with pytest.raises(ValueError, match="names 'nose', but the loop has no such variable"):
         cell(code, tmp_path, state=["nose"])
-    with pytest.raises(tw.FolderError, match="cannot hold `noise`.*range_iterator"):
+    with pytest.raises(tw.FolderError, match=r"cannot hold `noise`.*range_iterator"):
         cell(code, tmp_path, state=["noise"], folder=tmp_path / "run")
 
 

@@ -78,8 +78,9 @@ class WatchedState(StateRegistry):
         check_groups(command.args["lr"], len(self._rates[0].optimizer.param_groups))
 
     def state_dict(self) -> dict[str, Any]:
-        # Straight after a step they are spent. Later, a window may have been left open.
-        self.gradients.are_pending = self.point in ("head", "outer")
+        # Straight after a step they are spent, unless a rival's loss has added to them since.
+        # Later, a window may have been left open.
+        self.gradients.are_pending = self.point in ("head", "outer") or len(self._rates) > 1
         self.variables.is_after_pass = self.point in ("tail", "outer")
         return super().state_dict() | {"place": self._place()}
 

@@ -43,6 +43,10 @@ class Frame:
     def is_function(self) -> bool:
         return bool(self.flow.code.co_flags & inspect.CO_OPTIMIZED)
 
+    @property
+    def is_generator(self) -> bool:
+        return bool(self.flow.code.co_flags & inspect.CO_GENERATOR)
+
     def loops(self) -> list[ForLoop]:
         """The ``for``s that it is in, less those that were under way when the run began."""
         before = () if self.start is None else self.flow.loops_around(self.start)
@@ -101,12 +105,8 @@ def site_of(frames: list[Frame]) -> tuple[object, ...]:
 
 def consumers_of(frames: list[Frame]) -> list[Frame]:
     """The frames that are asking our iterator for an item: any generators, and their caller."""
-    count = len(list(itertools.takewhile(_is_generator, reversed(frames))))
+    count = len(list(itertools.takewhile(lambda each: each.is_generator, reversed(frames))))
     return frames[-count - 1 :]
-
-
-def _is_generator(frame: Frame) -> bool:
-    return bool(frame.flow.code.co_flags & inspect.CO_GENERATOR)
 
 
 def wrapper_in(frame: Frame) -> str:

@@ -177,7 +177,8 @@ class Scope:
                 variable.is_on_stack = name in facts.on_stack
         if (owner := values.get("self")) is not None:
             self.variables.pop(f"{code.co_name} self", None)
-            self._selves += [] if id(owner) in self._model_parts else [owner]
+            if not (frame.is_generator or id(owner) in self._model_parts):
+                self._selves.append(owner)
             self._holders.append(owner)
 
     def _note(self, variable: Variable, names: Names) -> None:

@@ -11,12 +11,13 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
-from ...loop.inspection import attributes_of, has_state, is_a, is_scalar, is_users
+from ...loop.inspection import attributes_of, has_state, is_a, is_data_frame, is_scalar, is_users
 from ...loop.objects import Objects
 from ...loop.restoring import name_of
 from ...loop.state import parts_of
@@ -348,11 +349,11 @@ def _rolls_back(value: object) -> bool:
 
 
 def _only_read(scope: Scope) -> dict[str, Any]:
-    """The variables that the loop never binds, and what its own objects and dicts hold."""
+    """The arrays in variables that the loop never binds, and in its own objects and dicts."""
     own = (x for x in scope.variables.values() if not (x.is_assigned or is_a(x.value, nn.Module)))
     found = {each.name: each.value for each in own}
     for name, value in list(found.items()):
         held = attributes_of(value) if is_users(str(type(value).__module__)) else {}
         held = value if type(value) is dict else held
         found |= {f"{name}.{key}": each for key, each in islice(held.items(), 64)}
-    return found
+    return {n: x for n, x in found.items() if is_a(x, (Tensor, np.ndarray)) or is_data_frame(x)}
