@@ -62,6 +62,31 @@ def plain_loop(data, epochs, *, optimizer=adam, before_step=None):
     return model, losses
 
 
+class Counted:
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return enumerate(self.data)
+
+    def __len__(self):
+        return len(self.data)
+
+
+class Unwatched:
+    """Stands in for the run, in the same loop with nothing of ours."""
+
+    epochs = steps = staticmethod(range)
+    batches = phases = staticmethod(iter)
+    in_trial = False
+
+    def enumerate(self, data):
+        return Counted(data)
+
+    def log(self, *values, **named):
+        pass
+
+
 def weights(model):
     return {name: value.clone() for name, value in model.state_dict().items()}
 

@@ -8,9 +8,8 @@ import pytest
 
 import trainwidget as tw
 from tests.adapters.loops import steered
-from tests.contract.loops import Unwatched
 from tests.fixtures import quiet_and_strict  # noqa: F401
-from tests.support import adam, assert_same_weights, blobs, loader, network
+from tests.support import Unwatched, adam, assert_same_weights, blobs, loader, network
 
 SETUP = """
 import copy, itertools, math, random

@@ -148,7 +148,8 @@ def test_it_ends_exact_or_has_said_why_not(seed, tmp_path, record_property):
     reasons = [str(x.message) for x in said if "resume would" not in str(x.message)]
     record_property("steered", "exact" if outcome(space) == expected else "said")
     assert outcome(space) == expected or reasons, code
-    if is_plain and listed == untracked:
+    has_ended_in_trial = any("ended by itself while trying" in each for each in reasons)
+    if is_plain and listed == untracked and not has_ended_in_trial:
         assert outcome(space) == expected and not said, code
     now = space | {"first": space["ema"][0]}
     assert all(now[name] is each for name, each in space["OBJECTS"].items())

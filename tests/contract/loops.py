@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
-from tests.support import adam, blobs, network
+from tests.support import Unwatched, adam, blobs, network
 
 DEVICE = os.environ.get("TRAINWIDGET_TEST_DEVICE", "cpu")  # `make test-gpu` sets it
 EPOCHS, STEPS = 4, 24
@@ -87,29 +87,6 @@ class Loop:
         with torch.no_grad():
             run.log({"valid/loss": cross_entropy(self.model.eval()(x), y)})
         self.model.train()
-
-
-class Counted:
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        return enumerate(self.data)
-
-    def __len__(self):
-        return len(self.data)
-
-
-class Unwatched:
-    epochs = steps = staticmethod(range)
-    batches = phases = staticmethod(iter)
-    in_trial = False
-
-    def enumerate(self, data):
-        return Counted(data)
-
-    def log(self, *values, **named):
-        pass
 
 
 class Epochs(Loop):

@@ -231,7 +231,9 @@ class Restorer:
         present = [each for _, each in frame.items()]
         is_same = frame.columns.equals(labels) and frame.index.equals(index)
         if not (is_same and all(map(pd.Series.equals, present, columns))):
-            frame.drop(index=frame.index, columns=frame.columns, inplace=True)
+            for label in frame.columns.unique():
+                del frame[label]
+            frame.index, frame.columns = index, []
             for place, column in enumerate(columns):
                 frame.insert(place, place, column)
             frame.columns = labels
