@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -60,3 +61,63 @@ def test_a_watched_loops_folder_of_format_version_2_has_no_checkpoint_and_goes_o
     run = watched(folder=folder, if_exists="resume").wait()
     assert run.history["train/loss"].values.tolist()[:4] == before and len(before) == 4
     assert (run.progress.step, kinds(run)) == (13, ["set_lr", "reopen"])
+
+
+def searched(**options):
+    """The program of version-3-range, which had range(1, 4), enumerate() and no state=."""
+
+    class Counting(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * (1 + self.calls / 50)
+
+    torch.manual_seed(0)
+    model, losses, rng = Counting(2, 1), [], np.random.default_rng(0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    average, sums = [each.detach().clone() for each in model.parameters()], {"seen": np.zeros(3)}
+
+    def loop(run):
+        count, hidden = 0, torch.zeros(())
+        for epoch in run.epochs(1, 4):
+            for i, x in run.enumerate(X.split(4)):
+                count += 1
+                loss = (model(x + hidden) - epoch / count - i * rng.random()).square().mean()
+                optimizer.zero_grad(), loss.backward(), optimizer.step(), scheduler.step()
+                hidden = 0.5 * hidden + 0.1 * loss.detach()
+                losses.append(loss.item())
+                sums["seen"][i] += 1
+                for kept, live in zip(average, model.parameters(), strict=True):
+                    kept.lerp_(live.detach(), 0.5)
+                run.log(loss=loss)
+
+    options.setdefault("state", [losses, average, sums, "hidden"])
+    run = tw.watch(optimizer, model=model, show=False, **options).start(loop)
+    return run, [losses, average, sums, model.weight]
+
+
+@pytest.mark.parametrize("undoes", [False, True])
+def test_a_folder_of_format_3_resumes_exactly_once_its_program_lists_its_state(undoes, tmp_path):
+    folder = shutil.copytree(HERE / "version-3-range", tmp_path / "run")
+    saved = tw.open_run(folder, show=False)
+    assert (len(saved.history["train/loss"].values), kinds(saved).count("set_lr")) == (5, 1)
+    run, kept = searched(folder=folder, if_exists="resume", paused=True)
+    assert (run.progress.step, len(kept[0]), run.untracked) == (5, 5, ())
+    if undoes:
+        run.undo()
+    run.resume(), run.wait()
+    whole, expected = searched(replay=[] if undoes else [tw.at(2).set_lr(0.02)])
+    assert whole.wait().progress.step == run.progress.step == 9
+    torch.testing.assert_close(kept, expected)
+
+
+def test_without_that_list_its_resume_gives_the_line_to_paste(tmp_path):
+    folder = shutil.copytree(HERE / "version-3-range", tmp_path / "run")
+    with pytest.warns(RuntimeWarning, match="resume is not exact") as said:
+        searched(folder=folder, if_exists="resume", state=[])[0].wait()
+    line = next(str(x.message) for x in said if "resume is" in str(x.message)).partition("state=")[
+        2
+    ]
+    assert set(eval(line[:-1])) == {"losses", "average", "sums", "hidden"}

@@ -105,6 +105,7 @@ class WatchedState(StateRegistry):
             return state
         if self._start is None:
             self._start = copied(self.variables.state_dict())
+            self._start["counters"] = state["variables"]["counters"]
         own = format3.upgraded(state["variables"], self._start, self.variables.scope())
         return format3.with_levels(state) | {
             "variables": own,

@@ -14,9 +14,18 @@ from .scope import UNBOUND, Scope
 
 
 def upgraded(old: Mapping[str, Any], start: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-    """``start`` is the state of the loop before it has loaded any."""
+    """``start`` is the loop's state before it has loaded any, and the "counters" of the first."""
     new = {**start, "when": None, "data": old.get("data"), "untracked": [], "last": {}}
     new |= {part: dict(start[part]) for part in ("listed", "found", "numbers")}
+    for key, value in start["numbers"].items():
+        # In its first lap the epoch's number has not changed, and so is not in the file.
+        if (
+            key in scope.variables
+            and scope.variables[key].is_target
+            and _lap(old) is not None
+            and value == _lap(start)
+        ):
+            new["numbers"][key] = _lap(old)
     own_states: dict[int, Any] = {}
     for key, node in _by_key(old["scopes"]):
         if (variable := scope.variables.get(key)) is None:
@@ -52,12 +61,17 @@ def upgraded(old: Mapping[str, Any], start: Mapping[str, Any], scope: Scope) -> 
 
 def with_levels(state: dict[str, Any]) -> dict[str, Any]:
     """Where the loop had a ``range`` around the run's iterator, that says which lap it was in."""
-    ranges = [each for each in state["variables"].get("counters", ()) if len(each) == 3]
-    if not ranges or "iterators" not in state:
+    if (lap := _lap(state["variables"])) is None or "iterators" not in state:
         return state
     *outer, inner = state["iterators"]["levels"]
-    levels = [*outer, inner | {"is_pinned": True, "next": ranges[-1][0]}]
+    levels = [*outer, inner | {"is_pinned": True, "next": lap + 1}]
     return state | {"iterators": state["iterators"] | {"levels": levels}}
+
+
+def _lap(variables: Mapping[str, Any]) -> int | None:
+    """The number that the loop's ``range`` had come to. A counter has what is left of it."""
+    ranges = [each for each in variables.get("counters", ()) if len(each) == 3]
+    return ranges[-1][0] - ranges[-1][2] if ranges else None
 
 
 def _by_key(scopes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
