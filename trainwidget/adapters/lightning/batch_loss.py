@@ -7,23 +7,21 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from ..frameworks.fields import overridden
+
 
 def batch_loss(trainer: Trainer, module: LightningModule, batch: Any) -> Tensor:
     """What ``training_step`` returns. No callback hears of it, and it logs nothing."""
     if not module.automatic_optimization:
         raise ValueError("its training_step also steps the optimizer")
-    own, loggers = vars(module), trainer.loggers
-    shadowed = {name: own[name] for name in ("log", "log_dict") if name in own}
-    own["log"] = own["log_dict"] = lambda *_, **__: None
-    trainer.loggers = []
-    try:
-        arguments = trainer.strategy.batch_to_device(batch), 0
-        with trainer.precision_plugin.train_step_context():
-            wanted = len(signature(module.training_step).parameters)
-            returned: Any = module.training_step(*arguments[:wanted])
-    finally:
-        trainer.loggers = loggers
-        del own["log"], own["log_dict"]
-        own.update(shadowed)
+    silent = dict.fromkeys(["log", "log_dict"], lambda *_, **__: None)
+    arguments = trainer.strategy.batch_to_device(batch), 0
+    wanted = len(signature(module.training_step).parameters)
+    with (
+        overridden(module, **silent),
+        overridden(trainer, _loggers=[]),
+        trainer.precision_plugin.train_step_context(),
+    ):
+        returned: Any = module.training_step(*arguments[:wanted])
     loss: Tensor = returned["loss"] if isinstance(returned, Mapping) else returned
     return loss
