@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 # Older Jupyter stacks for the tests, each laid over .venv so that torch is installed once.
-STACKS := $(patsubst tests/notebook/stacks/%.txt,$(VENV)/stacks/%/.done,\
-	$(wildcard tests/notebook/stacks/*.txt))
+STACKS := $(patsubst tests/jupyter/stacks/%.txt,$(VENV)/stacks/%/.done,\
+	$(wildcard tests/jupyter/stacks/*.txt))
 
 .PHONY: lab test test-all test-gpu test-oldest test-newest notebooks lint docs images pins dev chromium
 
@@ -90,7 +90,7 @@ $(VENV)/.lab $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/p
 	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
-$(VENV)/stacks/%/.done: tests/notebook/stacks/%.txt | $(BIN)/python
+$(VENV)/stacks/%/.done: tests/jupyter/stacks/%.txt | $(BIN)/python
 	rm -rf $(@D)
 	$(INSTALL) --quiet --no-deps --target $(@D) --requirement $<
 	touch $@

@@ -17,7 +17,7 @@ import trainwidget as tw
 from trainwidget.core.control.control import Control
 from trainwidget.core.record import Record
 from trainwidget.core.run import record_of
-from trainwidget.plugins import viewer
+from trainwidget.features import viewer
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 broken: list[str] = []

@@ -37,7 +37,7 @@ SETUP = """
 import time, torch, trainwidget as tw
 from sklearn.datasets import make_moons
 from torch import nn
-from trainwidget.plugins.viewer import Viewer
+from trainwidget.features.viewer import Viewer
 from trainwidget.views import *
 
 spent = 0.0

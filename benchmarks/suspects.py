@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import trainwidget as tw
-from trainwidget.plugins.suspects.plugin import Suspects
+from trainwidget.features.suspects.plugin import Suspects
 
 from . import cases
 from .pairing import report

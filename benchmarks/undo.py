@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import trainwidget as tw
-from trainwidget.plugins.undo import room
-from trainwidget.plugins.undo.snapshots import SnapshotKeeper
+from trainwidget.features.undo.snapshots import SnapshotKeeper
+from trainwidget.torchutil import memory_budget
 
 from .pairing import report, spread, timed
 
@@ -47,7 +47,7 @@ def save_and_load(trainer: tw.Trainer) -> None:
 
 
 def undo(free_megabytes: int) -> str:
-    with patch.object(room, "free_memory", lambda: free_megabytes * MEGABYTE):
+    with patch.object(memory_budget, "free_memory", lambda: free_megabytes * MEGABYTE):
         (trainer, run), ratios, passes = start(SIZES["67M"]()), [], []
         trainer.model.register_forward_hook(lambda *_: passes.append(1))
         for _ in range(4):

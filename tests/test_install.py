@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.notebook.client import REPO, WIDGET, Kernel
+from tests.jupyter.client import REPO, WIDGET, Kernel
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 # The dependencies and the build backend are this environment's, so nothing is fetched.
@@ -80,7 +80,7 @@ def test_an_installed_copy_trains_and_is_steered(origin, source, without_node, t
 
 def assert_accepts_the_old_stacks(distribution):
     """Installing must not force an upgrade of the Jupyter that a user already has."""
-    stacks = (REPO / "tests/notebook/stacks").glob("*.txt")
+    stacks = (REPO / "tests/jupyter/stacks").glob("*.txt")
     pins = [line.split("==") for s in stacks for line in s.read_text().split() if "==" in line]
     wanted = [need for need in map(Requirement, distribution.requires) if need.marker is None]
     checked = [(need, pin) for need in wanted for name, pin in pins if name == need.name]

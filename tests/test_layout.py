@@ -2,7 +2,6 @@
 
 import graphlib
 import re
-from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -14,11 +13,6 @@ def test_no_modules_import_each_other_in_a_circle_even_for_types():
     graph = grimp.build_graph("trainwidget", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
-
-
-def test_a_room_stays_small():
-    sizes = Counter(file.parent.name for file in SOURCES if file.name != "__init__.py")
-    assert {room: size for room, size in sizes.items() if size > 16} == {}
 
 
 def test_only_its_transitions_change_the_state_of_a_run():

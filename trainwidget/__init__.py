@@ -42,26 +42,25 @@ _HOMES = {
     ".core.commands": ("CommandError",),
     ".core.display": ("Display",),
     ".core.every": ("Every",),
-    ".plugins.knobs.knob": ("Knob",),
+    ".features.knobs.knob": ("Knob",),
     ".core.live": ("runs",),
     ".core.run": ("Run",),
     ".core.replay": ("at",),
     ".trainer.callback": ("Callback", "Context"),
-    ".plugins.options": ("MemoryWatch", "Snapshots"),
+    ".features.options": ("MemoryWatch", "Snapshots"),
     ".trainer.schedule.phase": ("Phase", "Plateau"),
     ".trainer.schedule.schedulers": ("Schedule",),
     ".training": ("Trainer",),
     ".recipes": ("load", "train_classifier", "train_forecaster", "train_regressor"),
     ".opening": ("load_weights", "open_run"),
     ".storage": ("FolderError",),
-    ".adapters": ("WatchedRun", "watch"),
+    ".integrations": ("WatchedRun", "watch"),
 }
 
 if _typing.TYPE_CHECKING:
     from . import export, views
     from . import lightning as lightning
     from . import transformers as transformers
-    from .adapters import WatchedRun, watch
     from .comparing import Comparison, compare
     from .core.commands import CommandError
     from .core.display import Display
@@ -69,9 +68,10 @@ if _typing.TYPE_CHECKING:
     from .core.live import runs
     from .core.replay import at
     from .core.run import Run
+    from .features.knobs.knob import Knob
+    from .features.options import MemoryWatch, Snapshots
+    from .integrations import WatchedRun, watch
     from .opening import load_weights, open_run
-    from .plugins.knobs.knob import Knob
-    from .plugins.options import MemoryWatch, Snapshots
     from .recipes import load, train_classifier, train_forecaster, train_regressor
     from .storage import FolderError
     from .trainer.callback import Callback, Context

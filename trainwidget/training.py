@@ -16,9 +16,9 @@ from .core.host import Host
 from .core.record import Record
 from .core.run import ModelAccess, Run
 from .distributed.ranks.loop import loop_for
+from .features.launch import launch
+from .features.options import Folder, IfExists, Knobs, MemoryWatch, Replay, Snapshots
 from .forward.objective import Forward, Loss
-from .plugins.launch import launch
-from .plugins.options import Folder, IfExists, Knobs, MemoryWatch, Replay, Snapshots
 from .torchutil.optimizers import Optimizers, by_rate_name
 from .trainer.access import Access
 from .trainer.callback import Callback, checked_callback
@@ -224,7 +224,9 @@ class Trainer:
             return launch_processes(config, fit, callbacks, self._keep_run, host, will_wait=waits)
         loop = loop_for(config, fit, callbacks, host)
         parts = loop.record, loop.control, loop.host, Access(loop.state, loop.hold)
-        run = launch(loop, fit, lambda: self._keep_run(*parts), will_wait=waits)
+        run = launch(
+            loop, loop.capabilities(), fit, lambda: self._keep_run(*parts), will_wait=waits
+        )
         loop.start()
         return run
 

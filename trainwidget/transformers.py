@@ -1,7 +1,7 @@
 """The dashboard for Hugging Face: ``tw.transformers.train(trainer)``."""
 
 try:
-    from .adapters.transformers.watch import Watch, start, train
+    from .integrations.transformers.watch import Watch, start, train
 except ModuleNotFoundError as error:
     error.msg += (
         '. trainwidget.transformers needs the extra "transformers": '

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 import trainwidget as tw
-from trainwidget.plugins import launch
-from trainwidget.plugins.plugin import Plugin
+from trainwidget.features import launch
+from trainwidget.loop.plugin import Plugin
 
 from ..pairing import report, spread
 from .faults import setting

@@ -13,7 +13,7 @@ from marionette_driver.marionette import Marionette
 from mozprofile import Profile
 
 from harness.jupyter import PATIENCE, Server
-from tests.notebook.client import SETUP
+from tests.jupyter.client import SETUP
 
 FIT = "run = make().fit(data, data, epochs=100, paused=True)"
 CONNECTED = """return window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel

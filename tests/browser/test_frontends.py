@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness.jupyter import REPO, Notebook, Server
-from tests.notebook.client import SETUP, stack_folder
+from tests.jupyter.client import SETUP, stack_folder
 
 ARGUMENTS = "(data, data, epochs=FOREVER, paused=True)"
 

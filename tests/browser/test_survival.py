@@ -9,7 +9,7 @@ from nbconvert import HTMLExporter
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.notebook.client import SETUP
+from tests.jupyter.client import SETUP
 from tests.support import wait_until
 
 START = "run = make().start(data, data, epochs=FOREVER, paused=True)"

@@ -24,7 +24,7 @@ from tests.support import (
     wait_until,
 )
 from trainwidget.export import _following, _tensorboard
-from trainwidget.plugins import export as plugin
+from trainwidget.features import export as plugin
 
 VERSION_1 = Path(__file__).parents[1] / "storage" / "version-1"
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import trainwidget as tw
-from tests.notebook.client import PATIENCE, REPO, SETUP
+from tests.jupyter.client import PATIENCE, REPO, SETUP
 
 X = torch.linspace(-1, 1, 256).reshape(64, 4)
 DATA = X, (X.sum(dim=1) > 0).long()

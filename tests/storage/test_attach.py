@@ -12,7 +12,7 @@ import pytest
 import trainwidget as tw
 from harness.kills import processes
 from tests import support
-from tests.notebook.client import Kernel
+from tests.jupyter.client import Kernel
 from tests.storage import jobs
 from tests.storage.compare import assert_same_record
 from tests.support import assert_same_weights, blobs, loader, trainer, wait_until

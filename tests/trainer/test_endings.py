@@ -15,7 +15,7 @@ from tests.support import adam, blobs, hooks, loader, network, trainer, wait_unt
 from trainwidget.core.control.control import Control
 from trainwidget.core.host import Host
 from trainwidget.core.record import Record
-from trainwidget.plugins.knobs.plugin import KnobSet
+from trainwidget.features.knobs.plugin import KnobSet
 from trainwidget.torchutil.randomness import Randomness
 
 pytestmark = pytest.mark.timeout(90)

@@ -1,7 +1,7 @@
 import pytest
 
 from trainwidget.core.record import Record
-from trainwidget.plugins import viewer
+from trainwidget.features import viewer
 
 
 @pytest.fixture

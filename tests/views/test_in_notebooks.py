@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 from PIL import Image
 
-from tests.notebook.client import SETUP
+from tests.jupyter.client import SETUP
 
 FIT = """
 def green(axes, model):

@@ -13,7 +13,7 @@ from tests.support import adam, assert_same_weights, blobs, loader, network, pla
 from trainwidget.core.facts import Scene
 from trainwidget.core.run import record_of
 from trainwidget.core.timing import Clock
-from trainwidget.plugins import viewer
+from trainwidget.features import viewer
 
 
 class Probe:

@@ -16,7 +16,7 @@ then keeps the charts as the page has them.
 import warnings
 
 from ..core.host import Host
-from ..notebook import has_broken_threads, in_kernel
+from ..jupyter import has_broken_threads, in_kernel
 from .marimo import MarimoHost, in_marimo
 from .notebook import NotebookHost
 from .script import ScriptHost

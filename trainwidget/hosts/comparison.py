@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from .. import notebook
+from .. import jupyter
 from ..core.record import Record
-from ..notebook import cells, inbox, outputs
+from ..jupyter import cells, inbox, outputs
 from .picture import Drawing, Picture
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class ComparisonPicture(Picture):
 
 
 def has_widgets() -> bool:
-    return notebook.in_kernel() and (notebook.request().interactive or notebook.in_voila())
+    return jupyter.in_kernel() and (jupyter.request().interactive or jupyter.in_voila())
 
 
 class ComparisonHost:
@@ -57,10 +57,10 @@ class ComparisonHost:
 
     def display(self) -> None:
         table = self._table().to_string()
-        if not notebook.in_kernel():
+        if not jupyter.in_kernel():
             print(table)
             return
-        request = notebook.request()
+        request = jupyter.request()
         if request.header == self._last_shown_by:  # compare() as the last line of a cell
             return
         self._last_shown_by = request.header

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .. import notebook
+from .. import jupyter
 from ..core import failure
 from ..core.commands import command
 from ..core.record import Record
 from ..core.run import Run, record_of, send
-from ..notebook import cells, inbox, outputs, streams, tracebacks
+from ..jupyter import cells, inbox, outputs, streams, tracebacks
 from .base import PlottingHost, deaf_to_interrupts, on_main_thread
 from .picture import Picture, RunPicture
 from .starvation import watching_for_starvation
@@ -40,8 +40,8 @@ class NotebookHost(PlottingHost):
 
     def __init__(self) -> None:
         failure.file_namers.add(tracebacks.cell_of)
-        self._origin = notebook.request()
-        self.attended = self._origin.interactive or notebook.in_voila()
+        self._origin = jupyter.request()
+        self.attended = self._origin.interactive or jupyter.in_voila()
         self._dashboards: list[Dashboard] = []
         self._picture: Picture | None = None
         self._showings = 0
@@ -81,17 +81,17 @@ class NotebookHost(PlottingHost):
             unfollow()
 
     def display(self, run: Run) -> None:
-        request = notebook.request()
+        request = jupyter.request()
         if request.header == self._last_shown_by:  # fit() as the last line of a cell
             return
         self._last_shown_by = request.header
         unfollow = cells.follow()
         # Voilà saves no notebook.
-        if self._picture is None and not notebook.in_voila():
+        if self._picture is None and not jupyter.in_voila():
             self._picture = RunPicture(record_of(run), headless=not request.interactive)
             self.keeps_picture = True
         # A headless notebook would save the widget's state, and show that in place of the picture.
-        if request.interactive or notebook.in_voila():
+        if request.interactive or jupyter.in_voila():
             self._show_dashboard(run, request)
         if self._picture is not None:
             self._picture.output.show()
@@ -100,7 +100,7 @@ class NotebookHost(PlottingHost):
 
     def has_controls(self, *, if_shown: bool = False) -> bool:
         shown = if_shown or bool(self._dashboards)
-        return shown and notebook.request().interactive and inbox.can_serve()
+        return shown and jupyter.request().interactive and inbox.can_serve()
 
     def shows_pauses(self) -> bool:
         return bool(self._dashboards)
@@ -110,7 +110,7 @@ class NotebookHost(PlottingHost):
         needs_pump, in_cell = inbox.needs_pump(), on_main_thread()
 
         def tick() -> float:
-            if in_cell and notebook.shutting_down():
+            if in_cell and jupyter.shutting_down():
                 raise KeyboardInterrupt
             if needs_pump:
                 inbox.pump()
@@ -164,7 +164,7 @@ class NotebookHost(PlottingHost):
         finally:
             cancel()
 
-    def _show_dashboard(self, run: Run, request: notebook.Request) -> None:
+    def _show_dashboard(self, run: Run, request: jupyter.Request) -> None:
         from ..ui import Dashboard
 
         picture_id = self._picture.output.id if self._picture is not None else ""

@@ -9,7 +9,7 @@ import time
 from ..core.history import cursor
 from ..core.present.text import headline
 from ..core.record import Record
-from ..notebook import cells, outputs
+from ..jupyter import cells, outputs
 
 SHARE_OF_TIME = 0.01
 FIRST_AFTER_SECONDS = 10.0

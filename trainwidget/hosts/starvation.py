@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..core.record import WAITING_FOR_CELL, Record
-from ..notebook import cells, inbox
+from ..jupyter import cells, inbox
 
 STARVED = (
     "A busy cell is slowing this run, because both share one Python interpreter. "

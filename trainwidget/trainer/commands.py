@@ -2,7 +2,7 @@
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
-from ..plugins.protocols import AnyLoop
+from ..loop.protocols import AnyLoop
 from .schedule.plan import PhaseState, refuse_ready_scheduler
 from .state import TrainState
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core import checks
 from ..core.every import Every, interval
-from ..plugins.options import RunOptions
+from ..features.options import RunOptions
 from .schedule.phase import Phase, Plateau
 from .schedule.schedulers import SchedulerLike
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from ..loop.loop import BaseLoop
 from ..loop.objects import Objects
 from ..loop.state import parts_of
-from ..plugins.base_loop import BaseLoop
 from ..torchutil.modes import modes_kept
 from ..torchutil.tensors import copied
 from .callback import Callback, Context

@@ -10,14 +10,15 @@ from ..core.control.control import Control
 from ..core.control.ending import each_regardless
 from ..core.host import Host
 from ..data.sources import Samples
-from ..plugins.base_loop import BaseLoop, LoopCapabilities
-from ..plugins.checkpoints.cadence import Cadence
-from ..plugins.checkpoints.checkpointer import Checkpointer
-from ..plugins.config import Origin
-from ..plugins.knobs.batch_size import BatchSize
-from ..plugins.knobs.bindings import by_name
-from ..plugins.knobs.rates import RateKnob
-from ..plugins.knobs.ready_made import bindings_of
+from ..features.capabilities import LoopCapabilities
+from ..features.checkpoints.cadence import Cadence
+from ..features.checkpoints.checkpointer import Checkpointer
+from ..features.config import Origin
+from ..features.knobs.batch_size import BatchSize
+from ..features.knobs.bindings import by_name
+from ..features.knobs.rates import RateKnob
+from ..features.knobs.ready_made import bindings_of
+from ..loop.loop import BaseLoop
 from ..torchutil.devices import take_thread
 from .callback import Callback
 from .commands import PlanCommands
@@ -70,9 +71,9 @@ class Lifecycle(BaseLoop):
         )
 
     def mount(self) -> None:
-        self.state.mount(self.plugins.saw_loss)
+        self.state.mount(self.plugins.on_loss)
         self.scores = self.state.scores
-        self.hooks.saw_batch = self.plugins.saw_batch
+        self.hooks.saw_batch = self.plugins.on_batch
         self.state.register({"callbacks": self.hooks, **self.plugins.stateful})
 
     def refuse_to_hang(self) -> None:
@@ -137,7 +138,7 @@ class Lifecycle(BaseLoop):
         state.rates.open()
         self.unpark()
         state.take_up()
-        self.plugins.opened()
+        self.plugins.on_start()
 
     def fail(self, error: BaseException) -> None:
         self.control.fail(error)
@@ -147,9 +148,9 @@ class Lifecycle(BaseLoop):
     def close(self) -> None:
         state, hooks, each = self.state, self.hooks, self.plugins.each
         self.record.activity, self.record.lr_ahead, state.closing = "", (), True
-        stages = [self.give_way, *each("ending"), hooks.end_phase, self.publish, *each("closing")]
+        stages = [self.give_way, *each("on_end"), hooks.end_phase, self.publish, *each("closing")]
         stages += [lambda: state.put_back(finished=self.control.ending == "finished")]
-        stages += [hooks.end_run, *each("closed")]
+        stages += [hooks.end_run, *each("teardown")]
         each_regardless(stages, self.fail, self.randomness.untouched)
         state.closing = False
         park = partial(self.pause_guard.park, for_long=True)

@@ -39,7 +39,7 @@ class Loop(Lifecycle):
         self.timing.add_batches(step.batches, (now := perf_counter()) - began)
         self.pause_guard.has_trained = True
         if step.trouble:
-            plugins.left_out_batch(step.trouble)
+            plugins.on_skipped_batch(step.trouble)
             self._between_steps()
             return
         at.add_step()
@@ -74,8 +74,8 @@ class Loop(Lifecycle):
     def _after_step(self, step: Step) -> None:
         state, at = self.state, self.position
         at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
-        self.plugins.updated(0.0)
-        self.plugins.stepped(step.loss, step.target)
+        self.plugins.on_update(0.0)
+        self.plugins.on_step_end(step.loss, step.target)
         self.hooks.after_batch(step.last_readings)
         self.hooks.after_step(step.readings)
         self._between_steps()
@@ -157,7 +157,7 @@ class Loop(Lifecycle):
         state.stepper.refresh()
         state.scores.reset_patience()
         state.project_rate()
-        self.plugins.phase_began()
+        self.plugins.on_phase_start()
         self.hooks.begin_phase()
         self.control.serve_callbacks()
 

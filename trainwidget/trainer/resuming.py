@@ -18,7 +18,7 @@ from ..core.replay import ScheduledCommand, add_phase_command, read_replay
 from ..data.identity import OTHER_DATA, differs, identity_of
 from ..data.passes import fingerprint
 from ..data.sources import Samples
-from ..plugins.checkpoints.job import (
+from ..features.checkpoints.job import (
     ANOTHER,
     FromCheckpoint,
     Job,

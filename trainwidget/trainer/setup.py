@@ -12,11 +12,11 @@ from ..data.left_out import LeftOut
 from ..data.named_sets import named_sets, splits_of
 from ..data.passes import Pass, pass_over, workers_of
 from ..data.sources import Batches, Batching, Source, source_of
+from ..features.knobs.bindings import UserKnobs
 from ..loop.best import Goal
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..loop.rates import SteeredRates
-from ..plugins.knobs.bindings import UserKnobs
 from ..torchutil.compat import apart
 from ..torchutil.randomness import Randomness, generators_in, take_seed
 from .fit_config import BATCH_SIZE, FitConfig

@@ -14,7 +14,7 @@ from ..forward.objective import Objective
 from ..loop.best import Scores
 from ..loop.state import Attributes, StateRegistry
 from ..loop.steering import check_groups
-from ..plugins.undo import room
+from ..torchutil import memory_budget
 from ..torchutil.compat import plain_name
 from ..torchutil.isolation import IsolatedEval, LazyModules
 from ..torchutil.modes import Freezer
@@ -54,7 +54,7 @@ class TrainState(Setup, StateRegistry):
             record, self.log, self.new_meter(), fit.log_every, on_cpu, on_loss
         )
         self.valid_meter = self.new_meter()
-        self.scores = Scores(record, self.weights, self.goal, room.copied_to_disk)
+        self.scores = Scores(record, self.weights, self.goal, memory_budget.copied_to_disk)
         self.show_progress()
 
     def register(self, others: dict[str, Any]) -> None:

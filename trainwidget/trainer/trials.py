@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 
 from ..data.passes import Pass
 from ..data.sources import Batches
+from ..loop.protocols import RateSweep
 from ..loop.steering import Steering
-from ..plugins.protocols import RateSweep
 from ..torchutil.compat import apart
 from ..torchutil.tensors import copied
 from .metrics.evaluation import by_curve, evaluate

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ..core.commands import command
 from ..loop.best import Goal
-from ..plugins.protocols import AnyLoop
+from ..loop.protocols import AnyLoop
 from ..torchutil.isolation import IsolatedEval
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState

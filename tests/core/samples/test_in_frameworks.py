@@ -3,7 +3,7 @@
 import pytest
 
 import trainwidget as tw
-from tests.adapters import test_lightning, test_transformers
+from tests.integrations import test_lightning, test_transformers
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:::lightning"),

@@ -14,7 +14,7 @@ from ...core.commands import Link
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import ModelAccess, Run
-from ...plugins.launch import prepare
+from ...features.launch import prepare
 from ...torchutil import owners
 from ...torchutil.devices import is_one_of_several
 from ...trainer.access import Access
@@ -40,7 +40,7 @@ def launch_processes(
         storage.check_folder(fit.folder, fit.if_exists)
     local = Loop(TrainState(replace(config, device=None), fit), callbacks, host)
     no_folder = replace(fit, folder=None, if_exists="error")  # that is for the processes to take
-    prepare(local, no_folder, will_wait=will_wait and fit.folder is None)
+    prepare(local, local.capabilities(), no_folder, will_wait=will_wait and fit.folder is None)
     remote = Remote(config, local, callbacks)
     remote.launch([])
     remote.record.display, remote.record.attachable = local.record.display, remote.outlives

@@ -19,7 +19,7 @@ import cloudpickle
 import torch
 
 from ...core.commands import Command
-from ...plugins.knobs.knob import Knob
+from ...features.knobs.knob import Knob
 from ...torchutil.randomness import Randomness
 from ...trainer.callback import Callback
 from ...trainer.fit_config import FitConfig

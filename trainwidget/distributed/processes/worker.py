@@ -21,8 +21,8 @@ from ...core.failure import record_failure
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import Run, record_of
-from ...plugins.launch import launch
-from ...plugins.plugin import Plugin
+from ...features.launch import launch
+from ...loop.plugin import Plugin
 from ...torchutil.randomness import take_seed
 from ...trainer.access import Access
 from ...trainer.loop import Loop
@@ -66,13 +66,13 @@ class _Handback(Plugin):
         self._loop, self._scratch = loop, scratch
         self._sent: object = None
 
-    def resting(self) -> None:
+    def on_pause(self) -> None:
         record = self._loop.record
         if (now := (record.progress, len(record.events), record.history)) != self._sent:
             self._sent = now
             self._send()
 
-    def closed(self) -> None:
+    def teardown(self) -> None:
         self._send(
             callbacks=self._loop.hooks.state_dict(), random=self._loop.randomness.state_dict()
         )
@@ -119,7 +119,9 @@ class _Worker:
         loop = loop_for(payload.config, payload.fit, payload.callbacks, host)
         run = Run(loop.record, loop.control, host, Access(loop.state, loop.hold))
         handback = [] if self._rank else [_Handback(loop, self._scratch)]
-        launch(loop, payload.fit, lambda: run, will_wait=False, extra=handback)
+        has = loop.capabilities()
+        has = replace(has, plugins=[*has.plugins, *handback])
+        launch(loop, has, payload.fit, lambda: run, will_wait=False)
         answers = [loop.control.submit(each) for each in (() if self._rank else payload.first)]
         loop.start()
         for answer in answers:

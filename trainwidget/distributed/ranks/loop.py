@@ -11,8 +11,8 @@ from ...core.control.ending import text_of
 from ...core.host import Host
 from ...core.run import Run
 from ...data.sources import Batching, Source
-from ...plugins.base_loop import LoopCapabilities
-from ...plugins.plugin import Plugin
+from ...features.capabilities import LoopCapabilities
+from ...loop.plugin import Plugin
 from ...torchutil.devices import is_one_of_several
 from ...trainer.callback import Callback
 from ...trainer.fit_config import FitConfig
@@ -159,7 +159,7 @@ class _Parting(Plugin):
     def __init__(self, loop: SharedLoop) -> None:
         self._loop = loop
 
-    def closed(self) -> None:
+    def teardown(self) -> None:
         loop, orderly = self._loop, self._loop.control.ending != "failed"
         try:
             loop.state.stepper.unwrap()

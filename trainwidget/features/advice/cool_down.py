@@ -1,0 +1,79 @@
+"""Cooling down: the rates fall in a line to zero, and the run finishes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.commands import Command
+from ...core.control.handlers import Handler
+from ...loop.plugin import Plugin
+from ...loop.protocols import AnyLoop, HeldRate
+
+_SHARE = 5  # by default, a fifth of the steps so far
+
+
+class CoolDown(Plugin):
+    key = "cool_down"
+
+    def __init__(self, loop: AnyLoop, rates: Sequence[HeldRate]) -> None:
+        self._loop, self._record, self._rates = loop, loop.record, rates
+        self._start = self._length = 0
+        self._from: list[list[float]] = []
+
+    def commands(self) -> dict[str, Handler]:
+        return {"cool_down": Handler(self._begin, self._refusal)}
+
+    def _refusal(self) -> str | None:
+        if self._length:
+            return "The run is cooling down already. Undo takes that back."
+        return None if self._record.lr > 0 else "The rate is 0 already."
+
+    def _begin(self, sent: Command) -> None:
+        record, step = self._record, self._loop.position.step
+        lengths = [each.steps for each in record.plan]
+        asked = sent.args["steps"] or max(step // _SHARE, 1)
+        left = asked if None in lengths else sum(each or 0 for each in lengths) - step
+        self._start, self._length = step, max(min(asked, left), 1)
+        self._from = [each.present for each in self._rates]
+        self._loop.control.note(sent, steps=self._length)
+        self.on_update(0.0)
+        if self._loop.control.paused:
+            self._loop.control.resume()
+
+    def before_change(self, command: Command) -> None:
+        """A rate that is typed on the way calls it off."""
+        if self._length and command.kind == "set_lr" and command.source != "callback":
+            self._let_go()
+
+    def due(self, step: int) -> float:
+        return step + 1 if self._length else math.inf
+
+    def on_update(self, scheduled: float) -> None:
+        if not self._length:
+            return
+        if (left := self._start + self._length - self._loop.position.step) <= 0:
+            self._let_go()
+            self._loop.finish()
+            return
+        for rate, first in zip(self._rates, self._from, strict=True):
+            rate.hold([each * (left / self._length) for each in first])
+
+    def _let_go(self) -> None:
+        self._length = 0
+        for each in self._rates:
+            each.hold(None)
+
+    def publish(self) -> None:
+        record = self._record
+        if self._length:
+            record.lr_ahead = (
+                (record.progress.step + 1, record.lr),
+                (self._start + self._length, 0.0),
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": self._start, "length": self._length, "from": self._from}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start, self._length = state.get("start", 0), state.get("length", 0)
+        self._from = state.get("from", [])

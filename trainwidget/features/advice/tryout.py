@@ -1,0 +1,170 @@
+"""Trying several values from one point, on the same batches, and keeping one that is better."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...core import branches, history
+from ...core.commands import Command, CommandError, command
+from ...core.control.handlers import Handler
+from ...core.control.state import RunUntil
+from ...core.facts import Notice
+from ...loop.plugin import Plugin
+from ...loop.protocols import AnyLoop, ExternalLoop, Trials
+from ..undo.rewinder import Destination
+from ..undo.snapshots import SnapshotKeeper
+from ..undo.timeline import Timeline
+from .outlook import Outlook, will_decay
+from .verdict import Attempt, Trial
+
+_BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
+
+
+class TryOut(Plugin):
+    def __init__(
+        self,
+        loop: AnyLoop,
+        timeline: Timeline,
+        snapshots: SnapshotKeeper,
+        trials: Trials,
+        external: ExternalLoop | None,
+    ) -> None:
+        self._loop, self._record, self._control = loop, loop.record, loop.control
+        self._timeline, self._snapshots = timeline, snapshots
+        self._trials, self._external = trials, external
+        self._bad = 0, -1  # non-finite batches in a row, and at which step
+        self._has_ended = False
+
+    def commands(self) -> dict[str, Handler]:
+        return {"try_out": Handler(self._begin, self._timeline.cannot_rewind, self._check)}
+
+    def on_skipped_batch(self, what: str) -> None:
+        (count, at), step = self._bad, self._record.progress.step
+        self._bad = (count + 1 if at == step else 1), step
+
+    def left(self) -> None:
+        self._has_ended = True
+
+    def on_end(self) -> None:
+        self._record.in_trial = False
+
+    def _changes(self, sent: Command) -> list[Command]:
+        name, values = sent.args["name"], sent.args["values"]
+        if name == "lr":
+            return [command("set_lr", sent.source, lr=each) for each in values]
+        return [command("set_knob", sent.source, name=name, value=each) for each in values]
+
+    def _check(self, sent: Command) -> None:
+        if self._external and (obstacle := self._external.trial_obstacle()):
+            raise CommandError(obstacle)
+        for change in self._changes(sent):
+            self._control.check(change)
+
+    def _is_last_chance(self) -> bool:
+        return self._external is not None and self._external.is_last_chance()
+
+    def _begin(self, sent: Command) -> list[dict[str, Any]]:
+        record, name = self._record, sent.args["name"]
+        if self._is_last_chance():
+            raise CommandError("The loop is about to end, so no steps are left to try.")
+        if (origin := self._snapshots.take("anchor")) is None:
+            raise CommandError(f"There is no way back to this point. {self._snapshots.why_none}")
+        self._loop.checkpoint()  # after a kill, the run goes on from here
+        self._sent, self._origin, record.notice, self._has_ended = sent, origin, None, False
+        present = {"lr": record.lr} | {each.name: each.value for each in record.knobs}
+        has_rivals = any(each.kind == "rate" for each in record.knobs)
+        maximizes = self._loop.record.beats(1.0, 0.0)
+        self._trial = Trial(
+            name, present[name], record.monitor, maximizes, has_rivals, will_decay(record)
+        )
+        self._rows: list[dict[str, Any]] = []
+        self._as_trial(self._try_next)
+        return self._rows
+
+    def _as_trial(self, stage: Callable[[], None]) -> None:
+        """Keep ``in_trial`` true through a stage, and through the steps that it sets going."""
+        control, self._record.in_trial = self._control, True
+        try:
+            stage()
+        finally:
+            if (until := control.until) and until.cancel:
+                then, cancel = (partial(self._as_trial, x) for x in (until.then, until.cancel))
+                control.until = replace(until, then=then, cancel=cancel)
+            else:
+                self._record.in_trial = False
+
+    def _try_next(self) -> None:
+        record, sent, trial = self._record, self._sent, self._trial
+        unit, values = "step" if "steps" in sent.args else "epoch", sent.args["values"]
+        now = record.progress.step if unit == "step" else self._loop.epochs_passed()
+        goal, index = now + sent.args[f"{unit}s"], len(trial.attempts)
+
+        def is_done() -> bool:
+            has_diverged = self._bad[0] >= _BAD_IN_A_ROW
+            return getattr(record.progress, unit) >= goal or has_diverged or self._is_last_chance()
+
+        def call_off() -> None:
+            record.activity = ""
+
+        self._bad = 0, -1
+        self._control.apply(self._changes(sent)[index])
+        self._before = self._trials.validate() if trial.name != "lr" else {}
+        record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
+        self._control.resume(RunUntil(is_done, self._look_ahead, call_off))
+
+    def _look_ahead(self) -> None:
+        record, trial, start = self._record, self._trial, self._origin.step
+        self._loop.publish()
+        step, curves = record.progress.step, record.history
+        for name, value in self._trials.validate().items():
+            if name not in curves or curves[name].steps[-1] != step:
+                history.extend(curves, name, [step], [value])
+        own = {name: each.values[each.steps > start].tolist() for name, each in curves.items()}
+        valid = {name: x[-1] for name, x in own.items() if name.startswith("valid") and x}
+        losses = own.get(self._loop.log.loss or "train/loss", [])
+        outlook = Outlook(record.lr, losses[len(losses) * 3 // 4 :])
+        outlook.has_diverged = self._bad[0] >= _BAD_IN_A_ROW
+        value, branch = self._sent.args["values"][len(trial.attempts)], branches.current(record)
+        trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
+        is_over = self._is_last_chance() or self._control.ending
+        if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
+            self._cool(outlook, step - start)
+        self._go_on()
+
+    def _cool(self, outlook: Outlook, steps: int) -> None:
+        """Where no cool-down can be made, the values are judged as they stand."""
+        if not self._trials.prepare() and self._trials.longest_trial(steps):
+            try:
+                self._trials.sweep(outlook.cool(steps, self._trials))
+            except Exception:
+                outlook.cooled.clear()
+
+    def _go_on(self) -> None:
+        record, origin, trial = self._record, self._origin, self._trial
+        record.activity, self._rows[:] = "", trial.rows()
+        more = len(trial.attempts) < len(self._sent.args["values"]) and not self._has_ended
+        kept, text = (None, "") if more else trial.verdict(record.inexact)
+        tell = partial(self._tell, text)
+        if kept is None:
+            to = Destination(
+                origin, record.history, record.events, origin.step, origin.events, None
+            )
+            regraft = partial(branches.fork, record, origin.step, origin.events)
+            self._timeline.rewinder.go(to, regraft, self._try_next if more else tell)
+        elif kept.branch.number != record.branch_number:
+            (winner,) = [each for each in record.branches if each.number == kept.branch.number]
+            self._timeline.switch_to(winner, self._sent.source, tell)
+        else:
+            tell()
+
+    def _tell(self, text: str) -> None:
+        if self._has_ended:
+            last = self._trial.words(self._trial.attempts[-1].value)
+            text = f"The loop ended by itself while trying {last}. {text}"
+        if self._has_ended or self._record.inexact:
+            self._record.warn(text)
+        else:
+            self._record.notice = Notice("info", text)
+        self._snapshots.warn_of_caveats(self._sent.source)

@@ -1,0 +1,32 @@
+"""What a loop offers to the features."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..core.commands import Command
+from ..core.control.handlers import Handler
+from ..data.left_out import LeftOut
+from ..loop.plugin import Plugin
+from ..loop.protocols import ExternalLoop, HeldRate, Restorable, Trials
+from ..views._context import Subject
+from .checkpoints.checkpointer import Checkpointer
+from .config import Origin
+from .knobs.bindings import KnobBinding
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopCapabilities:
+    """A loop gets every plugin that these allow."""
+
+    commands: dict[str, Handler]
+    knobs: dict[str, KnobBinding]
+    checkpointer: Checkpointer
+    check_replayed: Callable[[int, Command], None]
+    origin: Origin
+    rates: Sequence[HeldRate]
+    left_out: LeftOut
+    subject: Subject | None = None
+    state: Restorable | None = None
+    external: ExternalLoop | None = None
+    trials: Trials | None = None  # or else recorded steps are replayed
+    plugins: Sequence[Plugin] = ()

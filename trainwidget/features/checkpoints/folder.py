@@ -1,0 +1,168 @@
+"""Keeping a run in a folder: from its start or from ``save``, with its loop's checkpoints."""
+
+import math
+from contextlib import nullcontext
+from pathlib import Path
+
+from torch import nn
+
+from ... import storage
+from ...core.commands import Command, CommandError
+from ...core.control.handlers import Handler
+from ...core.facts import State
+from ...loop.plugin import Plugin
+from ...loop.protocols import AnyLoop
+from ...storage import files, locks
+from ...storage.writer import Writer, writer_in
+from ...torchutil import owners
+from ..options import RunOptions
+from .checkpointer import Checkpointer
+
+
+class RunFolder(Plugin):
+    """On several ranks each reads the folder, and rank 0 writes it."""
+
+    def __init__(
+        self, loop: AnyLoop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
+    ) -> None:
+        self._loop, self._checkpointer, self._options = loop, checkpointer, options
+        self._writer: Writer | None = None
+        self._keeps = loop.record.attachable = options.folder is not None
+        if options.folder is None:
+            return
+        path = self._path = files.path_of(options.folder)
+        if loop.rank == 0:
+            storage.check_folder(path, options.if_exists)
+        if options.if_exists == "resume":
+            writer, owner = writer_in(path), owners.owner_of(model)
+            about_to_be_free = writer and owner and writer.link is owner.link
+            if loop.rank == 0 and storage.holds_run(path) and not about_to_be_free:
+                storage.claim(path, "resume").release()
+            checkpointer.check(path)
+
+    def commands(self) -> dict[str, Handler]:
+        return {"save": Handler(self._save, self._refusal, self._check, after_end=True)}
+
+    def setup(self) -> None:
+        if not self._keeps:
+            return
+        loop, options = self._loop, self._options
+        claim = None if loop.rank else storage.claim(self._path, options.if_exists)
+        path = claim.path if claim else self._path
+        loop.record.name, loop.record.folder = str(options.name or path.name), path
+        try:
+            past = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
+            if claim:
+                self._writer = Writer(claim, loop.record, loop.control)
+                if past:
+                    self._writer.go_on_from(past.mark, past.record)
+                self._writer.start()
+        except BaseException:
+            if claim:
+                claim.release()
+            raise
+
+    def let_go(self, state: State | None) -> None:
+        if self._writer:
+            self._writer.end(state)
+
+    def on_start(self) -> None:
+        if writer := self._writer:
+            try:
+                writer.start()
+            except (OSError, storage.FolderError) as error:
+                self._writer = self._loop.record.folder = None
+                self._loop.record.warn(
+                    f"The run is no longer kept in {writer.path}: {error}. "
+                    "run.save(another_folder) keeps it again."
+                )
+
+    def due(self, step: int) -> float:
+        return self._checkpointer.cadence.next_step(step) if self._keeps else math.inf
+
+    def on_boundary(self) -> None:
+        if self._keeps and self._checkpointer.cadence.is_due():
+            self._keep()
+
+    def on_pause(self) -> None:
+        if self._loop.control.paused:
+            self._keep()
+
+    def leaving(self) -> None:
+        if not self._loop.control.busy:
+            self.on_end()
+
+    def _keep(self) -> None:
+        # While it retrains or tries a value, the journal is not the final one.
+        if not (self._loop.control.busy or self._loop.control.ending):
+            self.on_end()
+
+    def on_end(self) -> None:
+        what = "the last checkpoint" if self._loop.control.ending else "a checkpoint"
+        self._checkpoint(self._writer, forgiving=what)
+
+    def _checkpoint(self, writer: Writer | None, *, forgiving: str = "") -> bool:
+        """False if the state cannot be stored."""
+        # A failure leaves a step half done.
+        if not self._keeps or self._loop.superseded or self._loop.control.ending == "failed":
+            return True
+        guard = writer.forgiving(forgiving) if writer and forgiving else nullcontext()
+        return self._checkpointer.write(writer, guard)
+
+    def teardown(self) -> None:
+        self._loop.control.refresh()
+        self.let_go(self._loop.control.ending)
+
+    def _refusal(self) -> str | None:
+        if self._loop.ranks > 1:
+            return "A run on several ranks is saved from its start: give folder=."
+        if self._loop.superseded and self._checkpointer.keeps_weights:
+            return (
+                "A later run has trained this model since, so this one's weights are gone. "
+                "Its numbers can still be kept with run.history.to_csv(path)."
+            )
+        return None
+
+    def _is_ours(self, sent: Command) -> bool:
+        return self._loop.record.folder == Path(sent.args["folder"])
+
+    def _check(self, sent: Command) -> None:
+        if not self._is_ours(sent) and not locks.is_vacant(Path(sent.args["folder"])):
+            raise FileExistsError(
+                f"{sent.args['folder']} exists, and nothing is overwritten. Give a new folder."
+            )
+
+    def _save(self, sent: Command) -> None:
+        """From now on the new folder is the one that is kept up to date."""
+        loop = self._loop
+        try:
+            if self._writer and self._is_ours(sent):
+                self._write_all(self._writer)
+                return
+            writer = self._begin_in(sent.args["folder"])
+        except (OSError, storage.FolderError) as error:
+            raise CommandError(
+                f"The run was not saved in {sent.args['folder']}: {error}. It is as it was, and "
+                "so is any earlier checkpoint."
+            ) from None
+        self.let_go(loop.control.ending or "stopped")
+        self._writer = writer
+
+    def _begin_in(self, folder: str) -> Writer:
+        """Whole, or the folder is left empty for another try."""
+        record, claim = self._loop.record, storage.claim(folder)
+        before, writer = (self._keeps, record.folder), Writer(claim, record, self._loop.control)
+        try:
+            writer.start()
+            self._keeps, record.folder = True, writer.path
+            self._write_all(writer)
+        except BaseException:
+            self._keeps, record.folder = before
+            writer.discard()
+            raise
+        return writer
+
+    def _write_all(self, writer: Writer) -> None:
+        writer.flush()
+        if not self._checkpoint(writer):
+            raise storage.FolderError("its state holds more than tensors and plain data")

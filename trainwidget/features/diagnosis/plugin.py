@@ -1,0 +1,152 @@
+"""The ``diagnose`` command: experiment on recorded steps, and report what is wrong."""
+
+import math
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ...core.commands import STOPPED, SUPERSEDED, Command, CommandError
+from ...core.control.handlers import Handler
+from ...core.present.report import Finding, Report
+from ...loop.loop import BaseLoop
+from ...loop.plugin import Plugin
+from ...loop.protocols import RateSweep, Restorable
+from ..capabilities import LoopCapabilities
+from ..options import RunOptions
+from ..undo.snapshots import SnapshotKeeper
+from .case import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS
+from .datasets import generators_kept
+from .examination import ALL, examine
+from .lab import CalledOff, Lab
+from .recorder import StepRecorder
+from .replay import RecordedStep
+from .tracing import LoopTraits, StepTracer
+
+_SECONDS = 24
+_NO_STEP = (
+    "The loop has ended without one call of optimizer.step(), so no weight has changed. Call it "
+    "after loss.backward()."
+)
+
+
+class Diagnosis(Plugin):
+    def __init__(
+        self,
+        loop: BaseLoop,
+        state: Restorable,
+        snapshots: SnapshotKeeper,
+        recorder: StepRecorder,
+        has: LoopCapabilities,
+        options: RunOptions,
+    ) -> None:
+        self._loop, self._state, self._snapshots = loop, state, snapshots
+        self._recorder, self._has, self._options = recorder, has, options
+
+    def commands(self) -> dict[str, Handler]:
+        return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
+
+    def setup(self) -> None:
+        if self._has.external:
+            self._loop.record.diagnose_here = self._diagnose_here
+
+    def _refusal(self) -> str | None:
+        return SUPERSEDED if self._loop.superseded else None
+
+    def _is_stopping(self) -> bool:
+        self._loop.control.collect(0)
+        return self._loop.control.stop_is_queued()
+
+    def _diagnose_here(self) -> Report | None:
+        """The loop's own code has asked, and so cannot wait for a boundary."""
+        control = self._loop.control
+        if not control.mailbox.on_reader() or control.busy or self._loop.superseded:
+            return None
+        self._loop.publish()
+        with suppress(CommandError):
+            report = self._diagnose()
+            self._loop.record.announce()
+            return report
+        return None
+
+    def _diagnose(self, _: Command | None = None) -> Report:
+        loop, record, recorder = self._loop, self._loop.record, self._recorder
+        recorder.stop()
+        recorder.look_for_data()
+        record.activity = "diagnosing"
+        record.announce()
+        loop.timing.clock.stop()
+        try:
+            with ExitStack() as block:
+                block.enter_context(loop.randomness.untouched())
+                block.enter_context(generators_kept(recorder.data))
+                block.enter_context(torch.compiler.set_stance("force_eager"))
+                record.report = self._examine(perf_counter() + _SECONDS)
+        except CalledOff:
+            raise CommandError(STOPPED) from None
+        finally:
+            record.activity = ""
+            loop.timing.clock.start()
+        return record.report
+
+    def _examine(self, deadline: float) -> Report:
+        loop, recorder = self._loop, self._recorder
+        steps = self._take_steps() or recorder.steps_to_replay()
+        hooks = recorder.traits.active_hooks
+        if self._is_stopping():
+            raise CalledOff
+        lab = Lab(self._state.weights, loop.randomness, steps, hooks, self._is_stopping, deadline)
+        case = recorder.case(
+            steps,
+            lab=lab if loop.ranks == 1 else None,
+            data=recorder.data,
+            left_out=self._has.left_out,
+            earlier=self._earlier(),
+            steps_left=None if loop.control.ending else loop.steps_left(),
+            keeps_best=self._options.restore_best,
+        )
+        report = examine(case, ALL)
+        if loop.control.ending == "finished" and not case.step:
+            return replace(report, findings=(Finding("no_gradient", _NO_STEP), *report))
+        return report
+
+    def _take_steps(self) -> list[RecordedStep]:
+        """Our own loop can take some to be recorded. A loop of the user's is never run for that."""
+        loop, recorder, trials = self._loop, self._recorder, self._has.trials
+        if trials is None or trials.prepare() or loop.ranks > 1:
+            return []
+        traits = LoopTraits(starts_outside=True, active_hooks=recorder.traits.active_hooks)
+        steps = list[RecordedStep]()
+
+        def at_rate_zero() -> RateSweep:
+            end = perf_counter() + SECONDS_TO_GATHER
+            parts = loop.model, recorder.optimizers(), traits
+            with closing(StepTracer(*parts, count=TRIAL_STEPS, room=math.inf)) as tracer:
+                for index in range(TRIAL_STEPS):
+                    yield 0.0
+                    steps[:] = tracer.steps
+                    is_full = tracer.size > BYTES_TO_GATHER
+                    is_enough = (index >= 1 and perf_counter() > end) or (index >= 2 and is_full)
+                    if is_enough or not tracer.is_on or self._is_stopping():
+                        break
+
+        with suppress(Exception), closing(at_rate_zero()) as rates:
+            trials.sweep(rates)
+            return steps
+        return []  # what was recorded earlier has to do
+
+    def _earlier(self) -> tuple[int, dict[str, Any]] | None:
+        """The weights from before the rate was last raised by hand, or else the first ones."""
+        events = self._loop.record.events
+        raised = (e for e in events if e["kind"] == "set_lr" and e["source"] != "rescue")
+        steps = [e["step"] for e in raised if _largest(e["lr"]) > _largest(e.get("previous", 0))]
+        kept = [each for each in self._snapshots.on_line() if each.state]
+        before = [each for each in kept if each.step <= max(steps, default=0)]
+        found = before[-1] if before else next(iter(kept), None)
+        return (found.step, found.state["weights"]) if found and found.state else None
+
+
+def _largest(rate: float | list[float]) -> float:
+    return max(rate) if isinstance(rate, list) else rate

@@ -1,0 +1,212 @@
+"""The steps that every run records by itself, and the certain faults that the first ones show."""
+
+import math
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from ...core.commands import Command
+from ...core.facts import Notice
+from ...loop.loop import BaseLoop
+from ...loop.plugin import Plugin
+from ...loop.protocols import Restorable
+from ...torchutil import compat
+from ...torchutil.optimizers import layers_of
+from .case import Case
+from .datasets import generators_kept
+from .dry_steps import dry_steps
+from .examination import FIRST, examine
+from .modes import Modes
+from .replay import RecordedStep
+from .tracing import LoopTraits, StepTracer, has_unhooked_attention
+
+ROOM = 28 * 2**20  # for copies. With the excerpts of what did not fit, it stays under 32 MB
+_FIRST_STEPS = 3
+# A loop of the user's is never made to take steps for an experiment, so more of its own are kept.
+_STEPS_TO_KEEP, _MOST_KEPT, _SPACING = 16, 40, 1.25
+_SECONDS_APART = 0.5  # of the later ones, on average. Each costs about a millisecond
+_COMPILED = "The steps of a compiled model cannot be recorded. Run it once without torch.compile."
+
+
+class StepRecorder(Plugin):
+    """Decides which steps are traced, and keeps them."""
+
+    def __init__(self, loop: BaseLoop, state: Restorable, *, ours: bool) -> None:
+        self._loop, self._state, self._ours = loop, state, ours
+        self.steps, self.traits = list[RecordedStep](), LoopTraits()
+        self.data: dict[str, Any] = {}
+        self.modes = Modes(loop.model)
+        self._tracer: StepTracer | None = None
+        self._failure, self._has_judged, self._is_stale = "", False, False
+        self._due, self._room, self._collected, self._compilations = math.inf, ROOM, 0, 0
+        self._first_step: int | None = None
+
+    @property
+    def disabled_reason(self) -> str:
+        """Why the steps cannot be recorded for replay. Empty if they can."""
+        if self._loop.ranks > 1:
+            return "On several ranks only the gradients are recorded."
+        return _COMPILED if self.traits.is_compiled else self._failure
+
+    def optimizers(self) -> list[Any]:
+        return [[*layers_of(each)][-1] for each in self._state.weights.optimizers]
+
+    def steps_to_replay(self) -> list[RecordedStep]:
+        """The recorded ones. A framework that has shown none may still be asked for some."""
+        loss_of, (optimizer, *more) = self._loop.batch_loss(), self.optimizers()
+        if loss_of and not more and not any(each.losses for each in self.steps):
+            parts = self._loop, self._state.weights, optimizer, loss_of, self.data.get("train")
+            with suppress(Exception), generators_kept(self.data):
+                return dry_steps(*parts) or self.steps
+        return self.steps
+
+    def case(self, steps: list[RecordedStep], **more: Any) -> Case:
+        loop, reason = self._loop, self.disabled_reason if steps is self.steps else ""
+        own: dict[str, Any] = {"recorded": steps, "disabled_reason": reason}
+        own |= {"modes": self.modes, "optimizers": self.optimizers()}
+        return Case(model=loop.model, record=loop.record, **own | more)
+
+    def look_for_data(self) -> None:
+        with suppress(Exception):
+            self.data |= self._loop.datasets()
+
+    def on_phase_start(self) -> None:
+        self.modes.look_again()
+        self._record_anew()
+
+    def before_change(self, command: Command) -> None:
+        if command.kind == "set_knob" and command.source != "callback":
+            self._record_anew()
+
+    def _record_anew(self) -> None:
+        """The loop may now compute another loss. The old steps serve until there are new ones."""
+        if not self._ours and self._has_judged and not self._loop.record.in_trial:
+            self.stop()
+            self._is_stale, self._due = True, 0
+
+    def due(self, step: int) -> float:
+        # The user's loop may switch modes after any step.
+        if self._tracer or (self.modes.layers and not self._ours):
+            return step + 1
+        return self._due if self._has_time() else math.inf
+
+    def on_batch(self, batch: Any) -> None:
+        if self._tracer and not self._ours:
+            self._tracer.saw_batch(batch)
+
+    def on_update(self, scheduled: float) -> None:
+        self.modes.updated(self._loop.position.step)
+
+    def on_validation(self) -> None:
+        if not self.disabled_reason:
+            self.modes.validated(self._loop.position.step)
+
+    def on_boundary(self) -> None:
+        step = self._loop.position.step
+        self.modes.between_steps(step)
+        if self._first_step is None:
+            # Where torch.compile is in use, one step has to show whether this loop uses it.
+            self._first_step, self._due = step, step + compat.uses_compile()
+            self._compilations = compat.compilations()
+        if self._tracer:
+            self._collect(self._tracer)
+            if not self._tracer.is_on:
+                self.stop()
+        self.on_resume()
+
+    def on_resume(self) -> None:
+        is_due = self._loop.position.step >= self._due and self._has_time()
+        if is_due and not (self._tracer or self._loop.control.ending):
+            self._start()
+
+    def _newest(self) -> int:
+        return self.steps[-1].number if self.steps and not self._is_stale else 0
+
+    def _count(self) -> int:
+        return 0 if self._is_stale else len(self.steps) // len(self._state.weights.optimizers)
+
+    def _has_time(self) -> bool:
+        later = self._count() - _STEPS_TO_KEEP + 1
+        return later * _SECONDS_APART <= self._loop.timing.clock.now()
+
+    def _start(self) -> None:
+        loop = self._loop
+        if not self.steps:
+            self.look_for_data()
+            has_compiled = compat.compilations() > self._compilations
+            self.traits.is_compiled = has_compiled or compat.has_compiled_parts(loop.model)
+            self._failure = self._failure or self._attention_outside()
+        wanted = _FIRST_STEPS if self._ours or self.disabled_reason else _STEPS_TO_KEEP
+        self._due, self._collected = math.inf, 0
+        with suppress(Exception):  # an optimizer may take no hooks
+            self._tracer = StepTracer(
+                loop.model,
+                self.optimizers(),
+                self.traits,
+                count=max(wanted - self._count(), 1),
+                room=ROOM if self._is_stale else self._room,
+                gradients_only=bool(self.disabled_reason),
+            )
+        loop.plugins.wake()
+
+    def _attention_outside(self) -> str:
+        """Recording would take it off its fast path, and so change the loop's numbers."""
+        model = self._loop.model
+        for name, module in ({"model": model} | self._loop.named_modules()).items():
+            if has_unhooked_attention(module, model):
+                return (
+                    f"Recording the steps would change how the attention in `{name}` rounds. Call "
+                    "it through a module, such as an nn.Sequential, that is a part of model=."
+                )
+        return ""
+
+    def _collect(self, tracer: StepTracer) -> None:
+        new, self._collected = tracer.steps[self._collected :], len(tracer.steps)
+        if new and self._loop.position.step <= self._newest():  # the run has gone back
+            tracer.is_on, new = False, []
+        if new and self._is_stale:
+            self.steps, self._room, self._is_stale = [], ROOM, False
+        for each in new:
+            each.number = self._loop.position.step
+            self._room -= each.size()
+        self.steps += new
+        if not self._has_judged and self._count() >= _FIRST_STEPS:
+            tracer.copies.finish()
+            self._judge()
+
+    def stop(self) -> None:
+        """Take our hooks away, until the next step that is due."""
+        self.modes.close()
+        tracer, self._tracer = self._tracer, None
+        if tracer is None:
+            return
+        tracer.close()
+        self._collect(tracer)
+        count, newest = self._count(), self._newest()
+        if tracer.failure:
+            self._failure = f"The loop's steps could not be recorded: {tracer.failure}"
+        elif count < (_FIRST_STEPS if self._ours or self.disabled_reason else _STEPS_TO_KEEP):
+            self._due = newest  # a step that is taken again is not new
+        elif not (self._ours or self.disabled_reason) and count < _MOST_KEPT:
+            fits = self._room >= self.steps[-1].size() and self.steps[-1].can_replay()
+            age = newest - (self._first_step or 0)
+            self._due = newest + age * (_SPACING - 1) if fits else math.inf
+
+    def _judge(self) -> None:
+        self._has_judged, record = True, self._loop.record
+        if not (report := examine(self.case(self.steps), FIRST)) or self._loop.rank:
+            return
+        if not record.notice:
+            record.notice = Notice("info", report[0].text)
+        if not self._loop.host.has_controls():
+            warnings.warn(report[0].text, RuntimeWarning, stacklevel=1)
+        record.announce()
+
+    def on_pause(self) -> None:
+        self.stop()
+
+    def on_end(self) -> None:
+        self.stop()
+
+    def on_superseded(self) -> None:
+        self.steps, self.data = [], {}

@@ -1,0 +1,134 @@
+"""The one list of plugins, and the one way in which a run begins."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from ..core import live
+from ..core.control import turns
+from ..core.display import display_of
+from ..core.replay import ScheduledCommand, read_replay
+from ..core.run import Run
+from ..loop.loop import BaseLoop
+from ..loop.plugin import Plugin, Plugins
+from ..storage.gathering import Gathering
+from ..torchutil import owners
+from .advice.cool_down import CoolDown
+from .advice.sweep import Sweeper
+from .advice.tryout import TryOut
+from .alarms.plugin import Alarms
+from .alarms.rescue import Rescuer
+from .capabilities import LoopCapabilities
+from .checkpoints.folder import RunFolder
+from .config import Configuration
+from .diagnosis.plugin import Diagnosis
+from .diagnosis.recorder import StepRecorder
+from .diagnosis.trials import ReplayTrials
+from .export import Export
+from .knobs.plugin import KnobSet
+from .knobs.schedules import KnobSchedules
+from .logged import Logged
+from .memory import MemoryWatcher
+from .options import RunOptions
+from .suspects.plugin import Suspects
+from .suspects.trail import Trail
+from .undo.repeats import RepeatCheck
+from .undo.replay_queue import ReplayQueue
+from .undo.rollback import RollBack
+from .undo.snapshots import SnapshotKeeper
+from .undo.timeline import Timeline
+from .viewer import Viewer
+
+R = TypeVar("R", bound=Run)
+
+
+def _features(
+    loop: BaseLoop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
+) -> Iterator[Plugin]:
+    """In the order in which they hear each hook."""
+    yield Logged(loop, ours=has.external is None)
+    yield Configuration(loop.record, loop.model, has.origin, options)
+    yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
+    if any(each.schedule for each in has.knobs.values()):
+        yield KnobSchedules(loop, knobs, has.knobs)
+    if has.subject and options.views:
+        yield Viewer(loop, has.subject, options.views)
+    yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, ours=has.external is None)
+    timeline = None
+    if has.state:
+        keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
+        roll_back = RollBack(loop, has.external, keeper) if has.external else None
+        timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
+        if has.subject:  # before the snapshots, each of which has the trail up to its step
+            trail = Trail(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
+            yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
+        yield RepeatCheck(loop, has.state, has.external, keeper)
+        yield from filter(None, [keeper, roll_back, timeline])
+        yield (recorder := StepRecorder(loop, has.state, ours=has.external is None))
+        trials = has.trials or ReplayTrials(loop, has.state.weights, recorder, has.left_out)
+        yield Sweeper(loop, trials)
+        yield TryOut(loop, timeline, keeper, trials, has.external)
+        yield Diagnosis(loop, has.state, keeper, recorder, has, options)
+    # After the snapshots, so that one from before a change has not heard of it.
+    yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
+    yield CoolDown(loop, has.rates)
+    yield has.checkpointer
+    if options.export:
+        yield Export(loop, options.export)
+    yield from has.plugins
+
+
+def prepare(
+    loop: BaseLoop, has: LoopCapabilities, options: RunOptions, *, will_wait: bool
+) -> RunFolder:
+    """Check everything, and only then take the model from any earlier run."""
+    replay = read_replay(options.replay or ())
+    for planned in replay:
+        has.check_replayed(planned.step, planned.command)
+    display = display_of(options.show)
+    (others := Gathering(display.compare)).warn()
+    features = list(_features(loop, has, options, replay))
+    # The folder comes last, since it tells other processes that the run has ended.
+    folder = RunFolder(loop, loop.model, has.checkpointer, options)
+    loop.plugins = Plugins([*features, folder])
+
+    owners.stop_runs_on(loop.model)
+    loop.mount()
+    record, control = loop.record, loop.control
+    for handlers in (has.commands, *(each.commands() for each in loop.plugins.members)):
+        control.register(handlers)
+    control.scheduled.extend(replay)
+    record.name = str(options.name or live.next_name())
+    record.display, record.compared = replace(display, compare=()), others.runs
+    record.speed_limit = record.display.speed_limit
+    loop.publish()
+    control.refresh()
+    reachable = options.folder is not None or loop.host.has_controls(if_shown=bool(options.show))
+    if will_wait and not reachable:
+        loop.refuse_to_hang()
+    return folder
+
+
+@turns.holding()  # another run may be training
+def launch(
+    loop: BaseLoop,
+    has: LoopCapabilities,
+    options: RunOptions,
+    make_run: Callable[[], R],
+    *,
+    will_wait: bool,
+) -> R:
+    """Prepare the run and show it. The caller then sets the loop going."""
+    folder = prepare(loop, has, options, will_wait=will_wait)
+    try:
+        loop.plugins.setup()
+        run = loop.handle = make_run()
+        owners.claim(loop)
+        with loop.randomness.untouched():
+            loop.host.adopt(run, show=bool(options.show))
+    except BaseException as error:
+        folder.let_go("stopped")
+        loop.control.abandon(error)
+        raise
+    live.track(run)
+    return run

@@ -1,0 +1,123 @@
+"""The memory watch: autograd graphs that are kept alive by mistake."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.commands import Command
+from ..core.control.handlers import Handler
+from ..core.facts import Gauge, Memory, Notice
+from ..loop.plugin import Plugin
+from ..loop.protocols import AnyLoop
+from ..torchutil.graphs import count_nodes, detach_held, holders
+from .options import MemoryWatch
+
+_LONGEST_GAP = 128  # steps between two samples
+_GAP_WHILE_GROWING = 16
+_GROWTH_SAMPLES = 6
+_GROWTH_NODES = 500
+
+
+class MemoryWatcher(Plugin):
+    def __init__(
+        self,
+        loop: AnyLoop,
+        model: nn.Module,
+        options: MemoryWatch,
+        graphs: Callable[[], dict[str, list[Tensor]]],
+        *,
+        ours: bool,
+    ) -> None:
+        self._graphs, self._ours = graphs, ours
+        self._loop, self._model, self._options = loop, model, options
+        self._limit = self._options.limit
+        self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
+        self._steps, self._at, self._next, self._gap = 0, 0, 1, 1  # the steps taken only grow
+        self._warned = False
+
+    def commands(self) -> dict[str, Handler]:
+        return {"reset_memory_counters": Handler(self._reset, after_end=True)}
+
+    def _reset(self, command: Command) -> None:
+        self._loop.record.memory = Memory()
+
+    def due(self, step: int) -> float:
+        self._at = step  # a rewind may have moved it
+        return step + self._next - self._steps
+
+    def on_step_end(self, loss: Tensor | None, target: Any) -> None:
+        before, self._at = self._at, self._loop.position.step
+        self._steps += max(self._at - before, 1)
+        if self._steps < self._next:
+            return
+        seen: set[object] = set()
+        model, record = self._model, self._loop.record
+        held = {path: count_nodes(tensors, seen) for path, _, _, tensors in holders(model)}
+        held |= {name: count_nodes(tensors, seen) for name, tensors in self._graphs().items()}
+        nodes = sum(held.values()) + count_nodes([] if loss is None else [loss], seen)
+        nodes, held = self._loop.agree((nodes, held))
+        memory = record.memory
+        record.memory = Memory(_with(memory.nodes, nodes), _with(memory.bytes, self._bytes()))
+        self._recent.append((self._steps, nodes))
+        holder = max(held, key=held.__getitem__, default="the loss")
+        self._judge(nodes, holder)
+        self._next = self._steps + self._next_gap(nodes)
+
+    def _bytes(self) -> int:
+        device = next(self._model.parameters()).device
+        if device.type == "cuda":
+            return torch.cuda.memory_allocated(device)
+        import psutil
+
+        return psutil.Process().memory_info().rss
+
+    def _has_grown(self, samples: int) -> bool:
+        """At each of the last samples."""
+        counts = [nodes for _, nodes in self._recent][-samples:]
+        return len(counts) == samples and counts == sorted(set(counts))
+
+    def _judge(self, nodes: int, holder: str) -> None:
+        options, loop = self._options, self._loop
+        text = f"The autograd graph has {nodes:,} nodes, held by {holder}."
+        cure = (
+            f"If that is a mistake, store {'tensors' if holder == 'the loss' else 'it'} detached."
+        )
+        gain = nodes - self._recent[0][1]
+        steadily = (
+            self._has_grown(_GROWTH_SAMPLES) and gain >= _GROWTH_NODES and holder != "the loss"
+        )
+        large = options.warn_at is not None and nodes >= options.warn_at
+        if options.warn and not self._warned and (large or steadily):
+            self._warned = True
+            loop.record.warn(f"{text} {'It keeps growing. ' if self._has_grown(3) else ''}{cure}")
+        if self._limit is None or nodes < self._limit or not self._has_grown(3):
+            return
+        if options.on_limit == "detach" and holder != "the loss":
+            detach_held(self._model)
+            self._recent.clear()
+        elif not loop.control.retraining:
+            self._limit = 2 * nodes
+            reason = f"{text} It keeps growing."
+            loop.record.note("alarm", "guard", reason=reason)
+            # Unseen, a pause makes wait() raise. With a folder it would wait for ever.
+            if loop.can_pause() or (self._ours and not loop.record.attachable):
+                loop.control.pause()
+            more = 'or pass memory=tw.MemoryWatch(on_limit="detach").'
+            loop.record.notice = Notice("alarm", f"{reason} {cure.removesuffix('.')}, {more}")
+
+    def _next_gap(self, nodes: int) -> int:
+        self._gap = min(2 * self._gap, _LONGEST_GAP) if len(self._recent) > 2 else 1
+        if not self._has_grown(2):
+            return self._gap
+        (then, before), (now, _) = self._recent[-2], self._recent[-1]
+        marks = [mark for mark in (self._options.warn_at, self._limit) if mark and mark > nodes]
+        distance = math.ceil((min(marks) - nodes) * (now - then) / (nodes - before)) if marks else 1
+        return min(self._gap, _GAP_WHILE_GROWING, distance if marks else _GAP_WHILE_GROWING)
+
+
+def _with(gauge: Gauge, value: int) -> Gauge:
+    return Gauge(gauge.samples + 1, gauge.total + value, max(gauge.peak, value), value)

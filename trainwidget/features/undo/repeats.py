@@ -1,0 +1,93 @@
+"""Checking that going back is exact: the step after a snapshot must come out as it did before.
+
+Its gradients depend on the weights, the batch and the dropout, and not on the rate.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.journal import CHANGES, LENGTHENINGS
+from ...loop.plugin import Plugin
+from ...loop.protocols import AnyLoop, ExternalLoop, Restorable
+from ...torchutil import compat
+from .snapshot import Snapshot
+from .snapshots import SnapshotKeeper
+
+_SAMPLED = 4  # parameters, at each end of the model
+_MOVE_THE_DATA = {"drop_batch", "skip_batch", "next_phase", "roll_back", *LENGTHENINGS}
+ELSEWHERE = (
+    "Something outside the snapshots differs: another user of the random generators, a change made "
+    "in a cell, or an object that keeps state of its own. List that in state=, or give it a "
+    "state_dict and list it in callbacks=."
+)
+
+
+class RepeatCheck(Plugin):
+    def __init__(
+        self,
+        loop: AnyLoop,
+        state: Restorable,
+        external: ExternalLoop | None,
+        snapshots: SnapshotKeeper,
+    ) -> None:
+        self._loop, self._record, self._state = loop, loop.record, state
+        self._external, self._snapshots = external, snapshots
+        self._pair: tuple[Any, Any] | None = None  # the first time's, and this one's
+        self._is_proven = False
+        self._after: tuple[Snapshot, object] | None = None  # the one that this step began at
+        self._told: set[str] = set()
+
+    def due(self, step: int) -> float:
+        return step + 1 if self._snapshots.standing else math.inf
+
+    def on_update(self, scheduled: float) -> None:
+        if (snapshot := self._snapshots.standing) is None:
+            return
+        record, self._snapshots.standing = self._record, None
+        kinds = [e["kind"] for e in record.events[snapshot.events :] if e["kind"] in _MOVE_THE_DATA]
+        kinds += [tuple(e["indices"]) for e in record.events[snapshot.events :] if "indices" in e]
+        own = [scheduled, *self._gradients()]
+        first = snapshot.next_steps.setdefault((record.knobs, *kinds), own)
+        self._pair = None if first is own else (first, own)
+        self._after = snapshot, (record.knobs, *kinds)
+
+    def _gradients(self) -> list[Tensor]:
+        """They stay on their device, unless the step is ever repeated."""
+        found = [p.grad for p in self._state.weights.parameters().values() if p.grad is not None]
+        ends = found[:_SAMPLED] + found[_SAMPLED:][-_SAMPLED:]
+        return [compat.stored_values(each.detach()).abs().sum() for each in ends]
+
+    def on_boundary(self) -> None:
+        record, doubt = self._record, self._external.doubt() if self._external else ""
+        if self._pair:
+            (first, own), self._pair = (torch.tensor([*map(float, x)]) for x in self._pair), None
+            tolerance = 0 if self._state.is_exact else 1e-2
+            same = first.shape == own.shape and first.allclose(own, tolerance, 0, equal_nan=True)
+            self._is_proven = self._loop.agree(same)
+            if not self._is_proven:
+                text = f"Step {record.progress.step:,} did not come out as it had the first time"
+                causes = " ".join(self._external.caveats()) if self._external else ""
+                record.doubt(f"{text}, so going back is not exact. {causes or ELSEWHERE}")
+            elif doubt and doubt in record.inexact:
+                record.inexact = ""
+        if self._after and self._external:
+            self._compare_counters(self._external, *self._after)
+        self._after = None
+        if doubt and not (self._is_proven or record.inexact):
+            record.inexact = f"Going back may not be exact. {doubt}"
+
+    def _compare_counters(self, loop: ExternalLoop, snapshot: Snapshot, setting: object) -> None:
+        record, own = self._record, loop.counters()
+        changes = [str(e) for e in record.events[snapshot.events :] if e["kind"] in CHANGES]
+        first = snapshot.next_counters.setdefault((setting, *changes), own)
+        for name in sorted(first.keys() & own.keys() - self._told) if not record.inexact else ():
+            is_comparable = self._state.is_exact or type(own[name]) is int
+            if is_comparable and repr(first[name]) != repr(own[name]):
+                self._told.add(name)
+                record.warn(
+                    f"After step {record.progress.step:,}, `{name}` is {own[name]!r}, and the "
+                    f"first time it was {first[name]!r}. {' '.join(loop.caveats()) or ELSEWHERE}"
+                )

@@ -1,0 +1,222 @@
+"""Hugging Face's Trainer as a watched loop. It goes back inside ``get_batch_samples``.
+
+Every private name of transformers that we use is in this folder. Checked against 4.57 and 5.27.
+"""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+
+from ...core import checks
+from ...core.facts import Progress
+from ...core.run import Run
+from ...loop.best import Mode
+from ..driver import LoopInfo
+from ..frameworks.watch import FrameworkWatch, series_of, split_options
+from .batch_loss import batch_loss
+from .checkpoints import Checkpoints
+from .exit_watcher import ExitWatcher
+from .format3 import Format3
+from .reentry import Reentry, empty_epochs_allowed
+from .state import TransformersState
+
+_KEY = "trainwidget"
+_NOT_METRICS = ("loss", "epoch", "step", "learning_rate", "num_input_tokens_seen", "total_flos")
+_TIMINGS = ("runtime", "_per_second", "_time")
+_LEFT = (
+    "trainer.train() was left by an error or an interrupt. Its traceback is where it was called."
+)
+
+
+def start(trainer: Trainer, **options: Any) -> Run:
+    """Call ``trainer.train`` in the background, and return the run once it has begun.
+
+    The options are ``Watch``'s. Any others, such as ``resume_from_checkpoint``, go to ``train``.
+    """
+    ours, theirs = split_options(options)
+    if any(isinstance(each, Watch) for each in trainer.callback_handler.callbacks):
+        raise ValueError("The trainer has a Watch already. Remove it, and give its options here.")
+    watch = Watch(**ours)
+
+    def train() -> None:
+        trainer.add_callback(watch)
+        try:
+            trainer.train(**theirs)
+        finally:
+            trainer.remove_callback(watch)
+            theirs.pop("resume_from_checkpoint", None)  # a further call goes on from a snapshot
+
+    return watch._start(train, trainer.model if trainer.model_init is None else None)
+
+
+def train(trainer: Trainer, **options: Any) -> Run:
+    """``start(...).wait()``. The controls stay live while the cell waits."""
+    return start(trainer, **options).wait()
+
+
+class Watch(FrameworkWatch, TrainerCallback):
+    """Shows and steers each ``train``. The options are ``tw.watch``'s; ``run`` is the run."""
+
+    _exit_watcher: ExitWatcher | None = None
+    _epoch_is_new = False
+    _trainer: Trainer
+    _state: TransformersState
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
+        begun = Progress(state.global_step, int(state.epoch or 0))
+        kept, frame = _saved_with(state).get(_KEY, {}), _training_frame()
+        arguments, loader = dict(frame.f_locals), parts["train_dataloader"]
+        by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
+        info = LoopInfo(
+            begun=begun,
+            bookmark=kept["bookmark"] if kept.get("global_step") == state.global_step else None,
+            epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
+            steps=max(state.max_steps - begun.step, 0),
+            data=getattr(loader, "base_dataloader", loader),
+            batch_loss=partial(batch_loss, arguments["self"]),
+            valid=getattr(arguments["self"], "eval_dataset", None),
+            state=checks.several(getattr(parts["optimizer"], "scaler", None)),
+            batches_a_step=args.gradient_accumulation_steps,
+        )
+        self._losses: list[Tensor] = []  # of this step's batches, each as its share
+        if self._loop and not (self._exit_watcher and not self._exit_watcher.watches(frame)):
+            self._loop.try_again(info)  # as auto_find_batch_size does
+            self._state.reentry = Reentry(self._trainer, loader, arguments, self._loop.randomness)
+            return
+        ExitWatcher.check_all()
+        trainer = self._trainer = arguments["self"]
+        driver = self._driver = self._new_driver()
+        files = Checkpoints(trainer, arguments.get("trial"), driver.files, self._is_in_trial)
+        if self._awaiting():
+            self._state.begin_again()
+        else:
+            driver.own = self._state = TransformersState(trainer)
+            driver.mend_checkpoints = files.mend
+        self._cursor = driver.cursor(0)
+        info = replace(info, roots=self._state.roots(), state=[*info.state, *self._state.listed()])
+        own: tuple[str, Mode] | None = None
+        if name := args.metric_for_best_model:
+            name = name if name.startswith("eval_") else f"eval_{name}"
+            own = self._series(name), "max" if args.greater_is_better else "min"
+        loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
+        loop.subject.tokenizer = parts.get("processing_class")
+        if not self._awaiting():
+            self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)
+            driver.upgrade = Format3(self._state)
+        self._patches.callback(lambda: self._state.reentry.close())
+        self._wrap(trainer, "_save_checkpoint", files.save)
+        self._wrap(trainer, "_load_rng_state", lambda *x: self._state.reentry.load_rng_state(*x))
+        self._wrap(trainer, "_maybe_log_save_evaluate", self._maybe_log)
+        self._wrap(trainer, "get_batch_samples", self._batches)
+        self._wrap(trainer, "training_step", self._step)
+        if not self._errand:  # no event says that train() has raised
+            self._exit_watcher = ExitWatcher(frame, lambda: self._close(RuntimeError(_LEFT)))
+        self._guarded(loop.open)
+        control.should_training_stop |= loop.control.ending is not None
+
+    def _batches(self, fetch: Callable[..., Any], own: Any, *rest: Any, **named: Any) -> Any:
+        """``own`` is the epoch's iterator. The Trainer's has not begun, so ours takes its place."""
+        reentry, driver = self._state.reentry, self._driver
+        if not reentry.is_entering:
+            if is_first := self._epoch_is_new:
+                self._epoch_is_new, frame = False, getattr(own, "gi_frame", None)
+                self._cursor.begin(frame.f_locals.get("self", own) if frame else own)
+            goes_on = self._guarded(partial(self._before_step, is_first_of_epoch=is_first))
+            if driver.has_moved and goes_on:
+                driver.has_moved = False
+                reentry.go()
+            elif driver.end_state:
+                reentry.leave()
+            if reentry.is_leaving or not goes_on:
+                self._trainer.control.should_training_stop = True
+                self._patches.enter_context(empty_epochs_allowed())
+                return [], None
+        reentry.fetched()
+        return fetch(self._cursor, *rest, **named)
+
+    def _step(self, step: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
+        """The Trainer reports its loss only now and then, and hides one that is not finite."""
+        assert self._loop is not None
+        self._loop.plugins.on_batch(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        self._losses.append(loss := step(model, inputs, *rest))
+        reentry = self._state.reentry
+        return loss if reentry.carried_loss is None else reentry.with_carried(loss)
+
+    def _maybe_log(self, *given: Any, **named: Any) -> None:
+        self._state.reentry.maybe_log(*given, **named)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop:
+            self._epoch_is_new = True
+            self._loop.begin_epoch()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop:
+            self._state.reentry.epoch_has_ended = True
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **parts: Any) -> None:
+        losses, self._losses = self._losses, []
+        if losses and self._loop:
+            self._log({"train/loss": torch.stack(losses).float().sum()})
+            if bookmark := self._bookmark():
+                _saved_with(state)[_KEY] = {"global_step": state.global_step, "bookmark": bookmark}
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        logs: Mapping[str, Any] = parts.get("logs") or {}
+        is_closing_summary = {"train_loss", "train_runtime"} <= logs.keys()
+        if self._loop and not is_closing_summary:
+            self._log({self._series(name): x for name, x in logs.items() if _is_metric(name)})
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop and not self._guarded(partial(self._loop.boundary, "log")):
+            control.should_training_stop = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop:
+            self._driver.load_end_state()  # again, to be without a second closing summary
+        if not self._errand:
+            self._close()
+
+    def _series(self, name: str) -> str:
+        sets = self._trainer.eval_dataset
+        for own in sorted(sets, key=len, reverse=True) if isinstance(sets, dict) else ():
+            if name.startswith(prefix := f"eval_{own}_"):
+                return series_of(f"valid_{own}", name.removeprefix(prefix))
+        return series_of("train", name)
+
+    def _guarded(self, call: Callable[[], bool | None]) -> bool | None:
+        try:
+            return call()
+        except BaseException as error:
+            if not self._errand:
+                self._close(error)
+            raise
+
+    def _close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
+        if self._exit_watcher:
+            self._exit_watcher.dismiss()
+        super()._close(error, keep_frames=keep_frames)
+
+
+def _saved_with(state: Any) -> Any:
+    """A dict that the Trainer writes into each checkpoint, and reads back at a resume."""
+    return state.stateful_callbacks
+
+
+def _training_frame() -> FrameType:
+    """The call that lasts as long as the training, with its retries."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = [frame for frame in frames if frame.f_globals.get("__name__") == Trainer.__module__]
+    return next((frame for frame in own if frame.f_code.co_name == "train"), own[0])
+
+
+def _is_metric(name: str) -> bool:
+    return name not in _NOT_METRICS and not name.endswith(_TIMINGS)

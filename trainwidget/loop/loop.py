@@ -1,0 +1,187 @@
+"""What our loop and a watched one have in common, and what each may supply to the plugins."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..core.commands import Command, Link, command
+from ..core.control import turns
+from ..core.control.control import Control
+from ..core.control.handlers import Steered
+from ..core.host import Host
+from ..core.record import WAITING_FOR_CELL, Record
+from ..core.run import Run
+from ..core.timing import Timing
+from ..torchutil import owners
+from ..torchutil.optimizers import write_rate
+from ..torchutil.pause_guard import PauseGuard
+from ..torchutil.randomness import Randomness
+from .best import Scores
+from .metrics import MetricLog
+from .plugin import Plugins
+from .position import Position
+
+T = TypeVar("T")
+
+
+class BaseLoop(Steered):
+    """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
+
+    rank, ranks = 0, 1
+    batches_a_step = 1
+    superseded = False  # a later run has trained the model
+    control: Control
+    position: Position
+    log: MetricLog
+    scores: Scores
+    handle: Run
+
+    def __init__(
+        self, model: nn.Module, host: Host, record: Record, timing: Timing, randomness: Randomness
+    ) -> None:
+        self.model, self.host, self.record, self.timing = model, host, record, timing
+        self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
+        self.plugins, self._parked_rates = Plugins(), list[float]()
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Those of the optimizer that ``set_lr`` steers."""
+        raise NotImplementedError
+
+    def mount(self) -> None:
+        """Take over the model, which earlier runs have let go of."""
+
+    def refuse_to_hang(self) -> None:
+        """No control can reach the run. Raise if it would then never end."""
+
+    def steps_left(self) -> int | None:
+        """In this phase, if that is known."""
+        return None
+
+    def epochs_passed(self) -> int:
+        """With one whose steps are all taken, though its row may be yet to come."""
+        return self.position.epoch
+
+    def planned_peak(self) -> list[float]:
+        """The rate that a warm-up is heading for, where the record cannot project it."""
+        return []
+
+    def checkpoint(self) -> None:
+        self.plugins.leaving()
+
+    def finish(self) -> None:
+        """The step just taken is the last. What follows a last step, such as validation, does."""
+        raise NotImplementedError
+
+    def can_pause(self) -> bool:
+        """Someone would be shown a pause, and could end it."""
+        return self.host.shows_pauses()
+
+    def graphs(self) -> dict[str, list[Tensor]]:
+        """What the loop's own variables hold of autograd's, by name."""
+        return {}
+
+    def datasets(self) -> dict[str, Any]:
+        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
+        return {}
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        """The modules in the loop's own variables, by name."""
+        return {}
+
+    def batch_loss(self) -> Callable[[Any], Tensor] | None:
+        """A function from a batch of the training data to its loss, if the loop has one."""
+        return None
+
+    def agree(self, value: T) -> T:
+        """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
+        return value
+
+    def has_passed(self, asker: object, seconds: float) -> bool:
+        """Whether the run's clock has come that far, as all ranks see it."""
+        return self.timing.clock.now() >= seconds
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value."""
+        return [value]
+
+    @property
+    def link(self) -> Link:
+        return self.control
+
+    def hold(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
+
+    def supersede(self) -> None:
+        self.superseded = True
+        self.plugins.on_superseded()
+        self.control.refresh()
+        self.record.announce()
+
+    def before_change(self, command: Command) -> None:
+        self.plugins.before_change(command)
+
+    def park(self) -> None:
+        self.timing.clock.stop()
+        self.plugins.on_pause()
+        self._parked_rates = self._rates_in_groups()
+        self.pause_guard.park(for_long=self.control.paused or bool(self.control.ending))
+
+    def unpark(self) -> None:
+        self.pause_guard.unpark()
+        self.timing.clock.start()
+        before, self._parked_rates = self._parked_rates, []
+        self._take_written_rate(before)
+        self.plugins.on_resume()
+
+    def give_way(self) -> None:
+        turn = turns.here.turn
+        if turn.loop is not self or not (turn.is_disturbed or turns.is_over()):
+            return
+        if turns.has_turn():
+            if turn.is_disturbed:  # the steps since it last gave way
+                self._note_disturbance()
+            with self.aside():
+                pass
+            if turn.is_disturbed:  # those to come
+                self._note_disturbance()
+
+    def _note_disturbance(self) -> None:
+        turns.here.turn.is_disturbed = False
+        self.record.note("disturbed", "system")
+
+    @contextmanager
+    def waiting_for_cell(self) -> Iterator[None]:
+        """Say on the dashboard why the run stands still. That is no training time."""
+        record, clock = self.record, self.timing.clock
+        shown, was_counting = (record.activity, record.speed), clock.is_counting
+        record.activity, record.speed = WAITING_FOR_CELL, 0.0
+        clock.stop()
+        record.announce()
+        try:
+            yield
+        finally:
+            record.activity, record.speed = shown
+            if was_counting:
+                clock.start()
+            record.announce()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        before = self._rates_in_groups()
+        with self.pause_guard.lent():
+            yield
+        self._take_written_rate(before)
+
+    def _rates_in_groups(self) -> list[float]:
+        return [float(group["lr"]) for group in self.groups()]
+
+    def _take_written_rate(self, before: list[float]) -> None:
+        """What a cell wrote into the groups goes the way of a typed rate, into the journal."""
+        written = self._rates_in_groups()
+        if written != before and len(written) == len(before) and self.ranks == 1:
+            for group, rate in zip(self.groups(), before, strict=True):
+                write_rate(group, rate)
+            rates = written if len(written) > 1 else written[0]
+            self.control.put_first(command("set_lr", "code", lr=rates))
