@@ -10,7 +10,7 @@ import trainwidget as tw
 from tests.support import adam, hooks, loader, network, trainer, wait_until
 from trainwidget.core.host import Host
 from trainwidget.ui import Dashboard
-from trainwidget.ui.ended_runs import KEPT_RUNS
+from trainwidget.ui.sender import KEPT_RUNS
 
 
 def fitted(**options):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 from torch import Tensor
 
 from ..core.control import turns
@@ -107,17 +108,17 @@ def _loaded_numpy(stored: Any) -> dict[str, Any]:
 
 
 def _restore_numpy(state: RandomState) -> None:
-    kind, present = state.numpy["bit_generator"], np.random.get_bit_generator()
+    kind, present = state.numpy["bit_generator"], mtrand.get_bit_generator()
     if state.bit_generator not in (None, present):
-        np.random.set_bit_generator(state.bit_generator)
+        mtrand.set_bit_generator(state.bit_generator)
     elif type(present).__name__ != kind and kind in _BIT_GENERATORS:
-        np.random.set_bit_generator(getattr(np.random, kind)(0))
+        mtrand.set_bit_generator(getattr(np.random, kind)(0))
     np.random.set_state(state.numpy)
 
 
 def fingerprint() -> object:
     """Changes whenever a global generator is seeded or drawn from."""
-    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    cuda = torch.cuda.default_generators  # empty until CUDA is in use
     torchs = [each.get_state().numpy().tobytes() for each in (torch.default_generator, *cuda)]
     return torchs, pickle.dumps(np.random.get_state(legacy=False)), random.getstate()
 
@@ -142,7 +143,7 @@ class Randomness:
         own.append([[type(each).__name__, state_of(each)] for each in self._private])
         numpy, python = np.random.get_state(legacy=False), random.getstate()
         loaders, workers, private = own
-        bits = np.random.get_bit_generator()
+        bits = mtrand.get_bit_generator()
         cpu = torch.get_rng_state()
         return RandomState(cpu, accelerator, numpy, python, loaders, workers, private, bits)
 

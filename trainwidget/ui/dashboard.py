@@ -6,12 +6,12 @@ from typing import Any
 from ..core.record import WAITING_FOR_CELL
 from ..core.run import Run, record_of
 from ..storage.gathering import OpenedRun
-from . import bundle, ended_runs
+from . import bundle
 from .controls import Controls, wanted_controls
 from .kit import Kit, Pictured, Widget
 from .messages import Messages
 from .publisher import Publisher
-from .sender import FREED, Sender
+from .sender import FREED, Sender, forget_ended, keep_ended
 from .suspects import SuspectsCard
 from .views import PALETTE
 
@@ -75,7 +75,7 @@ class Dashboard:
 
     def close(self) -> None:
         self._publisher.close()
-        ended_runs.forget(self._wake)
+        forget_ended(self._wake)
         self._kit.close()
 
     def _wake(self) -> None:
@@ -93,7 +93,7 @@ class Dashboard:
             self.warn(FREED)
         had_ended, self._has_ended = self._has_ended, record.ended
         if run and record.ended and not had_ended and not isinstance(run, OpenedRun):
-            ended_runs.keep(run, self._wake)
+            keep_ended(run, self._wake)
             self._run = None
 
     def _refresh(self, hands: Set[str], urgent: bool) -> None:

@@ -1,18 +1,26 @@
-"""The dashboard's one way to act on a run."""
+"""The dashboard's one way to act on a run, and how long that keeps an ended run alive."""
 
+import gc
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from ..core.commands import CALLED_OFF, STOPPED, command
-from ..core.run import Run, send
+from ..core.run import Run, loosen, send
 
 FREED = (
     "This run's model has been freed, because later runs have ended and nothing refers to it. "
     "To steer a run after its end, keep it in a variable or a list."
 )
 _WHILE_AWAITED = {"stop": "stopping", "pause": "pausing"}
+KEPT_RUNS = 3  # a sweep's models would fill the memory
+
+Wake = Callable[[], None]
+
+_kept: dict[Wake, Run] = {}  # by dashboard, in the order in which the runs ended
+_changing = threading.Lock()
 
 
 class Sender:
@@ -60,3 +68,23 @@ class Sender:
         self.refuse(
             "" if reason.endswith((CALLED_OFF, STOPPED)) else reason
         )  # the user asked for that
+
+
+def keep_ended(run: Run, wake: Wake) -> None:
+    """Keep it alive until later runs have ended. Then call ``wake``: it may have been freed."""
+    with _changing:
+        _kept.pop(wake, None)
+        _kept[wake] = run
+        latest = list(dict.fromkeys(reversed(_kept.values())))[:KEPT_RUNS]
+        dropped = [each for each in _kept if _kept[each] not in latest]
+        for each in dropped:
+            loosen(_kept.pop(each))
+    if dropped:
+        gc.collect()  # a run is a cycle, and by now too old for the frequent collections
+    for each in dropped:
+        each()
+
+
+def forget_ended(wake: Wake) -> None:
+    with _changing:
+        _kept.pop(wake, None)
