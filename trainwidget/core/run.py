@@ -315,7 +315,8 @@ class Run:
     def find_lr(self) -> Sweep | None:
         """Sweep the rate from the present weights and leave no trace. ``.lr`` is the offer.
 
-        From a callback the sweep is queued, and None is returned.
+        From a callback the sweep is queued, and None is returned. Under ``tw.watch`` it repeats
+        recorded steps, so the loop must have taken one.
 
         The result has ``rates``, the smoothed ``losses``, and the offer ``lr``: a tenth of the rate
         at which training breaks down, if that beats the present rate in a trial of 100 steps, and

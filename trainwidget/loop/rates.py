@@ -31,7 +31,7 @@ class SteeredRate:
         self._in_step = False
         self.scheduled: list[float] = []  # at the last step
         self._in_use: list[float] = []
-        self.forced: float | None = None  # by a sweep, or by a stop that cannot be obeyed yet
+        self.forced: float | None = None  # by a stop that cannot be obeyed yet
 
     def attach(
         self, hooks: ExitStack, before: Callable[[], None], after: Callable[[Any, float], None]

@@ -56,7 +56,7 @@ def test_no_logits_are_kept(ours):
 @pytest.mark.parametrize("columns", [2**17 + 1, pytest.param(2**20 + 1, marks=pytest.mark.slow)])
 def test_at_most_32_megabytes_are_kept_and_larger_batches_are_read_again(columns):
     model = nn.Sequential(nn.AdaptiveAvgPool1d(2), nn.Linear(2, 3))
-    data = DataLoader(TensorDataset(X[:, :1].expand(-1, columns), Y), 8)
+    data = DataLoader(TensorDataset(X[:80, :1].expand(-1, columns), Y[:80]), 8)
     run = train(model, lambda x, y: cross_entropy(model(x), y), data)
     assert sum(each.nbytes for each in live_tensors((8, columns))) <= 32e6
     assert "dead_units" in run.diagnose().checked

@@ -20,7 +20,7 @@ from ..record import Record
 from ..replay import ScheduledCommand
 from .backlog import Backlog, is_light
 from .ending import text_of
-from .handlers import Handler, Later, Steered
+from .handlers import Handler, Steered
 from .mailbox import Hold, Mailbox, Request
 from .pacing import Pacing, is_harmless_after_end
 from .state import RunState
@@ -373,8 +373,7 @@ class Control(RunState):
         answers, self._answers = self._answers, []
         if self.until is None:
             answers, self._arrival_answers = answers + self._arrival_answers, []
-        for answer, given in answers:
-            result = given.get() if isinstance(given, Later) else given
+        for answer, result in answers:
             (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
 
     def _delay(self) -> float:

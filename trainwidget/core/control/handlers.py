@@ -20,13 +20,6 @@ class Handler:
     after_end: bool = False
 
 
-@dataclass(frozen=True)
-class Later:
-    """An answer that is known once the training that its command has set going has ended."""
-
-    get: Callable[[], Any]
-
-
 class Steered:
     """A loop, as its control sees it. Every method is called on the loop's thread."""
 
