@@ -49,7 +49,7 @@ def test_no_logits_are_kept(ours):
         run = tw.Trainer(model, adam(model), cross_entropy).fit(data, epochs=1)
     else:
         run = train(model, lambda x, y: cross_entropy(model(x), y), data)
-    assert len(live_tensors((12, 1013))) <= 1  # the loop's own last
+    assert not live_tensors((12, 1013))
     assert "double_softmax" in run.diagnose().checked
 
 
@@ -60,6 +60,24 @@ def test_at_most_32_megabytes_are_kept_and_larger_batches_are_read_again(columns
     run = train(model, lambda x, y: cross_entropy(model(x), y), data)
     assert sum(each.nbytes for each in live_tensors((8, columns))) <= 32e6
     assert "dead_units" in run.diagnose().checked
+
+
+def test_a_loops_own_logits_are_not_taken_for_its_data():
+    model = nn.Linear(8, 1019)
+    optimizer = adam(model)
+
+    def loop():
+        with tw.watch(optimizer, model=model) as run:
+            for _ in run.steps(4):
+                optimizer.zero_grad()
+                (loss := cross_entropy(logits := model(X), Y)).backward()
+                optimizer.step()
+                run.log(loss=loss, top=logits.max())
+                run.diagnose()
+        return run
+
+    run = loop()
+    assert run.state == "finished" and not live_tensors((96, 1019))
 
 
 def test_tensors_inside_other_objects_are_followed():

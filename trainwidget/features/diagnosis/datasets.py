@@ -42,6 +42,16 @@ def role_of(name: str) -> str:
     return "" if is_train == is_valid else "train" if is_train else "valid"
 
 
+def worth_keeping(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Without a step's own tensors, such as its batch and its logits, which look like data too."""
+    return {
+        name: each
+        for name, each in data.items()
+        if isinstance(each, DataLoader | Dataset)
+        or (role_of(name) and not (isinstance(each, Tensor) and each.requires_grad))
+    }
+
+
 def training_sets(data: Mapping[str, Any]) -> list[Any]:
     """Those named so, or else the one loader that is not for validation."""
     loaders = [x for name, x in data.items() if isinstance(x, DataLoader) and not role_of(name)]

@@ -13,7 +13,7 @@ from ...loop.protocols import Restorable
 from ...torchutil import compat
 from ...torchutil.optimizers import layers_of
 from .case import Case
-from .datasets import generators_kept
+from .datasets import generators_kept, worth_keeping
 from .dry_steps import dry_steps
 from .examination import FIRST, examine
 from .modes import Modes
@@ -68,7 +68,7 @@ class StepRecorder(Plugin):
 
     def look_for_data(self) -> None:
         with suppress(Exception):
-            self.data |= self._loop.datasets()
+            self.data |= worth_keeping(self._loop.datasets())
 
     def on_phase_start(self) -> None:
         self.modes.look_again()
