@@ -7,7 +7,8 @@ from ..core.commands import Command
 from ..core.control.handlers import Handler
 from ..data.left_out import LeftOut
 from ..loop.plugin import Plugin
-from ..loop.protocols import ExternalLoop, HeldRate, Restorable, Trials
+from ..loop.protocols import HeldRate, Trials
+from ..loop.state import LoopState
 from ..views._context import Subject
 from .checkpoints.checkpointer import Checkpointer
 from .config import Origin
@@ -26,7 +27,7 @@ class LoopCapabilities:
     rates: Sequence[HeldRate]
     left_out: LeftOut
     subject: Subject | None = None
-    state: Restorable | None = None
+    state: LoopState | None = None
     external: ExternalLoop | None = None
     trials: Trials | None = None  # or else recorded steps are replayed
     plugins: Sequence[Plugin] = ()

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..export._exporter import exporters_of
 from ..export._following import Follower
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..loop.protocols import AnyLoop
 
 END_SECONDS = 5.0
 
 
 class Export(Plugin):
-    def __init__(self, loop: AnyLoop, exporters: Iterable[Any]) -> None:
+    def __init__(self, loop: Loop, exporters: Iterable[Any]) -> None:
         self._loop, self._exporters = loop, exporters_of(exporters)
         self._followers: list[Follower] = []
 

@@ -9,7 +9,7 @@ from ..core.control import turns
 from ..core.display import display_of
 from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
-from ..loop.loop import BaseLoop
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin, Plugins
 from ..storage.gathering import Gathering
 from ..torchutil import owners
@@ -31,7 +31,7 @@ from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .suspects.plugin import Suspects
-from .suspects.trail import Trail
+from .suspects.trail import WeightHistory
 from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
@@ -43,7 +43,7 @@ R = TypeVar("R", bound=Run)
 
 
 def _features(
-    loop: BaseLoop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
+    loop: Loop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
     yield Logged(loop, ours=has.external is None)
@@ -60,7 +60,7 @@ def _features(
         roll_back = RollBack(loop, has.external, keeper) if has.external else None
         timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
         if has.subject:  # before the snapshots, each of which has the trail up to its step
-            trail = Trail(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
+            trail = WeightHistory(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
             yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
         yield RepeatCheck(loop, has.state, has.external, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
@@ -79,7 +79,7 @@ def _features(
 
 
 def prepare(
-    loop: BaseLoop, has: LoopCapabilities, options: RunOptions, *, will_wait: bool
+    loop: Loop, has: LoopCapabilities, options: RunOptions, *, will_wait: bool
 ) -> RunFolder:
     """Check everything, and only then take the model from any earlier run."""
     replay = read_replay(options.replay or ())
@@ -111,7 +111,7 @@ def prepare(
 
 @turns.holding()  # another run may be training
 def launch(
-    loop: BaseLoop,
+    loop: Loop,
     has: LoopCapabilities,
     options: RunOptions,
     make_run: Callable[[], R],

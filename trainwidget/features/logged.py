@@ -5,12 +5,12 @@ import math
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..loop.protocols import AnyLoop
 
 
 class Logged(Plugin):
-    def __init__(self, loop: AnyLoop, *, ours: bool) -> None:
+    def __init__(self, loop: Loop, *, ours: bool) -> None:
         self._loop, self._record, self._ours = loop, loop.record, ours
 
     def commands(self) -> dict[str, Handler]:

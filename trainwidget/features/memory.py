@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..core.commands import Command
 from ..core.control.handlers import Handler
 from ..core.facts import Gauge, Memory, Notice
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..loop.protocols import AnyLoop
 from ..torchutil.graphs import count_nodes, detach_held, holders
 from .options import MemoryWatch
 
@@ -25,7 +25,7 @@ _GROWTH_NODES = 500
 class MemoryWatcher(Plugin):
     def __init__(
         self,
-        loop: AnyLoop,
+        loop: Loop,
         model: nn.Module,
         options: MemoryWatch,
         graphs: Callable[[], dict[str, list[Tensor]]],

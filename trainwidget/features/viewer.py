@@ -13,8 +13,8 @@ from torch import Tensor
 from ..core.facts import Scene
 from ..core.failure import users_traceback
 from ..core.timing import PUBLISH_SECONDS
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..loop.protocols import AnyLoop
 from ..torchutil import compat
 from ..views._context import NoData, SampleStore, Subject, ViewContext, ViewError
 from ..views._plot import Custom, Plot
@@ -51,7 +51,7 @@ class _Slot:
 
 
 class Viewer(Plugin):
-    def __init__(self, loop: AnyLoop, subject: Subject, given: Iterable[Any]) -> None:
+    def __init__(self, loop: Loop, subject: Subject, given: Iterable[Any]) -> None:
         views, record, store = [*map(_checked, given)], loop.record, SampleStore(subject)
         self._loop, self._record, self._subject, self._store = loop, record, subject, store
         self._slots = [
@@ -83,7 +83,7 @@ class Viewer(Plugin):
                     slot.context.listen()
 
     def on_batch(self, batch: Any) -> None:
-        self._store.overhear(batch)
+        self._store.collect(batch)
 
     def on_step_end(self, loss: Tensor | None, target: Any) -> None:
         for slot in self._slots:
@@ -157,7 +157,7 @@ class Viewer(Plugin):
     def _draw(self, index: int) -> None:
         slot, record = self._slots[index], self._record
         try:
-            with slot.context.looking():
+            with slot.context.isolated_eval():
                 scene = slot.view.draw(slot.context)
         except NoData:
             scene = Scene("note", {"text": "Waiting for the first training batch."})

@@ -36,7 +36,7 @@ class WatchedAccess:
     def predict(self, inputs: Any) -> Any:
         model = self.model
         given = next(tensors_in(inputs), None)
-        with self.hold(), self._loop.subject.looking():
+        with self.hold(), self._loop.subject.isolated_eval():
             weight: Tensor = next(model.parameters())
             whole = inputs if is_one_batch(inputs) else as_tensors("X", inputs, weight.dtype)
             batch = to_device(whole, weight.device)

@@ -27,7 +27,7 @@ from ..features.knobs.rates import RateKnob
 from ..features.knobs.ready_made import bindings_of
 from ..features.options import RunOptions
 from ..loop.best import Goal, Scores, direction
-from ..loop.loop import BaseLoop
+from ..loop.loop import Loop
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
 from ..loop.rates import SteeredRates
@@ -45,7 +45,7 @@ from .subject import WatchedSubject
 from .untracked import Untracked
 
 
-class Lifecycle(BaseLoop):
+class Lifecycle(Loop):
     control: WatchedControl
     thread_id: int | None = None  # while the loop runs
     is_restarted = False
@@ -93,7 +93,7 @@ class Lifecycle(BaseLoop):
         state = None if self.given_model is None else self.state
         cadence = Cadence(self, self.options.checkpoint_every, at_any_step=True)
         return LoopCapabilities(
-            commands={"set_lr": Handler(self._set_lr, check=self.state.check_lr)},
+            commands={"set_lr": Handler(self._set_lr, check=self.loop.check_lr)},
             knobs=by_name([*map(RateKnob, self.rates[1:]), *knobs.values()]),
             checkpointer=Checkpointer(self, state, self.job, cadence),
             check_replayed=self._check_replayed,
@@ -121,7 +121,7 @@ class Lifecycle(BaseLoop):
         if sent.kind not in kinds + ["roll_back", "drop_batch"] * (self.given_model is not None):
             raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
         if sent.kind == "set_lr":
-            self.state.check_lr(sent)
+            self.loop.check_lr(sent)
 
     def _set_lr(self, sent: Command) -> None:
         previous = self.rates[0].read()

@@ -39,7 +39,9 @@ class WatchedSubject:
     def trains(self, parameter: Tensor) -> bool:
         return parameter.requires_grad
 
-    def looking(self, generators: Sequence[torch.Generator] = ()) -> AbstractContextManager[Any]:
+    def isolated_eval(
+        self, generators: Sequence[torch.Generator] = ()
+    ) -> AbstractContextManager[Any]:
         own = self.valid.generators if self.valid else ()
         return IsolatedEval(
             self.model, Randomness(self._device, [*own, *generators]), optimizer=self._optimizer

@@ -1,7 +1,7 @@
 """Telling the user what of their loop does not go back, before they rely on it."""
 
+from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..loop.protocols import AnyLoop
 from .state import WatchedState
 
 _FIRST_STEPS = 2
@@ -10,7 +10,7 @@ _FIRST_STEPS = 2
 class Untracked(Plugin):
     """It looks after 1, 2, 4, 8... steps, and at each pause. So does each snapshot."""
 
-    def __init__(self, loop: AnyLoop, state: WatchedState) -> None:
+    def __init__(self, loop: Loop, state: WatchedState) -> None:
         self._loop, self._state, self._variables = loop, state, state.variables
         self._first_step: int | None = None
         self._looked_at = self._next_look = 0

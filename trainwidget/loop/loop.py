@@ -26,7 +26,7 @@ from .position import Position
 T = TypeVar("T")
 
 
-class BaseLoop(Steered):
+class Loop(Steered):
     """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
 
     rank, ranks = 0, 1

@@ -19,7 +19,7 @@ T = TypeVar("T")
 RateSweep = Generator[float, float | None, None]
 
 
-class AnyLoop(Protocol):
+class Loop(Protocol):
     record: Record
     position: Position
     log: MetricLog
@@ -68,7 +68,7 @@ class HeldRate(Protocol):
         """Whatever the schedule says, until None lets go."""
 
 
-class Restorable(Protocol):
+class LoopState(Protocol):
     """All that decides the future. The dict refers to live tensors, and loading leaves it whole."""
 
     weights: Weights

@@ -43,7 +43,7 @@ class Access:
             "data", apart(data), self._state.batching.in_order(), config.home, config.dtype
         )
         with self.hold():
-            look = state.looking(source.generators)
+            look = state.isolated_eval(source.generators)
             return evaluate(config, state.objective, state.new_meter(), source, look) or {}
 
     def predict(self, inputs: Any) -> Any:
@@ -52,7 +52,7 @@ class Access:
         home = torch.device("cpu") if given is None else given.device
         outputs = []
         generators = Batches(inputs).generators if isinstance(inputs, DataLoader) else []
-        with self.hold(), self._state.looking(generators):
+        with self.hold(), self._state.isolated_eval(generators):
             for batch in self._input_batches(inputs):
                 with objective.autocast(), hinted():
                     output = objective.caller.output(config.model, to_device(batch, config.home))

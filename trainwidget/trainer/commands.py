@@ -2,18 +2,18 @@
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
-from ..loop.protocols import AnyLoop
+from ..loop.loop import Loop
 from .schedule.plan import PhaseState, refuse_ready_scheduler
 from .state import TrainState
 
 
 class PlanCommands:
-    def __init__(self, loop: AnyLoop, state: TrainState) -> None:
+    def __init__(self, loop: Loop, state: TrainState) -> None:
         self._loop, self._control, self._state = loop, loop.control, state
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            "set_lr": Handler(self._set_lr, check=self._state.check_lr),
+            "set_lr": Handler(self._set_lr, check=self._loop.check_lr),
             "next_phase": Handler(self._next_phase, self._no_open_phase),
             "add_epochs": Handler(self._add_epochs, self._cannot_lengthen, after_end=True),
             "add_steps": Handler(self._add_steps, self._cannot_add_steps, after_end=True),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ..loop.loop import BaseLoop
+from ..loop.loop import Loop
 from ..loop.objects import Objects
 from ..loop.state import parts_of
 from ..torchutil.modes import modes_kept
@@ -16,7 +16,7 @@ from .step.stepper import BatchHooks
 
 
 class Hooks(BatchHooks):
-    def __init__(self, loop: BaseLoop, state: TrainState, callbacks: list[Callback]) -> None:
+    def __init__(self, loop: Loop, state: TrainState, callbacks: list[Callback]) -> None:
         super().__init__()
         self._loop, self._state = loop, state
         self.callbacks = callbacks  # the trainer's own list, so that later additions count

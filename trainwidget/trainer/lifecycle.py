@@ -18,7 +18,7 @@ from ..features.knobs.batch_size import BatchSize
 from ..features.knobs.bindings import by_name
 from ..features.knobs.rates import RateKnob
 from ..features.knobs.ready_made import bindings_of
-from ..loop.loop import BaseLoop
+from ..loop.loop import Loop
 from ..torchutil.devices import take_thread
 from .callback import Callback
 from .commands import PlanCommands
@@ -32,7 +32,7 @@ from .trials import TrialSteps
 from .validator import Validator
 
 
-class Lifecycle(BaseLoop):
+class Lifecycle(Loop):
     def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
         super().__init__(state.model, host, state.record, state.timing, state.randomness)
         self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)

@@ -135,7 +135,7 @@ class TrainState(Setup, StateRegistry):
             return parameter.requires_grad
         return any(each is parameter and plain_name(name) in names for name, each in named)
 
-    def looking(self, generators: Sequence[torch.Generator] = ()) -> IsolatedEval:
+    def isolated_eval(self, generators: Sequence[torch.Generator] = ()) -> IsolatedEval:
         config = self.config
         randomness = Randomness(config.home, [*self._generators, *generators], (), self._private)
         weights = self.weights
@@ -151,7 +151,7 @@ class TrainState(Setup, StateRegistry):
     def weights_to_use(self) -> AbstractContextManager[None]:
         """For the block, the model has the weights that are judged and saved."""
         differ = self.config.average or in_training_mode(self.config.optimizer)
-        return self.looking() if differ else nullcontext()
+        return self.isolated_eval() if differ else nullcontext()
 
     # Keeping the record current.
 

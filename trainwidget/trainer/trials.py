@@ -63,7 +63,8 @@ class TrialSteps:
     def validate(self) -> dict[str, float]:
         state, meter = self._state, self._state.valid_meter
         found = {
-            split: evaluate(state.config, state.objective, meter, source, state.looking()) or {}
+            split: evaluate(state.config, state.objective, meter, source, state.isolated_eval())
+            or {}
             for split, source in state.valid_sets.items()
         }
         return by_curve(found)

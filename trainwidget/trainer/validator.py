@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ..core.commands import command
 from ..loop.best import Goal
-from ..loop.protocols import AnyLoop
+from ..loop.loop import Loop
 from ..torchutil.isolation import IsolatedEval
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
@@ -15,7 +15,7 @@ _QUICK_SECONDS = 0.05
 
 
 class Validator:
-    def __init__(self, loop: AnyLoop, state: TrainState, call: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, state: TrainState, call: Callable[[str], None]) -> None:
         self._call, self.was_left = call, False  # a stop cut it short
         self._loop, self._state, self._was_quick = loop, state, False
         self._look: IsolatedEval | None = None
@@ -46,7 +46,7 @@ class Validator:
         found, meter = {}, state.valid_meter
         try:
             for split, source in state.valid_sets.items():
-                look = self._look = state.looking()
+                look = self._look = state.isolated_eval()
                 means = evaluate(state.config, state.objective, meter, source, look, go_on)
                 if means is None:
                     return None

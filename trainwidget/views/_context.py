@@ -48,7 +48,9 @@ class Subject(Protocol):
 
     def trains(self, parameter: Tensor) -> bool: ...
 
-    def looking(self, generators: Sequence[torch.Generator]) -> AbstractContextManager[None]: ...
+    def isolated_eval(
+        self, generators: Sequence[torch.Generator]
+    ) -> AbstractContextManager[None]: ...
 
 
 class SampleStore:
@@ -70,7 +72,7 @@ class SampleStore:
             self._read[source] = sample_set.read(name, source)
         return self._read[source]
 
-    def overhear(self, batch: Any) -> None:
+    def collect(self, batch: Any) -> None:
         if self._overheard and (samples := self._overheard.get(source := self._subject.trained_on)):
             whole = source.length is not None and len(samples.batches) >= source.length
             if not (samples.full or whole):
@@ -131,8 +133,8 @@ class ViewContext:
             given = to_device(inputs.clone(), objective.device)
             return logits_of(objective.caller.output(self.model, given))
 
-    def looking(self) -> AbstractContextManager[None]:
-        return self.subject.looking(self._own.generators if self._own else ())
+    def isolated_eval(self) -> AbstractContextManager[None]:
+        return self.subject.isolated_eval(self._own.generators if self._own else ())
 
 
 def _whole(source: Source) -> Source:

@@ -6,8 +6,9 @@ from typing import Any
 
 from ...core.commands import Command
 from ...core.control.handlers import Handler
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, HeldRate
+from ...loop.protocols import HeldRate
 
 _SHARE = 5  # by default, a fifth of the steps so far
 
@@ -15,7 +16,7 @@ _SHARE = 5  # by default, a fifth of the steps so far
 class CoolDown(Plugin):
     key = "cool_down"
 
-    def __init__(self, loop: AnyLoop, rates: Sequence[HeldRate]) -> None:
+    def __init__(self, loop: Loop, rates: Sequence[HeldRate]) -> None:
         self._loop, self._record, self._rates = loop, loop.record, rates
         self._start = self._length = 0
         self._from: list[list[float]] = []

@@ -10,8 +10,9 @@ import numpy as np
 from ...core.commands import Command, CommandError
 from ...core.control.handlers import Handler
 from ...core.facts import Sweep
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, RateSweep, Trials
+from ...loop.protocols import RateSweep, Trials
 from .outlook import Outlook, is_clearly_better, will_decay
 
 RATES = np.geomspace(1e-6, 10, 100).tolist()
@@ -20,7 +21,7 @@ _TRIAL_STEPS = 100
 
 
 class Sweeper(Plugin):
-    def __init__(self, loop: AnyLoop, trials: Trials) -> None:
+    def __init__(self, loop: Loop, trials: Trials) -> None:
         self._loop, self._trials = loop, trials
 
     def commands(self) -> dict[str, Handler]:

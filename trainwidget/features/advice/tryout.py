@@ -11,8 +11,9 @@ from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
 from ...core.control.state import RunUntil
 from ...core.facts import Notice
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, ExternalLoop, Trials
+from ...loop.protocols import Trials
 from ..undo.rewinder import Destination
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
@@ -25,7 +26,7 @@ _BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
 class TryOut(Plugin):
     def __init__(
         self,
-        loop: AnyLoop,
+        loop: Loop,
         timeline: Timeline,
         snapshots: SnapshotKeeper,
         trials: Trials,

@@ -11,8 +11,8 @@ from ...core.commands import SUPERSEDED, Command, command
 from ...core.control.handlers import Handler
 from ...core.facts import Notice
 from ...core.journal import AUTOMATIC_SOURCES, is_undoable
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop
 from ...views._context import Subject
 from ..options import RunOptions
 from .cures import LEAP, Trouble, batch_text, lowering
@@ -37,7 +37,7 @@ class Alarms(Plugin):
 
     def __init__(
         self,
-        loop: AnyLoop,
+        loop: Loop,
         subject: Subject | None,
         rescuer: Rescuer,
         options: RunOptions,

@@ -5,7 +5,7 @@ from ...core.commands import Command, command
 from ...core.facts import Branch, Notice
 from ...core.journal import LENGTHENINGS, Event, is_undoable
 from ...core.replay import scheduled_from
-from ...loop.protocols import AnyLoop
+from ...loop.loop import Loop
 from ..undo.timeline import Timeline
 from . import cures
 from .cures import Cure, Trouble
@@ -18,7 +18,7 @@ _LOWERINGS = 3
 class Rescuer:
     """The button and ``rescue=True`` both end in ``rescue``."""
 
-    def __init__(self, loop: AnyLoop, timeline: Timeline | None) -> None:
+    def __init__(self, loop: Loop, timeline: Timeline | None) -> None:
         self._loop, self._record, self._timeline = loop, loop.record, timeline
         self.cures: list[Cure] = []  # those that are yet to be tried
         self.was_asked = False  # by the button, which stands for the further cures too

@@ -2,7 +2,7 @@
 
 from ...core.every import Every, due, next_multiple
 from ...core.journal import is_by_hand
-from ...loop.protocols import AnyLoop
+from ...loop.loop import Loop
 
 # Without checkpoint_every: at the ends of epochs, with this much training between two. The gap
 # doubles with each, because a network drive may keep every file that is replaced.
@@ -13,7 +13,7 @@ _STEPS_BETWEEN_AGREEMENTS = 20
 class Cadence:
     """``at_any_step`` is for a loop that may have no epochs."""
 
-    def __init__(self, loop: AnyLoop, every: Every | None, *, at_any_step: bool = False) -> None:
+    def __init__(self, loop: Loop, every: Every | None, *, at_any_step: bool = False) -> None:
         self._loop, self._every, self._at_any_step = loop, every, at_any_step
         self._journal: object = None  # of the last checkpoint
         self._events_read, self._has_change = 0, False  # by hand, since the last checkpoint

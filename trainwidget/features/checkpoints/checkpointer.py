@@ -9,8 +9,9 @@ from typing import Any
 from ... import storage
 from ...core import history
 from ...core.facts import Best
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, Restorable
+from ...loop.state import LoopState
 from ...storage import checkpoints, files, frozen, status
 from ...storage.checkpoints import NotPlain, plain
 from ...storage.salvage import Past
@@ -25,7 +26,7 @@ _EACH_RANKS_OWN = ("random", "data", "recorder", "callbacks", "attributes")
 class Checkpointer(Plugin):
     """Without a ``state``, the folder keeps the record alone."""
 
-    def __init__(self, loop: AnyLoop, state: Restorable | None, job: Job, cadence: Cadence) -> None:
+    def __init__(self, loop: Loop, state: LoopState | None, job: Job, cadence: Cadence) -> None:
         self._loop, self._state, self._job, self.cadence = loop, state, job, cadence
         self.keeps_weights = state is not None
         self._resumption: Resumption | None = None
@@ -95,7 +96,7 @@ class Checkpointer(Plugin):
         self.cadence.written(time.perf_counter() - began)
         return state is not None
 
-    def _situation(self, state: Restorable) -> object:
+    def _situation(self, state: LoopState) -> object:
         loop, record = self._loop, self._loop.record
         journal = len(record.events), len(record.branches)
         curves = history.cursor(record.history)  # a cell may have logged something

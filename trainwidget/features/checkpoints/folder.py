@@ -10,8 +10,8 @@ from ... import storage
 from ...core.commands import Command, CommandError
 from ...core.control.handlers import Handler
 from ...core.facts import State
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop
 from ...storage import files, locks
 from ...storage.writer import Writer, writer_in
 from ...torchutil import owners
@@ -23,7 +23,7 @@ class RunFolder(Plugin):
     """On several ranks each reads the folder, and rank 0 writes it."""
 
     def __init__(
-        self, loop: AnyLoop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
+        self, loop: Loop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
     ) -> None:
         self._loop, self._checkpointer, self._options = loop, checkpointer, options
         self._writer: Writer | None = None

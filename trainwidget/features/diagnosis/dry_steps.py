@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...loop.loop import BaseLoop
+from ...loop.loop import Loop
 from ...torchutil import compat
 from ...torchutil.hooks import users_forward_hooks
 from ...torchutil.weights import Weights
@@ -23,7 +23,7 @@ _STEPS = 2  # enough to tell a constant from a part of the batch
 
 
 def dry_steps(
-    loop: BaseLoop, weights: Weights, optimizer: Any, loss_of: Callable[[Any], Tensor], data: Any
+    loop: Loop, weights: Weights, optimizer: Any, loss_of: Callable[[Any], Tensor], data: Any
 ) -> list[RecordedStep]:
     """They leave no trace. There are none if it takes a real step to see what a hook does."""
     if not can_read_apart(data) or any(map(users_forward_hooks, loop.model.modules())):

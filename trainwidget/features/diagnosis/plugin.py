@@ -11,9 +11,10 @@ import torch
 from ...core.commands import STOPPED, SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
 from ...core.present.report import Finding, Report
-from ...loop.loop import BaseLoop
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import RateSweep, Restorable
+from ...loop.protocols import RateSweep
+from ...loop.state import LoopState
 from ..capabilities import LoopCapabilities
 from ..options import RunOptions
 from ..undo.snapshots import SnapshotKeeper
@@ -35,8 +36,8 @@ _NO_STEP = (
 class Diagnosis(Plugin):
     def __init__(
         self,
-        loop: BaseLoop,
-        state: Restorable,
+        loop: Loop,
+        state: LoopState,
         snapshots: SnapshotKeeper,
         recorder: StepRecorder,
         has: LoopCapabilities,

@@ -7,9 +7,9 @@ from typing import Any
 
 from ...core.commands import Command
 from ...core.facts import Notice
-from ...loop.loop import BaseLoop
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import Restorable
+from ...loop.state import LoopState
 from ...torchutil import compat
 from ...torchutil.optimizers import layers_of
 from .case import Case
@@ -31,7 +31,7 @@ _COMPILED = "The steps of a compiled model cannot be recorded. Run it once witho
 class StepRecorder(Plugin):
     """Decides which steps are traced, and keeps them."""
 
-    def __init__(self, loop: BaseLoop, state: Restorable, *, ours: bool) -> None:
+    def __init__(self, loop: Loop, state: LoopState, *, ours: bool) -> None:
         self._loop, self._state, self._ours = loop, state, ours
         self.steps, self.traits = list[RecordedStep](), LoopTraits()
         self.data: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from math import isfinite
 import torch
 
 from ...data.left_out import LeftOut
-from ...loop.loop import BaseLoop
+from ...loop.loop import Loop
 from ...loop.protocols import RateSweep
 from ...torchutil.weights import Weights
 from .datasets import generators_kept
@@ -28,7 +28,7 @@ class ReplayTrials:
     """
 
     def __init__(
-        self, loop: BaseLoop, weights: Weights, recorder: StepRecorder, left_out: LeftOut
+        self, loop: Loop, weights: Weights, recorder: StepRecorder, left_out: LeftOut
     ) -> None:
         self._loop, self._weights = loop, weights
         self._recorder, self._left_out = recorder, left_out

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...core import checks, history
 from ...core.checks import Scalar
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop
 from .bindings import KnobBinding
 from .knob import Course
 from .plugin import KnobSet
@@ -17,7 +17,7 @@ class KnobSchedules(Plugin):
 
     key = "knob_schedules"
 
-    def __init__(self, loop: AnyLoop, knobs: KnobSet, bindings: Mapping[str, KnobBinding]) -> None:
+    def __init__(self, loop: Loop, knobs: KnobSet, bindings: Mapping[str, KnobBinding]) -> None:
         self._loop, self._record, self._knobs = loop, loop.record, knobs
         self._bindings = {name: each for name, each in bindings.items() if each.schedule}
         # By knob: the phase of its course (None for the run), its first step and its length.

@@ -6,13 +6,13 @@ from ...core.commands import SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
 from ...data.indexed import IndexedSet
 from ...data.left_out import LeftOut
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop
 from ...torchutil.modes import has_batch_norm
 from ...torchutil.tensors import InMemory
 from ...views._context import Subject
 from .ranking import ranking
-from .trail import Trail
+from .trail import WeightHistory
 
 _UNSEEN = (
     "The loop fetches its own samples, so the run does not know their positions. Loop over "
@@ -40,7 +40,7 @@ class Suspects(Plugin):
     key = "samples"
 
     def __init__(
-        self, loop: AnyLoop, subject: Subject, left_out: LeftOut, trail: Trail, *, ours: bool
+        self, loop: Loop, subject: Subject, left_out: LeftOut, trail: WeightHistory, *, ours: bool
     ) -> None:
         self._loop, self._record, self._subject = loop, loop.record, subject
         self._left_out, self._trail, self._ours = left_out, trail, ours
@@ -100,7 +100,7 @@ class Suspects(Plugin):
         record.announce()
         try:
             stations = self._trail.stations(loop.position.step)
-            with self._subject.looking(()), data.unnoticed():
+            with self._subject.isolated_eval(()), data.unnoticed():
                 return ranking(self._subject, data, stations, sent.args["shown"], self._breathe)
         except CommandError:
             raise

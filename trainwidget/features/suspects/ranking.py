@@ -11,7 +11,7 @@ from ...torchutil.tensors import size_of
 from ...views._context import Subject
 from .judge import Judge
 from .portraits import portraits
-from .trail import Weights, wearing
+from .trail import Weights, swap_weights
 
 _TRIAL_SAMPLES = 32
 _MOST_BYTES = 128 * 2**20  # of batches that are read once and kept
@@ -32,7 +32,7 @@ def ranking(
     score, answers = torch.zeros(len(rows), device="cpu"), []
     for share, weights in stations:
         judged = []
-        with wearing(subject.model, weights):
+        with swap_weights(subject.model, weights):
             for start in range(0, len(rows), size):
                 breathe()
                 if (batch := kept.get(start)) is None:

@@ -25,7 +25,7 @@ _SPAN = 64  # what lies further back than the present step over this is too shor
 Weights = Mapping[str, Any]
 
 
-class Trail:
+class WeightHistory:
     def __init__(self, model: nn.Module, snapshots: SnapshotKeeper, *, keeps: bool) -> None:
         self._model, self._snapshots, self._keeps = model, snapshots, keeps
         self.copies: tuple[tuple[int, Weights], ...] = ()
@@ -59,7 +59,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def wearing(model: nn.Module, weights: Weights) -> Iterator[None]:
+def swap_weights(model: nn.Module, weights: Weights) -> Iterator[None]:
     """Through ``.data``, so that nothing is written to the model's own memory."""
     own = []
     try:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...core.journal import CHANGES, LENGTHENINGS
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, ExternalLoop, Restorable
+from ...loop.state import LoopState
 from ...torchutil import compat
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
@@ -28,8 +29,8 @@ ELSEWHERE = (
 class RepeatCheck(Plugin):
     def __init__(
         self,
-        loop: AnyLoop,
-        state: Restorable,
+        loop: Loop,
+        state: LoopState,
         external: ExternalLoop | None,
         snapshots: SnapshotKeeper,
     ) -> None:

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable
 
 from ...core.replay import ScheduledCommand
-from ...loop.protocols import AnyLoop
+from ...loop.loop import Loop
 
 
 class ReplayQueue:
-    def __init__(self, loop: AnyLoop, planned: list[ScheduledCommand]) -> None:
+    def __init__(self, loop: Loop, planned: list[ScheduledCommand]) -> None:
         self._loop, self.planned = loop, planned
 
     def line_up(self) -> None:

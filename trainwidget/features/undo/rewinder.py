@@ -15,7 +15,8 @@ from ...core.control.state import RunUntil
 from ...core.history import History
 from ...core.journal import Event
 from ...core.replay import scheduled_from
-from ...loop.protocols import AnyLoop, Restorable
+from ...loop.loop import Loop
+from ...loop.state import LoopState
 from ...torchutil import memory_budget
 from .repeats import ELSEWHERE
 from .replay_queue import ReplayQueue
@@ -39,7 +40,7 @@ class Destination:
 
 class Rewinder:
     def __init__(
-        self, loop: AnyLoop, state: Restorable, snapshots: SnapshotKeeper, script: ReplayQueue
+        self, loop: Loop, state: LoopState, snapshots: SnapshotKeeper, script: ReplayQueue
     ) -> None:
         self._loop, self._state, self._snapshots, self._replays = loop, state, snapshots, script
         self._record, self._control = loop.record, loop.control

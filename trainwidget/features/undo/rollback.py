@@ -9,14 +9,14 @@ from ...core.facts import Best
 from ...core.journal import CHANGES
 from ...core.present.charts import taken_back
 from ...core.record import Record
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, ExternalLoop
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
 
 class RollBack(Plugin):
-    def __init__(self, loop: AnyLoop, external: ExternalLoop, snapshots: SnapshotKeeper) -> None:
+    def __init__(self, loop: Loop, external: ExternalLoop, snapshots: SnapshotKeeper) -> None:
         self._loop, self._record = loop, loop.record
         self._external, self._snapshots = external, snapshots
 

@@ -11,8 +11,9 @@ from ...core.every import next_multiple
 from ...core.facts import Notice
 from ...core.history import History
 from ...core.journal import AUTOMATIC_SOURCES, Event
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, ExternalLoop, Restorable
+from ...loop.state import LoopState
 from ...storage import FolderError
 from ...torchutil import memory_budget
 from ...torchutil.frozen import frozen_in
@@ -32,8 +33,8 @@ _STEPS_APART_TO_ROLL_BACK = 10  # nothing is retrained, so all since the snapsho
 class SnapshotKeeper(Plugin):
     def __init__(
         self,
-        loop: AnyLoop,
-        state: Restorable,
+        loop: Loop,
+        state: LoopState,
         external: ExternalLoop | None,
         checkpointer: Checkpointer,
         options: Snapshots,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import storage
-from ...loop.protocols import AnyLoop
+from ...loop.loop import Loop
 from ...storage import checkpoints, frozen
 from ...storage.writer import writer_in
 from ...torchutil import memory_budget
@@ -30,7 +30,7 @@ class SnapshotStore:
     """Every rank keeps the same ones, so whatever rests on the machine is agreed between them."""
 
     def __init__(
-        self, loop: AnyLoop, megabytes: float | None, by_worth: Callable[[], list[Snapshot]]
+        self, loop: Loop, megabytes: float | None, by_worth: Callable[[], list[Snapshot]]
     ) -> None:
         self._loop, self._megabytes, self._by_worth = loop, megabytes, by_worth
         self.kept: list[Snapshot] = []

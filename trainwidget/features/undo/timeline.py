@@ -7,8 +7,9 @@ from ...core import branches, journal
 from ...core.commands import SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
 from ...core.facts import Branch, Notice
+from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import AnyLoop, Restorable
+from ...loop.state import LoopState
 from .replay_queue import ReplayQueue
 from .rewinder import Destination, Rewinder
 from .rollback import RollBack
@@ -18,8 +19,8 @@ from .snapshots import SnapshotKeeper
 class Timeline(Plugin):
     def __init__(
         self,
-        loop: AnyLoop,
-        state: Restorable,
+        loop: Loop,
+        state: LoopState,
         snapshots: SnapshotKeeper,
         replays: ReplayQueue,
         roll_back: RollBack | None,

@@ -77,7 +77,7 @@ class FrameworkWatch:
         self._driver: FrameworkDriver
         self._refused = False
         # In the background: what the thread asks its starter to do, and the answer.
-        self._errand: tuple[Future[Any], Future[Any]] | None = None
+        self._startup_futures: tuple[Future[Any], Future[Any]] | None = None
 
     @property
     def run(self) -> Run | None:
@@ -116,15 +116,19 @@ class FrameworkWatch:
             elif options.if_exists == "error":
                 options = replace(options, if_exists="new")
         parts = FrameworkRun, lambda _: driver, optimizer, model, options, info
-        if self._errand and not self._errand[0].done():  # a notebook shows it in the starter's cell
-            self._errand[0].set_result(partial(assemble, *parts, blocks=False))
+        if (
+            self._startup_futures and not self._startup_futures[0].done()
+        ):  # a notebook shows it in the starter's cell
+            self._startup_futures[0].set_result(partial(assemble, *parts, blocks=False))
         self._run, loop = (
-            self._errand[1].result() if self._errand else assemble(*parts, blocks=True)
+            self._startup_futures[1].result()
+            if self._startup_futures
+            else assemble(*parts, blocks=True)
         )
         self._loop = self._last = driver.loop = loop
         driver.end_state = None
         self._refused = False
-        if self._errand:
+        if self._startup_futures:
             self._patches.enter_context(loop.host.training())
             take_thread(loop.device)
             loop.state.restart = self._restart
@@ -132,7 +136,7 @@ class FrameworkWatch:
 
     def _start(self, train: Callable[[], object], model: nn.Module | None) -> Run:
         """Call ``train`` on a thread of its own, and return once it has a run."""
-        asked, answer = self._errand = Future[Any](), Future[Any]()
+        asked, answer = self._startup_futures = Future[Any](), Future[Any]()
 
         def work() -> None:
             error: BaseException = RuntimeError("The trainer has ended without training.")

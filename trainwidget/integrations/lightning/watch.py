@@ -210,11 +210,11 @@ class Watch(FrameworkWatch, Callback):
         self.teardown(trainer, module, "fit")
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        if not self._errand:
+        if not self._startup_futures:
             self._close()
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if not self._errand:
+        if not self._startup_futures:
             self._close(exception)
 
     def _log_epoch(self) -> None:

@@ -117,7 +117,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         self._wrap(trainer, "_maybe_log_save_evaluate", self._maybe_log)
         self._wrap(trainer, "get_batch_samples", self._batches)
         self._wrap(trainer, "training_step", self._step)
-        if not self._errand:  # no event says that train() has raised
+        if not self._startup_futures:  # no event says that train() has raised
             self._exit_watcher = ExitWatcher(frame, lambda: self._close(RuntimeError(_LEFT)))
         self._guarded(loop.open)
         control.should_training_stop |= loop.control.ending is not None
@@ -182,7 +182,7 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
             self._driver.load_end_state()  # again, to be without a second closing summary
-        if not self._errand:
+        if not self._startup_futures:
             self._close()
 
     def _series(self, name: str) -> str:
@@ -196,7 +196,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         try:
             return call()
         except BaseException as error:
-            if not self._errand:
+            if not self._startup_futures:
                 self._close(error)
             raise
 
