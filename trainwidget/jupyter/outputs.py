@@ -50,7 +50,8 @@ class PictureOutput:
 
     def update(self, png: bytes, text: str, table: str) -> None:
         encoded = base64.b64encode(_tagged(png, self.id)).decode()
-        self._data = {"image/png": encoded, "text/plain": text}
+        # In VS Code only the plain text reaches the page, as the image's alt text.
+        self._data = {"image/png": encoded, "text/plain": f"{text} (trainwidget chart {self.id})"}
         if table:  # an output shows only one of its forms
             image = f'<img alt="trainwidget chart {self.id}" src="data:image/png;base64,{encoded}">'
             self._data = {"text/html": table + image, "text/plain": text}

@@ -28,6 +28,8 @@ def position_text(record: Record) -> str:
     if span := record.retraining:
         done = (progress.step - span[0]) / (span[1] - span[0])
         parts.append(f"retraining to step {span[1]:,}, {min(max(done, 0), 1):.0%} done…")
+    elif record.state == "paused" and record.activity == "validating":
+        parts.append("partway through validation")
     elif record.activity and not record.ended:
         parts.append(f"{record.activity}…")
     return " · ".join(parts)

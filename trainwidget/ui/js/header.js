@@ -4,7 +4,8 @@ import { clamp } from "./scale.js";
 const PACE_MS = 500;
 const TROUBLES = {
   "": "",
-  silent: "The kernel is not answering: it is busy, or out of reach. This is the last it sent.",
+  silent:
+    "The kernel is not answering: it is busy, at a breakpoint, or out of reach. This is the last it sent.",
   gone: "The kernel is gone, so this is the last that was seen of the run.",
 };
 
@@ -39,7 +40,7 @@ export class Header {
 
   /** @param {Facts} run @param {keyof TROUBLES} trouble @param {boolean} [undoing] */
   show(run, trouble, undoing) {
-    const halting = run.state === "running" && run.halting;
+    const halting = run.state === "running" && (run.halting || (trouble === "silent" && "waiting"));
     const state = trouble === "gone" ? "disconnected" : halting || run.state || "connecting";
     const name = state[0].toUpperCase() + state.slice(1) + (state === halting ? "…" : "");
     setText(this.state, name);
@@ -50,6 +51,7 @@ export class Header {
     // Numbers that change several times a second cannot be read.
     if (
       trouble ||
+      halting ||
       run.state !== "running" ||
       performance.now() - this.paced > PACE_MS ||
       !this.pace.textContent

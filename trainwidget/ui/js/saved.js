@@ -2,12 +2,21 @@ import { element } from "./dom.js";
 
 /**
  * A style that hides the saved picture, for a view that has something to show in its place.
- * JupyterLab drops an image's alt text, so the picture also has its id in its data.
+ * JupyterLab drops an image's alt text, so the picture also has its id in its data. VS Code keeps
+ * only the output's plain text, as the alt text, and measures an output again once it is empty.
  * @param {string} [id]
  */
 export function hidingPicture(id) {
-  const picture = `img:is([src*="${CSS.escape(id ?? "")}"], [alt="trainwidget chart ${CSS.escape(id ?? "")}"])`;
-  const rules = id ? [picture, `.jp-OutputArea-child:has(${picture})`] : [];
+  if (!id) return "";
+  const escaped = CSS.escape(id);
+  const picture = `img:is([src*="${escaped}"], [alt*="trainwidget chart ${escaped}"])`;
+  const rules = [
+    picture,
+    `.tw-saved:has(+ ${picture})`,
+    `.jp-OutputArea-child:has(${picture})`,
+    // The output has no text until its first picture is drawn.
+    `.output_container:has(.tw-dashboard canvas) + .output_container img[src^="blob:"]:not([alt]:not([alt=""]))`,
+  ];
   return rules.map((rule) => `${rule} {display: none !important}`).join("\n");
 }
 
