@@ -41,7 +41,7 @@ class Page:
 
     def shown(self, widget=None):
         widget = widget or self.dashboard.widget
-        if "tw-hidden" not in widget._dom_classes:
+        if not {"tw-hidden", "tw-fallback"} & set(widget._dom_classes):
             yield widget
             for child in getattr(widget, "children", ()):
                 yield from self.shown(child)

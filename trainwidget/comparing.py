@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from . import hosts
+from .core import checks
+from .core.display import Display, display_of
 from .core.host import write_page
+from .core.present.charts import unknown_series
 from .core.present.legible import legible
 from .core.present.table import Table
 from .core.record import Record
@@ -22,9 +25,10 @@ if TYPE_CHECKING:
 class Comparison:
     """What ``compare`` returns. It follows the runs that are live, and finds new ones."""
 
-    def __init__(self, gathering: Gathering) -> None:
+    def __init__(self, gathering: Gathering, group_by: tuple[str, ...], display: Display) -> None:
         self._gathering, self._looking = gathering, threading.Lock()
-        self._host = ComparisonHost(self._look, self._brief)
+        self._group_by, self._display = group_by, display
+        self._host = ComparisonHost(self._look, self._brief, group_by, display)
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -42,22 +46,29 @@ class Comparison:
 
         The validation figures are those of the step with the best monitored metric, and
         ``train/loss`` is that of the last epoch. Nested config names are joined with dots.
+
+        With ``group_by`` a row is a group: the config that its runs share, the number of ``runs``,
+        the shortest one's ``step``, and each figure's mean and sample deviation ``<name>_std``.
         """
-        table = Table(self._look()[0])
-        return _frame(table, [*table.config, "state", "step", *table.figures])
+        table = Table(self._look()[0], self._group_by)
+        return _frame(table, [*table.config, *table.status, *self._figures(table)])
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the table and the charts to one file, which needs no network and no kernel."""
         from .ui.sharing.page import comparison_page
 
-        write_page(path, comparison_page(*self._look()))
+        write_page(path, comparison_page(*self._look(), self._group_by, self._display))
 
     def __repr__(self) -> str:
         return self._brief().to_string()
 
     def _brief(self) -> "pandas.DataFrame":
-        table = Table(self._look()[0])
-        return _frame(table, [*table.figures, *table.differing, "step", "state"])
+        table = Table(self._look()[0], self._group_by)
+        return _frame(table, [*self._figures(table), *table.differing, *table.status[::-1]])
+
+    def _figures(self, table: Table) -> list[str]:
+        endings = ("", "_std") if self._group_by else ("",)
+        return [name + ending for name in table.figures for ending in endings]
 
     def _ipython_display_(self) -> None:
         self._host.display()
@@ -76,19 +87,37 @@ def _frame(table: Table, columns: list[str]) -> "pandas.DataFrame":
     return pandas.DataFrame([*rows.values()], pandas.Index([*rows], name="name"), legible(columns))
 
 
-def compare(*runs: Run | Folder | Iterable[Run | Folder], show: bool = True) -> Comparison:
+def compare(
+    *runs: Run | Folder | Iterable[Run | Folder],
+    group_by: str | Iterable[str] | None = None,
+    show: bool | Display = True,
+) -> Comparison:
     """Show runs in the same charts, under a table of what differs and their best figures.
 
     Give runs, their folders, folders of such folders, or lists of these. A folder that is damaged
     or holds no run is named and left out. A script prints the table.
+
+    ``group_by`` names config values. Runs that agree in them, such as seeds or folds, become one
+    mean curve with a band of one standard deviation, over the stretch that all of them have.
+    ``show=tw.Display(x="epoch")`` sets the axis. Its ``charts`` and ``reference`` apply too.
     """
+    display, by = display_of(show), checks.several(group_by)
     gathering = Gathering(runs, hosts.make_host)
     if not gathering.runs:
         reasons = "".join(f" {why}" for why in list(gathering.skipped.values())[:3])
         raise FolderError(f"There is no run to compare.{reasons or ' Give runs or their folders.'}")
+    records = {name: record_of(run) for name, run in gathering.runs.items()}
+    for name in by:
+        checks.choice("group_by", name, Table(records).config)
+    series = {name: None for record in records.values() for name in record.history}
+    is_final = all(record.ended for record in records.values())
+    if is_final and (unknown := unknown_series(series, display.charts)):
+        raise ValueError(unknown)
+    if not isinstance(show, Display) and len(axes := {r.display.x for r in records.values()}) == 1:
+        display = Display(x=axes.pop())
     if not (show and has_widgets()):  # the widget names them itself
         gathering.warn()
-    comparison = Comparison(gathering)
+    comparison = Comparison(gathering, by, display)
     if show:
         comparison._ipython_display_()
     return comparison

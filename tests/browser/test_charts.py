@@ -97,6 +97,49 @@ def test_an_axis_has_two_labels_however_short_it_is(desk):
     assert min(map(len, desk.page.evaluate(script, spans))) == 2
 
 
+def test_the_axis_switches_and_a_click_still_finds_its_step(desk):
+    desk.show("run = start(paused=True, epochs=8, show=tw.Display(x='epoch'))", "Paused")
+    desk.execute("run.advance(60)")
+    desk.expect_step(60)
+    desk.eventually(lambda: {"epoch", "8"} <= {text for text, _, _ in desk.written()})
+    box, ticks = desk.canvas().bounding_box(), {text: x for text, x, _ in desk.written()}
+    desk.page.mouse.click(box["x"] + ticks["4"], box["y"] + 50)
+    expect(desk.part(".tw-confirm")).to_contain_text("Rewind to step 40?")
+    desk.dashboard().get_by_label("Horizontal axis").select_option("time")
+    desk.eventually(lambda: "0 s" in [text for text, _, _ in desk.written()])
+    desk.dashboard().get_by_label("Horizontal axis").select_option("step")
+    desk.eventually(lambda: "80" in [text for text, _, _ in desk.written()])
+
+
+def test_chosen_series_share_a_chart_and_a_mistyped_one_is_named(desk):
+    charts = {"held out": ["valid/loss", "valid/accuracy", "valid/f1"]}
+    desk.show(f"run = start(epochs=2, show=tw.Display(charts={charts}))", "Finished")
+    expect(desk.part(".tw-card-head").nth(1)).to_have_text(re.compile("held out.*loss.*accuracy"))
+    expect(desk.part(".tw-undrawn")).to_have_text(re.compile("'valid/f1'.*train/loss"))
+
+
+def test_a_ruin_that_was_undone_does_not_stretch_the_axis(desk):
+    def labels():
+        return [text for text, _, _ in desk.written() if "." in text]
+
+    desk.show("run = start(paused=True); run.advance(60)", "Paused")
+    desk.expect_step(60)
+    desk.eventually(labels)
+    before = labels()
+    desk.execute("run.set_lr(30); run.advance(20); run.undo()")
+    expect(desk.part(".tw-ghost")).to_have_count(1)
+    assert labels() == before
+
+
+def test_in_a_narrow_chart_the_values_leave_the_curves_free(desk):
+    desk.show("run = start(epochs=3)", "Finished")
+    desk.dashboard().evaluate("box => box.style.width = '600px'")
+    desk.eventually(lambda: desk.canvas().bounding_box()["width"] < 320)
+    read_at(desk, 0.5)
+    chart, tip = desk.canvas().bounding_box(), desk.part(".tw-tip").first.bounding_box()
+    assert tip["y"] >= chart["y"] + chart["height"] - 1
+
+
 def test_log_scale_and_smoothing_change_the_drawing(desk):
     desk.show(f"record = steered_record(); {SHOW}", "Running")
     desk.eventually(lambda: desk.inked(TRAIN))

@@ -103,6 +103,19 @@ def test_the_controls_the_first_view_and_a_curve_fit_with_the_sidebar_open_or_cl
         assert all(own < other / 1.5 for own, other in gaps)
 
 
+def test_an_open_diagnosis_leaves_the_view_on_the_screen(projector):
+    projector.execute(f"source = {playground()!r}")
+    projector.show("exec(source)", "Paused")
+    projector.execute("run.set_lr(1.5625e-9); run.advance(60); run.diagnose()")
+    expect(projector.part(".tw-report .tw-findings p").first).to_be_visible()
+    projector.eventually(lambda: projector.dashboard().evaluate(OUT_OF_SIGHT) == [])
+    card, view = (projector.part(x).bounding_box() for x in (".tw-report", ".tw-first-view"))
+    assert card["x"] + card["width"] <= view["x"]
+    rate = projector.part(".tw-rate .tw-number input")
+    expect(rate).to_have_value("1.5625e-9")
+    assert rate.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
 def test_the_tabs_and_the_branches_figures_fit_a_narrow_window(projector):
     projector.page.set_viewport_size({"width": 700, "height": 720})
     projector.show("run = start(paused=True); run.advance(10)" + GONE_BACK, "Paused")

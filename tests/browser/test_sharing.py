@@ -1,5 +1,6 @@
 """Comparisons and overlays in JupyterLab, and saved pages with the network off."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -81,6 +82,25 @@ def test_a_comparisons_rows_sort_and_hide_their_curves(browser, tmp_path):
         expect(page.locator(".tw-tip").first.locator(".tw-key")).to_have_count(2)
         page.set_viewport_size({"width": 400, "height": 700})
         expect(page.locator(".tw-cue")).to_contain_text("more columns →")
+
+
+def test_a_page_of_groups_has_a_band_on_every_axis(browser, tmp_path):
+    runs = [start(lr, config={"width": 8}).wait() for lr in (3e-3, 3e-2)]
+    tw.compare(runs, group_by="width", show=False).to_html(tmp_path / "runs.html")
+    pale = """() => {
+        const canvas = document.querySelector(".tw-card canvas");
+        const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return data.filter((x, i) => i % 4 === 3 && x === 46 && data[i - 1] > 180).length > 1000;
+    }"""
+    with offline(browser, tmp_path / "runs.html") as page:
+        expect(page.locator(".tw-runs tbody tr")).to_have_text(re.compile(r"width 8.* ± "))
+        expect(page.locator(".tw-shared")).to_contain_text("standard deviation over lr")
+        for x, place in [("step", r"step \d"), ("epoch", r"epoch \d"), ("time", r"\d s")]:
+            page.get_by_label("Horizontal axis").select_option(x)
+            page.locator("canvas").first.hover()
+            expect(page.locator(".tw-tip").first).to_have_text(re.compile(f"{place}.*± "))
+            if x != "time":  # which depends on the machine's load
+                page.wait_for_function(pale)
 
 
 @pytest.mark.slow

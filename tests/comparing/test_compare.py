@@ -6,7 +6,7 @@ import pytest
 
 import trainwidget as tw
 from harness.made_up import add_points, blank_record
-from tests.support import adam, blobs, loader, trainer, wait_until
+from tests.support import adam, blobs, loader, network, trainer, wait_until
 from trainwidget.core.run import record_of
 from trainwidget.ui.sharing.comparison import frame_of
 
@@ -128,3 +128,18 @@ def test_only_a_loss_that_blew_up_is_left_out_of_the_range():
         add_points(record, "train/loss", losses := np.geomspace(2, end, 100))
         add_points(record, "valid/loss", losses[50:])
     assert frame_of(records, {})[0]["wild"] == ["2//train/loss", "2//valid/loss"]
+
+
+def test_folders_are_listed_by_their_numbers(saved, tmp_path):
+    for number in (10, 2, 1):
+        shutil.copytree(saved[0] / "wide", tmp_path / "runs" / f"trial-{number}")
+    runs = tw.compare(tmp_path / "runs", show=False).runs.values()
+    assert [run._link.path.name for run in runs] == ["trial-1", "trial-2", "trial-10"]
+
+
+def test_a_pruned_trial_has_not_failed(tmp_path):
+    for error in (type("TrialPruned", (Exception,), {"__module__": "optuna.exceptions"}), KeyError):
+        model = network()
+        with pytest.raises(error), tw.watch(adam(model), folder=tmp_path / error.__name__):
+            raise error
+    assert tw.compare(tmp_path, show=False).to_frame()["state"].tolist() == ["failed", "pruned"]

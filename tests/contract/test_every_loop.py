@@ -12,6 +12,8 @@ import trainwidget as tw
 from tests.contract.loops import LOOPS, STEPS, has
 from tests.fixtures import copies_are_dead  # noqa: F401
 from tests.support import kinds, wait_until
+from trainwidget.core.history import SECONDS
+from trainwidget.core.present.axes import scale_of
 from trainwidget.core.run import record_of, send
 
 pytestmark = [
@@ -54,6 +56,20 @@ def test_it_rewinds_to_any_step_and_ends_as_if_it_had_not(kind):
         assert has(loop, expected[step]), step
     assert record_of(run).way_back == "rewind"
     assert curves(finish(run)) == figures and has(loop, expected[-1])
+
+
+def test_the_time_axis_goes_back_with_the_run_and_keeps_the_times_of_what_stays(kind):
+    _, run = paused(kind)
+    run.advance(9), run.advance(8)
+    first = scale_of(record_of(run), "time")
+    run.rewind(13)
+    times = run.history[SECONDS]
+    assert times.steps[-1] == 13 and times.values[-1] == pytest.approx(first.at(13))
+    run.advance(3)
+    times = run.history[SECONDS]
+    assert times.steps[-1] == 16 and 0 < times.values[-1] < run.times.total
+    assert SECONDS not in list(run.history)
+    run.stop()
 
 
 @pytest.mark.parametrize("step", [0, 5, 6, 7])

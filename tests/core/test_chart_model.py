@@ -10,6 +10,17 @@ from trainwidget.core.present.text import event_text, summary
 from trainwidget.ui import status
 
 
+def test_chosen_series_leave_their_own_charts_and_share_one():
+    names = ["train/loss", "train/judge", "valid/judge", "train/maker", "lr"]
+    loss, gan, judge, _ = charts_of(
+        names, {"maker": {"even": 0.69}}, {"GAN": ["train/judge", "maker"], "later": ["fid"]}
+    )
+    assert (loss.title, gan.title, gan.levels) == ("loss", "GAN", {"even": 0.69})
+    assert [(x.label, x.noisy) for x in gan.lines] == [("judge", True), ("maker", True)]
+    assert gan.lines[0].color != gan.lines[1].color
+    assert [line.name for line in judge.lines] == ["valid/judge"]
+
+
 def test_series_of_one_metric_share_a_chart_with_the_loss_first_and_the_rate_last():
     names = ["lr", "train/grad_norm", "train/f1", "valid/loss", "train/loss", "lr/critic"]
     charts = charts_of(names, {"valid/loss": {"goal": 0.1}})

@@ -176,6 +176,32 @@ def test_a_branch_stretches_the_axis_unless_it_blew_up():
         assert (figures.plot([record]).axes[0].get_ylim()[1] > 3.5) == shown
 
 
+def test_a_ruin_that_was_undone_does_not_stretch_the_axis():
+    record = with_loss(np.linspace(2, 1, 100))
+    record.branches = (Branch(0, with_loss(np.linspace(2, 3.5, 100)).history, []),)
+    record.events = [{"step": 0, "kind": "undo", "source": "control", "from_step": 100}]
+    assert figures.plot([record]).axes[0].get_ylim()[1] < 2.1
+
+
+@pytest.mark.parametrize(("x", "unit", "label"), [("epoch", 45, "epoch"), ("time", 450, "(s)")])
+def test_curves_marks_and_the_best_move_with_the_axis(x, unit, label):
+    record = steered_record()
+    record.display = Display(x=x)
+    figure = figures.plot([record])
+    loss = figure.axes[0]
+    assert figure.axes[-1].get_xlabel().endswith(label)
+    assert marked(loss, "D") + marked(loss, "*") == pytest.approx([210 / unit, 630 / unit])
+    assert marked(loss, "o") == pytest.approx(np.arange(45, 631, 45) / unit)
+    assert marked(figures.plot([record], x="step").axes[0], "D") == [210]
+
+
+def test_a_run_with_no_epochs_is_drawn_by_step_or_named():
+    alone = with_loss(np.ones(10))
+    assert figures.plot([alone], x="epoch").axes[-1].get_xlabel() == "step"
+    both = figures.plot([steered_record(), alone], x="epoch")
+    assert "Not drawn, with no epoch yet: run" in texts(both)
+
+
 def test_a_level_is_named_where_no_curve_passes():
     record = with_loss(np.r_[np.linspace(3, 1.05, 50), [1.05] * 50])
     record.display = Display(reference={"loss": {"to beat": 1}})

@@ -32,7 +32,7 @@ def test_thousands_are_kept_and_the_main_ones_are_shown(name, tmp_path):
     lines = {chart["title"]: len(chart["lines"]) for chart in frame["charts"]}
     assert {"loss", "f1"} <= lines.keys() and len(lines) <= MAX_CHARTS + 1
     assert max(lines.values()) <= MAX_LINES
-    assert frame["undrawn"] == 3004 - sum(lines.values())
+    assert frame["undrawn"].startswith(f"{3004 - sum(lines.values()):,} more series")
     cells = frame["epochs"]["rows"][-1]["cells"]
     assert {"train/loss", "valid/f1"} <= cells.keys() and len(cells) < 30
     assert "valid/f1 0.5" in run.summary() and len(run.summary()) < 2000

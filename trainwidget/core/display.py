@@ -6,6 +6,7 @@ from typing import Any
 
 from . import checks
 
+AXES = ("step", "epoch", "time")
 CONTROLS = (
     "pause",
     "step",
@@ -30,7 +31,9 @@ class Display:
     ``controls`` names the ones to show; None is the usual set. ``large`` is type for a projector.
     ``reference`` draws named levels on a chart: ``{"accuracy": {"chance": 0.1}}``.
     ``speed_limit`` is in steps a second. ``compare`` lays other runs under this one: it takes
-    runs and folders, as ``tw.compare`` does.
+    runs and folders, as ``tw.compare`` does. ``x`` is the horizontal axis: "step", "epoch", or
+    "time", which leaves out pauses. ``charts`` puts chosen series on one chart, under a title:
+    ``{"GAN": ["train/judge", "train/maker"]}``.
     """
 
     controls: Sequence[str] | None = None
@@ -38,6 +41,8 @@ class Display:
     reference: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     speed_limit: float | None = None
     compare: Any = ()
+    x: str = "step"
+    charts: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.controls is not None:
@@ -48,6 +53,8 @@ class Display:
         object.__setattr__(self, "speed_limit", checks.speed_limit(self.speed_limit))
         object.__setattr__(self, "reference", _levels(self.reference))
         object.__setattr__(self, "compare", checks.several(self.compare))
+        object.__setattr__(self, "charts", _charts(self.charts))
+        checks.choice("x", self.x, AXES)
 
     def __getstate__(self) -> dict[str, Any]:
         """Runs cannot go to another process, and only this one draws them."""
@@ -66,6 +73,17 @@ def _levels(reference: object) -> dict[str, dict[str, float]]:
         str(chart): {str(label): checks.finite(label, level) for label, level in levels.items()}
         for chart, levels in reference.items()
     }
+
+
+def _charts(charts: object) -> dict[str, tuple[str, ...]]:
+    if isinstance(charts, Mapping):
+        chosen = {str(title): checks.several(names) for title, names in charts.items()}
+        if all(names and all(isinstance(x, str) for x in names) for names in chosen.values()):
+            return chosen
+    raise TypeError(
+        f"charts={charts!r} does not give each chart a title and the names of its series. "
+        'Write charts={"GAN": ["train/judge", "train/maker"]}.'
+    )
 
 
 def display_of(show: object) -> Display:

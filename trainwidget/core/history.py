@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # A series whose name begins so is no curve. It is left out when a history is listed.
 HIDDEN = "/samples/"
+# Nor is this: the seconds of training up to some of the steps. No two runs have the same.
+SECONDS = "/seconds"
 EPOCH_COLUMNS = ("epoch", "phase", "step", "steps", "seconds")
 
 Steps = NDArray[np.int32]
@@ -73,7 +75,8 @@ class History(Mapping[str, Series]):
         return name in self._buffers
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name in list(self._buffers) if not name.startswith(HIDDEN)])
+        names = list(self._buffers)
+        return iter([name for name in names if name != SECONDS and not name.startswith(HIDDEN)])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -155,20 +158,37 @@ def epochs_since(history: History, cursor: int) -> list[EpochRow]:
     return [dict(row) for row in history._epochs[cursor:]]
 
 
-def cursor(history: History) -> dict[str, Any]:
-    """How far the history reaches, as plain data for ``head``. Hidden series are in it."""
-    return {
-        "points": {name: length for name, (_, _, length) in history._buffers.copy().items()},
-        "epochs": len(history._epochs),
-    }
+def sampled_epochs(history: History, most: int) -> list[EpochRow]:
+    """Evenly spread rows and the last one. They are not copies."""
+    rows = history._epochs
+    return rows[:: 1 << (len(rows) // most).bit_length()] + rows[-1:]
 
 
-def head(history: History, reach: Mapping[str, Any]) -> History:
-    """A copy of the history as it was at an earlier ``cursor``."""
+def cursor(history: History, *, times: bool = False) -> dict[str, Any]:
+    """How far the history reaches, as plain data for ``head``. Hidden series are in it.
+
+    The times are only on request, since their number differs when the same steps are retrained.
+    """
+    points = {name: length for name, (_, _, length) in history._buffers.copy().items()}
+    if not times:
+        points.pop(SECONDS, None)
+    return {"points": points, "epochs": len(history._epochs)}
+
+
+def head(history: History, reach: Mapping[str, Any], *, timed_until: int | None = None) -> History:
+    """A copy of the history as it was at an earlier ``cursor``.
+
+    Times that the cursor does not count are kept up to ``timed_until``, or else its last step.
+    """
     copy = History()
     for name, length in reach["points"].items():
         series = history[name]
         extend(copy, name, series.steps[:length], series.values[:length])
+    if SECONDS not in copy and (times := history.get(SECONDS)):
+        if timed_until is None:
+            timed_until = int(rates.steps[-1]) if (rates := copy.get("lr")) else 0
+        steps = np.unique(times.steps.clip(max=timed_until))
+        extend(copy, SECONDS, steps, np.interp(steps, times.steps, times.values))
     copy._epochs = history._epochs[: reach["epochs"]]
     return copy
 

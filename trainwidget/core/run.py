@@ -428,9 +428,14 @@ class Run:
         """The interventions as a ``replay=[...]`` argument that repeats them."""
         return text.Summary(replay.as_code(self.events))
 
-    def plot(self, *others: "Run", log: bool = False, smooth: bool = True) -> "Figure":
-        """The chart as a matplotlib figure, with any other runs laid over it."""
-        figure: Figure = self._host.plot([self, *others], log=log, smooth=smooth)
+    def plot(
+        self, *others: "Run", log: bool = False, smooth: bool = True, x: str | None = None
+    ) -> "Figure":
+        """The chart as a matplotlib figure, with any other runs laid over it.
+
+        ``x`` is "step", "epoch" or "time". By default it is that of the run's ``Display``.
+        """
+        figure: Figure = self._host.plot([self, *others], log=log, smooth=smooth, x=x)
         return figure
 
     def to_html(self, path: str | os.PathLike[str]) -> None:

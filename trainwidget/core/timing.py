@@ -5,6 +5,9 @@ from time import perf_counter
 from typing import Any
 
 from .facts import Times
+from .history import SECONDS, extend
+from .present.axes import MAX_POINTS, times_of
+from .record import Record
 
 # How often the record is brought up to date while a loop runs.
 PUBLISH_SECONDS = 0.04
@@ -57,7 +60,7 @@ class Clock:
 class Timing:
     def __init__(self) -> None:
         self.clock = Clock()
-        self._epoch_began = 0.0
+        self._epoch_began = self._noted_at = 0.0
         self._epochs = self._batches = 0
         self._epoch_seconds = self._batch_seconds = 0.0
 
@@ -78,10 +81,25 @@ class Timing:
         epoch = self._epoch_seconds / max(self._epochs, 1)
         return Times(self.clock.now(), epoch, self._batch_seconds / max(self._batches, 1))
 
+    def note_time(self, record: Record) -> None:
+        """Add a point to the branch's time axis. They grow sparser as the run grows long."""
+        curves, step, now = record.history, record.progress.step, self.clock.now()
+        if SECONDS not in curves:
+            steps, seconds = times_of(record, curves)
+            extend(curves, SECONDS, steps.astype("i4"), seconds)
+            self._noted_at = now
+        times, passed = curves[SECONDS], now - self._noted_at
+        if record.retraining:  # these steps keep the times that they first had
+            self._noted_at = now
+        elif step > times.steps[-1] and passed > times.values[-1] / MAX_POINTS:
+            extend(curves, SECONDS, [step], [round(times.values[-1] + passed, 6)])
+            self._noted_at = now
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "total": self.clock.now(),
             "in_epoch": self.clock.now() - self._epoch_began,
+            "since_noted": self.clock.now() - self._noted_at,
             "epochs": [self._epochs, self._epoch_seconds],
             "batches": [self._batches, self._batch_seconds],
         }
@@ -90,5 +108,6 @@ class Timing:
         # A resume takes over the time before it. A rewind gives none back.
         self.clock.add(max(state["total"] - self.clock.now(), 0))
         self._epoch_began = self.clock.now() - state["in_epoch"]
+        self._noted_at = self.clock.now() - state.get("since_noted", 0.0)
         self._epochs, self._epoch_seconds = state["epochs"]
         self._batches, self._batch_seconds = state["batches"]

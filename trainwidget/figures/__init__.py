@@ -20,13 +20,16 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 
+from ..core import checks
+from ..core.display import AXES, Display
 from ..core.present import charts
+from ..core.present.axes import scale_of
 from ..core.present.charts import Chart
 from ..core.present.legible import legible
 from ..core.present.text import error_line, event_text
 from ..core.record import Record
 from .cards import cards
-from .panel import ALARM, MARKERS, MUTED, PLAIN, Panel, reach_of
+from .panel import ALARM, MARKERS, MUTED, PLAIN, Horizontal, Panel
 from .sweep import draw_sweep
 
 MAX_CAPTIONED = 6
@@ -44,34 +47,46 @@ class RunFigure(Figure):
 
 
 def plot(
-    records: Sequence[Record], *, log: bool = False, smooth: bool = True, labels: Sequence[str] = ()
+    records: Sequence[Record],
+    *,
+    log: bool = False,
+    smooth: bool = True,
+    x: str | None = None,
+    rows: Mapping[str, Sequence[Record]] | None = None,
+    display: Display | None = None,
 ) -> Figure:
-    """One run with its phases, marks and ghosts, or several laid over each other."""
+    """One run with its phases, marks and ghosts, or several laid over each other.
+
+    A comparison gives its ``rows``: by name a run, or a group of them to average.
+    """
     first = records[0]
+    display = display or first.display
+    checks.choice("x", x := display.x if x is None else x, AXES)
+    across = Horizontal(records, x if any(scale_of(each, x) for each in records) else "step")
     names = dict.fromkeys(name for record in records for name in charts.names_of(record))
-    shown = charts.charts_of(names or ["train/loss"], first.display.reference)
-    figure, all_axes = _lay_out(shown)
+    shown = charts.charts_of(names or ["train/loss"], display.reference, display.charts)
+    figure, all_axes = _lay_out(shown, across.label)
     if not names and first.sweep:  # a run that has done nothing else
         draw_sweep(all_axes[0], first.sweep)
         return figure
     panels = []
-    last_step = max(max(map(reach_of, records)), 1)
     for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
-        panel = Panel(axes, chart, log=log and not chart.percent, smooth=smooth)
-        if len(records) == 1 and not labels:
+        panel = Panel(axes, chart, across, log=log and not chart.percent, smooth=smooth)
+        if len(records) == 1 and not rows:
             panel.draw_alone(first, name_phases=index == 0)
         else:
-            panel.draw_together(records, labels or [record.name for record in records])
+            panel.draw_together([*rows.items()] if rows else [(x.name, [x]) for x in records])
         panels.append(panel)
     level = max(
         (p.title_height() for p, c in zip(panels, shown, strict=True) if not c.strip), default=0
     )
     for panel, chart in zip(panels, shown, strict=True):
-        panel.finish(last_step, panel.title_height() if chart.strip else level)
+        panel.finish(panel.title_height() if chart.strip else level)
     figure.set_figheight(figure.get_figheight() + level / 72)
     lines = [_caption(first)] if len(records) == 1 else []
-    if (undrawn := len(names) - sum(len(chart.lines) for chart in shown)) > 0:
-        lines.append(f"{undrawn:,} more series are in run.history.")
+    lines += textwrap.wrap(charts.undrawn_text(first, names, shown), 120)
+    if unplaced := [each.name for each in records if not across.scale(each)]:
+        lines.append(f"Not drawn, with no {x} yet: {', '.join(unplaced)}")
     if caption := "\n".join(lines).strip():
         figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color=MUTED, **PLAIN)
     if len(records) == 1 and first.error_text:
@@ -89,8 +104,9 @@ def picture(record: Record) -> bytes:
     return _png_of(chart, cards(record, chart.get_figwidth()))
 
 
-def picture_of_many(records: Mapping[str, Record]) -> bytes:
-    return _png_of(plot(list(records.values()) or [Record()], labels=list(records)))
+def picture_of_many(rows: Mapping[str, Sequence[Record]], display: Display) -> bytes:
+    records = [record for row in rows.values() for record in row]
+    return _png_of(plot(records or [Record()], rows=rows, display=display))
 
 
 def _png_of(*figures: Figure | None) -> bytes:
@@ -118,7 +134,7 @@ def _png_of(*figures: Figure | None) -> bytes:
             image = image.resize((image.width * 4 // 5, image.height * 4 // 5))
 
 
-def _lay_out(shown: Sequence[Chart]) -> tuple[Figure, list[Axes]]:
+def _lay_out(shown: Sequence[Chart], label: str) -> tuple[Figure, list[Axes]]:
     count = sum(not chart.strip for chart in shown)
     columns = 2 if count == 4 else min(max(count, 1), 3)
     rows = math.ceil(count / columns)
@@ -129,7 +145,7 @@ def _lay_out(shown: Sequence[Chart]) -> tuple[Figure, list[Axes]]:
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     cells = [grid[divmod(index, columns)] for index in range(count)] + [grid[-1, :]]
     all_axes = [figure.add_subplot(cell, facecolor="white") for cell in cells[: len(shown)]]
-    all_axes[-1].set_xlabel("step", fontsize=9, color=MUTED)
+    all_axes[-1].set_xlabel(label, fontsize=9, color=MUTED)
     return figure, all_axes
 
 

@@ -1,9 +1,11 @@
 """Shows a comparison: as a widget where someone is at a notebook, and elsewhere as its table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .. import jupyter
+from ..core.display import Display
+from ..core.present.table import Table
 from ..core.record import Record
 from ..jupyter import cells, inbox, outputs
 from .picture import Drawing, Picture
@@ -20,13 +22,13 @@ Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 class ComparisonPicture(Picture):
     """It knows of the runs only through ``look``, which the widget's requests go through."""
 
-    def __init__(self, look: Look, table: Callable[[], "pandas.DataFrame"]) -> None:
-        self._look, self._table, self._records = look, table, look()[0]
+    def __init__(self, host: "ComparisonHost") -> None:
+        self._host, self._records = host, host.look()[0]
         super().__init__(headless=False)
         self._refresh(in_cell=True)
 
     def look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
-        self._records, skipped = self._look()
+        self._records, skipped = self._host.look()
         if self._content() != self._drawn:
             self.wake()
         return self._records, skipped
@@ -40,10 +42,11 @@ class ComparisonPicture(Picture):
     def _draw(self) -> Drawing:
         from .. import figures
 
-        table, records = self._table(), dict(list(self._records.items())[:MOST_DRAWN])
+        host, table = self._host, self._host.table()
+        rows = dict(list(Table(self._records, host.group_by).members.items())[:MOST_DRAWN])
         html = table.to_html(float_format="{:.4g}".format, na_rep="–", index_names=False)
         html = f'<div class="tw-saved">{_ONE_LINE}{html}</div>'
-        return figures.picture_of_many(records), table.to_string(), html
+        return figures.picture_of_many(rows, host.options), table.to_string(), html
 
 
 def has_widgets() -> bool:
@@ -51,12 +54,18 @@ def has_widgets() -> bool:
 
 
 class ComparisonHost:
-    def __init__(self, look: Look, table: Callable[[], "pandas.DataFrame"]) -> None:
-        self._look, self._table = look, table
+    def __init__(
+        self,
+        look: Look,
+        table: Callable[[], "pandas.DataFrame"],
+        group_by: Sequence[str],
+        options: Display,
+    ) -> None:
+        self.look, self.table, self.group_by, self.options = look, table, group_by, options
         self._last_shown_by: object = None
 
     def display(self) -> None:
-        table = self._table().to_string()
+        table = self.table().to_string()
         if not jupyter.in_kernel():
             print(table)
             return
@@ -69,9 +78,9 @@ class ComparisonHost:
             return
         from ..ui.sharing.comparison import ComparisonWidget
 
-        picture = ComparisonPicture(self._look, self._table)
+        picture = ComparisonPicture(self)
         with inbox.opening():
-            widget = ComparisonWidget(picture.look, picture.output.id)
+            widget = ComparisonWidget(picture.look, picture.output.id, self.group_by, self.options)
             picture.output.mirror(widget)
             stop_serving = inbox.serve(lambda: [widget])
 

@@ -383,6 +383,7 @@ class Lifecycle(Loop):
                 self.timing.add_batches(step - self._timed_step, now - self._timed_seconds)
                 self._timed_step, self._timed_seconds = step, now
             record.plan, record.times = self.plan.views(), self.timing.times()
+            self.timing.note_time(record)
             record.speed, record.has_epochs = clock.speed(step), self.may_have_epochs()
         self.plugins.publish()
         self.plugins.wake()

@@ -103,11 +103,16 @@ def _checked(sources: Iterable[Any]) -> Iterator[Run | Path]:
 def _folders(path: Path) -> list[Path]:
     """The folder itself, unless it is one of folders."""
     try:
-        inside = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+        inside = sorted((x for x in path.iterdir() if not x.name.startswith(".")), key=_by_number)
         is_run = any(each.name in (files.STATUS, files.LOG, files.LATEST) for each in inside)
         return [path] if is_run else [each for each in inside if each.is_dir()] or [path]
     except OSError:
         return [path]
+
+
+def _by_number(path: Path) -> tuple[str, str]:
+    """A key by which "trial-2" comes before "trial-10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name
 
 
 def _version_of(folder: Path) -> str:

@@ -45,7 +45,8 @@ class LogWriter:
 
     def go_on_from(self, mark: Mark, record: Record) -> None:
         """The file holds the record up to ``mark``. The next append drops what is beyond."""
-        self.mark, self._history, self._reach = mark, record.history, history.cursor(record.history)
+        self.mark, self._history = mark, record.history
+        self._reach = history.cursor(record.history, times=True)
         self._events, self._branches = record.events[:], record.branches
         self._journal, self._number, self._is_cut = record.events, record.branch_number, False
 
@@ -131,7 +132,7 @@ def continued(folder: Path, past: Record, mark: Mark) -> Record:
     """A copy of ``past``, the log up to ``mark``, with the whole lines that come after that."""
     record = Record()
     record.go_on_from(past)
-    record.history = history.head(past.history, history.cursor(past.history))
+    record.history = history.head(past.history, history.cursor(past.history, times=True))
     record.events = past.events[:]
     with suppress(OSError, *_MALFORMED), (folder / files.LOG).open("rb") as stream:
         stream.seek(mark.length)
@@ -189,7 +190,7 @@ def _since(curves: History, reach: Mapping[str, Any]) -> tuple[dict[str, Any], d
     """What lies beyond a cursor, and the cursor after it."""
     # The rows first: the loop adds an epoch's points before its row.
     rows = history.epochs_since(curves, reach["epochs"])
-    lengths, points = history.cursor(curves)["points"], {}
+    lengths, points = history.cursor(curves, times=True)["points"], {}
     for name, end in lengths.items():
         if (start := reach["points"].get(name, 0)) < end:
             series = curves[name]

@@ -180,6 +180,7 @@ class TrainState(Setup, StateRegistry):
         record.plan = tuple(views)
         record.lr = (views[0].lr or 0.0) if at.phase < 0 else max(self.rates.present)
         record.times, record.speed = self.timing.times(), self.timing.clock.speed(at.step)
+        self.timing.note_time(record)
 
     # The beginning and the end of each life of the thread.
 

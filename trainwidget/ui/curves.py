@@ -4,7 +4,7 @@ A view is sent each curve thinned and smoothed, and after that the new points as
 and smooths those itself (``js/curve.js``), which halves what a frame costs the kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ import numpy as np
 
 from ..core.history import History, Series
 from ..core.journal import Event
+from ..core.present.axes import Scale, Window, scale_of
 from ..core.present.charts import Chart, Line, ghosts_of, lead_of, taken_back
 from ..core.present.thinning import (
     BUCKETS,
@@ -25,7 +26,6 @@ from ..core.present.thinning import (
 )
 from ..core.record import Record
 
-Window = tuple[float, float] | None
 Piece = tuple[dict[str, Any], bytes]  # ``Piece`` in js/types.d.ts, and its numbers
 
 # Past these limits, or at twice its length, a curve is sent whole again.
@@ -55,6 +55,7 @@ class Curves:
     def __init__(self) -> None:
         self._source: object = None
         self._sent: dict[str, _Sent] = {}
+        self._scales: list[Piece] = []
         self._read: tuple[list[Event] | None, int] = None, 0
         self._taken_back: list[tuple[int, int]] = []  # smoothing begins afresh after each
 
@@ -63,22 +64,34 @@ class Curves:
         self._read = events, (count := len(events))
         self._taken_back = (self._taken_back if start else []) + taken_back(events[start:count])
 
-    def news(self, record: Record, charts: list[Chart], window: Window) -> tuple[bool, list[Piece]]:
-        """Whether the view must drop all it has, and the pieces that bring it up to date."""
-        history, ghosts = record.history, [branch.history for branch in ghosts_of(record)]
+    def news(
+        self, record: Record, charts: list[Chart], window: Window, axes: Sequence[str] = ("step",)
+    ) -> tuple[bool, list[Piece]]:
+        """Whether the view must drop all it has, and the pieces that bring it up to date.
+
+        It gets the scales of all ``axes``, and is zoomed on the first.
+        """
+        history, ghosts = record.history, ghosts_of(record)
         lines = [line for chart in charts for line in chart.lines]
-        pieces = []
+        pieces, placing = [], []
         self._read_journal(record.events)
-        if reset := (source := (history, ghosts, window, self._taken_back)) != self._source:
-            self._source, self._sent = source, {}
-            for age, ghost in enumerate(reversed(ghosts), start=1):
+        source = (history, [each.history for each in ghosts], window, axes, self._taken_back)
+        if reset := source != self._source:
+            self._source, self._sent, self._scales = source, {}, []
+            for age, branch in enumerate(reversed(ghosts), start=1):
+                ghost, scales = branch.history, {x: scale_of(record, x, branch.whole) for x in axes}
+                span = window_on(scales[axes[0]], record, axes[0], window)
                 for line in (line for line in lines if line.name in ghost):
                     series, lead = ghost[line.name], lead_of(ghost, history, line.name)
-                    pieces.append(_whole(ghost, series, line, window, age, lead))
+                    pieces.append(_whole(ghost, series, line, span, age, lead))
+                placing += scale_pieces(scales, age=age)
         for line in lines:
             if line.name in history and (piece := self._live(history, line, window)):
                 pieces.append(piece)
-        return reset, pieces
+        if (own := scale_pieces({x: scale_of(record, x) for x in axes})) != self._scales:
+            self._scales = own
+            placing += own
+        return reset, pieces + placing
 
     def last_of(self, history: History, line: Line) -> tuple[float, float]:
         """A curve's last value, as it is and smoothed."""
@@ -104,6 +117,26 @@ class Curves:
         return _addition(series, line, first, stop, buckets, since)
 
 
+def piece_of(name: str, steps: Any, values: Any, smooth: Any, age: int = 0) -> Piece:
+    numbers = np.concatenate([steps, values, smooth], dtype="<f8")
+    return {"name": name, "age": age, "count": len(steps)}, numbers.tobytes()
+
+
+def scale_pieces(scales: Mapping[str, Scale | None], run: str = "", age: int = 0) -> list[Piece]:
+    """A scale travels as a curve, named such as "@time". ``js/axis.js`` reads it."""
+    return [
+        piece_of(f"{run}@{x}", scale.steps, scale.places, scale.places, age)
+        for x, scale in scales.items()
+        if scale and x != "step"
+    ]
+
+
+def window_on(other: Scale | None, record: Record, x: str, window: Window) -> Window:
+    """The steps of another run or branch that lie in a window of this run's steps."""
+    own = scale_of(record, x) if window else None
+    return other.steps_in(tuple(own.at(window))) if window and own and other else window
+
+
 def thinner_of(history: History, line: Line) -> Thinner:
     return _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
 
@@ -120,8 +153,7 @@ def _whole(
     at = thinner_of(history, line).pick(series.values, *index_range(series, window))
     values = series.values[at]
     smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else values
-    numbers = np.concatenate([series.steps[at], values, smooth], dtype="<f8")
-    return {"name": line.name, "age": age, "count": len(at)}, numbers.tobytes()
+    return piece_of(line.name, series.steps[at], values, smooth, age)
 
 
 def _addition(series: Series, line: Line, first: int, stop: int, buckets: int, since: int) -> Piece:

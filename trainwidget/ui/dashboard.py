@@ -3,7 +3,9 @@
 from collections.abc import Set
 from typing import Any
 
-from ..core.record import WAITING_FOR_CELL
+import ipywidgets
+
+from ..core.record import WAITING_FOR_CELL, Record
 from ..core.run import Run, record_of
 from ..storage.gathering import OpenedRun
 from . import bundle
@@ -15,10 +17,20 @@ from .sender import FREED, Sender, forget_ended, keep_ended
 from .suspects import SuspectsCard
 from .views import PALETTE
 
-STYLES: tuple[str, ...] = ("dashboard.css", "panes.css", "controls.css", "charts.css", "views.css")
-STYLES += (
+PLAIN_STYLES = ("dashboard.css", "controls.css", "report.css", "suspects.css")
+STYLES = (
+    "dashboard.css",
+    "panes.css",
+    "controls.css",
+    "charts.css",
+    "views.css",
     "samples.css",
     "report.css",
+)
+NO_SCRIPT = (
+    "The live charts need anywidget's script, which this page could not load. The controls work "
+    "without it. In VS Code, add jsdelivr.com to the setting jupyter.widgetScriptSources. "
+    "Elsewhere, install anywidget where Jupyter itself runs. Then reload the page."
 )
 
 
@@ -29,13 +41,21 @@ class LiveChart(Pictured):
     _css = bundle.styles(*STYLES, "suspects.css")
 
 
-def chart_options(picture_id: str, wanted: Set[str]) -> dict[str, Any]:
+def chart_options(record: Record, picture_id: str, wanted: Set[str]) -> dict[str, Any]:
     return {
         "pictureId": picture_id,
+        "x": record.display.x,
         "palette": PALETTE,
         "more": "more" in wanted,
         "rewind": bool({"undo", "reset"} & wanted),
     }
+
+
+def _fallback(kit: Kit) -> Widget:
+    """The controls' style sheets and a notice, which need no script. The live chart hides it."""
+    styles = bundle.styles(*PLAIN_STYLES)
+    notice = f'<div class="tw-message tw-warning">{NO_SCRIPT}</div>'
+    return kit.make(ipywidgets.HTML, "tw-fallback", value=f"<style>{styles}</style>{notice}")
 
 
 class Dashboard:
@@ -50,11 +70,13 @@ class Dashboard:
         self._send = Sender(run, lambda: self._publisher.hurry())
         self._controls = Controls(kit, record, self._send)
         self._messages = Messages(kit, record, self._send)
-        options = chart_options(picture_id, wanted) | {"follows": isinstance(run, OpenedRun)}
+        follows = isinstance(run, OpenedRun)
+        options = chart_options(record, picture_id, wanted) | {"follows": follows}
         self.chart = kit.make(LiveChart, "tw-live", options=options)
         self.chart.on_msg(self._received)
         # The style sheet slots the live chart's header and panes in around the other parts.
-        parts = [self._controls.bar, self._messages.box, self.chart, self._controls.more]
+        messages = self._messages.box
+        parts = [_fallback(kit), self._controls.bar, messages, self.chart, self._controls.more]
         self._suspects = SuspectsCard(kit, record, self._send)
         if "more" in wanted:
             self._controls.more.children += (self._suspects.button,)

@@ -2,17 +2,28 @@
 
 import json
 import math
+import time
 from dataclasses import asdict
 from typing import Any
 
 from ..core.history import EpochRow, epoch_count, epochs_since
 from ..core.journal import Event
 from ..core.present import text
-from ..core.present.charts import SYMBOLS, Chart, bands_of, charts_of, mark_of, names_of
+from ..core.present.axes import Window
+from ..core.present.charts import (
+    SYMBOLS,
+    Chart,
+    bands_of,
+    charts_of,
+    ghosts_of,
+    mark_of,
+    names_of,
+    undrawn_text,
+)
 from ..core.record import Record
 from ..core.replay import as_code
 from . import going_back, status
-from .curves import Curves, Window
+from .curves import Curves
 from .samples import Samples
 from .sharing.overlay import Overlay
 from .views import Scenes
@@ -21,6 +32,7 @@ Frame = dict[str, Any]
 
 MAX_EVENTS = 2000
 MAX_EPOCHS = 500
+STILL_SECONDS = 4.0
 
 
 class Framer:
@@ -30,12 +42,14 @@ class Framer:
         self._record = record
         self._curves, self._scenes = Curves(), Scenes(record)
         self.samples = Samples(record)
+        self.axes = ["step"]  # the view's own, or for a saved page all of them
         self._overlay = Overlay(record)
         self._sources: dict[str, Any] = {}
         self._charts: list[Chart] = []
         self._events: tuple[list[Event] | None, int] = (None, 0)
         self._epochs: tuple[object, int] = (None, 0)
         self._output = 0
+        self._heard_at = 0.0
 
     def news(self, window: Window, pane: str | None, halting: str) -> tuple[Frame, bytes]:
         """The frame and its points. Both are empty if nothing is new."""
@@ -76,13 +90,27 @@ class Framer:
         self._put(frame, "state", state)
         self._put(frame, "step", record.progress.step)
         self._put(frame, "position", status.position_text(record))
-        self._put(frame, "pace", status.pace_text(record, bands))
+        still = self._seconds_still()
+        pace = (
+            f"no step for {text.duration_text(still)}" if still else status.pace_text(record, bands)
+        )
+        self._put(frame, "pace", pace)
         self._put(frame, "notice", record.notice.text if record.notice else "")
         self._put(frame, "reopen", f"tw.open_run({str(record.folder)!r})" if record.folder else "")
+        self._put(frame, "hasEpochs", record.has_epochs)
         self._put(frame, "printed", record.output.written)
         if self._is_new("plan", (record.plan, bands, state)):
             frame["bands"] = [asdict(band) for band in bands]
             frame["phases"] = status.phase_bar(record, bands)
+
+    def _seconds_still(self) -> float:
+        """For how long a running loop has not been heard, if that is far longer than a step."""
+        record, now = self._record, time.monotonic()
+        if self._is_new("version", (record.version, record.state)):
+            self._heard_at = now
+        is_due = record.state == "running" and not record.activity and record.speed > 0
+        still = now - self._heard_at
+        return still if is_due and still > max(STILL_SECONDS, 5 / record.speed) else 0.0
 
     def _add_overlays(self, frame: Frame) -> None:
         record = self._record
@@ -112,6 +140,14 @@ class Framer:
     def _add_events(self, frame: Frame) -> None:
         events, (known, sent) = self._record.events, self._events
         count, reset = len(events), events is not known
+        if (
+            self._is_new(
+                "branches seen",
+                [(each.history, each.name, each.number) for each in ghosts_of(self._record)],
+            )
+            or reset
+        ):
+            self._put(frame, "ghosts", going_back.ghosts(self._record))
         if reset or count != sent:
             self._events = (events, count)
             start = max(0 if reset else sent, count - MAX_EVENTS)
@@ -154,12 +190,12 @@ class Framer:
         record = self._record
         names = names_of(record) or ["train/loss", "lr"]
         if self._is_new("names", (names, self._overlay.names())):
-            self._charts = charts_of(names, record.display.reference)
+            self._charts = charts_of(names, record.display.reference, record.display.charts)
             frame["charts"] = [asdict(chart) for chart in self._overlay.laid_under(self._charts)]
-            drawn = sum(len(chart.lines) for chart in self._charts)
-            frame["undrawn"] = len(names) - drawn
-        reset, pieces = self._curves.news(record, self._charts, window)
-        pieces += self._overlay.news(window, reset=reset)
+        if self._is_new("missing", (names, record.ended, record.progress.epoch, record.best)):
+            self._put(frame, "undrawn", undrawn_text(record, names, self._charts))
+        reset, pieces = self._curves.news(record, self._charts, window, self.axes)
+        pieces += self._overlay.news(window, self.axes, reset=reset)
         self._put(frame, "wild", self._overlay.wild)
         if reset:
             frame["window"] = window

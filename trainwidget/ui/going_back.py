@@ -65,12 +65,18 @@ def just_left(record: Record) -> Branch | None:
     return next((b for b in left if b.number < number and b.journal is not None), None)
 
 
+def ghosts(record: Record) -> list[dict[str, Any]]:
+    return [
+        {"name": b.name, "color": charts.color_of(b), "headroom": charts.headroom_of(b, record)}
+        for b in reversed(charts.ghosts_of(record))
+    ]
+
+
 def news(record: Record, pane: str | None) -> dict[str, Any]:
     """The part of a frame that ``js/branches-types.d.ts`` describes."""
-    ghosts, event = charts.ghosts_of(record), record.undo_to
+    event = record.undo_to
     can_undo = event and record.commands.get("undo", "") is None
     parts = {
-        "ghosts": [{"name": b.name, "color": charts.color_of(b)} for b in reversed(ghosts)],
         "forked": any(len(each.history) for each in record.branches),
         "undo": {"step": event["step"], "text": undo_text(record)} if event and can_undo else None,
         "untracked": untracked_line(record.untracked),

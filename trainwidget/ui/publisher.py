@@ -13,9 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.display import AXES
+from ..core.present.axes import Window
 from ..core.present.legible import legible
 from ..core.record import Record
-from .curves import Window
 from .frames import Frame, Framer
 from .views import WATCH_SECONDS
 
@@ -184,6 +185,7 @@ class Publisher:
             view.credit = max(1, min(int(message.get("credit", 1)), MAX_CREDIT))
             view.steps_a_pixel = float(message.get("stepsAPixel") or 0)
             view.pane, view.hands = message.get("pane"), frozenset(message.get("hands", ()))
+            view.framer.axes = [x for x in AXES if x == message.get("x")] or ["step"]
             view.framer.samples.pick(message.get("picks"))
             view.owed, view.asked = True, time.monotonic()
             self._record.watched_until = view.asked + WATCH_SECONDS

@@ -1,6 +1,6 @@
 """What a chart shows, whoever draws it: the live canvas and matplotlib both read this."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Literal
@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ..facts import Branch, Sweep
-from ..history import History, Values
+from ..history import History, Values, usual_name
 from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
 from ..record import Record
 from .text import is_headline
@@ -69,31 +69,82 @@ def _split(name: str) -> tuple[str, str]:
     return (rest, prefix) if slash and rest else (name, "")
 
 
-def charts_of(names: Iterable[str], reference: Mapping[str, Mapping[str, float]]) -> list[Chart]:
-    """A chart for each metric: the loss first, the gradient norm late and the rate last."""
-    grouped: dict[str, dict[str, str]] = {}
-    for name in names:
+def charts_of(
+    names: Iterable[str],
+    reference: Mapping[str, Mapping[str, float]],
+    chosen: Mapping[str, Sequence[str]] | None = None,
+) -> list[Chart]:
+    """A chart for each metric: the loss first, the gradient norm late and the rate last.
+
+    The series that are ``chosen`` for a chart leave their own.
+    """
+    names, grouped = list(names), dict[str, dict[str, str]]()
+    shared = {
+        title: found
+        for title, wanted in (chosen or {}).items()
+        if (found := [name for each in wanted for name in _meant_by(each, names)])
+    }
+    moved = {name for found in shared.values() for name in found}
+    for name in (name for name in names if name not in moved):
         title, label = _split(name)
         grouped.setdefault(title, {})[name] = label
+    for title, found in shared.items():
+        grouped[title] = _labels([*grouped.get(title, ()), *found])
     # A chart that was given a level is one to watch.
     rank = dict.fromkeys(reference, 1.5) | {"loss": 0, "accuracy": 1, "grad_norm": 3}
+    rank |= dict.fromkeys(shared.keys() - {"loss"}, 0.5)
     titles = sorted((title for title in grouped if title != RATE), key=lambda t: rank.get(t, 2))
     if len(titles) > MAX_CHARTS:
         titles = _most_wanted(titles, grouped, rank)
     titles += [RATE] * (RATE in grouped)
     levels: dict[str, dict[str, float]] = {}
     for name, named_levels in reference.items():
-        levels.setdefault(name if name in grouped else _split(name)[0], {}).update(named_levels)
+        homes = (title for title, found in shared.items() if _meant_by(name, found))
+        title = name if name in grouped else next(homes, _split(name)[0])
+        levels.setdefault(title, {}).update(named_levels)
     return [
         Chart(
             title,
-            _lines(grouped[title], strip=title == RATE),
+            _lines(grouped[title], strip=title == RATE, shared=title in shared),
             levels.get(title, {}),
-            percent=title.endswith("accuracy"),
+            percent=all(_split(name)[0].endswith("accuracy") for name in grouped[title]),
             strip=title == RATE,
         )
         for title in titles
     ]
+
+
+def _meant_by(wanted: str, names: Collection[str]) -> list[str]:
+    """The series of that name, or else every split of that metric."""
+    exact = [name for name in (wanted, usual_name(wanted)) if name in names]
+    usual = usual_name(f"train/{wanted}")
+    return exact[:1] or [name for name in names if name == usual or _split(name)[0] == wanted]
+
+
+def _labels(names: list[str]) -> dict[str, str]:
+    """Each by its metric or by its split, if that is enough to tell them apart."""
+    parts = {name: _split(name) for name in names}
+    for part in (0, 1):
+        if len({each[1 - part] for each in parts.values()}) == 1:
+            return {name: each[part] for name, each in parts.items()}
+    return {name: name for name in names}
+
+
+def unknown_series(names: Collection[str], chosen: Mapping[str, Sequence[str]]) -> str:
+    """What to say if ``Display(charts=)`` names a series that has not been logged."""
+    unknown = [x for wanted in chosen.values() for x in wanted if not _meant_by(x, names)]
+    if not unknown:
+        return ""
+    known = ", ".join(islice(names, 40)) + ", …" * (len(names) > 40)
+    return f"charts= names {unknown[0]!r}, which has not been logged. The series are: {known}."
+
+
+def undrawn_text(record: Record, names: Collection[str], drawn: Iterable[Chart]) -> str:
+    """The line under the charts, on the series that are missing from them."""
+    count = len(names) - len({line.name for chart in drawn for line in chart.lines})
+    more = f"{count:,} more series are in run.history." if count > 0 else ""
+    is_due = record.ended or record.progress.epoch or record.best
+    return f"{unknown_series(names, record.display.charts) if is_due else ''} {more}".strip()
 
 
 def _most_wanted(
@@ -105,15 +156,16 @@ def _most_wanted(
     return [title for title in titles if title in chosen]
 
 
-def _lines(labels: Mapping[str, str], *, strip: bool) -> tuple[Line, ...]:
+def _lines(labels: Mapping[str, str], *, strip: bool, shared: bool) -> tuple[Line, ...]:
     lines: list[Line] = []
-    spare = len(_USUAL)
+    spare = 0 if shared and not _USUAL.keys() & labels.values() else len(_USUAL)
     in_order = sorted(labels.items(), key=lambda x: _USUAL.get(x[1], 2 + bool(x[1])))
     for name, label in in_order[:MAX_LINES]:
         look = _USUAL.get(label, spare) % len(COLORS)
         spare += label not in _USUAL
         dash = DASHES[look] if lines or label == "valid" else ()
-        noisy, dots = label == "train" and not strip, label.startswith("valid") and not strip
+        split = "" if strip else _split(name)[1]
+        noisy, dots = split == "train", split.startswith("valid")
         lines.append(Line(name, label, COLORS[look], dash, noisy, dots))
     return tuple(lines)
 
@@ -125,6 +177,15 @@ def ghosts_of(record: Record) -> tuple[Branch, ...]:
     since = (b for b in reversed(record.branches) if (b.journal or [])[:reset] == start[:reset])
     trained = (branch for branch in since if len(branch.history))
     return tuple(islice(trained, MAX_GHOSTS))[::-1]
+
+
+def headroom_of(branch: Branch, record: Record) -> float:
+    """How many times the curves' range a ghost may rise above it, and still stretch the axis.
+
+    What raised an alarm or was undone gets little, since it is often a ruin.
+    """
+    undos = (e["step"] for e in record.events[:] if e["kind"] in ("undo", "rescue"))
+    return 0.2 if branch.step in undos or any(e["kind"] == "alarm" for e in branch.events) else 2
 
 
 def color_of(branch: Branch) -> str:

@@ -1,14 +1,16 @@
 """Runs side by side: a row for each, with its config and its best figures."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..branches import unique
 from ..history import epoch_count, epochs_since
 from ..record import Record
 from .charts import taken_back
-from .text import rate_text
+from .text import error_line, rate_text
 from .thinning import smoothed_end
 
 
@@ -50,22 +52,33 @@ def figures_of(record: Record) -> dict[str, float]:
     return figures
 
 
-class Table:
-    """``rows`` has each run's values by column. A run lacks those that it has none for."""
+def state_of(record: Record) -> str:
+    """Optuna ends a trial by raising, but such a run has not failed."""
+    error = error_line(record.error_text) if record.state == "failed" and record.error_text else ""
+    return "pruned" if re.match(r"(\w+\.)*TrialPruned\b", error) else record.state
 
-    def __init__(self, records: Mapping[str, Record]) -> None:
+
+class Table:
+    """``rows`` has each run's values by column. A run lacks those that it has none for.
+
+    With ``group_by`` a row is for the runs that agree in those columns. ``members`` has them.
+    """
+
+    def __init__(self, records: Mapping[str, Record], group_by: Sequence[str] = ()) -> None:
+        self.members = {name: [record] for name, record in records.items()}
+        self.status, self.averaged = ["state", "step"], list[str]()
         figures = [figures_of(record) for record in records.values()]
         self.figures = list(dict.fromkeys(name for each in figures for name in each))
         self.figures.sort(key=lambda name: (name == "train/loss", name != "valid/loss"))
-        ours = {"name", "state", "step", *self.figures}
+        ours = {"name", "state", "step", *self.figures, *(["runs"] if group_by else [])}
         configs = [
             {f"config.{k}" if k in ours else k: v for k, v in config_of(record).items()}
             for record in records.values()
         ]
         self.config = list(dict.fromkeys(name for each in configs for name in each))
         self.config.sort(key=lambda name: name == "date")
-        self.rows = {
-            name: config | {"state": record.state, "step": record.progress.step} | best
+        self.rows: dict[str, dict[str, Any]] = {
+            name: config | {"state": state_of(record), "step": record.progress.step} | best
             for (name, record), config, best in zip(records.items(), configs, figures, strict=True)
         }
         # A run from before configs were kept would make every column differ.
@@ -75,6 +88,43 @@ class Table:
             for name in self.config
             if len({repr(each.get(name)) for each in configs if name in each or each in full}) > 1
         ]
+        if group_by:
+            self._group(records, group_by)
+
+    def _group(self, records: Mapping[str, Record], by: Sequence[str]) -> None:
+        found: dict[tuple[Any, ...], list[str]] = {}
+        for run, row in self.rows.items():
+            found.setdefault(tuple(_order(row.get(name)) for name in by), []).append(run)
+        rows, self.rows, self.members = self.rows, {}, {}
+        groups = [found[key] for key in sorted(found)]
+        self.averaged = [
+            name
+            for name in self.differing
+            if any(len({_order(rows[run].get(name)) for run in runs}) > 1 for runs in groups)
+        ]
+        dropped = {"date", *self.averaged} - set(by)
+        self.config = [name for name in self.config if name not in dropped]
+        self.differing = [name for name in self.differing if name not in dropped]
+        self.status = ["runs", *self.status]
+        for runs in groups:
+            first, own = rows[runs[0]], [rows[run] for run in runs]
+            name = unique(", ".join(f"{x} {config_text(x, first.get(x))}" for x in by), self.rows)
+            row = {x: first[x] for x in self.config if x in first} | {"runs": len(runs)}
+            row["state"] = ", ".join(sorted({each["state"] for each in own}))
+            row["step"] = min(each["step"] for each in own)
+            for figure in (x for x in self.figures if all(x in each for each in own)):
+                values = np.array([each[figure] for each in own])
+                with np.errstate(all="ignore"):
+                    row[figure] = float(values.mean())
+                    row[f"{figure}_std"] = float(values.std(ddof=1)) if len(own) > 1 else np.nan
+            self.rows[name], self.members[name] = row, [records[run] for run in runs]
+
+
+def _order(value: Any) -> tuple[int, Any]:
+    """A key by which any config values group and sort: numbers first, and missing ones last."""
+    if isinstance(value, int | float) and value == value:
+        return 0, value
+    return (2, "") if value is None else (1, repr(value))
 
 
 def config_text(name: str, value: Any) -> str:

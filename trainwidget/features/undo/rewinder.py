@@ -57,7 +57,7 @@ class Rewinder:
             state = self._snapshots.store.state_of(snapshot)
             regraft()
             record.notice, record.error, record.error_text = None, None, ""
-            record.history = history.head(to.curves, snapshot.reach)
+            record.history = history.head(to.curves, snapshot.reach, timed_until=to.step)
             record.events = to.events[: snapshot.events]
             control.reopen()
             self._state.load_state_dict(state)

@@ -3,8 +3,12 @@
 interface Ghost {
   name: string;
   color: string;
+  /** How many times the curves' range it may rise above it, and still stretch the axis. */
+  headroom: number;
 }
-interface BranchRow extends Ghost {
+interface BranchRow {
+  name: string;
+  color: string;
   current: boolean;
   /** Why a click cannot switch to it. */
   obstacle: string | null;

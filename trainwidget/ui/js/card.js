@@ -1,3 +1,4 @@
+import { placeText } from "./axis.js";
 import { colorSample } from "./branches.js";
 import { element, setShown, setText } from "./dom.js";
 import { stepText, valueText } from "./format.js";
@@ -118,7 +119,9 @@ export class Card {
   /** @param {Store} store @param {Lens} lens @param {number} cursor @param {Axis} x */
   read(store, lens, cursor, x) {
     const { chart } = this;
-    const rows = [element("div", "tw-tip-step", `step ${stepText(cursor)}`)];
+    const { scale } = store;
+    const also = scale.x === "step" ? "" : ` · ${placeText(scale, cursor)}`;
+    const rows = [element("div", "tw-tip-step", `step ${stepText(cursor)}${also}`)];
     for (const line of chart.lines) {
       const live = cursor <= store.run.step ? store.curve(line.name) : undefined;
       const ghost = store
@@ -129,7 +132,7 @@ export class Card {
         if (!curve || i < 0) continue;
         const asides =
           line.noisy && lens.smooth ? [`smoothed ${valueText(chart, curve.smooth[i])}`] : [];
-        if (curve.steps[i] !== cursor) asides.push(`step ${stepText(curve.steps[i])}`);
+        if (curve.steps[i] !== cursor) asides.push(placeText(scale, curve.steps[i]));
         const branch = curve.age ? store.branchOf(curve) : null;
         const sample = swatch({ ...line, color: branch?.color ?? line.color });
         const value = element("span", "tw-value", valueText(chart, curve.values[i]));
@@ -170,6 +173,8 @@ export class Card {
   /** Puts a box beside a pixel, on the side with more room. @param {HTMLElement} box @param {number} pixel */
   place(box, pixel) {
     const { width } = this.surface;
+    // In a narrow chart the values would cover the curves that they are of.
+    box.classList.toggle("tw-below", box === this.tip && box.offsetWidth > 0.45 * width);
     const left = pixel > width / 2 ? pixel - 12 - box.offsetWidth : pixel + 12;
     box.style.left = `${Math.max(0, Math.min(left, width - box.offsetWidth))}px`;
   }

@@ -1,3 +1,4 @@
+import { axisMenu } from "./axis.js";
 import { retrainingText } from "./branches.js";
 import { Card } from "./card.js";
 import { button, element, setShown, setText } from "./dom.js";
@@ -40,6 +41,18 @@ export class Charts {
     this.lens = lens;
     this.options = options;
     this.actions = actions;
+    this.unzoom = button("Show all", "tw-switch-button tw-hidden", () => this.zoom(null));
+    this.axes = axisMenu(lens.x, (x) => {
+      lens.x = x;
+      this.zoom(null);
+    });
+    /** What a view puts in its footer. */
+    this.switches = [
+      this.unzoom,
+      this.axes,
+      this.toggle("Log scale", "log"),
+      this.toggle("Smooth", "smooth"),
+    ];
     this.sweep = new SweepCard(actions.redraw, (lr) => actions.send({ type: "set_lr", lr }));
     this.yes = button("Rewind", "tw-button tw-primary", () => {
       actions.send({ type: "rewind", step: lens.rewind });
@@ -57,6 +70,17 @@ export class Charts {
     this.confirm.addEventListener("keydown", (event) => event.key === "Escape" && this.dismiss());
   }
 
+  /** @param {string} name @param {"log" | "smooth"} key */
+  toggle(name, key) {
+    const made = button(name, "tw-switch-button", () => {
+      this.lens[key] = !this.lens[key];
+      made.setAttribute("aria-pressed", String(this.lens[key]));
+      this.actions.redraw();
+    });
+    made.setAttribute("aria-pressed", String(this.lens[key]));
+    return made;
+  }
+
   show() {
     const { run } = this.store;
     if (run.charts !== this.charts) this.build(run.charts);
@@ -67,8 +91,10 @@ export class Charts {
       setShown(card.root, !empty);
       card.paint(this.store, this.lens);
     }
-    setShown(this.undrawn, run.undrawn > 0);
-    setText(this.undrawn, `${run.undrawn} more series are in run.history.`);
+    setShown(this.undrawn, run.undrawn !== "");
+    setText(this.undrawn, run.undrawn);
+    setShown(this.unzoom, this.lens.window !== null);
+    this.axes.options[1].disabled = !run.hasEpochs;
   }
 
   write() {
@@ -152,7 +178,7 @@ export class Charts {
     const step =
       marks.find((each) => Math.abs(x.at(each) - pixel) <= SNAP_PIXELS) ??
       Math.round(x.from(pixel));
-    return clamp(step, x.low, x.high);
+    return clamp(step, Math.ceil(x.low), Math.floor(x.high));
   }
 
   /** @param {Card} card @param {KeyboardEvent} event */
@@ -170,7 +196,7 @@ export class Charts {
       End: this.store.run.step,
     };
     if (event.key in moves) {
-      [this.pointed, lens.cursor] = [card, clamp(moves[event.key], low, high)];
+      [this.pointed, lens.cursor] = [card, clamp(moves[event.key], low, Math.floor(high))];
       card.write(this.store, lens, true);
       this.actions.announce(card.tip.innerText);
     } else if (["+", "=", "-"].includes(event.key)) {

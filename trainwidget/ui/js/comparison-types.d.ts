@@ -7,15 +7,19 @@ interface RunRow {
   cells: [string, number | null][];
 }
 
-/** A curve is named "index of its run//series". */
+/** A curve is named "index of its row//series", or for a group "index@axis//series". */
 interface Compared {
   columns: string[];
   /** How many of the columns, from the first, are results. */
   figures: number;
   rows: RunRow[];
   shared: string[];
-  series: { name: string; percent: boolean; strip: boolean; dots: boolean }[];
-  undrawn: number;
+  grouped: boolean;
+  /** The config that differs within a group. */
+  averaged: string[];
+  /** Each line is drawn once for every row. */
+  charts: Chart[];
+  undrawn: string;
   skipped: string[];
   live: boolean;
   wild: string[];
@@ -23,6 +27,6 @@ interface Compared {
   /** The runs whose curves come anew. */
   stale: number[];
   curves: Piece[];
-  /** The zoom that they are for. */
-  span?: Span | null;
+  /** The axis and the zoom that they are for. */
+  asked?: [AxisName, Span | null];
 }

@@ -1,6 +1,6 @@
 import { watchUndo } from "./branches.js";
 import { Charts } from "./charts.js";
-import { button, element, setShown, setText } from "./dom.js";
+import { element, setText } from "./dom.js";
 import { Hands } from "./hands.js";
 import { Header } from "./header.js";
 import { Link } from "./link.js";
@@ -41,7 +41,15 @@ const TEXT_MS = 230;
 class LiveView {
   store = new Store();
   /** @type {Lens} */
-  lens = { window: null, log: false, smooth: true, cursor: null, drag: null, rewind: null };
+  lens = {
+    x: "step",
+    window: null,
+    log: false,
+    smooth: true,
+    cursor: null,
+    drag: null,
+    rewind: null,
+  };
   header = new Header();
   pictureStyle = element("style");
   closing = new AbortController();
@@ -61,8 +69,10 @@ class LiveView {
     this.el = el;
     /** @type {Options} */
     this.options = model.get("options");
+    this.lens.x = this.options.x;
     this.link = new Link(model, {
       wishes: () => ({
+        x: this.lens.x,
         window: this.lens.window,
         stepsAPixel: this.charts.stepsAPixel(),
         pane: this.panes.open,
@@ -91,12 +101,7 @@ class LiveView {
     this.views = new Views(this.options.palette, () => this.redraw());
     /** @type {Samples} */
     this.samples = new Samples(this.views, () => this.link.ask());
-    this.unzoom = button("Show all", "tw-switch-button tw-hidden", () => this.charts.zoom(null));
-    const switches = [
-      this.unzoom,
-      this.toggle("Log scale", "log"),
-      this.toggle("Smooth", "smooth"),
-    ];
+    const { switches } = this.charts;
     /** @type {Panes} */
     this.panes = new Panes(this.options, switches, changed, (message) => this.link.send(message));
     el.append(
@@ -118,17 +123,6 @@ class LiveView {
     standInForPicture(model, () => this.charts.cards, words, this.closing.signal);
   }
 
-  /** @param {string} name @param {"log" | "smooth"} key */
-  toggle(name, key) {
-    const made = button(name, "tw-switch-button", () => {
-      this.lens[key] = !this.lens[key];
-      made.setAttribute("aria-pressed", String(this.lens[key]));
-      this.redraw();
-    });
-    made.setAttribute("aria-pressed", String(this.lens[key]));
-    return made;
-  }
-
   /** @param {IntersectionObserverEntry[]} entries */
   intersect(entries) {
     for (const { target, isIntersecting } of entries)
@@ -138,6 +132,7 @@ class LiveView {
     if (!this.hands && root instanceof HTMLElement) {
       this.hands = new Hands(root, () => this.link.ask(), this.closing.signal);
       this.observer.observe(root);
+      root.querySelector(".tw-fallback style")?.remove(); // we have brought our own
       const { signal } = this.closing;
       keepRoom(root, this.charts.root, signal);
       const foretell = (/** @type {boolean} */ on) => {
@@ -177,6 +172,7 @@ class LiveView {
       [this.drawing, this.stale] = [0, false];
       const writing = stale || now - this.written >= TEXT_MS;
       if (stale) clearTimeout(this.catchUp);
+      if (this.store.x !== this.lens.x) this.store.place(this.lens.x);
       if (stale) this.charts.show();
       else this.charts.follow(writing);
       this.views.show();
@@ -185,7 +181,6 @@ class LiveView {
       this.charts.write();
       this.header.show(this.store.run, this.trouble, this.lens.undoing);
       this.panes.show(this.store);
-      setShown(this.unzoom, this.lens.window !== null);
     });
   }
 

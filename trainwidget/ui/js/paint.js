@@ -1,8 +1,10 @@
-import { rateText, stepTick, tickText } from "./format.js";
+import { stepAxis, ticksAlong } from "./axis.js";
+import { rateText, tickText } from "./format.js";
 import { axisOf, calmRange, clamp, fullRange, nearest, padded, ticksOf } from "./scale.js";
 import {
   clipped,
   drawAxes,
+  drawBand,
   drawDense,
   drawDots,
   drawPath,
@@ -25,7 +27,7 @@ import { Store } from "./store.js";
 export function paintChart(sheet, chart, store, lens) {
   // The phases are named on a line of their own, where no curve or mark can reach.
   if (namesPhases(chart, store)) sheet.top += Math.round(1.1 * sheet.theme.size);
-  const x = axisOf(lens.window ?? store.extent(), [sheet.left, sheet.right], false);
+  const x = stepAxis(store.scale, lens.window ?? store.extent(), [sheet.left, sheet.right]);
   const scene = { sheet, chart, store, lens, x, y: valueAxis(sheet, chart, store, lens, x) };
   paintBands(scene);
   paintTakenBack(scene);
@@ -33,6 +35,7 @@ export function paintChart(sheet, chart, store, lens) {
   clipped(sheet, () => {
     const levels = Object.values(chart.levels).map(scene.y.at);
     horizontals(sheet, { color: sheet.theme.muted, dash: [7, 4] }, levels);
+    for (const line of chart.lines) paintSpread(scene, line);
     // Ghosts are thin, and show only on top. On the strip they would cover an equal rate.
     const painters = chart.strip ? [paintGhosts, paintLine] : [paintLine, paintGhosts];
     for (const paint of painters) for (const line of chart.lines) paint(scene, line);
@@ -54,8 +57,10 @@ function namesPhases(chart, { run }) {
 /** @param {Sheet} sheet @param {Chart} chart @param {Store} store @param {Lens} lens @param {Axis} x */
 function valueAxis(sheet, chart, store, lens, x) {
   const names = chart.lines.map((line) => line.name);
-  const drawn = store.curves.filter((curve) => names.includes(curve.name));
-  const tame = drawn.filter((curve) => lens.log || !store.run.wild.includes(curve.name));
+  /** The line that a curve is, or that it is the edge of a band around. @param {Curve} curve */
+  const lineOf = ({ name }) => (names.includes(name) ? name : name.replace(/@(low|high)$/, ""));
+  const drawn = store.curves.filter((curve) => names.includes(lineOf(curve)));
+  const tame = drawn.filter((curve) => lens.log || !store.run.wild.includes(lineOf(curve)));
   const curves = tame.length ? tame : drawn;
   /** What was rolled back is often a blow-up, and is shown whole only in a zoom. @param {number} step */
   const counts = (step) =>
@@ -71,10 +76,10 @@ function valueAxis(sheet, chart, store, lens, x) {
   const live = curves.filter((curve) => !curve.age).map(inView);
   // The strip shows the rates that were tried beside this one whole, and leaves a ruinous one out.
   const highest = chart.strip ? 5 * (fullRange(live)?.[1] || Infinity) : Infinity;
-  const ghosts = curves
-    .filter((curve) => curve.age)
-    .map(inView)
-    .filter((values) => !chart.strip || values.every((value) => value <= highest));
+  const branches = curves.filter(
+    (curve) => curve.age && (!chart.strip || inView(curve).every((value) => value <= highest)),
+  );
+  const ghosts = branches.map(inView);
   const ahead = chart.strip
     ? store.run.ahead.filter(([step]) => step <= x.high && step >= x.low)
     : [];
@@ -89,15 +94,17 @@ function valueAxis(sheet, chart, store, lens, x) {
   // Whoever zooms in on a spike wants to see all of it.
   const rangeOf = chart.strip || chart.percent || lens.window ? fullRange : calmRange;
   const own = rangeOf(scaled([...live, ...extras]));
-  const all = ghosts.length ? rangeOf(scaled([...live, ...ghosts, ...extras])) : own;
-  // A ghost is often a run that blew up. It may stretch the axis, but not flatten the curve.
+  // A ghost may stretch the axis, unless it was ruined and would flatten the curve.
   const bounded = own && live.length && !chart.percent && !chart.strip;
   const spread = bounded ? own[1] - own[0] || Math.abs(own[1]) : Infinity;
+  const sound = scaled(ghosts).filter((values, i) => {
+    const room = spread * store.branchOf(branches[i]).headroom;
+    return !bounded || (rangeOf([values])?.[1] ?? 0) <= own[1] + room;
+  });
+  const all = sound.length ? rangeOf([...scaled([...live, ...extras]), ...sound]) : own;
   /** @type {Span} */
   const range =
-    own && all
-      ? [Math.max(all[0], own[0] - spread), Math.min(all[1], own[1] + spread)]
-      : (all ?? [0, 1]);
+    own && all ? [Math.max(all[0], own[0] - spread), all[1]] : (all ?? [0, 1]);
   if (own && all) [range[0], range[1]] = [Math.min(range[0], own[0]), Math.max(range[1], own[1])];
   let [low, high] = padded(range);
   if (!log && range[0] >= 0) low = chart.strip ? 0 : Math.max(low, 0);
@@ -106,7 +113,7 @@ function valueAxis(sheet, chart, store, lens, x) {
 }
 
 /** @param {Scene} scene */
-function paintAxes({ sheet, chart, x, y }) {
+function paintAxes({ sheet, chart, store, lens, x, y }) {
   const em = sheet.theme.size;
   const percent = chart.percent && y.high < 1.5;
   /** @param {number} value */
@@ -118,9 +125,12 @@ function paintAxes({ sheet, chart, x, y }) {
   ];
   drawAxes(
     sheet,
-    ticksOf(x, clamp(columns, 2, 10), 1).map((step) => [x.at(step), stepTick(step, x)]),
+    ticksAlong(store.scale, x, clamp(columns, 2, 10)),
     ticksOf(y, clamp(rows, 2.7, 7)).map((value) => [y.at(value), label(value)]),
   );
+  // Times have their unit. An axis that has no scale yet must not pass for the chosen one.
+  if (lens.x !== "step" && store.scale.x !== "time")
+    write(sheet, store.scale.x, sheet.left - 0.8 * em, sheet.bottom + 1.15 * em, "right");
 }
 
 /** @param {Scene} scene */
@@ -181,6 +191,16 @@ function paintGhosts({ sheet, chart, store, lens, x, y }, line) {
     else if (line.noisy && lens.smooth) drawSmooth(sheet, ink, steps.map(x.at), smooth.map(y.at));
     else drawPath(sheet, ink, steps.map(x.at), values.map(y.at), chart.strip);
   }
+}
+
+/** The band around a group's mean. @param {Scene} scene @param {Line} line */
+function paintSpread({ sheet, store, x, y }, { name, color }) {
+  const [low, high] = ["low", "high"].map((edge) => store.curve(`${name}@${edge}`));
+  if (!low || !high) return;
+  /** On a log scale the band may reach below zero. @param {Curve} edge @returns {Span[]} */
+  const points = ({ steps, values }) =>
+    steps.map((step, i) => [x.at(step), y.log && values[i] <= 0 ? sheet.bottom : y.at(values[i])]);
+  drawBand(sheet, { color, alpha: 0.18 }, [...points(low), ...points(high).reverse()]);
 }
 
 /** @param {Scene} scene @param {Line} line */

@@ -21,7 +21,8 @@ export class Surface {
       if (this.canvas.isConnected) stale();
     });
     for (const host of [document.documentElement, document.body]) {
-      this.themes.observe(host, { attributeFilter: ["data-jp-theme-name", "theme", "class"] });
+      const attributeFilter = ["data-jp-theme-name", "data-vscode-theme-id", "theme", "class"];
+      this.themes.observe(host, { attributeFilter });
     }
   }
 
@@ -184,6 +185,14 @@ export function drawPath(sheet, ink, xs, ys, stepped = false) {
       lastX = x;
       lastY = y;
     }
+  });
+}
+
+/** Fills an outline, less its corners that are not finite. @param {Sheet} sheet @param {Ink} ink @param {Span[]} outline */
+export function drawBand(sheet, ink, outline) {
+  fill(sheet, ink, () => {
+    for (const [x, y] of outline)
+      if (Number.isFinite(y)) sheet.pen.lineTo(clamp(x, -1e5, 1e5), clamp(y, -1e4, 1e4));
   });
 }
 

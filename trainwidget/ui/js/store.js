@@ -1,7 +1,9 @@
+import { BY_STEP, scaleOf, timeUnit } from "./axis.js";
 import { addPoints } from "./curve.js";
 import { roundUp } from "./scale.js";
 
 export const KEPT_EVENTS = 2000;
+const JUMPS = [1, 1.5, 2, 3, 4, 5, 7.5];
 const ENDED = ["finished", "stopped", "failed"];
 
 /** What this view knows of the run. */
@@ -28,7 +30,8 @@ export class Store {
     obstacles: {},
     sweep: null,
     charts: [],
-    undrawn: 0,
+    undrawn: "",
+    hasEpochs: true,
     facts: [],
     code: "",
     ghosts: [],
@@ -38,8 +41,13 @@ export class Store {
     snapshots: [],
     stepSeconds: 0,
   };
-  /** @type {Curve[]} */
+  /** The curves as they were sent, and their scales. @type {Curve[]} */
+  received = [];
+  /** Those to draw. Other runs and branches are moved to the steps that lie where theirs do. @type {Curve[]} */
   curves = [];
+  scale = BY_STEP;
+  /** The axis that is asked for. @type {AxisName} */
+  x = "step";
   /** @type {RunEvent[]} */
   events = [];
   /** The stretches that were rolled back: after the first step, up to the second. @type {Span[]} */
@@ -61,7 +69,7 @@ export class Store {
       );
       this.takenBack = this.events.flatMap(({ to, step }) => (to == null ? [] : [[to, step]]));
     }
-    if ("window" in frame) this.curves = [];
+    if ("window" in frame) [this.received, this.curves] = [[], []];
     if (!frame.curves || !bytes) return;
     // Front ends differ in the kind of buffer they hand over, and it need not be aligned.
     const numbers = new Float64Array(
@@ -73,8 +81,8 @@ export class Store {
     /** @param {number} count */
     const take = (count) => numbers.subarray(read, (read += count));
     for (const { name, age, count, added } of frame.curves) {
-      let curve = this.curve(name, age);
-      if (!curve) this.curves.push((curve = { name, age, steps: [], values: [], smooth: [] }));
+      let curve = this.received.find((each) => each.name === name && each.age === age);
+      if (!curve) this.received.push((curve = { name, age, steps: [], values: [], smooth: [] }));
       if (added) addPoints(curve, take(count), take(added.before + count), added);
       else
         [curve.steps, curve.values, curve.smooth] = [
@@ -83,6 +91,27 @@ export class Store {
           [...take(count)],
         ];
     }
+    this.place(this.x);
+  }
+
+  /** The scale of the run or branch that a curve is from. @param {AxisName} x */
+  scaleFor(x, { name, age } = { name: "", age: 0 }) {
+    const run = name.includes("//") ? name.slice(0, name.lastIndexOf("//") + 2) : "";
+    const sent = this.received.find((each) => each.name === `${run}@${x}` && each.age === age);
+    return sent && scaleOf(x, sent.steps, sent.values);
+  }
+
+  /** Lays the curves along an axis, or along the steps until that has a scale. @param {AxisName} x */
+  place(x, scale = this.scaleFor(x) ?? BY_STEP) {
+    [this.x, this.scale] = [x, scale];
+    const curves = this.received.filter(({ name }) => !/(^|\/\/)@(epoch|time)$/.test(name));
+    this.curves = curves.flatMap((curve) => {
+      if (scale === BY_STEP || !(curve.age || curve.name.includes("//"))) return [curve];
+      const own = this.scaleFor(x, curve);
+      return own
+        ? [{ ...curve, steps: curve.steps.map((step) => scale.stepAt(own.at(step))) }]
+        : [];
+    });
   }
 
   /** @param {string} name */
@@ -100,7 +129,7 @@ export class Store {
 
   /** The name and colour of a ghost's curve. @param {Curve} curve */
   branchOf({ age }) {
-    return this.run.ghosts[age - 1] ?? { name: "", color: "gray" };
+    return this.run.ghosts[age - 1] ?? { name: "", color: "gray", headroom: 2 };
   }
 
   /** @param {string} name */
@@ -116,6 +145,12 @@ export class Store {
   extent() {
     const reach = Math.max(this.run.step, ...this.curves.map((curve) => curve.steps.at(-1) ?? 0));
     if (this.ended) return [0, Math.max(reach, 1)];
+    if (this.scale.x === "time") {
+      // When the plan will end is only a guess, which would keep the axis trembling.
+      const seconds = Math.max(1.05 * this.scale.at(reach), 1);
+      const [, unit] = timeUnit(seconds);
+      return [0, this.scale.stepAt(unit * roundUp(seconds / unit, JUMPS))];
+    }
     const { bands, ahead } = this.run;
     const planned = Math.max(
       0,
@@ -126,6 +161,6 @@ export class Store {
       const roomy = roundUp(Math.max(reach * 1.2, 200), [1, 2, 5]);
       return [0, planned <= 1.5 * roomy ? planned : roomy];
     }
-    return [0, roundUp(Math.max(reach * 1.05, 10), [1, 1.5, 2, 3, 4, 5, 7.5])];
+    return [0, roundUp(Math.max(reach * 1.05, 10), JUMPS)];
   }
 }

@@ -11,12 +11,14 @@ interface Model {
 
 interface Options {
   pictureId: string;
+  x: AxisName;
   palette: string[];
   more: boolean;
   rewind: boolean;
   follows: boolean;
 }
 
+type AxisName = "step" | "epoch" | "time";
 type Span = [number, number];
 type Bytes = DataView | Uint8Array | ArrayBuffer;
 
@@ -120,7 +122,9 @@ interface Facts {
   obstacles: { rewind?: string | null; set_lr?: string | null };
   sweep: Sweep | null;
   charts: Chart[];
-  undrawn: number;
+  /** A line on the series that have no chart. */
+  undrawn: string;
+  hasEpochs: boolean;
   facts: string[];
   code: string;
 }
@@ -150,6 +154,7 @@ interface Curve {
 
 /** How one view looks at the run. */
 interface Lens {
+  x: AxisName;
   window: Span | null;
   log: boolean;
   smooth: boolean;
@@ -166,6 +171,13 @@ interface Theme {
   alarm: string;
   font: string;
   size: number;
+}
+
+/** Between a run's steps and their places on the horizontal axis. */
+interface Scale {
+  x: AxisName;
+  at(step: number): number;
+  stepAt(place: number): number;
 }
 
 /** Between values and pixels. */

@@ -1,12 +1,14 @@
 """``Display(compare=...)``: other runs, as further lines on the dashboard's charts."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ...core.present.axes import Window, scale_of
 from ...core.present.charts import UNDER_COLORS, Chart, Line
 from ...core.record import Record
 from ...core.run import record_of
-from ..curves import Piece, Window
+from ..curves import Piece, scale_pieces, window_on
 from .sketches import sketch, wild_curves
 
 MAX_POINTS = 2400  # of a series, in all the runs
@@ -47,7 +49,7 @@ class Overlay:
         # The planned rate takes its colour from the strip's first line.
         return (*chart.lines, *theirs) if chart.strip else (*theirs, *chart.lines)
 
-    def news(self, window: Window, *, reset: bool) -> list[Piece]:
+    def news(self, window: Window, axes: Sequence[str], *, reset: bool) -> list[Piece]:
         pieces, now = [], time.monotonic()
         for name, other in self._others.items():
             version, at = self._sent.get(name, (None, -REDRAW_SECONDS))
@@ -55,11 +57,14 @@ class Overlay:
             if reset or (version != other.version and due):
                 self._sent[name], history = (other.version, now), other.history
                 most = MAX_POINTS // len(self._others)
+                scales = {x: scale_of(other, x) for x in axes}
+                span = window_on(scales[axes[0]], self._record, axes[0], window)
                 pieces += [
-                    sketch(other, line, window, most, name, smooth_only=True)
+                    sketch(other, line, span, most, name, smooth_only=True)
                     for line in self._lines
                     if line.name in history
                 ]
+                pieces += scale_pieces(scales, f"{name}//")
         if pieces:
-            self.wild = wild_curves({"": self._record, **self._others}, self._lines)
+            self.wild = wild_curves([("", self._record), *self._others.items()], self._lines)
         return pieces

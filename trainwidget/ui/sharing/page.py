@@ -2,11 +2,12 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from html import escape
 from typing import Any
 
+from ...core.display import AXES, Display
 from ...core.present.report import html_of
 from ...core.present.table import config_of, config_text
 from ...core.record import Record
@@ -43,6 +44,7 @@ _PAGE = """<!doctype html>
 
 def run_page(record: Record) -> str:
     framer = Framer(record)
+    framer.axes = list(AXES)
     frame, points = framer.news(None, "Epochs", "")
     for pane in ("Output", "More", "Branches"):
         more, _ = framer.news(None, pane, "")
@@ -66,16 +68,24 @@ def run_page(record: Record) -> str:
     pictures = sum(len(each.get("png", "")) for shown in samples.values() for each in shown)
     scenes = frame.get("scenes", ())
     pictures += sum(len(_json(each)) for each in scenes if each["kind"] in ("image", "boundary"))
-    data = {"frame": frame, "options": chart_options("", {"more"}), "samples": samples}
+    data = {"frame": frame, "options": chart_options(record, "", {"more"}), "samples": samples}
     return _page(record.name, body, "main.js", STYLES, data, points, pictures)
 
 
-def comparison_page(records: Mapping[str, Record], skipped: Mapping[str, str]) -> str:
-    frame, points = comparison.frame_of(records, skipped)
+def comparison_page(
+    records: Mapping[str, Record],
+    skipped: Mapping[str, str],
+    group_by: Sequence[str],
+    display: Display,
+) -> str:
+    frame, points = comparison.frame_of(
+        records, skipped, group_by=group_by, display=display, axes=AXES
+    )
     frame["live"] = False
     title = f"Comparison of {len(records)} run{'' if len(records) == 1 else 's'}"
     body = '<div id="tw-root"></div>'
-    return _page(title, body, "comparison.js", comparison.STYLES, {"frame": frame}, points)
+    data = {"frame": frame, "options": {"x": display.x}}
+    return _page(title, body, "comparison.js", comparison.STYLES, data, points)
 
 
 def _page(

@@ -1,15 +1,17 @@
 """Whole curves in fewer points than the dashboard's, for where there are many of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.history import Values
+from ...core.present.axes import Window
 from ...core.present.charts import Line, blown_up, taken_back
+from ...core.present.groups import Member, mean_curve
 from ...core.present.thinning import Indices, after_each, index_range, smoothed
 from ...core.record import Record
-from ..curves import Piece, Window, thinner_of
+from ..curves import Piece, piece_of, thinner_of
 
 POINT_BYTES = 24  # its step, its value, and its value smoothed
 
@@ -23,14 +25,29 @@ def sketch(
     values = series.values[at]
     fresh = after_each(series, taken_back(record.events)) if line.noisy else ()
     smooth = smoothed(series.values, at, fresh=fresh) if line.noisy else values
-    shown = smooth if smooth_only else values
-    numbers = np.concatenate([series.steps[at], shown, smooth], dtype="<f8")
-    return {"name": f"{run}//{line.name}", "age": 0, "count": len(at)}, numbers.tobytes()
+    return piece_of(
+        f"{run}//{line.name}", series.steps[at], smooth if smooth_only else values, smooth
+    )
 
 
-def wild_curves(runs: Mapping[str, Record], lines: Iterable[Line]) -> list[str]:
+def mean_sketch(
+    runs: Sequence[Member], line: Line, window: Window, most: int, group: str
+) -> list[Piece]:
+    """A group's mean and the two edges of its band, with places on the axis for their steps."""
+    if (curve := mean_curve(runs, line, window, most)) is None:
+        return []
+    places, mean, spread = curve
+    with np.errstate(all="ignore"):
+        band = {"@low": mean - spread, "@high": mean + spread} if len(runs) > 1 else {}
+    parts = {"": mean} | band
+    return [
+        piece_of(f"{group}//{line.name}{part}", places, x[0], x[1]) for part, x in parts.items()
+    ]
+
+
+def wild_curves(runs: Iterable[tuple[str, Record]], lines: Iterable[Line]) -> list[str]:
     """The names of the sketches that must not set a chart's range."""
-    named = {record.history: run for run, record in runs.items()}
+    named = {record.history: run for run, record in runs}
     return [f"{named[each]}//{ln.name}" for ln in lines for each in blown_up([*named], ln.name)]
 
 
