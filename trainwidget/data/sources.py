@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from ..torchutil import compat
 from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
 from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
 from .epochs import EpochTeller
@@ -121,7 +120,7 @@ class Batches:
         return min(loader.batch_size, len(loader.sampler) - index * loader.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        return compat.unlabelled(iter(quickened(self.left_out.batches(self.iterable))))
+        return iter(quickened(self.left_out.batches(self.iterable)))
 
 
 Source = Samples | Batches

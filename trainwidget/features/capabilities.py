@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..core.commands import Command
-from ..core.control.handlers import Handler
 from ..data.left_out import LeftOut
 from ..loop.plugin import Plugin
 from ..loop.protocols import HeldRate, Trials
@@ -19,7 +18,6 @@ from .knobs.bindings import KnobBinding
 class LoopCapabilities:
     """A loop gets every plugin that these allow."""
 
-    commands: dict[str, Handler]
     knobs: dict[str, KnobBinding]
     checkpointer: Checkpointer
     check_replayed: Callable[[int, Command], None]
@@ -28,6 +26,7 @@ class LoopCapabilities:
     left_out: LeftOut
     subject: Subject | None = None
     state: LoopState | None = None
-    external: ExternalLoop | None = None
     trials: Trials | None = None  # or else recorded steps are replayed
+    guards_updates: bool = False  # it keeps a batch that is not finite out of the weights
+    has_waiter: bool = False  # whoever waits for it is told of a pause that nobody could end
     plugins: Sequence[Plugin] = ()

@@ -31,7 +31,7 @@ from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
 from .suspects.plugin import Suspects
-from .suspects.trail import WeightHistory
+from .suspects.weight_history import WeightHistory
 from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
@@ -46,31 +46,37 @@ def _features(
     loop: Loop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
     """In the order in which they hear each hook."""
-    yield Logged(loop, ours=has.external is None)
+    yield Logged(loop)
     yield Configuration(loop.record, loop.model, has.origin, options)
     yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
     if any(each.schedule for each in has.knobs.values()):
         yield KnobSchedules(loop, knobs, has.knobs)
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
-    yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, ours=has.external is None)
+    yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, has_waiter=has.has_waiter)
     timeline = None
     if has.state:
-        keeper = SnapshotKeeper(loop, has.state, has.external, has.checkpointer, options.snapshots)
-        roll_back = RollBack(loop, has.external, keeper) if has.external else None
+        keeper = SnapshotKeeper(loop, has.state, has.checkpointer, options.snapshots)
+        roll_back = RollBack(loop, has.state, keeper) if has.state.can_roll_back else None
         timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
-        if has.subject:  # before the snapshots, each of which has the trail up to its step
-            trail = WeightHistory(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
-            yield Suspects(loop, has.subject, has.left_out, trail, ours=has.external is None)
-        yield RepeatCheck(loop, has.state, has.external, keeper)
+        if has.subject:  # before the snapshots, each of which has the history up to its step
+            history = WeightHistory(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
+            yield Suspects(
+                loop,
+                has.subject,
+                has.left_out,
+                history,
+                can_lengthen="add_steps" in loop.commands(),
+            )
+        yield RepeatCheck(loop, has.state, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
-        yield (recorder := StepRecorder(loop, has.state, ours=has.external is None))
+        yield (recorder := StepRecorder(loop, has.state, has_trials=has.trials is not None))
         trials = has.trials or ReplayTrials(loop, has.state.weights, recorder, has.left_out)
         yield Sweeper(loop, trials)
-        yield TryOut(loop, timeline, keeper, trials, has.external)
+        yield TryOut(loop, timeline, keeper, trials, has.state)
         yield Diagnosis(loop, has.state, keeper, recorder, has, options)
     # After the snapshots, so that one from before a change has not heard of it.
-    yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.external is None)
+    yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.guards_updates)
     yield CoolDown(loop, has.rates)
     yield has.checkpointer
     if options.export:
@@ -95,7 +101,7 @@ def prepare(
     owners.stop_runs_on(loop.model)
     loop.mount()
     record, control = loop.record, loop.control
-    for handlers in (has.commands, *(each.commands() for each in loop.plugins.members)):
+    for handlers in (loop.commands(), *(each.commands() for each in loop.plugins.members)):
         control.register(handlers)
     control.scheduled.extend(replay)
     record.name = str(options.name or live.next_name())

@@ -1,7 +1,6 @@
 """Takes what the user logs: at once on the loop's own thread, and as a command from elsewhere."""
 
 import base64
-import math
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
@@ -10,8 +9,8 @@ from ..loop.plugin import Plugin
 
 
 class Logged(Plugin):
-    def __init__(self, loop: Loop, *, ours: bool) -> None:
-        self._loop, self._record, self._ours = loop, loop.record, ours
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._record = loop, loop.record
 
     def commands(self) -> dict[str, Handler]:
         handler = Handler(self._serve, self._refusal, self._check, after_end=True)
@@ -55,13 +54,5 @@ class Logged(Plugin):
             data = base64.b64decode(args["data"])
             record.samples.add(record.history, args["name"], record.progress.step, args["as"], data)
 
-    def due(self, step: int) -> float:
-        return math.inf
-
-    def on_boundary(self) -> None:
-        if self._ours:
-            self._loop.log.close_step()
-
     def teardown(self) -> None:
-        self.on_boundary()
         self._loop.log.flush(whole=True)

@@ -30,9 +30,9 @@ class MemoryWatcher(Plugin):
         options: MemoryWatch,
         graphs: Callable[[], dict[str, list[Tensor]]],
         *,
-        ours: bool,
+        has_waiter: bool,
     ) -> None:
-        self._graphs, self._ours = graphs, ours
+        self._graphs, self._has_waiter = graphs, has_waiter
         self._loop, self._model, self._options = loop, model, options
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
@@ -104,7 +104,7 @@ class MemoryWatcher(Plugin):
             reason = f"{text} It keeps growing."
             loop.record.note("alarm", "guard", reason=reason)
             # Unseen, a pause makes wait() raise. With a folder it would wait for ever.
-            if loop.can_pause() or (self._ours and not loop.record.attachable):
+            if loop.can_pause() or (self._has_waiter and not loop.record.attachable):
                 loop.control.pause()
             more = 'or pass memory=tw.MemoryWatch(on_limit="detach").'
             loop.record.notice = Notice("alarm", f"{reason} {cure.removesuffix('.')}, {more}")

@@ -1,9 +1,11 @@
 """The options that a run takes in every loop."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from ..core import checks
 from ..core.display import Display, display_of
@@ -17,6 +19,7 @@ IfExists = Literal["error", "resume", "new"]
 Knobs = Iterable[Knob | str]
 Replay = Iterable[ScheduledCommand | Mapping[str, Any]]
 T = TypeVar("T", bound="RunOptions")
+F = TypeVar("F", bound=Callable[..., Any])
 RESCUES = 5
 
 
@@ -80,13 +83,15 @@ class MemoryWatch:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RunOptions:
-    paused: bool
-    show: bool | Display
-    name: str | None
-    folder: Folder | None
-    if_exists: IfExists
-    replay: Replay | None
-    knobs: Knobs
+    """``Trainer.fit`` explains each. ``with_run_options`` gives them to any other function."""
+
+    paused: bool = False
+    show: bool | Display = True
+    name: str | None = None
+    folder: Folder | None = None
+    if_exists: IfExists = "error"
+    replay: Replay | None = None
+    knobs: Knobs = ()
     rescue: bool | int = False
     views: Iterable[Any] = ()
     snapshots: Snapshots = Snapshots()
@@ -124,3 +129,18 @@ class RunOptions:
         if isinstance(self.rescue, bool):
             return RESCUES if self.rescue else 0
         return checks.whole("rescue", self.rescue, least=0)
+
+
+def with_run_options(function: F) -> F:
+    """Its ``**options`` are those of ``RunOptions``. Shift-Tab lists them. Others are refused."""
+    own = inspect.signature(function)
+    shared = inspect.signature(RunOptions).parameters.values()
+    signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *shared])
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        signature.bind(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return cast(F, call)

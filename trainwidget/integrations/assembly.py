@@ -1,19 +1,30 @@
 """Putting a watched run together."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from .. import hosts
+from ..core.commands import Command, CommandError
+from ..features.capabilities import LoopCapabilities
+from ..features.checkpoints.cadence import Cadence
+from ..features.checkpoints.checkpointer import Checkpointer
+from ..features.config import Origin
+from ..features.knobs.bindings import by_name
+from ..features.knobs.rates import RateKnob
+from ..features.knobs.ready_made import bindings_of
 from ..features.launch import launch
 from ..features.options import RunOptions
 from ..torchutil.optimizers import by_rate_name
+from . import refusals
 from .driver import Driver, LoopInfo
 from .handle import FrameworkRun
 from .loop import WatchedLoop
 from .transformers.exit_watcher import ExitWatcher
+from .untracked import Untracked
 
 R = TypeVar("R", bound=FrameworkRun)
 
@@ -29,10 +40,44 @@ def assemble(
     blocks: bool,
 ) -> tuple[R, WatchedLoop]:
     """The loop ``blocks`` this thread, or has one of its own."""
+    for option in ("views", "rescue", "restore_best") if model is None else ():
+        if getattr(options, option):
+            raise ValueError(f"{option} {refusals.NEEDS_MODEL}")
     ExitWatcher.check_all()
     loop = WatchedLoop(named_optimizers(optimizer), model, hosts.make_host(), options, info)
     loop.state.driver = driver(loop)
-    return launch(loop, loop.capabilities(), options, lambda: kind(loop), will_wait=blocks), loop
+    return launch(loop, _capabilities_of(loop), options, lambda: kind(loop), will_wait=blocks), loop
+
+
+def _capabilities_of(loop: WatchedLoop) -> LoopCapabilities:
+    optimizer, data, options = loop.rates[0].optimizer, loop.info.data, loop.options
+    knobs = bindings_of(options.knobs, loop.given_model, optimizer, [data])
+    state = None if loop.given_model is None else loop.state
+    cadence = Cadence(loop, options.checkpoint_every, at_any_step=True)
+    return LoopCapabilities(
+        knobs=by_name([*map(RateKnob, loop.rates[1:]), *knobs.values()]),
+        checkpointer=Checkpointer(loop, state, loop.job, cadence),
+        check_replayed=partial(_check_replayed, loop),
+        origin=Origin(optimizer, data, scheduled="initial_lr" in optimizer.param_groups[0]),
+        rates=loop.rates,
+        subject=loop.subject if state else None,
+        state=state,
+        left_out=loop.state.driver.left_out,
+        plugins=[Untracked(loop, loop.state)] if state else [],
+    )
+
+
+def _check_replayed(loop: WatchedLoop, step: int, sent: Command) -> None:
+    if sent.kind == "next_phase":
+        is_known = not loop.info.is_framework
+    elif sent.kind in refusals.NEEDING_MODEL:
+        is_known = loop.given_model is not None
+    else:
+        is_known = sent.kind not in refusals.NEEDING_TRAINER
+    if not is_known:
+        raise CommandError(f"replay, at step {step}: {refusals.unsupported(sent.kind)}")
+    if sent.kind == "set_lr":
+        loop.check_lr(sent)
 
 
 def named_optimizers(given: object) -> dict[str, Optimizer]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from ..core.commands import Command
@@ -12,6 +13,8 @@ from ..core.control.handlers import Steered
 from ..core.control.mailbox import Request
 from ..core.record import Record
 
+# When no step has come for this long, Stop no longer waits for one.
+STALL_SECONDS = 2.0
 # They are older than this package in the process, as a kernel's own threads are.
 _STRANGERS = frozenset(threading.enumerate())
 
@@ -22,6 +25,7 @@ class WatchedControl(Control):
     ) -> None:
         super().__init__(record, loop, paused=paused)
         self._show_progress = show_progress
+        self._stalled = -1, 0.0  # at which step, and since when
         self._senders: set[threading.Thread] = set()
 
     def submit(self, command: Command) -> Future[Any]:
@@ -30,7 +34,8 @@ class WatchedControl(Control):
 
     def attend(self) -> bool:
         self._show_progress()  # scheduled commands and advances go by it
-        return super().attend()
+        goes_on, self._stalled = super().attend(), (-1, 0.0)  # a pause is no stall
+        return goes_on
 
     def add_check(self, kind: str, check: Callable[[Command], object]) -> None:
         self.register({kind: replace(self._handlers[kind], check=check)})
@@ -39,6 +44,15 @@ class WatchedControl(Control):
         return self.stop_is_queued() or any(
             x.command.kind == "stop" for x in list(self.scheduled)[:1]
         )
+
+    def stop_has_waited(self, step: int) -> bool:
+        """True if Stop was asked for, and the loop has stood at that step for too long."""
+        if step != self._stalled[0]:
+            self._stalled = step, perf_counter()
+        if perf_counter() - self._stalled[1] < STALL_SECONDS or self.busy:
+            return False
+        self.collect(0)
+        return self.stop_is_queued()
 
     def serve_stop(self) -> None:
         """Ahead of all that waits, in a loop that takes no step."""

@@ -27,6 +27,9 @@ class Driver:
     def __init__(self) -> None:
         self.left_out = LeftOut()
 
+    def opened(self) -> None:
+        """The run has begun, with what its folder holds."""
+
     def is_iterating(self) -> bool:
         return False
 

@@ -54,7 +54,7 @@ class FrameworkRun(Run):
     @property
     def history(self) -> History:
         if self._on_loop():
-            self._loop.show_progress()
+            self._loop.tracker.show()
             self._loop.log.flush(whole=True)
         return super().history
 
@@ -62,7 +62,7 @@ class FrameworkRun(Run):
     def progress(self) -> Progress:
         """The completed ``step``, ``epoch`` and ``epoch_in_phase``, and the ``phase``'s name."""
         if self._on_loop():
-            self._loop.show_progress()
+            self._loop.tracker.show()
         return super().progress
 
     @property
@@ -83,14 +83,14 @@ class FrameworkRun(Run):
         if not self._on_loop():
             return super().log(values, count=count, **named)
         for name, value in named_values(values, named).items():
-            self._loop.hear(name, value, checked_count(count))
+            self._loop.log_value(name, value, checked_count(count))
         return None
 
     def _on_loop(self) -> bool:
         return get_ident() == self._loop.thread_id
 
     def _log(self, sent: Command) -> None:
-        if not (self._on_loop() and self._loop.is_muted()):
+        if not (self._on_loop() and self._loop.control.is_resuming):
             super()._log(sent)
 
     def _do(self, command: Command) -> Any:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import NoReturn
 
 _STOPPING = "Stopping after this step, with a checkpoint. Interrupt again to stop at once."
 
@@ -14,6 +15,11 @@ _STOPPING = "Stopping after this step, with a checkpoint. Interrupt again to sto
 class Interrupts:
     def __init__(self) -> None:
         self.is_pending = self._is_on = False
+        self.raised_at: int | None = None  # the step
+
+    def raise_at(self, step: int) -> NoReturn:
+        self.is_pending, self.raised_at = False, step
+        raise KeyboardInterrupt
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

@@ -1,26 +1,48 @@
-"""Somebody else's loop, as the command path sees it. All three adapters drive this one class.
+"""Somebody else's loop as a client of the lifecycle. All three integrations drive this one class.
 
 Optimizer hooks only apply rates and count steps: one that blocked or raised could leave a gradient
 scaler, or an accumulation window, half done. Commands are served in ``boundary``.
 """
 
+import inspect
 import threading
-from time import perf_counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ..core.checks import Rate
 from ..core.commands import Command, CommandError, command
+from ..core.control.ending import each_regardless
+from ..core.control.state import Stage
 from ..core.facts import Notice
-from ..loop.rates import SteeredRate
-from ..torchutil.tensors import copied
+from ..core.host import Host
+from ..core.record import Record
+from ..core.timing import PUBLISH_SECONDS, Timing
+from ..features.diagnosis.datasets import is_data
+from ..features.knobs.bindings import UserKnobs
+from ..features.options import RunOptions
+from ..loop.best import Scores
+from ..loop.loop import Action, Loop
+from ..loop.metrics import MetricLog
+from ..loop.position import Position
+from ..loop.rates import SteeredRate, SteeredRates
+from ..torchutil.randomness import Randomness
 from . import refusals
+from .control import WatchedControl
 from .driver import LoopInfo, Point
-from .lifecycle import Lifecycle
+from .dropping import DroppedStep
+from .interrupts import Interrupts
+from .progress import ProgressTracker, goal_of
+from .resuming import WatchedJob
 from .stack.frames import standing
+from .stack.scope import Bindings
+from .state import WatchedState
+from .subject import WatchedSubject
 
-# When no step has come for this long, Stop no longer waits for one.
-STALL_SECONDS = 2.0
 _SKIPPED_STEPS = 16
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
@@ -34,40 +56,89 @@ class Stopped(BaseException):
     """Carries a stop out of the user's loop, past any ``except Exception``."""
 
 
-class WatchedLoop(Lifecycle):
+class WatchedLoop(Loop):
     """After ``launch`` come ``open``, the boundaries and ``close``."""
 
-    _has_begun = False
-    _stalled_since: float | None = None
-    _dropped: tuple[int, list[Tensor]] | None = None  # boundaries to go, and the buffers before
+    control: WatchedControl
+
+    def __init__(
+        self,
+        optimizers: Mapping[str, Optimizer],
+        model: nn.Module | None,
+        host: Host,
+        options: RunOptions,
+        info: LoopInfo,
+    ) -> None:
+        groups = [group for each in optimizers.values() for group in each.param_groups]
+        trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
+        self.given_model, self.device = model, trained[0].device
+        model = trained if model is None else model
+        super().__init__(model, host, Record(), Timing(), Randomness(self.device))
+        self.options, self.info, self.batches_a_step = options, info, info.batches_a_step
+        self.position, self.rates = Position(), SteeredRates(optimizers)
+        self.tracker = ProgressTracker(self, options)
+        self.control = WatchedControl(self.record, self, self.tracker.show, options.paused)
+        self.log = MetricLog(self.record, self.position, self.tracker)
+        self.state = WatchedState(model, self.rates, info, self.control)
+        self.knobs = UserKnobs(options.knobs)
+        self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
+        self.scores = Scores(self.record, self.state.weights, goal_of(options))
+        self.job = WatchedJob(self.state, dict(optimizers), info, self._take_folder)
+        self.record.monitor = self.scores.goal.name
+        self.job.has_model = self.state.variables.is_on = self.given_model is not None
+        self.attached, self.interrupts = ExitStack(), Interrupts()  # for as long as it runs
+        self.thread_id: int | None = None  # likewise
+        self.function: object = None  # the user's, if we call it
+        self.is_restarted = False  # that has been called again, to go back after the end
+        self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
+        self._served_step = 0  # the last one after which commands had their turn
+        self._updated = set(self.rates)  # the optimizers that have stepped in this step
+        self._dropped: DroppedStep | None = None
+
+    # The start.
+
+    def mount(self) -> None:
+        """Take up the record where it stands."""
+        at, info = self.position, self.info
+        begun = max(self.record.progress, info.begun, key=lambda progress: progress.step)
+        at.step, at.epoch = begun.step, begun.epoch
+        self.tracker.begin(info.epochs, info.steps)
+        own: Any = {"logged": self.log, "scores": self.scores, "plan": self.tracker.plan}
+        own = {**self.plugins.stateful, **own, "timing": self.timing}
+        self.state.register_with(at, own, self.randomness, self.tracker.show)
+
+    def _take_folder(self, state: dict[str, Any] | None) -> None:
+        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
+        self.mount()
+        if state is not None:
+            self.state.awaited = state
+            self.control.enter(Stage.RESUMING)
+
+    def take_up(self) -> None:
+        self.control.add_check("advance", self._check_advance)
+        self.plugins.wake()
+        self.thread_id, self._updated = threading.get_ident(), set(self.rates)
+        self._tick = self.interrupts.guarded(self.attached.enter_context(self.host.waiting()))
+        if self.record.folder and self.given_model is not None:
+            self.attached.enter_context(self.interrupts.deferred())
+        for rate in self.rates:
+            rate.attach(self.attached, self._before_update, self._after_update)
 
     def open(self) -> None:
         """On the thread that runs the loop. One that we iterate begins at its first batch."""
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
-        self.pause_guard.take()
-        self.control.add_check("advance", self._check_advance)
-        self.plugins.wake()
-        self.thread_id, self._stepped = threading.get_ident(), set(self.rates)
-        self._tick = self.interrupts.guarded(self.attached.enter_context(self.host.waiting()))
-        if self.record.folder and self.given_model is not None:
-            self.attached.enter_context(self.interrupts.deferred())
-        for rate in self.rates:
-            rate.attach(self.attached, self.before_update, self._count_step)
-        self.timing.clock.start()
-        self._has_begun = False
-        if not self.is_restarted:
-            self.plugins.on_start()
-            self.take_bookmark()
-        self._served_step, self.edits_at_start = self.position.step, self.job.edits()
+        super().open()
         if self.is_restarted:
-            variables.after_others()
             variables.begin_again()
+        else:
+            state.driver.opened()
+        self._served_step, self.edits_at_start = self.position.step, self.job.edits()
         with self.standing_at("log"):
             assert variables.at is not None
             variables.at_start = standing(variables.at)
             state.is_iterated = self.info.is_framework or self._calls_an_iterator()
-            self._set_out()
+            self._begin_resuming()
         if not state.is_iterated:
             self.boundary("log")
 
@@ -77,85 +148,91 @@ class WatchedLoop(Lifecycle):
             scope.add_function(self.function)
         return not scope.names.methods.isdisjoint({"steps", "batches", "enumerate"})
 
-    def _set_out(self) -> None:
+    @property
+    def resuming(self) -> dict[str, Any] | None:
+        """The state that the loop is on its way to."""
+        return self.state.awaited if self.control.is_resuming else None
+
+    def stop_resuming(self) -> None:
+        self.state.awaited = None
+        self.control.enter(Stage.STARTING)
+
+    def _begin_resuming(self) -> None:
+        """Lead the loop to the line of its checkpoint. Without one, load what can be loaded now."""
+        state = self.state
         if (saved := self.resuming) is None:
             return
         if saved["place"]["site"]:
-            self.state.is_iterated = True
-            self.state.driver.seek(saved)
+            state.is_iterated = True
+            state.driver.seek(saved)
             return
-        self.resuming, self.job.is_complete = None, True
-        self.state.variables.begin()
-        self.state.roll_back(saved)
+        self.stop_resuming()
+        self.job.is_complete = True
+        state.variables.begin()
+        state.roll_back(saved)
         for key in ("scores", "timing"):
-            self.state.pieces[key].load_state_dict(saved[key])
+            state.pieces[key].load_state_dict(saved[key])
         if saved["place"]["is_iterated"] and saved["place"]["has_finished"]:
-            self.plan.load_state_dict(saved["plan"])
-            self.position.load_state_dict(saved["position"])
-            self.state.driver.end_state = saved
+            for key in ("plan", "position"):
+                state.pieces[key].load_state_dict(saved[key])
+            state.driver.end_state = saved
             self.control.end("finished")
         else:
             self.record.warn(_RESTARTED.format(self.position.step))
 
     def arrive(self, point: Point) -> None:
         """The loop has come to the line of its code at which its checkpoint was written."""
-        saved, self.resuming = self.resuming, None
-        if saved is not None:
-            with self.standing_at(point):
-                self.state.variables.begin()
-                self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
-            self._served_step = self.position.step
-            if not self.is_restarted and (caveats := self.state.caveats()):
-                self.record.warn(" ".join(["This resume is not exact.", *caveats]))
-
-    # The optimizer's hooks.
-
-    def before_update(self) -> None:
-        if not (self._has_begun or self.is_muted()):  # it does not iterate through us after all
-            self.state.is_iterated = False
-            self.boundary("log")
-        self.plugins.before_update()
-        self.drop_gradients()
-
-    def drop_gradients(self) -> None:
-        for parameter in self.state.weights.parameters().values() if self._dropped else ():
-            parameter.grad = None
-
-    def _count_step(self, rate: SteeredRate, lr: float) -> None:
-        """With several optimizers, a new step begins when one of them makes a second update."""
-        if self.control.ending or self.is_muted():
+        if (saved := self.resuming) is None:
             return
-        if rate in self._stepped:
-            self.state.is_iterated = self.state.driver.is_iterating()
-            self._stepped.clear()
-            self.position.add_step()
-            self.pause_guard.has_trained = True
-            self.plan.saw_rate(lr, typed=rate.is_typed)
-            if self.position.step >= self.plugins.next_step:
-                self.plugins.on_update(max(rate.scheduled))
-            self.job.is_complete = False
-        self._stepped.add(rate)
-        self.log.add_point(rate.name, self.position.step, lr)
-
-    # What the adapters call.
-
-    def hear(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
-        if not (self.is_muted() or (self._dropped and self.log.series(name).startswith("train/"))):
-            self.log.add(name, value, count, at)
+        self.stop_resuming()
+        with self.standing_at(point):
+            self.state.variables.begin()
+            self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
+        self._served_step = self.position.step
+        if not self.is_restarted and (caveats := self.state.caveats()):
+            self.record.warn(" ".join(["This resume is not exact.", *caveats]))
 
     def try_again(self, info: LoopInfo) -> None:
         """The loop has begun anew, with the weights as they are."""
         self.position.epoch_open &= self.position.step_in_epoch > 0
-        self.end_epoch()
+        self.tracker.end_epoch()
         self.batches_a_step = info.batches_a_step
-        self.plan.expect(info.epochs, info.steps)
+        self.tracker.plan.expect(info.epochs, info.steps)
 
-    def begin_epoch(self) -> None:
-        if not (self.is_muted() or self.control.ending):
-            self.end_epoch()
-            self.position.epoch_open, self.position.step_in_epoch = True, 0
-            self.log.begin_epoch()
-            self.timing.begin_epoch()
+    # Within a step: the optimizer's hooks, and what the loop logs.
+
+    def _before_update(self) -> None:
+        if self.control.stage is Stage.STARTING:  # it does not iterate through us after all
+            self.state.is_iterated = False
+            self.boundary("log")
+        self.state.weights.frozen.before_training()
+        self.drop_gradients()
+
+    def drop_gradients(self) -> None:
+        if self._dropped:
+            self._dropped.drop_gradients()
+
+    def _after_update(self, rate: SteeredRate, lr: float) -> None:
+        """With several optimizers, a new step begins when one of them makes a second update."""
+        if self.control.ending or self.control.is_resuming:
+            return
+        if rate in self._updated:
+            self.state.is_iterated = self.state.driver.is_iterating()
+            self._updated.clear()
+            self.count_step()
+            self.tracker.plan.saw_rate(lr, typed=rate.is_typed)
+            if self.position.step >= self.plugins.next_step:
+                self.plugins.on_update(max(rate.scheduled))
+            self.job.is_complete = False
+        self._updated.add(rate)
+        self.log.add_point(rate.name, self.position.step, lr)
+
+    def log_value(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
+        is_dropped = self._dropped and self.log.series(name).startswith("train/")
+        if not (is_dropped or self.control.is_resuming):
+            self.log.add(name, value, count, at)
+
+    # Between two steps.
 
     def boundary(self, point: Point) -> bool:
         """Call it as often as you like. False means that the loop is to end.
@@ -164,32 +241,91 @@ class WatchedLoop(Lifecycle):
         accumulation window, and a replay applies them at the very same place. In a loop that we
         iterate, that is left to the iterator, where a rewind can return to.
         """
+        control, state = self.control, self.state
         self.log.take_in()
-        begins = point == "head" and not self.state.is_iterated  # which its code had not shown
-        self.state.is_iterated |= begins
-        is_due = self._is_due(point) or begins
+        begins = point == "head" and not state.is_iterated  # which its code had not shown
+        state.is_iterated |= begins
+        is_due = self._may_serve(point) or begins
         if self.timing.clock.publish_is_due() or point == "outer":
             self._tick()
-            self.give_way()
-            self.publish()
-            self.record.announce()
-            if not is_due and self._stop_has_waited():
-                self.control.serve_stop()
-        if (
-            is_due and self.interrupts.is_pending
-        ):  # a pause writes a checkpoint, and ``idle`` raises
-            self.control.put_first(command("pause", "interrupt"))
-        if is_due and point in ("step", "log") and self._has_nothing_to_do():
-            self.show_progress()
-            self._served_step, self._stalled_since = self.position.step, None
-        elif is_due and not self.control.ending:
+            self.report()
+            if not is_due and control.stop_has_waited(self.position.step):
+                control.serve_stop()
+        if is_due and self.interrupts.is_pending:
+            control.put_first(command("pause", "interrupt"))  # it writes a checkpoint. See idle
+        if is_due and point in ("step", "log") and self._is_quiet():
+            self.tracker.show()
+            self._served_step = self.position.step
+        elif is_due and not control.ending:
             with self.standing_at(point):
                 self._serve()
         # Our iterators end by themselves, so that the code after them runs.
-        ends_here = point == "head" or self.info.is_framework or not self.state.is_iterated
-        if ends_here and self.position.finishing and not self.control.ending:
-            self.control.end("finished")
+        ends_here = point == "head" or self.info.is_framework or not state.is_iterated
+        if ends_here and self.position.finishing and not control.ending:
+            control.end("finished")
         return not self.notice_stop()
+
+    def _may_serve(self, point: Point) -> bool:
+        control, has_stepped = self.control, self.position.step != self._served_step
+        if control.is_resuming or (self.state.is_iterated and point == "log"):
+            return False
+        if self.state.is_iterated and point == "outer":
+            has_arrived = control.until and not control.busy and control.until.done()
+            return bool(has_arrived) or (control.has_postponed and control.stop_is_due())
+        if self._dropped and self._dropped.end_batch(has_stepped=has_stepped):
+            self._dropped = None
+        if has_stepped or point == "outer":
+            return True
+        if point == "head" and self.state.driver.pin():  # no earlier snapshot is of use in this lap
+            return True
+        # A scaler skips the step of a loss that is not finite, and may then never take another.
+        windows, into = divmod(self.log.bad_without_step, self.batches_a_step)
+        if windows >= _SKIPPED_STEPS and not into:
+            return True
+        waits = control.stage is Stage.STARTING or control.paused or control.has_postponed
+        return waits or bool(control.until and control.until.done())
+
+    def _is_quiet(self) -> bool:
+        """True if no plugin or command is due."""
+        at = self.position
+        is_unusual = self.log.bad_without_step or at.dropping or at.finishing
+        return at.step < self.plugins.next_step and not (
+            is_unusual or self.control.needs_attention()
+        )
+
+    def _serve(self) -> None:
+        state, at, control = self.state, self.position, self.control
+        state.variables.begin()
+        self.tracker.show()
+        if not (state.is_iterated and state.point == "outer"):
+            if at.step != self._served_step:
+                self.plugins.on_step_end(None, None)
+            if control.stage is Stage.STARTING and not self.is_restarted:
+                self.publish()
+                self.plugins.on_phase_start()
+            self.between_steps()
+            if at.finishing and self.can_pause() and not (state.restart or control.busy):
+                self.record.notice = Notice("info", _COOLED)
+                control.pause()
+        control.boundary()
+        self._served_step, self.log.bad_without_step = at.step, 0
+        state.variables.are_kept = False
+        if control.ending:
+            self.leave()
+        elif at.dropping and not state.driver.skips_batches:
+            at.dropping, self._dropped = False, DroppedStep(state.weights, self.batches_a_step)
+
+    @contextmanager
+    def standing_at(self, point: Point | None) -> Iterator[None]:
+        """For the block, the variables are those of the frames that have called."""
+        state, frame = self.state, inspect.currentframe()
+        assert frame and frame.f_back
+        before = state.point, state.variables.at
+        state.point, state.variables.at = point, frame.f_back.f_back  # past contextlib
+        try:
+            yield
+        finally:
+            state.point, state.variables.at = before
 
     def notice_stop(self) -> bool:
         """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
@@ -201,69 +337,8 @@ class WatchedLoop(Lifecycle):
         """This is the last place that the loop could resume from."""
         if self.state.variables.is_on:
             self.state.variables.look()
-        self.plugins.leaving()
+        self.checkpoint()
         self.job.is_complete = True
-
-    def _is_due(self, point: Point) -> bool:
-        control, stepped = self.control, self.position.step != self._served_step
-        if self.resuming is not None or (self.state.is_iterated and point == "log"):
-            return False
-        if self.state.is_iterated and point == "outer":
-            has_arrived = control.until and not control.busy and control.until.done()
-            return bool(has_arrived) or (control.has_postponed and control.stop_is_due())
-        if self._dropped:
-            self._end_dropped_step(stepped)
-        # A scaler skips the step of a loss that is not finite, and may then never take another.
-        windows, into = divmod(self.log.bad_without_step, self.batches_a_step)
-        if point == "head" and self.state.driver.pin():  # no earlier snapshot is of use in this lap
-            return True
-        if stepped or point == "outer" or (windows >= _SKIPPED_STEPS and not into):
-            return True
-        waits = not self._has_begun or control.paused or control.has_postponed
-        return waits or bool(control.until and control.until.done())
-
-    def _has_nothing_to_do(self) -> bool:
-        """As after most steps."""
-        at, is_unusual = self.position, self.log.bad_without_step
-        return at.step < self.plugins.next_step and not (
-            is_unusual or at.dropping or at.finishing or self.control.needs_attention()
-        )
-
-    def _serve(self) -> None:
-        state, at, control = self.state, self.position, self.control
-        state.variables.begin()
-        self.show_progress()
-        if not (state.is_iterated and state.point == "outer"):
-            if at.step != self._served_step:
-                self.plugins.on_step_end(None, None)
-            if not (self._has_begun or self.is_restarted):
-                self.publish()
-                self.plugins.on_phase_start()
-            state.is_advancing = control.until is not None and not control.busy
-            self.plugins.catch_up(at)
-            if at.finishing and self.can_pause() and not (state.restart or control.busy):
-                self.record.notice = Notice("info", _COOLED)
-                control.pause()
-        has_begun, self._has_begun = self._has_begun, True
-        control.boundary() if has_begun else control.attend()
-        self._served_step, self._stalled_since = at.step, None
-        self.log.bad_without_step = 0
-        state.variables.are_kept = False
-        if control.ending:
-            self.leave()
-        elif at.dropping and not state.driver.skips_batches:
-            at.dropping, self._dropped = (
-                False,
-                (self.batches_a_step, copied([*self.model.buffers()])),
-            )
-
-    def _end_dropped_step(self, stepped: bool) -> None:
-        assert self._dropped is not None
-        left, buffers = self._dropped
-        self._dropped = None if stepped or left == 1 else (left - 1, buffers)
-        for live, saved in zip(self.model.buffers(), buffers, strict=False):
-            if live.shape == saved.shape and 0 not in live.stride():
-                live.detach().copy_(saved)
 
     def postpones(self, sent: Command) -> bool:
         state, notice = self.state, self.record.notice
@@ -280,13 +355,176 @@ class WatchedLoop(Lifecycle):
             and is_orderly
         )
 
-    def _stop_has_waited(self) -> bool:
-        self._stalled_since = self._stalled_since or perf_counter()
-        if perf_counter() - self._stalled_since < STALL_SECONDS or self.control.busy:
-            return False
-        self.control.collect(0)
-        return self.control.stop_is_queued()
+    def settle(self) -> None:
+        self.plugins.wake()
+
+    def idle(self) -> float | None:
+        if threading.current_thread() is not threading.main_thread():
+            return None
+        if self.interrupts.is_pending:
+            self.control.resume()  # in case that the loop catches it, and goes on
+            self.interrupts.raise_at(self.position.step)
+        # The loop blocks the main thread, so it has to be resumed from somewhere else.
+        if not (self.host.has_controls() or self.record.folder or self.control.may_get_mail()):
+            raise RuntimeError(refusals.STUCK)
+        return self._tick()
+
+    def park(self) -> None:
+        if not self.record.ended:
+            super().park()
+            self.state.variables.before_others()
+
+    def unpark(self) -> None:
+        if not self.record.ended:
+            self.state.variables.after_others()
+        super().unpark()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.state.variables.before_others()
+        with super().aside():
+            yield
+        self.state.variables.after_others()
+
+    # The end.
+
+    def close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
+        """The loop has been left, perhaps by ``error``. Take away all that we added.
+
+        ``keep_frames`` is for a loop on the user's stack, where a failure to close is raised too.
+        """
+        control, variables = self.control, self.state.variables
+        control.mailbox.become_reader()
+        # The loop may have caught the interrupt, and ended there.
+        was_caught = self.interrupts.raised_at == self.position.step
+        if error is None and not was_caught:
+            each_regardless([self.state.driver.leave], control.fail)
+        self.thread_id = None
+        each_regardless([self.end_trial], control.fail)
+        variables.at_start, self.state.bindings = {}, Bindings(self.function)
+        variables.before_others()
+        if isinstance(error, Exception):
+            control.fail(error, keep_frames=keep_frames)
+        conclude = partial(self._conclude, KeyboardInterrupt() if was_caught else error)
+        flush = partial(self.log.flush, whole=True)
+        self.shut_down(self.tracker.show, conclude, self.publish, flush, self.attached.close)
+        failure = self.record.error
+        if not self.is_restarted:  # or else the control's own thread is serving it
+            control.release()
+        if failure is not None and error is None and keep_frames:
+            raise failure
+        if self.interrupts.is_pending and error is None:  # the loop has ended first
+            raise KeyboardInterrupt
+
+    def end_trial(self) -> None:
+        """The loop ends by itself in the middle of one. Its code is to go on with the best."""
+        control = self.control
+        if control.busy:
+            control.enter(Stage.LEAVING)
+            with self.standing_at(None):
+                while control.busy:
+                    control.pause()
+            control.enter(Stage.RUNNING)
+            control.resume()
+
+    def _conclude(self, error: BaseException | None) -> None:
+        control = self.control
+        if control.ending is None and error is not None:  # an interrupt, or an exit
+            source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
+            control.apply(command("stop", source))
+        elif control.ending in (None, "finished"):
+            control.end("finished")
+            self.tracker.finish()
+        if control.ending != "finished":
+            self.job.is_complete = True  # a step may be half done
+            self.job.note_cut_short()
+
+    def putting_back(self) -> list[Action]:
+        return [self._restore_best] if self.options.restore_best else []
+
+    def _restore_best(self) -> None:
+        if not (self.record.ended and self.record.way_back == "roll back"):
+            self.scores.restore_best(finished=self.control.ending == "finished")
+
+    def release_generators(self) -> None:
+        self.pause_guard.has_trained = True
+        self.pause_guard.let_go()
+
+    def run(self) -> None:
+        """For a command that an ended run still takes. One that goes back calls the loop again."""
+        self.pause_guard.take()
+        if self.state.restart:
+            self.scores.restore_last()
+        each_regardless([self.plugins.on_start, self.control.attend], self.control.fail)
+        if self.control.ending or not self.state.restart:
+            self.shut_down(self.publish)
+            return
+        self.control.enter(Stage.RESUMING)
+        self.job.is_complete, self.is_restarted = False, True
+        for rate in self.rates:
+            rate.forced = None
+        self.record.set_state("running")
+        self.state.restart()
+
+    # What it supplies to the lifecycle and the features.
+
+    def update_record(self) -> None:
+        self.record.lr = self.rates[0].read()
+        if not self.record.ended:
+            self.tracker.update_record()
+            self.record.has_epochs = self._may_have_epochs()
+
+    def _may_have_epochs(self) -> bool:
+        """Before its first step, a loop that we do not iterate has had no chance to say."""
+        at = self.position
+        is_early = not self.state.is_iterated and at.step == self.log.first_step
+        return bool(at.epoch or at.epoch_open or is_early)
 
     def _check_advance(self, sent: Command) -> None:
-        if "epochs" in sent.args and not self.may_have_epochs():
+        if "epochs" in sent.args and not self._may_have_epochs():
             raise CommandError(refusals.NO_EPOCHS)
+
+    def set_rate(self, rate: Rate, *, peak: bool) -> None:
+        self.rates[0].set(rate, peak=peak)
+
+    def steps_left(self) -> int | None:
+        steps = self.tracker.plan.steps_of(self.tracker.plan.phase)
+        return steps and steps - self.position.step_in_phase
+
+    def epochs_passed(self) -> int:
+        return self.position.epoch + (self.state.point == "tail" and self.position.epoch_open)
+
+    def refuse_to_hang(self) -> None:
+        if self.control.paused:
+            raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
+
+    def planned_peak(self) -> list[float]:
+        return self.rates[0].planned_peak()
+
+    def finish(self) -> None:
+        self.position.finishing = self.position.phase_cut = True
+
+    def graphs(self) -> dict[str, list[Tensor]]:
+        return self.state.variables.graphs()
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        return self.state.variables.named(lambda each: issubclass(type(each), nn.Module))
+
+    def batch_loss(self) -> Callable[[Any], Tensor] | None:
+        return self.info.batch_loss
+
+    def datasets(self) -> dict[str, Any]:
+        given = {"train": self.state.driver.data(), "valid": self.info.valid}
+        found = {} if self.info.is_framework else self.state.variables.named(is_data)
+        return found | {name: each for name, each in given.items() if each is not None}
+
+    def groups(self) -> list[dict[str, Any]]:
+        return list(self.rates[0].optimizer.param_groups)
+
+    def can_pause(self) -> bool:
+        blocks = threading.current_thread() is threading.main_thread()
+        goes_on = self.thread_id is not None and (not blocks or self.host.has_controls())
+        return goes_on and super().can_pause()
+
+    def unsupported(self, kind: str) -> str:
+        return refusals.unsupported(kind)

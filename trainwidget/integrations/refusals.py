@@ -54,20 +54,15 @@ OTHER_LOOP = (
 )
 
 NEEDS_MODEL = "needs the model. Pass it: tw.watch(optimizer, model=model)."
-_GOING_BACK = (
-    "undo",
-    "rewind",
-    "rescue",
-    "roll_back",
-    "switch",
-    "try_out",
-    "find_lr",
-    "drop_batch",
+NEEDING_MODEL = (
+    *("undo", "rewind", "rescue", "roll_back", "switch", "try_out", "find_lr", "drop_batch"),
+    *("suspects", "drop_samples"),
 )
+NEEDING_TRAINER = ("add_epochs", "add_steps", "add_phase", "skip_batch")
 _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
 _WHY = {
-    **dict.fromkeys((*_GOING_BACK, "suspects", "drop_samples"), NEEDS_MODEL),
-    **dict.fromkeys(("add_epochs", "add_steps", "add_phase"), _PLAN),
+    **dict.fromkeys(NEEDING_MODEL, NEEDS_MODEL),
+    **dict.fromkeys(NEEDING_TRAINER, _PLAN),
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
     "skip_batch": "cannot leave a batch out of a watched loop. Use drop_batch.",
 }

@@ -6,12 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..core.commands import Command
+from ..core.control.state import Pace, RunState, Stage
 from ..loop.position import Position
 from ..loop.rates import SteeredRates
-from ..loop.state import Attributes, Gradients, Stateful, StateRegistry
-from ..loop.steering import check_groups
-from ..torchutil.isolation import LazyModules
+from ..loop.state import Gradients, LoopState, Stateful
 from ..torchutil.modes import Freezer
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
@@ -33,25 +31,27 @@ _SAVES = {
 }
 
 
-class WatchedState(StateRegistry):
-    repeatable = True
+class WatchedState(LoopState):
+    can_roll_back = is_optional = True
 
-    def __init__(self, model: nn.Module, rates: SteeredRates, info: LoopInfo) -> None:
+    def __init__(
+        self, model: nn.Module, rates: SteeredRates, info: LoopInfo, life: RunState
+    ) -> None:
         self._rates, (first, *more) = rates, [each.optimizer for each in rates]
         self.weights, self.driver = Weights(model, first, None, more), Driver()
-        self.gradients, self._lazy = Gradients(self.weights), LazyModules(model)
-        self.variables = Variables(model, [first, *more], info, lambda: self._attributes.large())
-        self.is_exact = next(iter(self.weights.parameters().values())).is_cpu
+        self.gradients, self._life = Gradients(self.weights), life
+        self.variables = Variables(model, [first, *more], info, lambda: self.attributes.large())
         self.point: Point | None = None
         self.is_iterated = False  # its last step was on data that passed through us
-        self.has_ended = self.has_finished = self.is_leaving = self.is_advancing = False
         self.restart: Callable[[], None] | None = None  # calls the loop again
-        self.awaited: dict[str, Any] | None = None  # the state that it is called again for
+        self.awaited: dict[str, Any] | None = (
+            None  # the state that it resumes, or is called again for
+        )
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
         self._start: dict[str, Any] | None = None  # of the variables, for a folder of format 3
         self.bindings = Bindings()  # what ``restart`` would read, as the loop has left it
 
-    def register(
+    def register_with(
         self,
         position: Position,
         own: Mapping[str, Stateful],
@@ -59,23 +59,10 @@ class WatchedState(StateRegistry):
         show: Callable[[], None],
     ) -> None:
         self._show = show
-        model = self.weights.model
-        self._attributes = Attributes(model, None, *self.weights.optimizers)
-        self.pieces = {
-            "position": position,
-            "weights": self.weights,
-            "attributes": self._attributes,
-            "freezer": Freezer(model),
-            "stepper": self.gradients,
-            "rates": self._rates,
-            **own,
-            **self.driver.pieces,
-            "variables": self.variables,
-            "random": random,
-        }
-
-    def check_lr(self, command: Command) -> None:
-        check_groups(command.args["lr"], len(self._rates[0].optimizer.param_groups))
+        first = {"freezer": Freezer(self.weights.model), "stepper": self.gradients}
+        last = {"variables": self.variables, "random": random}
+        pieces: Any = {**first, "rates": self._rates, **own, **self.driver.pieces, **last}
+        self.register(position, pieces)
 
     def state_dict(self) -> dict[str, Any]:
         # Straight after a step they are spent, unless a rival's loss has added to them since.
@@ -85,12 +72,10 @@ class WatchedState(StateRegistry):
         return super().state_dict() | {"place": self._place()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "weights" in state:
-            self._lazy.unmake_all_but(state["weights"]["model"])
         super().load_state_dict(upgraded := self._upgraded(state))
         self.driver.loaded(upgraded)
         self._show()
-        self.awaited = state if self.has_ended else None
+        self.awaited = state if self._life.has_ended else None
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
 
@@ -124,7 +109,7 @@ class WatchedState(StateRegistry):
     # Places.
 
     def place(self) -> dict[str, Any] | None:
-        is_between = self.point == "outer" or (self.has_ended and self.restart is not None)
+        is_between = self.point == "outer" or (self._life.has_ended and self.restart is not None)
         return None if self.is_iterated and is_between else self._place()
 
     def _place(self) -> dict[str, Any]:
@@ -135,19 +120,19 @@ class WatchedState(StateRegistry):
         return own | {
             "site": site,
             "is_iterated": self.is_iterated,
-            "has_finished": self.has_finished,
+            "has_finished": self._life.has_ended and self._life.ending == "finished",
         }
 
     def obstacle(self, place: Any = None) -> str:
-        if self.is_leaving:
+        if self._life.stage is Stage.LEAVING:
             return ""
         if not self.is_iterated:
             return refusals.OWN_DATA
-        if self.has_ended and self.restart:
+        if self._life.has_ended and self.restart:
             if names := self.bindings.changed():
                 return refusals.rebound(names)
             return refusals.OWN_DATA if place and not place["site"] else self.driver.obstacle(place)
-        if self.has_ended or (self.point == "outer" and not self.driver.has_more()):
+        if self._life.has_ended or (self.point == "outer" and not self.driver.has_more()):
             return refusals.ENDED
         if place and place["site"] != self._place()["site"]:
             return self.driver.obstacle() or refusals.ELSEWHERE
@@ -176,10 +161,12 @@ class WatchedState(StateRegistry):
         return self.variables.counters() if self.variables.at else {}
 
     def is_last_chance(self) -> bool:
-        return self.is_leaving or (self.point != "outer" and not self.driver.has_more())
+        return self._life.stage is Stage.LEAVING or (
+            self.point != "outer" and not self.driver.has_more()
+        )
 
     def pauses_between_epochs(self) -> bool:
-        return self.is_advancing and self.point == "tail"
+        return self._life.pace is Pace.ADVANCING and self.point == "tail"
 
     def begins_lap(self) -> bool:
         return self.point == "head" and self.driver.pin() is not None

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..core.facts import Best, Notice
 from ..core.record import Record
+from ..torchutil.memory_budget import copied_to_disk
 from ..torchutil.tensors import Frozen, copied, size_of
 from ..torchutil.weights import Weights
 
@@ -55,12 +56,10 @@ def direction(argument: str, name: str, metric: Any = None) -> Mode:
 
 
 class Scores:
-    """The weights of a large model are kept by ``to_disk``."""
+    """The best value so far, with its weights. Those of a large model are kept on disk."""
 
-    def __init__(
-        self, record: Record, weights: Weights, goal: Goal, to_disk: Callable[[Any], Any]
-    ) -> None:
-        self._record, self._weights, self.goal, self._to_disk = record, weights, goal, to_disk
+    def __init__(self, record: Record, weights: Weights, goal: Goal) -> None:
+        self._record, self._weights, self.goal = record, weights, goal
         self._best: tuple[Frozen, Frozen] | None = None  # the model's, and what is outside it
         self._beaten: tuple[Best | None, tuple[Frozen, Frozen] | None] = None, None
         self._last: tuple[Frozen, Frozen] | None = None  # while the best are in the model
@@ -125,7 +124,7 @@ class Scores:
         live, own = {"model": self._weights.of_model(), "others": self._weights.outside()}, None
         if size_of(live) > _LARGE_BYTES:
             with suppress(OSError):
-                own = self._to_disk(live)
+                own = copied_to_disk(live)
         own = own or copied(live)
         return Frozen(own["model"]), Frozen(own["others"])
 

@@ -1,4 +1,8 @@
-"""What our loop and a watched one have in common, and what each may supply to the plugins."""
+"""The one lifecycle. Trainer's loop and the watched ones are its clients.
+
+A client calls ``open``. It then calls ``count_step`` after each update of the weights, and
+``between_steps`` and ``control.boundary`` before the next. At its end it calls ``shut_down``.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -6,10 +10,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from ..core.checks import Rate
 from ..core.commands import Command, Link, command
 from ..core.control import turns
 from ..core.control.control import Control
-from ..core.control.handlers import Steered
+from ..core.control.ending import each_regardless
+from ..core.control.handlers import Handler, Steered
+from ..core.control.state import Stage
 from ..core.host import Host
 from ..core.record import WAITING_FOR_CELL, Record
 from ..core.run import Run
@@ -22,8 +29,10 @@ from .best import Scores
 from .metrics import MetricLog
 from .plugin import Plugins
 from .position import Position
+from .steering import check_groups
 
 T = TypeVar("T")
+Action = Callable[[], object]
 
 
 class Loop(Steered):
@@ -44,20 +53,130 @@ class Loop(Steered):
         self.model, self.host, self.record, self.timing = model, host, record, timing
         self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
         self.plugins, self._parked_rates = Plugins(), list[float]()
+        self.checkpoint: Action = lambda: None  # writes one now, if the run has a folder
+
+    # The lifecycle.
+
+    def open(self) -> None:
+        """Begin on the thread that trains, or go on after an end."""
+        is_called_again = self.control.is_resuming  # its plugins are awake already
+        if not is_called_again:
+            self.control.enter(Stage.STARTING)
+        self.unpark()
+        self.take_up()
+        if not is_called_again:
+            self.plugins.on_start()
+
+    def count_step(self) -> None:
+        self.position.add_step()
+        self.pause_guard.has_trained = True
+
+    def between_steps(self) -> None:
+        """Finish what is due at this step, and then call the plugins."""
+        self.settle()
+        self.plugins.catch_up(self.position)
+
+    def report(self) -> None:
+        """Show the run as it is now, and let a cell that is waiting have its turn."""
+        self.publish()
+        self.record.announce()
+        self.give_way()
+
+    def publish(self) -> None:
+        self.update_record()
+        self.plugins.wake()
+        self.plugins.publish()
+
+    def shut_down(self, *first: Action) -> None:
+        """Put everything back, and end the run. No failure keeps a later part from being done."""
+        each = self.plugins.each
+        self.control.enter(Stage.CLOSING)
+        parts = [self.give_way, *first, *each("on_end"), *self.putting_back(), *each("teardown")]
+        each_regardless(parts, self.fail, self.randomness.untouched)
+        each_regardless([self.timing.clock.stop, self.release_generators], self.fail)
+        self.control.finish()
+
+    def fail(self, error: BaseException) -> None:
+        self.control.fail(error)
+
+    def supersede(self) -> None:
+        self.superseded = True
+        self.plugins.on_superseded()
+        self.control.refresh()
+        self.record.announce()
+
+    # Commands.
+
+    def commands(self) -> dict[str, Handler]:
+        return {"set_lr": Handler(self._set_lr, check=self.check_lr)}
+
+    def check_lr(self, sent: Command) -> None:
+        check_groups(sent.args["lr"], len(self.groups()))
+
+    def _set_lr(self, sent: Command) -> None:
+        previous = self.record.lr
+        self.set_rate(sent.args["lr"], peak=bool(sent.args.get("peak")))
+        self.control.note(sent, previous=previous)
+
+    def cut_phase(self, sent: Command) -> None:
+        self.position.phase_cut = True
+        self.control.note(sent, phase=self.record.progress.phase)
+
+    def before_change(self, command: Command) -> None:
+        self.plugins.before_change(command)
+
+    @property
+    def link(self) -> Link:
+        return self.control
+
+    def hold(self) -> AbstractContextManager[None]:
+        return (owners.owner_of(self.model) or self).link.hold()
+
+    # What a client supplies.
+
+    def mount(self) -> None:
+        """Take over the model, which earlier runs have let go of."""
+        raise NotImplementedError
+
+    def take_up(self) -> None:
+        """Get ready to train, on the thread that will."""
+        raise NotImplementedError
+
+    def putting_back(self) -> list[Action]:
+        """What undoes ``take_up``, and loads the best weights if that was asked."""
+        raise NotImplementedError
+
+    def release_generators(self) -> None:
+        raise NotImplementedError
+
+    def update_record(self) -> None:
+        """Write the loop's progress, rate, plan and times to the record."""
+        raise NotImplementedError
 
     def groups(self) -> list[dict[str, Any]]:
         """Those of the optimizer that ``set_lr`` steers."""
         raise NotImplementedError
 
-    def mount(self) -> None:
-        """Take over the model, which earlier runs have let go of."""
+    def set_rate(self, rate: Rate, *, peak: bool) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """The step just taken is the last. What follows a last step, such as validation, does."""
+        raise NotImplementedError
 
     def refuse_to_hang(self) -> None:
         """No control can reach the run. Raise if it would then never end."""
+        raise NotImplementedError
 
     def steps_left(self) -> int | None:
         """In this phase, if that is known."""
-        return None
+        raise NotImplementedError
+
+    def datasets(self) -> dict[str, Any]:
+        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
+        raise NotImplementedError
+
+    # What it may supply.
 
     def epochs_passed(self) -> int:
         """With one whose steps are all taken, though its row may be yet to come."""
@@ -67,23 +186,12 @@ class Loop(Steered):
         """The rate that a warm-up is heading for, where the record cannot project it."""
         return []
 
-    def checkpoint(self) -> None:
-        self.plugins.leaving()
-
-    def finish(self) -> None:
-        """The step just taken is the last. What follows a last step, such as validation, does."""
-        raise NotImplementedError
-
     def can_pause(self) -> bool:
-        """Someone would be shown a pause, and could end it."""
+        """True if someone would be shown a pause, and could end it."""
         return self.host.shows_pauses()
 
     def graphs(self) -> dict[str, list[Tensor]]:
         """What the loop's own variables hold of autograd's, by name."""
-        return {}
-
-    def datasets(self) -> dict[str, Any]:
-        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
         return {}
 
     def named_modules(self) -> dict[str, nn.Module]:
@@ -93,6 +201,8 @@ class Loop(Steered):
     def batch_loss(self) -> Callable[[Any], Tensor] | None:
         """A function from a batch of the training data to its loss, if the loop has one."""
         return None
+
+    # Several ranks.
 
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
@@ -106,21 +216,7 @@ class Loop(Steered):
         """Each rank's value."""
         return [value]
 
-    @property
-    def link(self) -> Link:
-        return self.control
-
-    def hold(self) -> AbstractContextManager[None]:
-        return (owners.owner_of(self.model) or self).link.hold()
-
-    def supersede(self) -> None:
-        self.superseded = True
-        self.plugins.on_superseded()
-        self.control.refresh()
-        self.record.announce()
-
-    def before_change(self, command: Command) -> None:
-        self.plugins.before_change(command)
+    # Letting others have the model and the random generators.
 
     def park(self) -> None:
         self.timing.clock.stop()

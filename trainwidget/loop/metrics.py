@@ -28,9 +28,9 @@ _RATE_NAMES = ("train/lr", "train/learning_rate")
 class Listener(Protocol):
     """A loop that measures nothing itself."""
 
-    def heard_loss(self, step: int, loss: float, count: float) -> None: ...
+    def on_loss(self, step: int, loss: float, count: float) -> None: ...
 
-    def heard_held_out(self, series: str, step: int, mean: float) -> None:
+    def on_held_out(self, series: str, step: int, mean: float) -> None:
         """The mean so far, since further values may follow at that step."""
 
 
@@ -141,10 +141,10 @@ class MetricLog:
         if listener is None:
             return
         if not is_train:
-            listener.heard_held_out(series, step, _mean(sums))
+            listener.on_held_out(series, step, _mean(sums))
         elif not math.isfinite(value) and "loss" in series.lower():
             self.bad_without_step = 0 if is_new else self.bad_without_step + 1
-            listener.heard_loss(self._now + (not is_new), value, count)
+            listener.on_loss(self._now + (not is_new), value, count)
         if is_train and is_new:
             self._close(series)
 
@@ -159,7 +159,7 @@ class MetricLog:
         else:  # in an epoch's row, the last validation counts
             self._epoch[series], self.latest[series] = sums[:2], value
         if self._listener and series == self.loss and math.isfinite(value):
-            self._listener.heard_loss(self._now, value, sums[1] if sums[1] > 1 else _USUAL_BATCH)
+            self._listener.on_loss(self._now, value, sums[1] if sums[1] > 1 else _USUAL_BATCH)
 
     def close_step(self) -> None:
         """In our own loop: all that waits belongs to the present step."""

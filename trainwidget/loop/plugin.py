@@ -49,11 +49,11 @@ class Plugin:
 
     def on_batch(self, batch: Any) -> None: ...
 
-    def before_update(self) -> None:
-        """The weights that train are about to change."""
-
     def on_update(self, scheduled: float) -> None:
-        """They have, at or in place of that rate. In a watched loop it must not block or raise."""
+        """The optimizer has stepped, at or in place of that rate. The gradients are still there.
+
+        It may be called inside ``optimizer.step()``, so it must not block or raise.
+        """
 
     def on_loss(self, step: int, loss: float, targets: float) -> None:
         """On a device it comes some steps late, and NaN over no targets is a step held back.
@@ -62,13 +62,13 @@ class Plugin:
         """
 
     def on_validation(self) -> None:
-        """A watched loop has just logged a figure of held-out data."""
+        """The loop has just logged a figure of held-out data that it measured itself."""
 
     def on_skipped_batch(self, what: str) -> None:
         """Its ``what``, such as "loss", was not finite. The weights have not moved."""
 
     def on_step_end(self, loss: Tensor | None, target: Any) -> None:
-        """The optimizer has just stepped. In our own loop the gradients are still there."""
+        """The step is over. Its loss and its target are None if the loop keeps them to itself."""
 
     def on_boundary(self) -> None:
         """Validation and the ends of epochs and phases are done: the state is whole."""
@@ -83,17 +83,8 @@ class Plugin:
     def on_resume(self) -> None:
         """A pause or a hold is over, or is interrupted to serve a command."""
 
-    def leaving(self) -> None:
-        """The loop is about to leave the last place that it could resume from, for now."""
-
-    def left(self) -> None:
-        """A watched loop has ended in the middle of a trial, and its code goes on."""
-
     def on_end(self) -> None:
         """The run has ended, and neither a callback nor another plugin has heard of it yet."""
-
-    def closing(self) -> None:
-        """The run has ended, and the state is still as training left it."""
 
     def teardown(self) -> None:
         """Everything is put back, and the best weights are in the model if that was asked."""

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ..torchutil import compat
+from ..torchutil.isolation import LazyModules
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
 from . import format3
 from .inspection import SCALARS, Reading, attributes_of, is_a, is_users
 from .objects import Objects
+from .position import Position
 
 _MOST_BYTES, _MOST_ITEMS = 8 * 2**20, 2**15  # of one attribute
 
@@ -24,20 +26,88 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
-class StateRegistry:
-    """The pieces are loaded in their order. One that an earlier format lacks stays as it is."""
+class LoopState:
+    """The registry that snapshots and checkpoints both take, and the limits on going back.
 
+    This base has no limits. A loop whose code is the user's can return only to the line at which it
+    stands, and says so through the methods from ``place`` on.
+    """
+
+    weights: Weights
     pieces: Mapping[str, Stateful] = {}
+    can_roll_back = False  # where it cannot rewind
+    is_optional = False  # the training goes on if it cannot be copied
+
+    def register(
+        self, position: Position, pieces: Mapping[str, Stateful], loss: object = None
+    ) -> None:
+        """``pieces`` are loaded in their order, after those that every loop has."""
+        model = self.weights.model
+        self.attributes = Attributes(model, loss, *self.weights.optimizers)
+        self.lazy = LazyModules(model)
+        own = {"position": position, "weights": self.weights, "attributes": self.attributes}
+        self.pieces = {**own, **pieces}  # type: ignore[dict-item]
 
     def state_dict(self) -> dict[str, Any]:
         """It refers to live tensors: copy it, or write it out, before the next step."""
         return {key: piece.state_dict() for key, piece in self.pieces.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The state is left as it is, and can be loaded again."""
+        """The state is left as it is, and can be loaded again. A piece that it lacks stays."""
+        self.lazy.unmake_all_but(state["weights"]["model"])
         for key, piece in self.pieces.items():
             if key in state:
                 piece.load_state_dict(state[key])
+
+    @property
+    def repeatable(self) -> bool:
+        """False if the data can be read only once."""
+        return True
+
+    @property
+    def is_exact(self) -> bool:
+        """True if the same steps give the same numbers, bit for bit."""
+        return next(iter(self.weights.parameters().values())).is_cpu
+
+    def place(self) -> dict[str, Any] | None:
+        """Where its code stands, as plain data. None where a snapshot would be of no use."""
+        return {}
+
+    def obstacle(self, place: Any = None) -> str:
+        """Why it cannot return to that place, or else to any. Empty if it can."""
+        return ""
+
+    def trial_obstacle(self) -> str:
+        """Why it must not take steps that may be discarded. Empty if it may."""
+        return ""
+
+    def doubt(self) -> str:
+        """State that probably decides the next steps, and is out of reach, with the cure."""
+        return ""
+
+    def caveats(self) -> list[str]:
+        """All that it is known to leave as it is when it goes back, each with the cure."""
+        return []
+
+    def counters(self) -> dict[str, Any]:
+        """The numbers in its variables, by name, that should repeat after going back."""
+        return {}
+
+    def is_last_chance(self) -> bool:
+        """True if it may end before it can be sent back again."""
+        return False
+
+    def pauses_between_epochs(self) -> bool:
+        """True if it is about to, and can take no snapshot there."""
+        return False
+
+    def begins_lap(self) -> bool:
+        """True if it has just left a stretch that it cannot return to, so no snapshot is of use."""
+        return False
+
+    def roll_back(self, state: dict[str, Any]) -> None:
+        """Load the weights and the optimizer. The data, the step and the schedule go on."""
+        raise NotImplementedError
 
 
 class Attributes:

@@ -4,14 +4,12 @@ import copy
 import importlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
@@ -23,8 +21,6 @@ differences = torch._foreach_sub
 multiply_each = torch._foreach_mul_
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 MODULES_OWN = frozenset(vars(nn.Module()))
-_LABELS_A_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
-_ALL_OPTIMIZERS_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 _MEANS_OF_ALL = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy")
 
 
@@ -81,34 +77,6 @@ def apart(data: Any) -> Any:
     twin = copy.copy(data)
     vars(twin).update(persistent_workers=False, _iterator=None)
     return twin
-
-
-def unlabelled(batches: Iterator[Any]) -> Iterator[Any]:
-    """A DataLoader labels each fetch for the profiler, on or not. That is 3% of a small step."""
-    kind = torch.utils.data.dataloader._SingleProcessDataLoaderIter
-    if type(batches) is not kind or torch.autograd.profiler._is_profiler_enabled:
-        return batches
-    is_pipe = isinstance(batches._dataset, torch.utils.data.IterDataPipe)
-    return batches if is_pipe else map(kind._next_data, repeat(batches))
-
-
-def step_unlabelled(optimizer: Any) -> None:
-    """So does an optimizer each step, in the wrapper that calls its hooks."""
-    step, patch = getattr(type(optimizer), "step", None), vars(optimizer).get("step")
-    if (
-        getattr(step, "__code__", None) is not _LABELS_A_STEP
-        or (patch and getattr(patch, "__wrapped__", None) is not step)
-        or (patch and not hasattr(patch, "_wrapped_by_lr_sched"))
-        or torch.autograd.profiler._is_profiler_enabled
-        or any(_ALL_OPTIMIZERS_HOOKS)
-        or getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or optimizer._optimizer_step_post_hooks
-    ):
-        optimizer.step()
-        return
-    if patch:
-        mark_as_stepped(optimizer)
-    step.__wrapped__(optimizer)  # type: ignore[union-attr]
 
 
 def has_workers(loader: Any) -> bool:

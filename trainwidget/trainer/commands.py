@@ -1,7 +1,8 @@
-"""The commands that change the rate and the plan."""
+"""The commands that change the plan."""
 
 from ..core.commands import SUPERSEDED, Command
 from ..core.control.handlers import Handler
+from ..core.control.state import Stage
 from ..loop.loop import Loop
 from .schedule.plan import PhaseState, refuse_ready_scheduler
 from .state import TrainState
@@ -13,32 +14,19 @@ class PlanCommands:
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            "set_lr": Handler(self._set_lr, check=self._loop.check_lr),
-            "next_phase": Handler(self._next_phase, self._no_open_phase),
+            "next_phase": Handler(self._loop.cut_phase, self._no_open_phase),
             "add_epochs": Handler(self._add_epochs, self._cannot_lengthen, after_end=True),
             "add_steps": Handler(self._add_steps, self._cannot_add_steps, after_end=True),
             "add_phase": Handler(self._add_phase, self._cannot_grow, self._entry_of, True),
         }
 
-    def _set_lr(self, command: Command) -> None:
-        state = self._state
-        previous = max(state.rates.present)
-        planned = state.rates_ahead(steered=False) if command.args.get("peak") else []
-        state.rates.set(command.args["lr"], max((rate for _, rate in planned), default=0.0))
-        state.project_rate()
-        self._control.note(command, previous=previous)
-
     def _no_open_phase(self) -> str | None:
         return None if self._state.position.phase_open else "No phase is under way."
-
-    def _next_phase(self, command: Command) -> None:
-        self._state.position.phase_cut = True
-        self._control.note(command, phase=self._state.current.phase.name)
 
     def _cannot_grow(self) -> str | None:
         if self._loop.superseded:
             return SUPERSEDED
-        if self._state.closing:
+        if self._control.stage is Stage.CLOSING:
             return "The run is ending. A callback can lengthen it until its last on_phase_end."
         if self._control.ending == "failed":
             return "The run has failed. Rewind it, or start a new run."

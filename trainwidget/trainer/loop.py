@@ -1,48 +1,90 @@
-"""The training loop. It works on a ``TrainState``, and features attach to it as plugins."""
+"""Trainer's loop. ``step/stepper.py`` has the step itself, and ``course.py`` what lies between."""
 
+from contextlib import suppress
 from time import perf_counter
+from typing import Any
 
+from ..core.checks import Rate
 from ..core.commands import Command
-from ..core.every import due, next_multiple
-from .lifecycle import Lifecycle
+from ..core.control import waiting
+from ..core.control.control import Control
+from ..core.control.handlers import Handler
+from ..core.every import due
+from ..core.host import Host
+from ..features.capabilities import LoopCapabilities
+from ..loop.loop import Action, Loop
+from ..torchutil.devices import take_thread
+from .callback import Callback
+from .capabilities import capabilities_of
+from .commands import PlanCommands
+from .course import Course
+from .hooks import Hooks
+from .schedule.rates import check_plateau_mode
+from .schedule.schedulers import ready_scheduler
+from .state import TrainState
 from .step.stepper import Step
+from .validator import Validator
 
 _PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
 
 
-class Loop(Lifecycle):
+class TrainerLoop(Loop):
+    def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
+        super().__init__(state.model, host, state.record, state.timing, state.randomness)
+        self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)
+        self.position, self.log = state.position, state.log
+        self.batches_a_step = state.config.accumulate
+        self.hooks = self._new_hooks(callbacks)
+        self.validator = Validator(self, state, self.hooks.call)
+        self._course = Course(self, state, self.hooks, self.validator)
+        check_plateau_mode(ready_scheduler(state.current.phase.scheduler), state.goal.mode)
+
+    def _new_hooks(self, callbacks: list[Callback]) -> Hooks:
+        return Hooks(self, self.state, callbacks)
+
+    def start(self) -> None:
+        """Have ``run`` called on the training thread."""
+        try:
+            self.state.take_seed()
+        except BaseException as error:
+            self.control.abandon(error)
+            raise
+        self.control.mailbox.start_reader(trains=True)
+        if self.state.fit.paused or self.state.fit.folder is not None:
+            with self.control.hold():  # granted once the run stands where it begins
+                pass
+
     def run(self) -> None:
         with self.host.training():
             try:
                 self.open()
-                self._between_steps()
-                going = self.control.attend()
-                while going:
+                self.between_steps()
+                while self.control.boundary():
                     try:
                         self._step()
                     except Exception as error:
                         self.control.give_up(error)  # it raises, unless the run was retraining
-                    going = self.control.boundary()
             except BaseException as error:
                 self.fail(error)
-            self.close()
+            self.record.activity, self.record.lr_ahead = "", ()
+            self.shut_down()
 
     def _step(self) -> None:
-        state, at, plugins = self.state, self.position, self.plugins
+        state, at = self.state, self.position
         if (at.dropping or not at.epoch_open) and not self._prepare_step():
-            self._between_steps()
+            self.between_steps()
             return
         data, further = state.data, state.further_rates.read() if state.further_rates else ()
         assert data is not None
         began = perf_counter()
         step = state.stepper.step(data, state.step_metrics.meter, self.hooks)
         self.timing.add_batches(step.batches, (now := perf_counter()) - began)
-        self.pause_guard.has_trained = True
-        if step.trouble:
-            plugins.on_skipped_batch(step.trouble)
-            self._between_steps()
+        if step.nonfinite_source:
+            self.pause_guard.has_trained = True
+            self.plugins.on_skipped_batch(step.nonfinite_source)
+            self.between_steps()
             return
-        at.add_step()
+        self.count_step()
         state.show_progress()
         state.step_metrics.add_step(at.step, state.rates.largest(), step)
         for name, rate in further:
@@ -52,15 +94,15 @@ class Loop(Lifecycle):
         if state.config.average:
             state.config.average.update(state.model)
         # Most steps end here, with nothing due.
-        is_due = at.step >= plugins.next_step or now >= self.timing.clock.publish_at
+        is_due = at.step >= self.plugins.next_step or now >= self.timing.clock.publish_at
         if is_due or self.hooks.listening or data.exhausted():
             self._after_step(step)
 
     def _prepare_step(self) -> bool:
-        """False if none is to be taken."""
+        """Begin an epoch, or pass over batches that are to be dropped. False if no step follows."""
         at = self.position
         if not at.epoch_open:
-            self._begin_epoch()
+            self._course.begin_epoch()
             if self.control.paused or self.control.ending or at.phase_cut:
                 return False
         if not at.dropping:
@@ -78,45 +120,110 @@ class Loop(Lifecycle):
         self.plugins.on_step_end(step.loss, step.target)
         self.hooks.after_batch(step.last_readings)
         self.hooks.after_step(step.readings)
-        self._between_steps()
+        self.between_steps()
 
-    def _between_steps(self) -> None:
-        self.settle()
-        self.plugins.catch_up(self.position)
-        self.plugins.next_step = min(self.plugins.next_step, self._next_turning_point())
+    def between_steps(self) -> None:
+        super().between_steps()
+        # On several ranks a hook may speak to the others, so it cannot wait for a clock.
+        turning_point = self._course.next_turning_point() if self.ranks == 1 else 0
+        self.plugins.next_step = min(self.plugins.next_step, turning_point)
         is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
-            self.publish()
-            self.record.announce()
-            self.give_way()
-
-    def _next_turning_point(self) -> float:
-        """The step after which a validation or the phase's end is due."""
-        if self.ranks > 1:  # a hook may speak to the others, so it cannot wait for a clock
-            return 0
-        state, at = self.state, self.position
-        validation = next_multiple(at.step, state.fit.validate_every.steps if state.valid else None)
-        steps = state.current.steps
-        return validation if steps is None else min(validation, at.step + steps - at.step_in_phase)
+            self.report()
 
     def settle(self) -> None:
-        """Do all that is due before the next step, so that commands always meet the same state."""
         self.plugins.wake()
-        while not self.control.ending:
-            self.hooks.catch_up()
-            at, data = self.state.position, self.state.data
-            if at.validation_due:
-                if not self.validator.validate():
-                    return
-            elif not at.phase_open:
-                self._begin_next_phase()
-            elif at.epoch_open and (self._phase_is_over() or (data and data.exhausted())):
-                if not self._end_epoch():
-                    return
-            elif not at.epoch_open and self._phase_is_over():
-                self._end_phase()
-            else:
-                return
+        self._course.settle()
+        self.log.close_step()
+
+    # What it supplies to the lifecycle.
+
+    def capabilities(self) -> LoopCapabilities:
+        return capabilities_of(self, self.state)
+
+    def commands(self) -> dict[str, Handler]:
+        return super().commands() | PlanCommands(self, self.state).handlers()
+
+    def mount(self) -> None:
+        self.state.mount(self.plugins.on_loss)
+        self.scores, self.hooks.saw_batch = self.state.scores, self.plugins.on_batch
+        self.state.register_with({"callbacks": self.hooks, **self.plugins.stateful})
+
+    def open(self) -> None:
+        take_thread(self.state.config.home)
+        self.state.freezer.open()  # as the user has left the model, before the run takes it back
+        self.state.rates.open()
+        super().open()
+
+    def take_up(self) -> None:
+        self.state.take_up()
+
+    def putting_back(self) -> list[Action]:
+        def put_back() -> None:
+            self.state.put_back(finished=self.control.ending == "finished")
+
+        return [
+            self.hooks.end_phase,
+            self.publish,
+            put_back,
+            self.hooks.end_run,
+            self.log.close_step,
+        ]
+
+    def release_generators(self) -> None:
+        self.pause_guard.park(for_long=True)  # it may be lengthened, and then draws on from there
+
+    def fail(self, error: BaseException) -> None:
+        super().fail(error)
+        with suppress(Exception):
+            self.state.stepper.clear_gradients()
+
+    def update_record(self) -> None:
+        self.state.publish()
+        self.record.endless = self._is_endless()
+
+    def _is_endless(self) -> bool:
+        control, kinds = self.control, [each.command.kind for each in self.control.scheduled]
+        if control.ending or control.until or self.hooks.callbacks or "stop" in kinds:
+            return False
+        ahead = self.state.plan.entries[max(self.state.position.phase, 0) :]
+        unbounded = sum(not (entry.epochs or entry.steps or entry.phase.until) for entry in ahead)
+        return unbounded > kinds.count("next_phase")
+
+    def refuse_to_hang(self) -> None:
+        if self.control.paused:
+            raise RuntimeError(
+                "fit(paused=True) would never return, since no control can reach the run here. "
+                "Use start(paused=True), and then resume() or advance()."
+            )
+        if self.record.endless:
+            raise RuntimeError(waiting.ENDLESS)
+
+    def steps_left(self) -> int | None:
+        return self.state.steps_left()
+
+    def datasets(self) -> dict[str, Any]:
+        return {"train": self.state.trained_on, **self.state.valid_sets}
+
+    def finish(self) -> None:
+        state, at = self.state, self.position
+        state.plan.entries, at.phase_cut = state.plan.entries[: at.phase + 1], True
+
+    def groups(self) -> list[dict[str, Any]]:
+        return self.state.config.optimizer.param_groups
+
+    def park(self) -> None:
+        self.validator.stand_aside()
+        super().park()
+
+    def unpark(self) -> None:
+        super().unpark()
+        self.validator.come_back()
+
+    def set_rate(self, rate: Rate, *, peak: bool) -> None:
+        planned = self.state.rates_ahead(steered=False) if peak else []
+        self.state.rates.set(rate, max((each for _, each in planned), default=0.0))
+        self.state.project_rate()
 
     def before_change(self, command: Command) -> None:
         if self.validator.was_left and self.control.ending == "stopped":
@@ -125,80 +232,3 @@ class Loop(Lifecycle):
             self.settle()
             self.control.end(self.control.ending or "stopped")
         super().before_change(command)
-
-    def _phase_is_over(self, *, with_this_epoch: bool = False) -> bool:
-        at, entry = self.state.position, self.state.current
-        return (
-            at.phase_cut
-            or (entry.epochs is not None and at.epoch_in_phase + with_this_epoch >= entry.epochs)
-            or (entry.steps is not None and at.step_in_phase >= entry.steps)
-        )
-
-    def _begin_next_phase(self) -> None:
-        state, at = self.state, self.state.position
-        if at.phase + 1 == len(state.plan.entries):
-            if self.validator.is_behind() and not self.validator.validate(steers=False):
-                return
-            if at.phase + 1 == len(state.plan.entries) and not at.phase_open:  # a hook may add more
-                self.validator.warn_if_never_logged()
-                self.control.end(self.control.ending or "finished")
-            return
-        at.begin_phase(at.phase + 1)
-        entry, state.data = state.current, None
-        entry.start = at.step
-        state.show_progress()
-        state.freezer.train_only(entry.trainable)
-        state.rates.prepare(entry.phase)
-        if entry.phase.on_begin:
-            entry.phase.on_begin(self.hooks.context())
-        state.plan.settle(entry)
-        state.rates.begin(entry.phase, *state.plan.length(entry))
-        entry.lr = state.rates.base
-        state.stepper.refresh()
-        state.scores.reset_patience()
-        state.project_rate()
-        self.plugins.on_phase_start()
-        self.hooks.begin_phase()
-        self.control.serve_callbacks()
-
-    def _end_phase(self) -> None:
-        at, entry = self.state.position, self.state.current
-        at.phase_open, entry.epochs, entry.steps = False, at.epoch_in_phase, at.step_in_phase
-        self.hooks.end_phase()
-
-    def _begin_epoch(self) -> None:
-        state, at = self.state, self.state.position
-        if at.pass_goes_on and state.data:
-            at.split_epochs += 1
-        else:
-            state.data = state.pass_over(at.epoch - at.split_epochs)
-        at.epoch_open, at.pass_goes_on = True, False
-        self.timing.begin_epoch()
-        self.hooks.call("on_epoch_begin")
-
-    def _end_epoch(self) -> bool:
-        """An epoch that is cut short counts too, unless it took no step."""
-        state, at = self.state, self.state.position
-        if at.phase_cut and not at.step_in_epoch:
-            at.epoch_open, state.data = False, None
-            return True
-        validates = state.valid and due(state.fit.validate_every, epoch=at.epoch + 1)
-        is_last = at.phase + 1 == len(state.plan.entries) and self._phase_is_over(
-            with_this_epoch=True
-        )
-        if state.valid is None and at.step_in_epoch:
-            self.validator.judge(state.step_metrics.train_means())
-        elif (
-            validates or (is_last and self.validator.is_behind())
-        ) and not self.validator.validate(steers=bool(validates)):
-            return False
-        row = at.end_epoch(state.current.phase.name)
-        if state.data:
-            state.data.close()
-        state.show_progress()
-        state.step_metrics.add_epoch(row | {"seconds": self.timing.end_epoch()})
-        state.rates.after_epoch()
-        self.hooks.call("on_epoch_end")
-        self.validator.judge_logged()
-        self.log.begin_epoch()  # too late for this row, and not meant for the next
-        return True

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.commands import Command
 from ..data.sources import Source
 from ..forward.objective import Objective
 from ..loop.best import Scores
-from ..loop.state import Attributes, StateRegistry
-from ..loop.steering import check_groups
-from ..torchutil import memory_budget
+from ..loop.state import LoopState
 from ..torchutil.compat import plain_name
-from ..torchutil.isolation import IsolatedEval, LazyModules
+from ..torchutil.isolation import IsolatedEval
 from ..torchutil.modes import Freezer
 from ..torchutil.optimizers import OptimizerMode, in_training_mode
 from ..torchutil.randomness import Randomness
@@ -29,10 +26,10 @@ from .step.own import OwnStepper
 from .step.stepper import Stepper
 
 
-class TrainState(Setup, StateRegistry):
+class TrainState(Setup, LoopState):
     """``mount`` takes over the model."""
 
-    closing = shows_best = False
+    is_put_back = shows_best = False
     tokenizer: Any = None
     _suspended: dict[str, Any] | None = None
 
@@ -43,7 +40,6 @@ class TrainState(Setup, StateRegistry):
         self.plan.recount()
         self.weights = self._new_weights()
         self._hooks = ExitStack()
-        self.lazy = LazyModules(config.model)
         self.freezer = Freezer(config.model)
         self.objective = Objective(config.model, config.loss, config.home, config.precision)
         self.objective.count_check.warn = record.warn
@@ -54,17 +50,14 @@ class TrainState(Setup, StateRegistry):
             record, self.log, self.new_meter(), fit.log_every, on_cpu, on_loss
         )
         self.valid_meter = self.new_meter()
-        self.scores = Scores(record, self.weights, self.goal, memory_budget.copied_to_disk)
+        self.scores = Scores(record, self.weights, self.goal)
         self.show_progress()
 
-    def register(self, others: dict[str, Any]) -> None:
+    def register_with(self, others: dict[str, Any]) -> None:
         """``others`` are the callbacks and the plugins with state."""
         config = self.config
         self.record.tracked = ("model", "optimizer", "scheduler", "callbacks")
-        self.pieces = {
-            "position": self.position,
-            "weights": self.weights,
-            "attributes": Attributes(config.model, config.loss, *config.optimizers),
+        pieces = {
             "plan": self.plan,
             "freezer": self.freezer,
             "stepper": self.stepper,
@@ -76,6 +69,7 @@ class TrainState(Setup, StateRegistry):
             "further": self.further_rates,
             "rates": self.rates,
         }
+        self.register(self.position, pieces, config.loss)
 
     def _new_weights(self) -> Weights:
         config = self.config
@@ -121,17 +115,10 @@ class TrainState(Setup, StateRegistry):
     def repeatable(self) -> bool:
         return self.current.source.repeatable
 
-    @property
-    def is_exact(self) -> bool:
-        return self.config.home.type == "cpu"
-
-    def check_lr(self, command: Command) -> None:
-        check_groups(command.args["lr"], len(self.config.optimizer.param_groups))
-
     def trains(self, parameter: Tensor) -> bool:
         """As the latest phase has it. Once the run has ended, ``requires_grad`` is put back."""
         names, named = self.current.trainable, self.model.named_parameters()
-        if names is None or not self.closing:
+        if names is None or not self.is_put_back:
             return parameter.requires_grad
         return any(each is parameter and plain_name(name) in names for name, each in named)
 
@@ -186,6 +173,7 @@ class TrainState(Setup, StateRegistry):
 
     def take_up(self) -> None:
         """The run begins, or an ended one goes on."""
+        self.is_put_back = False
         if self._suspended is not None:
             self.shows_best = False
             self.scores.restore_last()
@@ -200,6 +188,7 @@ class TrainState(Setup, StateRegistry):
             self.config.average.set_aside = False
 
     def put_back(self, *, finished: bool) -> None:
+        self.is_put_back = True
         try:
             self._suspended = {
                 "freezer": self.freezer.state_dict(),
@@ -223,7 +212,6 @@ class TrainState(Setup, StateRegistry):
         return super().state_dict() | own | {"random": self.randomness.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.lazy.unmake_all_but(state["weights"]["model"])
         vars(self.batching).update(state["batching"])
         super().load_state_dict(state)
         self.data = None  # its workers end before the next ones start

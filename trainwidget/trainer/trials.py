@@ -13,7 +13,7 @@ from ..torchutil.tensors import copied
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
-_SOUND_STEPS = 50  # an error at rates this low is not the rate's doing
+_SAFE_STEPS = 50  # an error at rates this low is not the rate's doing
 
 
 class TrialSteps:
@@ -37,10 +37,10 @@ class TrialSteps:
             try:
                 step = state.stepper.step(next(passes), meter)
             except RuntimeError:  # some losses refuse the NaN of a network that has diverged
-                if len(losses) < _SOUND_STEPS:
+                if len(losses) < _SAFE_STEPS:
                     raise
                 return None
-            if step.trouble or (step.sound is not None and not step.sound):
+            if step.nonfinite_source or (step.is_finite is not None and not step.is_finite):
                 return None
             losses.append(state.step_metrics.values_of(step.readings).get("train/loss", losses[-1]))
             return losses[-1] if math.isfinite(losses[-1]) else None

@@ -23,7 +23,7 @@ from .ending import text_of
 from .handlers import Handler, Steered
 from .mailbox import Hold, Mailbox, Request
 from .pacing import Pacing, is_harmless_after_end
-from .state import RunState
+from .state import Pace, RunState, Stage
 
 Answer = tuple[Future[Any], Any]
 
@@ -86,19 +86,22 @@ class Control(RunState):
 
     def boundary(self) -> bool:
         """Serve commands and sit out a pause. False means that the run is to end."""
+        if self.stage is Stage.STARTING:  # which also announces that it runs
+            self.enter(Stage.RUNNING)
+            return self.attend()
         return self.attend() if self.needs_attention() else True
 
     def needs_attention(self) -> bool:
-        waiting = self._has_mail() or self._queue or self._own or self.scheduled or self.until
-        return bool(
-            waiting or self._answers or self.paused or self.ending or self.record.speed_limit
-        )
+        """False if the loop can take its next step without calling ``attend``."""
+        waiting = self._has_mail() or self._queue or self._own or self.scheduled or self._answers
+        is_steered = self.pace is not Pace.TRAINING or self.ending or self.record.speed_limit
+        return bool(waiting or is_steered)
 
     def _has_mail(self) -> bool:
         return bool(self.mailbox.items)
 
     def attend(self) -> bool:
-        """``boundary`` without its shortcut. A loop calls it first, to announce that it runs."""
+        """``boundary`` without its shortcut."""
         # Collected once, so that a flood of commands cannot starve the training.
         self.collect(0)
         while True:
@@ -171,6 +174,8 @@ class Control(RunState):
     def finish(self) -> None:
         """The loop has ended and has put everything back. ``ending`` says how."""
         assert self.ending is not None
+        self.enter(Stage.CLOSING)
+        self.enter(Stage.ENDED)
         self.resume()
         with suppress(Exception):
             self.refresh()
@@ -223,7 +228,7 @@ class Control(RunState):
 
     def _next_is_postponed(self) -> bool:
         if self.ending or self.busy:
-            return not self.ending and self._loop.is_away()
+            return not self.ending and self.has_ended
         if item := next(iter(self._own or self._queue), None):
             return isinstance(item, Request) and self._loop.postpones(item.command)
         due = self.scheduled and self.scheduled[0].step <= self.record.progress.step

@@ -31,10 +31,6 @@ class Steered:
         """It can apply only at the next boundary, which the loop reaches without a step."""
         return False
 
-    def is_away(self) -> bool:
-        """It has ended, and has to be called again before it can go on."""
-        return False
-
     def before_change(self, command: Command) -> None:
         """A command that changes the training is about to be applied."""
 

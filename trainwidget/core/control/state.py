@@ -1,52 +1,103 @@
-"""Whether a run is going, paused or over. Anyone reads it; only these transitions change it."""
+"""Where a loop is in its life, and how it goes on. Only these transitions change that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 Ending = Literal["finished", "stopped", "failed"]
+
+
+class Stage(Enum):
+    NEW = auto()
+    STARTING = auto()  # it has yet to reach its first boundary
+    RESUMING = auto()  # its code is on the way to the line of a checkpoint, and reports nothing
+    RUNNING = auto()
+    LEAVING = auto()  # its code has ended in the middle of a trial, which is being wound up
+    CLOSING = auto()
+    ENDED = auto()
+
+
+_NEXT_STAGES = {
+    Stage.NEW: (Stage.STARTING, Stage.CLOSING),
+    Stage.STARTING: (Stage.RESUMING, Stage.RUNNING, Stage.LEAVING, Stage.CLOSING),
+    Stage.RESUMING: (Stage.STARTING, Stage.LEAVING, Stage.CLOSING),
+    Stage.RUNNING: (Stage.LEAVING, Stage.CLOSING),
+    Stage.LEAVING: (Stage.RUNNING, Stage.CLOSING),
+    Stage.CLOSING: (Stage.ENDED,),
+    Stage.ENDED: (Stage.STARTING, Stage.RESUMING, Stage.CLOSING),
+}
+
+
+class Pace(Enum):
+    TRAINING = auto()
+    PAUSED = auto()
+    ADVANCING = auto()  # to a step or an epoch, to pause there
+    RETRAINING = auto()  # from a snapshot to the step of a rewind
+    TRIAL = auto()  # one value of ``try_out``
 
 
 @dataclass(frozen=True)
 class RunUntil:
     """Train until ``done``, then pause and call ``then``.
 
-    While one with ``cancel`` runs, other commands wait, and a pause or a stop calls it off.
+    During a retraining or a trial other commands wait, and a pause or a stop calls ``cancel``.
     """
 
     done: Callable[[], bool]
     then: Callable[[], None] = lambda: None
-    cancel: Callable[[], None] | None = None
-    retraining: bool = False
+    cancel: Callable[[], None] = lambda: None
+    pace: Pace = Pace.ADVANCING
 
 
 class RunState:
+    """The ``pace`` holds while the ``stage`` is RUNNING, and is kept for then in any other."""
+
     def __init__(self, *, paused: bool) -> None:
-        self.paused = paused
+        self.stage = Stage.NEW
+        self.pace = Pace.PAUSED if paused else Pace.TRAINING
         self.until: RunUntil | None = None
-        self.ending: Ending | None = None
+        self.ending: Ending | None = None  # how it is to end, at its next boundary
+
+    @property
+    def paused(self) -> bool:
+        return self.pace is Pace.PAUSED
 
     @property
     def retraining(self) -> bool:
-        return self.until is not None and self.until.retraining
+        return self.pace is Pace.RETRAINING
 
     @property
     def busy(self) -> bool:
-        return self.until is not None and self.until.cancel is not None
+        """True while its steps are not yet part of the run, so that commands have to wait."""
+        return self.pace in (Pace.RETRAINING, Pace.TRIAL)
 
-    def call_off(self) -> None:
-        until, self.until, self.paused = self.until, None, True
-        if until and until.cancel:
-            until.cancel()
+    @property
+    def is_resuming(self) -> bool:
+        return self.stage is Stage.RESUMING
+
+    @property
+    def has_ended(self) -> bool:
+        """True once the loop's own code has been left."""
+        return self.stage in (Stage.CLOSING, Stage.ENDED)
+
+    def enter(self, stage: Stage) -> None:
+        assert stage is self.stage or stage in _NEXT_STAGES[self.stage], (self.stage, stage)
+        self.stage = stage
 
     def resume(self, until: RunUntil | None = None) -> None:
-        self.paused, self.until = False, until
+        self.pace, self.until = until.pace if until else Pace.TRAINING, until
 
     def pause(self) -> None:
         """A ``RunUntil`` ends where it is."""
-        until, self.until, self.paused = self.until, None, True
+        until, self.until, self.pace = self.until, None, Pace.PAUSED
         if until:
             until.then()
+
+    def call_off(self) -> None:
+        until, self.until, self.pace = self.until, None, Pace.PAUSED
+        if until:
+            until.cancel()
 
     def end(self, ending: Ending) -> None:
         self.ending = ending

@@ -20,7 +20,7 @@ from ...torchutil.devices import is_one_of_several
 from ...trainer.access import Access
 from ...trainer.callback import Callback
 from ...trainer.fit_config import FitConfig
-from ...trainer.loop import Loop
+from ...trainer.loop import TrainerLoop
 from ...trainer.state import TrainState
 from ...trainer.trainer_config import TrainerConfig
 from .remote import Remote
@@ -38,7 +38,7 @@ def launch_processes(
     _check_count(fit.processes or 1, config.home)
     if fit.folder is not None:
         storage.check_folder(fit.folder, fit.if_exists)
-    local = Loop(TrainState(replace(config, device=None), fit), callbacks, host)
+    local = TrainerLoop(TrainState(replace(config, device=None), fit), callbacks, host)
     no_folder = replace(fit, folder=None, if_exists="error")  # that is for the processes to take
     prepare(local, local.capabilities(), no_folder, will_wait=will_wait and fit.folder is None)
     remote = Remote(config, local, callbacks)

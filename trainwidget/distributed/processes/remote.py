@@ -25,7 +25,7 @@ from ...core.record import Record
 from ...core.run import Run
 from ...torchutil import compat, owners
 from ...trainer.callback import Callback
-from ...trainer.loop import Loop
+from ...trainer.loop import TrainerLoop
 from ...trainer.trainer_config import TrainerConfig
 from ..ranks.loop import phase_as_data
 from .payload import JobPayload, Scratch, receive, send_payload
@@ -62,7 +62,9 @@ class Remote:
     which is brought up to date at each pause and hold, and at the end.
     """
 
-    def __init__(self, config: TrainerConfig, local: Loop, callbacks: list[Callback]) -> None:
+    def __init__(
+        self, config: TrainerConfig, local: TrainerLoop, callbacks: list[Callback]
+    ) -> None:
         self._config, self._local, self._callbacks = config, local, callbacks
         self.model, self._edits = config.model, self._count_edits()
         self._scratch = Scratch(Path(tempfile.mkdtemp(prefix="trainwidget-")))

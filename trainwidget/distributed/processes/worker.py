@@ -25,7 +25,7 @@ from ...features.launch import launch
 from ...loop.plugin import Plugin
 from ...torchutil.randomness import take_seed
 from ...trainer.access import Access
-from ...trainer.loop import Loop
+from ...trainer.loop import TrainerLoop
 from ..ranks import peers
 from ..ranks.loop import loop_for
 from .payload import JobPayload, Scratch, receive, send, share_code_with_loaders
@@ -62,7 +62,7 @@ class _WorkerHost(Host):
 class _Handback(Plugin):
     """Leaves the weights for the starter, before it can see a pause or the end."""
 
-    def __init__(self, loop: Loop, scratch: Scratch) -> None:
+    def __init__(self, loop: TrainerLoop, scratch: Scratch) -> None:
         self._loop, self._scratch = loop, scratch
         self._sent: object = None
 

@@ -17,7 +17,7 @@ from ...torchutil.devices import is_one_of_several
 from ...trainer.callback import Callback
 from ...trainer.fit_config import FitConfig
 from ...trainer.hooks import Hooks
-from ...trainer.loop import Loop
+from ...trainer.loop import TrainerLoop
 from ...trainer.metrics.readings import Reading
 from ...trainer.metrics.steps import OnLoss
 from ...trainer.schedule.phase import described_phase
@@ -37,10 +37,12 @@ class RankLostError(RuntimeError):
     """Another rank has failed or died."""
 
 
-def loop_for(config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host) -> Loop:
+def loop_for(
+    config: TrainerConfig, fit: FitConfig, callbacks: list[Callback], host: Host
+) -> TrainerLoop:
     if is_one_of_several():
         return SharedLoop(SharedState(config, fit), callbacks, host)
-    return Loop(TrainState(config, fit), callbacks, host)
+    return TrainerLoop(TrainState(config, fit), callbacks, host)
 
 
 class SharedState(TrainState):
@@ -87,7 +89,7 @@ class SharedState(TrainState):
         super().load_state_dict(state | own)
 
 
-class SharedLoop(Loop):
+class SharedLoop(TrainerLoop):
     control: SharedControl
     state: SharedState
 
@@ -96,9 +98,12 @@ class SharedLoop(Loop):
         attended, paused = self.agree(host.attended), state.fit.paused
         super().__init__(state, callbacks, _Follower(host, attended) if self.rank else host)
         self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
-        self.hooks, state.control = _SharedHooks(self, callbacks), self.control
+        state.control = self.control
         self._too_early: dict[object, range] = {}
         self.validator.before = lambda: self.peers.copy_from_first(self.model.buffers())
+
+    def _new_hooks(self, callbacks: list[Callback]) -> Hooks:
+        return _SharedHooks(self, callbacks)
 
     def capabilities(self) -> LoopCapabilities:
         return replace(own := super().capabilities(), plugins=[*own.plugins, _Parting(self)])
@@ -174,7 +179,7 @@ class _SharedHooks(Hooks):
 
     def __init__(self, loop: SharedLoop, callbacks: list[Callback]) -> None:
         super().__init__(loop, loop.state, callbacks)
-        self._control = loop.control
+        self._shared_loop = loop
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and self._listeners(hook)]
         self._shared = {"on_phase_begin"}.union(*loop.peers.gather(own))
         self.listening = self._shared - {"on_phase_begin"} or callbacks
@@ -197,8 +202,8 @@ class _SharedHooks(Hooks):
 
     def _share(self, hook: str) -> None:
         if hook in self._shared:
-            self._control.share_callbacks()
-            self._control.serve_callbacks()
+            self._shared_loop.control.share_callbacks()
+            self._shared_loop.control.serve_callbacks()
 
 
 class _Follower(Host):

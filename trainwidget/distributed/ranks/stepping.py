@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...data.passes import Pass
 from ...forward.objective import Loaded, Objective, Outcome
 from ...torchutil import compat
 from ...torchutil.graphs import count_nodes
@@ -74,7 +75,7 @@ class SharedStepper(Stepper):
         control: SharedControl,
     ) -> None:
         super().__init__(config, objective, weights)
-        self._peers, self._control, self._learn = peers, control, self._learn_from_window
+        self._peers, self._control = peers, control
         self._learner = _Learner(config)
         self._parameters = [p for p in self._learner.parameters() if p is not self._learner.carrier]
         self._wrapper: DistributedDataParallel | None = None
@@ -99,8 +100,8 @@ class SharedStepper(Stepper):
             self._wrapper = DistributedDataParallel(self._learner, process_group=self._peers.group)
         return self._wrapper
 
-    def _new_window(self, size: int) -> Window:
-        return _SharedWindow(size, self._peers.size, self._usual)
+    def _new_window(self, data: Pass) -> Window:
+        return _SharedWindow(self._window_size(data), self._peers.size, self._usual)
 
     def _usual(self, count: float) -> float:
         self._usual_count = self._usual_count or self._peers.agree(count) or 1.0
@@ -155,7 +156,7 @@ class SharedStepper(Stepper):
                 parameter.grad = None
         self._probes_left = None if left_one_out or not self._probes_left else self._probes_left - 1
 
-    def _close_window(self, step: Step, window: Window) -> None:
+    def _update(self, step: Step, window: Window) -> None:
         assert isinstance(window, _SharedWindow)
         ranks, carrier = self._peers.size, self._learner.carrier
         if carrier is None:
@@ -168,7 +169,7 @@ class SharedStepper(Stepper):
         step.last_readings = step.readings
         if self._probes_left != 0:
             self._drop_unused_gradients()
-        super()._close_window(step, window)
+        super()._update(step, window)
         if step.grad_norm is not None:
             step.grad_norm = float(step.grad_norm)
 

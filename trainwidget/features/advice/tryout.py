@@ -9,11 +9,12 @@ from typing import Any
 from ...core import branches, history
 from ...core.commands import Command, CommandError, command
 from ...core.control.handlers import Handler
-from ...core.control.state import RunUntil
+from ...core.control.state import Pace, RunUntil, Stage
 from ...core.facts import Notice
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.protocols import Trials
+from ...loop.state import LoopState
 from ..undo.rewinder import Destination
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
@@ -30,13 +31,12 @@ class TryOut(Plugin):
         timeline: Timeline,
         snapshots: SnapshotKeeper,
         trials: Trials,
-        external: ExternalLoop | None,
+        state: LoopState,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._timeline, self._snapshots = timeline, snapshots
-        self._trials, self._external = trials, external
+        self._trials, self._state = trials, state
         self._bad = 0, -1  # non-finite batches in a row, and at which step
-        self._has_ended = False
 
     def commands(self) -> dict[str, Handler]:
         return {"try_out": Handler(self._begin, self._timeline.cannot_rewind, self._check)}
@@ -44,9 +44,6 @@ class TryOut(Plugin):
     def on_skipped_batch(self, what: str) -> None:
         (count, at), step = self._bad, self._record.progress.step
         self._bad = (count + 1 if at == step else 1), step
-
-    def left(self) -> None:
-        self._has_ended = True
 
     def on_end(self) -> None:
         self._record.in_trial = False
@@ -58,22 +55,23 @@ class TryOut(Plugin):
         return [command("set_knob", sent.source, name=name, value=each) for each in values]
 
     def _check(self, sent: Command) -> None:
-        if self._external and (obstacle := self._external.trial_obstacle()):
+        if obstacle := self._state.trial_obstacle():
             raise CommandError(obstacle)
         for change in self._changes(sent):
             self._control.check(change)
 
-    def _is_last_chance(self) -> bool:
-        return self._external is not None and self._external.is_last_chance()
+    @property
+    def _has_ended(self) -> bool:
+        return self._control.stage is Stage.LEAVING
 
     def _begin(self, sent: Command) -> list[dict[str, Any]]:
         record, name = self._record, sent.args["name"]
-        if self._is_last_chance():
+        if self._state.is_last_chance():
             raise CommandError("The loop is about to end, so no steps are left to try.")
         if (origin := self._snapshots.take("anchor")) is None:
             raise CommandError(f"There is no way back to this point. {self._snapshots.why_none}")
         self._loop.checkpoint()  # after a kill, the run goes on from here
-        self._sent, self._origin, record.notice, self._has_ended = sent, origin, None, False
+        self._sent, self._origin, record.notice = sent, origin, None
         present = {"lr": record.lr} | {each.name: each.value for each in record.knobs}
         has_rivals = any(each.kind == "rate" for each in record.knobs)
         maximizes = self._loop.record.beats(1.0, 0.0)
@@ -90,9 +88,9 @@ class TryOut(Plugin):
         try:
             stage()
         finally:
-            if (until := control.until) and until.cancel:
+            if control.busy and (until := control.until):
                 then, cancel = (partial(self._as_trial, x) for x in (until.then, until.cancel))
-                control.until = replace(until, then=then, cancel=cancel)
+                control.resume(replace(until, then=then, cancel=cancel))
             else:
                 self._record.in_trial = False
 
@@ -104,7 +102,11 @@ class TryOut(Plugin):
 
         def is_done() -> bool:
             has_diverged = self._bad[0] >= _BAD_IN_A_ROW
-            return getattr(record.progress, unit) >= goal or has_diverged or self._is_last_chance()
+            return (
+                getattr(record.progress, unit) >= goal
+                or has_diverged
+                or self._state.is_last_chance()
+            )
 
         def call_off() -> None:
             record.activity = ""
@@ -113,7 +115,7 @@ class TryOut(Plugin):
         self._control.apply(self._changes(sent)[index])
         self._before = self._trials.validate() if trial.name != "lr" else {}
         record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
-        self._control.resume(RunUntil(is_done, self._look_ahead, call_off))
+        self._control.resume(RunUntil(is_done, self._look_ahead, call_off, Pace.TRIAL))
 
     def _look_ahead(self) -> None:
         record, trial, start = self._record, self._trial, self._origin.step
@@ -129,7 +131,7 @@ class TryOut(Plugin):
         outlook.has_diverged = self._bad[0] >= _BAD_IN_A_ROW
         value, branch = self._sent.args["values"][len(trial.attempts)], branches.current(record)
         trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
-        is_over = self._is_last_chance() or self._control.ending
+        is_over = self._state.is_last_chance() or self._control.ending
         if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
             self._cool(outlook, step - start)
         self._go_on()

@@ -27,6 +27,7 @@ class RunFolder(Plugin):
     ) -> None:
         self._loop, self._checkpointer, self._options = loop, checkpointer, options
         self._writer: Writer | None = None
+        loop.checkpoint = self._checkpoint_now
         self._keeps = loop.record.attachable = options.folder is not None
         if options.folder is None:
             return
@@ -88,7 +89,7 @@ class RunFolder(Plugin):
         if self._loop.control.paused:
             self._keep()
 
-    def leaving(self) -> None:
+    def _checkpoint_now(self) -> None:
         if not self._loop.control.busy:
             self.on_end()
 

@@ -50,7 +50,7 @@ class Diagnosis(Plugin):
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
     def setup(self) -> None:
-        if self._has.external:
+        if self._has.trials is None:  # so it needs no boundary, and can answer the loop at once
             self._loop.record.diagnose_here = self._diagnose_here
 
     def _refusal(self) -> str | None:

@@ -29,10 +29,10 @@ _COMPILED = "The steps of a compiled model cannot be recorded. Run it once witho
 
 
 class StepRecorder(Plugin):
-    """Decides which steps are traced, and keeps them."""
+    """Decides which steps are traced, and keeps them. A loop that ``has_trials`` needs few."""
 
-    def __init__(self, loop: Loop, state: LoopState, *, ours: bool) -> None:
-        self._loop, self._state, self._ours = loop, state, ours
+    def __init__(self, loop: Loop, state: LoopState, *, has_trials: bool) -> None:
+        self._loop, self._state, self._has_trials = loop, state, has_trials
         self.steps, self.traits = list[RecordedStep](), LoopTraits()
         self.data: dict[str, Any] = {}
         self.modes = Modes(loop.model)
@@ -80,18 +80,18 @@ class StepRecorder(Plugin):
 
     def _record_anew(self) -> None:
         """The loop may now compute another loss. The old steps serve until there are new ones."""
-        if not self._ours and self._has_judged and not self._loop.record.in_trial:
+        if not self._has_trials and self._has_judged and not self._loop.record.in_trial:
             self.stop()
             self._is_stale, self._due = True, 0
 
     def due(self, step: int) -> float:
         # The user's loop may switch modes after any step.
-        if self._tracer or (self.modes.layers and not self._ours):
+        if self._tracer or (self.modes.layers and not self._has_trials):
             return step + 1
         return self._due if self._has_time() else math.inf
 
     def on_batch(self, batch: Any) -> None:
-        if self._tracer and not self._ours:
+        if self._tracer and not self._has_trials:
             self._tracer.saw_batch(batch)
 
     def on_update(self, scheduled: float) -> None:
@@ -136,7 +136,7 @@ class StepRecorder(Plugin):
             has_compiled = compat.compilations() > self._compilations
             self.traits.is_compiled = has_compiled or compat.has_compiled_parts(loop.model)
             self._failure = self._failure or self._attention_outside()
-        wanted = _FIRST_STEPS if self._ours or self.disabled_reason else _STEPS_TO_KEEP
+        wanted = _FIRST_STEPS if self._has_trials or self.disabled_reason else _STEPS_TO_KEEP
         self._due, self._collected = math.inf, 0
         with suppress(Exception):  # an optimizer may take no hooks
             self._tracer = StepTracer(
@@ -185,9 +185,9 @@ class StepRecorder(Plugin):
         count, newest = self._count(), self._newest()
         if tracer.failure:
             self._failure = f"The loop's steps could not be recorded: {tracer.failure}"
-        elif count < (_FIRST_STEPS if self._ours or self.disabled_reason else _STEPS_TO_KEEP):
+        elif count < (_FIRST_STEPS if self._has_trials or self.disabled_reason else _STEPS_TO_KEEP):
             self._due = newest  # a step that is taken again is not new
-        elif not (self._ours or self.disabled_reason) and count < _MOST_KEPT:
+        elif not (self._has_trials or self.disabled_reason) and count < _MOST_KEPT:
             fits = self._room >= self.steps[-1].size() and self.steps[-1].can_replay()
             age = newest - (self._first_step or 0)
             self._due = newest + age * (_SPACING - 1) if fits else math.inf

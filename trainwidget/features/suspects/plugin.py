@@ -12,7 +12,7 @@ from ...torchutil.modes import has_batch_norm
 from ...torchutil.tensors import InMemory
 from ...views._context import Subject
 from .ranking import ranking
-from .trail import WeightHistory
+from .weight_history import WeightHistory
 
 _UNSEEN = (
     "The loop fetches its own samples, so the run does not know their positions. Loop over "
@@ -40,10 +40,16 @@ class Suspects(Plugin):
     key = "samples"
 
     def __init__(
-        self, loop: Loop, subject: Subject, left_out: LeftOut, trail: WeightHistory, *, ours: bool
+        self,
+        loop: Loop,
+        subject: Subject,
+        left_out: LeftOut,
+        history: WeightHistory,
+        *,
+        can_lengthen: bool,
     ) -> None:
         self._loop, self._record, self._subject = loop, loop.record, subject
-        self._left_out, self._trail, self._ours = left_out, trail, ours
+        self._left_out, self._history, self._can_lengthen = left_out, history, can_lengthen
         self._due = 1.0
         left_out.least = 1 + has_batch_norm(subject.model)
 
@@ -63,15 +69,15 @@ class Suspects(Plugin):
         if (step := self._loop.position.step) >= self._due:
             if self._left_out.by_length.pop(0, None):
                 self._record.warn(f"No sample was dropped. {self._obstacle()}")
-            self._due = float("inf") if self._obstacle() else self._trail.extend(step)
+            self._due = float("inf") if self._obstacle() else self._history.extend(step)
 
     def state_dict(self) -> dict[str, Any]:
         dropped = [[count, sorted(rows)] for count, rows in self._left_out.by_length.items()]
-        return {"dropped": dropped, "trail": InMemory(self._trail.copies)}
+        return {"dropped": dropped, "trail": InMemory(self._history.copies)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._left_out.by_length = {n: frozenset(rows) for n, rows in state.get("dropped", ())}
-        self._trail.copies, self._due = (state.get("trail") or InMemory(())).value, 1
+        self._history.copies, self._due = (state.get("trail") or InMemory(())).value, 1
 
     def _obstacle(self) -> str | None:
         left_out = self._left_out
@@ -99,9 +105,9 @@ class Suspects(Plugin):
         activity, record.activity = record.activity, "ranking the samples"
         record.announce()
         try:
-            stations = self._trail.stations(loop.position.step)
+            checkpoints = self._history.checkpoints(loop.position.step)
             with self._subject.isolated_eval(()), data.unnoticed():
-                return ranking(self._subject, data, stations, sent.args["shown"], self._breathe)
+                return ranking(self._subject, data, checkpoints, sent.args["shown"], self._breathe)
         except CommandError:
             raise
         except Exception as error:
@@ -121,7 +127,9 @@ class Suspects(Plugin):
         left_out, step = self._left_out, self._loop.position.step
         if left_out.source is None and not (step or left_out.obstacle):
             return None  # the loop has yet to come to its loader
-        return self._obstacle() or (_ENDED if self._record.ended and not self._ours else None)
+        return self._obstacle() or (
+            _ENDED if self._record.ended and not self._can_lengthen else None
+        )
 
     def _positions(self, sent: Command) -> list[int]:
         """In the training set, of which a one-call function has held out some rows."""

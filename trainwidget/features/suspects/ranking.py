@@ -11,7 +11,7 @@ from ...torchutil.tensors import size_of
 from ...views._context import Subject
 from .judge import Judge
 from .portraits import portraits
-from .trail import Weights, swap_weights
+from .weight_history import Weights, swap_weights
 
 _TRIAL_SAMPLES = 32
 _MOST_BYTES = 128 * 2**20  # of batches that are read once and kept
@@ -21,7 +21,7 @@ _LEAST_BATCH = 8
 def ranking(
     subject: Subject,
     data: IndexedSet,
-    stations: list[tuple[float, Weights]],
+    checkpoints: list[tuple[float, Weights]],
     shown: int,
     breathe: Callable[[], None],
 ) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def ranking(
     judge = Judge(subject, data.batch(rows[:: len(rows) // min(_TRIAL_SAMPLES, 2 * size) + 1]))
     kept, room = dict[int, Any](), _MOST_BYTES
     score, answers = torch.zeros(len(rows), device="cpu"), []
-    for share, weights in stations:
+    for share, weights in checkpoints:
         judged = []
         with swap_weights(subject.model, weights):
             for start in range(0, len(rows), size):
@@ -43,7 +43,7 @@ def ranking(
         scores, label, answer = map(torch.cat, zip(*judged, strict=True))
         score += share * scores
         answers.append(answer)
-    shares = torch.tensor([share for share, _ in stations], device="cpu")[:, None, None]
+    shares = torch.tensor([share for share, _ in checkpoints], device="cpu")[:, None, None]
     if judge.task == "values":
         answer = (shares * torch.stack(answers)).sum(0)
     else:

@@ -31,11 +31,10 @@ class RepeatCheck(Plugin):
         self,
         loop: Loop,
         state: LoopState,
-        external: ExternalLoop | None,
         snapshots: SnapshotKeeper,
     ) -> None:
         self._loop, self._record, self._state = loop, loop.record, state
-        self._external, self._snapshots = external, snapshots
+        self._snapshots = snapshots
         self._pair: tuple[Any, Any] | None = None  # the first time's, and this one's
         self._is_proven = False
         self._after: tuple[Snapshot, object] | None = None  # the one that this step began at
@@ -62,7 +61,7 @@ class RepeatCheck(Plugin):
         return [compat.stored_values(each.detach()).abs().sum() for each in ends]
 
     def on_boundary(self) -> None:
-        record, doubt = self._record, self._external.doubt() if self._external else ""
+        record, doubt = self._record, self._state.doubt()
         if self._pair:
             (first, own), self._pair = (torch.tensor([*map(float, x)]) for x in self._pair), None
             tolerance = 0 if self._state.is_exact else 1e-2
@@ -70,25 +69,26 @@ class RepeatCheck(Plugin):
             self._is_proven = self._loop.agree(same)
             if not self._is_proven:
                 text = f"Step {record.progress.step:,} did not come out as it had the first time"
-                causes = " ".join(self._external.caveats()) if self._external else ""
+                causes = " ".join(self._state.caveats())
                 record.doubt(f"{text}, so going back is not exact. {causes or ELSEWHERE}")
             elif doubt and doubt in record.inexact:
                 record.inexact = ""
-        if self._after and self._external:
-            self._compare_counters(self._external, *self._after)
+        if self._after:
+            self._compare_counters(*self._after)
         self._after = None
         if doubt and not (self._is_proven or record.inexact):
             record.inexact = f"Going back may not be exact. {doubt}"
 
-    def _compare_counters(self, loop: ExternalLoop, snapshot: Snapshot, setting: object) -> None:
-        record, own = self._record, loop.counters()
+    def _compare_counters(self, snapshot: Snapshot, setting: object) -> None:
+        record, own = self._record, self._state.counters()
         changes = [str(e) for e in record.events[snapshot.events :] if e["kind"] in CHANGES]
         first = snapshot.next_counters.setdefault((setting, *changes), own)
         for name in sorted(first.keys() & own.keys() - self._told) if not record.inexact else ():
             is_comparable = self._state.is_exact or type(own[name]) is int
             if is_comparable and repr(first[name]) != repr(own[name]):
                 self._told.add(name)
+                cure = " ".join(self._state.caveats()) or ELSEWHERE
                 record.warn(
                     f"After step {record.progress.step:,}, `{name}` is {own[name]!r}, and the "
-                    f"first time it was {first[name]!r}. {' '.join(loop.caveats()) or ELSEWHERE}"
+                    f"first time it was {first[name]!r}. {cure}"
                 )

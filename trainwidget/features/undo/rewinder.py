@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core import history, journal
 from ...core.commands import CommandError
-from ...core.control.state import RunUntil
+from ...core.control.state import Pace, RunUntil
 from ...core.history import History
 from ...core.journal import Event
 from ...core.replay import scheduled_from
@@ -94,7 +94,7 @@ class Rewinder:
 
         if to.step > snapshot.step:
             record.activity, record.retraining = "retraining", (snapshot.step, to.step)
-        control.resume(RunUntil(is_there, arrive, come_back, retraining=True))
+        control.resume(RunUntil(is_there, arrive, come_back, Pace.RETRAINING))
 
     def _way_back(self) -> Callable[[], None]:
         record, control, backup = self._record, self._control, self._snapshots.backup()

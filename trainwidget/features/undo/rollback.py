@@ -11,14 +11,15 @@ from ...core.present.charts import taken_back
 from ...core.record import Record
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
+from ...loop.state import LoopState
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
 
 class RollBack(Plugin):
-    def __init__(self, loop: Loop, external: ExternalLoop, snapshots: SnapshotKeeper) -> None:
+    def __init__(self, loop: Loop, state: LoopState, snapshots: SnapshotKeeper) -> None:
         self._loop, self._record = loop, loop.record
-        self._external, self._snapshots = external, snapshots
+        self._state, self._snapshots = state, snapshots
 
     def commands(self) -> dict[str, Handler]:
         return {"roll_back": Handler(self._replay, after_end=True)}
@@ -45,9 +46,9 @@ class RollBack(Plugin):
         record, store = self._record, self._snapshots.store
         backup = self._snapshots.backup()
         try:
-            self._external.roll_back(state := store.state_of(snapshot))
+            self._state.roll_back(state := store.state_of(snapshot))
         except Exception as error:
-            self._external.roll_back(backup)
+            self._state.roll_back(backup)
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
         line = self._snapshots.on_line()
         for later in line[line.index(snapshot) + 1 :] if snapshot in line else ():

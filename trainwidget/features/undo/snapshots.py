@@ -35,12 +35,11 @@ class SnapshotKeeper(Plugin):
         self,
         loop: Loop,
         state: LoopState,
-        external: ExternalLoop | None,
         checkpointer: Checkpointer,
         options: Snapshots,
     ) -> None:
         self._loop, self._record, self._state, self._options = loop, loop.record, state, options
-        self._external, self._checkpointer = external, checkpointer
+        self._checkpointer = checkpointer
         self.store = SnapshotStore(loop, options.megabytes, self._by_worth)
         self.wanted: set[int] = set()  # the steps that a replay will roll back to
         self.standing: Snapshot | None = None  # no step has come since it was taken or loaded
@@ -71,9 +70,9 @@ class SnapshotKeeper(Plugin):
             self._timed_take("anchor")
         elif at.step in self.wanted or (self._only_rolls_back and not self.obstacle()):
             self.take("anchor")
-        elif self._external and self._external.pauses_between_epochs():
+        elif self._state.pauses_between_epochs():
             self.take("automatic")
-        elif self._external and self._external.begins_lap():
+        elif self._state.begins_lap():
             self._take_for_lap()
         elif before != self._stretch or at.step % self._steps_apart() == 0:
             if not (loop.control.ending or self._record.diverged) and self._has_time():
@@ -124,10 +123,7 @@ class SnapshotKeeper(Plugin):
     def on_batch(self, batch: Any) -> None:
         self._state.weights.frozen.before_training()
 
-    def before_update(self) -> None:
-        self._state.weights.frozen.before_training()
-
-    def closing(self) -> None:
+    def teardown(self) -> None:
         if self._loop.control.ending != "failed" and not self._loop.superseded:
             self.store.persist(self._checkpointer)
         if self._loop.control.ending == "finished":
@@ -146,7 +142,7 @@ class SnapshotKeeper(Plugin):
         # A failure leaves a step half done, and while retraining the journal is not the final one.
         if loop.control.retraining or loop.control.ending == "failed":
             return None
-        if self._external and self._external.place() is None:
+        if self._state.place() is None:
             return None
         self._only_rolls_back = False
         if self._options.megabytes == 0:
@@ -172,7 +168,7 @@ class SnapshotKeeper(Plugin):
         try:
             why = self._keep(snapshot)
         except Exception as error:
-            if self._external is None:
+            if not self._state.is_optional:
                 raise
             why = f"The state cannot be copied: {error!r}."  # the user's loop needs none of it
         if reason != "automatic":
@@ -199,9 +195,7 @@ class SnapshotKeeper(Plugin):
         while count and record.events[count - 1]["kind"] == "reopen":
             count -= 1
         mark = mark_of(record.history, reach, record.events, count)
-        return Snapshot(
-            step, count, reach, mark, 0, reason, self._external and self._external.place()
-        )
+        return Snapshot(step, count, reach, mark, 0, reason, self._state.place())
 
     def backup(self) -> dict[str, Any]:
         """The state now, whether or not there is room to keep it as the tip of its branch."""
@@ -265,15 +259,11 @@ class SnapshotKeeper(Plugin):
 
     def obstacle(self, snapshot: Snapshot | None = None) -> str:
         """Why the loop cannot return to that one, or to any."""
-        return self._external.obstacle(snapshot and snapshot.place) if self._external else ""
-
-    def caveats(self) -> list[str]:
-        """What the loop has left as it was in going back, each with its cure."""
-        return self._external.caveats() if self._external else []
+        return self._state.obstacle(snapshot and snapshot.place)
 
     def warn_of_caveats(self, source: str) -> None:
         """Whoever has clicked reads it in the dashboard."""
-        if caveats := self.caveats():
+        if caveats := self._state.caveats():
             text, record = " ".join(["Not all of the loop has gone back.", *caveats]), self._record
             record.notice = record.notice or Notice("info", text)
             if source != "control":

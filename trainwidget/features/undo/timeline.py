@@ -46,7 +46,7 @@ class Timeline(Plugin):
         index = self._undoable.last_in(events := self._record.events)
         self._record.undo_to = None if index is None else events[index]
 
-    def closing(self) -> None:
+    def teardown(self) -> None:
         if self._control.ending == "finished" and self._control.scheduled and not self._roll_back:
             first = self._control.scheduled[0]
             self._record.warn(
@@ -156,7 +156,7 @@ class Timeline(Plugin):
             text = (
                 "This undo is not exact: it is a roll-back. The weights are those of step "
                 f"{snapshot.step:,}, and the data goes on from step {record.progress.step:,}. "
-                + " ".join([obstacle, *self._snapshots.caveats()])
+                + " ".join([obstacle, *self._state.caveats()])
             )
             if (sent.kind, sent.source) == ("undo", "control"):
                 record.notice = Notice("warning", text)

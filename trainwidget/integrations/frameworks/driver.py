@@ -10,6 +10,7 @@ from ...loop.state import Stateful
 from .. import refusals
 from ..driver import Driver
 from ..loop import WatchedLoop
+from .bookmarks import go_on_from
 from .saved_files import SavedFiles
 
 
@@ -48,7 +49,7 @@ class FrameworkDriver(Driver):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.has_moved = True
-        if self.loop.state.has_ended:  # it is loaded again once the loop is back
+        if self.loop.control.has_ended:  # it is loaded again once the loop is back
             self.own.load_counters(state["own"])
             return
         self.own.load_state_dict(state["own"])
@@ -58,7 +59,7 @@ class FrameworkDriver(Driver):
     def loaded(self, state: dict[str, Any]) -> None:
         if "format 3" in state:
             self.load_state_dict({"own": self.upgrade(state["format 3"]), "data": state["data"]})
-        if not self.loop.state.has_ended:
+        if not self.loop.control.has_ended:
             with self.loop.randomness.untouched():
                 self.loop.state.variables.lost += self.mend_checkpoints()
             self.files.has_renamed = False
@@ -68,6 +69,10 @@ class FrameworkDriver(Driver):
         if self.end_state and "framework" in self.end_state:
             self.own.load_state_dict(self.end_state["framework"]["own"])
             self.files.load_state_dict(self.end_state["files"])
+
+    def opened(self) -> None:
+        if bookmark := self.loop.info.bookmark:
+            go_on_from(bookmark, self.loop)
 
     def is_iterating(self) -> bool:
         return True

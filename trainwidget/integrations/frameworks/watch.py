@@ -1,7 +1,7 @@
 """What the Lightning and Hugging Face callbacks share."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
@@ -12,10 +12,8 @@ import torch
 from torch import nn
 
 from ...core.control import threads, turns
-from ...core.display import Display
-from ...core.every import Every
 from ...core.run import Run
-from ...features.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
+from ...features.options import RunOptions, with_run_options
 from ...hosts.base import deaf_to_interrupts
 from ...loop.best import Mode
 from ...torchutil import owners
@@ -24,6 +22,7 @@ from ..assembly import assemble
 from ..driver import CallbackState, LoopInfo, handed_over
 from ..handle import FrameworkRun
 from ..loop import Stopped, WatchedLoop
+from .bookmarks import bookmark_of
 from .driver import FrameworkDriver
 from .fields import overridden
 
@@ -46,29 +45,9 @@ def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 
 class FrameworkWatch:
-    def __init__(
-        self,
-        *,
-        state: Any = (),
-        knobs: Knobs = (),
-        paused: bool = False,
-        show: bool | Display = True,
-        name: str | None = None,
-        folder: Folder | None = None,
-        if_exists: IfExists = "error",
-        replay: Replay | None = None,
-        rescue: bool | int = False,
-        snapshots: Snapshots = Snapshots(),
-        views: Iterable[Any] = (),
-        config: Any = None,
-        export: Iterable[Any] = (),
-        monitor: str = "valid/loss",
-        monitor_mode: Mode | None = None,
-        restore_best: bool = False,
-        checkpoint_every: Every | None = None,
-        memory: MemoryWatch = MemoryWatch(),
-    ) -> None:
-        self._options = RunOptions.among(locals())
+    @with_run_options
+    def __init__(self, *, state: Any = (), **options: Any) -> None:
+        self._options = RunOptions(**options)
         self._listed = handed_over(state)
         self._run: Run | None = None
         self._loop: WatchedLoop | None = None  # while it trains
@@ -194,14 +173,14 @@ class FrameworkWatch:
     def _bookmark(self) -> CallbackState:
         """Empty while there is nothing to go on with, so that the checkpoint has no trace of us."""
         loop = self._last
-        return loop.bookmark() if loop and (loop.record.events or loop.record.folder) else {}
+        return bookmark_of(loop) if loop and (loop.record.events or loop.record.folder) else {}
 
     def _log(self, values: Mapping[str, Any]) -> None:
         """What cannot be charted is no reason to end a training that would go on without us."""
         assert self._loop is not None
         for series, value in values.items():
             try:
-                self._loop.hear(series, value)
+                self._loop.log_value(series, value)
             except TypeError:
                 continue  # a text or a table
             except ValueError as refusal:

@@ -148,7 +148,7 @@ class Watch(FrameworkWatch, Callback):
 
     def _epoch(self, advance: Callable[[], None]) -> None:
         if self._loop and not self._loop.position.epoch_open:  # it has resumed in mid-epoch
-            self._loop.begin_epoch()
+            self._loop.tracker.begin_epoch()
         try:
             advance()
         except Stopped:
@@ -170,7 +170,7 @@ class Watch(FrameworkWatch, Callback):
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._loop:
             self._log_epoch()
-            self._loop.begin_epoch()
+            self._loop.tracker.begin_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         if self._loop:

@@ -46,7 +46,7 @@ class WatchedRun(FrameworkRun):
         at = None if given is None else int(number("step", given))
         for name, value in named.items():
             # A curve cannot hold every step, such as a count of tokens.
-            loop.hear(name, value, weight, at if at is None or 0 <= at < 2**31 else None)
+            loop.log_value(name, value, weight, at if at is None or 0 <= at < 2**31 else None)
         if not loop.boundary("log"):
             raise Stopped(loop)
 
@@ -86,7 +86,7 @@ class WatchedRun(FrameworkRun):
     def phases(self, phases: Sequence[str] | Mapping[str, int | None]) -> Iterator[str]:
         """Yield each phase's name. A dict also gives each one's epochs, for ``epochs()``."""
         own, lengths = self._iterators, _lengths(phases)
-        self._loop.control.register({"next_phase": Handler(own.cut, own.cannot_cut)})
+        self._loop.control.register({"next_phase": Handler(self._loop.cut_phase, own.cannot_cut)})
         return own.phases(lengths)
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
-from ...core.commands import Command, CommandError
+from ...core.commands import CommandError
 from ...loop.cursor import DataCursor
 from ...storage import FolderError
 from .. import refusals
@@ -52,7 +52,7 @@ class Iterators(Driver):
             return refusals.GENERATOR
         if own := next((each.obstacle for each in self._latest if each.obstacle), ""):
             return own
-        if self._loop.state.has_ended:
+        if self._loop.control.has_ended:
             return refusals.FOREIGN_LOOP if any(x.is_pinned for x in self._latest) else ""
         is_elsewhere = place and self.pin() not in (None, place.get("pin"))
         return refusals.FOREIGN_LOOP if is_elsewhere else ""
@@ -119,7 +119,7 @@ class Iterators(Driver):
         try:
             self._follow_route(level)
             yield level
-            if levels[1:] == [level] and not loop.is_muted():
+            if levels[1:] == [level] and not loop.control.is_resuming:
                 self._leave()
         except GeneratorExit:
             if levels[1:2] == [level] and get_ident() == loop.thread_id and self._is_breaking():
@@ -140,7 +140,7 @@ class Iterators(Driver):
     def _leave_early(self, level: Level) -> None:
         """A resume from here ends the iterator at once, and goes on with the code after it."""
         loop = self._loop
-        if not (loop.is_muted() or loop.control.ending or loop.control.busy):
+        if not (loop.control.is_resuming or loop.control.ending or loop.control.busy):
             level.was_left = True
             del self._levels[2:]
             with loop.standing_at("outer"):
@@ -152,7 +152,7 @@ class Iterators(Driver):
         if self._edits_before < 0:
             self._edits_before = loop.job.edits() - loop.edits_at_start
             if loop.resuming and self._edits_before > loop.resuming["iterators"]["edits"]:
-                loop.resuming = None  # the loop has loaded a checkpoint of its own
+                loop.stop_resuming()  # the loop has loaded a checkpoint of its own
             elif loop.resuming:  # for the code that runs on the way
                 loop.state.weights.load_model(loop.resuming["weights"]["model"])
 
@@ -188,7 +188,7 @@ class Iterators(Driver):
             loop.arrive("head" if level.kind in INNER else "outer")
             for each, length in zip(levels, () if loop.is_restarted else lengths, strict=False):
                 if each.kind == "epochs" and math.isfinite(length):
-                    loop.plan.expect(int(length) - each.done + self._at.epoch_open, None)
+                    loop.tracker.plan.expect(int(length) - each.done + self._at.epoch_open, None)
                 each.length = length
 
     def _leave(self) -> None:
@@ -217,30 +217,30 @@ class Iterators(Driver):
     def phases(self, lengths: Mapping[str, int | None]) -> Iterator[str]:
         loop, names = self._loop, list(lengths)
         with self._level(Level("phases", len(names))) as level:
-            loop.plan.add(lengths)
+            loop.tracker.plan.add(lengths)
             self._arrive_at(level)
             while self._reach(level, "outer"):
                 name = names[self._next_item(level)]
-                loop.plan.begin_phase(name, lengths[name])
-                if not loop.is_muted():
+                loop.tracker.plan.begin_phase(name, lengths[name])
+                if not loop.control.is_resuming:
                     loop.publish()
                     loop.plugins.on_phase_start()
                 yield name
-                loop.end_epoch()
-            loop.plan.end_phase()
+                loop.tracker.end_epoch()
+            loop.tracker.plan.end_phase()
 
     def epochs(self, first: int, count: int | None) -> Iterator[int]:
-        loop, planned = self._loop, self._loop.plan.phase.epochs
-        loop.end_epoch()
+        loop, planned = self._loop, self._loop.tracker.plan.phase.epochs
+        loop.tracker.end_epoch()
         if count is None and planned:
             count = planned - self._at.epoch_in_phase
         with self._level(Level("epochs", math.inf if count is None else count, first)) as level:
-            loop.plan.expect(count, loop.info.steps)
+            loop.tracker.plan.expect(count, loop.info.steps)
             self._arrive_at(level)
             while self._reach(level, "outer"):
-                loop.begin_epoch()
+                loop.tracker.begin_epoch()
                 yield first + self._next_item(level)
-                loop.end_epoch()
+                loop.tracker.end_epoch()
 
     def steps(self, numbers: range) -> Iterator[int]:
         self.left_out.obstacle = refusals.BY_STEPS
@@ -289,13 +289,13 @@ class Iterators(Driver):
     def _expect(self, level: Level, total: float | None) -> None:
         loop, frames = self._loop, self._levels
         is_known = self._at.epoch_open or (level.kind == "steps" and len(frames) == 2)
-        if total and is_known and not (loop.info.steps or loop.is_muted()):
-            loop.plan.expect_batches(total - level.done, loop.batches_a_step)
+        if total and is_known and not (loop.info.steps or loop.control.is_resuming):
+            loop.tracker.plan.expect_batches(total - level.done, loop.batches_a_step)
 
     # Next phase.
 
     def cannot_cut(self) -> str | None:
-        if self._loop.plan.phase.over:
+        if self._loop.tracker.plan.phase.over:
             return "No phase is under way."
         if self._at.phase_cut:
             return "The phase is ending already. The next begins when the loop goes on."
@@ -304,7 +304,3 @@ class Iterators(Driver):
         if self._loop.state.point == "head":
             return "An epoch has just begun, and must not be empty. Take a step first."
         return None
-
-    def cut(self, sent: Command) -> None:
-        self._at.phase_cut = True
-        self._loop.control.note(sent, phase=self._loop.plan.phase.name)

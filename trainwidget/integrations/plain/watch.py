@@ -11,10 +11,7 @@ from torch import nn
 
 from ...core import checks
 from ...core.control import threads
-from ...core.display import Display
-from ...core.every import Every
-from ...features.options import Folder, IfExists, Knobs, MemoryWatch, Replay, RunOptions, Snapshots
-from ...loop.best import Mode
+from ...features.options import RunOptions, with_run_options
 from ...torchutil.devices import callers_autocast, take_thread
 from ...torchutil.optimizers import Optimizers
 from ..assembly import assemble, named_optimizers
@@ -24,29 +21,14 @@ from .handle import WatchedRun
 from .iterators import Iterators
 
 
+@with_run_options
 def watch(
     optimizer: Optimizers,
     *,
     model: nn.Module | None = None,
     state: Iterable[Any] = (),
     steps: int | None = None,
-    knobs: Knobs = (),
-    paused: bool = False,
-    show: bool | Display = True,
-    name: str | None = None,
-    folder: Folder | None = None,
-    if_exists: IfExists = "error",
-    replay: Replay | None = None,
-    rescue: bool | int = False,
-    snapshots: Snapshots = Snapshots(),
-    views: Iterable[Any] = (),
-    config: Any = None,
-    export: Iterable[Any] = (),
-    monitor: str = "valid/loss",
-    monitor_mode: Mode | None = None,
-    restore_best: bool = False,
-    checkpoint_every: Every | None = None,
-    memory: MemoryWatch = MemoryWatch(),
+    **options: Any,
 ) -> "Watch":
     """Give your own training loop the dashboard and the commands of a ``Run``::
 
@@ -75,9 +57,8 @@ def watch(
             f"model is a {type(model).__name__}. Give a module, or several in an nn.ModuleList."
         )
     length = None if steps is None else checks.whole("steps", steps)
-    options = RunOptions.among(locals())
     info = LoopInfo(steps=length, state=handed_over(state))
-    return Watch(optimizer, model, info, options)
+    return Watch(optimizer, model, info, RunOptions(**options))
 
 
 class Watch:

@@ -156,7 +156,7 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
             self._epoch_is_new = True
-            self._loop.begin_epoch()
+            self._loop.tracker.begin_epoch()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:

@@ -15,7 +15,7 @@ from .readings import Reading, fetched, means_of
 
 OnLoss = Callable[[int, float, float], None]
 logger = logging.getLogger("trainwidget")
-_SOUND = "\0sound"  # it is fetched with the readings, under a name that no metric has
+_IS_FINITE = "\0finite"  # it is fetched with the readings, under a name that no metric has
 
 
 class StepMetrics:
@@ -39,8 +39,8 @@ class StepMetrics:
         readings = step.readings
         if step.grad_norm is not None:
             readings = [*readings, ("grad_norm", step.grad_norm, 1, False)]
-        if step.sound is not None:
-            readings = [*readings, (_SOUND, step.sound, 1, False)]
+        if step.is_finite is not None:
+            readings = [*readings, (_IS_FINITE, step.is_finite, 1, False)]
         self._waiting.append((number, lr, readings))
         if self.on_cpu:
             self._tell_loss(number, readings)
@@ -62,7 +62,7 @@ class StepMetrics:
         plain, add_point = fetched([each for _, _, each in waiting]), self._metric_log.add_point
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
             add_point("lr", number, lr)
-            if readings[-1][0] == _SOUND and not readings.pop()[1]:
+            if readings[-1][0] == _IS_FINITE and not readings.pop()[1]:
                 self._on_loss(number, math.nan, 0)
                 continue
             for series, value in (values := _named("train", self.meter.add(readings))).items():

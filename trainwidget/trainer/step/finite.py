@@ -38,13 +38,13 @@ def added(*numbers: float | Tensor) -> float | Tensor:
     return total
 
 
-def keep_if(sound: Tensor, tensors: list[Tensor]) -> None:
-    """Zero them unless ``sound``, without asking the device. As integers, even NaN times 0 is 0."""
+def keep_if(is_finite: Tensor, tensors: list[Tensor]) -> None:
+    """Zero them unless ``is_finite``, without asking the device. As integers, NaN times 0 is 0."""
     by_type = defaultdict(list)
     for each in map(_bits, tensors):
         by_type[each.device, each.dtype].append(each)
     for (device, dtype), same in by_type.items():
-        compat.multiply_each(same, sound.to(device, dtype))
+        compat.multiply_each(same, is_finite.to(device, dtype))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -104,11 +104,11 @@ class BufferBackup:
         for buffers, copies in self._groups:
             compat.copy_each(buffers, copies)
 
-    def restore_unless(self, sound: Tensor) -> None:
+    def restore_unless(self, is_finite: Tensor) -> None:
         """Without asking the device. They must be in place."""
         for group in self._groups:
             buffers, copies = ([*map(_bits, each)] for each in group)
             kept = list(compat.differences(buffers, copies))  # apart, since two may share memory
-            keep_if(sound, kept)
+            keep_if(is_finite, kept)
             compat.add_each(kept, copies)
             compat.copy_each(buffers, kept)

@@ -28,8 +28,8 @@ class Step:
     target: Any = None  # the last batch's
     grad_norm: Number | None = None
     overflowed: bool = False  # the scaler left the weights alone, which is no alarm
-    trouble: str = ""  # what was not finite, such as "loss"; then nothing has changed
-    sound: Tensor | None = None  # on a device, which tells later. If not, it had no gradient
+    nonfinite_source: str = ""  # what was not finite, such as "loss"; then nothing has changed
+    is_finite: Tensor | None = None  # on a device, which tells later. If false, it had no gradient
 
 
 class BatchHooks:
@@ -55,7 +55,6 @@ class Stepper:
         self._scaler = torch.amp.GradScaler(objective.device.type) if half else None
         zero_grad = getattr(type(self._optimizer), "zero_grad", None)
         self._own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
-        self._learn = self._learn_from_one if config.accumulate == 1 else self._learn_from_window
         self.refresh()
 
     def refresh(self) -> None:
@@ -69,53 +68,41 @@ class Stepper:
         self._buffers = BufferBackup(self._config.model)
 
     def step(self, data: Pass, meter: Meter, hooks: BatchHooks = NO_HOOKS) -> Step:
+        """Learn from the next batch, or from a window of them. One that fails changes nothing."""
         self.clear_gradients()
         if self._buffers.slots:
             self._buffers.save()
+        step, window = Step([]), self._new_window(data)
         try:
-            step = self._learn(data, meter, hooks)
+            while True:
+                if hooks.listening:
+                    hooks.before_batch()
+                step.batches += 1
+                may_be_last = step.batches == window.size or data.left is None
+                batch = data.next()
+                hooks.saw_batch(batch)
+                outcome = self._forward(batch, data.samples, may_be_last=may_be_last)
+                step.readings += (readings := meter.read(outcome))
+                self._backward(window.share(outcome), step, window)
+                if step.batches == window.size or data.exhausted():
+                    break
+                hooks.after_batch(readings)
+            step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
+            self._update(step, window)
         except BaseException:
             self._buffers.restore()
             raise
-        if step.trouble:
+        if step.nonfinite_source:
             self._buffers.restore()
             self.clear_gradients()
         return step
 
-    def _learn_from_one(self, data: Pass, meter: Meter, hooks: BatchHooks) -> Step:
-        if hooks.listening:
-            hooks.before_batch()
-        hooks.saw_batch(batch := data.next())
-        outcome = self._objective(self._config.model, batch, self._config.forward, data.samples)
-        readings, loss = meter.read(outcome), outcome.loss
-        (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
-        self._update(step := Step(readings, 1, readings, loss, outcome.target))
-        return step
+    def _new_window(self, data: Pass) -> "Window":
+        return Window(self._window_size(data))
 
-    def _learn_from_window(self, data: Pass, meter: Meter, hooks: BatchHooks) -> Step:
-        step, window = Step([]), self._new_window(min(self._config.accumulate, data.left or 2**31))
-        while True:
-            if hooks.listening:
-                hooks.before_batch()
-            step.batches += 1
-            may_be_last = step.batches == window.size or data.left is None
-            hooks.saw_batch(batch := data.next())
-            outcome = self._forward(batch, data.samples, may_be_last=may_be_last)
-            readings = meter.read(outcome)
-            step.readings += readings
-            self._backward(window.share(outcome), step, window)
-            if step.batches == window.size or data.exhausted():
-                break
-            hooks.after_batch(readings)
-        step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
-        self._close_window(step, window)
-        return step
-
-    def _close_window(self, step: Step, window: "Window") -> None:
-        self._update(step, window.correction())
-
-    def _new_window(self, size: int) -> "Window":
-        return Window(size)
+    def _window_size(self, data: Pass) -> int:
+        most = self._config.accumulate
+        return 1 if most == 1 else min(most, data.left or most)
 
     def _forward(self, batch: Any, loaded: Loaded, *, may_be_last: bool) -> Outcome:
         return self._objective(self._config.model, batch, self._config.forward, loaded)
@@ -129,13 +116,14 @@ class Stepper:
     def _backward(self, loss: Tensor, step: Step, window: "Window") -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
 
-    def _update(self, step: Step, correction: float = 1) -> None:
+    def _update(self, step: Step, window: "Window") -> None:
+        """Clip the gradients, and step the optimizer if all is finite."""
         if self._groups != len(self._optimizer.param_groups):
             buffers = self._buffers
             self.refresh()
             self._buffers = buffers
         gradients = [g for each in self._optimized if (g := each.grad) is not None]
-        if correction != 1:
+        if (correction := window.correction()) != 1:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
@@ -151,16 +139,16 @@ class Stepper:
         is_fetched = type(losses) is type(statistics) is type(size) is float
         total = losses + statistics + size if is_fetched else added(losses, statistics, size)
         if isinstance(total, Tensor) and self._may_ask_later():
-            step.sound = total.isfinite()
-            keep_if(step.sound, gradients)
-            self._buffers.restore_unless(step.sound)
-            compat.step_unlabelled(self._optimizer)
+            step.is_finite = total.isfinite()
+            keep_if(step.is_finite, gradients)
+            self._buffers.restore_unless(step.is_finite)
+            self._optimizer.step()
         elif math.isfinite(total):
-            compat.step_unlabelled(self._optimizer)
+            self._optimizer.step()
         elif not math.isfinite(losses):
-            step.trouble = "loss"
+            step.nonfinite_source = "loss"
         else:
-            step.trouble = "gradient" if math.isfinite(statistics) else "running variance"
+            step.nonfinite_source = "gradient" if math.isfinite(statistics) else "running variance"
 
     def _may_ask_later(self) -> bool:
         """Asking a device whether all was finite would wait for it in every step."""
@@ -182,7 +170,7 @@ class Stepper:
         if scaler.get_scale() < scale:
             step.overflowed, step.grad_norm = True, None
             if scale < 1:  # no scale would have helped
-                step.trouble = "gradient"
+                step.nonfinite_source = "gradient"
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
         limit = self._config.clip_norm or 0.0

@@ -42,7 +42,7 @@ class WeightHistory:
             self.copies += ((step, {name: each.detach().clone() for name, each in live.items()}),)
         return float(self.copies[-1][0] * 2 ** (1 / rate))
 
-    def stations(self, now: int) -> list[tuple[float, Weights]]:
+    def checkpoints(self, now: int) -> list[tuple[float, Weights]]:
         """Each with its share of the run. The last is empty: it is the model as it is."""
         found, start = dict(self.copies), now / _SPAN
         first = min(found, default=now)
