@@ -30,7 +30,7 @@ class WatchedSubject:
         self.schema, self.batching = DataSchema(), Batching(32, shuffle=False)
         self._device = optimizer.param_groups[0]["params"][0].device
         self.objective = Objective(model, lambda *_: torch.zeros(()), self._device, None)
-        self.trained_on: Source = Batches(iter(()))  # it is only overheard
+        self.trained_on: Source = Batches(iter(()))  # its batches are collected as they pass
         self.valid: Source | None = None
         if type(valid) is torch.utils.data.DataLoader:
             self.valid = Batches(valid)

@@ -25,7 +25,7 @@ class ViewError(ValueError):
 
 
 class NoData(Exception):
-    """The training data can only be overheard, and no batch has come yet."""
+    """The training data can only be collected as it passes, and no batch has come yet."""
 
 
 class Subject(Protocol):
@@ -54,18 +54,18 @@ class Subject(Protocol):
 
 
 class SampleStore:
-    """The samples of all a run's views. Data that a look would change is only overheard."""
+    """The samples of all a run's views. Data that a look would change is collected as it passes."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._knobs: object = None
         self._read: dict[Source, SampleSet] = {}
-        self._overheard: dict[Source, SampleSet] = {}
+        self._collected: dict[Source, SampleSet] = {}
 
     def of(self, name: str, source: Source, *, readable: bool) -> SampleSet:
         if not readable:
             fresh = SampleSet(name, getattr(source, "count", None))
-            return self._overheard.setdefault(source, fresh)
+            return self._collected.setdefault(source, fresh)
         if (knobs := self._subject.knobs.values()) != self._knobs:  # they may shape the data
             self._knobs, self._read = knobs, {}
         if source not in self._read:
@@ -73,7 +73,7 @@ class SampleStore:
         return self._read[source]
 
     def collect(self, batch: Any) -> None:
-        if self._overheard and (samples := self._overheard.get(source := self._subject.trained_on)):
+        if self._collected and (samples := self._collected.get(source := self._subject.trained_on)):
             whole = source.length is not None and len(samples.batches) >= source.length
             if not (samples.full or whole):
                 samples.add(batch)

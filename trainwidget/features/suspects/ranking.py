@@ -1,4 +1,4 @@
-"""The whole training set, judged at each station of the trail. The answer is JSON-ready."""
+"""The whole training set, judged with the weights along the run. The answer is JSON-ready."""
 
 from collections.abc import Callable
 from typing import Any
