@@ -10,6 +10,7 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -144,6 +145,9 @@ class _Saver:
             return value
         if inspection.is_scalar(value) and type(value.item()) in SCALARS:
             return {TAG: "number", "value": value.item(), "dtype": value.dtype.str}
+        if is_a(value, Enum) and type(value.value) in SCALARS:
+            kind = {"type": name_of(type(value)), "class": InMemory(type(value))}
+            return {TAG: "enum", "value": value.value} | kind
         if type(value) in AS_TEXT.values():
             return {TAG: "text", "type": name_of(type(value)), "value": str(value)}
         if id(value) in self._keys:
@@ -202,7 +206,7 @@ class _Saver:
         if not is_still and self._objects.opens(value):
             self._objects.unreadable.setdefault(self.name, type(value).__name__)
         is_found_again = key in self._objects.first or inspection.is_output(value)
-        held = InMemory(value, self._needed(is_found_again))
+        held = InMemory(value, self._needed(is_found_again or not self._objects.opens(value)))
         return {TAG: "reference", "type": name_of(type(value)), "object": held}
 
     def _items(self, value: Any, path: str | None, as_copy: bool) -> Node:

@@ -8,6 +8,7 @@ import datetime
 from argparse import Namespace
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from enum import Enum
 from operator import is_
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,7 +38,7 @@ _FACTORIES = {name_of(each): each for each in (int, float, str, bool, *CONTAINER
 
 
 def can_be_made(kind: type) -> bool:
-    is_container = issubclass(kind, (*CONTAINERS, UserDict, SimpleNamespace, Namespace))
+    is_container = issubclass(kind, (*CONTAINERS, UserDict, SimpleNamespace, Namespace, Enum))
     return is_container or is_users(kind.__module__)
 
 
@@ -70,6 +71,9 @@ class Restorer:
             case "text":
                 kind = AS_TEXT.get(node["type"], Path)
                 return getattr(kind, "fromisoformat", kind)(node["value"])
+            case "enum":
+                kind = self._class_of(node)
+                return kind(node["value"]) if kind and issubclass(kind, Enum) else self._lose(live)
             case "alias":
                 return self.restored.get(key, live if known is None else known)
             case "tensor":

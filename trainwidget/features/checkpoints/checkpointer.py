@@ -155,7 +155,7 @@ class Checkpointer(Plugin):
             self._tell(f"No checkpoint can be written: {obstacle}. {_PLAIN}")
             return None
         for what, why in left_out.items():
-            self._tell(f"Checkpoints leave out {what}: {why}. {_PLAIN}")
+            self._tell(f"Checkpoints leave out {what}: {str(why).replace(what, 'it')}. {_PLAIN}")
         self._left_out = sorted(left_out)
         if self._loop.ranks > 1:
             state["ranks"] = self._loop.gather({key: state[key] for key in _EACH_RANKS_OWN})
