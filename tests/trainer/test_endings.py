@@ -119,7 +119,7 @@ def test_a_hold_is_granted_although_standing_aside_fails_the_run(monkeypatch):
 
 
 def test_a_with_block_raises_the_users_error_or_else_the_one_from_closing(monkeypatch):
-    monkeypatch.setattr(KnobSet, "teardown", broken)
+    monkeypatch.setattr(KnobSet, "put_back", broken)
     optimizer = adam(model := network())
     for at_each_step, kind in [(lambda step: 1 / 0, ZeroDivisionError), (int, RuntimeError)]:
         with pytest.raises(kind), tw.watch(optimizer, model=model, show=False) as run:

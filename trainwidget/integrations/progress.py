@@ -52,6 +52,7 @@ class ProgressTracker:
             timing.add_batches(step - self._timed_step, now - self._timed_seconds)
             self._timed_step, self._timed_seconds = step, now
         record.plan, record.times = self.plan.views(), timing.times()
+        timing.note_time(record)
         record.speed = timing.clock.speed(step)
 
     def begin_epoch(self) -> None:

@@ -91,7 +91,8 @@ class Loop(Steered):
         """Put everything back, and end the run. No failure keeps a later part from being done."""
         each = self.plugins.each
         self.control.enter(Stage.CLOSING)
-        parts = [self.give_way, *first, *each("on_end"), *self.putting_back(), *each("teardown")]
+        parts = [self.give_way, *first, *each("on_end"), self.end_phase, self.publish]
+        parts += [*each("put_back"), *self.putting_back(), *each("teardown")]
         each_regardless(parts, self.fail, self.randomness.untouched)
         each_regardless([self.timing.clock.stop, self.release_generators], self.fail)
         self.control.finish()
@@ -177,6 +178,9 @@ class Loop(Steered):
         raise NotImplementedError
 
     # What it may supply.
+
+    def end_phase(self) -> None:
+        """The run ends, perhaps in the middle of one."""
 
     def epochs_passed(self) -> int:
         """With one whose steps are all taken, though its row may be yet to come."""

@@ -86,6 +86,9 @@ class Plugin:
     def on_end(self) -> None:
         """The run has ended, and neither a callback nor another plugin has heard of it yet."""
 
+    def put_back(self) -> None:
+        """Undo what it has changed in the user's objects."""
+
     def teardown(self) -> None:
         """Everything is put back, and the best weights are in the model if that was asked."""
 

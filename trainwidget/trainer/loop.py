@@ -158,17 +158,14 @@ class TrainerLoop(Loop):
     def take_up(self) -> None:
         self.state.take_up()
 
+    def end_phase(self) -> None:
+        self.hooks.end_phase()
+
     def putting_back(self) -> list[Action]:
         def put_back() -> None:
             self.state.put_back(finished=self.control.ending == "finished")
 
-        return [
-            self.hooks.end_phase,
-            self.publish,
-            put_back,
-            self.hooks.end_run,
-            self.log.close_step,
-        ]
+        return [put_back, self.hooks.end_run, self.log.close_step]
 
     def release_generators(self) -> None:
         self.pause_guard.park(for_long=True)  # it may be lengthened, and then draws on from there

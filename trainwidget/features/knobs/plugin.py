@@ -84,7 +84,7 @@ class KnobSet(Plugin):
             with self._randomness.untouched():
                 self._go_to(self._turned)
 
-    def teardown(self) -> None:
+    def put_back(self) -> None:
         """The record goes on showing the last values."""
         self._put_away = True
         with ExitStack() as stack:  # each is put back, whatever became of the others
