@@ -22,7 +22,7 @@ from .continuing import Names, layer_of, names_in, remember
 from .inputs import answer
 from .recipe import Pair, Recipe, Task, TaskRun
 from .scaling import RelativeSquaredError, Scale
-from .series.reading import TimeSeries, continuation, series_of, target_channels
+from .series.reading import TimeSeries, continuation, name_date_channels, series_of, target_channels
 from .series.windows import Windowing
 from .splits import share_of
 from .tables.arrays import names_of, number_table
@@ -196,6 +196,7 @@ def forecasting(
     models.check_model(model)
     data = as_pandas(data)
     series = series_of("series", data, windowing.missing, earlier=names_in(model).columns)
+    name_date_channels(series)
     targets = target_channels(series, target, list(getattr(data, "columns", ())))
     share = share_of(valid)
     train, held = windowing.split(series, share) if share else (series, None)

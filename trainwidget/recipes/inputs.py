@@ -17,11 +17,12 @@ from . import models
 from .continuing import ROWS, Names, as_before, names_in, remember
 from .recipe import Recipe, Task, TaskRun
 from .scaling import Scale
-from .splits import held_out, originals_in, row_hashes, share_of, split_mark, untrained
+from .splits import held_out, originals_in, row_hashes, share_of, split_mark, untrained, without_ids
 from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
 from .tables.frames import as_pandas, rows_of
+from .tables.guessing import FEW
 from .tables.targets import Target, copies_in, take_target, target_in
 
 T = TypeVar("T", bound=TaskRun)
@@ -161,17 +162,30 @@ class Given:
         if self._model is not None and self._model in ROWS and not self._stored_split:
             held = untrained(held, self._hashes, ROWS[self._model])
         self.train = train = ~held
+        if isinstance(frame, pd.DataFrame):
+            self._encoding = self._earlier(frame) or self._learnt(frame, train)
+        if not self._encoding and self._model is not None:
+            self._refuse_copies()
         if not isinstance(frame, pd.DataFrame):
             return
-        self._encoding = self._earlier(frame) or self._learnt(frame, train)
         if self._encoding:
             self.table = self._encoding.table("X", frame)
         elif self._model is None or self.known.columns:
             self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
 
+    def _refuse_copies(self) -> None:
+        """A model of the user's has its inputs counted, so the target cannot be left out for it."""
+        if 0 < len(self._copies) < self.table.values.shape[1] and len(self.train) >= FEW:
+            raise ValueError(
+                f"X has the target in its column {listed(self._copies)}, so the model would only "
+                "copy it. Drop that column, and give the model that many inputs fewer."
+            )
+
     def _held(self, groups: Array) -> Array:
         if not self._share:
             return np.zeros(len(groups), bool)
+        X = self._X if isinstance(self._X, pd.DataFrame) else self.table.values
+        kinds = self._chosen | dict.fromkeys(self._copies, "drop")
         if split := self._stored_split:
             if split[0] != len(groups):
                 raise FolderError(
@@ -179,11 +193,13 @@ class Given:
                     "validation would hold rows that were trained on. Give the same rows, or pass "
                     'if_exists="new".'
                 )
-            if split_mark(held := held_out(groups, self._share, self._seed)) == split:
-                return held  # version 1 parted equal rows
-        X = self._X if isinstance(self._X, pd.DataFrame) else self.table.values
-        kinds = self._chosen | dict.fromkeys(self._copies, "drop")
-        return held_out(groups, self._share, self._seed, originals_in(X, kinds))
+            for originals in (None, originals_in(X, kinds)):  # as earlier versions split them
+                if (
+                    split_mark(held := held_out(groups, self._share, self._seed, originals))
+                    == split
+                ):
+                    return held
+        return held_out(groups, self._share, self._seed, originals_in(without_ids(X), kinds))
 
     def scale(self) -> Scale:
         """What is left for the small model to scale."""

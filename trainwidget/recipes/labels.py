@@ -1,5 +1,6 @@
 """The user's labels, and the class numbers that stand for them."""
 
+import difflib
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from .tables.arrays import Array, Table, in_order, listed, raw_table, shown
+from .tables.arrays import Array, Table, in_order, listed, raw_table, shown, warn
 from .tables.cells import tidy
 from .tables.frames import unlabelled
 
 _MOST_FRACTIONS = 20  # half-star ratings are classes, and measurements are not
+_MOST_RARE = 50  # labels that are checked for a slip
+_SIGNS = ".,;:!?*_\"'"
 
 
 def _is_several(cell: Any) -> bool:
@@ -200,9 +203,26 @@ def _classes_of(table: Table, y: Any, given: Any) -> Array:
         commonest = [label for label, _ in Counter(table.values.tolist()).most_common()]
         spellings = {_key(label): label for label in reversed(commonest)}
         classes = classes[[spellings.get(_key(each), each) == each for each in classes.tolist()]]
+        _name_misspellings(table, classes)
     if len(classes) < 2:
         raise ValueError(f"y has only the label {listed(list(classes))}. Give two classes or more.")
     return classes
+
+
+def _name_misspellings(table: Table, classes: Array) -> None:
+    """A rare label that is a common one with a stray sign, or with a slip in one letter."""
+    counts = Counter(map(_key, table.values.tolist()))
+    labels = {_key(each): each for each in classes.tolist() if isinstance(each, str)}
+    for key in sorted(labels, key=counts.__getitem__)[:_MOST_RARE]:
+        common = [each for each in labels if counts[each] >= 5 * counts[key]]
+        near = [each for each in common if each.strip(_SIGNS) == key.strip(_SIGNS)]
+        if counts[key] <= 2 and key.isalpha():
+            alike = (each for each in common if abs(len(each) - len(key)) <= 1)
+            near += difflib.get_close_matches(key, alike, 1, 0.75)
+        if near:
+            rows = np.array([_key(each) == key for each in table.values.tolist()])
+            cure = f"Is it {shown(labels[near[0]])}? Correct it, or list the classes in classes=."
+            warn(table.complaint(rows, f"the rare label {shown(labels[key])}", cure))
 
 
 def _key(label: Any) -> Any:

@@ -42,6 +42,15 @@ def _codes(name: Hashable, cells: "pd.Series[Any]", kind: str | None) -> Array:
     return every if unused else codes
 
 
+def without_ids(X: Array | pd.DataFrame) -> Array | pd.DataFrame:
+    """An array's columns have no names, so whole numbers that never repeat count as an id."""
+    if isinstance(X, pd.DataFrame) or X.ndim != 2:
+        return X
+    whole = np.flatnonzero(X[0] % 1 == 0)
+    ids = [i for i in whole if len(np.unique(X[:, i])) == len(X) and not (X[:, i] % 1).any()]
+    return np.delete(X, ids, 1) if 0 < len(ids) < X.shape[1] else X
+
+
 def originals_in(X: Array | pd.DataFrame, kinds: Mapping[Hashable, str] | None = None) -> Array:
     """For each row the first that equals it. A row's number or id does not tell it apart."""
     own = np.arange(len(X))

@@ -1,5 +1,6 @@
 """A series as an even table of times and channels, with its gaps refused or filled."""
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -9,13 +10,16 @@ import numpy as np
 import pandas as pd
 
 from ..continuing import as_before
-from ..tables.arrays import Array, in_order, listed, number_table, shown
+from ..tables.arrays import Array, Table, in_order, listed, number_table, shown, warn
+from ..tables.dates import holds_dates
 from ..tables.frames import as_pandas
 from ..tables.numbers import Spelling
 from ..tables.targets import with_numbers
 from .times import Grid, grid_of, with_times
 
 _FILL = 'Give missing="interpolate" to fill gaps with straight lines.'
+_SERIALS = (1e4, 8e4), (1e8, 4e9), (1e11, 4e12)  # a spreadsheet's days, and Unix time in s and ms
+_NAMES_A_DATE = re.compile("date|time|year|month|week|day", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,26 @@ def series_of(
     flat = table.values.ndim == 1
     observed = known.all(1)[start:]
     return TimeSeries(name, values[start:], observed, table.columns, grid, flat, spellings, order)
+
+
+def name_date_channels(series: TimeSeries) -> None:
+    """Dates that are numbers, such as 20240131 or a spreadsheet's 45322, pass for a channel."""
+    if series.flat or (series.grid and series.grid.times.dtype.kind not in "iuf"):
+        return
+    for name, values in zip(
+        series.columns or range(series.values.shape[1]), series.values.T, strict=True
+    ):
+        steps = np.diff(values[series.observed])
+        if not len(steps) or not ((steps > 0).all() or (steps < 0).all()):
+            continue
+        is_even = len(np.unique(steps.round(4))) <= len(steps) / 8 + 1
+        is_serial = any(low < values.min() and values.max() < high for low, high in _SERIALS)
+        is_date = holds_dates(Table(series.name, values[series.observed]))
+        if is_date or (is_even and (is_serial or _NAMES_A_DATE.search(str(name)))):
+            warn(
+                f"{series.name} seems to have dates in column {shown(name)}, but they are numbers "
+                "and are read as a channel. Convert them with pandas.to_datetime, or drop them."
+            )
 
 
 def target_channels(series: TimeSeries, target: Any, given: list[Hashable]) -> list[int]:

@@ -124,6 +124,8 @@ def number_table(name: str, data: Any) -> Table:
         return Table(name, np.hstack(parts), rows_of(data), tuple(data.columns))
     table = raw_table(name, data)
     values = table.values
+    if isinstance(data, pd.DataFrame) and len(data) and not values.size:
+        raise ValueError(f"{name} is empty: it has no column besides the target. {_UNSPLIT}")
     if not values.size:
         raise ValueError(f"{name} is empty: its shape is {values.shape}. Give it some data.")
     if values.dtype.kind in "biuf":

@@ -5,11 +5,13 @@ words, the scale, and whether the column is of any use.
 """
 
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from ...core.present.text import count_text
 from ..scaling import mean_and_spread
@@ -34,9 +36,19 @@ KINDS = ("number", "category", "date", "text", "drop", *ORDERS)
 FEW = 20  # different values, which are categories whatever they look like
 _MOST_CODES, _ROWS_A_CODE = 100, 10
 _MOST_STRAYS = 10
+_DECADE = 3653  # days
 _MOST_FLAGS, _MOST_CELLS = 1000, 20_000_000  # for one column; the second bounds its memory
 NAMES_A_ROW = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|row)\W*$|^unnamed)|[a-z]I[dD]$")
 _NAMES_A_TIME = re.compile(r"year|month|week|day|date|hour|time|step|\bage\b|^t$", re.IGNORECASE)
+
+
+def _without_placeholders(days: Array) -> Array:
+    """Such as 9999-12-31, which would squeeze all other dates into one point."""
+    different = np.unique(days)
+    middle = np.median(different)
+    reach = max(20 * float(np.median(abs(different - middle))), _DECADE)
+    near: Array = days[abs(days - middle) <= reach]
+    return near if len(np.unique(near)) > 1 else days
 
 
 @dataclass(frozen=True)
@@ -143,6 +155,8 @@ class Learner:
         known, gaps = days[self.train & ~np.isnan(days)], bool(np.isnan(days[self.train]).any())
         if len(np.unique(known)) + gaps < 2:
             return self._left_out("it is constant" if len(known) else "it has no dates")
+        self._name_short_years(times, known)
+        known = _without_placeholders(known)  # they are named when they are encoded
         span, weekdays = np.ptp(known), len(np.unique(np.floor(known) % 7))
         cycles = {
             "year": span >= 365 and times[self.train].month.nunique() > 1,
@@ -161,6 +175,17 @@ class Learner:
             (float(known.min()), float(known.max())),
             zone,
         )
+
+    def _name_short_years(self, times: pd.DatetimeIndex, known: Array) -> None:
+        """Two digits up to 68 are read as 20xx, which puts a birth in 1945 in the future."""
+        today = time.time() / 86400
+        late = days_of(times) > np.clip(np.median(known) + _DECADE, today, today + _DECADE)
+        cells = zip(times.year[late], self.cells.values[late], strict=True)
+        late[late] = [f"{year:.0f}" not in str(cell) for year, cell in cells]
+        if late.any():
+            what = f"a year of two digits, {first_of(self.cells, late)},"
+            cure = f"It is read as {times[late][0].year}. Write the years with four digits."
+            self.warn(self.cells.complaint(late, what, cure))
 
     def _text(self) -> Column:
         keys = [key for key in keys_of(self.cells)[self.train] if not means_no_value(key)]

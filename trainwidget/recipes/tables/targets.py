@@ -1,12 +1,13 @@
 """The target: taken out of a frame by name, and read as numbers."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .arrays import Table, check_columns, listed, raw_table, warn
+from .arrays import Array, Table, check_columns, listed, raw_table, warn
 from .cells import column_of, first_of, means_no_value, tidy
 from .frames import as_pandas
 from .numbers import Spelling, check_points, holds_numbers, read_numbers
@@ -31,12 +32,24 @@ def target_in(X: Any, y: Any) -> Target | None:
 
 def copies_in(X: Any, y: Any) -> list[Hashable]:
     """The columns of ``X`` that ``y`` was taken from, perhaps without their names."""
-    if isinstance(y, np.ndarray | pd.api.extensions.ExtensionArray) and y.ndim == 1:
-        targets = dict.fromkeys(getattr(X, "columns", ()), pd.Series(y))
-    else:
-        targets = dict(pd.DataFrame(y).items()) if isinstance(y, pd.Series | pd.DataFrame) else {}
-    columns = X.items() if isinstance(X, pd.DataFrame) else ()
-    return [n for n, c in columns if n in targets and c.array.equals(targets[n].array)]
+    if isinstance(X, pd.DataFrame) and isinstance(y, pd.DataFrame):
+        shared = ((name, cells) for name, cells in X.items() if name in y.columns)
+        return [name for name, cells in shared if _are_equal(cells.to_numpy(), y[name].to_numpy())]
+    with suppress(TypeError, ValueError):  # it is reported when they are read
+        target = raw_table("y", y).values.squeeze()
+        if isinstance(X, pd.DataFrame):
+            return [name for name, cells in X.items() if _are_equal(cells.to_numpy(), target)]
+        if target.ndim == 1 and (values := raw_table("X", X).values).ndim == 2:
+            return [place for place, cells in enumerate(values.T) if _are_equal(cells, target)]
+    return []
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    if one.dtype.kind == other.dtype.kind == "f" and one.dtype != other.dtype:
+        one, other = one.astype(np.float32), other.astype(np.float32)  # as y.float() made it
+    with suppress(TypeError):  # pandas' NA is neither equal nor unequal
+        return np.array_equal(one[:8], other[:8]) and np.array_equal(one, other)
+    return False
 
 
 def take_target(
