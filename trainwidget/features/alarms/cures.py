@@ -22,7 +22,8 @@ class Trouble:
     finite: bool = True
     left_out: bool = False  # the weights never saw it
     held_back: bool = False  # nor this one, but it counted as a step, and others have followed
-    since: int | None = None  # the raise of the rate that is known to be the cause
+    since: int | None = None  # the weights were sound at this step, if that is known
+    in_trial: bool = False  # so the alarm sounds only if the run trains on from there
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class Cure:
     lr: float = 0.0
 
 
-def _floor(record: Record) -> int:
+def _floor(record: Record, since: int) -> int:
+    """The earliest step worth going back to, for harm that came after ``since``."""
+    starts = (phase.start for phase in record.plan if phase.start and phase.start <= since)
     rolled_back = (each["step"] for each in record.events if each["kind"] == "roll_back")
-    return max(record.earliest or 0, *(phase.start or 0 for phase in record.plan), *rolled_back)
+    return max([record.earliest or 0, *starts, *rolled_back])
 
 
 def _is_raise(event: Event) -> bool:
@@ -46,10 +49,19 @@ def _is_raise(event: Event) -> bool:
     return event["kind"] == "set_lr" and bool(np.max(event["lr"]) > least * event["previous"])
 
 
+def rate_leap(record: Record, since: int) -> int | None:
+    """The first step after ``since`` at which the rate leapt far above all its earlier values."""
+    if not (rates := record.history.get("lr")):
+        return None
+    highest = np.maximum.accumulate(rates.values)[:-1]
+    leaps = rates.steps[:-1][(rates.values[1:] > LEAP * highest) & (highest > 0)]
+    return next((int(step) for step in leaps if step > max(since, _floor(record, since))), None)
+
+
 def taking_back(record: Record, trouble: Trouble) -> list[Cure]:
     """The latest raise of the rate, then all of the recent ones, then the latest turn of a knob."""
-    since = record.progress.step - _LOOK_BACK if trouble.since is None else trouble.since
-    first, events = max(_floor(record), since), record.events
+    since = record.progress.step if trouble.since is None else trouble.since
+    first, events = max(_floor(record, since), since - _LOOK_BACK), record.events
     recent = [i for i, e in enumerate(events) if e["step"] >= first and e["source"] != "rescue"]
     raises = [i for i in recent if _is_raise(events[i])]
     turns = [i for i in recent if events[i]["kind"] == "set_knob" and is_undoable(events[i])]
@@ -84,12 +96,11 @@ def leaving_out(record: Record, trouble: Trouble, batches_a_step: int) -> list[C
     return [Cure("batch", f"back to before {batch}, and on without it at the same rate", step, cut)]
 
 
-def lowering(record: Record, loss: str, level: float) -> Cure:
+def lowering(record: Record, trouble: Trouble, loss: str, level: float) -> Cure:
     """From a little before the last ordinary loss, at a tenth of the rate."""
-    step, rates = (
-        max(_last_calm_step(record, loss, level) - _MARGIN, _floor(record)),
-        record.history.get("lr"),
-    )
+    since = record.progress.step if trouble.since is None else trouble.since
+    step = max(min(_last_calm_step(record, loss, level) - _MARGIN, since), _floor(record, since))
+    rates = record.history.get("lr")
     after = np.empty(0) if rates is None else rates.values[rates.steps > step]
     lr = float(next((each for each in after if each), record.lr)) / 10
     cut = journal.cut_at(record.events, step, keep_plan=True)

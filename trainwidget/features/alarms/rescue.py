@@ -1,5 +1,7 @@
 """Rescue by evidence: each cure is tried until one gets the run past the point of failure."""
 
+from collections import deque
+
 from ...core import branches
 from ...core.commands import Command, command
 from ...core.facts import Branch, Notice
@@ -13,6 +15,7 @@ from .cures import Cure, Trouble
 _LEAST_PROBATION = 50  # steps beyond the failure, for which a cure has to hold
 _SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
 _LOWERINGS = 3
+_BY_HAND = ("code", "control")
 
 
 class Rescuer:
@@ -43,9 +46,10 @@ class Rescuer:
 
     def consider(self, trouble: Trouble, level: float) -> None:
         record, size = self._record, self._loop.batches_a_step
-        loss, can_go_back = self._loop.log.loss or "train/loss", record.earliest is not None
+        loss, earliest = self._loop.log.loss or "train/loss", record.earliest
+        can_go_back = earliest is not None and (trouble.since is None or earliest <= trouble.since)
         batch = cures.leaving_out(record, trouble, size)
-        lower = [cures.lowering(record, loss, level)] * can_go_back
+        lower = [cures.lowering(record, trouble, loss, level)] * can_go_back
         self._reason = trouble.reason
         if not self.is_on_trial(trouble):
             changes = cures.taking_back(record, trouble) * can_go_back
@@ -104,9 +108,12 @@ class Rescuer:
         for event in undone:
             if event["kind"] in LENGTHENINGS and is_undoable(event) and event["source"] != "replay":
                 control.apply(scheduled_from(event, "rescue").command)
-        by_hand = {
-            e.get("name") for e in record.events + undone if e["source"] in ("code", "control")
-        }
+            elif (
+                event["kind"] == "next_phase" and event["source"] in _BY_HAND and not is_rolled_back
+            ):
+                ahead = [*control.scheduled, scheduled_from(event, "rescue")]
+                control.scheduled = deque(sorted(ahead, key=lambda each: each.step))
+        by_hand = {e.get("name") for e in record.events + undone if e["source"] in _BY_HAND}
         for then, now in zip(self._knobs, record.knobs, strict=True):
             if then != now and then.name != culprit and (is_rolled_back or then.name in by_hand):
                 control.apply(command("set_knob", "rescue", name=then.name, value=then.value))

@@ -10,6 +10,7 @@ from statistics import median, pstdev
 
 _BLOCK = 10
 _BAD_BLOCKS = 3
+_WINDOW = 200  # steps after the raise. A setback that begins later is not its doing
 _GIVEN_BACK = 0.6  # of the way from the best block to the first
 _BEYOND = 1.1  # times the loss at which it began
 _JOLT = 3  # times the highest loss before the raise
@@ -38,6 +39,8 @@ class Setback:
 
     def see(self, step: int, loss: float, span: int = 1) -> bool:
         """Whether the loss has stayed back long enough, as of this step."""
+        if self.raised_at is not None and step > self.raised_at + _WINDOW and not self.bad:
+            self.raised_at = None
         if self.raised_at is None and self.first is not None:
             return False
         self.block += [loss] * min(span, _BLOCK)
