@@ -27,8 +27,8 @@ AS_IN_VS_CODE = """async ([selector, output]) => {
     <div class="cell_container">
         <div class="output_container"><div class="cell-output-ipywidget-background">
             <div class="cell-output-ipywidget-background" id="widget"></div></div></div>
-        <div class="output_container" style="top: 620px"><div id="picture"></div></div>
-        <div class="output_container" style="top: 640px"><div id="other"></div></div>
+        <div class="output_container" style="left: 1010px"><div id="picture"></div></div>
+        <div class="output_container" style="left: 1010px; top: 500px"><div id="other"></div></div>
     </div>`;
     const image = async (png, alt) => {
         const bytes = Uint8Array.from(atob(png), letter => letter.charCodeAt(0));
