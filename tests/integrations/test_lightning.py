@@ -2,6 +2,8 @@ import json
 
 import lightning
 import pytest
+import rich
+from lightning.pytorch.callbacks import RichProgressBar
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -206,3 +208,15 @@ def test_a_checkpoint_after_a_stop_goes_on_at_the_typed_rate(tmp_path):
     fit(module, first).trainer.save_checkpoint(tmp_path / "last.ckpt")
     fit(Module(), second := Watch(), ckpt_path=tmp_path / "last.ckpt")
     assert set(second.run.history["lr"].values) <= {0.3, 0.15, 0.075}
+
+
+def test_in_a_notebook_the_rich_bar_redraws_seldom_and_once_more_at_the_end(monkeypatch):
+    bar, drawn = RichProgressBar(console_kwargs={"force_jupyter": True}), []
+    monkeypatch.setattr("trainwidget.integrations.lightning.rich_bar.REDRAW_SECONDS", 1e9)
+    monkeypatch.setattr("rich.live.Live.refresh", lambda _: drawn.append(trainer.global_step))
+    options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(max_epochs=3, callbacks=[bar], **options)
+    tw.lightning.fit(trainer, Module(), loader(), show=False)
+    assert set(drawn) <= {0, 1, 21} and drawn[-1] == 21
+    assert "refresh" not in vars(bar.progress.live)
+    rich.reconfigure()

@@ -18,7 +18,7 @@ from ...loop.cursor import DataCursor
 from ..driver import LoopInfo
 from ..frameworks.watch import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
-from . import checkpoints
+from . import checkpoints, rich_bar
 from .batch_loss import batch_loss
 from .format3 import Format3
 from .state import LightningState
@@ -175,6 +175,9 @@ class Watch(FrameworkWatch, Callback):
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         if self._loop:
             self._loop.plugins.on_batch(batch)
+            if (live := rich_bar.in_notebook(trainer)) and "refresh" not in vars(live):
+                self._patches.callback(live.refresh)  # so that it ends at its last state
+                self._wrap(live, "refresh", rich_bar.Throttle())
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
         if self._loop:
