@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -144,6 +145,8 @@ class Trainer:
         folder: Folder | None = None,
         if_exists: IfExists = "error",
         checkpoint_every: Every | None = None,
+        max_time: float | timedelta | None = None,
+        notify: Callable[[str], object] | None = None,
         replay: Replay | None = None,
         rescue: bool | int = False,
         views: Sequence[Any] = (),
@@ -187,6 +190,10 @@ class Trainer:
             if_exists: If the folder holds a run: "error", "resume", or "new" for a folder beside
                 it.
             checkpoint_every: A ``tw.Every``. By default the gap grows to about five minutes.
+            max_time: Seconds or a ``timedelta`` from this start, with the pauses. The run then
+                stops between two steps, and with ``folder`` a resume goes on from there.
+            notify: Called off the training thread with one line of text, when the run finishes,
+                fails, stops at ``max_time`` or pauses itself. Its errors never reach the run.
             replay: Interventions to repeat: ``run.events``, or ``[tw.at(210).set_lr(3e-4)]``.
             rescue: Recover unattended from a loss that explodes or is not finite. A number says
                 how often it may go back; True is 5.
@@ -223,7 +230,7 @@ class Trainer:
 
             return launch_processes(config, fit, callbacks, self._keep_run, host, will_wait=waits)
         loop = loop_for(config, fit, callbacks, host)
-        parts = loop.record, loop.control, loop.host, Access(loop.state, loop.hold)
+        parts = loop.record, loop.control, loop.host, Access(loop, loop.hold)
         run = launch(
             loop, loop.capabilities(), fit, lambda: self._keep_run(*parts), will_wait=waits
         )

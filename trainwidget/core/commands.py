@@ -97,6 +97,7 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "log": {"values": logged.numbers, "count": partial(checks.amount, "count", zero=False)},
     "log_sample": {"name": logged.sample_name, "as": _sample_kind, "data": str},  # in base64
     "save": {"folder": str},
+    "checkpoint": {},
     "reset_memory_counters": {},
 }
 

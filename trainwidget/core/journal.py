@@ -4,7 +4,7 @@ An event is a JSON-ready dict with ``step``, ``kind``, ``source`` and the comman
 
 Sources: ``code`` (a method call), ``control`` (the dashboard), ``interrupt``, ``replay``,
 ``rescue``, ``system`` (a re-run cell, a later run, exit), ``callback``, ``until`` (a plateau),
-``schedule`` (a knob's, as it takes over) and ``guard`` (an alarm).
+``schedule`` (a knob's, as it takes over), ``guard`` (an alarm) and ``max_time``.
 
 A ``roll_back`` has ``undid``: how many of the events just before it were taken back.
 
@@ -38,6 +38,11 @@ def is_by_hand(event: Event) -> bool:
     return is_change and event["source"] in ("code", "control")
 
 
+def is_out_of_time(events: Sequence[Event]) -> bool:
+    """Whether the last stop was that of ``max_time``."""
+    return next((e["source"] for e in reversed(events) if e["kind"] == "stop"), "") == "max_time"
+
+
 class Undoable:
     """Finds the last undoable event, reading each once: a callback may add one at every step."""
 
@@ -64,7 +69,9 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
         # Going back, or resuming from a folder, cancels the stop before it.
         sequels = {*LENGTHENINGS, "undo", "rewind", "rescue", "switch", "reopen"}
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
-        return next(later, None) in (None, *LENGTHENINGS)
+        if (sequel := next(later, None)) is None:
+            return event["source"] != "max_time"  # that was the clock's doing
+        return sequel in LENGTHENINGS  # they count from the stop
     if event["kind"] == "roll_back":
         return event["source"] not in AUTOMATIC_SOURCES
     return event["kind"] in ("skip_batch", "drop_batch") or is_undoable(event)

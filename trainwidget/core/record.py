@@ -33,6 +33,7 @@ from .present.report import Report
 from .samples.store import SampleStore
 
 WAITING_FOR_CELL = "waiting for a cell"  # an activity
+SystemRow = dict[str, float]  # a sample's ``time``, the ``seconds`` that it covers, and its figures
 
 
 class Record:
@@ -67,6 +68,8 @@ class Record:
         self.display = Display()
         self.times = Times()
         self.memory = Memory()
+        self.system: tuple[SystemRow, ...] = ()
+        self.await_notification: Callable[[], None] = lambda: None  # for a moment at most
         self.monitor = "valid/loss"
         self.best: Best | None = None
         self.beats: Callable[[float, float], bool] = lambda value, best: False  # on the monitor

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from . import branches, replay
@@ -39,6 +40,8 @@ class ModelAccess(Protocol):
     def predict(self, inputs: Any) -> Any: ...
 
     def evaluate(self, data: Any) -> dict[str, float]: ...
+
+    def save_weights(self, file: Path, best: bool) -> None: ...
 
 
 class Run:
@@ -191,6 +194,21 @@ class Run:
         Each has ``samples``, ``total``, ``peak``, ``mean`` and ``last``.
         """
         return self._record.memory
+
+    @property
+    def system(self) -> "pandas.DataFrame":
+        """What the run takes of its machine, by time in UTC: about a row a second, later thinned.
+
+        The columns are ``steps_per_second``, ``data_wait`` (a share of the time), ``cpu`` (percent
+        of one core), ``memory`` (resident bytes), and on CUDA ``gpu`` (percent) and ``gpu_memory``
+        (reserved bytes). One that cannot be read is left out. On several ranks they are rank 0's.
+        """
+        import pandas
+
+        rows = self._record.system
+        times = pandas.to_datetime([row["time"] for row in rows], unit="s", utc=True)
+        frame = pandas.DataFrame(list(rows), times.rename("time"))
+        return frame.drop(columns=["time", "seconds"], errors="ignore")
 
     @property
     def model(self) -> Any:
@@ -387,6 +405,20 @@ class Run:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a new folder, and keep it up to date there from now on."""
         self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))
+
+    def save_weights(self, path: str | os.PathLike[str], *, best: bool = True) -> None:
+        """Write the model's ``state_dict`` to a ".safetensors" or ".pt" file, whole or not at all.
+
+        They are the best weights, or else the last. With ``best=False`` they are the last. Frozen
+        and tied ones are there too, and with ``ema`` they are the average. Safe while training.
+        """
+        file = Path(path).expanduser().absolute()
+        if file.suffix not in (".safetensors", ".pt"):
+            raise ValueError(f"{file.name!r} names no format. End it in .safetensors or .pt.")
+        self._save_weights(file, best)
+
+    def _save_weights(self, file: Path, best: bool) -> None:
+        self._model_access().save_weights(file, best)
 
     def reset_memory_counters(self) -> None:
         """Start the figures of ``memory`` afresh."""

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from ..torchutil.randomness import Randomness, RandomState
 from ..torchutil.tensors import tensors_in
 from .left_out import NONE
 from .sources import Batches, Samples, Source
+from .waiting import waited
 from .workers import PersistentWorkers
 
 INEXACT = (
@@ -48,13 +50,15 @@ class SamplePass:
         return self._offset >= self._source.count
 
     def next(self) -> Any:
-        source, start = self._source, self._offset
+        source, start, began = self._source, self._offset, perf_counter()
         if source.epochs.listeners:
             source.epochs.tell(self._epoch, self._token)
         self._offset = source.count if self.left == 1 else start + source.batching.size
         rows = self._order[start : self._offset]
         has_drops = source.left_out.by_length and source.left_out.rows
-        return source.fetch(self._thinned(rows) if has_drops else rows)
+        batch = source.fetch(self._thinned(rows) if has_drops else rows)
+        waited.seconds += perf_counter() - began
+        return batch
 
     def _thinned(self, rows: torch.Tensor) -> torch.Tensor:
         """A batch that would be too small is filled up with others of the pass."""
@@ -151,6 +155,7 @@ class BatchPass:
         return self._ahead.pop()
 
     def _fetch(self) -> None:
+        began = perf_counter()
         if self._source.epochs.listeners:
             self._source.epochs.tell(self._epoch, self._token)
         if self._iterator is None:
@@ -166,6 +171,7 @@ class BatchPass:
             if not (self._fetched or self.may_be_empty):
                 raise ValueError(empty_pass("train", self._source)) from None
             return
+        waited.seconds += perf_counter() - began
         if not self._fetched:
             self._fingerprint = fingerprint(self._ahead[0])
             self._printed_without = len(self._without)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from ..core import live
 from ..core.control import turns
 from ..core.display import display_of
+from ..core.notifier import Notifier
 from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
 from ..loop.loop import Loop
@@ -32,6 +33,8 @@ from .memory import MemoryWatcher
 from .options import RunOptions
 from .suspects.plugin import Suspects
 from .suspects.weight_history import WeightHistory
+from .system import SystemMonitor
+from .time_limit import TimeLimit
 from .undo.repeats import RepeatCheck
 from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
@@ -79,6 +82,9 @@ def _features(
     yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.guards_updates)
     yield CoolDown(loop, has.rates)
     yield has.checkpointer
+    yield SystemMonitor(loop)  # after a resume has moved the step
+    if seconds := options.max_seconds():
+        yield TimeLimit(loop, seconds)
     if options.export:
         yield Export(loop, options.export)
     yield from has.plugins
@@ -137,4 +143,6 @@ def launch(
         loop.control.abandon(error)
         raise
     live.track(run)
+    if options.notify is not None and not loop.rank:
+        Notifier(loop.record, options.notify)
     return run

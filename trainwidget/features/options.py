@@ -5,6 +5,8 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from datetime import timedelta
+from numbers import Real
 from typing import Any, Literal, TypeVar, cast
 
 from ..core import checks
@@ -100,6 +102,8 @@ class RunOptions:
     monitor_mode: Mode | None = None
     restore_best: bool = False
     checkpoint_every: Every | None = None
+    max_time: float | timedelta | None = None
+    notify: Callable[[str], object] | None = None
     config: Any = None
     export: Iterable[Any] = ()
 
@@ -119,6 +123,9 @@ class RunOptions:
             interval("checkpoint_every", self.checkpoint_every)
         display_of(self.show)
         self.rescues()
+        self.max_seconds()
+        if self.notify is not None:
+            _check_notify(self.notify)
 
     @classmethod
     def among(cls: type[T], arguments: Mapping[str, Any]) -> T:
@@ -129,6 +136,35 @@ class RunOptions:
         if isinstance(self.rescue, bool):
             return RESCUES if self.rescue else 0
         return checks.whole("rescue", self.rescue, least=0)
+
+    def max_seconds(self) -> float | None:
+        given: object = self.max_time
+        if given is None:
+            return None
+        seconds = given.total_seconds() if isinstance(given, timedelta) else given
+        if isinstance(seconds, bool) or not isinstance(seconds, Real):
+            raise TypeError(
+                f"max_time={given!r} is not a length of time. Give seconds, or a timedelta such "
+                "as timedelta(hours=11)."
+            )
+        return checks.amount("max_time", seconds, zero=False)
+
+
+def _check_notify(notify: Any) -> None:
+    """The error does not quote it, since it may be a URL with a secret."""
+    cure = "Give a plain function that takes one line of text, such as print."
+    if not callable(notify):
+        raise TypeError(f"notify is a {type(notify).__name__}, which cannot be called. {cure}")
+    if inspect.iscoroutinefunction(notify):
+        raise TypeError(f"notify is async, and nothing would await it. {cure}")
+    try:
+        signature = inspect.signature(notify)
+    except (TypeError, ValueError):  # some that are built in have none
+        return
+    try:
+        signature.bind("")
+    except TypeError as error:
+        raise TypeError(f"notify cannot be called with a text: {error}. {cure}") from None
 
 
 def with_run_options(function: F) -> F:

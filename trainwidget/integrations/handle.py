@@ -1,6 +1,7 @@
 """The handle of a watched loop: a ``Run`` that the loop also reports to."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from threading import get_ident
 from typing import Any
 
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from ..core.commands import Command, CommandError
+from ..core.commands import SUPERSEDED, Command, CommandError
 from ..core.facts import Progress
 from ..core.history import History
 from ..core.run import Run
 from ..core.samples.checks import named_values
 from ..forward.calling import Caller, logits_of
+from ..storage import weights
 from ..torchutil.arrays import as_tensors, is_one_batch
 from ..torchutil.tensors import tensors_in, to_device
+from ..torchutil.weights import weights_of
 from . import refusals
 from .loop import GOING_BACK, WatchedLoop
 
@@ -29,6 +32,17 @@ class WatchedAccess:
         if self._loop.given_model is None:
             raise CommandError(refusals.NO_MODEL)
         return self._loop.given_model
+
+    def save_weights(self, file: Path, best: bool) -> None:
+        loop, model = self._loop, self.model
+        with self.hold():
+            if best and (kept := loop.scores.best_weights()):
+                weights.write(file, kept)
+            elif loop.superseded:
+                raise CommandError(SUPERSEDED)
+            else:
+                with loop.subject.isolated_eval():  # a schedule-free optimizer has other weights
+                    weights.write(file, loop.scores.last_weights() or weights_of(model))
 
     def evaluate(self, data: Any) -> dict[str, float]:
         raise CommandError(refusals.NO_LOSS)

@@ -411,6 +411,7 @@ class WatchedLoop(Loop):
         failure = self.record.error
         if not self.is_restarted:  # or else the control's own thread is serving it
             control.release()
+            self.record.await_notification()
         if failure is not None and error is None and keep_frames:
             raise failure
         if self.interrupts.is_pending and error is None:  # the loop has ended first

@@ -109,6 +109,13 @@ class Scores:
         elif record.progress.step:
             self._tell("The model has its last weights, since there is no best epoch yet.")
 
+    def best_weights(self) -> Frozen | None:
+        return self._best[0] if self._best else None
+
+    def last_weights(self) -> Frozen | None:
+        """None unless the best have taken their place in the model."""
+        return self._last[0] if self._last else None
+
     def restore_last(self) -> None:
         if self._last is not None:
             self._load(*self._last)

@@ -19,6 +19,7 @@ LATEST = "latest.pt"
 BEST = "best.pt"
 DIVERGED = "diverged.pt"
 VIEWS = "views.json"
+SYSTEM = "system.json"
 SAMPLES = "samples"
 COMMANDS = "commands"
 WATCHING = "watching"  # among the commands, left by a reader whose page is visible

@@ -11,7 +11,7 @@ from typing import Any
 from ..core.host import Host
 from ..core.record import Record
 from ..core.run import Run, record_of
-from . import files
+from . import files, weights
 from .reader import Reader
 
 
@@ -29,6 +29,10 @@ class OpenedRun(Run):
             with suppress(files.FolderError, OSError):  # it may be between two runs
                 self._reader.follow()
         return self._reader.record
+
+    def _save_weights(self, file: Path, best: bool) -> None:
+        kept = weights.in_folder(self._reader.path, self._record, self._link, best=best)
+        weights.write(file, kept)
 
 
 class Gathering:

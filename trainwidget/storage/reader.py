@@ -15,7 +15,7 @@ from ..core.commands import Command, CommandError
 from ..core.control.pacing import is_harmless_after_end
 from ..core.facts import Notice
 from ..core.record import Record
-from . import files, locks, log, pictures, requests, status
+from . import files, locks, log, pictures, requests, status, system
 from .files import Folder, FolderError
 from .log import Answers
 from .status import Status
@@ -143,6 +143,8 @@ class Reader:
         changes = now.changes_since(self.path, None if overwritten else same)
         counts = now.fields.get("pictures"), same and same.fields.get("pictures")
         pictures.read(self.path, record, *counts)
+        if not same or now.fields.get("system") != same.fields.get("system"):
+            record.system = system.read(self.path)
         answers = self._read_log(same, now)
         self._heard_at = time.monotonic() - (0.0 if seen else now.silence)
         self._seen, self.writer, self._given_up = now, now.writer, False

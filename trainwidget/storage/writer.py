@@ -15,7 +15,7 @@ from ..core.commands import Link
 from ..core.control.ending import text_of
 from ..core.facts import State
 from ..core.record import Record
-from . import files, pictures, requests, status
+from . import files, pictures, requests, status, system
 from .files import FolderError
 from .locks import FolderLock
 from .log import Answers, LogWriter, Mark
@@ -43,6 +43,7 @@ class Writer:
         self._state = record.state
         self._beat, self._version, self._written_at = 0, -1, 0.0
         self._failing: set[str] = set()
+        self._sampled_at = 0.0  # the last row of the system's figures that is written
 
     def go_on_from(self, mark: Mark, logged: Record | None = None) -> None:
         """The log up to ``mark`` is ``logged``, or else the record. What lies beyond is dropped."""
@@ -198,7 +199,11 @@ class Writer:
                 self._pictures.write()
 
     def _write_status(self, fields: dict[str, Any], is_open: bool) -> None:
-        fields["pictures"] = self._pictures.counts
+        if self._beat and (rows := self._record.system) and rows[-1]["time"] != self._sampled_at:
+            with suppress(OSError):  # the status says what is wrong
+                system.write(self.path, rows)
+                self._sampled_at = rows[-1]["time"]
+        fields["pictures"], fields["system"] = self._pictures.counts, self._sampled_at
         if self._ending and not is_open:
             fields["state"] = self._ending
         self._beat += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,21 +10,36 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.utils.data import DataLoader
 
+from ..core.commands import SUPERSEDED, CommandError
 from ..data.sources import Batches, source_of
 from ..forward.calling import TARGET_KEYS, logits_of
 from ..forward.hints import hinted
+from ..storage import weights
 from ..torchutil.arrays import as_tensors, common_length, is_array, is_numbers, is_one_batch
 from ..torchutil.compat import apart
 from ..torchutil.tensors import detached, map_leaves, tensors_in, to_device
+from .loop import TrainerLoop
 from .metrics.evaluation import by_curve, evaluate
-from .state import TrainState
 
 _VALUES_A_BATCH = 2**18
 
 
 class Access:
-    def __init__(self, state: TrainState, hold: Callable[[], AbstractContextManager[None]]) -> None:
-        self._state, self.model, self.hold = state, state.model, hold
+    def __init__(self, loop: TrainerLoop, hold: Callable[[], AbstractContextManager[None]]) -> None:
+        self._loop, self._state, self.model, self.hold = loop, loop.state, loop.model, hold
+
+    def save_weights(self, file: Path, best: bool) -> None:
+        state, average = self._state, self._state.config.average
+        with self.hold():
+            if best and (kept := state.scores.best_weights()):
+                weights.write(file, kept)
+            elif self._loop.superseded:
+                raise CommandError(SUPERSEDED)
+            elif kept := state.scores.last_weights():
+                weights.write(file, weights.with_average(kept, average.values if average else {}))
+            else:
+                with state.weights_to_use():
+                    weights.write(file, state.weights.of_model())
 
     def evaluate(self, data: Any) -> dict[str, float]:
         sets = self._state.valid_sets

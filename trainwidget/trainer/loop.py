@@ -183,6 +183,8 @@ class TrainerLoop(Loop):
         control, kinds = self.control, [each.command.kind for each in self.control.scheduled]
         if control.ending or control.until or self.hooks.callbacks or "stop" in kinds:
             return False
+        if self.state.fit.max_time is not None:
+            return False
         ahead = self.state.plan.entries[max(self.state.position.phase, 0) :]
         unbounded = sum(not (entry.epochs or entry.steps or entry.phase.until) for entry in ahead)
         return unbounded > kinds.count("next_phase")

@@ -4,6 +4,7 @@ from collections.abc import Set
 from typing import Any
 
 import ipywidgets
+import traitlets
 
 from ..core.record import WAITING_FOR_CELL, Record
 from ..core.run import Run, record_of
@@ -21,6 +22,7 @@ PLAIN_STYLES = ("dashboard.css", "controls.css", "report.css", "suspects.css")
 STYLES = (
     "dashboard.css",
     "panes.css",
+    "system.css",
     "controls.css",
     "charts.css",
     "views.css",
@@ -39,6 +41,14 @@ class LiveChart(Pictured):
 
     _esm = bundle.script("main.js")
     _css = bundle.styles(*STYLES, "suspects.css")
+    # For the title of a hidden tab, which is sent no frames.
+    attention = traitlets.Unicode().tag(sync=True)
+
+
+def _attention(record: Record) -> str:
+    if record.ended:
+        return record.state.capitalize()
+    return "Needs attention" if record.notice and record.notice.level == "alarm" else ""
 
 
 def chart_options(record: Record, picture_id: str, wanted: Set[str]) -> dict[str, Any]:
@@ -120,6 +130,7 @@ class Dashboard:
 
     def _refresh(self, hands: Set[str], urgent: bool) -> None:
         self._notice_end()
+        self.chart.attention = _attention(self._record)
         self._controls.refresh(hands, urgent=urgent)
         self._messages.refresh()
         self._suspects.refresh()

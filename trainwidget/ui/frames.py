@@ -68,6 +68,8 @@ class Framer:
             self._add_epochs(frame)
         elif pane == "Output":
             self._add_output(frame)
+        elif pane == "System":
+            self._put(frame, "system", self._record.system)
         elif pane == "More":
             self._add_more(frame)
         points = self._add_curves(frame, window)

@@ -57,6 +57,7 @@ def until_ended(record: Record, link: Link, host: Host, timeout: float | None) -
         )
     with _waiting_for(link):
         _sleep_until_ended(record, host, timeout)
+    record.await_notification()
     if record.error is not None:
         raise record.error
 

@@ -117,6 +117,8 @@ def event_text(event: Event) -> str:
             return str(event["reason"])
         case "disturbed":
             return f"these steps may not repeat: {DISTURBED}"
+        case "stop" if event["source"] == "max_time":
+            return "stopped at max_time"
         case "reopen":
             return "resumed from its folder"
     return str(event["kind"]).replace("_", " ")

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -12,9 +13,11 @@ from ... import storage
 from ...core import live
 from ...core.commands import Link
 from ...core.host import Host
+from ...core.notifier import Notifier
 from ...core.record import Record
 from ...core.run import ModelAccess, Run
 from ...features.launch import prepare
+from ...storage import weights
 from ...torchutil import owners
 from ...torchutil.devices import is_one_of_several
 from ...trainer.access import Access
@@ -24,6 +27,19 @@ from ...trainer.loop import TrainerLoop
 from ...trainer.state import TrainState
 from ...trainer.trainer_config import TrainerConfig
 from .remote import Remote
+
+
+class _RemoteAccess(Access):
+    def __init__(self, local: TrainerLoop, remote: Remote) -> None:
+        super().__init__(local, remote.hold_model)
+        self._remote = remote
+
+    def save_weights(self, file: Path, best: bool) -> None:
+        """The best weights never come to this process, so they are read from the folder."""
+        remote = self._remote
+        weights.write(
+            file, weights.in_folder(Path(remote.folder), remote.record, remote, best=best)
+        )
 
 
 def launch_processes(
@@ -45,10 +61,12 @@ def launch_processes(
     remote.launch([])
     remote.record.display, remote.record.attachable = local.record.display, remote.outlives
     remote.record.compared = local.record.compared
-    run = make_run(remote.record, remote, host, Access(local.state, remote.hold_model))
+    run = make_run(remote.record, remote, host, _RemoteAccess(local, remote))
     remote.keep(run)
     owners.claim(remote)
     live.track(run, stop_at_exit=not remote.outlives)
+    if fit.notify is not None:
+        Notifier(remote.record, fit.notify)
     if remote.outlives:
         atexit.register(_say_if_left_running, weakref.ref(remote))
     with local.randomness.untouched():

@@ -73,9 +73,8 @@ class Remote:
         self.outlives = local.state.fit.folder is not None
         self._fit = replace(local.state.fit, processes=None)
         if not self.outlives:
-            self._fit = replace(
-                self._fit, folder=self._scratch.path / "run", name=local.record.name
-            )
+            folder = self._scratch.path / "run"
+            self._fit = replace(self._fit, folder=folder, name=local.record.name, notify=None)
         self._model_in_use = threading.RLock()
         self._holding = threading.RLock()
         self._holder: int | None = None

@@ -115,9 +115,11 @@ class _Worker:
         payload.surroundings.adopt(payload.config.home, self._ranks)
         if self._rank and payload.fit.seed is None:  # or every rank would draw the same dropout
             take_seed(take_seed(None) + self._rank)
+        if (notify := payload.fit.notify) is not None:  # the starter calls it while it lives
+            payload.fit = replace(payload.fit, notify=lambda x: self._is_orphan() and notify(x))
         host = _WorkerHost(payload.attended)
         loop = loop_for(payload.config, payload.fit, payload.callbacks, host)
-        run = Run(loop.record, loop.control, host, Access(loop.state, loop.hold))
+        run = Run(loop.record, loop.control, host, Access(loop, loop.hold))
         handback = [] if self._rank else [_Handback(loop, self._scratch)]
         has = loop.capabilities()
         has = replace(has, plugins=[*has.plugins, *handback])
@@ -152,6 +154,7 @@ class _Worker:
                 self._grant_hold(run)
             with record.changed:
                 record.changed.wait_for(lambda: record.ended, _POLL_SECONDS)
+        record.await_notification()
         return record
 
     def _go_on_alone(self, run: Run, record: Record) -> None:

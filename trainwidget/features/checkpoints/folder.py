@@ -42,7 +42,10 @@ class RunFolder(Plugin):
             checkpointer.check(path)
 
     def commands(self) -> dict[str, Handler]:
-        return {"save": Handler(self._save, self._refusal, self._check, after_end=True)}
+        return {
+            "save": Handler(self._save, self._refusal, self._check, after_end=True),
+            "checkpoint": Handler(lambda _: self._checkpoint_now()),
+        }
 
     def setup(self) -> None:
         if not self._keeps:

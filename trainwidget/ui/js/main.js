@@ -9,6 +9,7 @@ import { keepRoom } from "./room.js";
 import { Samples } from "./samples.js";
 import { hidingPicture, keepPicture, standInForPicture } from "./saved.js";
 import { Store } from "./store.js";
+import { announceInTitle } from "./title.js";
 import { Views } from "./views.js";
 
 const ENVELOPE = ["view", "number", "answer"];
@@ -28,6 +29,7 @@ const ROUTINE = [
   "epochs",
   "output",
   "facts",
+  "system",
   "halting",
   "branches",
   "snapshots",
@@ -119,6 +121,7 @@ class LiveView {
     document.addEventListener("visibilitychange", () => this.intersect([]), {
       signal: this.closing.signal,
     });
+    announceInTitle(model, this.closing.signal);
     const words = () => `Chart of a run at step ${this.store.run.step}`;
     standInForPicture(model, () => this.charts.cards, words, this.closing.signal);
   }

@@ -2,6 +2,7 @@ import { BranchesPane } from "./branches.js";
 import { button, element, setShown, setText } from "./dom.js";
 import { stepText } from "./format.js";
 import { Store } from "./store.js";
+import { SystemPane } from "./system.js";
 
 const LISTED_EVENTS = 200;
 const KEPT_EPOCHS = 500;
@@ -36,6 +37,7 @@ export class Panes {
   copy = button("Copy as Python", "tw-button", () => this.copyCode());
   copied = element("span", "tw-aside");
   branches = new BranchesPane((message) => this.send(message));
+  system = new SystemPane();
   /** @type {Record<string, HTMLElement>} */
   panes = {
     Branches: this.branches.root,
@@ -55,6 +57,7 @@ export class Panes {
       element("table", "", this.epochHead, this.epochRows),
     ),
     Output: element("div", "tw-pane tw-output", this.printed),
+    System: this.system.root,
     More: element(
       "div",
       "tw-more",
@@ -114,10 +117,11 @@ export class Panes {
   }
 
   /** The parts of a frame that only the panes keep. @param {Frame} frame */
-  apply({ number, epochs, output, code }) {
+  apply({ number, epochs, output, code, system }) {
     if (number === 0) this.printed.textContent = "";
     if (epochs) following(this.panes.Epochs, () => this.addEpochs(epochs));
     if (output) following(this.panes.Output, () => this.addOutput(output));
+    if (system) this.system.show(system);
     if (code) setText(this.copied, "");
   }
 

@@ -9,6 +9,9 @@ interface Model {
   widget_manager?: any;
 }
 
+/** A sample's `time`, the `seconds` that it covers, and its figures. */
+type SystemRow = Record<string, number>;
+
 interface Options {
   pictureId: string;
   x: AxisName;
@@ -139,6 +142,7 @@ interface Frame extends Partial<Facts> {
   events?: Rows<RunEvent>;
   epochs?: Rows<Epoch>;
   output?: string;
+  system?: SystemRow[];
   scenes?: ViewScene[];
   samples?: SampleNews[];
 }

@@ -46,9 +46,10 @@ def run_page(record: Record) -> str:
     framer = Framer(record)
     framer.axes = list(AXES)
     frame, points = framer.news(None, "Epochs", "")
-    for pane in ("Output", "More", "Branches"):
+    for pane in ("Output", "More", "Branches", "System"):
         more, _ = framer.news(None, pane, "")
-        frame |= {key: more[key] for key in ("output", "facts", "code", "branches") if key in more}
+        wanted = more.keys() & {"output", "facts", "code", "branches", "system"}
+        frame |= {key: more[key] for key in wanted}
     for key in frame.keys() & {"events", "epochs"}:
         frame[key]["rows"] = _within(frame[key]["rows"][::-1])[::-1]
     if len(frame.get("code", "")) > PART_BYTES:
