@@ -23,6 +23,7 @@ from . import refusals
 from .driver import Driver, LoopInfo
 from .handle import FrameworkRun
 from .loop import WatchedLoop
+from .ranks import unwrapped
 from .transformers.exit_watcher import ExitWatcher
 from .untracked import Untracked
 
@@ -43,6 +44,7 @@ def assemble(
     for option in ("views", "rescue", "restore_best") if model is None else ():
         if getattr(options, option):
             raise ValueError(f"{option} {refusals.NEEDS_MODEL}")
+    model = model if model is None else unwrapped(model)
     ExitWatcher.check_all()
     loop = WatchedLoop(named_optimizers(optimizer), model, hosts.make_host(), options, info)
     loop.state.driver = driver(loop)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,21 +30,26 @@ from ..loop.best import Scores
 from ..loop.loop import Action, Loop
 from ..loop.metrics import MetricLog
 from ..loop.position import Position
+from ..loop.ranks.control import SharedControl
+from ..loop.ranks.peers import RankLostError
 from ..loop.rates import SteeredRate, SteeredRates
 from ..torchutil.randomness import Randomness
 from . import refusals
-from .control import WatchedControl
 from .driver import LoopInfo, Point
 from .dropping import DroppedStep
 from .interrupts import Interrupts
 from .progress import ProgressTracker, goal_of
+from .ranks import SharedValues, peers_if_any
 from .resuming import WatchedJob
 from .stack.frames import standing
 from .stack.scope import Bindings
 from .state import WatchedState
 from .subject import WatchedSubject
 
+# When no step has come for this long, Stop no longer waits for one.
+STALL_SECONDS = 2.0
 _SKIPPED_STEPS = 16
+_PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
 _RESTARTED = (
@@ -59,8 +65,6 @@ class Stopped(BaseException):
 class WatchedLoop(Loop):
     """After ``launch`` come ``open``, the boundaries and ``close``."""
 
-    control: WatchedControl
-
     def __init__(
         self,
         optimizers: Mapping[str, Optimizer],
@@ -73,18 +77,26 @@ class WatchedLoop(Loop):
         trained = nn.ParameterList(parameter for group in groups for parameter in group["params"])
         self.given_model, self.device = model, trained[0].device
         model = trained if model is None else model
-        super().__init__(model, host, Record(), Timing(), Randomness(self.device))
+        parts = model, host, Record(), Timing(), Randomness(self.device)
+        super().__init__(*parts, paused=options.paused, peers=peers_if_any())
         self.options, self.info, self.batches_a_step = options, info, info.batches_a_step
         self.position, self.rates = Position(), SteeredRates(optimizers)
         self.tracker = ProgressTracker(self, options)
-        self.control = WatchedControl(self.record, self, self.tracker.show, options.paused)
         self.log = MetricLog(self.record, self.position, self.tracker)
         self.state = WatchedState(model, self.rates, info, self.control)
         self.knobs = UserKnobs(options.knobs)
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, goal_of(options))
         self.job = WatchedJob(self.state, dict(optimizers), info, self._take_folder)
-        self.record.monitor = self.scores.goal.name
+        self.record.monitor, self.state.rank, self.job.ranks = (
+            self.scores.goal.name,
+            self.rank,
+            self.ranks,
+        )
+        self._shared: SharedValues | None = None
+        if self.peers and isinstance(self.control, SharedControl):
+            self._shared = SharedValues(self.peers, self.control, self.log)
+            self.tracker.share_values = self._shared.share
         self.job.has_model = self.state.variables.is_on = self.given_model is not None
         self.attached, self.interrupts = ExitStack(), Interrupts()  # for as long as it runs
         self.thread_id: int | None = None  # likewise
@@ -94,6 +106,7 @@ class WatchedLoop(Loop):
         self._served_step = 0  # the last one after which commands had their turn
         self._updated = set(self.rates)  # the optimizers that have stepped in this step
         self._dropped: DroppedStep | None = None
+        self._stalled = -1, 0.0  # at which step, and since when
 
     # The start.
 
@@ -115,11 +128,10 @@ class WatchedLoop(Loop):
             self.control.enter(Stage.RESUMING)
 
     def take_up(self) -> None:
-        self.control.add_check("advance", self._check_advance)
         self.plugins.wake()
         self.thread_id, self._updated = threading.get_ident(), set(self.rates)
         self._tick = self.interrupts.guarded(self.attached.enter_context(self.host.waiting()))
-        if self.record.folder and self.given_model is not None:
+        if self.record.folder and self.given_model is not None and not self.peers:
             self.attached.enter_context(self.interrupts.deferred())
         for rate in self.rates:
             rate.attach(self.attached, self._before_update, self._after_update)
@@ -139,7 +151,7 @@ class WatchedLoop(Loop):
             variables.at_start = standing(variables.at)
             state.is_iterated = self.info.is_framework or self._calls_an_iterator()
             self._begin_resuming()
-        if not state.is_iterated:
+        if not (state.is_iterated or self.peers):
             self.boundary("log")
 
     def _calls_an_iterator(self) -> bool:
@@ -203,6 +215,8 @@ class WatchedLoop(Loop):
 
     def _before_update(self) -> None:
         if self.control.stage is Stage.STARTING:  # it does not iterate through us after all
+            if self.peers:
+                raise RuntimeError(refusals.NO_ITERATOR_ON_RANKS)
             self.state.is_iterated = False
             self.boundary("log")
         self.state.weights.frozen.before_training()
@@ -229,7 +243,11 @@ class WatchedLoop(Loop):
 
     def log_value(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
         is_dropped = self._dropped and self.log.series(name).startswith("train/")
-        if not (is_dropped or self.control.is_resuming):
+        if is_dropped or self.control.is_resuming:
+            return
+        if self._shared:
+            self._shared.add(self.position.step, name, value, count, at)
+        else:
             self.log.add(name, value, count, at)
 
     # Between two steps.
@@ -242,21 +260,13 @@ class WatchedLoop(Loop):
         iterate, that is left to the iterator, where a rewind can return to.
         """
         control, state = self.control, self.state
-        self.log.take_in()
         begins = point == "head" and not state.is_iterated  # which its code had not shown
         state.is_iterated |= begins
-        is_due = self._may_serve(point) or begins
-        if self.timing.clock.publish_is_due() or point == "outer":
-            self._tick()
-            self.report()
-            if not is_due and control.stop_has_waited(self.position.step):
-                control.serve_stop()
-        if is_due and self.interrupts.is_pending:
-            control.put_first(command("pause", "interrupt"))  # it writes a checkpoint. See idle
-        if is_due and point in ("step", "log") and self._is_quiet():
-            self.tracker.show()
-            self._served_step = self.position.step
-        elif is_due and not control.ending:
+        if self._shared is None:
+            is_due = self._has_work(point, begins=begins)
+        else:
+            is_due = point != "log" and self._any_rank_has_work(point, self._shared)
+        if is_due and not control.ending:
             with self.standing_at(point):
                 self._serve()
         # Our iterators end by themselves, so that the code after them runs.
@@ -265,13 +275,45 @@ class WatchedLoop(Loop):
             control.end("finished")
         return not self.notice_stop()
 
+    def _has_work(self, point: Point, *, begins: bool) -> bool:
+        """Whether plugins or commands are to be served here. It also reports, when that is due."""
+        self.log.take_in()
+        may_serve = self._may_serve(point) or begins
+        if self.timing.clock.publish_is_due() or point == "outer":
+            self._tick()
+            self.report()
+            if not may_serve and self._stop_has_waited():
+                self.control.serve_stop()
+        if may_serve and self.interrupts.is_pending:
+            self.control.put_first(
+                command("pause", "interrupt")
+            )  # it writes a checkpoint. See idle
+        if may_serve and point in ("step", "log") and self._is_quiet():
+            self.tracker.show()
+            self._served_step = self.position.step
+            return False
+        return may_serve
+
+    def _any_rank_has_work(self, point: Point, shared: SharedValues) -> bool:
+        """The same on several ranks, where what one of them needs is done by all."""
+        if self.control.is_resuming or self.control.ending:
+            return False
+        wants = point != "step" or self.timing.clock.publish_is_due(_PERIODS_ON_RANKS)
+        if shared.any_wants_to_stop(wants=wants or not self._is_quiet()):
+            self.report()
+            return self._may_serve(point)
+        if self._may_serve(point):
+            self.tracker.show()
+            self._served_step = self.position.step
+        return False
+
     def _may_serve(self, point: Point) -> bool:
         control, has_stepped = self.control, self.position.step != self._served_step
         if control.is_resuming or (self.state.is_iterated and point == "log"):
             return False
         if self.state.is_iterated and point == "outer":
             has_arrived = control.until and not control.busy and control.until.done()
-            return bool(has_arrived) or (control.has_postponed and control.stop_is_due())
+            return bool(has_arrived) or (control.has_postponed and self._stop_is_due())
         if self._dropped and self._dropped.end_batch(has_stepped=has_stepped):
             self._dropped = None
         if has_stepped or point == "outer":
@@ -284,6 +326,19 @@ class WatchedLoop(Loop):
             return True
         waits = control.stage is Stage.STARTING or control.paused or control.has_postponed
         return waits or bool(control.until and control.until.done())
+
+    def _stop_is_due(self) -> bool:
+        planned = self.control.scheduled
+        return self.control.stop_is_queued() or bool(planned and planned[0].command.kind == "stop")
+
+    def _stop_has_waited(self) -> bool:
+        """True if Stop was asked for, and the loop has stood at this step for too long."""
+        if self.position.step != self._stalled[0]:
+            self._stalled = self.position.step, perf_counter()
+        if perf_counter() - self._stalled[1] < STALL_SECONDS or self.control.busy:
+            return False
+        self.control.collect(0)
+        return self.control.stop_is_queued()
 
     def _is_quiet(self) -> bool:
         """True if no plugin or command is due."""
@@ -304,11 +359,15 @@ class WatchedLoop(Loop):
                 self.publish()
                 self.plugins.on_phase_start()
             self.between_steps()
-            if at.finishing and self.can_pause() and not (state.restart or control.busy):
+            if (
+                at.finishing
+                and self.agree(self.can_pause())
+                and not (state.restart or control.busy)
+            ):
                 self.record.notice = Notice("info", _COOLED)
                 control.pause()
         control.boundary()
-        self._served_step, self.log.bad_without_step = at.step, 0
+        self._served_step, self.log.bad_without_step, self._stalled = at.step, 0, (-1, 0.0)
         state.variables.are_kept = False
         if control.ending:
             self.leave()
@@ -335,6 +394,7 @@ class WatchedLoop(Loop):
 
     def leave(self) -> None:
         """This is the last place that the loop could resume from."""
+        self.tracker.share_values()
         if self.state.variables.is_on:
             self.state.variables.look()
         self.checkpoint()
@@ -365,7 +425,9 @@ class WatchedLoop(Loop):
             self.control.resume()  # in case that the loop catches it, and goes on
             self.interrupts.raise_at(self.position.step)
         # The loop blocks the main thread, so it has to be resumed from somewhere else.
-        if not (self.host.has_controls() or self.record.folder or self.control.may_get_mail()):
+        if not (
+            self.host.has_controls() or self.record.folder or self.control.mailbox.may_get_mail()
+        ):
             raise RuntimeError(refusals.STUCK)
         return self._tick()
 
@@ -403,8 +465,9 @@ class WatchedLoop(Loop):
         each_regardless([self.end_trial], control.fail)
         variables.at_start, self.state.bindings = {}, Bindings(self.function)
         variables.before_others()
-        if isinstance(error, Exception):
-            control.fail(error, keep_frames=keep_frames)
+        # On several ranks even an interrupt is a failure, since the others are in mid-step.
+        if isinstance(error, Exception) or (error and self.peers):
+            self.fail(error, keep_frames=keep_frames)
         conclude = partial(self._conclude, KeyboardInterrupt() if was_caught else error)
         flush = partial(self.log.flush, whole=True)
         self.shut_down(self.tracker.show, conclude, self.publish, flush, self.attached.close)
@@ -412,7 +475,8 @@ class WatchedLoop(Loop):
         if not self.is_restarted:  # or else the control's own thread is serving it
             control.release()
             self.record.await_notification()
-        if failure is not None and error is None and keep_frames:
+        is_lost = isinstance(failure, RankLostError)
+        if failure is not None and keep_frames and (error is None or is_lost):
             raise failure
         if self.interrupts.is_pending and error is None:  # the loop has ended first
             raise KeyboardInterrupt
@@ -430,6 +494,8 @@ class WatchedLoop(Loop):
 
     def _conclude(self, error: BaseException | None) -> None:
         control = self.control
+        if control.ending != "failed":
+            self.tracker.share_values()
         if control.ending is None and error is not None:  # an interrupt, or an exit
             source = "interrupt" if isinstance(error, KeyboardInterrupt) else "system"
             control.apply(command("stop", source))
@@ -481,7 +547,7 @@ class WatchedLoop(Loop):
         is_early = not self.state.is_iterated and at.step == self.log.first_step
         return bool(at.epoch or at.epoch_open or is_early)
 
-    def _check_advance(self, sent: Command) -> None:
+    def check_advance(self, sent: Command) -> None:
         if "epochs" in sent.args and not self._may_have_epochs():
             raise CommandError(refusals.NO_EPOCHS)
 

@@ -1,5 +1,6 @@
 """What a watched loop reports of itself: its epochs, its values and its times, for the record."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +28,7 @@ class ProgressTracker:
     def __init__(self, loop: Loop, options: RunOptions) -> None:
         self._loop, self._record, self._at = loop, loop.record, loop.position
         self._has_default_monitor = options.monitor == "valid/loss"
+        self.share_values: Callable[[], None] = lambda: None  # with other ranks
 
     def begin(self, epochs: int | None, steps: int | None) -> None:
         """The loop has that far to go from the present position."""
@@ -66,6 +68,7 @@ class ProgressTracker:
         loop, at, goal = self._loop, self._at, self._loop.scores.goal
         if not at.epoch_open or loop.control.is_resuming:
             return
+        self.share_values()
         row: dict[str, Any] = at.end_epoch(self.plan.phase.name)
         row["seconds"] = loop.timing.end_epoch()
         if not at.phase_cut:

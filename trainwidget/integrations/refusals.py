@@ -48,6 +48,10 @@ COMPREHENSION = (
     "What a comprehension has collected does not go back. Write it as a `for` loop, and list what "
     "that fills in state=."
 )
+NO_ITERATOR_ON_RANKS = (
+    "On several ranks the loop must go through run.batches(loader) or run.steps(n), which is where "
+    "all ranks take a command at the same step."
+)
 OTHER_LOOP = (
     "The run cannot resume, since its loops are not nested as they were when the "
     'checkpoint was written. Run that code, or pass if_exists="new".'
@@ -76,6 +80,13 @@ def wrapped(kind: str) -> str:
     return (
         f"The run's iterator goes through {kind}, which cannot be set back. Loop over it directly, "
         "or over run.enumerate(loader), and leave it with break."
+    )
+
+
+def sharded(library: str) -> str:
+    return (
+        f"{library} is not supported: it spreads the weights over the ranks, so no rank could take "
+        "a snapshot. Use DistributedDataParallel, or train this model without trainwidget."
     )
 
 

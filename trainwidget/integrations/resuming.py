@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from .. import storage
 from ..core import branches, history, journal
 from ..core.control.control import Control
 from ..core.facts import Branch, Progress
@@ -27,6 +26,7 @@ _cut_short: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDiction
 
 class WatchedJob(Job):
     loose_pieces: tuple[str, ...] = ("variables", "attributes")
+    each_ranks_own = ("random", "data", "stepper", "variables", "attributes", "framework")
 
     def __init__(
         self,
@@ -64,9 +64,7 @@ class WatchedJob(Job):
                 raise FolderError(
                     f"{folder} has a checkpoint. To resume from it, pass model=model."
                 )
-            ours = _Ours(
-                folder, storage.read_checkpoint(folder), self._state.weights, self.describe()
-            )
+            ours = _Ours(folder, self.read_checkpoint(folder), self._state.weights, self.describe())
             if not self._has_its_own(ours.checkpoint["job"]["start"]):
                 ours.take_up = self._take_up
                 return ours

@@ -72,7 +72,7 @@ class WatchedState(LoopState):
         return super().state_dict() | {"place": self._place()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(upgraded := self._upgraded(state))
+        super().load_state_dict(upgraded := self._upgraded(self.own_part(state)))
         self.driver.loaded(upgraded)
         self._show()
         self.awaited = state if self._life.has_ended else None
@@ -81,7 +81,7 @@ class WatchedState(LoopState):
 
     def resume(self, state: dict[str, Any]) -> None:
         """In another process, whose code may have been edited, and its loops lengthened."""
-        self.variables.check_data(state["variables"])
+        self.variables.check_data(self.own_part(state)["variables"])
         self._sites[site_of(self.variables.frames())] = state["place"]["site"]
         self.load_state_dict(state)
 
@@ -104,7 +104,7 @@ class WatchedState(LoopState):
         for key in _ROLLED_BACK:
             self.pieces[key].load_state_dict(state[key])
         self.pieces["samples"].load_state_dict(state.get("samples", {}))
-        self.variables.roll_back(self._upgraded(state)["variables"])
+        self.variables.roll_back(self._upgraded(self.own_part(state))["variables"])
 
     # Places.
 

@@ -119,7 +119,7 @@ def dict_of(value: object) -> dict[str, Any]:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Its attributes by name. Of a module, only those that torch does not manage."""
-    found = dict(dict_of(value))
+    found = {} if is_a(value, nn.parallel.DistributedDataParallel) else dict(dict_of(value))
     if is_a(value, nn.Module):
         return {name: each for name, each in found.items() if name not in compat.MODULES_OWN}
     for name, slot in slots_of(type(value)).items():

@@ -29,27 +29,45 @@ from .best import Scores
 from .metrics import MetricLog
 from .plugin import Plugins
 from .position import Position
+from .ranks.control import SharedControl
+from .ranks.follower import FollowerHost
+from .ranks.peers import Peers
 from .steering import check_groups
 
 T = TypeVar("T")
 Action = Callable[[], object]
+_MOST_STEPS_UNASKED = 200  # the run may slow down
 
 
 class Loop(Steered):
     """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
 
-    rank, ranks = 0, 1
     batches_a_step = 1
     superseded = False  # a later run has trained the model
-    control: Control
     position: Position
     log: MetricLog
     scores: Scores
     handle: Run
 
     def __init__(
-        self, model: nn.Module, host: Host, record: Record, timing: Timing, randomness: Randomness
+        self,
+        model: nn.Module,
+        host: Host,
+        record: Record,
+        timing: Timing,
+        randomness: Randomness,
+        *,
+        paused: bool,
+        peers: Peers | None = None,
     ) -> None:
+        self.peers, self._too_early = peers, dict[object, range]()
+        self.rank, self.ranks = (peers.rank, peers.size) if peers else (0, 1)
+        if peers:
+            attended = peers.agree(host.attended)
+            host = FollowerHost(host, attended) if self.rank else host
+            self.control: Control = SharedControl(record, self, peers, paused=paused)
+        else:
+            self.control = Control(record, self, paused=paused)
         self.model, self.host, self.record, self.timing = model, host, record, timing
         self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
         self.plugins, self._parked_rates = Plugins(), list[float]()
@@ -93,12 +111,14 @@ class Loop(Steered):
         self.control.enter(Stage.CLOSING)
         parts = [self.give_way, *first, *each("on_end"), self.end_phase, self.publish]
         parts += [*each("put_back"), *self.putting_back(), *each("teardown")]
-        each_regardless(parts, self.fail, self.randomness.untouched)
+        each_regardless([*parts, self._part_from_ranks], self.fail, self.randomness.untouched)
         each_regardless([self.timing.clock.stop, self.release_generators], self.fail)
         self.control.finish()
 
-    def fail(self, error: BaseException) -> None:
-        self.control.fail(error)
+    def fail(self, error: BaseException, *, keep_frames: bool = False) -> None:
+        if self.peers and self.control.ending != "failed":
+            error = self.peers.explained(error)
+        self.control.fail(error, keep_frames=keep_frames)
 
     def supersede(self) -> None:
         self.superseded = True
@@ -206,19 +226,31 @@ class Loop(Steered):
         """A function from a batch of the training data to its loss, if the loop has one."""
         return None
 
-    # Several ranks.
+    # Several ranks. Each of these must be called by all of them, at the same point of the run.
 
     def agree(self, value: T) -> T:
         """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
-        return value
-
-    def has_passed(self, asker: object, seconds: float) -> bool:
-        """Whether the run's clock has come that far, as all ranks see it."""
-        return self.timing.clock.now() >= seconds
+        return self.peers.agree(value) if self.peers and self.peers.connected else value
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value."""
-        return [value]
+        return self.peers.gather(value) if self.peers else [value]
+
+    def has_passed(self, asker: object, seconds: float) -> bool:
+        """Whether the run's clock has come that far, as all ranks see it."""
+        left, step = seconds - self.timing.clock.now(), self.position.step
+        if not self.peers:
+            return left <= 0
+        if step in self._too_early.get(asker, ()):
+            return False
+        # Asking costs a third of a small step, so rank 0 also says when to ask again.
+        has_passed, steps = self.agree((left <= 0, int(left * self.record.speed / 2)))
+        self._too_early[asker] = range(step, step + min(steps, _MOST_STEPS_UNASKED))
+        return has_passed
+
+    def _part_from_ranks(self) -> None:
+        if self.peers:
+            self.peers.disconnect(orderly=self.control.ending != "failed")
 
     # Letting others have the model and the random generators.
 

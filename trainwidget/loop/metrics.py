@@ -90,21 +90,37 @@ class MetricLog:
                 )
         return False
 
-    def add(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
-        """``at`` is the step that the user has given for the point."""
+    def add(
+        self,
+        name: str,
+        value: Any,
+        count: float = 1,
+        at: int | None = None,
+        step: int | None = None,
+    ) -> None:
+        """``at`` is the step that the user has given for it, and ``step`` the one it came at."""
         series = self._series.get(name) or self.series(name)
         if name not in self._series:  # there is no room for it
             return
-        if isinstance(value, Tensor) and value.numel() == 1:
-            is_prompt = value.is_cpu or series == self._record.monitor  # its weights may be kept
-            # A copy, because the loop may go on to change it in place.
-            value = float(value.item()) if is_prompt else value.detach().reshape(()).clone()
-        elif type(value) is not float:
-            value = number(name, value)
+        value = self.checked(name, value)
         if series not in _RATE_NAMES:  # the rate in use has its curve already
-            self._entries.append((self._position.step, series, value, count, at))
-        if series == self._record.monitor:
+            self._entries.append(
+                (self._position.step if step is None else step, series, value, count, at)
+            )
+        if series == self._record.monitor:  # its weights may be kept
             self._take_entries()
+
+    @staticmethod
+    def checked(name: str, value: Any) -> float | Tensor:
+        """A number, or a tensor that stays on its device."""
+        if isinstance(value, Tensor) and value.numel() == 1:
+            # A copy, because the loop may go on to change it in place.
+            return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
+        return value if type(value) is float else number(name, value)
+
+    def is_of_training(self, name: str) -> bool:
+        """False for a name that has no curve yet, too."""
+        return self._series.get(name, "").startswith("train/")
 
     def add_point(self, series: str, step: int, value: float) -> None:
         if series in self._admitted or self.has_room(series):
@@ -119,7 +135,7 @@ class MetricLog:
 
     def _take_entries(self) -> None:
         entries, self._entries = self._entries, []
-        for self._now, series, value, count, at in _fetched(entries):
+        for self._now, series, value, count, at in fetched(entries):
             self._take(self._place(series, at), series, float(value), count)
 
     def _place(self, series: str, at: int | None) -> int:
@@ -218,7 +234,7 @@ def _mean(sums: list[float]) -> float:
     return total / weight if math.isnan(lone) else lone
 
 
-def _fetched(entries: list[Entry]) -> list[Entry]:
+def fetched(entries: list[Entry]) -> list[Entry]:
     """The same entries as plain numbers, with one transfer for each device and dtype."""
     places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, (_, _, value, _, _) in enumerate(entries):

@@ -35,6 +35,7 @@ class LoopState:
 
     weights: Weights
     pieces: Mapping[str, Stateful] = {}
+    rank = 0
     can_roll_back = False  # where it cannot rewind
     is_optional = False  # the training goes on if it cannot be copied
 
@@ -58,6 +59,10 @@ class LoopState:
         for key, piece in self.pieces.items():
             if key in state:
                 piece.load_state_dict(state[key])
+
+    def own_part(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A file holds rank 0's pieces, and beside them those in which each rank differs."""
+        return state | state["ranks"][self.rank] if "ranks" in state else state
 
     @property
     def repeatable(self) -> bool:

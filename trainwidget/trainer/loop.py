@@ -7,12 +7,12 @@ from typing import Any
 from ..core.checks import Rate
 from ..core.commands import Command
 from ..core.control import waiting
-from ..core.control.control import Control
 from ..core.control.handlers import Handler
 from ..core.every import due
 from ..core.host import Host
 from ..features.capabilities import LoopCapabilities
 from ..loop.loop import Action, Loop
+from ..loop.ranks.peers import Peers
 from ..torchutil.devices import take_thread
 from .callback import Callback
 from .capabilities import capabilities_of
@@ -29,9 +29,12 @@ _PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
 
 
 class TrainerLoop(Loop):
-    def __init__(self, state: TrainState, callbacks: list[Callback], host: Host) -> None:
-        super().__init__(state.model, host, state.record, state.timing, state.randomness)
-        self.state, self.control = state, Control(state.record, self, paused=state.fit.paused)
+    def __init__(
+        self, state: TrainState, callbacks: list[Callback], host: Host, peers: Peers | None = None
+    ) -> None:
+        parts = state.model, host, state.record, state.timing, state.randomness
+        super().__init__(*parts, paused=state.fit.paused, peers=peers)
+        self.state = state
         self.position, self.log = state.position, state.log
         self.batches_a_step = state.config.accumulate
         self.hooks = self._new_hooks(callbacks)
@@ -170,8 +173,8 @@ class TrainerLoop(Loop):
     def release_generators(self) -> None:
         self.pause_guard.park(for_long=True)  # it may be lengthened, and then draws on from there
 
-    def fail(self, error: BaseException) -> None:
-        super().fail(error)
+    def fail(self, error: BaseException, *, keep_frames: bool = False) -> None:
+        super().fail(error, keep_frames=keep_frames)
         with suppress(Exception):
             self.state.stepper.clear_gradients()
 

@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .. import storage
 from ..core.commands import Command, command
 from ..core.control.control import Control
-from ..core.present.text import count_text
 from ..core.replay import ScheduledCommand, add_phase_command, read_replay
 from ..data.identity import OTHER_DATA, differs, identity_of
 from ..data.passes import fingerprint
@@ -43,21 +41,16 @@ _NAMES = {
 
 class TrainerJob(Job):
     loose_pieces = ("rates", "attributes")
+    each_ranks_own = ("random", "data", "recorder", "callbacks", "attributes")
 
     def __init__(self, state: TrainState, ranks: int) -> None:
-        self._state, self._ranks = state, ranks
+        self._state, self.ranks = state, ranks
 
     def describe(self) -> dict[str, Any]:
         return description_of(self._state)
 
     def resumption(self, folder: Path) -> Resumption:
-        checkpoint = storage.read_checkpoint(folder)
-        if (ranks := len(checkpoint["state"].get("ranks", [0]))) != self._ranks:
-            raise storage.FolderError(
-                f"The run in {folder} was trained on {count_text(ranks, 'rank')}, and this one "
-                f"has {self._ranks}. Resume it on as many, or load its weights into a new run."
-            )
-        return TrainerResumption(self._state, folder, checkpoint)
+        return TrainerResumption(self._state, folder, self.read_checkpoint(folder))
 
     def weights_to_use(self) -> dict[str, Any] | None:
         """A schedule-free optimizer trains at other weights than those that it gives."""

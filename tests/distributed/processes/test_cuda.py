@@ -78,7 +78,7 @@ def test_two_ranks_that_share_a_gpu_stay_together(tmp_path):
 
 GATHER = """
 import torch
-from trainwidget.distributed.ranks.peers import Peers
+from trainwidget.loop.ranks.peers import Peers
 gathered = Peers(torch.device("cpu")).gather({"recorder": [{"tp": torch.ones(3, device="cuda")}]})
 assert [each["recorder"][0]["tp"].device.type for each in gathered] == ["cpu", "cpu"]
 """

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import trainwidget as tw
 from tests.support import blobs, loader, network, wait_until, weights
-from trainwidget.distributed.ranks import peers
+from trainwidget.loop.ranks import peers
 
 SHORT_TIMEOUT = 4
 

@@ -1,45 +1,16 @@
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import trainwidget as tw
 from tests.distributed.ranks import scenarios
+from tests.distributed.ranks.torchrun import on_two_ranks
 from tests.support import assert_same_weights
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    process = subprocess.Popen(
-        [
-            *torchrun,
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=2",
-            "-m",
-            scenarios.__name__,
-            folder,
-        ],
-        cwd=ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-    )
-    try:
-        log, _ = process.communicate(timeout=200)
-    except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGTERM)  # torchrun ends its ranks
-        log, _ = process.communicate()
-    return folder, log, process.returncode
+    return folder, *on_two_ranks("-m", scenarios.__name__, folder)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 A loop registers its handlers, calls ``boundary()`` before each step and ``finish()`` at its end.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -46,7 +47,7 @@ class Control(RunState):
         self._revived_for: Request | None = None
         self._last_step_at = 0.0
         self.has_postponed = False
-        self._handlers = Pacing(self, record, self.note).handlers()
+        self._handlers = Pacing(self, record, self.note).handlers(loop.check_advance)
 
     def register(self, handlers: Mapping[str, Handler]) -> None:
         self._handlers |= handlers
@@ -57,6 +58,7 @@ class Control(RunState):
     # The link, for any thread.
 
     def submit(self, command: Command) -> Future[Any]:
+        self.mailbox.senders.add(threading.current_thread())
         own = self.mailbox.on_reader() and command.source == "code"
         request = Request(replace(command, source="callback") if own else command)
         try:
@@ -334,6 +336,12 @@ class Control(RunState):
 
     def stop_is_queued(self) -> bool:
         return self._queue.has("stop")
+
+    def serve_stop(self) -> None:
+        """Ahead of all that waits, in a loop that takes no step."""
+        stop = next(x for x in self._queue if isinstance(x, Request) and x.command.kind == "stop")
+        self._queue.remove(stop)
+        self._serve(stop)
 
     def _halt(self) -> bool:
         """Sit out a pause inside long work. False if what came needs that work to end first."""

@@ -27,6 +27,13 @@ class Steered:
         """Train until ``boundary`` says no, then call ``finish``. For a loop that we drive."""
         raise NotImplementedError
 
+    def as_data(self, command: Command) -> Command:
+        """The command without any code in it, so that it can travel to another process."""
+        return command
+
+    def check_advance(self, command: Command) -> None:
+        """Raise if it cannot advance in that unit."""
+
     def postpones(self, command: Command) -> bool:
         """It can apply only at the next boundary, which the loop reaches without a step."""
         return False

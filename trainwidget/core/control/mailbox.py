@@ -1,6 +1,7 @@
 """The transport between threads: commands and holds on their way to a loop in this process."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -13,6 +14,8 @@ from ..commands import Command
 from . import threads, turns
 
 _REST_SECONDS = 10
+# They are older than this package in the process, as a kernel's own threads are.
+_STRANGERS = frozenset(threading.enumerate())
 
 
 @dataclass(eq=False)
@@ -46,6 +49,7 @@ class Mailbox:
         self.items: deque[Item] = deque()
         self._reader, self._has_ended = reader, has_ended
         self._arrived = threading.Condition()
+        self.senders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._has_reader = True
         self._reader_id: int | None = None
         self._holder_id: int | None = None
@@ -72,6 +76,15 @@ class Mailbox:
 
     def can_block(self) -> bool:
         return threading.get_ident() not in (self._reader_id, self._holder_id)
+
+    def may_get_mail(self) -> bool:
+        """Whether another thread lives that has sent commands, or that the user has started.
+
+        The threads of libraries are daemons.
+        """
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        users = {thread for thread in others if not thread.daemon} - _STRANGERS
+        return bool(users or self.items or any(each in self.senders for each in others))
 
     def post(self, item: Item) -> None:
         with self._arrived:

@@ -19,11 +19,11 @@ class Pacing:
     def __init__(self, state: RunState, record: Record, note: Callable[[Command], None]) -> None:
         self._state, self._record, self._note = state, record, note
 
-    def handlers(self) -> dict[str, Handler]:
+    def handlers(self, check_advance: Callable[[Command], None]) -> dict[str, Handler]:
         return {
             "pause": Handler(self._pause),
             "resume": Handler(self._resume),
-            "advance": Handler(self._advance),
+            "advance": Handler(self._advance, check=check_advance),
             "stop": Handler(self._stop),
             "set_speed_limit": Handler(self._set_speed_limit),
         }

@@ -23,10 +23,10 @@ from ...core.record import Record
 from ...core.run import Run, record_of
 from ...features.launch import launch
 from ...loop.plugin import Plugin
+from ...loop.ranks import peers
 from ...torchutil.randomness import take_seed
 from ...trainer.access import Access
 from ...trainer.loop import TrainerLoop
-from ..ranks import peers
 from ..ranks.loop import loop_for
 from .payload import JobPayload, Scratch, receive, send, share_code_with_loaders
 from .worker_group import kill_loader_workers

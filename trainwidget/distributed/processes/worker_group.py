@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from ..ranks.loop import RankLostError
+from ...loop.ranks.peers import RankLostError
 from .payload import Scratch, environment, receive
 
 _POLL_SECONDS = 0.02

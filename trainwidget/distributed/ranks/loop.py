@@ -1,18 +1,17 @@
 """The loop on one of several ranks: the same loop, with pieces that speak to the others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.commands import Command
-from ...core.control.ending import text_of
 from ...core.host import Host
-from ...core.run import Run
 from ...data.sources import Batching, Source
-from ...features.capabilities import LoopCapabilities
-from ...loop.plugin import Plugin
+from ...loop.loop import Action
+from ...loop.ranks.control import SharedControl
+from ...loop.ranks.peers import Peers
 from ...torchutil.devices import is_one_of_several
 from ...trainer.callback import Callback
 from ...trainer.fit_config import FitConfig
@@ -23,18 +22,9 @@ from ...trainer.metrics.steps import OnLoss
 from ...trainer.schedule.phase import described_phase
 from ...trainer.state import TrainState
 from ...trainer.trainer_config import TrainerConfig
-from .control import SharedControl
 from .measuring import ShardMeter, ShardObjective
-from .peers import Peers
 from .shards import shard_of
 from .stepping import SharedStepper
-
-T = TypeVar("T")
-_MOST_STEPS_UNASKED = 200  # the run may slow down
-
-
-class RankLostError(RuntimeError):
-    """Another rank has failed or died."""
 
 
 def loop_for(
@@ -52,6 +42,7 @@ class SharedState(TrainState):
     def __init__(self, config: TrainerConfig, fit: FitConfig) -> None:
         _check(config)
         self.peers = Peers(config.home)
+        self.rank = self.peers.rank
         seed = None if fit.seed is None else fit.seed + self.peers.rank
         super().__init__(config, replace(fit, seed=seed))
 
@@ -85,57 +76,34 @@ class SharedState(TrainState):
         self.batching.seed = self.peers.agree(self.batching.seed)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        own = state["ranks"][self.peers.rank] if "ranks" in state else {}
-        super().load_state_dict(state | own)
+        super().load_state_dict(self.own_part(state))
 
 
 class SharedLoop(TrainerLoop):
     control: SharedControl
+    peers: Peers
     state: SharedState
 
     def __init__(self, state: SharedState, callbacks: list[Callback], host: Host) -> None:
-        self.peers, self.rank, self.ranks = state.peers, state.peers.rank, state.peers.size
-        attended, paused = self.agree(host.attended), state.fit.paused
-        super().__init__(state, callbacks, _Follower(host, attended) if self.rank else host)
-        self.control = SharedControl(self.record, self, self.peers, self._as_data, paused=paused)
+        super().__init__(state, callbacks, host, state.peers)
         state.control = self.control
-        self._too_early: dict[object, range] = {}
         self.validator.before = lambda: self.peers.copy_from_first(self.model.buffers())
 
     def _new_hooks(self, callbacks: list[Callback]) -> Hooks:
         return _SharedHooks(self, callbacks)
 
-    def capabilities(self) -> LoopCapabilities:
-        return replace(own := super().capabilities(), plugins=[*own.plugins, _Parting(self)])
+    def putting_back(self) -> list[Action]:
+        return [*super().putting_back(), self._unwrap]
 
-    def _as_data(self, command: Command) -> Command:
+    def _unwrap(self) -> None:
+        self.state.stepper.unwrap()
+        if self.control.ending != "failed":
+            self.peers.copy_from_first(self.model.buffers())
+
+    def as_data(self, command: Command) -> Command:
         if command.attachment is None:
             return command
         return phase_as_data(command, self.state.plan.fit(command.attachment, after=()).described)
-
-    def agree(self, value: T) -> T:
-        return self.peers.agree(value) if self.peers.connected else value
-
-    def has_passed(self, asker: object, seconds: float) -> bool:
-        """Asking costs a third of a small step, so rank 0 also says when to ask again."""
-        if (step := self.position.step) in self._too_early.get(asker, ()):
-            return False
-        left = seconds - self.timing.clock.now()
-        has_passed, steps = self.agree((left <= 0, int(left * self.record.speed / 2)))
-        self._too_early[asker] = range(step, step + min(steps, _MOST_STEPS_UNASKED))
-        return has_passed
-
-    def gather(self, value: T) -> list[T]:
-        return self.peers.gather(value)
-
-    def fail(self, error: BaseException) -> None:
-        if isinstance(error, RuntimeError) and any(w in text_of(error) for w in ("gloo", "NCCL")):
-            lost = RankLostError(
-                f"Rank {self.rank} has lost another rank, whose own error says why. With a folder, "
-                'start the run again with if_exists="resume".'
-            )
-            lost.__cause__, error = error, lost
-        super().fail(error)
 
 
 def phase_as_data(command: Command, described: dict[str, Any]) -> Command:
@@ -158,20 +126,6 @@ def _check(config: TrainerConfig) -> None:
             "optimizer holds a parameter that is in neither the model nor the loss, and it would "
             "drift apart between the ranks. Make it an attribute of the model."
         )
-
-
-class _Parting(Plugin):
-    def __init__(self, loop: SharedLoop) -> None:
-        self._loop = loop
-
-    def teardown(self) -> None:
-        loop, orderly = self._loop, self._loop.control.ending != "failed"
-        try:
-            loop.state.stepper.unwrap()
-            if orderly:
-                loop.peers.copy_from_first(loop.model.buffers())
-        finally:
-            loop.peers.disconnect(orderly=orderly)
 
 
 class _SharedHooks(Hooks):
@@ -204,16 +158,3 @@ class _SharedHooks(Hooks):
         if hook in self._shared:
             self._shared_loop.control.share_callbacks()
             self._shared_loop.control.serve_callbacks()
-
-
-class _Follower(Host):
-    """A rank other than 0 shows nothing, and waits for as long as rank 0 does."""
-
-    def __init__(self, host: Host, attended: bool) -> None:
-        self._host, self.attended = host, attended
-
-    def has_controls(self, *, if_shown: bool = False) -> bool:
-        return True
-
-    def plot(self, runs: Sequence[Run], **options: Any) -> Any:
-        return self._host.plot(runs, **options)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...forward.objective import Forward, Loaded, Objective, Outcome
+from ...loop.ranks.peers import Peers
 from ...trainer.metrics.meter import Meter
 from ...trainer.metrics.readings import Reading, add_up, fetched
-from .peers import Peers
 from .shards import Filler
 
 MAX_READINGS = 62

@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 
 from ...data.passes import fingerprint
 from ...data.sources import Batches, Batching, Samples, Source
-from .peers import Peers
+from ...loop.ranks.peers import Peers
 
 _LOADER_OPTIONS = (
     "num_workers",

@@ -10,14 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...data.passes import Pass
 from ...forward.objective import Loaded, Objective, Outcome
+from ...loop.ranks.control import SharedControl
+from ...loop.ranks.peers import Peers
 from ...torchutil import compat
 from ...torchutil.graphs import count_nodes
 from ...torchutil.weights import Weights
 from ...trainer.step.stepper import Step, Stepper, Window
 from ...trainer.trainer_config import TrainerConfig
-from .control import SharedControl
 from .measuring import Tally
-from .peers import Peers
 
 # Looking for unused parameters costs a walk and a collective. It ends if these steps find none.
 _PROBING_STEPS = 20

@@ -20,7 +20,6 @@ from .cadence import Cadence
 from .job import Job, Resumption
 
 _PLAIN = "Keep it to numbers, text, tensors, lists and dicts."
-_EACH_RANKS_OWN = ("random", "data", "recorder", "callbacks", "attributes")
 
 
 class Checkpointer(Plugin):
@@ -158,7 +157,8 @@ class Checkpointer(Plugin):
             self._tell(f"Checkpoints leave out {what}: {str(why).replace(what, 'it')}. {_PLAIN}")
         self._left_out = sorted(left_out)
         if self._loop.ranks > 1:
-            state["ranks"] = self._loop.gather({key: state[key] for key in _EACH_RANKS_OWN})
+            own = {key: state[key] for key in self._job.each_ranks_own if key in state}
+            state["ranks"] = self._loop.gather(own)
         return state
 
     def _tell(self, text: str) -> None:

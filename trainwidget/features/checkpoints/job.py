@@ -10,7 +10,8 @@ from torch import nn
 
 from ...core.control.control import Control
 from ...core.facts import Progress
-from ...storage import FolderError, salvage
+from ...core.present.text import count_text
+from ...storage import FolderError, read_checkpoint, salvage
 from ...storage.files import LATEST
 from ...storage.log import Mark
 from ...torchutil.compat import plain_name
@@ -37,6 +38,17 @@ class Resumption:
 class Job:
     # The pieces of the state in which a value that is no plain data is left out, not refused.
     loose_pieces: Sequence[str] = ()
+    each_ranks_own: Sequence[str] = ()  # the pieces in which the ranks differ
+    ranks = 1
+
+    def read_checkpoint(self, folder: Path) -> dict[str, Any]:
+        checkpoint = read_checkpoint(folder)
+        if (ranks := len(checkpoint["state"].get("ranks", [0]))) != self.ranks:
+            raise FolderError(
+                f"The run in {folder} was trained on {count_text(ranks, 'rank')}, and this one "
+                f"has {self.ranks}. Resume it on as many, or load its weights into a new run."
+            )
+        return checkpoint
 
     def describe(self) -> dict[str, Any]:
         """What a resume compares."""

@@ -50,7 +50,9 @@ class Diagnosis(Plugin):
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
     def setup(self) -> None:
-        if self._has.trials is None:  # so it needs no boundary, and can answer the loop at once
+        if (
+            self._has.trials is None and self._loop.ranks == 1
+        ):  # so it needs no boundary, and can answer the loop at once
             self._loop.record.diagnose_here = self._diagnose_here
 
     def _refusal(self) -> str | None:

@@ -94,7 +94,9 @@ class SnapshotKeeper(Plugin):
 
     def _take_for_lap(self) -> None:
         """Without this one no step of the lap can be reached, so it is given more of the time."""
-        if self._spent_on_laps <= _SHARE_FOR_LAPS * (self._loop.timing.clock.now() + 10):
+        if self._loop.agree(
+            self._spent_on_laps <= _SHARE_FOR_LAPS * (self._loop.timing.clock.now() + 10)
+        ):
             began = perf_counter()
             self.take("automatic")
             self._spent_on_laps += perf_counter() - began

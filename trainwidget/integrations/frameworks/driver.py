@@ -60,6 +60,7 @@ class FrameworkDriver(Driver):
         if "format 3" in state:
             self.load_state_dict({"own": self.upgrade(state["format 3"]), "data": state["data"]})
         if not self.loop.control.has_ended:
+            self.files.has_renamed = self.loop.agree(self.files.has_renamed)
             with self.loop.randomness.untouched():
                 self.loop.state.variables.lost += self.mend_checkpoints()
             self.files.has_renamed = False
@@ -71,6 +72,7 @@ class FrameworkDriver(Driver):
             self.files.load_state_dict(self.end_state["files"])
 
     def opened(self) -> None:
+        self.files.is_writer, self.files.agree = not self.loop.rank, self.loop.agree
         if bookmark := self.loop.info.bookmark:
             go_on_from(bookmark, self.loop)
 

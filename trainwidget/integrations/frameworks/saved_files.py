@@ -6,7 +6,7 @@ which neither a resume nor an upload to the Hub takes.
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,11 +16,14 @@ class SavedFiles:
 
     def __init__(self) -> None:
         self._present: dict[str, str] = {}
+        self.is_writer = True  # on several ranks, only one of them renames
+        self.agree: Callable[[bool], bool] = bool  # that rank's answer
         self.has_renamed = False  # a load has set a checkpoint aside
 
     def add(self, path: str) -> None:
         """The framework has written that checkpoint."""
-        self._present = self.state_dict() | {path: _new_version()}
+        if self.is_writer:
+            self._present = self.state_dict() | {path: _new_version()}
 
     def set_aside(self, path: str) -> bool:
         """Rename that checkpoint, if this run has written it."""
@@ -35,7 +38,7 @@ class SavedFiles:
 
     def load_state_dict(self, state: Mapping[str, str] | None) -> None:
         """Give just those checkpoints their names. A folder of format 3 lists none."""
-        wanted = dict(state or {})
+        wanted = dict(state or {}) if self.is_writer else {}
         for path, version in list(self._present.items()):
             if wanted.get(path) != version:
                 self.has_renamed |= self.set_aside(path)

@@ -74,15 +74,9 @@ class FrameworkWatch:
         optimizer: object,
         model: nn.Module,
         info: LoopInfo,
-        processes: int,
         monitor: tuple[str, Mode] | None,
     ) -> WatchedLoop:
         """``monitor`` is the framework's own, which decides what is best unless we were told."""
-        if processes > 1:
-            raise RuntimeError(
-                f"Watch steers one process, and this trainer has {processes}: a command would "
-                "reach only one of them. Train on one device, or use tw.Trainer with processes=."
-            )
         options = self._options
         info = replace(info, is_framework=True, state=[*self._listed, *info.state])
         if monitor and options.monitor == "valid/loss":

@@ -15,6 +15,7 @@ from ...core import checks
 from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.cursor import DataCursor
+from .. import refusals
 from ..driver import LoopInfo
 from ..frameworks.watch import FrameworkWatch, series_of, split_options
 from ..loop import Stopped
@@ -83,6 +84,9 @@ class Watch(FrameworkWatch, Callback):
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._loaded: dict[str, Any] | None = None
         if stage == "fit":
+            for name in ("FSDP", "DeepSpeed", "ModelParallel"):
+                if any(name in each.__name__ for each in type(trainer.strategy).__mro__):
+                    raise NotImplementedError(refusals.sharded(name))
             self._trainer, fit_loop = trainer, trainer.fit_loop
             self._driver = self._new_driver()
             self._wrap(fit_loop, "_load_combined_loader_states", self._take_loaders)
@@ -143,7 +147,7 @@ class Watch(FrameworkWatch, Callback):
         )
         judges: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         own = [(_series("valid", x.monitor), x.mode) for x in judges if getattr(x, "monitor", None)]
-        parts = self._driver, trainer.optimizers, module, info, trainer.world_size
+        parts = self._driver, trainer.optimizers, module, info
         self._open(*parts, own[0] if own else None).open()
 
     def _epoch(self, advance: Callable[[], None]) -> None:

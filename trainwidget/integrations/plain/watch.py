@@ -17,6 +17,7 @@ from ...torchutil.optimizers import Optimizers
 from ..assembly import assemble, named_optimizers
 from ..driver import LoopInfo, handed_over
 from ..loop import Stopped, WatchedLoop
+from ..ranks import refuse_sharding
 from .handle import WatchedRun
 from .iterators import Iterators
 
@@ -51,6 +52,7 @@ def watch(
     Each is put back in place, as a whole. A string there names a variable, which is then also
     assigned again, as a recurrent state or a prefetched batch must be.
     """
+    refuse_sharding(model if isinstance(model, nn.Module) else None)
     named_optimizers(optimizer)
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(

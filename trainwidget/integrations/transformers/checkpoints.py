@@ -37,7 +37,11 @@ class Checkpoints:
         trainer, state = self._trainer, self._trainer.state
         if (best := state.best_model_checkpoint) and not os.path.isdir(best):
             state.best_model_checkpoint = None
-        if self._files.has_renamed and state.global_step and self._has_lost_all():
+        if (
+            self._files.has_renamed
+            and state.global_step
+            and self._files.agree(self._has_lost_all())
+        ):
             trainer._save_checkpoint(trainer.model_wrapped, self._trial)
         if not best or state.best_model_checkpoint:
             return []

@@ -19,6 +19,7 @@ from ...core import checks
 from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.best import Mode
+from .. import refusals
 from ..driver import LoopInfo
 from ..frameworks.watch import FrameworkWatch, series_of, split_options
 from .batch_loss import batch_loss
@@ -74,6 +75,9 @@ class Watch(FrameworkWatch, TrainerCallback):
         begun = Progress(state.global_step, int(state.epoch or 0))
         kept, frame = _saved_with(state).get(_KEY, {}), _training_frame()
         arguments, loader = dict(frame.f_locals), parts["train_dataloader"]
+        for name in ("FSDP", "DeepSpeed"):
+            if getattr(arguments["self"], f"is_{name.lower()}_enabled", False):
+                raise NotImplementedError(refusals.sharded(name))
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         info = LoopInfo(
             begun=begun,
@@ -106,7 +110,7 @@ class Watch(FrameworkWatch, TrainerCallback):
         if name := args.metric_for_best_model:
             name = name if name.startswith("eval_") else f"eval_{name}"
             own = self._series(name), "max" if args.greater_is_better else "min"
-        loop = self._open(driver, parts["optimizer"], parts["model"], info, args.world_size, own)
+        loop = self._open(driver, parts["optimizer"], parts["model"], info, own)
         loop.subject.tokenizer = parts.get("processing_class")
         if not self._awaiting():
             self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)

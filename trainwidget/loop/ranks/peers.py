@@ -1,6 +1,7 @@
 """The other ranks of a run, and the small collectives that keep them in step."""
 
 import atexit
+import re
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,12 +10,24 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from ...core.control.ending import text_of
 from ...torchutil.tensors import map_leaves
 
 T = TypeVar("T")
 
 # For one collective. A pause may last longer, since paused ranks go on exchanging heartbeats.
 TIMEOUT = timedelta(minutes=30)
+_JOINING, _ROLL_CALL = timedelta(minutes=2), timedelta(seconds=5)
+_OF_A_COLLECTIVE = re.compile("gloo|NCCL")
+_ABSENT = re.compile(r"Ranks? (\d+(?:, \d+)*) failed to pass")
+_ALONE = (
+    "Rank {} of {} has waited in vain for the others to begin this run. Every rank must run the "
+    "same lines, with tw.watch or its callback. Only rank 0 will show it and write its folder."
+)
+
+
+class RankLostError(RuntimeError):
+    """Another rank has failed or died."""
 
 
 def join(**rendezvous: Any) -> None:
@@ -40,15 +53,23 @@ def _on_cpu(leaf: Any) -> Any:
 class Peers:
     """Every method is a collective: all ranks must call it at the same point of the run."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        """With a ``device`` there is also a ``group``, for the gradients of a model on it."""
         if not dist.is_initialized():
             join()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        chose_gloo = not _joined_by_us and dist.get_backend() == "gloo"
-        self._nccl = device.type == "cuda" and not chose_gloo
+        try:  # it is used only after a failure, which may have broken the others
+            self._spare: Any = dist.new_group(
+                backend="gloo", timeout=TIMEOUT if device else _JOINING
+            )
+        except RuntimeError as error:
+            raise RuntimeError(_ALONE.format(self.rank, self.size)) from error
         # Commands and metrics travel on the CPU, so that a pause keeps no GPU spinning.
         self._small: Any = dist.new_group(backend="gloo", timeout=TIMEOUT)
-        self.group: Any = dist.new_group(backend="nccl" if self._nccl else "gloo", timeout=TIMEOUT)
+        chose_gloo = not _joined_by_us and dist.get_backend() == "gloo"
+        self._nccl = device is not None and device.type == "cuda" and not chose_gloo
+        backend = "nccl" if self._nccl else "gloo"
+        self.group: Any = device and dist.new_group(backend=backend, timeout=TIMEOUT)
 
     @property
     def connected(self) -> bool:
@@ -77,6 +98,26 @@ class Peers:
         for tensor in tensors:
             dist.broadcast(tensor.detach(), 0, self.group)
 
+    def explained(self, error: BaseException) -> BaseException:
+        """A collective's error as the loss of another rank, by name. Any other stays as it is."""
+        is_of_ranks = isinstance(error, RuntimeError) and _OF_A_COLLECTIVE.search(text_of(error))
+        if not (is_of_ranks and self.connected):
+            return error
+        who = "another rank"
+        try:  # each rank that is left comes here, and rank 0 learns who has not
+            dist.monitored_barrier(self._spare, _ROLL_CALL, wait_all_ranks=True)
+        except RuntimeError as absent:
+            if found := _ABSENT.search(str(absent)):
+                who = f"rank{'s' * (',' in found[1])} {found[1]}"
+            elif self.size == 2:
+                who = f"rank {1 - self.rank}"
+        lost = RankLostError(
+            f"Rank {self.rank} has lost {who}, whose own output says why. With a folder, start "
+            'the run again with if_exists="resume".'
+        )
+        lost.__cause__ = error
+        return lost
+
     def disconnect(self, *, orderly: bool) -> None:
         """Closing the connections is also how the others learn that this rank has failed."""
         if not self.connected:
@@ -85,7 +126,9 @@ class Peers:
             if orderly:
                 self.sum([0])
         finally:
-            small, group, self._small, self.group = self._small, self.group, None, None
-            dist.destroy_process_group(small)
-            if orderly or not self._nccl:  # NCCL would wait for the collective that is stuck
-                dist.destroy_process_group(group)
+            groups = [self._small, self._spare]
+            if self.group and (orderly or not self._nccl):  # NCCL would wait for what is stuck
+                groups.append(self.group)
+            self._small = self._spare = self.group = None
+            for each in groups if dist.is_initialized() else ():
+                dist.destroy_process_group(each)

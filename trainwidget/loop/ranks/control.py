@@ -1,6 +1,5 @@
 """The transport between ranks: rank 0's commands reach every rank at the same step."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -39,12 +38,11 @@ class SharedControl(Control):
         record: Record,
         loop: Steered,
         peers: Peers,
-        as_data: Callable[[Command], Command],
         *,
         paused: bool,
     ) -> None:
         super().__init__(record, loop, paused=paused)
-        self._peers, self._as_data = peers, as_data
+        self._peers = peers
         self._unshared: list[Request] = []  # from this rank's callbacks
         # It rides on each step's exchange of metrics, so a quiet step pays for no other.
         self.anyone_has_mail = False
@@ -62,7 +60,7 @@ class SharedControl(Control):
             answer.set_result(None)
             return answer
         try:
-            command = self._as_data(command)
+            command = self._loop.as_data(command)
         except (TypeError, ValueError) as refusal:
             answer.set_exception(refusal)
             return answer
