@@ -49,9 +49,15 @@ def is_scalar(value: object) -> bool:
     return type(value) in SCALARS or is_a(value, (np.number, np.bool_))
 
 
+def is_loader(value: object) -> bool:
+    """accelerate's only poses as a DataLoader, through its ``__class__``."""
+    is_accelerates = type(value).__module__ == "accelerate.data_loader"
+    return is_a(value, DataLoader) or (is_accelerates and isinstance(value, DataLoader))
+
+
 def has_state(value: object) -> bool:
     """True if it can save and load itself: by ``state_dict``, or as a generator or a loader."""
-    if is_a(value, (DataLoader, *GENERATORS)):
+    if is_loader(value) or is_a(value, GENERATORS):
         return True
     if is_a(value, (IterableDataset, Sampler)):  # the place in the data is kept elsewhere
         return False
@@ -185,7 +191,9 @@ class Reading:
         self.is_whole &= len(named) >= count
         # The room is shared among those that can hold others, so that no one of them takes it all.
         share = (room - len(named)) // max(sum(not is_scalar(x) for _, x in named), 1)
-        return count, *((key, self._read(x, path + key, share, depth + 1)) for key, x in named)
+        digest = count, *((key, self._read(x, path + key, share, depth + 1)) for key, x in named)
+        # Beside its scaler and its schedulers, it has only a count that each step sets back.
+        return None if type(value).__module__ == "accelerate.accelerator" else digest
 
     def _parts(self, value: Any, room: int) -> tuple[int, list[tuple[str, Any]]] | None:
         """How many it has, and some of them, each with its step of a path."""
@@ -197,7 +205,8 @@ class Reading:
                 count = kind.__len__(value)
                 return count, list(_ends(value, kind, count, max(room // 2, 2)))
         if is_a(value, nn.Module):
-            layers = islice(value.named_modules(), room // 8 + 1)
+            others = (x for x in value.named_modules() if id(x[1]) not in self._ignored)
+            layers = islice(others, room // 8 + 1)
             own = [(f".{p}.{n}", x) for p, each in layers for n, x in attributes_of(each).items()]
         elif is_plain_object(value) and self._opens(value):
             own = [(f".{name}", each) for name, each in attributes_of(value).items()]

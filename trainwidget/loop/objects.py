@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from ..data.sources import Batches
 from ..torchutil.randomness import GENERATORS, state_of
@@ -257,7 +256,7 @@ class _Saver:
         return node
 
     def own_state(self, value: Any, path: str | None) -> Node:
-        if is_a(value, DataLoader):
+        if inspection.is_loader(value):
             return list(map(state_of, Batches(value).generators))
         if is_a(value, GENERATORS):
             return state_of(value)

@@ -17,13 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from ..data.sources import Batches
 from ..torchutil.randomness import GENERATORS, set_state
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
-from .inspection import CONTAINERS, attributes_of, dict_of, is_a, is_users, slots_of
+from .inspection import CONTAINERS, attributes_of, dict_of, is_a, is_loader, is_users, slots_of
 
 Node = Any
 TAG = "trainwidget"
@@ -123,7 +122,7 @@ class Restorer:
     def load_own_state(self, value: Any, state: Node) -> None:
         if state is None:
             return
-        if is_a(value, DataLoader):
+        if is_loader(value):
             for generator, own in zip(Batches(value).generators, state, strict=False):
                 set_state(generator, own)
         elif is_a(value, GENERATORS):

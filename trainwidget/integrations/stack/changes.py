@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...loop.inspection import Reading, is_a, is_output, is_scalar, memory_of
-from ...loop.state import parts_of
 from .scope import UNBOUND, Variable
 
 Found = dict[str, tuple[Variable, Any]]  # by the variable's key, and the path from there
@@ -28,8 +27,9 @@ class Changes:
         """The loop's function has been called again, and has made its objects anew."""
         self._first = {}
 
-    def ignore(self, values: Iterable[object]) -> None:
+    def ignore(self, values: Iterable[object], parts: Iterable[object] = ()) -> None:
         """These go back, and so does whatever only refers to them."""
+        self._handed.update(map(id, parts))
         for each in values:
             self._handed.add(id(each))
             if is_a(each, (nn.Module, Optimizer)):
@@ -65,7 +65,7 @@ class Changes:
         self._ignored = set(self._handed)
         for owner in (*self._owners.values(), *more):
             parts = _parts_of(owner)
-            self._ignored.update(id(each) for each in parts if each is not owner)
+            self._ignored.update(map(id, parts))
             self._ignored.update(memory_of(each) for each in parts if is_a(each, Tensor))
         self._ignored.discard(0)
         return [Reading(each.value, self._ignored) for each in variables]
@@ -73,5 +73,5 @@ class Changes:
 
 def _parts_of(owner: Any) -> list[object]:
     if is_a(owner, nn.Module):
-        return parts_of(owner)
+        return [*owner.parameters(), *owner.buffers()]
     return [owner.param_groups, *owner.param_groups, owner.state]

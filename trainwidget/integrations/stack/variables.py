@@ -14,10 +14,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
-from ...loop.inspection import attributes_of, has_state, is_a, is_data_frame, is_scalar, is_users
+from ...loop.inspection import (
+    attributes_of,
+    has_state,
+    is_a,
+    is_data_frame,
+    is_loader,
+    is_scalar,
+    is_users,
+)
 from ...loop.objects import Objects
 from ...loop.restoring import name_of
 from ...loop.state import parts_of
@@ -48,7 +55,7 @@ class Variables:
         self._objects = Objects([*parts_of(model), *optimizers])
         self._temporaries = Objects(self._objects.first.values(), lambda value: False)
         self._changes, self._sites, self._seen = Changes(), Sites(), set[object]()
-        self._changes.ignore([model, *optimizers])
+        self._changes.ignore([model, *optimizers], model.modules())
         self.is_on = True  # a run without a model has no state
         self.at_start: dict[FrameType, int] = {}
         self.at: FrameType | None = None  # while the loop stands at a boundary
@@ -127,7 +134,7 @@ class Variables:
         # What the loop binds anew may be a view of other data in a resumed run.
         named = {x.key: x.value for x in self._named(scope) if not x.is_assigned}
         self._objects.adopt(self._given | named)
-        self._changes.ignore(self._objects.first.values())
+        self._changes.ignore((self._given | named).values(), self._objects.first.values())
 
     def _named(self, scope: Scope) -> list[Variable]:
         own = scope.variables.values()
@@ -166,7 +173,7 @@ class Variables:
     def _is_worth_naming(self, stateful: object) -> bool:
         if is_a(stateful, nn.Module):
             return self._objects.weights_of(stateful) is not None  # type: ignore[arg-type]
-        return not is_a(stateful, DataLoader)
+        return not is_loader(stateful)
 
     def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
         return {x.name: x.value for x in self.scope().variables.values() if wanted(x.value)}
