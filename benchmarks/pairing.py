@@ -23,11 +23,15 @@ def timed(work: Callable[[], object]) -> Callable[[], float]:
 
 
 def compare(
-    baseline: Callable[[], float], contenders: Mapping[str, Callable[[], float]], rounds: int
+    baseline: Callable[[], float],
+    contenders: Mapping[str, Callable[[], float]],
+    rounds: int,
+    *,
+    warm_up: bool = True,
 ) -> dict[str, list[float]]:
     """Each function returns its seconds. A contender is held against the baselines around it."""
-    for warm_up in (baseline, *contenders.values()):
-        warm_up()
+    for each in (baseline, *contenders.values()) if warm_up else ():
+        each()
     ratios: dict[str, list[float]] = {name: [] for name in contenders}
     before = baseline()
     for _ in range(rounds):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import trainwidget as tw
@@ -28,7 +29,13 @@ def test_fsdp_and_deepspeed_are_refused_by_name_at_once():
         model.__class__ = type("Sharded", (base, nn.Linear), {})
         with pytest.raises(NotImplementedError, match=f"{name} is not supported"):
             tw.watch(torch.optim.SGD(model.parameters(), 0.1), model=model)
-    (trainer := HuggingFace().made()).is_deepspeed_enabled = True
+    trainer = HuggingFace().made()
+
+    class Sharding(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer.is_deepspeed_enabled = True
+
+    trainer.add_callback(Sharding)
     with pytest.raises(NotImplementedError, match="DeepSpeed is not supported"):
         tw.transformers.train(trainer)
     trainer, *rest = Lightning().arguments()
