@@ -1,17 +1,20 @@
 """A stand-in accelerator: a torch device whose numbers are the CPU's.
 
-It refuses to mix devices as CUDA does, has no float64 if asked (as MPS), and counts how often the
-host would wait for it. It shows that tensors are in the right place, and nothing about a real GPU.
+It refuses to mix devices as CUDA does, and counts its memory and how often the host would wait for
+it. If asked, it has no float64 (as MPS), or noise in the last bit of backward (as CUDA). It shows
+that tensors are in the right place, and nothing about a real GPU.
 ``install()`` cannot be undone, and makes it torch's accelerator: call it in a process of its own.
 """
 
 import collections
 import sys
 import threading
+import weakref
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, partialmethod
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -27,6 +30,21 @@ _SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.bincou
 _generator, _drawing = torch.Generator(), threading.Lock()
 _libraries = []
 _doubles = True
+_noise = None  # a generator, while there is any
+_SUMS = {aten.mm, aten.bmm, aten.sum, aten.convolution_backward, aten.native_batch_norm_backward}
+
+
+class Memory:
+    """In bytes. ``peak`` may be set back to ``used``."""
+
+    used = peak = 0
+
+    def add(self, size):
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+
+memory = Memory()
 
 
 class _Module:
@@ -53,10 +71,24 @@ def install():
             some.impl(op.default, partial(_run, op.default), "PrivateUse1")
         for op in (aten.set_.source_Storage, aten.set_.source_Storage_storage_offset):
             some.impl(op, partial(op.redispatch, _CPU), "PrivateUse1")
+        torch.accelerator.empty_cache = lambda: None  # it has no allocator to ask
         _libraries.extend([every, some])
-        # So that model.to() keeps the parameters that an optimizer holds, as it does for CUDA.
-        torch.__future__.set_swap_module_params_on_conversion(True)
+        nn.Module._apply = partialmethod(_apply, nn.Module._apply)
+        torch.Tensor.pin_memory = lambda tensor: tensor
     return torch.device(NAME, 0)
+
+
+def _apply(module, real, change, recurse=True):
+    """So that ``model.to()`` keeps the parameters that an optimizer holds, as it does for CUDA."""
+    for child in module.children() if recurse else ():
+        child._apply(change)
+    probes = [torch.empty(0, device=each.device) for each in module.parameters(recurse=False)]
+    moves = any(change(each).device != each.device for each in probes)
+    torch.__future__.set_swap_module_params_on_conversion(moves)
+    try:
+        return real(module, change, recurse=False)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 @contextmanager
@@ -67,6 +99,24 @@ def without_doubles():
         yield
     finally:
         _doubles = True
+
+
+@contextmanager
+def with_noise():
+    """The sums of a backward pass differ in their last bit, as if added up in another order."""
+    global _noise
+    _noise = torch.Generator().manual_seed(0)
+    try:
+        yield
+    finally:
+        _noise = None
+
+
+def _disturb(result):
+    for each in tree_leaves(result):
+        if isinstance(each, torch.Tensor) and each.is_floating_point():
+            ways = torch.randint(-1, 2, each.shape, generator=_noise, device="cpu")
+            each.copy_(each.nextafter(each * (1 + ways)))
 
 
 def _is_ours(value):
@@ -84,12 +134,14 @@ def _on_host(tensor):
 def _point(tensor, host, storage=None):
     if host.dtype == torch.float64 and not _doubles:
         raise TypeError(f"{NAME} has no float64.")
-    memory = host.untyped_storage()
-    if storage is None or (storage.data_ptr(), len(storage)) != (memory.data_ptr(), len(memory)):
+    held = host.untyped_storage()
+    if storage is None or (storage.data_ptr(), len(storage)) != (held.data_ptr(), len(held)):
         storage = torch._C._construct_storage_from_data_pointer(
-            memory.data_ptr(), torch.device(NAME, 0), memory.nbytes()
+            held.data_ptr(), torch.device(NAME, 0), held.nbytes()
         )
-        storage.host = memory  # which keeps it alive
+        storage.host = held  # which keeps it alive
+        memory.add(held.nbytes())
+        weakref.finalize(storage, memory.add, -held.nbytes())
     layout = host.storage_offset(), host.shape, host.stride()
     aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *layout)
     return tensor
@@ -116,6 +168,8 @@ def _run(op, *args, **kwargs):
     host_args, host_kwargs = tree_map(lambda each: hosts.get(id(each), each), (args, kwargs))
     with _own_generator(op):
         result = op(*host_args, **host_kwargs)
+    if _noise and kind in _SUMS and torch._C._current_graph_task_id() != -1:
+        _disturb(result)
 
     fetches = leaves or (kind in _COPIES and not all(map(_is_ours, tree_leaves(args[0]))))
     reads = isinstance(result, bool | int | float) and kind is not aten.is_set_to

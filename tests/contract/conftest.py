@@ -1,9 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 
-from tests.contract.loops import DEVICE
+from tests.contract.settings import DEVICE, SETTING, SETTINGS
 from tests.fixtures import attended, quiet_and_strict  # noqa: F401
 
 
@@ -15,3 +16,15 @@ def exact_and_prompt(monkeypatch):
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def setting():
+    with SETTING.applied():
+        yield
+
+
+@pytest.fixture(autouse=SETTING is not SETTINGS["plain"], scope="session")
+def quick_collections():
+    """Hugging Face collects garbage at each start, and would go through all that was imported."""
+    gc.freeze()

@@ -2,7 +2,6 @@
 model, a scheduler that nobody lists, and validation. Each also runs with nothing of ours."""
 
 import itertools
-import os
 import tempfile
 
 import lightning
@@ -14,9 +13,9 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
-from tests.support import Unwatched, adam, blobs, network
+from tests.contract.settings import DEVICE, SETTING, lightning_options
+from tests.support import Unwatched, blobs
 
-DEVICE = os.environ.get("TRAINWIDGET_TEST_DEVICE", "cpu")  # `make test-gpu` sets it
 EPOCHS, STEPS = 4, 24
 VALID = blobs(30, seed=1)
 
@@ -24,7 +23,7 @@ VALID = blobs(30, seed=1)
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers, self.calls, self.leaks = network(), 0, None
+        self.layers, self.calls, self.leaks = SETTING.network(), 0, None
 
     def forward(self, x, labels=None):
         self.calls += self.training
@@ -41,7 +40,8 @@ class Loop:
         self.model, (self.x, self.y) = Net().to(DEVICE), blobs(96 * self.accumulate)
         if spoilt is not None:
             self.x[spoilt] = float("nan")
-        self.optimizer = adam(self.model)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-2, **SETTING.adam)
+        self.scaler = SETTING.scaler()
         self.scheduler = ExponentialLR(self.optimizer, 0.97)
         self.loader = DataLoader(TensorDataset(self.x, self.y), 16, shuffle=True)
 
@@ -76,15 +76,20 @@ class Loop:
 
     def step(self, run, x, y):
         self.optimizer.zero_grad()
-        loss = cross_entropy(self.model(x.to(DEVICE)), y.to(DEVICE))
-        loss.backward()
-        self.optimizer.step()
+        with SETTING.autocast():
+            loss = cross_entropy(self.model(x.to(DEVICE)), y.to(DEVICE))
+        if self.scaler:
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer), self.scaler.update()
+        else:
+            loss.backward()
+            self.optimizer.step()
         run.log(loss=loss)
         self.scheduler.step()
 
     def validate(self, run):
         x, y = (each.to(DEVICE) for each in VALID)
-        with torch.no_grad():
+        with torch.no_grad(), SETTING.autocast():
             run.log({"valid/loss": cross_entropy(self.model.eval()(x), y)})
         self.model.train()
 
@@ -118,7 +123,7 @@ class Steps(Loop):
 
 class Trainer(Epochs):
     def start(self, **options):
-        trainer = tw.Trainer(self.model, self.optimizer, cross_entropy)
+        trainer = tw.Trainer(self.model, self.optimizer, cross_entropy, precision=SETTING.precision)
         schedule = tw.Schedule(self.scheduler, "step")
         return trainer.start(self.loader, VALID, epochs=EPOCHS, scheduler=schedule, **options)
 
@@ -144,8 +149,7 @@ class Lightning(Loop):
 
     def arguments(self, **options):
         quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-        own = {"max_epochs": EPOCHS, "accumulate_grad_batches": 2, "accelerator": DEVICE}
-        own |= {"devices": 1}
+        own = {"max_epochs": EPOCHS, "accumulate_grad_batches": 2} | lightning_options(self.scaler)
         self.trainer = lightning.Trainer(**dict.fromkeys(quiet, False) | own | options)
         return self.trainer, Module(self), self.loader, DataLoader(TensorDataset(*VALID), 16)
 
@@ -172,7 +176,7 @@ class HuggingFace(Loop):
         own = {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no"}
         own |= {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
         own |= {"use_cpu": DEVICE == "cpu", "disable_tqdm": True}
-        own |= {"report_to": [], "logging_steps": 4}
+        own |= {"report_to": [], "logging_steps": 4, "bf16": SETTING.precision == "bf16"}
         arguments = transformers.TrainingArguments(self.home.name, **own | options)
         self.trainer = transformers.Trainer(
             self.model,
@@ -183,6 +187,9 @@ class HuggingFace(Loop):
             optimizers=(self.optimizer, self.scheduler),
             callbacks=callbacks,
         )
+        if self.scaler:  # with fp16=True, Accelerate would make one only for a GPU
+            self.trainer.accelerator.scaler, self.trainer.accelerator.native_amp = self.scaler, True
+            self.trainer.accelerator.state._mixed_precision = "fp16"
         return self.trainer
 
     def plain(self):
@@ -197,4 +204,4 @@ LOOPS = [Trainer, Epochs, Enumerated, Steps, Lightning, HuggingFace]
 
 def has(loop, weights):
     pairs = itertools.zip_longest(loop.model.parameters(), weights)
-    return all(one.cpu().equal(other.cpu()) for one, other in pairs)
+    return all(SETTING.same(one.cpu(), other.cpu()) for one, other in pairs)

@@ -4,12 +4,14 @@ import contextlib
 import json
 import random
 import shutil
+from dataclasses import asdict
 from functools import cache
 
 import pytest
 
 import trainwidget as tw
 from tests.contract.loops import LOOPS, STEPS, has
+from tests.contract.settings import SETTING
 from tests.fixtures import copies_are_dead  # noqa: F401
 from tests.support import kinds, wait_until
 from trainwidget.core.history import SECONDS
@@ -29,7 +31,8 @@ def unwatched(kind, at=None, rate=None):
 
 def curves(run):
     points = {n: (x.steps.tolist(), x.values.tolist()) for n, x in run.history.items()}
-    return points, [row | {"seconds": 0} for row in run.history.epochs], run.best
+    rows = [row | {"seconds": 0} for row in run.history.epochs]
+    return SETTING.comparable([points, rows, run.best and asdict(run.best)])
 
 
 @cache
@@ -89,7 +92,7 @@ def test_undo_takes_back_a_rate_and_switch_returns_to_it(kind, step):
 def test_tried_values_see_the_same_batches_and_the_kept_one_is_as_if_typed(kind, step):
     loop, run = paused(kind)
     step and run.advance(step)
-    losses = run.try_out("lr", [1e-7, 3e-3, 1e-7], steps=8)["train/loss"]
+    losses = SETTING.comparable(list(run.try_out("lr", [1e-7, 3e-3, 1e-7], steps=8)["train/loss"]))
     assert losses[0] == losses[2] != losses[1]
     (kept,) = [each["lr"] for each in finish(run).events if each["kind"] == "set_lr"]
     assert has(loop, unwatched(kind, step, kept)[-1])

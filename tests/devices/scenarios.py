@@ -10,6 +10,7 @@ import trainwidget as tw
 from harness import accelerator
 from tests.fixtures import attended, quiet_and_strict  # noqa: F401
 from tests.support import (
+    Unwatched,
     adam,
     assert_same_weights,
     batches,
@@ -21,6 +22,8 @@ from tests.support import (
     weights,
 )
 from trainwidget.core.run import record_of
+from trainwidget.torchutil.randomness import Randomness
+from trainwidget.torchutil.tensors import copied
 
 DEVICE = accelerator.install()
 
@@ -98,9 +101,7 @@ def test_a_step_never_waits_and_validation_hardly_at_all(monkeypatch):
     run = steered.start(blobs(80), blobs(80), epochs=1, batch_size=4, paused=True)
     accelerator.waits.clear()
     run.resume(), run.wait()
-    # A snapshot, and the copy of the best weights, wait once for each tensor.
-    waits = [n for module, n in accelerator.waits.items() if not module.endswith(".tensors")]
-    assert sum(waits) < 10, accelerator.waits
+    assert accelerator.waits.total() <= 12, accelerator.waits  # of 20 steps and 20 batches
 
 
 def test_a_logged_parameter_has_the_value_of_its_step():
@@ -257,3 +258,170 @@ def test_shared_and_expanded_buffers_come_through_sound_and_nan_batches():
     with pytest.raises(FloatingPointError):
         tw.Trainer(model, adam(model), nn.CrossEntropyLoss()).fit(poisoned(2), epochs=1)
     assert (model[0].mask.tolist(), model.ones.tolist()) == ([1.5] * 3, [1.0] * 4)
+
+
+def own_loop(model, optimizer, data, epochs=2):
+    def loop(run):
+        for _ in run.epochs(epochs):
+            for x, y in run.batches(data):
+                optimizer.zero_grad()
+                device = next(model.parameters()).device
+                (loss := F.cross_entropy(model(x.to(device)), y.to(device))).backward()
+                optimizer.step()
+                run.log(loss=loss, half=loss.half())
+
+    return loop
+
+
+def watched(model, data, **options):
+    optimizer = adam(model)
+    return tw.watch(optimizer, model=model, **options).start(own_loop(model, optimizer, data))
+
+
+def test_the_device_counts_its_memory_and_has_noise_only_in_backward():
+    before, weight = accelerator.memory.used, torch.randn(64, 64, device=DEVICE).requires_grad_()
+    assert accelerator.memory.used - before == weight.nbytes
+    with accelerator.with_noise():
+        losses = [(weight @ weight).sum() for _ in range(2)]
+        one, other = (torch.autograd.grad(each, weight)[0].cpu() for each in losses)
+    assert losses[0] == losses[1] and not one.equal(other) and one.allclose(other, atol=1e-4)
+
+
+@accelerator.with_noise()
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_noise_in_a_bias_before_batch_norm_is_no_difference_but_other_data_is(is_changed):
+    torch.manual_seed(0)
+    layers = nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten()
+    run = watched(nn.Sequential(*layers).to(DEVICE), data := batches(), paused=True)
+    run.advance(2)
+    if is_changed:
+        run.set_lr(1e-3), run.advance(), run.undo(), data[2][0].neg_()
+        with pytest.warns(RuntimeWarning, match="not exact"):
+            run.advance()
+    else:
+        run.try_out("lr", [1e-7, 1e-1, 1e-6], steps=4)
+        assert run.state == "paused", repr(record_of(run).error)
+        assert not record_of(run).inexact and run.lr == 1e-1
+
+
+def test_a_watched_loop_fetches_its_values_once_for_each_report(monkeypatch):
+    """Each look at the clock finds that a step of 40 ms has passed."""
+    steps = []
+    monkeypatch.setattr("trainwidget.core.timing.perf_counter", lambda: 0.0401 * len(steps))
+    optimizer = adam(model := network().to(DEVICE))
+    optimizer.register_step_post_hook(lambda *_: steps.append(None))
+    accelerator.waits.clear()
+    with tw.watch(optimizer, model=model) as run:
+        own_loop(model, optimizer, batches() * 10, epochs=1)(run)
+    assert 6 <= accelerator.waits["trainwidget.torchutil.transfers"] <= 5 * 0.04 * 60 + 6
+    assert len(run.history["train/loss"].values) == 60
+
+
+def test_a_copy_of_many_small_tensors_waits_once_and_keeps_their_layout():
+    image = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    state = [image, image[:, :2], torch.tensor(True), torch.ones(0), torch.arange(3).expand(2, 3)]
+    there = [each.to(DEVICE) for each in state]
+    accelerator.waits.clear()
+    back = copied(there)
+    assert accelerator.waits.total() == 1 and back[0].stride() == image.stride()
+    torch.testing.assert_close(back, state, rtol=0, atol=0)
+
+
+def test_a_loss_with_one_element_in_one_dimension():
+    def losses(device):
+        def forward(model, batch):
+            return F.cross_entropy(model(batch[0]), batch[1]).reshape(1)
+
+        torch.manual_seed(0)
+        made = tw.Trainer(model := nn.Linear(8, 3), adam(model), forward=forward, device=device)
+        return made.fit(batches(), batches(), epochs=1).history["train/loss"].values.tolist()
+
+    assert losses(DEVICE) == pytest.approx(losses("cpu"))
+
+
+def test_the_default_device_reaches_a_loop_in_the_background_and_is_taken_away():
+    def loop(run):
+        for _ in run.steps(4):
+            optimizer.zero_grad()
+            (loss := model(torch.randn(4, 8)).square().mean()).backward()
+            optimizer.step()
+            run.log(loss=loss)
+
+    for device in (DEVICE, None):  # the second may be given the same thread
+        torch.set_default_device(device)
+        try:
+            optimizer = adam(model := network())
+            run = tw.watch(optimizer, model=model).start(loop).wait()
+            run.rewind(1), run.resume()
+            assert run.wait().progress.step == 4
+        finally:
+            torch.set_default_device(None)
+
+
+class ShuffledThere:
+    def __iter__(self):
+        x, y = (each.to(DEVICE) for each in blobs(96))
+        return ((x[rows], y[rows]) for rows in torch.randperm(96, device=DEVICE).split(16))
+
+
+class Split(nn.Sequential):
+    """Its first layer is on the CPU."""
+
+    def forward(self, x):
+        return self[2](self[1](self[0](x).to(DEVICE))).cpu()
+
+
+def split():
+    torch.manual_seed(0)
+    return Split(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 3).to(DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("make", "data"), [(lambda: network().to(DEVICE), ShuffledThere()), (split, batches())]
+)
+def test_what_the_data_or_a_later_layer_draws_on_the_device_goes_back(make, data):
+    own_loop(expected := make(), adam(expected), data)(Unwatched())
+    run = watched(make(), data, paused=True)
+    run.advance(3), run.set_lr(1e-4), run.advance(5), run.undo(), run.resume()
+    assert_same_weights(run.wait().model, expected)
+
+
+def test_the_generator_of_each_device_is_saved(monkeypatch):
+    states, module = {0: torch.tensor(0), 1: torch.tensor(1)}, torch.get_device_module(DEVICE)
+    monkeypatch.setattr(module, "device_count", lambda: 2)
+    monkeypatch.setattr(module, "get_rng_state", lambda device: states[device.index])
+    monkeypatch.setattr(module, "set_rng_state", lambda x, device: states.update({device.index: x}))
+    saved = Randomness(DEVICE).state_dict()
+    states.update({0: torch.tensor(5), 1: torch.tensor(6)})
+    Randomness(DEVICE).load_state_dict(saved)
+    assert states == {0: 0, 1: 1}
+    Randomness(torch.device(DEVICE.type, 1)).load_state_dict(saved)  # it resumes on the other one
+    assert states[1] == 0
+
+
+def test_data_on_the_device_stays_there():
+    x, y = (each.to(DEVICE) for each in blobs(40))
+    accelerator.waits.clear()
+    trainer(device=DEVICE).fit((x, y), epochs=1)
+    assert "trainwidget.torchutil.tensors" not in accelerator.waits
+
+
+@accelerator.without_doubles()
+def test_a_diagnosis_needs_no_doubles():
+    torch.manual_seed(0)
+    layers = [each for _ in range(8) for each in (nn.Linear(8, 8), nn.Sigmoid())]
+    model = nn.Sequential(*layers, nn.Linear(8, 3)).to(DEVICE)
+    made = tw.Trainer(model, torch.optim.SGD(model.parameters(), 0.1), F.cross_entropy)
+    report = made.fit(batches(), epochs=1).diagnose()
+    assert "vanishing_gradients" in [each.kind for each in report]
+
+
+def test_an_optimizers_state_comes_back_to_the_device_of_its_weights():
+    """Lightning moves it to the CPU at the end of a fit."""
+    own_loop(expected := network().to(DEVICE), adam(expected), batches())(Unwatched())
+    optimizer = adam(model := network().to(DEVICE))
+    run = tw.watch(optimizer, model=model).start(own_loop(model, optimizer, batches())).wait()
+    for state in optimizer.state.values():
+        state.update({name: each.cpu() for name, each in state.items()})
+    run.rewind(11), run.resume()
+    assert_same_weights(run.wait().model, expected)

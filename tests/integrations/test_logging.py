@@ -64,7 +64,7 @@ def test_it_keeps_no_graph(bare, kind):
 
 def test_values_on_a_device_leave_it_in_batches(bare, monkeypatch):
     run, step = bare
-    monkeypatch.setattr("trainwidget.core.timing.Clock.publish_is_due", lambda self: False)
+    monkeypatch.setattr("trainwidget.core.timing.Clock.publish_is_due", lambda *_: False)
     total, Remote.transfers = torch.zeros(()).as_subclass(Remote), 0
     for _ in range(50):
         run.log(total=total.add_(1), double=2 * total)

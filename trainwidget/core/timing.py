@@ -11,6 +11,9 @@ from .record import Record
 
 # How often the record is brought up to date while a loop runs.
 PUBLISH_SECONDS = 0.04
+# Publishing waits for a device. That leaves room for validation's and snapshots' waits within five
+# a second.
+PERIODS_ON_A_DEVICE = 7
 
 
 class Clock:

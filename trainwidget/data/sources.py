@@ -250,8 +250,9 @@ def _without_lists(sample: Any) -> Any:
 
 def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -> Samples:
     count = common_length(name, columns)
+    is_there = all(each.device == device for each in tensors_in(columns))
     fits = device.type == "cuda" and size_of(columns) < torch.cuda.mem_get_info(device)[0] / 4
-    home = device if fits else torch.device("cpu")
+    home = device if is_there or fits else torch.device("cpu")
     columns = to_device(columns, home)
 
     flat = type(columns) is tuple and all(isinstance(column, Tensor) for column in columns)

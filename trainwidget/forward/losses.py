@@ -36,7 +36,7 @@ def number(value: Any) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
     # A copy, since it may be a parameter, or memory that the next step writes to.
-    return float(value.item()) if value.is_cpu else value.detach().clone()
+    return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
 
 
 def true_count(flags: Any) -> Number:

@@ -22,7 +22,7 @@ from ..core.control.state import Stage
 from ..core.facts import Notice
 from ..core.host import Host
 from ..core.record import Record
-from ..core.timing import PUBLISH_SECONDS, Timing
+from ..core.timing import PERIODS_ON_A_DEVICE, PUBLISH_SECONDS, Clock, Timing
 from ..features.diagnosis.datasets import is_data
 from ..features.knobs.bindings import UserKnobs
 from ..features.options import RunOptions
@@ -103,6 +103,7 @@ class WatchedLoop(Loop):
         self.function: object = None  # the user's, if we call it
         self.is_restarted = False  # that has been called again, to go back after the end
         self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
+        self._device_clock = Clock()  # the controls are heard more often than a device is asked
         self._served_step = 0  # the last one after which commands had their turn
         self._updated = set(self.rates)  # the optimizers that have stepped in this step
         self._dropped: DroppedStep | None = None
@@ -281,7 +282,9 @@ class WatchedLoop(Loop):
         may_serve = self._may_serve(point) or begins
         if self.timing.clock.publish_is_due() or point == "outer":
             self._tick()
-            self.report()
+            is_free = self.device.type == "cpu" or self.record.speed_limit
+            if is_free or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
+                self.report()
             if not may_serve and self._stop_has_waited():
                 self.control.serve_stop()
         if may_serve and self.interrupts.is_pending:

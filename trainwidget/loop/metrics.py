@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from ..core import history
 from ..core.record import Record
 from ..core.samples.checks import number, series_of
+from ..torchutil.transfers import as_floats
 from .position import Position
 
 Entry = tuple[int, str, float | Tensor, float, int | None]  # step, series, value, count, at
@@ -235,14 +235,9 @@ def _mean(sums: list[float]) -> float:
 
 
 def fetched(entries: list[Entry]) -> list[Entry]:
-    """The same entries as plain numbers, with one transfer for each device and dtype."""
-    places: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-    for index, (_, _, value, _, _) in enumerate(entries):
-        if isinstance(value, Tensor):
-            places[value.device, value.dtype][index] = value
-    if not places:
+    """The same entries as plain numbers, with one transfer for each device."""
+    tensors = {i: entry[2] for i, entry in enumerate(entries) if isinstance(entry[2], Tensor)}
+    if not tensors:
         return entries
-    numbers: dict[int, float] = {}
-    for tensors in places.values():
-        numbers.update(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    numbers = dict(zip(tensors, as_floats(list(tensors.values())), strict=True))
     return [(s, name, numbers.get(i, v), n, at) for i, (s, name, v, n, at) in enumerate(entries)]

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..data.sources import Batches
 from ..torchutil.randomness import GENERATORS, state_of
-from ..torchutil.tensors import InMemory
+from ..torchutil.tensors import InMemory, is_overwritten
 from ..torchutil.weights import Weights
 from . import inspection
 from .inspection import CONTAINERS, SCALARS, attributes_of, is_a
@@ -142,6 +142,8 @@ class _Saver:
     def node(self, value: Any, path: str | None, *, as_copy: bool = False) -> Node:
         if type(value) in _AS_THEY_ARE:
             return value
+        if is_a(value, Tensor) and not nn.parameter.is_lazy(value) and is_overwritten(value):
+            return None  # the loop cannot read it either
         if inspection.is_scalar(value) and type(value.item()) in SCALARS:
             return {TAG: "number", "value": value.item(), "dtype": value.dtype.str}
         if is_a(value, Enum) and type(value.value) in SCALARS:

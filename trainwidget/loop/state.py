@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from ..torchutil import compat
 from ..torchutil.isolation import LazyModules
-from ..torchutil.tensors import copied
+from ..torchutil.tensors import copied, is_overwritten
 from ..torchutil.weights import Weights
 from . import format3
 from .inspection import SCALARS, Reading, attributes_of, is_a, is_users
@@ -72,7 +72,7 @@ class LoopState:
     @property
     def is_exact(self) -> bool:
         """True if the same steps give the same numbers, bit for bit."""
-        return next(iter(self.weights.parameters().values())).is_cpu
+        return all(each.is_cpu for each in self.weights.parameters().values())
 
     def place(self) -> dict[str, Any] | None:
         """Where its code stands, as plain data. None where a snapshot would be of no use."""
@@ -198,7 +198,8 @@ class Gradients:
 
     def state_dict(self) -> dict[str, Any]:
         named = self._weights.parameters().items() if self.are_pending else ()
-        return {"gradients": {name: p.grad.detach() for name, p in named if p.grad is not None}}
+        found = {name: p.grad for name, p in named if p.grad is not None}
+        return {"gradients": {n: g.detach() for n, g in found.items() if not is_overwritten(g)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, parameter in self._weights.parameters().items():

@@ -47,6 +47,11 @@ def edit_count(tensors: Iterable[Tensor]) -> int:
     return sum(each._version for each in tensors if not (is_lazy(each) or each.is_inference()))
 
 
+def accelerator_kinds() -> tuple[str, ...]:
+    """Those that may have several devices. The last is any that a package has added to torch."""
+    return "cuda", "xpu", torch._C._get_privateuse1_backend_name()
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 

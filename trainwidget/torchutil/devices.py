@@ -1,6 +1,8 @@
 """Where this process stands among several, and what a training thread begins with."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import distributed as dist
@@ -29,3 +31,14 @@ def callers_autocast(device: torch.device) -> torch.dtype | None:
     """torch keeps that for each thread too."""
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+@contextmanager
+def default_device(device: torch.device) -> Iterator[None]:
+    """``torch.set_default_device`` for the block, on a thread that has none of its own."""
+    if device.type != "cpu":
+        torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)

@@ -111,8 +111,12 @@ def _refill(live: dict[Any, Any], saved: dict[Any, Any], on_cpu: Collection[str]
 
 
 def _into(live: Any, saved: Any, device: torch.device | None = None) -> Any:
-    """A copy of the saved value, in the live tensor if it fits there."""
-    if isinstance(live, Tensor) and isinstance(saved, Tensor) and _alike(live, saved):
+    """A copy of the saved value, in the live tensor if it fits there.
+
+    That may be on another device than its parameter: Lightning moves it to the CPU after a fit.
+    """
+    is_there = isinstance(live, Tensor) and device in (None, live.device)
+    if is_there and isinstance(saved, Tensor) and _alike(live, saved):
         live.detach().copy_(saved)
         return live
     own = copied(saved)

@@ -15,6 +15,7 @@ from numpy.random import mtrand
 from torch import Tensor
 
 from ..core.control import turns
+from . import compat
 
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
@@ -67,6 +68,7 @@ class RandomState:
     loaders: list[Tensor]
     workers: list[Any]
     private: list[Any]
+    devices: list[Tensor]  # the accelerator's, by index
     bit_generator: Any = None  # NumPy's, which the user can swap for another kind
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,6 +82,7 @@ class RandomState:
             "loaders": self.loaders,
             "workers": self.workers,
             "private": self.private,
+            "devices": self.devices,
         }
 
     @classmethod
@@ -88,7 +91,9 @@ class RandomState:
         numpy = _loaded_numpy(state["numpy"])
         python = (version, tuple(words.tolist()), gauss)
         own = state["loaders"], state.get("workers", []), state.get("private", [])
-        return cls(state["cpu"], state["accelerator"], numpy, python, *own)
+        return cls(
+            state["cpu"], state["accelerator"], numpy, python, *own, state.get("devices", [])
+        )
 
 
 def _stored_numpy(state: dict[str, Any]) -> Any:
@@ -116,15 +121,27 @@ def _restore_numpy(state: RandomState) -> None:
     np.random.set_state(state.numpy)
 
 
+def _devices_in_use() -> Iterator[tuple[Any, torch.device]]:
+    """Each with torch's module for it. Asking starts no accelerator that is not yet in use."""
+    for kind in compat.accelerator_kinds():
+        module: Any = getattr(torch, kind, None)
+        if hasattr(module, "is_initialized") and module.is_initialized():
+            yield from ((module, torch.device(kind, i)) for i in range(module.device_count()))
+
+
 def fingerprint() -> object:
     """Changes whenever a global generator is seeded or drawn from."""
-    cuda = torch.cuda.default_generators  # empty until CUDA is in use
-    torchs = [each.get_state().numpy().tobytes() for each in (torch.default_generator, *cuda)]
+    states = [module.get_rng_state(each) for module, each in _devices_in_use()]
+    torchs = [each.numpy().tobytes() for each in (torch.get_rng_state(), *states)]
     return torchs, pickle.dumps(np.random.get_state(legacy=False)), random.getstate()
 
 
 class Randomness:
-    """The global generators, the device's, and those of some loaders, workers and datasets."""
+    """The global generators, and those of some loaders, workers and datasets.
+
+    Those of every GPU count as global, since a model or its data may draw on any of them. The state
+    of ``device``'s is also kept apart, so that it follows a run that resumes on another one.
+    """
 
     def __init__(
         self,
@@ -144,11 +161,14 @@ class Randomness:
         numpy, python = np.random.get_state(legacy=False), random.getstate()
         loaders, workers, private = own
         bits = mtrand.get_bit_generator()
-        cpu = torch.get_rng_state()
-        return RandomState(cpu, accelerator, numpy, python, loaders, workers, private, bits)
+        devices = [module.get_rng_state(each) for module, each in _devices_in_use()]
+        first = torch.get_rng_state(), accelerator, numpy, python
+        return RandomState(*first, loaders, workers, private, devices, bits)
 
     def restore(self, state: RandomState) -> None:
         torch.set_rng_state(state.cpu)
+        for (module, device), saved in zip(_devices_in_use(), state.devices, strict=False):
+            module.set_rng_state(saved, device)
         if self._accelerator and state.accelerator is not None:
             self._accelerator.set_rng_state(state.accelerator, self._device)
         _restore_numpy(state)

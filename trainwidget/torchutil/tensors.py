@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import compat
+from .transfers import HostCopies
 
 
 def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
@@ -99,7 +100,7 @@ class InMemory:
 
 def copied(state: Any) -> Any:
     """A copy on the CPU. Tied tensors stay tied."""
-    copies: dict[Any, Tensor] = {}
+    copies, host = dict[Any, Tensor](), HostCopies()
 
     def visit(item: Any) -> Any:
         if item is None or isinstance(item, str | int | float | Frozen | InMemory):
@@ -109,7 +110,7 @@ def copied(state: Any) -> Any:
             dense = item.layout == torch.strided and item.data_ptr()
             key = (item.data_ptr(), item.shape, item.stride(), item.dtype) if dense else id(item)
             if key not in copies:
-                copies[key] = item.detach().to("cpu", copy=True)
+                copies[key] = host.of(item)
             return copies[key]
         if type(item) is dict:
             return {key: visit(value) for key, value in item.items()}
@@ -121,7 +122,18 @@ def copied(state: Any) -> Any:
             return type(item)(map(visit, item))
         return copy.deepcopy(item)
 
-    return visit(state)
+    whole = visit(state)
+    host.finish()
+    return whole
+
+
+def is_overwritten(tensor: Tensor) -> bool:
+    """Under ``mode="reduce-overhead"``, the next call takes back outputs' and gradients' memory."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError as error:
+        return "overwritten" in str(error)
+    return False
 
 
 def size_of(nest: Any) -> int:

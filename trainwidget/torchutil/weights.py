@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -16,6 +17,12 @@ from .optimizers import parameters_of
 def weights_of(model: nn.Module) -> dict[str, Any]:
     """Lazy ones have no value yet."""
     return {plain_name(n): value for n, value in model.state_dict().items() if not is_lazy(value)}
+
+
+def _equal(live: object, saved: object) -> bool:
+    if not (type(live) is type(saved) is Tensor and live.layout == saved.layout == torch.strided):
+        return False
+    return live.dtype == saved.dtype and torch.equal(live.cpu(), saved.cpu())
 
 
 class Weights:
@@ -89,9 +96,13 @@ class Weights:
     def load_model(self, weights: Mapping[str, Any]) -> None:
         self._fit_buffers(weights)
         state = self.model.state_dict(keep_vars=True)  # it carries the modules' version numbers
+        registered = set(map(id, self.tensors()))
         for name, live in list(state.items()):
             saved = weights.get(plain_name(name), live)
-            if saved is live or (isinstance(live, Tensor) and self.frozen.holds(live, saved)):
+            # bitsandbytes saves the scales of 8-bit weights, and refuses to load them once used.
+            is_same_extra = id(live) not in registered and _equal(live, saved)
+            is_held = isinstance(live, Tensor) and self.frozen.holds(live, saved)
+            if saved is live or is_same_extra or is_held:
                 del state[name]
             else:
                 self.frozen.before_writing(live)

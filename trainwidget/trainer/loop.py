@@ -10,6 +10,7 @@ from ..core.control import waiting
 from ..core.control.handlers import Handler
 from ..core.every import due
 from ..core.host import Host
+from ..core.timing import PERIODS_ON_A_DEVICE
 from ..features.capabilities import LoopCapabilities
 from ..loop.loop import Action, Loop
 from ..loop.ranks.peers import Peers
@@ -24,8 +25,6 @@ from .schedule.schedulers import ready_scheduler
 from .state import TrainState
 from .step.stepper import Step
 from .validator import Validator
-
-_PERIODS_ON_A_DEVICE = 5  # publishing fetches the readings, which waits for it
 
 
 class TrainerLoop(Loop):
@@ -131,7 +130,7 @@ class TrainerLoop(Loop):
         turning_point = self._course.next_turning_point() if self.ranks == 1 else 0
         self.plugins.next_step = min(self.plugins.next_step, turning_point)
         is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
-        if self.timing.clock.publish_is_due(1 if is_free else _PERIODS_ON_A_DEVICE):
+        if self.timing.clock.publish_is_due(1 if is_free else PERIODS_ON_A_DEVICE):
             self.report()
 
     def settle(self) -> None:

@@ -230,6 +230,16 @@ def backward_into(parameters: Iterable[Tensor], loss: Tensor) -> None:
         loss.sum().backward()  # type: ignore[no-untyped-call]
 
 
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Like ``torch.autograd.grad``, which reentrant checkpointing refuses too."""
+    with ExitStack() as afterwards:
+        for each in parameters:
+            afterwards.callback(setattr, each, "grad", each.grad)
+            each.grad = None
+        backward_into(parameters, loss)
+        return [each.grad for each in parameters]
+
+
 def nodes_of(loss: Tensor) -> set[Any]:
     """Those of autograd's graph that lead to it."""
     pending, seen = [loss.grad_fn], set()

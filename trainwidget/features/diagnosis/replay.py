@@ -8,7 +8,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from ...torchutil import compat
+from ...torchutil.devices import callers_autocast
 from ...torchutil.tensors import attributes_of, map_leaves, size_of, tensors_in
+from ...torchutil.transfers import HostCopies
 from .comparisons import Comparison
 
-_MOST_CALLS, _EXCERPT, _MOST_WAITING = 5000, 1024, 4 * 2**20
+_MOST_CALLS, _EXCERPT = 5000, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Input:
     _excerpt: Tensor | None = None
 
     @classmethod
-    def without_values(cls, tensor: Tensor, copies: "HostCopies") -> "Input":
+    def without_values(cls, tensor: Tensor, copies: HostCopies) -> "Input":
         """Its shape, and just enough of its values to know it again."""
         shape = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return cls(shape, tensor.device, False, copies.of(_excerpt_of(tensor)))
@@ -56,37 +58,6 @@ class Input:
         return bool(((own == theirs) | (own.isnan() & theirs.isnan())).all())
 
 
-class HostCopies:
-    """Copies of tensors. Those from a device are filled in by ``finish``, with one wait for all."""
-
-    def __init__(self) -> None:
-        self._waiting, self._size = dict[torch.device, list[tuple[Tensor, Tensor]]](), 0
-
-    def of(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach()
-        if tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.to("cpu", copy=True)
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        clone = tensor.clone(memory_format=torch.contiguous_format)
-        self._waiting.setdefault(tensor.device, []).append((_bytes(host), _bytes(clone)))
-        self._size += host.nbytes
-        if self._size > _MOST_WAITING:
-            self.finish()
-        return host
-
-    def finish(self) -> None:
-        waiting, self._waiting, self._size = self._waiting, {}, 0
-        for pairs in waiting.values():
-            hosts, clones = zip(*pairs, strict=True)
-            parts = torch.split(torch.cat(clones).cpu(), list(map(len, hosts)))
-            for host, part in zip(hosts, parts, strict=True):
-                host.copy_(part)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
-
-
 def _excerpt_of(tensor: Tensor) -> Tensor:
     flat = compat.sparse_parts(tensor.detach())[-1].reshape(-1)
     return flat[:: len(flat) // _EXCERPT + 1 | 1]  # an odd stride does not keep to one column
@@ -98,6 +69,7 @@ class Call:
     arguments: Any
     leaves: list[Any]  # of the arguments, with an Input or a Result in each tensor's place
     results: list[Result]
+    autocast: tuple[str, torch.dtype] | None = None  # a loss such as BCELoss must stay outside it
 
 
 @dataclass
@@ -106,7 +78,6 @@ class RecordedLoss:
 
     calls: list[Call]
     loss: Result
-    autocast: tuple[str, torch.dtype] | None
     is_complete: bool  # or else a gradient also flows through something that was not recorded
     comparisons: list[Comparison] = field(default_factory=list)
     batch: dict[Any, Input] = field(default_factory=dict)  # the loop's latest, by key or index
@@ -140,11 +111,11 @@ class RecordedLoss:
                 made[leaf] = tensor.requires_grad_(leaf.needs_gradient)
             return made[leaf] if isinstance(leaf, Result | Input) else leaf
 
-        with torch.autocast(*self.autocast) if self.autocast else nullcontext():
-            for call in self.calls:
-                args, kwargs = map_leaves(value, call.arguments)
+        for call in self.calls:
+            args, kwargs = map_leaves(value, call.arguments)
+            with torch.autocast(*call.autocast) if call.autocast else nullcontext():
                 returned = call.function(*args, **kwargs)
-                made.update(zip(call.results, _made(call.function, args, returned), strict=False))
+            made.update(zip(call.results, _made(call.function, args, returned), strict=False))
         return made[self.loss]
 
 
@@ -220,7 +191,6 @@ class LossTracer:
         self._copies: dict[tuple[int, int], tuple[weakref.ref[Tensor], Tensor]] = {}
         self._variables: dict[Tensor, Input] = {}  # inputs that the loss is differentiated by
         self._cut: set[Input] = set()  # inputs that were computed with gradients, unseen
-        self._autocast: tuple[str, torch.dtype] | None = None
 
     def _result_of(self, tensor: Tensor) -> Result | None:
         alive, result = self._results.get(id(tensor), (None, None))
@@ -284,10 +254,9 @@ class LossTracer:
             call.results.append(Result())
             if not self._is_weight(each):
                 self._results[id(each)] = weakref.ref(each), call.results[-1]
-        self._calls.append(call)
-        device = made[0].device.type
-        if isinstance(call.function, nn.Module) and torch.is_autocast_enabled(device):
-            self._autocast = device, torch.get_autocast_dtype(device)
+        device = made[0].device
+        half = callers_autocast(device)
+        self._calls.append(replace(call, autocast=(device.type, half)) if half else call)
 
     def recorded(self, loss: Tensor) -> RecordedLoss | None:
         """Only the calls that the loss rests on."""
@@ -299,7 +268,7 @@ class LossTracer:
             if needed.intersection(call.results):
                 needed.update(each for each in call.leaves if isinstance(each, Result | Input))
                 calls.append(call)
-        return RecordedLoss(calls[::-1], result, self._autocast, needed.isdisjoint(self._cut))
+        return RecordedLoss(calls[::-1], result, needed.isdisjoint(self._cut))
 
 
 def _made(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor]:

@@ -17,8 +17,9 @@ from ...torchutil.hooks import ForwardHooks, users_forward_hooks
 from ...torchutil.modes import modes_of
 from ...torchutil.optimizers import parameters_of
 from ...torchutil.tensors import tensors_in
+from ...torchutil.transfers import HostCopies
 from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in
-from .replay import Call, HostCopies, Input, LossTracer, RecordedStep, tensors_by_key
+from .replay import Call, Input, LossTracer, RecordedStep, tensors_by_key
 
 _MOST_LOSSES, _MOST_BATCH_TENSORS = 256, 16  # in one step, and in one batch
 _HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)

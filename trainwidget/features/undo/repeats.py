@@ -6,6 +6,7 @@ Its gradients depend on the weights, the batch and the dropout, and not on the r
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.state import LoopState
 from ...torchutil import compat
+from ...torchutil.transfers import as_floats
 from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
@@ -58,14 +60,13 @@ class RepeatCheck(Plugin):
         """They stay on their device, unless the step is ever repeated."""
         found = [p.grad for p in self._state.weights.parameters().values() if p.grad is not None]
         ends = found[:_SAMPLED] + found[_SAMPLED:][-_SAMPLED:]
-        return [compat.stored_values(each.detach()).abs().sum() for each in ends]
+        return [_total(compat.stored_values(each.detach())) for each in ends]
 
     def on_boundary(self) -> None:
         record, doubt = self._record, self._state.doubt()
         if self._pair:
-            (first, own), self._pair = (torch.tensor([*map(float, x)]) for x in self._pair), None
-            tolerance = 0 if self._state.is_exact else 1e-2
-            same = first.shape == own.shape and first.allclose(own, tolerance, 0, equal_nan=True)
+            pair, self._pair = self._pair, None
+            same = _repeats(*pair, tolerance=0 if self._state.is_exact else 1e-2)
             self._is_proven = self._loop.agree(same)
             if not self._is_proven:
                 text = f"Step {record.progress.step:,} did not come out as it had the first time"
@@ -92,3 +93,23 @@ class RepeatCheck(Plugin):
                     f"After step {record.progress.step:,}, `{name}` is {own[name]!r}, and the "
                     f"first time it was {first[name]!r}. {cure}"
                 )
+
+
+def _total(gradient: Tensor) -> Tensor:
+    """The sum of its magnitudes, with no copy of it. In half precision that could overflow."""
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    total: Tensor = torch.linalg.vector_norm(gradient, 1, dtype=wide)
+    return total
+
+
+def _repeats(first: list[Any], again: list[Any], tolerance: float) -> bool:
+    """Each is a rate, and then the gradients' sums.
+
+    The tolerance is a share of the largest sum. A gradient that should be zero, as of a bias before
+    BatchNorm, is all rounding error, and on a GPU another one each time.
+    """
+    if len(first) != len(again) or not math.isclose(first[0], again[0], rel_tol=tolerance):
+        return False
+    one, other = np.reshape(as_floats(first[1:] + again[1:]), (2, -1))
+    largest = one[np.isfinite(one)].max(initial=0)
+    return np.allclose(one, other, 0, tolerance * largest, equal_nan=True)

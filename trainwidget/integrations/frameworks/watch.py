@@ -17,7 +17,7 @@ from ...features.options import RunOptions, with_run_options
 from ...hosts.base import deaf_to_interrupts
 from ...loop.best import Mode
 from ...torchutil import owners
-from ...torchutil.devices import take_thread
+from ...torchutil.devices import default_device, take_thread
 from ..assembly import assemble
 from ..driver import CallbackState, LoopInfo, handed_over
 from ..handle import FrameworkRun
@@ -110,12 +110,13 @@ class FrameworkWatch:
     def _start(self, train: Callable[[], object], model: nn.Module | None) -> Run:
         """Call ``train`` on a thread of its own, and return once it has a run."""
         asked, answer = self._startup_futures = Future[Any](), Future[Any]()
+        default = torch.get_default_device()
 
         def work() -> None:
             error: BaseException = RuntimeError("The trainer has ended without training.")
             try:
                 take_thread(torch.device("cpu"))
-                with deaf_to_interrupts(), suppress(Stopped):
+                with default_device(default), deaf_to_interrupts(), suppress(Stopped):
                     train()
                 self._loop = self._loop or self._awaiting()
                 self._close(keep_frames=False)

@@ -8,10 +8,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from threading import get_ident
-from typing import Any
+from typing import Any, cast
+
+from torch.amp import GradScaler
 
 from ...core.commands import CommandError
 from ...loop.cursor import DataCursor
+from ...loop.inspection import is_a
 from ...storage import FolderError
 from .. import refusals
 from ..driver import Driver, Point
@@ -19,6 +22,12 @@ from ..loop import Stopped, WatchedLoop
 from ..stack import format3
 from ..stack.frames import consumers_of
 from .nesting import INNER, Level, aligned
+
+_WINDOWS = 3
+
+
+def _is_scaler(value: object) -> bool:
+    return is_a(value, GradScaler) and cast(GradScaler, value).is_enabled()
 
 
 class Iterators(Driver):
@@ -30,6 +39,7 @@ class Iterators(Driver):
         self._latest = self._levels[:]  # as they were when the innermost last began
         self._route: list[dict[str, Any]] = []  # the levels of the checkpoint to resume from
         self._edits_before = -1  # to the weights, between the run's start and its first iterator
+        self._windows, self._in_window = list[int](), 0  # how many batches the first steps took
         self.pieces = {"iterators": self, "data": self._cursor}
 
     # As a driver.
@@ -86,9 +96,12 @@ class Iterators(Driver):
         self._levels[:] = [Level("run", 1, done=1)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"levels": [x.state_dict() for x in self._levels], "edits": self._edits_before}
+        own = {"edits": self._edits_before, "windows": self._windows}
+        return own | {"levels": [x.state_dict() for x in self._levels]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._windows, self._in_window = list(state.get("windows", ())), 0
+        self._loop.batches_a_step = min(self._windows, default=self._loop.batches_a_step)
         saved = aligned(state["levels"], self._levels)
         for level, own in zip(self._levels, saved, strict=False):
             vars(level).update(own, is_pinned=level.is_pinned)
@@ -281,10 +294,27 @@ class Iterators(Driver):
         return "head" if not level.done else "tail" if is_over() else "step"
 
     def _count_batch(self, level: Level, step: int, total: float | None) -> None:
-        """The run's first step shows how many batches are accumulated."""
-        if step == self._loop.log.first_step != self._at.step:
-            self._loop.batches_a_step = level.done
-            self._expect(level, total)
+        """The first steps show how many batches are accumulated.
+
+        The shortest of them counts, since a step that a scaler skips makes the next look longer.
+        """
+        loop, self._in_window = self._loop, self._in_window + 1
+        if step == self._at.step or len(self._windows) == _WINDOWS:
+            return
+        size, self._in_window = self._in_window, 0
+        if self._windows:
+            is_unsure = level.done == total  # the end of a pass may cut a window short
+        else:  # a new scaler skips steps until it has found its scale
+            is_unsure = step == loop.log.first_step and self._has_scaler()
+        if not is_unsure:
+            self._windows.append(size)
+            if min(self._windows) != loop.batches_a_step:
+                loop.batches_a_step = min(self._windows)
+                self._expect(level, total)
+
+    def _has_scaler(self) -> bool:
+        with self._loop.standing_at("step"):
+            return bool(self._loop.state.variables.named(_is_scaler))
 
     def _expect(self, level: Level, total: float | None) -> None:
         loop, frames = self._loop, self._levels

@@ -12,7 +12,7 @@ from torch import nn
 from ...core import checks
 from ...core.control import threads
 from ...features.options import RunOptions, with_run_options
-from ...torchutil.devices import callers_autocast, take_thread
+from ...torchutil.devices import callers_autocast, default_device, take_thread
 from ...torchutil.optimizers import Optimizers
 from ..assembly import assemble, named_optimizers
 from ..driver import LoopInfo, handed_over
@@ -94,9 +94,8 @@ class Watch:
             raise TypeError(f"start was given {loop!r}. Give a function that takes the run.")
         run, watched = self._assemble(self._info, blocks=False)
         watched.function = loop
-        watched.state.restart = partial(
-            _train, loop, run, watched, callers_autocast(watched.device)
-        )
+        settings = callers_autocast(watched.device), torch.get_default_device()
+        watched.state.restart = partial(_train, loop, run, watched, *settings)
         threads.start(watched.state.restart, watched.control.mailbox.is_over)
         if self._options.paused:
             with watched.control.hold():  # granted once the run stands where it begins
@@ -116,11 +115,13 @@ def _train(
     run: WatchedRun,
     loop: WatchedLoop,
     half: torch.dtype | None,
+    default: torch.device,
 ) -> None:
     with ExitStack() as hosted:
         try:
             hosted.enter_context(loop.host.training())
             take_thread(loop.device)
+            hosted.enter_context(default_device(default))
             if half:  # a cache would keep the first step's weights
                 hosted.enter_context(torch.autocast(loop.device.type, half, cache_enabled=False))
             loop.open()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...forward.losses import Number
+from ...torchutil.transfers import as_floats
 
 # A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
 Reading = tuple[str, Any, Number, bool]
@@ -40,7 +41,7 @@ def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
     later = [x for each in batches for r in each for x in r[1:3] if isinstance(x, (Tensor, Hits))]
     if not later:
         return batches
-    values = iter(_transferred([each for each in later if isinstance(each, Tensor)]))
+    values = iter(as_floats([each for each in later if isinstance(each, Tensor)]))
     hits = _counted([each for each in later if isinstance(each, Hits)])
 
     def plain(x: Any) -> Any:
@@ -54,12 +55,3 @@ def _counted(batches: list[Hits]) -> Iterator[int]:
         scores, labels = zip(*alike, strict=True)
         guesses = iter(torch.cat(scores).argmax(1).tolist())
         yield from (sum(map(eq, each, guesses)) for each in labels)
-
-
-def _transferred(tensors: list[Tensor]) -> list[float]:
-    values: dict[torch.device, Iterator[float]] = {}
-    for device in {each.device for each in tensors}:
-        there = [each.reshape(()) for each in tensors if each.device == device]
-        wide = torch.float64 if device.type in ("cpu", "cuda") else torch.float32  # as MPS needs
-        values[device] = iter(torch.stack([each.to(wide) for each in there]).tolist())
-    return [next(values[each.device]) for each in tensors]

@@ -1,11 +1,11 @@
 """Whether the signal gets through the layers, forwards and backwards."""
 
-import torch
 from torch import Tensor, nn
 
 from ....torchutil import compat
 from ....torchutil.hooks import ForwardHooks
 from ..case import Case, Verdict
+from ..lab import gradients_of
 
 _RELUS = {"relu", "relu_", "relu6"}
 _FEWEST_ROWS = 64
@@ -56,9 +56,10 @@ def vanishing_gradients(case: Case) -> Verdict:
         return None
     with lab.untouched():
         loss = lab.replay(case.steps[0].losses[0]).loss
-        found = torch.autograd.grad(loss.sum(), list(every.values()), allow_unused=True)
-    pairs = zip(every, found, strict=True)
-    norms = {n: float(compat.stored_values(g).double().norm()) for n, g in pairs if g is not None}
+        found = gradients_of(loss, list(case.parameters().values()))
+    pairs = zip(case.parameters(), found, strict=True)
+    values = {n: compat.stored_values(g) for n, g in pairs if g is not None and n in every}
+    norms = {n: float(g.cpu().double().norm()) for n, g in values.items()}  # MPS has no float64
     first = next((name for name in norms if name in named), None)
     if first is None:
         return None

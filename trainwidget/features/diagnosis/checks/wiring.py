@@ -10,7 +10,7 @@ from ....torchutil import compat
 from ....torchutil.hooks import ForwardHooks
 from ....torchutil.optimizers import parameters_of
 from ..case import Case, Verdict, listed
-from ..lab import nodes_of
+from ..lab import gradients_of, nodes_of
 
 
 def not_in_optimizer(case: Case) -> Verdict:
@@ -97,7 +97,7 @@ def _cut_off(case: Case) -> Verdict:
             loss = lab.replay(traced, see=see).loss
         if not (named and loss.requires_grad and loss.isfinite().all()):
             return None
-        found = torch.autograd.grad(loss.sum(), list(named.values()), allow_unused=True)
+        found = gradients_of(loss, list(named.values()))
     gradients = dict(zip(named, found, strict=True))
     reached = set().union(*(step.with_gradient for step in case.recorded))
     cut = [n for n, p in named.items() if id(p) not in reached | meant and gradients[n] is None]
