@@ -70,7 +70,7 @@ def must_repeat(events: Sequence[Event], index: int) -> bool:
         sequels = {*LENGTHENINGS, "undo", "rewind", "rescue", "switch", "reopen"}
         later = (each["kind"] for each in events[index + 1 :] if each["kind"] in sequels)
         if (sequel := next(later, None)) is None:
-            return event["source"] != "max_time"  # that was the clock's doing
+            return bool(event["source"] != "max_time")  # that was the clock's doing
         return sequel in LENGTHENINGS  # they count from the stop
     if event["kind"] == "roll_back":
         return event["source"] not in AUTOMATIC_SOURCES
