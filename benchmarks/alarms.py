@@ -6,6 +6,7 @@ Then come healthy runs that should sound no alarm, and raises in the last steps 
 Name any of "grid", "tuning" and "held-out" to run only those.
 """
 
+import contextlib
 import itertools
 import sys
 import warnings
@@ -119,7 +120,8 @@ def late_raise(job, place: str, left: int = 0, factor=None, rescue=0) -> tuple[f
         run = trainer.start((x, y), phases=phases[: 1 + (place == "a phase")], **options)
     if factor:
         run.advance(LATE - left), run.set_lr(lr * factor)
-    run.resume(), run.wait()
+    with contextlib.suppress(FloatingPointError):  # that is no silence
+        run.resume(), run.wait()
     return (model(valid[0]).argmax(1) == valid[1]).float().mean().item(), run
 
 
@@ -131,7 +133,7 @@ def count_late(half: str, place: str) -> Counter:
             accuracy, run = late_raise(job, place, left, factor)
             found[kind := verdict(accuracy, usual)] += 1
             # Since nobody answers, the way back has to be on offer still at the end.
-            if (notice := record_of(run).notice) and notice.offer:
+            if run.state == "failed" or ((notice := record_of(run).notice) and notice.offer):
                 found.update([f"{kind} alarm", "alarm"])
                 found["cured"] += late_raise(job, place, left, factor, rescue=1)[0] == usual
     return found

@@ -97,3 +97,13 @@ def test_under_a_schedule_the_offer_says_that_it_is_the_peak(desk):
     desk.show(f"run = start(paused=True, phases={phases}); run.find_lr()", "Paused")
     head = desk.part(".tw-sweep .tw-card-head")
     expect(head).to_contain_text(re.compile(r"rising from \S+Use \S+ as the peak"))
+
+
+def test_a_run_that_finishes_in_ruins_offers_the_rescue(desk):
+    desk.show(EXPLODING.replace("advance(100)", "advance(299)"), "Finished")
+    banner = desk.part(".tw-notice.tw-alarm")
+    expect(banner).to_contain_text("The rate was raised at step 299")
+    banner.get_by_role("button", name="Rescue: back to step 299").click()
+    expect(banner).to_have_count(0)
+    desk.expect_state("Finished")
+    assert desk.value("[run.progress.step, run.lr, len(events('rescue'))]") == [300, 0.05, 1]

@@ -165,7 +165,8 @@ class Alarms(Plugin):
         is_high = bool(detector.streak or detector.setback.bad)
         if raised_at >= 0 and detector.is_wary(step):
             needed = 2 if self._heard_at == step else _RUN_UP  # a loop may log now and then
-            is_unproven = self._heard_at <= raised_at + needed or detector.has_risen()
+            is_unseen = max(self._heard_at, step - _RUN_UP) <= raised_at + needed
+            is_unproven = (is_unseen and raised_at > 0) or detector.has_risen()
             if is_high or (is_unproven and weights.moved_since(raised_at) > _FAR):
                 return Trouble(f"The rate was raised at step {raised_at:,}", None, since=raised_at)
         since = max(step - LATELY, self._sound_at)
