@@ -130,15 +130,6 @@ def test_a_fault_in_a_frame_is_shown_and_not_raised(show):
     assert any("could not be updated" in text for text in page.texts())
 
 
-def test_a_run_that_takes_no_step_says_so_in_place_of_its_speed(show, monkeypatch):
-    page = show(record := steered_record())
-    assert "412 steps/s" in page.poll()["pace"]
-    monkeypatch.setattr("trainwidget.ui.frames.STILL_SECONDS", 0)
-    wait_until(lambda: page.poll().get("pace", "").startswith("no step for"))
-    record.announce()
-    assert "412 steps/s" in page.poll()["pace"]
-
-
 def test_a_pause_within_a_validation_does_not_say_that_it_is_validating(show):
     record = steered_record()
     record.state, record.activity = "paused", "validating"

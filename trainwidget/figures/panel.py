@@ -20,7 +20,7 @@ from ..core.present.axes import STEPS, Scale, scale_of
 from ..core.present.charts import Chart, Line
 from ..core.present.groups import mean_curve
 from ..core.present.text import rate_text, value_text
-from ..core.present.thinning import Thinner, after_each, smoothed
+from ..core.present.thinning import Thinner
 from ..core.record import Record
 from ..core.run import record_of
 
@@ -121,11 +121,8 @@ class Panel:
     ) -> tuple[Any, Values, Values]:
         series = history[line.name]
         at = Thinner().pick(series.values, 0, len(series))
-        raw = series.values[at]
-        if not (line.noisy and self._smooth):
-            return series.steps[at], raw, raw
-        fresh = after_each(series, taken_back)
-        return series.steps[at], raw, smoothed(series.values, at, lead=lead, fresh=fresh)
+        steps, raw, smooth = charts.points_at(series, line, at, taken_back, lead)
+        return steps, raw, smooth if self._smooth else raw
 
     def _line(self, record: Record, line: Line, label: str, color: str, marker: str) -> None:
         history, scale = record.history, self._across.scale(record)
@@ -156,16 +153,7 @@ class Panel:
         self, steps: Any, raw: Values, calm: Values, line: Line, label: str, color: str, marker: str
     ) -> None:
         dotted = (line.dots and len(steps) <= MAX_DOTS) or len(steps) == 1
-        (drawn,) = self._axes.plot(
-            steps,
-            calm,
-            color=color,
-            linewidth=1.5,
-            linestyle=(0, line.dash) if line.dash else "-",
-            marker=marker if dotted else "",
-            markersize=3.5,
-            drawstyle="steps-pre" if self._chart.strip else "default",
-        )
+        drawn = self._plot(steps, calm, line, color, marker if dotted else "", lw=1.5, ms=3.5)
         self._curves.append((steps, raw, color))
         self._drawn += [(steps, calm)] * bool(len(steps))
         self._legend += [(drawn, label)] if label else []
@@ -183,18 +171,15 @@ class Panel:
         steps, _, calm = self._points(ghost, line, self._taken_back, lead)
         self._ghosts.append(calm)
         self._headrooms.append(charts.headroom_of(branch, record))
-        self._axes.plot(
-            (scale or self._across.scale(record) or STEPS).at(steps),
-            calm,
-            color=charts.color_of(branch),
-            alpha=0.8,
-            zorder=1.9 if self._chart.strip else 2.1,  # curves are at 2
-            linewidth=1,
-            linestyle=(0, line.dash) if line.dash else "-",
-            marker="o" if len(steps) == 1 else "",
-            markersize=2.5,
-            drawstyle="steps-pre" if self._chart.strip else "default",
-        )
+        places = (scale or self._across.scale(record) or STEPS).at(steps)
+        marker, above = "o" if len(steps) == 1 else "", 1.9 if self._chart.strip else 2.1
+        style = {"alpha": 0.8, "zorder": above, "lw": 1, "ms": 2.5}  # curves are at 2
+        self._plot(places, calm, line, charts.color_of(branch), marker, **style)
+
+    def _plot(self, x: Any, y: Values, line: Line, color: str, marker: str, **style: Any) -> Any:
+        style["linestyle"] = (0, line.dash) if line.dash else "-"
+        style["drawstyle"] = "steps-pre" if self._chart.strip else "default"
+        return self._axes.plot(x, y, color=color, marker=marker, **style)[0]
 
     def _shade_taken_back(self, record: Record, scale: Scale) -> list[tuple[Any, str]]:
         self._taken_back = charts.taken_back(record.events[:])

@@ -51,7 +51,7 @@ class PictureOutput:
     def update(self, png: bytes, text: str, table: str) -> None:
         encoded = base64.b64encode(_tagged(png, self.id)).decode()
         # In VS Code only the plain text reaches the page, as the image's alt text.
-        self._data = {"image/png": encoded, "text/plain": f"{text} (trainwidget chart {self.id})"}
+        self._data = {"image/png": encoded, "text/plain": f"[trainwidget chart {self.id}] {text}"}
         if table:  # an output shows only one of its forms
             image = f'<img alt="trainwidget chart {self.id}" src="data:image/png;base64,{encoded}">'
             self._data = {"text/html": table + image, "text/plain": text}

@@ -25,7 +25,7 @@ what is new. One that is scrolled away or in a hidden tab gets none, nor does a 
 Until 15 s after its run ends, a visible dashboard asks the kernel for a sign of life every 2.5 s.
 After 5 s of silence it says that the kernel is not answering, and after a restart or a shutdown
 that the kernel is gone. A debugger's breakpoint in any cell stops the run too, and shows as that
-silence. A running loop that takes no step for far longer than usual says for how long.
+silence.
 
 On Colab the dashboard asks for each frame, ten times a second, because Colab is reported to deliver
 only answers. It stops 3 s after the run ends, and asks again when the pointer comes to it. That

@@ -14,14 +14,14 @@ import numpy as np
 from ..core.history import History, Series
 from ..core.journal import Event
 from ..core.present.axes import Scale, Window, scale_of
-from ..core.present.charts import Chart, Line, ghosts_of, lead_of, taken_back
+from ..core.present.charts import Chart, Line, ghosts_of, lead_of, points_at, taken_back
 from ..core.present.thinning import (
     BUCKETS,
     WIDEST_MEAN,
+    Indices,
     Thinner,
     after_each,
     index_range,
-    smoothed,
     smoothed_end,
 )
 from ..core.record import Record
@@ -83,7 +83,8 @@ class Curves:
                 span = window_on(scales[axes[0]], record, axes[0], window)
                 for line in (line for line in lines if line.name in ghost):
                     series, lead = ghost[line.name], lead_of(ghost, history, line.name)
-                    pieces.append(_whole(ghost, series, line, span, age, lead))
+                    points = points_at(series, line, thinned(ghost, series, line, span), lead=lead)
+                    pieces.append(piece_of(line.name, *points, age))
                 placing += scale_pieces(scales, age=age)
         for line in lines:
             if line.name in history and (piece := self._live(history, line, window)):
@@ -107,12 +108,13 @@ class Curves:
         start, stop = index_range(series, window)
         if sent and sent.stop == stop:
             return None
-        fresh = after_each(series, self._taken_back)
         if sent is None or not sent.can_add(start, stop):
             self._sent[line.name] = _Sent(stop, stop - start)
-            return _whole(history, series, line, window, fresh=fresh)
+            at = thinned(history, series, line, window)
+            return piece_of(line.name, *points_at(series, line, at, self._taken_back))
         first, sent.stop, sent.additions = sent.stop, stop, sent.additions + 1
         buckets = -(-BUCKETS * (stop - first) // (stop - start))
+        fresh = after_each(series, self._taken_back)
         since = first - max((each for each in fresh if each <= first), default=0)
         return _addition(series, line, first, stop, buckets, since)
 
@@ -137,23 +139,9 @@ def window_on(other: Scale | None, record: Record, x: str, window: Window) -> Wi
     return other.steps_in(tuple(own.at(window))) if window and own and other else window
 
 
-def thinner_of(history: History, line: Line) -> Thinner:
-    return _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
-
-
-def _whole(
-    history: History,
-    series: Series,
-    line: Line,
-    window: Window,
-    age: int = 0,
-    lead: int = 0,
-    fresh: Sequence[int] = (),
-) -> Piece:
-    at = thinner_of(history, line).pick(series.values, *index_range(series, window))
-    values = series.values[at]
-    smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else values
-    return piece_of(line.name, series.steps[at], values, smooth, age)
+def thinned(history: History, series: Series, line: Line, window: Window) -> Indices:
+    thinner = _thinners.setdefault(history, {}).setdefault(line.name, Thinner())
+    return thinner.pick(series.values, *index_range(series, window))
 
 
 def _addition(series: Series, line: Line, first: int, stop: int, buckets: int, since: int) -> Piece:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from dataclasses import asdict
 from typing import Any
 
@@ -32,7 +31,6 @@ Frame = dict[str, Any]
 
 MAX_EVENTS = 2000
 MAX_EPOCHS = 500
-STILL_SECONDS = 4.0
 
 
 class Framer:
@@ -49,7 +47,6 @@ class Framer:
         self._events: tuple[list[Event] | None, int] = (None, 0)
         self._epochs: tuple[object, int] = (None, 0)
         self._output = 0
-        self._heard_at = 0.0
 
     def news(self, window: Window, pane: str | None, halting: str) -> tuple[Frame, bytes]:
         """The frame and its points. Both are empty if nothing is new."""
@@ -92,11 +89,7 @@ class Framer:
         self._put(frame, "state", state)
         self._put(frame, "step", record.progress.step)
         self._put(frame, "position", status.position_text(record))
-        still = self._seconds_still()
-        pace = (
-            f"no step for {text.duration_text(still)}" if still else status.pace_text(record, bands)
-        )
-        self._put(frame, "pace", pace)
+        self._put(frame, "pace", status.pace_text(record, bands))
         self._put(frame, "notice", record.notice.text if record.notice else "")
         self._put(frame, "reopen", f"tw.open_run({str(record.folder)!r})" if record.folder else "")
         self._put(frame, "hasEpochs", record.has_epochs)
@@ -104,15 +97,6 @@ class Framer:
         if self._is_new("plan", (record.plan, bands, state)):
             frame["bands"] = [asdict(band) for band in bands]
             frame["phases"] = status.phase_bar(record, bands)
-
-    def _seconds_still(self) -> float:
-        """For how long a running loop has not been heard, if that is far longer than a step."""
-        record, now = self._record, time.monotonic()
-        if self._is_new("version", (record.version, record.state)):
-            self._heard_at = now
-        is_due = record.state == "running" and not record.activity and record.speed > 0
-        still = now - self._heard_at
-        return still if is_due and still > max(STILL_SECONDS, 5 / record.speed) else 0.0
 
     def _add_overlays(self, frame: Frame) -> None:
         record = self._record

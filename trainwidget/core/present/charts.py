@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from ..facts import Branch, Sweep
-from ..history import History, Values, usual_name
+from ..history import History, Series, Steps, Values, usual_name
 from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
 from ..record import Record
 from .text import is_headline
+from .thinning import Indices, after_each, smoothed
 
 MAX_CHARTS = 12
 MAX_LINES = 12  # on one chart
@@ -212,6 +213,19 @@ def lead_of(ghost: History, history: History, name: str) -> int:
     if name not in history or not len(ghost[name]):
         return 0
     return int(np.searchsorted(history[name].steps, ghost[name].steps[0]))
+
+
+def points_at(
+    series: Series,
+    line: Line,
+    at: Indices,
+    rolled_back: Sequence[tuple[int, int]] = (),
+    lead: int = 0,
+) -> tuple[Steps, Values, Values]:
+    """The steps, values and smoothed values at some indices. Only a noisy line is smoothed."""
+    raw, fresh = series.values[at], after_each(series, rolled_back)
+    smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else raw
+    return series.steps[at], raw, smooth
 
 
 def bands_of(record: Record) -> list[Band]:

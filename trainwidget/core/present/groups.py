@@ -7,8 +7,8 @@ import numpy as np
 from ..history import Values
 from ..record import Record
 from .axes import Scale, Window
-from .charts import Line, taken_back
-from .thinning import BUCKETS, after_each, index_range, smoothed
+from .charts import Line, points_at, taken_back
+from .thinning import BUCKETS, index_range
 
 Member = tuple[Record, Scale | None]
 
@@ -44,7 +44,5 @@ def _values_at(record: Record, line: Line, steps: Values) -> list[Values]:
     series = record.history[line.name]
     index = np.interp(steps, series.steps, np.arange(len(series), dtype=float))
     at = np.union1d(np.floor(index), np.ceil(index)).astype(np.intp)
-    raw = smooth = series.values[at]
-    if line.noisy:
-        smooth = smoothed(series.values, at, fresh=after_each(series, taken_back(record.events)))
+    _, raw, smooth = points_at(series, line, at, taken_back(record.events))
     return [np.interp(index, at, raw), np.interp(index, at, smooth)]

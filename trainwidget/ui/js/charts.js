@@ -19,6 +19,11 @@ const NARROWEST = 4; // steps in a zoom
  * @property {(text: string) => void} announce
  */
 
+/** @param {AxisName} x @returns {Lens} */
+export function firstLens(x) {
+  return { x, window: null, log: false, smooth: true, cursor: null, drag: null, rewind: null };
+}
+
 /** The cards, and what pointer and keyboard do on them: read, zoom and rewind. */
 export class Charts {
   root = element("div", "tw-charts");

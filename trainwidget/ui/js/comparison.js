@@ -1,6 +1,6 @@
 import { BY_STEP, placeText, scaleOf } from "./axis.js";
 import { Card } from "./card.js";
-import { Charts } from "./charts.js";
+import { Charts, firstLens } from "./charts.js";
 import { RunTable } from "./comparison-table.js";
 import { element, setShown, setText } from "./dom.js";
 import { valueText } from "./format.js";
@@ -67,16 +67,6 @@ class RunCharts extends Charts {
 /** One showing of a comparison. sharing/comparison.py is the other end. */
 class ComparisonView {
   store = new Store();
-  /** @type {Lens} */
-  lens = {
-    x: "step",
-    window: null,
-    log: false,
-    smooth: true,
-    cursor: null,
-    drag: null,
-    rewind: null,
-  };
   /** @type {Compared | null} */
   frame = null;
   table = new RunTable(() => this.redraw());
@@ -90,7 +80,7 @@ class ComparisonView {
   /** @param {Model} model @param {HTMLElement} el */
   constructor(model, el) {
     this.pictureId = model.get("options").pictureId;
-    this.lens.x = model.get("options").x;
+    this.lens = firstLens(model.get("options").x);
     this.link = new Link(model, {
       wishes: () => {
         const { x } = this.lens;

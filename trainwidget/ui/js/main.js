@@ -1,5 +1,5 @@
 import { watchUndo } from "./branches.js";
-import { Charts } from "./charts.js";
+import { Charts, firstLens } from "./charts.js";
 import { element, setText } from "./dom.js";
 import { Hands } from "./hands.js";
 import { Header } from "./header.js";
@@ -42,16 +42,6 @@ const TEXT_MS = 230;
 /** One showing of a run. A run that is shown twice has two, each with its own zoom and panes. */
 class LiveView {
   store = new Store();
-  /** @type {Lens} */
-  lens = {
-    x: "step",
-    window: null,
-    log: false,
-    smooth: true,
-    cursor: null,
-    drag: null,
-    rewind: null,
-  };
   header = new Header();
   pictureStyle = element("style");
   closing = new AbortController();
@@ -71,7 +61,7 @@ class LiveView {
     this.el = el;
     /** @type {Options} */
     this.options = model.get("options");
-    this.lens.x = this.options.x;
+    this.lens = firstLens(this.options.x);
     this.link = new Link(model, {
       wishes: () => ({
         x: this.lens.x,

@@ -7,11 +7,11 @@ import numpy as np
 
 from ...core.history import Values
 from ...core.present.axes import Window
-from ...core.present.charts import Line, blown_up, taken_back
+from ...core.present.charts import Line, blown_up, points_at, taken_back
 from ...core.present.groups import Member, mean_curve
-from ...core.present.thinning import Indices, after_each, index_range, smoothed
+from ...core.present.thinning import Indices
 from ...core.record import Record
-from ..curves import Piece, piece_of, thinner_of
+from ..curves import Piece, piece_of, thinned
 
 POINT_BYTES = 24  # its step, its value, and its value smoothed
 
@@ -20,14 +20,10 @@ def sketch(
     record: Record, line: Line, window: Window, most: int, run: str, *, smooth_only: bool = False
 ) -> Piece:
     series = (history := record.history)[line.name]
-    at = thinner_of(history, line).pick(series.values, *index_range(series, window))
+    at = thinned(history, series, line, window)
     at = at[fewer(series.values[at], most)]
-    values = series.values[at]
-    fresh = after_each(series, taken_back(record.events)) if line.noisy else ()
-    smooth = smoothed(series.values, at, fresh=fresh) if line.noisy else values
-    return piece_of(
-        f"{run}//{line.name}", series.steps[at], smooth if smooth_only else values, smooth
-    )
+    steps, raw, smooth = points_at(series, line, at, taken_back(record.events))
+    return piece_of(f"{run}//{line.name}", steps, smooth if smooth_only else raw, smooth)
 
 
 def mean_sketch(
