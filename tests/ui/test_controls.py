@@ -32,6 +32,22 @@ def test_the_display_picks_the_controls(show):
     assert page.texts() == ["Speed limit"]
 
 
+@pytest.mark.parametrize("chosen", [[], ["why"], ["stop"], ["undo"], ["lr", "more"]])
+def test_no_choice_of_controls_leaves_a_pause_without_a_way_out(show, chosen):
+    record = blank_record()
+    record.display = Display(controls=chosen)
+    page = show(record)
+    running = set(page.buttons())
+    assert "Pause" not in running and ("Stop" in running) == ("stop" in chosen)
+    record.set_state("paused")
+    page.poll()
+    page.buttons()["Resume"].click(), page.buttons()["Stop"].click()
+    assert page.link.sent == [("resume", {}), ("stop", {})]
+    record.set_state("running")
+    page.poll()
+    assert set(page.buttons()) == running
+
+
 def test_a_control_that_cannot_apply_is_disabled_with_the_reason(show):
     record = blank_record()
     record.commands["undo"], record.earliest = "Nothing to undo.", 1200

@@ -81,7 +81,10 @@ class Controls:
         }
         buttons["undo"].add_class("tw-undo")
         self._knob_row = kit.box("tw-knobs")
-        chosen = [buttons[name] for name in buttons if name in self._wanted]
+        # An alarm or a cure can pause any run, so a way out of the pause is always there.
+        spared = set() if "pause" in self._wanted else {"pause", "stop"} - self._wanted
+        self._only_in_a_pause = [buttons[name] for name in spared]
+        chosen = [buttons[name] for name in buttons if name in self._wanted | spared]
         # Redo comes and goes, so it stands last, where it moves no other button.
         row = kit.box("tw-buttons", chosen + [self._redo] * bool({"undo", "reset"} & self._wanted))
         fields = {"speed": self._speed.box, "lr": self._rate.box}
@@ -203,6 +206,7 @@ class Controls:
             set_usable(self._toggle, self._obstacle(toggle), HINTS[toggle])
         for kind, widget in self._by_command:
             idle = widget is self._redo and kind not in hints
+            idle |= widget in self._only_in_a_pause and toggle == "pause"
             set_class(widget, "tw-hidden", idle or not going_back.has(self._record, kind))
         for kind, widget in self._usable:
             set_usable(widget, self._obstacle(kind), hints.get(kind, ""))
