@@ -150,3 +150,32 @@ def test_logging_from_outside_the_loop_is_refused(bare):
 def test_watching_an_optimizer_that_never_steps_is_pointed_out():
     with pytest.warns(RuntimeWarning, match="without one step"), Script().watch() as run:
         Script(1)(run)
+
+
+def test_a_pause_shows_the_validation_of_its_own_step():
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train(run):
+        for step in run.steps(6):
+            optimizer.zero_grad()
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            for value in (step, step + 2) * (step % 2):
+                run.log({"valid/loss": value})
+
+    def points():
+        return run.history["valid/loss"].steps.tolist(), run.history["valid/loss"].values.tolist()
+
+    run = tw.watch(optimizer, model=model, paused=True, show=False).start(train)
+    run.advance(4)
+    assert points() == ([2, 4], [2, 4])
+    run.set_lr(0.2)
+    run.advance(2)
+    run.undo()
+    assert points() == ([2, 4], [2, 4])
+    run.rewind(2)
+    assert points() == ([2], [2])
+    run.resume()
+    run.wait()
+    assert points() == ([2, 4, 6], [2, 4, 6])

@@ -47,7 +47,7 @@ class ProgressTracker:
     def update_record(self) -> None:
         record, timing, step = self._record, self._loop.timing, self._at.step
         self.show()
-        self._loop.log.flush()
+        self._loop.log.flush(whole=self._loop.control.paused)
         self._timed_step = min(self._timed_step, step)
         if step > self._timed_step:
             now = timing.clock.now()
