@@ -255,3 +255,23 @@ def test_knobs_that_could_do_nothing_are_refused_before_the_run():
 def test_a_knob_that_has_no_control_says_so(value, options, words):
     with pytest.raises(ValueError, match=words):
         tw.Knob("x", value, **options)
+
+
+def test_after_the_end_the_model_is_used_with_the_knobs_that_the_run_shows():
+    (x, y), model = blobs(), network()
+    x, first = x.double(), x.clone()  # so that evaluate has to copy it
+    shift = tw.Knob("shift", 0.0, low=0, high=9, on_change=lambda by: x.copy_(first + by))
+    gain = tw.Knob("gain", 1.0, low=0, high=9)
+    model.register_forward_hook(lambda _, inputs, output: gain.value * output)
+    made = tw.Trainer(model, torch.optim.Adam(model.parameters()), nn.CrossEntropyLoss())
+    turns = [tw.at(1).set_knob("shift", 5), tw.at(1).set_knob("gain", 3)]
+    run = made.fit(blobs(), epochs=1, knobs=[shift, gain], replay=turns, show=False)
+    with torch.no_grad():
+        scores = 3 * model.eval()(first + 5)
+    loss = nn.functional.cross_entropy(scores, y).item()
+    assert run.evaluate((x, y))["loss"] == pytest.approx(loss)
+    torch.testing.assert_close(run.predict(first + 5), scores)
+    with run.hold():
+        run.predict(first)
+        assert {"shift": shift.value, "gain": gain.value} == run.knobs == {"shift": 5, "gain": 3}
+    assert (shift.value, gain.value) == (0, 1) and torch.equal(x.float(), first)

@@ -52,6 +52,7 @@ def _features(
     yield Logged(loop)
     yield Configuration(loop.record, loop.model, has.origin, options)
     yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
+    loop.own_knobs = knobs.as_they_were_left
     if any(each.schedule for each in has.knobs.values()):
         yield KnobSchedules(loop, knobs, has.knobs)
     if has.subject and options.views:

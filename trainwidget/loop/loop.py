@@ -5,7 +5,7 @@ A client calls ``open``. It then calls ``count_step`` after each update of the w
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -72,6 +72,7 @@ class Loop(Steered):
         self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
         self.plugins, self._parked_rates = Plugins(), list[float]()
         self.checkpoint: Action = lambda: None  # writes one now, if the run has a folder
+        self.own_knobs: Callable[[], AbstractContextManager[None]] = nullcontext
 
     # The lifecycle.
 
@@ -150,8 +151,13 @@ class Loop(Steered):
     def link(self) -> Link:
         return self.control
 
-    def hold(self) -> AbstractContextManager[None]:
-        return (owners.owner_of(self.model) or self).link.hold()
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        with (
+            (owners.owner_of(self.model) or self).link.hold(),
+            nullcontext() if self.superseded else self.own_knobs(),
+        ):
+            yield
 
     # What a client supplies.
 

@@ -55,10 +55,9 @@ class Access:
 
     def _evaluate(self, data: Any) -> dict[str, float]:
         state, config = self._state, self._state.config
-        source = source_of(
-            "data", apart(data), self._state.batching.in_order(), config.home, config.dtype
-        )
-        with self.hold():
+        with self.hold():  # a knob may rewrite the data
+            batching = state.batching.in_order()
+            source = source_of("data", apart(data), batching, config.home, config.dtype)
             look = state.isolated_eval(source.generators)
             return evaluate(config, state.objective, state.new_meter(), source, look) or {}
 

@@ -20,6 +20,7 @@ class Knob:
     A bool gets a switch, ``options`` a menu, and a number with ``low`` and ``high`` a slider,
     which moves in whole numbers if all three are ints. ``on_change(value)`` is called between two
     steps whenever the value changes, also by an undo and when it is put back at the run's end.
+    After the end it has the run's last value again during ``evaluate``, ``predict`` and ``hold``.
 
     ``schedule`` moves it: a function of the steps done, or a mapping from a phase's name to a
     value, a function of the steps done in it, or a ``(first, last)`` ramp over the length that the

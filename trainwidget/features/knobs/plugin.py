@@ -1,7 +1,7 @@
 """A run's knobs, for any loop: turning them, showing them, and putting back what they changed."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...core.control.handlers import Handler
 from ...core.replay import ScheduledCommand
 from ...loop.plugin import Plugin
 from ...torchutil.randomness import Randomness
-from .bindings import KnobBinding
+from .bindings import KnobBinding, UserKnob
 
 
 class KnobSet(Plugin):
@@ -90,6 +90,20 @@ class KnobSet(Plugin):
         with ExitStack() as stack:  # each is put back, whatever became of the others
             for name in self._turned:
                 stack.callback(self._bindings[name].put_back)
+
+    @contextmanager
+    def as_they_were_left(self) -> Iterator[None]:
+        """After the end, the user's knobs have the run's values again for the block."""
+        with ExitStack() as stack:
+            for name, value in self._turned.items() if self._put_away else ():
+                if isinstance(knob := self._bindings[name], UserKnob):
+                    stack.callback(self._write_aside, knob, knob.read())
+                    self._write_aside(knob, value)
+            yield
+
+    def _write_aside(self, knob: KnobBinding, value: Scalar) -> None:
+        with self._randomness.untouched():
+            knob.write(value)
 
     def _go_to(self, turned: Mapping[str, Scalar]) -> None:
         for name in self._turned.keys() - turned.keys():
