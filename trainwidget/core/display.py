@@ -33,7 +33,7 @@ class Display:
     ``speed_limit`` is in steps a second. ``compare`` lays other runs under this one: it takes
     runs and folders, as ``tw.compare`` does. ``x`` is the horizontal axis: "step", "epoch", or
     "time", which leaves out pauses. ``charts`` puts chosen series on one chart, under a title:
-    ``{"GAN": ["train/judge", "train/maker"]}``.
+    ``{"GAN": ["train/judge", "train/maker"]}``. ``smooth=False`` starts with the raw curves.
     """
 
     controls: Sequence[str] | None = None
@@ -42,6 +42,7 @@ class Display:
     speed_limit: float | None = None
     compare: Any = ()
     x: str = "step"
+    smooth: bool = True
     charts: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -461,11 +461,11 @@ class Run:
         return text.Summary(replay.as_code(self.events))
 
     def plot(
-        self, *others: "Run", log: bool = False, smooth: bool = True, x: str | None = None
+        self, *others: "Run", log: bool = False, smooth: bool | None = None, x: str | None = None
     ) -> "Figure":
         """The chart as a matplotlib figure, with any other runs laid over it.
 
-        ``x`` is "step", "epoch" or "time". By default it is that of the run's ``Display``.
+        ``x`` is "step", "epoch" or "time". By default it and ``smooth`` are as in the ``Display``.
         """
         figure: Figure = self._host.plot([self, *others], log=log, smooth=smooth, x=x)
         return figure

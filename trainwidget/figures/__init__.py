@@ -50,7 +50,7 @@ def plot(
     records: Sequence[Record],
     *,
     log: bool = False,
-    smooth: bool = True,
+    smooth: bool | None = None,
     x: str | None = None,
     rows: Mapping[str, Sequence[Record]] | None = None,
     display: Display | None = None,
@@ -61,6 +61,7 @@ def plot(
     """
     first = records[0]
     display = display or first.display
+    smooth = display.smooth if smooth is None else smooth
     checks.choice("x", x := display.x if x is None else x, AXES)
     across = Horizontal(records, x if any(scale_of(each, x) for each in records) else "step")
     names = dict.fromkeys(name for record in records for name in charts.names_of(record))

@@ -55,6 +55,7 @@ def chart_options(record: Record, picture_id: str, wanted: Set[str]) -> dict[str
     return {
         "pictureId": picture_id,
         "x": record.display.x,
+        "smooth": record.display.smooth,
         "palette": PALETTE,
         "more": "more" in wanted,
         "rewind": bool({"undo", "reset"} & wanted),

@@ -20,8 +20,8 @@ const NARROWEST = 4; // steps in a zoom
  */
 
 /** @param {AxisName} x @returns {Lens} */
-export function firstLens(x) {
-  return { x, window: null, log: false, smooth: true, cursor: null, drag: null, rewind: null };
+export function firstLens(x, smooth = true) {
+  return { x, window: null, log: false, smooth, cursor: null, drag: null, rewind: null };
 }
 
 /** The cards, and what pointer and keyboard do on them: read, zoom and rewind. */

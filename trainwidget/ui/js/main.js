@@ -61,7 +61,7 @@ class LiveView {
     this.el = el;
     /** @type {Options} */
     this.options = model.get("options");
-    this.lens = firstLens(this.options.x);
+    this.lens = firstLens(this.options.x, this.options.smooth);
     this.link = new Link(model, {
       wishes: () => ({
         x: this.lens.x,

@@ -15,6 +15,7 @@ type SystemRow = Record<string, number>;
 interface Options {
   pictureId: string;
   x: AxisName;
+  smooth: boolean;
   palette: string[];
   more: boolean;
   rewind: boolean;
