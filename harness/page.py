@@ -19,6 +19,8 @@ class Page:
         self.chart._send = self._receive
 
     def _receive(self, message, buffers=None):
+        if message["method"] != "custom":  # the update of a trait
+            return
         frame = json.loads(json.dumps(message["content"], allow_nan=False))
         points = np.frombuffer(b"".join(buffers or []), "<f8")
         if "window" in frame:
