@@ -11,11 +11,9 @@ import sys
 import threading
 import weakref
 from contextlib import contextmanager
-from functools import partial, partialmethod
+from functools import partial
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "standin"
@@ -71,24 +69,27 @@ def install():
             some.impl(op.default, partial(_run, op.default), "PrivateUse1")
         for op in (aten.set_.source_Storage, aten.set_.source_Storage_storage_offset):
             some.impl(op, partial(op.redispatch, _CPU), "PrivateUse1")
+        # So that model.to() keeps the parameters that an optimizer holds, as it does for CUDA.
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            some.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
+        every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        for op, cast in ((aten.linear, _in_half), (aten.cross_entropy_loss, _in_full)):
+            some.impl(op.default, partial(cast, op.default), "AutocastPrivateUse1")
         torch.accelerator.empty_cache = lambda: None  # it has no allocator to ask
         _libraries.extend([every, some])
-        nn.Module._apply = partialmethod(_apply, nn.Module._apply)
         torch.Tensor.pin_memory = lambda tensor: tensor
     return torch.device(NAME, 0)
 
 
-def _apply(module, real, change, recurse=True):
-    """So that ``model.to()`` keeps the parameters that an optimizer holds, as it does for CUDA."""
-    for child in module.children() if recurse else ():
-        child._apply(change)
-    probes = [torch.empty(0, device=each.device) for each in module.parameters(recurse=False)]
-    moves = any(change(each).device != each.device for each in probes)
-    torch.__future__.set_swap_module_params_on_conversion(moves)
-    try:
-        return real(module, change, recurse=False)
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
+def _in_half(op, *args):
+    half = torch.get_autocast_dtype(NAME)
+    with torch.autocast(NAME, enabled=False):
+        return op(*_map(lambda x: x.to(half) if isinstance(x, torch.Tensor) else x, args))
+
+
+def _in_full(op, scores, *args, **kwargs):
+    with torch.autocast(NAME, enabled=False):
+        return op(scores.float(), *args, **kwargs)
 
 
 @contextmanager
@@ -113,14 +114,29 @@ def with_noise():
 
 
 def _disturb(result):
-    for each in tree_leaves(result):
+    for each in _leaves(result):
         if isinstance(each, torch.Tensor) and each.is_floating_point():
             ways = torch.randint(-1, 2, each.shape, generator=_noise, device="cpu")
             each.copy_(each.nextafter(each * (1 + ways)))
 
 
+def _leaves(nest):
+    """This and ``_map`` are several times quicker than torch's pytree."""
+    if isinstance(nest, list | tuple):
+        return [leaf for each in nest for leaf in _leaves(each)]
+    return _leaves([*nest.values()]) if isinstance(nest, dict) else [nest]
+
+
+def _map(change, nest):
+    if isinstance(nest, list | tuple):
+        return type(nest)([_map(change, each) for each in nest])
+    if isinstance(nest, dict):
+        return {key: _map(change, each) for key, each in nest.items()}
+    return change(nest)
+
+
 def _is_ours(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def _on_host(tensor):
@@ -158,20 +174,20 @@ def _wait():
 
 def _run(op, *args, **kwargs):
     kind = op.overloadpacket
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = [each for each in _leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     ours = [each for each in tensors if _is_ours(each)]
     _refuse_mixing(op, args, tensors)
     hosts = {id(each): _on_host(each) for each in ours}
     leaves = torch.device(kwargs.get("device") or NAME).type != NAME
     if kwargs.get("device"):
         kwargs = {**kwargs, "device": torch.device("cpu")}
-    host_args, host_kwargs = tree_map(lambda each: hosts.get(id(each), each), (args, kwargs))
+    host_args, host_kwargs = _map(lambda each: hosts.get(id(each), each), (args, kwargs))
     with _own_generator(op):
         result = op(*host_args, **host_kwargs)
     if _noise and kind in _SUMS and torch._C._current_graph_task_id() != -1:
         _disturb(result)
 
-    fetches = leaves or (kind in _COPIES and not all(map(_is_ours, tree_leaves(args[0]))))
+    fetches = leaves or (kind in _COPIES and not all(map(_is_ours, _leaves(args[0]))))
     reads = isinstance(result, bool | int | float) and kind is not aten.is_set_to
     if ours and (fetches or reads or kind in _SIZED_BY_VALUES or _has_mask(kind, args)):
         _wait()
@@ -190,7 +206,7 @@ def _run(op, *args, **kwargs):
         empty = torch._C._acc.create_empty_tensor((0,), value.dtype)
         return _point(empty, value, storages.get(value.untyped_storage().data_ptr()))
 
-    return tree_map(back, result)
+    return _map(back, result)
 
 
 def _has_mask(kind, args):

@@ -19,7 +19,7 @@ def exact_and_prompt(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def setting():
+def setting(quiet_and_strict):  # noqa: F811
     with SETTING.applied():
         yield
 

@@ -6,6 +6,7 @@ A process has one of each, from TRAINWIDGET_TEST_SETTING and TRAINWIDGET_TEST_DE
 
 import math
 import os
+import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partialmethod
@@ -82,10 +83,13 @@ class Noisy(Setting):
 
 
 class Scaled(Setting):
+    @contextmanager
     def applied(self):
-        """Its scale grows every few steps, from so low that none is skipped."""
+        """Its scale grows every few steps, from so low that no sound step is skipped."""
         own = partialmethod(torch.amp.GradScaler.__init__, init_scale=64.0, growth_interval=5)
-        return mock.patch.object(torch.amp.GradScaler, "__init__", own)
+        with mock.patch.object(torch.amp.GradScaler, "__init__", own), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # after a skipped first step
+            yield
 
 
 class WithGraphBreak(nn.Sequential):
@@ -147,6 +151,7 @@ class Quantized(Setting):
         *first, _ = network()
         if self.bits == 4:
             middle = bnb.nn.Linear4bit(16, 64, quant_type="nf4", compute_dtype=torch.float32)
+            middle.support_avx512bf16_for_cpu = False  # as on a GPU, it keeps one layout
         else:
             middle = bnb.nn.Linear8bitLt(16, 64, has_fp16_weights=False, threshold=6.0)
         adapted = nn.Sequential(middle).to(DEVICE)  # which quantizes it

@@ -104,6 +104,27 @@ def test_a_step_never_waits_and_validation_hardly_at_all(monkeypatch):
     assert accelerator.waits.total() <= 12, accelerator.waits  # of 20 steps and 20 batches
 
 
+@pytest.mark.parametrize("options", [{"accumulate": 3}, {"precision": "fp16"}])
+def test_accumulation_never_waits_and_a_scaler_once_a_step_as_in_a_plain_loop(options):
+    accelerator.waits.clear()
+    trainer(device=DEVICE, **options).fit(batches(), epochs=1)
+    own = sum(n for module, n in accelerator.waits.items() if ".trainer." in module)
+    assert own <= (0 if "accumulate" in options else 6)
+
+
+def test_accumulated_batches_with_ignored_targets_weigh_as_on_the_cpu():
+    def trained(device):
+        torch.manual_seed(0)
+        data, model = batches(), nn.Linear(8, 3)
+        for index, count in enumerate([16, 3, 0, 5, 16, 1]):
+            data[index] = data[index][0], data[index][1].index_fill(0, torch.arange(count), -100)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        made = tw.Trainer(model, optimizer, F.cross_entropy, accumulate=3, device=device)
+        return made.fit(data, epochs=1).model.cpu().state_dict()
+
+    torch.testing.assert_close(trained(DEVICE), trained("cpu"))
+
+
 def test_a_logged_parameter_has_the_value_of_its_step():
     model, seen = nn.Linear(8, 1), []
 

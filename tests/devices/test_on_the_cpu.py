@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainwidget as tw
 from tests.fixtures import quiet_and_strict  # noqa: F401
-from tests.support import Unwatched, adam, assert_same_weights, batches, blobs, network
+from tests.support import Unwatched, adam, assert_same_weights, batches, blobs, kinds, network
 from trainwidget.core.run import record_of
 
 X, Y = blobs(16)
@@ -66,6 +66,26 @@ def test_the_accumulation_is_known_after_a_resume_in_the_middle_of_a_pass(tmp_pa
         (run := started()).advance(steps)
         assert (record_of(run).plan[0].steps, run._loop.batches_a_step) == (24, 2)
         run.stop(), run.wait()
+
+
+@pytest.mark.parametrize("bad", [[0], [0, 1, 2, 3]])
+def test_a_rescue_leaves_out_the_first_batch_of_a_pass_and_gives_up_after_three(bad):
+    optimizer, passes = adam(model := network()), [batches(), batches(), batches(), batches()]
+    for index in bad:
+        passes[2][index][0][0, 0] = float("nan")
+
+    def loop(run):
+        for epoch in run.epochs(4):
+            for x, y in run.batches(passes[epoch]):
+                (loss := F.cross_entropy(model(x), y)).backward()
+                optimizer.step(), optimizer.zero_grad(), run.log(loss=loss)
+
+    start = partial(tw.watch(optimizer, model=model, rescue=True).start, loop)
+    if len(bad) == 1:
+        assert (run := start().wait()).progress.step == 23 and kinds(run).count("drop_batch") == 1
+    else:
+        with pytest.warns(RuntimeWarning, match="not finite"):
+            assert start().wait().state == "finished"
 
 
 class Recomputed(nn.Sequential):

@@ -13,7 +13,7 @@ from .record import Record
 PUBLISH_SECONDS = 0.04
 # Publishing waits for a device. That leaves room for validation's and snapshots' waits within five
 # a second.
-PERIODS_ON_A_DEVICE = 7
+PERIODS_ON_A_DEVICE = 8
 
 
 class Clock:

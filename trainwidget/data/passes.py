@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from ..torchutil.randomness import Randomness, RandomState
-from ..torchutil.tensors import tensors_in
+from ..torchutil.tensors import copied, tensors_in
 from .left_out import NONE
 from .sources import Batches, Samples, Source
 from .waiting import waited
@@ -281,12 +281,9 @@ def empty_pass(name: str, source: Source) -> str:
 
 
 def fingerprint(batch: Any) -> int:
-    checksum = 0
-    for tensor in tensors_in(batch):
-        if tensor.layout == torch.strided and tensor.numel():
-            flat = tensor.detach().reshape(-1)
-            spaced = (
-                flat[:: len(flat) // 4096 + 1].cpu().clone(memory_format=torch.contiguous_format)
-            )
-            checksum = zlib.crc32(spaced.view(torch.uint8).numpy().tobytes(), checksum)
-    return checksum
+    dense = (x for x in tensors_in(batch) if x.layout == torch.strided and x.numel())
+    flats = (each.detach().reshape(-1) for each in dense)
+    samples = copied(
+        [x[:: len(x) // 4096 + 1].clone(memory_format=torch.contiguous_format) for x in flats]
+    )
+    return zlib.crc32(b"".join(each.view(torch.uint8).numpy().tobytes() for each in samples))

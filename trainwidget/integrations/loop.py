@@ -48,7 +48,7 @@ from .subject import WatchedSubject
 
 # When no step has come for this long, Stop no longer waits for one.
 STALL_SECONDS = 2.0
-_SKIPPED_STEPS = 16
+_SKIPPED_STEPS = 3  # in a row, for losses that are not finite: the weights are the cause
 _PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."

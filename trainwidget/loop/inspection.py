@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from ..torchutil import compat
 from ..torchutil.randomness import GENERATORS
+from ..torchutil.transfers import HostCopies
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (dict, list, deque, set, tuple)
@@ -161,10 +162,13 @@ class Reading:
     ) -> None:
         self._ignored, self._opens, self._size = ignored, opens, size
         self._seen: set[int] = set()
+        self._host, self._fetched = HostCopies(), list[Tensor]()  # the samples from a device
         self.stateful: dict[str, Any] = {}
         self.is_whole, self.has_iterator, self.bytes = True, False, 0
         try:
-            self.digest = self._read(value, "", items, 0)
+            parts = self._read(value, "", items, 0)
+            self._host.finish()
+            self.digest = (parts, *map(_checksum, self._fetched)) if self._fetched else parts
         except Exception:  # another thread may be changing it
             self.digest, self.is_whole = None, False
 
@@ -222,12 +226,11 @@ class Reading:
             if value.layout != torch.strided or value.is_meta or value.is_nested:
                 return edits
             self.bytes += value.numel() * value.element_size()
-            parts = (x.cpu().contiguous().reshape(-1) for x in self._samples(value.detach()))
-            return (
-                edits,
-                value.shape,
-                *(zlib.crc32(x.view(torch.uint8).numpy().data) for x in parts),
-            )
+            samples = self._samples(value.detach())
+            if value.is_cpu:
+                return edits, value.shape, *map(_checksum, samples)
+            self._fetched += map(self._host.of, samples)
+            return edits, value.shape
         self.bytes += value.nbytes
         return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(np.asarray(value)))
 
@@ -244,6 +247,10 @@ class Reading:
             first.append(slice(count))
             spread.append(slice(None, None, length // count))
         return [array[tuple(first)], array[tuple(spread)]]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _ends(value: Any, kind: Any, count: int, most: int) -> Iterator[tuple[str, Any]]:

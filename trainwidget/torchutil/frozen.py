@@ -1,7 +1,8 @@
 """Weights that do not train are not copied. A saved state refers to them until they thaw."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from . import compat
 from .tensors import size_of
+from .transfers import as_floats
 
 # Less than this is simply copied, which also covers weights that change without gradients.
 LEAST_BYTES = 32 * 2**20
@@ -25,15 +27,14 @@ class FrozenWeight:
         self.parameter: nn.Parameter | None = parameter  # while the value is the parameter's own
         self._edits, self._sample = compat.edit_count([parameter]), _sample(self.value)
 
-    def is_intact(self) -> bool:
-        """An edit through ``.data``, as of an averaged teacher, shows only in the values."""
-        if self.parameter is None:
-            return True
-        same = compat.edit_count([self.value]) == self._edits
-        return same and torch.equal(_sample(self.value), self._sample)
+    def difference(self) -> Tensor:
+        """Not zero if it has changed. An edit through ``.data`` shows only in the values."""
+        if self.parameter is None or compat.edit_count([self.value]) != self._edits:
+            return torch.tensor(self.parameter is not None, device="cpu")
+        return (_sample(self.value) != self._sample).any()
 
     def thaw(self) -> None:
-        if self.parameter is not None and self.is_intact():
+        if self.parameter is not None and not self.difference():
             self.value, self.parameter = self.value.to("cpu", copy=True), None
 
     def __deepcopy__(self, memo: object) -> "FrozenWeight":
@@ -43,6 +44,11 @@ class FrozenWeight:
 def _sample(tensor: Tensor) -> Tensor:
     flat = tensor.reshape(-1)
     return flat[:: (len(flat) // _SAMPLES) | 1].clone().view(torch.uint8)
+
+
+def changed_among(weights: Collection[FrozenWeight]) -> set[FrozenWeight]:
+    """Those that have changed without gradients, as an averaged teacher does."""
+    return set(compress(weights, as_floats([each.difference() for each in weights])))
 
 
 def frozen_in(nest: Any) -> Iterator[FrozenWeight]:
@@ -66,9 +72,8 @@ class FrozenWeights:
 
     def by_name(self) -> dict[str, FrozenWeight]:
         self.before_training()
-        for key, each in list(self._live.items()):
-            if not each.is_intact():
-                self._changing.add(self._live.pop(key).name)
+        for each in changed_among(list(self._live.values())):
+            self._changing.add(self._live.pop(id(each.parameter)).name)
         named = {
             compat.plain_name(name): each
             for name, each in self._model.named_parameters(remove_duplicate=False)

@@ -64,7 +64,8 @@ class Rescuer:
             return
         kinds = [each.kind for each in self._tried]
         if kinds[-1] in ("batch", "go on") and batch and kinds.count(kinds[-1]) < _SKIPS_IN_A_ROW:
-            self.cures[:0], self._is_onward = batch, True
+            others = [each for each in self.cures if each.kind != batch[0].kind]
+            self.cures, self._is_onward = batch + others, True
         elif not self.cures and kinds.count("rate") < _LOWERINGS:
             self.cures, self._is_onward = lower, True
 

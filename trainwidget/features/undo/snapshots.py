@@ -16,7 +16,7 @@ from ...loop.plugin import Plugin
 from ...loop.state import LoopState
 from ...storage import FolderError
 from ...torchutil import memory_budget
-from ...torchutil.frozen import frozen_in
+from ...torchutil.frozen import changed_among, frozen_in
 from ...torchutil.tensors import copied, size_of
 from ..checkpoints.checkpointer import Checkpointer
 from ..options import Snapshots
@@ -210,7 +210,7 @@ class SnapshotKeeper(Plugin):
         if not self._state.weights.frozen.were_shared:
             return
         frozen = {each for s in self.store.kept for each in frozen_in(s.state)}
-        if changed := {each for each in frozen if not each.is_intact()}:
+        if changed := changed_among(frozen):
             for snapshot in self.store.kept[:]:
                 if changed.intersection(frozen_in(snapshot.state)):
                     self.store.remove(snapshot)

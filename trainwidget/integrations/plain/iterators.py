@@ -280,7 +280,7 @@ class Iterators(Driver):
             self._arrive_at(level)
             self._expect(level, cursor.source.length)
             while self._reach(level, self._point(level, cursor.exhausted)):
-                if self._at.dropping:
+                if self._at.dropping and not cursor.exhausted():  # or else it is the next pass's
                     self._at.dropping, level.done = False, level.done + loop.batches_a_step
                     list(zip(range(loop.batches_a_step), cursor, strict=False))
                 if cursor.exhausted():

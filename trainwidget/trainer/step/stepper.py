@@ -123,14 +123,16 @@ class Stepper:
             self.refresh()
             self._buffers = buffers
         gradients = [g for each in self._optimized if (g := each.grad) is not None]
-        if (correction := window.correction()) != 1:
+        if isinstance(correction := window.correction(), Tensor):
+            for gradient in gradients:
+                gradient.mul_(correction.to(gradient.device))
+        elif correction != 1:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
         statistics = self._statistics() if self._buffers.slots else 0.0
-        if self._scaler and math.isfinite(added(losses, statistics)):  # a scaler waits anyway
-            self._update_scaled(step, self._scaler, gradients)
-            return
+        if self._scaler:
+            self._scaler.unscale_(self._optimizer)
         size = (
             finite_total(gradients)
             if self._config.clip_norm is None
@@ -144,11 +146,13 @@ class Stepper:
             self._buffers.restore_unless(step.is_finite)
             self._optimizer.step()
         elif math.isfinite(total):
-            self._optimizer.step()
+            self._optimizer.step()  # a scaler's own step would ask the device a second time
         elif not math.isfinite(losses):
             step.nonfinite_source = "loss"
         else:
             step.nonfinite_source = "gradient" if math.isfinite(statistics) else "running variance"
+        if self._scaler:
+            _update_scale(step, self._scaler)
 
     def _may_ask_later(self) -> bool:
         """Asking a device whether all was finite would wait for it in every step."""
@@ -157,20 +161,6 @@ class Stepper:
 
     def _statistics(self) -> Number:
         return finite_total(self._buffers.variances())
-
-    def _update_scaled(
-        self, step: Step, scaler: torch.amp.GradScaler, gradients: list[Tensor]
-    ) -> None:
-        scale = scaler.get_scale()
-        if self._config.clip_norm is not None:
-            scaler.unscale_(self._optimizer)
-            self._clip(step, gradients)
-        scaler.step(self._optimizer)
-        scaler.update()
-        if scaler.get_scale() < scale:
-            step.overflowed, step.grad_norm = True, None
-            if scale < 1:  # no scale would have helped
-                step.nonfinite_source = "gradient"
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
         limit = self._config.clip_norm or 0.0
@@ -203,6 +193,18 @@ class Stepper:
         self.refresh()
 
 
+def _update_scale(step: Step, scaler: torch.amp.GradScaler) -> None:
+    """Gradients that overflow are the scale's fault, unless no scale would have helped."""
+    if not step.nonfinite_source:
+        scaler.update()
+        return
+    scale = scaler.get_scale()
+    scaler.update(None if step.nonfinite_source == "gradient" else scale)
+    if scaler.get_scale() < scale:
+        step.overflowed, step.grad_norm = True, None
+        step.nonfinite_source = "gradient" if scale < 1 else ""
+
+
 def _counted_losses(readings: list[Reading]) -> Number:
     total: Number = 0.0
     for name, value, weight, _ in readings:
@@ -222,17 +224,29 @@ class Window:
     """
 
     def __init__(self, size: int) -> None:
-        self.size, self._first, self._total = size, 0.0, 0.0
+        self.size = size
+        self._first: Number = 0.0
+        self._total: Number = 0.0
 
     def share(self, outcome: Outcome) -> Tensor:
         if self.size == 1 or outcome.summed:
             return outcome.loss
-        count = float(outcome.count)
+        count = outcome.count
+        self._total = added(self._total, count)
+        if isinstance(self._total, Tensor):  # the same, without asking the device
+            self._first = added(self._first, count * (self._first == 0))
+            return outcome.loss / self.size * _ratio(count, self._first, 0.0)
         self._first = self._first or count
-        self._total += count
         if count and count == self._first:
             return outcome.loss / self.size
         return outcome.loss * (count and count / self._first / self.size)
 
-    def correction(self) -> float:
+    def correction(self) -> Number:
+        if isinstance(self._total, Tensor):
+            return _ratio(self._first * self.size, self._total, 1.0)
         return self._first * self.size / self._total if self._total else 1.0
+
+
+def _ratio(one: Number, other: Number, otherwise: float) -> Tensor:
+    """One of them is a tensor."""
+    return torch.as_tensor(one / other).nan_to_num(otherwise)
