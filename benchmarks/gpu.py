@@ -1,4 +1,4 @@
-"""``make test-gpu``: what only a GPU can show, in under ten minutes, and the manual's lines for it.
+"""``make test-gpu``: what only a GPU can show, in under an hour, and the manual's lines for it.
 
 ``--device cpu`` takes the same path without one, and its figures say nothing about a GPU.
 """
@@ -19,35 +19,63 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import trainwidget as tw
+from tests.devices.test_stand_in import CONTRACT, SETTINGS
 
 from . import cases, undo
 from .pairing import compare, spread, timed
 
 REPO = Path(__file__).parents[1]
-LIMIT_SECONDS = 600
+LIMIT_SECONDS = 3600
+FIGURES = {
+    "megabytes": "MB above the unwatched peak",
+    "more_graphs": "Graphs and graph breaks beyond the unwatched loop's",
+    "not_exact": "False “not exact” in one run",
+    "waits_a_second": "Waits added each second",
+    "first_waits": "Waits added in a run of one second",
+}
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Row = tuple[str, str, bool]  # what was checked, the result, and whether that is as it must be
 
 
-def _pytest(name: str, paths: list[str], seconds: int, device: str) -> Row:
-    environment = os.environ | {"TRAINWIDGET_TEST_DEVICE": device}
+def _pytest(
+    name: str, arguments: list[str], seconds: int, device: str, setting: str = "plain"
+) -> Iterator[Row]:
+    """A row for the tests, and one for the largest value of each figure that they record."""
+    own = {"TRAINWIDGET_TEST_DEVICE": device, "TRAINWIDGET_TEST_SETTING": setting}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "results.xml"
-        command = [sys.executable, "-m", "pytest", "-q", "-rfE", f"--junitxml={file}", *paths]
+        command = [sys.executable, "-m", "pytest", "-q", "-rfE", f"--junitxml={file}"]
+        command += ["-o", "junit_family=xunit1", *arguments]
         try:
-            done = subprocess.run(command, cwd=REPO, env=environment, timeout=seconds)
+            done = subprocess.run(command, cwd=REPO, env=os.environ | own, timeout=seconds)
         except subprocess.TimeoutExpired:
-            return name, f"not finished in {seconds} s", False
-        counts = ElementTree.parse(file).find("testsuite").attrib
+            yield name, f"not finished in {seconds} s", False
+            return
+        suite = ElementTree.parse(file).find("testsuite")
+    counts = suite.attrib
     failed, skipped = int(counts["failures"]) + int(counts["errors"]), int(counts["skipped"])
     text = f"{int(counts['tests']) - failed - skipped} pass, {failed} fail, {skipped} skipped"
-    return name, text, done.returncode == 0
+    yield name, text, done.returncode == 0
+    for key, what in FIGURES.items():
+        if values := [float(x.get("value")) for x in suite.iterfind(f".//*[@name='{key}']")]:
+            yield f"{what}, at the most", f"{max(values):g}", True
 
 
 def tests(device: str) -> Iterator[Row]:
-    yield _pytest("The contract of every loop", ["tests/contract"], 340, device)
+    yield from _pytest("The contract of every loop", ["tests/contract"], 340, device)
     own = sorted(map(str, REPO.glob("tests/**/test_cuda.py")))
-    yield _pytest("The tests that need CUDA", own, 140, device)
+    yield from _pytest("The tests that need CUDA", own, 140, device)
+
+
+def targets(device: str) -> Iterator[Row]:
+    """The CPU has no memory or waits of a device, so the stand-in takes its place."""
+    name, device = "What watching costs", "standin" if device == "cpu" else device
+    yield from _pytest(name, ["tests/devices/targets.py"], 900, device)
+
+
+def settings(device: str) -> Iterator[Row]:
+    for each in SETTINGS:
+        yield from _pytest(f"The contract under {each}", CONTRACT, 180, device, each)
 
 
 def _plain(model, optimizer, device: str, epochs: int, precision=None, run=None) -> None:
@@ -154,7 +182,7 @@ def main() -> None:
             'To try the command itself: make test-gpu ARGS="--device cpu"'
         )
     rows: list[Row] = []
-    for part in (tests, mixed_precision, undo_at_size, speed):
+    for part in (tests, targets, settings, mixed_precision, undo_at_size, speed):
         try:
             for row in part(device):
                 rows.append(row)

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -79,6 +79,13 @@ def install():
         _libraries.extend([every, some])
         torch.Tensor.pin_memory = lambda tensor: tensor
     return torch.device(NAME, 0)
+
+
+@cache
+def run_whole(op):
+    """Have it run a package's operator as the CPU does, and not by that package's general code."""
+    _libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
+    library.impl(op, partial(_run, op), "PrivateUse1")
 
 
 def _in_half(op, *args):

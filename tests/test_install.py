@@ -1,11 +1,13 @@
 """The package as users get it: built by pip, and run outside the checkout with no Node."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from importlib.metadata import Distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
@@ -86,3 +88,12 @@ def assert_accepts_the_old_stacks(distribution):
     checked = [(need, pin) for need in wanted for name, pin in pins if name == need.name]
     assert {need.name for need, _ in checked} >= {"ipywidgets", "anywidget"}
     assert [(need, pin) for need, pin in checked if pin not in need.specifier] == []
+
+
+def test_the_line_for_colab_leaves_its_jupyter_alone():
+    tomllib = pytest.importorskip("tomllib")
+    (extra,) = re.findall(r"%pip install \S+\[(\w+)\]", (REPO / "docs/notebooks.md").read_text())
+    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"] + project["optional-dependencies"][extra]
+    assert_accepts_the_old_stacks(SimpleNamespace(requires=lines))
+    assert {"jupyterlab", "trainwidget"}.isdisjoint(Requirement(each).name for each in lines)

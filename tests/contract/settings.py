@@ -148,6 +148,11 @@ class Quantized(Setting):
         import bitsandbytes as bnb
         import peft
 
+        if DEVICE == accelerator.NAME:
+            accelerator.run_whole(torch.ops.bitsandbytes.quantize_4bit.default)
+            accelerator.run_whole(torch.ops.bitsandbytes.dequantize_4bit.default)
+            accelerator.run_whole(torch.ops.bitsandbytes.quantize_blockwise.default)
+            accelerator.run_whole(torch.ops.bitsandbytes.dequantize_blockwise.default)
         *first, _ = network()
         if self.bits == 4:
             middle = bnb.nn.Linear4bit(16, 64, quant_type="nf4", compute_dtype=torch.float32)

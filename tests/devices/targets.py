@@ -113,9 +113,11 @@ def test_memory_graphs_and_exactness(kind, monkeypatch, note):
     watched_graphs = len(settings.graphs), sum(counters["graph_break"].values())
     (run,) = runs
     run.rewind(2), run.resume(), run.wait()
-    note(megabytes=round(more, 1), graphs=watched_graphs, unwatched_graphs=graphs)
+    more_graphs, inexact = sum(watched_graphs) - sum(graphs), record_of(run).inexact
+    note(megabytes=round(more, 1), more_graphs=more_graphs, not_exact=int(bool(inexact)))
     assert more <= 32 and watched_graphs == graphs
-    assert (run.state, record_of(run).inexact) == ("finished", "")
+    assert bool(graphs[0]) == isinstance(settings.SETTING, settings.Compiled)
+    assert (run.state, inexact) == ("finished", "")
 
 
 def added_waits(kind, epochs, steps_an_epoch, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from torch.utils import backend_registration
 
 TESTS = Path(__file__).parents[1]
-CONTRACT = [TESTS / "contract/test_every_loop.py", "-k", "not Enumerated and not Steps"]
+CONTRACT = [f"{TESTS}/contract/test_every_loop.py", "-k", "not Enumerated and not Steps"]
 SETTINGS = ["fp16", "bf16", "compile", "fullgraph", "checkpointing", "reentrant", "fused"]
 SETTINGS += ["channels_last", "4-bit", "8-bit"]
 

@@ -23,7 +23,8 @@ from tests.support import (
 )
 from trainwidget.core.commands import command
 from trainwidget.core.run import record_of, send
-from trainwidget.torchutil import memory_budget, store
+from trainwidget.features.undo import store
+from trainwidget.torchutil import memory_budget
 
 
 def counting(model):
