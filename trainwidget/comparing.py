@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 class Comparison:
     """What ``compare`` returns. It follows the runs that are live, and finds new ones."""
 
-    def __init__(self, gathering: Gathering, group_by: tuple[str, ...], display: Display) -> None:
+    def __init__(
+        self, gathering: Gathering, group_by: tuple[str, ...] = (), display: Display | None = None
+    ) -> None:
         self._gathering, self._looking = gathering, threading.Lock()
-        self._group_by, self._display = group_by, display
-        self._host = ComparisonHost(self._look, self._brief, group_by, display)
+        self._group_by, self._display = group_by, display or Display()
+        self._host = ComparisonHost(self._look, self._brief, group_by, self._display)
 
     @property
     def runs(self) -> dict[str, Run]:
