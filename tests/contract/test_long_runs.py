@@ -1,5 +1,6 @@
 """``max_time``, ``notify``, ``run.system`` and ``save_weights``, in every loop."""
 
+import os
 import threading
 from functools import cache
 
@@ -84,12 +85,16 @@ def test_a_framework_that_blocks_is_left_short_of_its_end_and_goes_on(kind, tmp_
         if kind is Lightning:
             trainer, *given = loop.arguments(callbacks=[watch := tw.lightning.Watch(**options)])
             trainer.fit(*given)
+            assert trainer.should_stop == ("max_time" in options)
             return loop, watch.run, trainer.global_step, trainer.current_epoch
-        (trainer := loop.made([watch := tw.transformers.Watch(**options)])).train()
+        saving = {"save_strategy": "steps", "save_steps": 100}
+        (trainer := loop.made([watch := tw.transformers.Watch(**options)], **saving)).train()
+        assert os.listdir(loop.home.name) == [f"checkpoint-{trainer.state.global_step}"]
         return loop, watch.run, trainer.state.global_step, int(trainer.state.epoch)
 
     _, run, *reached = train(max_time=AT_ONCE, notify=(told := []).append)
     assert (run.state, reached) == ("stopped", [1, 0]) and not run.history.epochs
+    assert run.best is None and "valid/loss" not in run.history
     assert "has not finished" in run.summary() and len(told) == 1
     loop, run, *reached = train()
     assert (run.state, reached) == ("finished", [STEPS, 4]) and has(loop, unwatched(kind)[-1])

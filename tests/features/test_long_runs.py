@@ -78,9 +78,10 @@ def test_a_one_call_function_goes_on_exactly(tmp_path):
     assert len(told) == 5
 
 
-def test_only_what_nobody_asked_for_is_told_and_only_once(tmp_path):
+def test_only_what_nobody_asked_for_is_told_and_only_once(monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)  # someone is there to end a pause
     told, (data := batches())[2][0][0] = [], float("nan")
-    run = trainer().start(data, epochs=1, paused=True, folder=tmp_path, notify=told.append)
+    run = trainer().start(data, epochs=1, paused=True, notify=told.append)
     run.advance(), run.resume()
     wait_until(lambda: told)
     run.set_lr(1e-3), run.predict(data[0][0]), run.resume(), run.wait(), run.log(score=1)
@@ -94,7 +95,8 @@ def test_notify_may_use_the_run_and_neither_its_error_nor_its_hanging_matters(tm
         own.run.wait().save_weights(tmp_path / "model.pt")
         raise SystemExit("token=abc123")
 
-    assert fit(own := trainer(), notify=notify).state == "finished"
+    own = trainer()
+    assert fit(own, notify=notify).state == "finished"
     wait_until(lambda: "notify failed" in caplog.text)
     assert "abc123" not in caplog.text and (tmp_path / "model.pt").exists()
     released = threading.Event()
@@ -152,7 +154,8 @@ paused = fit(max_time=3600 if rank else 0.5, paused=True, **options)
 assert (paused.state, paused.progress.step) == ("stopped", 1)
 run = fit(max_time=3600 if not rank else 1e-9, **options)
 run.save_weights(home / "model.pt", best=False)
-assert_same_weights(torch.load(home / "model.pt"), whole.model)
+if not rank:
+    assert_same_weights(torch.load(home / "model.pt"), whole.model)
 """
 
 

@@ -411,6 +411,7 @@ class Run:
 
         They are the best weights, or else the last. With ``best=False`` they are the last. Frozen
         and tied ones are there too, and with ``ema`` they are the average. Safe while training.
+        On several ranks, rank 0 writes it.
         """
         file = Path(path).expanduser().absolute()
         if file.suffix not in (".safetensors", ".pt"):

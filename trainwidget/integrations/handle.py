@@ -35,6 +35,8 @@ class WatchedAccess:
 
     def save_weights(self, file: Path, best: bool) -> None:
         loop, model = self._loop, self.model
+        if loop.rank:  # every rank runs the same script, and one writes
+            return
         with self.hold():
             if best and (kept := loop.scores.best_weights()):
                 weights.write(file, kept)

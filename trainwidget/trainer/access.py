@@ -30,6 +30,8 @@ class Access:
 
     def save_weights(self, file: Path, best: bool) -> None:
         state, average = self._state, self._state.config.average
+        if self._loop.rank:  # every rank runs the same script, and one writes
+            return
         with self.hold():
             if best and (kept := state.scores.best_weights()):
                 weights.write(file, kept)

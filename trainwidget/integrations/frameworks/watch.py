@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ...core.control import threads, turns
+from ...core.journal import is_out_of_time
 from ...core.run import Run
 from ...features.options import RunOptions, with_run_options
 from ...hosts.base import deaf_to_interrupts
@@ -156,6 +157,11 @@ class FrameworkWatch:
 
     def _is_in_trial(self) -> bool:
         return self._loop is not None and self._loop.record.in_trial
+
+    def _is_out_of_time(self) -> bool:
+        if self._loop is None or self._loop.control.ending != "stopped":
+            return False
+        return is_out_of_time(self._loop.record.events)
 
     def _before_step(self, *, is_first_of_epoch: bool) -> bool:
         """False if the training is to end."""

@@ -156,6 +156,7 @@ class Watch(FrameworkWatch, Callback):
         try:
             advance()
         except Stopped:
+            self._trainer.should_stop |= self._is_out_of_time()  # as its own Timer leaves it
             raise StopIteration from None  # Lightning's own way out, which ends the fit in order
 
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:

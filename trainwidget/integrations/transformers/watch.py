@@ -165,6 +165,9 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
             self._state.reentry.epoch_has_ended = True
+        if self._is_out_of_time():  # the epoch is not over: judge nothing, and keep the steps
+            control.should_evaluate = control.should_log = False
+            control.should_save = args.save_strategy in ("steps", "epoch")
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **parts: Any) -> None:
         losses, self._losses = self._losses, []
