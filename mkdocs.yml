@@ -52,6 +52,7 @@ nav:
       - one-call.md
       - views.md
       - saving.md
+      - long-runs.md
       - comparing.md
       - processes.md
       - notebooks.md

@@ -8,6 +8,7 @@ NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "l
 NAMES += (
     "breakdown",
     "cells",
+    "system",
     "shortcuts",
     "comparing",
     "undo",

@@ -78,10 +78,9 @@ def test_a_one_call_function_goes_on_exactly(tmp_path):
     assert len(told) == 5
 
 
-def test_only_what_nobody_asked_for_is_told_and_only_once(monkeypatch):
-    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)  # someone is there to end a pause
+def test_only_what_nobody_asked_for_is_told_and_only_once(attended):
     told, (data := batches())[2][0][0] = [], float("nan")
-    run = trainer().start(data, epochs=1, paused=True, notify=told.append)
+    run = trainer().start(data, epochs=1, paused=True, name="a", notify=told.append)
     run.advance(), run.resume()
     wait_until(lambda: told)
     run.set_lr(1e-3), run.predict(data[0][0]), run.resume(), run.wait(), run.log(score=1)

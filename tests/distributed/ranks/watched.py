@@ -5,6 +5,7 @@ and leaves a file if it has passed.
 """
 
 import faulthandler
+import itertools
 import os
 import shutil
 import sys
@@ -26,12 +27,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 import trainwidget as tw
 from tests.contract import loops
 from tests.contract.loops import has
-from tests.support import kinds, wait_until
+from tests.support import assert_same_weights, kinds, wait_until
 from trainwidget.loop.ranks import peers
 from trainwidget.storage import locks
 
 RANK = int(os.environ.get("RANK", 0))
 SHORT_TIMEOUT = 3
+LIMIT = 1.0  # seconds
 
 
 class OnRanks:
@@ -191,6 +193,26 @@ def it_resumes_after_a_kill_with_its_undo(kind, folder):
     assert has(loop, plain)
 
 
+def it_stops_at_rank_0s_max_time_and_goes_on(kind, folder):
+    def dawdle(*_):
+        if RANK == 0 and next(steps) == 8:
+            time.sleep(LIMIT)
+
+    expected, told, steps = unwatched(kind), [], itertools.count(1)
+    options = {"folder": folder / "run", "if_exists": "resume", "notify": told.append}
+    (loop := kind()).optimizer.register_step_post_hook(dawdle)
+    run = loop.fit(max_time=3600 if RANK else LIMIT, **options)
+    dist.all_gather_object(ends := [None, None], (run.state, run.progress.step))
+    assert ends[0] == ends[1] and run.state == "stopped"
+    run = (loop := kind()).fit(max_time=1e-9 if RANK else 3600, **options)
+    assert run.state == "finished" and has(loop, expected) and len(told) == (0 if RANK else 2)
+    run.save_weights(file := folder / f"{RANK}.pt", best=False)
+    if RANK == 0:
+        saved = {name.removeprefix("net."): each for name, each in torch.load(file).items()}
+        assert_same_weights(saved, loop.model)
+    assert file.exists() == (RANK == 0)
+
+
 def a_value_is_the_mean_or_one_ranks_own(folder):
     run = (loop := Plain()).fit()
     dist.all_gather_object(seen := [None, None], loop.seen)
@@ -232,6 +254,7 @@ IN_EVERY_LOOP = [
     undo_trials_and_knobs_leave_no_trace,
     a_ruin_is_rescued,
     it_cools_down,
+    it_stops_at_rank_0s_max_time_and_goes_on,
     it_resumes_after_a_kill_with_its_undo,
 ]
 IN_ONE = [
