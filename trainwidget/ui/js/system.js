@@ -4,7 +4,9 @@ const SVG = "http://www.w3.org/2000/svg";
 
 /** @param {number} bytes */
 function bytesText(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GB` : `${Math.round(bytes / 2 ** 20)} MB`;
+  return bytes >= 2 ** 30
+    ? `${(bytes / 2 ** 30).toFixed(1)} GB`
+    : `${Math.round(bytes / 2 ** 20)} MB`;
 }
 
 /** @param {number} percent */
@@ -34,7 +36,10 @@ class SystemFigure {
 
   /** @param {(typeof FIGURES)[number]} figure */
   constructor([key, label, text, top, hint]) {
-    [this.key, this.text, this.top, this.hint] = [key, text, top, hint];
+    this.key = key;
+    this.text = text;
+    this.top = top;
+    this.hint = hint;
     const chart = document.createElementNS(SVG, "svg");
     chart.setAttribute("viewBox", "0 0 100 100");
     chart.setAttribute("preserveAspectRatio", "none");
