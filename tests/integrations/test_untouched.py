@@ -503,3 +503,113 @@ def test_a_large_attribute_of_the_model_is_named_and_can_be_listed(tmp_path):
     cell(code, tmp_path, steer, paused=True)
     watched = cell(code, tmp_path, detour, paused=True, state=["model.bank"])
     assert_same(watched, cell(code, tmp_path))
+
+
+# Each has the name to be told, what comes before the loop, and a line of its body.
+OUT_OF_SIGHT = {
+    "a count that a state_dict leaves out": (
+        "average.count",
+        """class Average:
+            total = count = 0
+            def add(self, x): self.count += 1; self.total += x / self.count
+            def state_dict(self): return {"total": self.total}
+            def load_state_dict(self, state): self.total = state["total"]
+        average = Average(); average.add(0)""",
+        "average.add(loss.item()); last = average.total",
+    ),
+    "an attribute of a class": (
+        "Counts.step",
+        "class Counts: step = 0",
+        "Counts.step += 1; last = Counts.step",
+    ),
+    "an attribute of a module": (
+        "config.step",
+        "import types; config = types.ModuleType('config'); config.step = 0",
+        "config.step += 1; last = config.step",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OUT_OF_SIGHT)
+def test_an_attribute_that_its_owner_does_not_show_is_named_and_can_be_listed(case, tmp_path):
+    name, before, body = OUT_OF_SIGHT[case]
+    code = loop_with(before, body, "result = [last]")
+    assert cell(code, tmp_path, name="unlisted")["runs"][0].untracked == (name,)
+    assert_same(cell(code, tmp_path, detour, paused=True, state=[name]), cell(code, tmp_path))
+
+
+def test_a_scheduler_that_the_loop_makes_later_is_gone_after_an_undo(tmp_path):
+    make = "torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)"
+    body = f"later and later.step(); later = {make} if (epoch, i) == (1, 0) else later"
+    code = loop_with("later = None", body)
+    assert_same(cell(code, tmp_path, detour, paused=True), cell(code, tmp_path))
+
+
+def test_listed_data_that_the_loop_shuffles_goes_back_without_a_doubt(tmp_path):
+    code = """
+        batches = list(data)
+        with watch() as run:
+            for epoch in run.epochs(4):
+                random.shuffle(batches)
+                for x, y in run.batches(batches):
+                    run.log(loss=step_on(x, y))
+    """
+    assert_same(cell(code, tmp_path, detour, paused=True, state=["batches"]), cell(code, tmp_path))
+
+
+def test_lbfgs_goes_back_without_a_doubt(tmp_path):
+    code = """
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.05, max_iter=2)
+        def closure():
+            optimizer.zero_grad(), (loss := F.cross_entropy(model(X), Y)).backward()
+            return loss
+        with watch() as run:
+            for step in run.steps(18):
+                run.log(loss=optimizer.step(closure))
+    """
+    assert_same(cell(code, tmp_path, detour, paused=True), cell(code, tmp_path))
+
+
+TWO_LOOPS = """
+    def train(run, steps, anchor):
+        for step in run.steps(steps):
+            run.log(loss=step_on(X + anchor, Y))
+
+    with watch() as run:
+        train(run, 3, 0)
+        anchor = next(model.parameters()).detach().mean()
+        train(run, 16, anchor)
+"""
+
+
+def test_what_is_made_between_two_loops_is_named_and_once_listed_resumes_exactly(tmp_path):
+    def steer(run):
+        detour(run), run.advance(5), copy_as_killed(run, tmp_path / "one", tmp_path / "two")
+
+    assert cell(TWO_LOOPS, tmp_path, name="unlisted")["runs"][0].untracked == ("anchor",)
+    plain, options = cell(TWO_LOOPS, tmp_path), {"state": ["anchor"], "if_exists": "resume"}
+    home = tmp_path / "one"
+    assert_same(cell(TWO_LOOPS, home, steer, paused=True, folder=home / "run", **options), plain)
+    assert_same(cell(TWO_LOOPS, tmp_path, folder=tmp_path / "two/run", **options), plain)
+
+
+@pytest.mark.parametrize("step", [2, 4, 7])
+def test_after_the_end_a_rewind_reaches_either_of_two_loops(step):
+    def start():
+        model = network()
+        optimizer = adam(model)
+
+        def train(run):
+            for _ in run.steps(4):
+                run.log(loss=step_on(model, optimizer))
+            for _ in run.steps(6):
+                run.log(loss=step_on(model, optimizer, 2 * X))
+
+        return model, tw.watch(optimizer, model=model).start(train).wait()
+
+    (expected, _), (model, run) = start(), start()
+    run.rewind(step)
+    assert (run.state, run.progress.step) == ("paused", step)
+    run.resume()
+    assert run.wait().progress.step == 10
+    assert_same_weights(model, expected)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from . import history
 from .facts import Branch
 from .journal import Event, is_undoable
-from .present.text import knob_text, rate_text
+from .present.text import knob_text, rate_text, words_for
 from .record import Record
 
 
@@ -47,7 +47,9 @@ def _words(event: Event) -> str:
             return f"+{event['steps']} steps"
         case "add_phase":
             return f"phase {event['phase']['name']}"
-    return str(event["kind"]).replace("_", " ")
+        case "cool_down":
+            return "cool down"
+    return words_for(event)
 
 
 def current(record: Record) -> Branch:

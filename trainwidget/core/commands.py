@@ -100,6 +100,16 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "checkpoint": {},
     "reset_memory_counters": {},
 }
+LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
+# The commands that change what the training does. They can be undone, and a replay repeats them.
+CHANGES = frozenset(
+    {"set_lr", "set_knob", "next_phase", "cool_down", "drop_samples", *LENGTHENINGS}
+)
+
+
+def arguments_in(event: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the command that an event of the journal records."""
+    return {name: event[name] for name in ARGUMENTS.get(event["kind"], ()) if name in event}
 
 
 def command(kind: str, source: str, *, attachment: Any = None, **args: Any) -> Command:

@@ -16,14 +16,11 @@ exploded or a graph outgrew its limit), ``reopen`` (the run was resumed from its
 from collections.abc import Sequence
 from typing import Any
 
+from .commands import CHANGES, LENGTHENINGS
+
 Event = dict[str, Any]
 
 DISTURBED = "other code ran beside the run, with the same random generators"
-LENGTHENINGS = ("add_epochs", "add_steps", "add_phase")
-# The commands that change what the training does.
-CHANGES = frozenset(
-    {"set_lr", "set_knob", "next_phase", "cool_down", "drop_samples", *LENGTHENINGS}
-)
 # A repeat of the run makes these events again by itself.
 AUTOMATIC_SOURCES = frozenset({"callback", "until", "schedule"})
 

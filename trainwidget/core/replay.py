@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from . import checks
-from .commands import ARGUMENTS, Command, command
+from .commands import ARGUMENTS, Command, arguments_in, command
 from .journal import DISTURBED, Event, must_repeat
 
 
@@ -97,8 +97,7 @@ def scheduled_from(event: Event, source: str) -> ScheduledCommand:
     step, kind = checks.whole("step", event["step"], least=0), event["kind"]
     if kind == "skip_batch":
         return _skip_batch(step, source)
-    args = {name: event[name] for name in ARGUMENTS[kind] if name in event}
-    return ScheduledCommand(step, command(kind, source, **args))
+    return ScheduledCommand(step, command(kind, source, **arguments_in(event)))
 
 
 def read_replay(replay: Iterable[ScheduledCommand | Mapping[str, Any]]) -> list[ScheduledCommand]:

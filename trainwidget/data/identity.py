@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..torchutil.arrays import is_array
 
 _MOST_NUMBERS, _MOST_ROWS = 2**16, 256  # of one column, evenly spaced
+_MOST_MAPPED_BYTES, _PLACES_ON_DISK = 2**26, 64
 _MOST_IN_A_BATCH = 128  # a lone array this short is rather a GAN's fixed noise than data
 _ROWS = (tuple, list)
 # For each column: its length, a weighted sum, and how far rounding could move that.
@@ -61,6 +62,9 @@ def _columns(data: Any, name: str, depth: int) -> Iterator[tuple[str, list[float
         parts = data
     elif isinstance(data, tuple | list) and data and _holds_arrays(data[0]):
         parts = dict(enumerate(data[:: len(data) // 16 + 1]))
+    elif isinstance(data, np.memmap) and data.nbytes > _MOST_MAPPED_BYTES:
+        # Each place that is read pulls its neighbours in from the disk.
+        parts = {"some rows": np.array(data[:: len(data) // _PLACES_ON_DISK + 1])}
     elif (numbers := _numbers(data)) is not None:
         terms = numbers.nan_to_num(0.5, 1.5, -1.5) * torch.arange(len(numbers), device="cpu").cos()
         rounding = 0 if numbers.frac().eq(0).all() else 1e-6 * float(terms.abs().sum())

@@ -18,8 +18,9 @@ from .workers import PersistentWorkers
 
 INEXACT = (
     "The batches from here on differ from the original ones, so this is not exact. The data "
-    "keeps a random state that cannot be saved, such as a counter inside the dataset. Draw from a "
-    "generator that is global or an attribute of the dataset."
+    "keeps a state that is not saved, such as a counter inside the dataset, or has changed since "
+    "the pass began. Draw from a generator that is global or an attribute of the dataset, and "
+    "change a sampler only between passes."
 )
 
 

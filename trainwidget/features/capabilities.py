@@ -25,7 +25,7 @@ class LoopCapabilities:
     rates: Sequence[HeldRate]
     left_out: LeftOut
     subject: Subject | None = None
-    state: LoopState | None = None
+    state: LoopState | None = None  # None, like ``subject``, if the run was given no model
     trials: Trials | None = None  # or else recorded steps are replayed
     guards_updates: bool = False  # it keeps a batch that is not finite out of the weights
     has_waiter: bool = False  # whoever waits for it is told of a pause that nobody could end

@@ -72,8 +72,8 @@ def _capabilities_of(loop: WatchedLoop) -> LoopCapabilities:
 def _check_replayed(loop: WatchedLoop, step: int, sent: Command) -> None:
     if sent.kind == "next_phase":
         is_known = not loop.info.is_framework
-    elif sent.kind in refusals.NEEDING_MODEL:
-        is_known = loop.given_model is not None
+    elif loop.given_model is None:
+        is_known = sent.kind in ("set_lr", "set_knob", "cool_down", "stop")
     else:
         is_known = sent.kind not in refusals.NEEDING_TRAINER
     if not is_known:

@@ -52,6 +52,10 @@ class Driver:
         """Names the stretch that a rewind cannot leave, as one lap of a ``range`` loop."""
         return None
 
+    def begins_lap(self) -> bool:
+        """At the head of a pass: no earlier snapshot is of use from here on."""
+        return self.pin() is not None
+
     def leave(self) -> None:
         """The loop's code has ended without an error."""
 

@@ -321,7 +321,7 @@ class WatchedLoop(Loop):
             self._dropped = None
         if has_stepped or point == "outer":
             return True
-        if point == "head" and self.state.driver.pin():  # no earlier snapshot is of use in this lap
+        if point == "head" and self.state.driver.begins_lap():
             return True
         # A scaler skips the step of a loss that is not finite, and may then never take another.
         windows, into = divmod(self.log.bad_without_step, self.batches_a_step)

@@ -25,7 +25,10 @@ ENDED = (
     "The loop has ended, so it cannot return to a step. undo() rolls the weights back. For exact "
     "rewinds after the end, run the loop with tw.watch(...).start(loop)."
 )
-ELSEWHERE = "That step was taken by another loop of the code, which has ended."
+ELSEWHERE = (
+    "That step was taken by another loop of the code, which has ended. To go back across stages, "
+    "put one loop under run.phases(names)."
+)
 GENERATOR = "The data is a generator, which cannot be read twice. Give run.batches a DataLoader."
 BY_STEPS = (
     "A loop on run.steps picks its own samples, so the run does not know their positions. Loop "
@@ -58,14 +61,9 @@ OTHER_LOOP = (
 )
 
 NEEDS_MODEL = "needs the model. Pass it: tw.watch(optimizer, model=model)."
-NEEDING_MODEL = (
-    *("undo", "rewind", "rescue", "roll_back", "switch", "try_out", "find_lr", "drop_batch"),
-    *("suspects", "drop_samples"),
-)
 NEEDING_TRAINER = ("add_epochs", "add_steps", "add_phase", "skip_batch")
 _PLAN = "cannot lengthen a watched loop, since its length is in its own code. Run it again."
 _WHY = {
-    **dict.fromkeys(NEEDING_MODEL, NEEDS_MODEL),
     **dict.fromkeys(NEEDING_TRAINER, _PLAN),
     "next_phase": "needs a loop that goes through run.phases(...), and this one does not.",
     "skip_batch": "cannot leave a batch out of a watched loop. Use drop_batch.",
@@ -73,7 +71,8 @@ _WHY = {
 
 
 def unsupported(kind: str) -> str:
-    return f"{kind} {_WHY.get(kind, 'does not work with a watched loop.')}"
+    """With a model, a watched loop has every command that is not named above."""
+    return f"{kind} {_WHY.get(kind, NEEDS_MODEL)}"
 
 
 def wrapped(kind: str) -> str:
@@ -138,7 +137,8 @@ def no_file_for(name: str, kind: str) -> str:
 
 def not_in_file(name: str) -> str:
     return (
-        f"A file could not hold all of `{name}`. Keep it to numbers, text, arrays and containers."
+        f"A file could not hold all of `{name}`. Make such objects before the loop, or keep only "
+        "their state_dict(): numbers, text, arrays and containers can always be held."
     )
 
 

@@ -169,4 +169,4 @@ class WatchedState(LoopState):
         return self._life.pace is Pace.ADVANCING and self.point == "tail"
 
     def begins_lap(self) -> bool:
-        return self.point == "head" and self.driver.pin() is not None
+        return self.point == "head" and self.driver.begins_lap()

@@ -232,7 +232,7 @@ class Reading:
             self._fetched += map(self._host.of, samples)
             return edits, value.shape
         self.bytes += value.nbytes
-        return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(np.asarray(value)))
+        return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(_plain(value)))
 
     def _samples(self, array: Any) -> list[Any]:
         """All of a small array. Of a large one, its beginning and an even spread."""
@@ -240,7 +240,7 @@ class Reading:
             return [array]
         self.is_whole = False
         first, spread = [], []
-        left = 1024
+        left = 64 if is_a(array, np.memmap) else 1024  # on a disk, each place costs a read
         for axes, length in zip(range(array.ndim, 0, -1), array.shape, strict=True):
             count = min(length, max(round(left ** (1 / axes)), 1))
             left = max(left // count, 1)
@@ -251,6 +251,10 @@ class Reading:
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _plain(array: Any) -> Any:
+    return array if type(array) is np.memmap else np.asarray(array)
 
 
 def _ends(value: Any, kind: Any, count: int, most: int) -> Iterator[tuple[str, Any]]:

@@ -2,8 +2,7 @@
 
 from collections import deque
 
-from ..commands import CommandError
-from ..journal import CHANGES
+from ..commands import CHANGES, CommandError
 from .mailbox import Hold, Item, Request
 
 

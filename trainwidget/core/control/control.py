@@ -12,10 +12,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ..commands import CALLED_OFF, Command, CommandError
+from ..commands import CALLED_OFF, CHANGES, Command, CommandError
 from ..facts import State
 from ..failure import record_failure
-from ..journal import CHANGES
 from ..present.masking import masked
 from ..record import Record
 from ..replay import ScheduledCommand

@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from ..commands import CHANGES
 from ..facts import Branch, Sweep
 from ..history import History, Series, Steps, Values, usual_name
-from ..journal import AUTOMATIC_SOURCES, CHANGES, Event
+from ..journal import AUTOMATIC_SOURCES, Event
 from ..record import Record
 from .text import is_headline
 from .thinning import Indices, after_each, smoothed

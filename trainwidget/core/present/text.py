@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..commands import CHANGES, arguments_in
 from ..facts import PhaseStatus, Times
 from ..history import EPOCH_COLUMNS
 from ..journal import DISTURBED, Event
@@ -72,6 +73,12 @@ def _change_text(name: str, before: str, after: str) -> str:
     return f"{name} set to {after}" if before == after else f"{name} {before} → {after}"
 
 
+def words_for(event: Event) -> str:
+    """For an event with no wording of its own: its kind, and the arguments of a change."""
+    arguments = arguments_in(event).values() if event["kind"] in CHANGES else ()
+    return " ".join([event["kind"].replace("_", " "), *map(str, arguments)])
+
+
 def event_text(event: Event) -> str:
     """What happened, without its step."""
     match event["kind"]:
@@ -121,7 +128,7 @@ def event_text(event: Event) -> str:
             return "stopped at max_time"
         case "reopen":
             return "resumed from its folder"
-    return str(event["kind"]).replace("_", " ")
+    return words_for(event)
 
 
 class PlanTable(tuple[PhaseStatus, ...]):

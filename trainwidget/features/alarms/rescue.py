@@ -3,9 +3,9 @@
 from collections import deque
 
 from ...core import branches
-from ...core.commands import Command, command
+from ...core.commands import LENGTHENINGS, Command, command
 from ...core.facts import Branch, Notice
-from ...core.journal import LENGTHENINGS, Event, is_undoable
+from ...core.journal import Event, is_undoable
 from ...core.replay import scheduled_from
 from ...loop.loop import Loop
 from ..undo.timeline import Timeline

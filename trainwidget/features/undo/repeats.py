@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.journal import CHANGES, LENGTHENINGS
+from ...core.commands import CHANGES, arguments_in
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.state import LoopState
@@ -20,11 +20,12 @@ from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
 
 _SAMPLED = 4  # parameters, at each end of the model
-_MOVE_THE_DATA = {"drop_batch", "skip_batch", "next_phase", "roll_back", *LENGTHENINGS}
+_MOVE_THE_DATA = {"drop_batch", "skip_batch", "roll_back"}
+_MOVE_THE_RATE = {"set_lr", "cool_down"}
 ELSEWHERE = (
     "Something outside the snapshots differs: another user of the random generators, a change made "
-    "in a cell, or an object that keeps state of its own. List that in state=, or give it a "
-    "state_dict and list it in callbacks=."
+    "in a cell, or an object that keeps state of its own. List that in state=. Under Trainer, "
+    "give it a state_dict and list it in callbacks=."
 )
 
 
@@ -48,13 +49,21 @@ class RepeatCheck(Plugin):
     def on_update(self, scheduled: float) -> None:
         if (snapshot := self._snapshots.standing) is None:
             return
-        record, self._snapshots.standing = self._record, None
-        kinds = [e["kind"] for e in record.events[snapshot.events :] if e["kind"] in _MOVE_THE_DATA]
-        kinds += [tuple(e["indices"]) for e in record.events[snapshot.events :] if "indices" in e]
-        own = [scheduled, *self._gradients()]
-        first = snapshot.next_steps.setdefault((record.knobs, *kinds), own)
+        self._snapshots.standing = None
+        setting, own = self._setting(snapshot), [scheduled, *self._gradients()]
+        first = snapshot.next_steps.setdefault(setting, own)
         self._pair = None if first is own else (first, own)
-        self._after = snapshot, (record.knobs, *kinds)
+        self._after = snapshot, setting
+
+    def _setting(self, snapshot: Snapshot) -> tuple[object, ...]:
+        """What has been done since the snapshot that could give the step other gradients."""
+        # The last gradients of L-BFGS come after some updates, so those do depend on the rate.
+        optimizers = self._state.weights.optimizers
+        has_inner_steps = any(isinstance(each, torch.optim.LBFGS) for each in optimizers)
+        kinds = (CHANGES | _MOVE_THE_DATA) - (set() if has_inner_steps else _MOVE_THE_RATE)
+        events = (x for x in self._record.events[snapshot.events :] if x["kind"] in kinds)
+        done = (f"{x['kind']} {arguments_in(x)}" for x in events if x["kind"] != "set_knob")
+        return self._record.knobs, *done
 
     def _gradients(self) -> list[Tensor]:
         """They stay on their device, unless the step is ever repeated."""

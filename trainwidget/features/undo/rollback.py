@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from ...core.commands import Command, CommandError, command
+from ...core.commands import CHANGES, Command, CommandError, command
 from ...core.control.handlers import Handler
 from ...core.facts import Best
-from ...core.journal import CHANGES
 from ...core.present.charts import taken_back
 from ...core.record import Record
 from ...loop.loop import Loop

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any, cast
 
 from torch.amp import GradScaler
+from torch.utils.data import IterableDataset
 
 from ...core.commands import CommandError
 from ...loop.cursor import DataCursor
@@ -34,7 +35,7 @@ class Iterators(Driver):
     def __init__(self, loop: WatchedLoop) -> None:
         super().__init__()
         self._loop, self._at = loop, loop.position
-        self._cursor = DataCursor(loop.knobs, loop.record.doubt, self.left_out)
+        self._cursor = DataCursor(loop.knobs, self._doubt_data, self.left_out)
         self._levels = [Level("run", 1, done=1)]
         self._latest = self._levels[:]  # as they were when the innermost last began
         self._route: list[dict[str, Any]] = []  # the levels of the checkpoint to resume from
@@ -56,6 +57,12 @@ class Iterators(Driver):
 
     def data(self) -> object:
         return getattr(self._cursor, "source", None)
+
+    def _doubt_data(self, text: str) -> None:
+        """Samples that are in ``state=`` go back after the place in them has been found."""
+        samples = getattr(data := self._cursor.source.iterable, "dataset", data)
+        if is_a(samples, IterableDataset) or not self._loop.state.variables.is_listed(samples):
+            self._loop.record.doubt(text)
 
     def obstacle(self, place: Any = None) -> str:
         if self._has("batches") and not self._cursor.is_repeatable:
@@ -79,6 +86,11 @@ class Iterators(Driver):
 
     def pin(self) -> str | None:
         return next((each.name for each in reversed(self._levels) if each.is_pinned), None)
+
+    def begins_lap(self) -> bool:
+        follows_another = any(each.order for each in self._levels[1:2])
+        is_first_pass = all(each.done <= 1 for each in self._levels[:-1])
+        return super().begins_lap() or (follows_another and is_first_pass)
 
     def has_more(self) -> bool:
         if self._loop.state.point not in ("tail", "outer"):
@@ -141,7 +153,10 @@ class Iterators(Driver):
         finally:
             if level in levels:
                 is_outermost = levels[1] is level and level.kind != "batches"
-                if (is_outermost or level.is_pinned) and get_ident() == loop.thread_id:
+                # A function that is called again retrains through its loops, as it first did.
+                goes_on = loop.is_restarted and loop.control.retraining
+                is_over = (is_outermost or level.is_pinned) and not goes_on
+                if is_over and get_ident() == loop.thread_id:
                     loop.end_trial()
                 del levels[levels.index(level) :]
 

@@ -129,15 +129,23 @@ class Flow:
 
     def cycle_through(self, index: int, block: frozenset[int]) -> frozenset[int]:
         """The instructions of the outermost loop around that one, of either kind, in ``block``."""
-        ahead = _reach(self._after(index), self._after, block.__contains__)
+        cycle = self.between(index, index, block)
+        # The way to a ``break`` is part of it too.
+        return cycle | {i for i in block if not cycle.isdisjoint(self.loops_around(i))}
+
+    def between(self, first: int, last: int, block: frozenset[int]) -> frozenset[int]:
+        """The instructions of ``block`` that can run after the one and before the other."""
+        ahead = _reach(self._after(first), self._after, block.__contains__)
         before: dict[int, list[int]] = {each: [] for each in ahead}
         for each in ahead:
             for after in self._after(each):
                 before.get(after, []).append(each)
-        cycle = _reach([index], before.__getitem__, ahead.__contains__)
-        return cycle | {
-            i for i in ahead if not cycle.isdisjoint(self.loops_around(i))
-        }  # to a break
+        return _reach([last], before.__getitem__, ahead.__contains__)
+
+    def statement_of(self, index: int) -> range:
+        """The instructions of its statement that come before it."""
+        ends = (i for i in range(index - 1, -1, -1) if _ends_statement(self.steps[i]))
+        return range(next(ends, -1) + 1, index)
 
     # Names.
 
@@ -178,9 +186,7 @@ class Flow:
     def read_before(self, call: int) -> set[str]:
         """Variables whose values wait for this call's result, as in ``total += epoch()``."""
         names, floor = set[str](), self._depths.get(call + 1, 0) - 1
-        for index in range(call - 1, -1, -1):
-            if _ends_statement(self.steps[index]):
-                break
+        for index in reversed(self.statement_of(call)):
             if self._depths.get(index, floor) < floor:
                 names.update(_loaded(self.steps[index])[: floor - self._depths[index]])
                 floor = self._depths[index]

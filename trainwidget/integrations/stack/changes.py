@@ -47,15 +47,12 @@ class Changes:
         for variable, reading in zip(own, readings, strict=True):
             found |= {variable.key + path: (variable, x) for path, x in reading.stateful.items()}
             is_new = self._first.setdefault(variable.key, reading.digest) != reading.digest
-            if (
-                is_scalar(variable.value)
-                or is_output(variable.value)
-                or id(variable.value) in self._ignored
-            ):
+            is_plain = is_scalar(variable.value) and not variable.is_foreign
+            if is_plain or is_output(variable.value) or id(variable.value) in self._ignored:
                 continue
             if reading.has_iterator:
                 self.iterators[variable.name] = None
-            if is_new or reading.has_iterator or variable.is_indexed:
+            if is_new or reading.has_iterator or variable.is_written:
                 self.changed[variable.name] = None
         for variable in variables:
             self._first.setdefault(variable.key, None if variable.is_assigned else UNBOUND)

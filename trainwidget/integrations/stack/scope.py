@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from ...loop.inspection import attributes_of, is_a, is_scalar, is_users
+from ...loop.inspection import attributes_of, has_state, is_a, is_scalar, is_users
 from .bytecode import Flow, Names, outer_names, parameters_of
 from .frames import Frame
 
 UNBOUND = object()
+_BY_NAME = {"__dict__", "vars", "getattr", "setattr", "asdict"}
 _CALLED_UNSEEN = {"__call__", "forward", "__next__", "__getitem__", "__enter__", "__exit__"}
 
 
@@ -30,7 +31,8 @@ class Variable:
     is_listed: bool = False  # by its name, in ``state=``
     is_assigned: bool = False  # by the loop
     is_target: bool = False  # of a ``for``, or a parameter
-    is_indexed: bool = False  # the loop writes ``name[i] = value``
+    is_written: bool = False  # the code shows that it changes, as with ``name[i] = value``
+    is_foreign: bool = False  # an attribute of an object that was not handed to us
     is_carried: bool = True  # from one step to the next, unlike a temporary
     is_read_after: bool = False  # a temporary that the code after the loop reads
     is_on_stack: bool = False  # its value has been read for a call that is still running
@@ -72,11 +74,28 @@ def _facts(flow: Flow, at: int, start: int | None, *, is_repeated: bool, is_last
     return _Facts(names, bool(cycle), *map(frozenset, (carried, read_after, on_stack)))
 
 
-class Sites(dict[Flow, dict[_Facts, None]]):
+@lru_cache(maxsize=256)
+def _bound_between(flow: Flow, earlier: int, at: int, start: int | None) -> frozenset[str]:
+    block = flow.block_from(start)
+    loops = flow.cycle_through(earlier, block) | flow.cycle_through(at, block)
+    return frozenset(flow.names_in(flow.between(earlier, at, block) - loops).stored)
+
+
+class Sites:
     """Where each function has stood. What its earlier loops have changed still counts."""
 
+    def __init__(self) -> None:
+        self.loops: dict[Flow, dict[_Facts, None]] = {}
+        self._places: dict[Flow, set[int]] = {}  # while a loop ran, in it or in one that it calls
+
+    def bound_since_others(self, frame: Frame) -> set[str]:
+        """The names bound since an earlier loop. A resume would make them from later weights."""
+        (places := self._places.setdefault(frame.flow, set())).add(frame.at)
+        own = (_bound_between(frame.flow, each, frame.at, frame.start) for each in places)
+        return set().union(*own)
+
     def joined(self, flow: Flow, facts: _Facts) -> _Facts:
-        seen, names = self.setdefault(flow, {}), Names()
+        seen, names = self.loops.setdefault(flow, {}), Names()
         seen |= {facts: None} if facts.is_in_loop else {}
         for each in seen:
             names.add(each.names)
@@ -108,7 +127,19 @@ class Scope:
                 facts = sites.joined(frame.flow, facts)
                 self._add_frame(frame, facts.names, facts)
         self._follow_holders()
-        return any(sites.values())
+        for frame in frames if is_repeated else ():
+            if frame.is_users and (bound := sites.bound_since_others(frame)):
+                self._note_bound_between(frame, bound)
+        return any(sites.loops.values())
+
+    def _note_bound_between(self, frame: Frame, bound: set[str]) -> None:
+        arguments = frame.flow.names_in(frame.flow.statement_of(frame.at)).read
+        self._add_frame(frame, Names(bound & arguments))
+        homes = frame.flow.code.co_name, frame.own.f_globals.get("__name__")
+        for each in self.variables.values():
+            if each.name in bound and each.home in homes:
+                each.is_assigned = each.is_carried = True
+                each.is_written = not (callable(each.value) or has_state(each.value))
 
     def add_blocks(self, frames: list[Frame]) -> None:
         """Add what they read anywhere within the run, for a loop that has yet to be entered."""
@@ -184,7 +215,7 @@ class Scope:
     def _note(self, variable: Variable, names: Names) -> None:
         variable.is_assigned |= variable.name in names.stored
         variable.is_target |= variable.name in names.targets
-        variable.is_indexed |= variable.name in names.indexed
+        variable.is_written |= variable.name in names.indexed
 
     def _add_global(self, space: dict[str, Any], name: str) -> Variable:
         home, read = str(space.get("__name__")), partial(space.get, name, UNBOUND)
@@ -196,7 +227,7 @@ class Scope:
         def read() -> Any:
             return attributes_of(owner).get(name, UNBOUND)
 
-        assign = partial(object.__setattr__, owner, name)
+        assign = partial((type if is_a(owner, type) else object).__setattr__, owner, name)
         return self._add(Variable(path.partition(".")[0], path, read(), assign, read))
 
     # The functions that the loop calls.
@@ -269,6 +300,22 @@ class Scope:
                 stored = self.names.stored_attributes
                 for name in sorted((used | stored) & attributes_of(owner).keys()):
                     self.add_attribute(owner, f"self.{name}").is_assigned = name in stored
+        for each in list(self.variables.values()):
+            self._add_foreign_attributes(each)
+
+    def _add_foreign_attributes(self, owner: Variable) -> None:
+        """Those that a look at their owner would pass over, so that a change to one is named."""
+        value, stored = owner.value, self.names.stored_attributes
+        if is_a(value, (type, ModuleType)):
+            is_own = is_users(value.__module__ if is_a(value, type) else value.__name__)
+            names = self.names.attributes | stored if is_own else set()
+        else:
+            names = _left_out_of_state(value)
+        own = attributes_of(value) if names and not owner.is_foreign else {}
+        for name in sorted(names & own.keys()):
+            is_code = is_a(own[name], (FunctionType, staticmethod, classmethod, type, ModuleType))
+            if name in stored or not (is_code or is_scalar(own[name])):
+                self.add_attribute(value, f"{owner.name}.{name}").is_foreign = True
 
 
 class Bindings:
@@ -284,6 +331,21 @@ class Bindings:
     def changed(self) -> list[str]:
         """The names that have been bound anew since."""
         return [x.name for x in self._variables if x.read and x.read() is not x.value]
+
+
+def _left_out_of_state(value: object) -> set[str]:
+    """The attributes that a ``state_dict`` of the user's own, and its loading, never mention."""
+    if not has_state(value) or is_a(value, nn.Module):
+        return set()
+    names, bases = Names(), type(value).__mro__
+    methods = [vars(x)[n] for x in bases for n in ("state_dict", "load_state_dict") if n in vars(x)]
+    if not all(type(each) is FunctionType and is_users(each.__module__) for each in methods):
+        return set()
+    for each in methods:
+        names.add(outer_names(each.__code__))
+    mentioned = names.attributes | names.stored_attributes
+    takes_all = not methods or not _BY_NAME.isdisjoint(mentioned | names.read)
+    return set() if takes_all else attributes_of(value).keys() - mentioned
 
 
 def _content_of(cell: Any) -> Any:

@@ -63,6 +63,8 @@ class Variables:
         self.are_kept = False  # the loop's own code has asked to go back, and must remember that
         self._was_kept = False
         self.tracked: tuple[str, ...] = ()
+        self._tracked: dict[str, None] = {}  # beside the model and the optimizers
+        self._first_names = {id(model): "model"} | {id(x): "optimizer" for x in optimizers}
         self.cures: dict[str, str] = {}  # for the names that ``state=`` cannot help
         self.lost: list[str] = []  # what the last load has left as it was, each with the reason
         self.fetches_own_data = False
@@ -99,6 +101,9 @@ class Variables:
     def listed(self) -> list[str]:
         """The names of what ``state=`` has."""
         return [*map(_name_in, self._given), *self._names]
+
+    def is_listed(self, value: object) -> bool:
+        return self._objects.has_saved(value) or id(value) in map(id, self._objects.first.values())
 
     @property
     def iterators(self) -> list[str]:
@@ -161,12 +166,12 @@ class Variables:
         for key, kind in self._objects.unreadable.items():
             self.cures[_name_in(key)] = refusals.unreadable(_name_in(key), kind)
         names = {id(each.value): each.name for each in reversed(own)}
-        tracked = [names.get(id(self._model), "model")]
-        tracked += [names.get(id(each), "optimizer") for each in self._optimizers]
-        tracked += [_name_in(key) for key, (_, x) in found.items() if self._is_worth_naming(x)]
+        self._first_names |= {key: names[key] for key in self._first_names.keys() & names.keys()}
+        tracked = [_name_in(key) for key, (_, x) in found.items() if self._is_worth_naming(x)]
         tracked += self.listed
         tracked += [each.name for each in self._numbers(scope)]
-        everything = dict.fromkeys([*self.tracked, *tracked])
+        self._tracked |= dict.fromkeys(tracked)
+        everything = dict.fromkeys(self._first_names.values()) | self._tracked
         self.tracked = tuple(name for name in everything if name not in self.untracked)
         return found
 
@@ -262,7 +267,8 @@ class Variables:
         self._load_listed(state["listed"], scope)
         for key, value in self._temporaries.restore(state["numbers"], {}).items():
             live = scope.variables[key].value if key in scope.variables else UNBOUND
-            if live is UNBOUND or is_scalar(live) or not scope.variables[key].is_carried:
+            is_ours = live is UNBOUND or is_scalar(live) or has_state(live)
+            if is_ours or not scope.variables[key].is_carried:
                 assign(key, value)
         for key, value in self._temporaries.restore(state["last"], {}).items():
             assign(key, value)
@@ -337,7 +343,7 @@ class Variables:
 
     def check_data(self, state: dict[str, Any]) -> None:
         if differs(state.get("data"), self._data):
-            names = ", ".join(f"`{name[1:]}`" for name in self._data)
+            names = ", ".join(f"`{name.split('/')[1]}`" for name in self._data)
             raise FolderError(
                 f"The checkpoint is of a run on other training data, in {names}. If those are "
                 f"drawn at random, seed them. {OTHER_DATA}"
