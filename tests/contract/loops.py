@@ -176,7 +176,7 @@ class HuggingFace(Loop):
         own = {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no"}
         own |= {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
         own |= {"use_cpu": DEVICE == "cpu", "disable_tqdm": True}
-        own |= {"report_to": [], "logging_steps": 4, "bf16": SETTING.precision == "bf16"}
+        own |= {"report_to": [], "logging_steps": 4}
         arguments = transformers.TrainingArguments(self.home.name, **own | options)
         self.trainer = transformers.Trainer(
             self.model,
@@ -187,9 +187,9 @@ class HuggingFace(Loop):
             optimizers=(self.optimizer, self.scheduler),
             callbacks=callbacks,
         )
-        if self.scaler:  # with fp16=True, Accelerate would make one only for a GPU
+        if SETTING.precision:  # as fp16=True or bf16=True would, which are only for known devices
             self.trainer.accelerator.scaler, self.trainer.accelerator.native_amp = self.scaler, True
-            self.trainer.accelerator.state._mixed_precision = "fp16"
+            self.trainer.accelerator.state._mixed_precision = SETTING.precision
         return self.trainer
 
     def plain(self):

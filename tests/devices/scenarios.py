@@ -437,12 +437,29 @@ def test_a_diagnosis_needs_no_doubles():
     assert "vanishing_gradients" in [each.kind for each in report]
 
 
-def test_an_optimizers_state_comes_back_to_the_device_of_its_weights():
-    """Lightning moves it to the CPU at the end of a fit."""
-    own_loop(expected := network().to(DEVICE), adam(expected), batches())(Unwatched())
-    optimizer = adam(model := network().to(DEVICE))
-    run = tw.watch(optimizer, model=model).start(own_loop(model, optimizer, batches())).wait()
-    for state in optimizer.state.values():
-        state.update({name: each.cpu() for name, each in state.items()})
-    run.rewind(11), run.resume()
-    assert_same_weights(run.wait().model, expected)
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_goes_back_after_its_end_has_moved_all_to_the_cpu():
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class StandIn(lightning.accelerators.CPUAccelerator):
+        def setup_device(self, device):
+            pass
+
+    class Module(lightning.LightningModule):
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return adam(self)
+
+    (module := Module()).net = network()
+    strategy = lightning.strategies.SingleDeviceStrategy(DEVICE, StandIn())
+    made = lightning.Trainer(strategy=strategy, max_epochs=1, barebones=True)
+    run = tw.lightning.start(made, module, loader(50), paused=True)
+    run.advance(2), run.set_lr(1e-4), run.resume(), run.wait()
+    assert run.predict(blobs(4)[0]).shape == (4, 3)
+    run.undo(), run.resume()
+    assert_same_weights(run.wait().model.net, plain_loop(loader(50), 1)[0].cpu())

@@ -147,7 +147,7 @@ class Graphed(nn.Sequential):
 
 
 @pytest.mark.parametrize("is_ours", [False, True])
-def test_outputs_and_gradients_that_cuda_graphs_have_overwritten_are_not_read(is_ours):
+def test_outputs_and_gradients_that_cuda_graphs_have_overwritten_are_not_read(is_ours, tmp_path):
     def made():
         Graphed.handed_out = []
         optimizer = adam(model := Graphed(*network()))
@@ -169,9 +169,9 @@ def test_outputs_and_gradients_that_cuda_graphs_have_overwritten_are_not_read(is
     model, optimizer, loop = made()
     if is_ours:
         trainer = tw.Trainer(model, optimizer, F.cross_entropy)
-        run = trainer.start(batches(), (X, Y), epochs=3, paused=True)
+        run = trainer.start(batches(), (X, Y), epochs=3, paused=True, folder=tmp_path / "run")
     else:
-        run = tw.watch(optimizer, model=model, paused=True).start(loop)
+        run = tw.watch(optimizer, model=model, paused=True, folder=tmp_path / "run").start(loop)
     for steps in (6, 5, 1):
         run.advance(steps), run.predict(X), run.set_lr(1e-4), run.advance(2), run.undo()
         assert not record_of(run).irreversible
