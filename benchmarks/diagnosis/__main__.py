@@ -1,6 +1,6 @@
 """How often diagnose() is right, and what it costs.
 
-``python -m benchmarks.diagnosis [seen unseen healthy cost distilbert]`` runs those named, or all.
+``python -m benchmarks.diagnosis [seen unseen healthy ...]`` runs the parts named, or all.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import time
 import warnings
 
 from ..pairing import report, spread
-from . import costs, faults, healthy, taught
+from . import costs, data_faults, faults, healthy, taught
 from .jobs import job
 from .loops import LOOPS, trained
 from .unseen import UNSEEN
@@ -60,15 +60,33 @@ def healthy_runs():
             yield f"{name}: {base}, {loop}", trained(change(job(base, number)), loop, ends=ends)
         yield from taught.runs()
 
+    spared("Healthy runs", runs())
+
+
+def healthy_data():
+    runs = (
+        (f"{name}: {loop}", trained(change(job(base, number)), loop, ends=bool(number % 2)))
+        for number, (name, base, change) in enumerate(data_faults.HEALTHY)
+        for loop in list(LOOPS)[number % 2 :: 2]
+    )
+    spared("Healthy data that resembles a fault", runs)
+
+
+def spared(title, runs):
     accused = []
-    for name, run in runs():
+    for name, run in runs:
         accused.append(bool(found := diagnosed(run)))
         if found:
             print(f"  accused {name}. {found[0]}", flush=True)
-    report("Healthy runs", {"with any finding": f"{sum(accused)} of {len(accused)}"})
+    report(title, {"with any finding": f"{sum(accused)} of {len(accused)}"})
 
 
 PARTS = {"seen": seen, "unseen": unseen, "healthy": healthy_runs}
+PARTS |= {
+    "data": lambda: planted("Faults of the data, for tuning", data_faults.TUNING),
+    "data-held-out": lambda: planted("Faults of the data, held out", data_faults.HELD_OUT),
+    "data-healthy": healthy_data,
+}
 PARTS |= {"cost": costs.never_asking, "distilbert": costs.distilbert}
 
 if __name__ == "__main__":
