@@ -14,6 +14,7 @@ NAMES += (
     "undo",
     "alarms",
     "advice",
+    "offers",
     "tables",
     "suspects",
     "diagnosis",

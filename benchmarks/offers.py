@@ -1,6 +1,6 @@
-"""Advice where it is hardest: SGD under one-cycle, in warm-ups and at step 0, in a watched loop too.
+"""Advice for SGD under one-cycle, in warm-ups and at step 0, in a watched loop too.
 
-``python -m benchmarks.offers [tuning] [held-out] [--slow-steps]``. Each choice is trained to the end.
+``python -m benchmarks.offers [tuning] [held-out] [--slow-steps]``. Each is trained to the end.
 With ``--slow-steps`` no time is granted to play the rest of a run out, as with a large model.
 """
 
@@ -77,9 +77,8 @@ def watched(task, schedule, lr):
     model, (train, valid) = task.model(), task.data()
     optimizer = task.optimizer(model.parameters(), lr)
     scheduler = scheduler_of(optimizer, schedule, lr)
-    samples = TensorDataset(*(each[: 50 * task.batch * 4] for each in train))
-    length = 200 if len(samples) >= 200 * task.batch else 40
-    samples = TensorDataset(*(each[: length * task.batch] for each in samples.tensors))
+    length = 200 if len(train[0]) >= 200 * task.batch else 40  # so that the epochs are whole
+    samples = TensorDataset(*(each[: length * task.batch] for each in train))
     loader = DataLoader(samples, task.batch, shuffle=True)
 
     def loop(run):

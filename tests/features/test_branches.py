@@ -79,7 +79,7 @@ def test_trying_rates_ends_as_if_the_best_had_been_typed():
     assert table["branch"][1] == run.branch.name == "lr 2e-2 at step 3"
     assert table["valid/loss"][1] == pytest.approx(run.evaluate(blobs(40))["loss"])
     assert table["valid/loss"][0] > table["valid/loss"][1]
-    assert (run.state, run.progress.step, len(run.branches)) == ("paused", 13, 2)
+    assert (run.state, run.progress.step, len(run.branches)) == ("paused", 13, 3)
     assert record_of(run).notice.level == "info"
     run.resume(), run.wait()
     typed = trainer().fit(loader(), blobs(40), epochs=6, replay=[tw.at(3).set_lr(2e-2)])
@@ -91,13 +91,13 @@ def test_a_knob_that_moves_the_training_loss_itself_is_tried_and_left_to_the_use
     run = paused(valid=False, knobs=["dropout"])
     table = run.try_out("dropout", [0.9, 0.0], epochs=2)
     assert list(table) == ["dropout", "branch", "train/loss"]
-    assert (run.progress.step, len(run.branches)) == (0, 2)
+    assert (run.progress.step, len(run.branches)) == (0, 3)
     assert "cannot rank" in record_of(run).notice.text
     run.switch(table["branch"][1])
     assert (run.knobs["dropout"], run.progress.epoch) == (0.0, 2)
     with pytest.raises(ValueError, match="too large"):
         run.try_out("dropout", [0.1, 2.0], steps=1)
-    assert len(run.branches) == 2
+    assert len(run.branches) == 3
 
 
 def test_a_try_that_outlasts_the_plan_finishes_on_the_best():

@@ -58,7 +58,7 @@ def _features(
     if has.subject and options.views:
         yield Viewer(loop, has.subject, options.views)
     yield MemoryWatcher(loop, loop.model, options.memory, loop.graphs, has_waiter=has.has_waiter)
-    timeline = None
+    timeline, cool_down = None, CoolDown(loop, has.rates)
     if has.state:
         keeper = SnapshotKeeper(loop, has.state, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.state, keeper) if has.state.can_roll_back else None
@@ -76,12 +76,12 @@ def _features(
         yield from filter(None, [keeper, roll_back, timeline])
         yield (recorder := StepRecorder(loop, has.state, has_trials=has.trials is not None))
         trials = has.trials or ReplayTrials(loop, has.state.weights, recorder, has.left_out)
-        yield Sweeper(loop, trials)
-        yield TryOut(loop, timeline, keeper, trials, has.state)
+        yield Sweeper(loop, trials, cool_down)
+        yield TryOut(loop, timeline, keeper, trials, has.state, cool_down)
         yield Diagnosis(loop, has.state, keeper, recorder, has, options)
     # After the snapshots, so that one from before a change has not heard of it.
     yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.guards_updates)
-    yield CoolDown(loop, has.rates)
+    yield cool_down
     yield has.checkpointer
     yield SystemMonitor(loop)  # after a resume has moved the step
     if seconds := options.max_seconds():

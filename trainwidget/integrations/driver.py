@@ -102,6 +102,7 @@ class LoopInfo:
     state: Sequence[Any] = ()  # what the user has handed us: objects, and names of variables
     roots: Mapping[str, Any] = field(default_factory=dict)  # a framework's, in place of variables
     batches_a_step: int = 1
+    schedules_by_epoch: bool = False
     batch_loss: Callable[[Any], Any] | None = None  # which no callback and no log hears of
     is_framework: bool = False  # it counts its steps, so ``begun`` holds whatever the folder says
     bookmark: CallbackState | None = None  # from the checkpoint that it goes on from

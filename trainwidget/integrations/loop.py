@@ -6,14 +6,15 @@ scaler, or an accumulation window, half done. Commands are served in ``boundary`
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.checks import Rate
 from ..core.commands import Command, CommandError, command
@@ -568,8 +569,22 @@ class WatchedLoop(Loop):
         if self.control.paused:
             raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
 
-    def planned_peak(self) -> list[float]:
-        return self.rates[0].planned_peak()
+    def settings_ahead(self, offsets: Sequence[int]) -> list[dict[str, Any]] | None:
+        """The ticks that the loop's scheduler has had show whether it counts steps or epochs."""
+        rate, at, per_epoch = self.rates[0], self.position, self.tracker.plan.steps_per_epoch
+        may_count_steps = at.step or not self.info.schedules_by_epoch
+        for each in self.state.variables.named(lambda x: issubclass(type(x), LRScheduler)).values():
+            if may_count_steps and each.last_epoch in (at.step, at.step_in_phase):
+                ticks = offsets
+            elif per_epoch and each.last_epoch in (at.epoch, at.epoch_in_phase):
+                ticks = [(at.step_in_epoch * at.epoch_open + x) // per_epoch for x in offsets]
+            else:
+                continue
+            with self.randomness.untouched(), suppress(Exception):  # it calls the user's code
+                is_its_own = each.optimizer.param_groups[0] is self.groups()[0]
+                if is_its_own and (found := rate.ahead(each, ticks)):
+                    return found
+        return None
 
     def finish(self) -> None:
         self.position.finishing = self.position.phase_cut = True

@@ -4,7 +4,7 @@ A client calls ``open``. It then calls ``count_step`` after each update of the w
 ``between_steps`` and ``control.boundary`` before the next. At its end it calls ``shut_down``.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -138,7 +138,9 @@ class Loop(Steered):
     def _set_lr(self, sent: Command) -> None:
         previous = self.record.lr
         self.set_rate(sent.args["lr"], peak=bool(sent.args.get("peak")))
-        self.control.note(sent, previous=previous)
+        self.update_record()
+        next_rate = {"now": self.record.lr} if sent.args.get("peak") else {}
+        self.control.note(sent, previous=previous, **next_rate)
 
     def cut_phase(self, sent: Command) -> None:
         self.position.phase_cut = True
@@ -212,9 +214,12 @@ class Loop(Steered):
         """With one whose steps are all taken, though its row may be yet to come."""
         return self.position.epoch
 
-    def planned_peak(self) -> list[float]:
-        """The rate that a warm-up is heading for, where the record cannot project it."""
-        return []
+    def settings_ahead(self, offsets: Sequence[int]) -> list[dict[str, Any]] | None:
+        """The largest "lr", and any scheduled momentum, that many steps from now.
+
+        None if it knows of no schedule, or cannot project it.
+        """
+        return None
 
     def can_pause(self) -> bool:
         """True if someone would be shown a pause, and could end it."""

@@ -1,10 +1,11 @@
 """What a loop may offer beyond its lifecycle: rates to hold, and steps to experiment with."""
 
 from collections.abc import Generator
-from typing import Protocol
+from typing import Any, Protocol
 
-# It gives each step's rate, and is sent that step's loss, or None if that was not finite.
-RateSweep = Generator[float, float | None, None]
+Settings = dict[str, Any]  # the largest group's "lr", and any options for all groups
+# It gives each step's settings, and is sent that step's loss, or None if that was not finite.
+RateSweep = Generator[Settings, float | None, None]
 
 
 class HeldRate(Protocol):
@@ -26,8 +27,8 @@ class Trials(Protocol):
     def longest_trial(self, wanted: int) -> int:
         """How many of that many steps can be judged fairly. It may be none."""
 
-    def sweep(self, rates: RateSweep) -> None:
-        """Take the steps, and put everything back."""
+    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
+        """Take the steps, if asked and able on the very batches to come, and put all back."""
 
     def validate(self) -> dict[str, float]:
         """The validation figures now, if there are any, without a trace."""

@@ -4,7 +4,9 @@ A steered rate is in the groups only for the length of ``optimizer.step()``. So 
 checkpoints never see it, and a rate that nobody has touched is never written at all.
 """
 
-from collections.abc import Callable, Mapping
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from operator import itemgetter
 from typing import Any
@@ -14,6 +16,7 @@ from torch.optim import Optimizer
 
 from ..core.checks import Rate
 from ..torchutil.optimizers import layers_of, peak_rates, write_rate
+from ..torchutil.projection import can_project, groups_at, momentum_of
 from .steering import Steering
 
 _LR = itemgetter("lr")
@@ -64,8 +67,21 @@ class SteeredRate:
     def hold(self, rates: list[float] | None) -> None:
         self._steering.held = rates
 
-    def planned_peak(self) -> list[float]:
-        return [] if self.is_typed else self._anchor(self._in_groups(), peak=True)
+    def ahead(self, scheduler: Any, ticks: Iterable[int]) -> list[dict[str, Any]] | None:
+        """The largest steered rate, and any scheduled momentum, that many ticks from now."""
+        now, steering, found = self._in_groups(), copy.copy(self._steering), []
+        if not can_project(scheduler):
+            return None
+        own = groups_at(scheduler, scheduler.last_epoch)
+        if not math.isclose(own[0]["lr"], now[0], rel_tol=1e-3):  # something else moves it too
+            return None
+        if self._typed is not None:
+            steering.take(self._typed, self._anchor(now, peak=self._is_peak))
+        for tick in ticks:
+            groups = groups_at(scheduler, scheduler.last_epoch + tick)
+            rate = max(steering.follow(list(map(_LR, groups))))
+            found.append({"lr": rate} | momentum_of(groups[0]))
+        return found
 
     @property
     def present(self) -> list[float]:

@@ -64,6 +64,12 @@ def has_closed_form(scheduler: object) -> bool:
     return hasattr(scheduler, "_get_closed_form_lr")
 
 
+def stages_of(scheduler: Any) -> list[tuple[int, Any]]:
+    """The schedulers of a ``SequentialLR``, each with the tick at which it takes over."""
+    milestones = getattr(scheduler, "_milestones", None)
+    return list(zip([0, *milestones], scheduler._schedulers, strict=True)) if milestones else []
+
+
 def rates_of(scheduler: Any) -> list[float]:
     """At its ``last_epoch``. It is changed, so give a copy."""
     scheduler._get_lr_called_within_step = True

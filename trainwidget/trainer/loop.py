@@ -1,5 +1,6 @@
 """Trainer's loop. ``step/stepper.py`` has the step itself, and ``course.py`` what lies between."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -202,6 +203,9 @@ class TrainerLoop(Loop):
 
     def steps_left(self) -> int | None:
         return self.state.steps_left()
+
+    def settings_ahead(self, offsets: Sequence[int]) -> list[dict[str, Any]] | None:
+        return self.state.settings_ahead(offsets)
 
     def datasets(self) -> dict[str, Any]:
         return {"train": self.state.trained_on, **self.state.valid_sets}

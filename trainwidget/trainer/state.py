@@ -145,14 +145,22 @@ class TrainState(Setup, LoopState):
     def show_progress(self) -> None:
         self.record.progress = self.position.progress(self.current.phase.name)
 
-    def rates_ahead(self, *, steered: bool = True) -> list[tuple[int, float]]:
-        at, per_epoch = self.position, self.plan.steps_per_epoch(self.current)
+    def settings_ahead(
+        self, offsets: Sequence[int], *, steered: bool = True
+    ) -> list[dict[str, Any]] | None:
+        per_epoch, into_epoch = self.plan.steps_per_epoch(self.current), self.position.step_in_epoch
         if self.rates.will_move:
             # A schedule is the user's code. Whatever it does, it does when its time comes.
             with self.randomness.untouched(), suppress(Exception):
-                left = self.steps_left() or 0
-                return self.rates.ahead(left, per_epoch, at.step_in_epoch, steered=steered)
-        return []
+                return self.rates.ahead(offsets, per_epoch, into_epoch, steered=steered)
+        return None
+
+    def rates_ahead(self, *, steered: bool = True) -> list[tuple[int, float]]:
+        """The largest rate at a few of the phase's remaining steps, counted from 1."""
+        left = self.steps_left() or 0
+        offsets = sorted({round(i * (left - 1) / 63) for i in range(64)}) if left > 1 else []
+        found = self.settings_ahead(offsets, steered=steered) or []
+        return [(offset + 1, each["lr"]) for offset, each in zip(offsets, found, strict=False)]
 
     def project_rate(self) -> None:
         step = self.position.step

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import count
 
 from ..data.passes import Pass
 from ..data.sources import Batches
-from ..loop.protocols import RateSweep
+from ..loop.protocols import RateSweep, Settings
 from ..loop.steering import Steering
 from ..torchutil.compat import apart
 from ..torchutil.tensors import copied
@@ -28,12 +29,14 @@ class TrialSteps:
     def longest_trial(self, wanted: int) -> int:
         return wanted
 
-    def sweep(self, rates: RateSweep) -> None:
-        state, passes, losses = self._state, self._passes(), [0.0]
+    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
+        state, passes, losses = self._state, self._passes(same_batches), [0.0]
         meter, present, source = state.new_meter(), state.rates.present, state.current.source
 
-        def step_at(rate: float) -> float | None:
-            state.rates.write(Steering().spread(rate, present))
+        def step_at(settings: Settings) -> float | None:
+            for group in state.config.optimizer.param_groups:
+                group.update({key: x for key, x in settings.items() if key != "lr"})
+            state.rates.write(Steering().spread(settings["lr"], present))
             try:
                 step = state.stepper.step(next(passes), meter)
             except RuntimeError:  # some losses refuse the NaN of a network that has diverged
@@ -69,9 +72,15 @@ class TrialSteps:
         }
         return by_curve(found)
 
-    def _passes(self) -> Iterator[Pass]:
-        epoch = self._state.position.epoch
-        while True:
-            data = self._state.pass_over(epoch := epoch + 1)
+    def _passes(self, same_batches: bool) -> Iterator[Pass]:
+        """To go on within a loader's pass, it has to be read again up to there."""
+        state, at = self._state, self._state.position
+        is_under_way = at.epoch_open or at.pass_goes_on
+        begun = state.data.state_dict() if state.data and is_under_way else None
+        first = begun["epoch"] + (not same_batches) if begun else at.epoch - at.split_epochs
+        for epoch in count(first):
+            data = state.pass_over(epoch)
+            if begun and begun["epoch"] == epoch:
+                data.load_state_dict(begun)
             while not data.exhausted():
                 yield data

@@ -84,7 +84,9 @@ def event_text(event: Event) -> str:
     match event["kind"]:
         case "set_lr":
             name = "rescued: learning rate" if event["source"] == "rescue" else "learning rate"
-            return _change_text(name, rate_text(event["previous"]), rate_text(event["lr"]))
+            now, asked = rate_text(event.get("now", event["lr"])), rate_text(event["lr"])
+            peak = "" if now == asked else f", on its way to {asked}"
+            return _change_text(name, rate_text(event["previous"]), now) + peak
         case "set_knob" if event["source"] == "schedule":
             return f"{event['name']} follows its schedule, from {knob_text(event['value'])}"
         case "set_knob":

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...core.commands import Command
 from ...core.control.handlers import Handler
+from ...core.facts import Notice
+from ...core.journal import LENGTHENINGS
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.protocols import HeldRate
 
 _SHARE = 5  # by default, a fifth of the steps so far
+_CALLED_OFF = "That has called off the cool-down, so the run goes on to the end of its plan."
 
 
 class CoolDown(Plugin):
@@ -24,10 +28,11 @@ class CoolDown(Plugin):
     def commands(self) -> dict[str, Handler]:
         return {"cool_down": Handler(self._begin, self._refusal)}
 
+    def obstacle(self) -> str | None:
+        return "The run is cooling down. Undo takes that back." if self._length else None
+
     def _refusal(self) -> str | None:
-        if self._length:
-            return "The run is cooling down already. Undo takes that back."
-        return None if self._record.lr > 0 else "The rate is 0 already."
+        return self.obstacle() or (None if self._record.lr > 0 else "The rate is 0 already.")
 
     def _begin(self, sent: Command) -> None:
         record, step = self._record, self._loop.position.step
@@ -42,9 +47,14 @@ class CoolDown(Plugin):
             self._loop.control.resume()
 
     def before_change(self, command: Command) -> None:
-        """A rate that is typed on the way calls it off."""
-        if self._length and command.kind == "set_lr" and command.source != "callback":
+        """A typed rate, or a longer plan, calls it off."""
+        conflicts = command.kind == "set_lr" or command.kind in LENGTHENINGS
+        if self._length and conflicts and command.source != "callback":
             self._let_go()
+            if command.source == "code":
+                self._record.warn(_CALLED_OFF)
+            else:
+                self._record.notice = Notice("info", _CALLED_OFF)
 
     def due(self, step: int) -> float:
         return step + 1 if self._length else math.inf
@@ -60,17 +70,19 @@ class CoolDown(Plugin):
             rate.hold([each * (left / self._length) for each in first])
 
     def _let_go(self) -> None:
-        self._length = 0
+        self._length, self._record.lr_ahead = 0, ()
         for each in self._rates:
             each.hold(None)
 
     def publish(self) -> None:
-        record = self._record
-        if self._length:
-            record.lr_ahead = (
-                (record.progress.step + 1, record.lr),
-                (self._start + self._length, 0.0),
-            )
+        """The rate and the plan that are shown end where the cool-down does."""
+        record, at, end = self._record, self._loop.position, self._start + self._length
+        if self._length and not record.ended:
+            record.lr_ahead = ((record.progress.step + 1, record.lr), (end, 0.0))
+            *earlier, phase = record.plan[: max(at.phase, 0) + 1]
+            steps = at.step_in_phase + end - at.step
+            epochs = phase.epochs and phase.steps and math.ceil(phase.epochs * steps / phase.steps)
+            record.plan = (*earlier, replace(phase, steps=steps, epochs=epochs))
 
     def state_dict(self) -> dict[str, Any]:
         return {"start": self._start, "length": self._length, "from": self._from}

@@ -1,7 +1,11 @@
-"""Trying several values from one point, on the same batches, and keeping one that is better."""
+"""Trying several values from one point, on the same batches, and keeping one that is better.
+
+Leaving things as they are is always among the candidates, whether or not it was asked for.
+"""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +22,8 @@ from ...loop.state import LoopState
 from ..undo.rewinder import Destination
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
-from .outlook import Outlook, will_decay
+from .cool_down import CoolDown
+from .outlook import Outlook, first_loss, forecast, trend_of
 from .verdict import Attempt, Trial
 
 _BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
@@ -32,11 +37,13 @@ class TryOut(Plugin):
         snapshots: SnapshotKeeper,
         trials: Trials,
         state: LoopState,
+        cool_down: CoolDown,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._timeline, self._snapshots = timeline, snapshots
-        self._trials, self._state = trials, state
+        self._trials, self._state, self._cool_down = trials, state, cool_down
         self._bad = 0, -1  # non-finite batches in a row, and at which step
+        self._outlook: Outlook | None = None  # of the value that is training
 
     def commands(self) -> dict[str, Handler]:
         return {"try_out": Handler(self._begin, self._timeline.cannot_rewind, self._check)}
@@ -45,8 +52,15 @@ class TryOut(Plugin):
         (count, at), step = self._bad, self._record.progress.step
         self._bad = (count + 1 if at == step else 1), step
 
+    def due(self, step: int) -> float:
+        return step + 1 if self._outlook else math.inf
+
+    def on_update(self, scheduled: float) -> None:
+        if self._outlook:
+            self._outlook.check_gradients(self._loop)
+
     def on_end(self) -> None:
-        self._record.in_trial = False
+        self._record.in_trial, self._outlook = False, None
 
     def _changes(self, sent: Command) -> list[Command]:
         name, values = sent.args["name"], sent.args["values"]
@@ -56,6 +70,8 @@ class TryOut(Plugin):
 
     def _check(self, sent: Command) -> None:
         if obstacle := self._state.trial_obstacle():
+            raise CommandError(obstacle)
+        if sent.args["name"] == "lr" and (obstacle := self._cool_down.obstacle()):
             raise CommandError(obstacle)
         for change in self._changes(sent):
             self._control.check(change)
@@ -76,8 +92,9 @@ class TryOut(Plugin):
         has_rivals = any(each.kind == "rate" for each in record.knobs)
         maximizes = self._loop.record.beats(1.0, 0.0)
         self._trial = Trial(
-            name, present[name], record.monitor, maximizes, has_rivals, will_decay(record)
+            name, present[name], sent.args["values"], record.monitor, maximizes, has_rivals
         )
+        self._seconds: float | None = None  # of a step. All values are played out alike
         self._rows: list[dict[str, Any]] = []
         self._as_trial(self._try_next)
         return self._rows
@@ -96,7 +113,7 @@ class TryOut(Plugin):
 
     def _try_next(self) -> None:
         record, sent, trial = self._record, self._sent, self._trial
-        unit, values = "step" if "steps" in sent.args else "epoch", sent.args["values"]
+        unit, values = "step" if "steps" in sent.args else "epoch", trial.candidates
         now = record.progress.step if unit == "step" else self._loop.epochs_passed()
         goal, index = now + sent.args[f"{unit}s"], len(trial.attempts)
 
@@ -109,10 +126,16 @@ class TryOut(Plugin):
             )
 
         def call_off() -> None:
-            record.activity = ""
+            record.activity, self._outlook = "", None
 
-        self._bad = 0, -1
-        self._control.apply(self._changes(sent)[index])
+        self._bad, self._outlook = (0, -1), Outlook(0.0)
+        # Typing the present rate would change how a schedule goes on.
+        is_scheduled = trial.name == "lr" and (
+            self._loop.settings_ahead([0]) or trend_of(self._loop)
+        )
+        if index < len(trial.asked) and not (is_scheduled and trial.is_present(values[index])):
+            self._control.apply(self._changes(sent)[index])
+        self._loop.plugins.wake()
         self._before = self._trials.validate() if trial.name != "lr" else {}
         record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
         self._control.resume(RunUntil(is_done, self._look_ahead, call_off, Pace.TRIAL))
@@ -127,27 +150,36 @@ class TryOut(Plugin):
         own = {name: each.values[each.steps > start].tolist() for name, each in curves.items()}
         valid = {name: x[-1] for name, x in own.items() if name.startswith("valid") and x}
         losses = own.get(self._loop.log.loss or "train/loss", [])
-        outlook = Outlook(record.lr, losses[len(losses) * 3 // 4 :])
-        outlook.has_diverged = self._bad[0] >= _BAD_IN_A_ROW
-        value, branch = self._sent.args["values"][len(trial.attempts)], branches.current(record)
+        outlook, self._outlook = self._outlook or Outlook(0.0), None
+        value, branch = trial.candidates[len(trial.attempts)], branches.current(record)
+        outlook.rate = float(value) if trial.name == "lr" else record.lr  # type: ignore[arg-type]
+        outlook.tip = losses[len(losses) * 3 // 4 :]
+        outlook.has_diverged, trial.first_loss = (
+            self._bad[0] >= _BAD_IN_A_ROW,
+            first_loss(self._loop),
+        )
         trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
         is_over = self._state.is_last_chance() or self._control.ending
         if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
-            self._cool(outlook, step - start)
+            self._play_out(outlook, step - start)
         self._go_on()
 
-    def _cool(self, outlook: Outlook, steps: int) -> None:
-        """Where no cool-down can be made, the values are judged as they stand."""
-        if not self._trials.prepare() and self._trials.longest_trial(steps):
-            try:
-                self._trials.sweep(outlook.cool(steps, self._trials))
-            except Exception:
-                outlook.cooled.clear()
+    def _play_out(self, outlook: Outlook, steps: int) -> None:
+        """Where no unseen steps can be taken, the values are judged as they stand."""
+        loop, trials = self._loop, self._trials
+        if trials.prepare() or not trials.longest_trial(steps):
+            return
+        self._seconds = self._seconds or self._record.times.batch
+        if ahead := forecast(loop, trials, steps, self._seconds, taken=True):
+            with suppress(Exception):
+                outlook.play(loop, trials, ahead)
+        else:
+            self._trial.is_blind = True
 
     def _go_on(self) -> None:
         record, origin, trial = self._record, self._origin, self._trial
         record.activity, self._rows[:] = "", trial.rows()
-        more = len(trial.attempts) < len(self._sent.args["values"]) and not self._has_ended
+        more = len(trial.attempts) < len(trial.candidates) and not self._has_ended
         kept, text = (None, "") if more else trial.verdict(record.inexact)
         tell = partial(self._tell, text)
         if kept is None:

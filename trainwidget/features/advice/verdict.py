@@ -9,9 +9,10 @@ import numpy as np
 from ...core.checks import Scalar
 from ...core.facts import Branch
 from ...core.present.text import knob_text, rate_text, value_text
-from .outlook import Outlook, is_clearly_better
+from .outlook import Outlook, objection
 
 _OF_THE_OPTIMIZER = ("lr", "weight_decay", "momentum")  # they leave any batch's loss as it is
+_BLIND = "the rate is still rising, by a schedule that cannot be read ahead"
 _CHOOSE = "The run is back where they began: compare the branches, and switch to the one you like."
 
 
@@ -29,11 +30,17 @@ class Attempt:
 class Trial:
     name: str
     present: Scalar
+    asked: list[Scalar]
     monitor: str
     maximizes: bool
     has_rivals: bool  # several optimizers, whose summed losses say nothing
-    decays: bool
+    first_loss: float = 0.0  # of the run
+    is_blind: bool = False  # the rate is rising, and nothing tells how far
     attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def candidates(self) -> list[Scalar]:
+        return self.asked if any(map(self.is_present, self.asked)) else [*self.asked, self.present]
 
     def words(self, value: Any) -> str:
         return f"{self.name} {rate_text(value) if self.name == 'lr' else knob_text(value)}"
@@ -41,7 +48,7 @@ class Trial:
     def _figures(self) -> tuple[str, list[float]]:
         """The name of the one that decides, and each attempt's."""
         sound = [each for each in self.attempts if math.isfinite(each.outlook.loss)]
-        is_cooled = bool(sound) and all(each.outlook.cooled for each in sound)
+        is_cooled = bool(sound) and all(each.outlook.measured for each in sound)
         if is_cooled and all(self.monitor in each.outlook.valid for each in sound):
             name, found = self.monitor, [x.outlook.valid.get(self.monitor) for x in self.attempts]
         elif not is_cooled and sound and all(self.monitor in each.valid for each in sound):
@@ -61,7 +68,7 @@ class Trial:
             | {"train/loss": _mean(each.outlook.tip)}
             | ({name: figure} if name.endswith("cooled") else {})
             for each, figure in zip(self.attempts, figures, strict=True)
-        ]
+        ][: len(self.asked)]
 
     def _why_unranked(self, figure: str, inexact: str) -> str:
         def differ(lists: list[Any]) -> bool:
@@ -88,38 +95,40 @@ class Trial:
         name, figures = self._figures()
         sign = -1 if self.maximizes and not name.startswith("train/") else 1
         ranked = sorted((sign * x, i) for i, x in enumerate(figures) if math.isfinite(x))
-        if why := self._why_unranked(name, inexact):
-            return None, f"{why} {_CHOOSE}"
+        old = next((i for _, i in ranked if self.is_present(self.attempts[i].value)), None)
         if not ranked:
             return None, "Every value diverged, so the run is back where they began."
+        if why := self._why_unranked(name, inexact):
+            return None, f"{why} {_CHOOSE}"
 
         def told(index: int) -> str:
             return value_text(name, figures[index])
 
-        best, old = ranked[0][1], next((i for _, i in ranked if self._is_present(i)), None)
-        if old is None or old == best:
-            kept = self.attempts[best]
+        if old is None:
+            kept = self.attempts[best := ranked[0][1]]
             return kept, f"Kept {self.words(kept.value)}, the best by {name}: {told(best)}."
         # A score near its ceiling gains little as a share of itself.
         size = abs(1 - figures[old] if sign < 0 and 0 <= figures[old] < 1 else figures[old]) or 1.0
+        present, reason = self.attempts[old], ""
         for score, index in ranked:
             new, gain = self.attempts[index], (sign * figures[old] - score) / size
-            if is_clearly_better(new.outlook, self.attempts[old].outlook, gain, decays=self.decays):
-                return (
-                    new,
-                    f"Kept {self.words(new.value)}: {name} is {told(index)}, against {told(old)}.",
-                )
-        kept, rival = self.attempts[old], self.words(self.attempts[best].value)
-        text = f"{name} is {told(old)}, and {told(best)} with {rival}"
-        return (
-            kept,
-            f"Kept {self.words(kept.value)}, as it was. This trial cannot tell them apart: {text}.",
-        )
+            if gain <= 0:
+                break
+            why = objection(new.outlook, present.outlook, gain, self.first_loss)
+            if not (why := _BLIND if self.is_blind else why):
+                text = f"{name} is {told(index)}, against {told(old)}"
+                return new, f"Kept {self.words(new.value)}: {text}."
+            reason = reason or f" With {self.words(new.value)} it is {told(index)}, but {why}."
+        text = f"Kept {self.words(present.value)}, as it was: {name} is {told(old)}."
+        text += reason or " No other value does better."
+        if old < len(self.asked):
+            return present, text
+        return None, f"{text} The run is back where they began."
 
-    def _is_present(self, index: int) -> bool:
-        value, present = self.attempts[index].value, self.present
-        are_numbers = isinstance(value, float) and isinstance(present, float)
-        return math.isclose(value, present, rel_tol=0.02) if are_numbers else value == present  # type: ignore[arg-type]
+    def is_present(self, value: Scalar) -> bool:
+        if isinstance(value, float) and isinstance(self.present, float):
+            return math.isclose(value, self.present, rel_tol=5e-3)
+        return value == self.present
 
 
 def _mean(losses: Any) -> float:

@@ -188,7 +188,7 @@ class ReplayStepper:
         present = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._ratios = present if any(present) else peak_rates(self._optimizer)
 
-    def step(self, step: RecordedStep, rate: float) -> float:
+    def step(self, step: RecordedStep, lr: float, **options: Any) -> float:
         """Its loss before the update, summed over its batches."""
         total, scale = 0.0, step.scale()
         for parameter in self._held:
@@ -196,14 +196,16 @@ class ReplayStepper:
         try:
             for each in step.losses:
                 total += float((loss := self._replay(each)).detach().sum()) / scale
-                if rate > 0:
+                if lr > 0:
                     backward_into(self._held, loss)
         except (RuntimeError, ValueError):  # some losses refuse the NaN of a diverged network
             if not self._has_moved:
                 raise
             return math.inf
-        if rate > 0 and math.isfinite(total):
-            self._update(rate, scale)
+        if lr > 0 and math.isfinite(total):
+            for group in self._optimizer.param_groups:
+                group.update(options)
+            self._update(lr, scale)
         return total
 
     def _update(self, rate: float, scale: float) -> None:

@@ -128,7 +128,7 @@ class Diagnosis(Plugin):
             parts = loop.model, recorder.optimizers(), traits
             with closing(StepTracer(*parts, count=TRIAL_STEPS, room=math.inf)) as tracer:
                 for index in range(TRIAL_STEPS):
-                    yield 0.0
+                    yield {"lr": 0.0}
                     steps[:] = tracer.steps
                     is_full = tracer.size > BYTES_TO_GATHER
                     is_enough = (index >= 1 and perf_counter() > end) or (index >= 2 and is_full)
@@ -144,7 +144,11 @@ class Diagnosis(Plugin):
         """The weights from before the rate was last raised by hand, or else the first ones."""
         events = self._loop.record.events
         raised = (e for e in events if e["kind"] == "set_lr" and e["source"] != "rescue")
-        steps = [e["step"] for e in raised if _largest(e["lr"]) > _largest(e.get("previous", 0))]
+        steps = [
+            e["step"]
+            for e in raised
+            if _largest(e.get("now", e["lr"])) > _largest(e.get("previous", 0))
+        ]
         kept = [each for each in self._snapshots.on_line() if each.state]
         before = [each for each in kept if each.step <= max(steps, default=0)]
         found = before[-1] if before else next(iter(kept), None)

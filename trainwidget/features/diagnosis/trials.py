@@ -54,7 +54,7 @@ class ReplayTrials:
         has_enough = len(self._recorded) >= _FEWEST_TO_JUDGE
         return min(wanted, _MOST_PASSES * len(_split(self._recorded)[0])) if has_enough else 0
 
-    def sweep(self, rates: RateSweep) -> None:
+    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
         recorder = self._recorder
         lab = Lab(
             self._weights, self._loop.randomness, self._steps_seen, recorder.traits.active_hooks
@@ -65,10 +65,10 @@ class ReplayTrials:
             if recorder.traits.is_compiled:
                 block.enter_context(torch.compiler.set_stance("force_eager"))
             to_train, to_measure = self._steps()
-            stepper, rate = ReplayStepper(self._steps_seen, RecordedLoss.replay), next(rates)
+            stepper, settings = ReplayStepper(self._steps_seen, RecordedLoss.replay), next(rates)
             while True:
-                loss = stepper.step(next(to_train if rate else to_measure), rate)
-                rate = rates.send(loss if isfinite(loss) else None)
+                loss = stepper.step(next(to_train if settings["lr"] else to_measure), **settings)
+                settings = rates.send(loss if isfinite(loss) else None)
 
     def _steps(self) -> tuple[Iterator[RecordedStep], Iterator[RecordedStep]]:
         if self._fresh:

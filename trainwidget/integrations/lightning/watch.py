@@ -144,6 +144,7 @@ class Watch(FrameworkWatch, Callback):
             state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
             roots=self._state.roots(),
             batches_a_step=trainer.accumulate_grad_batches,
+            schedules_by_epoch=any(x.interval == "epoch" for x in trainer.lr_scheduler_configs),
         )
         judges: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         own = [(_series("valid", x.monitor), x.mode) for x in judges if getattr(x, "monitor", None)]

@@ -4,7 +4,7 @@ The scheduler only ever sees its own rates. Between its ticks the groups hold th
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from operator import itemgetter
@@ -19,9 +19,9 @@ from ...core.present.text import rate_text
 from ...loop.objects import Objects
 from ...loop.steering import Steering
 from ...torchutil.optimizers import layers_of, peak_rates, write_rate
+from ...torchutil.projection import can_project, groups_at, momentum_of
 from ...torchutil.tensors import copied
 from .phase import Phase
-from .projection import can_project, groups_at
 from .schedulers import Schedule, build, check_unit, ready_scheduler, schedule_of, unit_of
 
 _LEFT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
@@ -304,18 +304,19 @@ class Rates:
         self._written = self.present[: len(rates)] if self._tensors else rates  # a tensor rounds
 
     def ahead(
-        self, steps: int, per_epoch: int | None, into_epoch: int, *, steered: bool = True
-    ) -> list[tuple[int, float]]:
-        """The largest rate at a few of the next ``steps`` steps, counted from 1."""
+        self, offsets: Sequence[int], per_epoch: int | None, into_epoch: int, *, steered: bool
+    ) -> Settings | None:
+        """The largest rate, and a scheduled momentum, that many steps from now, if it can tell."""
         at, scheduler = self._at, self._scheduler
         steering = copy.copy(self._steering) if steered else Steering()
         by_step = unit_of(self._schedule) == "step"
-        if steps < 2 or not self.will_move:
-            return []
+        if not self.will_move:
+            return None
         if scheduler and not (can_project(scheduler) and (by_step or per_epoch)):
-            return []
+            return None
         points = []
-        for offset in sorted({round(i * (steps - 1) / 63) for i in range(64)}):
+        for offset in offsets:
+            later = self._optimizer.param_groups
             scheduled, step = at.scheduled, at.steps + offset
             tick = step - at.delay + at.shift if by_step else at.ticks
             tick += 0 if by_step else (into_epoch + offset) // (per_epoch or 1)
@@ -324,7 +325,8 @@ class Rates:
             if scheduler and tick > at.ticks:
                 later = groups_at(scheduler, scheduler.last_epoch + tick - at.ticks)
                 scheduled = [group["lr"] for group in later]
-            points.append((offset + 1, max(steering.follow(self._warmed(scheduled, step)))))
+            rate = max(steering.follow(self._warmed(scheduled, step)))
+            points.append({"lr": rate} | momentum_of(later[0]))
         return points
 
     # The groups.
