@@ -92,9 +92,10 @@ def test_undo_takes_back_a_rate_and_switch_returns_to_it(kind, step):
 def test_tried_values_see_the_same_batches_and_the_kept_one_is_as_if_typed(kind, step):
     loop, run = paused(kind)
     step and run.advance(step)
+    run.set_lr(1e-7)
     losses = SETTING.comparable(list(run.try_out("lr", [1e-7, 3e-3, 1e-7], steps=8)["train/loss"]))
     assert losses[0] == losses[2] != losses[1]
-    (kept,) = [each["lr"] for each in finish(run).events if each["kind"] == "set_lr"]
+    *_, kept = [each["lr"] for each in finish(run).events if each["kind"] == "set_lr"]
     assert has(loop, unwatched(kind, step, kept)[-1])
 
 

@@ -69,6 +69,7 @@ _step = partial(checks.whole, "step", least=0)
 _steps = partial(checks.whole, "steps")
 _epochs = partial(checks.whole, "epochs")
 
+_FLAGS = {"peak", "repeat"}  # left out unless they are set
 # Each command's arguments, with the check that turns each into JSON-ready data.
 ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "pause": {},
@@ -83,7 +84,7 @@ ARGUMENTS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "add_steps": {"steps": _steps},
     "add_phase": {"phase": _phase},
     "undo": {},
-    "rewind": {"step": _step},
+    "rewind": {"step": _step, "repeat": bool},
     "rescue": {},
     "cool_down": {"steps": lambda steps: steps if steps is None else _steps(steps)},
     "drop_batch": {},
@@ -119,9 +120,8 @@ def command(kind: str, source: str, *, attachment: Any = None, **args: Any) -> C
     lengths = {"steps", "epochs"} if kind in ("advance", "try_out") else set()
     if lengths and len(lengths & args.keys()) != 1:
         raise ValueError(f"{kind} takes one of steps and epochs, as in steps=10.")
-    if not args.get("peak", True):
-        del args["peak"]
-    if (args.keys() ^ wanted.keys()) - lengths - {"peak"}:
+    args = {name: value for name, value in args.items() if name not in _FLAGS or value}
+    if (args.keys() ^ wanted.keys()) - lengths - _FLAGS:
         raise TypeError(f"{kind} takes {list(wanted)}, but was given {list(args)}.")
     checked = {name: wanted[name](value) for name, value in args.items()}
     return Command(kind, checked, source, attachment=attachment)

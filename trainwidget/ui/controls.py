@@ -44,6 +44,22 @@ def wanted_controls(record: Record) -> Set[str]:
     return {*USUAL, *(["speed"] if display.speed_limit else [])}
 
 
+def epochs_to_add(record: Record) -> int:
+    """A change that is made after the finish trains on, for the last phase's first length."""
+    can_grow = record.commands.get("add_epochs", "") is None
+    if record.state != "finished" or not (can_grow and record.plan):
+        return 0
+    last = record.plan[-1]
+    added = (e for e in record.events if e["kind"] == "add_epochs")
+    since = sum(event["epochs"] for event in added if event["step"] >= (last.start or 0))
+    return max((last.epochs or 0) - since, 1)
+
+
+def train_on(record: Record, send: Sender) -> None:
+    if not send.awaits("add_epochs") and (epochs := epochs_to_add(record)):
+        send("add_epochs", epochs=epochs)
+
+
 class Controls:
     """``bar`` goes above the charts and ``more`` under them. One thread at a time may refresh."""
 
@@ -177,25 +193,12 @@ class Controls:
             return f"This run can go back only as far as step {record.earliest:,}."
         if kind == "try_out" and obstacle is None and not record.lr > 0:
             return "The rate is 0, so all three would be the same."
-        if kind == "set_knob" and self._epochs_after_a_turn():
+        if kind == "set_knob" and epochs_to_add(record):
             return None
         return obstacle
 
-    def _epochs_after_a_turn(self) -> int:
-        """A knob that is turned after the finish trains on, for the last phase's first length."""
-        record = self._record
-        if record.state != "finished" or record.commands.get("add_epochs", "") is not None:
-            return 0
-        if not record.plan:
-            return 0
-        last = record.plan[-1]
-        added = (e for e in record.events if e["kind"] == "add_epochs")
-        since = sum(event["epochs"] for event in added if event["step"] >= (last.start or 0))
-        return max((last.epochs or 0) - since, 1)
-
     def _turn(self, name: str, value: object) -> Future[Any] | None:
-        if not self._send.awaits("add_epochs") and (epochs := self._epochs_after_a_turn()):
-            self._send("add_epochs", epochs=epochs)
+        train_on(self._record, self._send)
         return self._send("set_knob", name=name, value=value)
 
     def _refresh_buttons(self, hints: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ from ..core.present.legible import legible
 from ..core.present.text import count_text
 from ..core.record import Record
 from . import going_back
+from .controls import train_on
 from .kit import Kit, Widget, set_class, set_text, set_usable
 from .sender import Sender
 
@@ -35,7 +36,7 @@ class SuspectsCard:
     def _build(self) -> None:
         kit = self._kit
         self._title, self._grid = kit.text("tw-suspects-title"), kit.box("tw-suspects-grid")
-        self._drop = kit.button("Drop", lambda: self._send("drop_samples", indices=self._ticked()))
+        self._drop = kit.button("Drop", self._drop_ticked)
         self._retrain = kit.button("Drop and retrain", self._drop_and_retrain)
         buttons = [kit.button("Tick all", self._tick_all), self._drop, self._retrain]
         buttons.append(kit.button("Close", self._close))
@@ -76,8 +77,12 @@ class SuspectsCard:
         drops = (each for each in self._record.events[:] if each["kind"] == "drop_samples")
         return {row for each in drops for row in each["indices"]}
 
+    def _drop_ticked(self) -> None:
+        self._send("drop_samples", indices=self._ticked())
+        train_on(self._record, self._send)
+
     def _drop_and_retrain(self) -> None:
-        """The rewind takes back the earlier drops too, so they are made again."""
+        """All drops are made at the start, and the other changes again at their own steps."""
         rows = [*self._dropped(), *self._ticked()]
 
         def go_on(rewound: Future[Any]) -> None:
@@ -87,7 +92,7 @@ class SuspectsCard:
                 self._close()
 
         if not self._send.awaits("rewind"):  # noqa: SIM102
-            if rewound := self._send("rewind", step=self._record.earliest or 0):
+            if rewound := self._send("rewind", step=self._record.earliest or 0, repeat=True):
                 rewound.add_done_callback(go_on)
 
     def refresh(self) -> None:

@@ -10,6 +10,8 @@ from ..commands import Command, CommandError, command
 from ..replay import ScheduledCommand, at
 from .legible import legible
 
+FAILED = "The check failed"  # begins the reason why one that has raised is skipped
+
 
 @dataclass(frozen=True)
 class Cure:
@@ -67,6 +69,7 @@ class Report(Sequence[Finding]):
     findings: tuple[Finding, ...] = ()
     checked: tuple[str, ...] = ()
     skipped: Mapping[str, str] = field(default_factory=dict)
+    is_stale: bool = False  # the run has been changed since
 
     @overload
     def __getitem__(self, index: int) -> Finding: ...
@@ -99,7 +102,10 @@ def finding_html(finding: Finding) -> str:
 def title_of(report: Report) -> str:
     count = len(report)
     found = f"{count} finding{'s' * (count > 1)}" if count else "Nothing found"
-    return f"{found} at step {report.step:,}"
+    if not count and len(report.skipped) > len(report.checked):
+        found = "Too few checks could run to tell"
+    stale = ", which is out of date: the run has been changed since" if report.is_stale else ""
+    return f"{found} at step {report.step:,}{stale}"
 
 
 def notes_of(report: Report) -> list[str]:

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from statistics import fmean, median
 from time import perf_counter
 from typing import Any
@@ -20,6 +20,7 @@ from ...core.record import Record
 from ...data.left_out import LeftOut
 from ...torchutil.compat import plain_name
 from .comparisons import Comparison, guessing, main_one
+from .datasets import Rows, role_of, rows_of, samples_of, training_sets
 from .fresh_steps import FreshSteps, fresh_steps
 from .lab import CannotCheck, Lab, ReplayResult, Trial
 from .modes import Modes
@@ -129,6 +130,9 @@ class Case:
         with lab.untouched():
             for step in islice(fresh, TRIAL_STEPS):
                 for each in step.losses:
+                    each.replaced = {
+                        key: replace(x, tensor=x.tensor.cpu()) for key, x in each.replaced.items()
+                    }
                     found = lab.replay(each).comparison
                     each.comparisons = (
                         [found.without_prediction(found.target.cpu())] if found else []
@@ -145,6 +149,27 @@ class Case:
         if not (batches := [(traced, each) for traced, each in found if each]):
             raise CannotCheck("The loss does not hold one prediction against one target.")
         return batches
+
+    @cached_property
+    def rows(self) -> list[Rows]:
+        """Of the training data, or else of the recorded batches, and then of the held-out data."""
+        names, training = {id(x): name for name, x in self.data.items()}, training_sets(self.data)
+        found = [x for each in training for x in rows_of(names[id(each)], True, samples_of(each))]
+        with suppress(CannotCheck):
+            recorded = rows_of("the recorded batches", True, self._recorded_samples())
+            found += [x for x in recorded if all(x.part != each.part for each in found)]
+        held_out = {id(x): (name, x) for name, x in self.data.items() if role_of(name) == "valid"}
+        return found + [
+            x for n, each in held_out.values() for x in rows_of(n, False, samples_of(each))
+        ]
+
+    def _recorded_samples(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        for traced in self.losses():
+            for given in traced.inputs()[:1]:
+                compared, inputs = main_one(traced.comparisons), given.tensor
+                is_paired = compared and compared.target.shape[:1] == inputs.shape[:1]
+                targets = compared.target if compared and is_paired else repeat(None)
+                yield from zip(inputs if not inputs.is_sparse else (), targets, strict=False)
 
     @cached_property
     def labels(self) -> list[Tensor]:

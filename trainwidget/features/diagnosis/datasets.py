@@ -1,8 +1,12 @@
 """Reading a loop's data without its noticing."""
 
+import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -25,6 +29,30 @@ from ...torchutil.tensors import tensors_in
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev", "test", "te", "va", "holdout", "heldout"}
 _HELD_OUT_JOINED = re.compile(r"(val|valid|test)(set|loader|data)|[xy](va|val|valid|te|test)")
+_MOST_SAMPLES, _MOST_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The inputs or the targets of some samples of one set, on the host."""
+
+    name: str
+    part: str
+    is_training: bool
+    values: list[Tensor]
+
+
+def rows_of(name: str, is_training: bool, samples: Iterable[tuple[Tensor, Any]]) -> list[Rows]:
+    parts: dict[str, list[Tensor]] = {"inputs": [], "targets": []}
+    size, end = 0, perf_counter() + _SECONDS
+    for sample in islice(samples, _MOST_SAMPLES):
+        for values, each in zip(parts.values(), sample, strict=True):
+            if each is not None and each.layout == torch.strided and not each.is_meta:
+                values.append(each.cpu())
+                size += each.numel()
+        if size > _MOST_VALUES or perf_counter() > end:
+            break
+    return [Rows(name, part, is_training, values) for part, values in parts.items() if values]
 
 
 def is_data(value: object) -> bool:
@@ -68,7 +96,7 @@ def generators_kept(data: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def samples_of(data: Any, most: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+def samples_of(data: Any, most: int = _MOST_SAMPLES) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The input and the target of samples that are spread evenly, if the data can be indexed."""
     data = getattr(data, "iterable", data)
     if isinstance(data, Samples):
@@ -94,7 +122,10 @@ def samples_of(data: Any, most: int) -> Iterator[tuple[Tensor, Tensor | None]]:
 
 
 def _spread(count: int, most: int) -> list[int]:
-    return [each * count // min(count, most) for each in range(min(count, most))]
+    """In a mixed order, so that a reader who stops early has a fair sample too."""
+    rows = [each * count // min(count, most) for each in range(min(count, most))]
+    random.Random(0).shuffle(rows)
+    return rows
 
 
 def _parts(sample: Any) -> tuple[Tensor | None, Tensor | None]:

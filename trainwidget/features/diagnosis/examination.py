@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...core.present.report import Finding, Report
+from ...core.present.report import FAILED, Finding, Report
 from .case import Case, Check
-from .checks import dependence, held_out, inputs, labels, losses, rates, signal, wiring
+from .checks import data, dependence, held_out, inputs, labels, losses, rates, signal, wiring
 from .lab import CannotCheck
 
 _RATES = ("rate_too_high", "rate_too_low")
@@ -24,11 +24,14 @@ FIRST = (
 )
 # The most serious first, and each cause before its symptoms.
 ALL = (
+    Check("not_finite", data.not_finite, ("bad_targets", "unscaled_inputs", *_STUCK)),
     *FIRST,
+    Check("bad_targets", data.bad_targets, _STUCK),
     Check("sees_future", dependence.sees_future, ("mixes_samples",)),
     Check("mixes_samples", dependence.mixes_samples, _STUCK),
-    Check("unshuffled", labels.unshuffled, _STUCK),
+    Check("unshuffled", labels.unshuffled, ("validation_differs", *_STUCK)),
     Check("validation_leak", held_out.validation_leak),
+    Check("validation_differs", data.validation_differs, ("labels_unrelated", "overfitting")),
     Check("unscaled_inputs", inputs.unscaled_inputs, _STUCK),
     Check("rate_too_high", rates.rate_too_high, _STUCK),
     Check("dead_units", signal.dead_units, _STUCK),
@@ -52,7 +55,7 @@ def examine(case: Case, checks: Sequence[Check]) -> Report:
         except CannotCheck as reason:
             skipped[check.kind] = str(reason)
         except Exception as error:
-            skipped[check.kind] = f"The check failed: {error!r}"
+            skipped[check.kind] = f"{FAILED}: {error!r}"
         else:
             checked.append(check.kind)
             if verdict:

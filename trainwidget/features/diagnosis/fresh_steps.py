@@ -43,7 +43,7 @@ class FreshSteps:
                 return None
             if given.tensor.shape != recorded.shape:  # the loop has reshaped it
                 tensor = tensor.reshape(-1, *given.tensor.shape[1:])
-            replaced[given] = Input(tensor.to("cpu", given.tensor.dtype), given.device)
+            replaced[given] = Input(tensor.to(given.tensor.dtype), given.device)
         return replace(self._loss, replaced=replaced)
 
 

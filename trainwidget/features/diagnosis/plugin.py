@@ -10,7 +10,7 @@ import torch
 
 from ...core.commands import STOPPED, SUPERSEDED, Command, CommandError
 from ...core.control.handlers import Handler
-from ...core.present.report import Finding, Report
+from ...core.present.report import FAILED, Finding, Report
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.protocols import RateSweep
@@ -18,7 +18,7 @@ from ...loop.state import LoopState
 from ..capabilities import LoopCapabilities
 from ..options import RunOptions
 from ..undo.snapshots import SnapshotKeeper
-from .case import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS
+from .case import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS, listed
 from .datasets import generators_kept
 from .examination import ALL, examine
 from .lab import CalledOff, Lab
@@ -45,15 +45,22 @@ class Diagnosis(Plugin):
     ) -> None:
         self._loop, self._state, self._snapshots = loop, state, snapshots
         self._recorder, self._has, self._options = recorder, has, options
+        self._change_before: list[Any] = []  # the last one before the latest report
 
     def commands(self) -> dict[str, Handler]:
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
     def setup(self) -> None:
-        if (
-            self._has.trials is None and self._loop.ranks == 1
-        ):  # so it needs no boundary, and can answer the loop at once
+        # Without trials it needs no boundary, and can answer the loop at once.
+        if self._has.trials is None and self._loop.ranks == 1:
             self._loop.record.diagnose_here = self._diagnose_here
+
+    def publish(self) -> None:
+        record = self._loop.record
+        if (report := record.report) is not None and self._change_before:
+            has_changed = [record.undo_to] != self._change_before
+            if (is_stale := has_changed or record.progress.step < report.step) != report.is_stale:
+                record.report = replace(report, is_stale=is_stale)
 
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
@@ -87,6 +94,7 @@ class Diagnosis(Plugin):
                 block.enter_context(generators_kept(recorder.data))
                 block.enter_context(torch.compiler.set_stance("force_eager"))
                 record.report = self._examine(perf_counter() + _SECONDS)
+                self._change_before = [record.undo_to]
         except CalledOff:
             raise CommandError(STOPPED) from None
         finally:
@@ -111,6 +119,10 @@ class Diagnosis(Plugin):
             keeps_best=self._options.restore_best,
         )
         report = examine(case, ALL)
+        if failed := [kind for kind, why in report.skipped.items() if why.startswith(FAILED)]:
+            text = f"{listed(failed)} could not be checked, so a fault may have been missed."
+            last = Finding("check_failed", f"{text} {report.skipped[failed[0]]}")
+            report = replace(report, findings=(*report, last))
         if loop.control.ending == "finished" and not case.step:
             return replace(report, findings=(Finding("no_gradient", _NO_STEP), *report))
         return report

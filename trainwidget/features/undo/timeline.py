@@ -115,6 +115,8 @@ class Timeline(Plugin):
         self.go_back(sent, *target)
 
     def _rewind(self, sent: Command) -> None:
+        if sent.args.get("repeat"):
+            self.replays.repeat_changes()
         self.go_back(
             sent, sent.args["step"], journal.cut_at(self._record.events, sent.args["step"])
         )

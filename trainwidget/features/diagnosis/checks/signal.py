@@ -70,7 +70,10 @@ def vanishing_gradients(case: Case) -> Verdict:
         )
     # A new adapter or gate begins at zero, and so does the gradient behind it.
     is_gated = case.step < 10 and not all(each.any() for each in case.parameters().values())
-    last, weakest = max(norms, key=norms.__getitem__), norms[first]
+    # One weight may get little though the gradient flows past it, as attention's queries do.
+    early = [*norms][: max(len(norms) // 5, [*norms].index(first) + 1)]
+    first, last = max(early, key=norms.__getitem__), max(norms, key=norms.__getitem__)
+    weakest = norms[first]
     share = 1e-3 if case.step >= 30 and len(named) > 3 else 1e-5
     if weakest < share * norms[last] and not (is_gated and not weakest):
         return (
