@@ -75,7 +75,7 @@ def _features(
         yield RepeatCheck(loop, has.state, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
         yield (recorder := StepRecorder(loop, has.state, has_trials=has.trials is not None))
-        trials = has.trials or ReplayTrials(loop, has.state.weights, recorder, has.left_out)
+        trials = has.trials or ReplayTrials(loop, has.state, recorder, has.left_out)
         yield Sweeper(loop, trials, cool_down)
         yield TryOut(loop, timeline, keeper, trials, has.state, cool_down)
         yield Diagnosis(loop, has.state, keeper, recorder, has, options)

@@ -1,7 +1,8 @@
 """All that decides a run's future, as pieces that each have a ``state_dict``."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -63,6 +64,21 @@ class LoopState:
     def own_part(self, state: dict[str, Any]) -> dict[str, Any]:
         """A file holds rank 0's pieces, and beside them those in which each rank differs."""
         return state | state["ranks"][self.rank] if "ranks" in state else state
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Steps may be taken in the block. Then the model and the optimizers are as they were."""
+        keys = [key for key in ("weights", "attributes", "stepper") if key in self.pieces]
+        saved = copied({key: self.pieces[key].state_dict() for key in keys})
+        gradients = [(each, each.grad) for each in self.weights.parameters().values()]
+        for parameter, _ in gradients:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            LoopState.load_state_dict(self, saved)  # a subclass would move its data too
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
 
     @property
     def repeatable(self) -> bool:

@@ -10,7 +10,6 @@ from ..data.sources import Batches
 from ..loop.protocols import RateSweep, Settings
 from ..loop.steering import Steering
 from ..torchutil.compat import apart
-from ..torchutil.tensors import copied
 from .metrics.evaluation import by_curve, evaluate
 from .state import TrainState
 
@@ -48,20 +47,16 @@ class TrialSteps:
             losses.append(state.step_metrics.values_of(step.readings).get("train/loss", losses[-1]))
             return losses[-1] if math.isfinite(losses[-1]) else None
 
-        changed = ("stepper", "attributes", "weights")
-        origin = copied({key: state.pieces[key].state_dict() for key in changed})
         with ExitStack() as afterwards, suppress(StopIteration):
             afterwards.enter_context(state.randomness.untouched())
             afterwards.callback(state.rates.write, present)
-            for key in changed:
-                afterwards.callback(state.pieces[key].load_state_dict, origin[key])
-            afterwards.callback(state.lazy.unmake_all_but, origin["weights"]["model"])
+            afterwards.enter_context(state.trial())
             if isinstance(source, Batches):
                 afterwards.callback(setattr, source, "iterable", source.iterable)
                 source.iterable = apart(source.iterable)
-            rate = next(rates)
+            settings = next(rates)
             while True:
-                rate = rates.send(step_at(rate))
+                settings = rates.send(step_at(settings))
 
     def validate(self) -> dict[str, float]:
         state, meter = self._state, self._state.valid_meter

@@ -134,7 +134,9 @@ def test_a_check_that_fails_in_a_trial_is_skipped_and_harms_nothing(monkeypatch)
     monkeypatch.setattr(plugin, "ALL", [Check("dead_units", breaks)])
     run = trainer().fit(loader(), epochs=1)
     before = weights(run.model)
-    assert run.diagnose().skipped == {"dead_units": "The check failed: KeyError('slip')"}
+    report = run.diagnose()
+    assert report.skipped == {"dead_units": "The check failed: KeyError('slip')"}
+    assert [each.kind for each in report] == ["check_failed"] and "Nothing" not in repr(report)
     assert_same_weights(before, run.model)
 
 

@@ -15,8 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 import trainwidget as tw
+from benchmarks.diagnosis.jobs import job
+from benchmarks.diagnosis.loops import hugging_face
 from tests.contract.loops import LOOPS, HuggingFace, Lightning, Module, Steps, has
 from tests.support import adam, assert_same_weights, blobs, loader, network, trainer
+from trainwidget.core.run import record_of
 
 pytestmark = pytest.mark.usefixtures("attended")
 X, Y = blobs(640)
@@ -384,3 +387,11 @@ def test_the_warning_filters_are_as_they_were(ask):
     before = list(warnings.filters)
     ask(run)
     assert warnings.filters == before
+
+
+@pytest.mark.slow
+def test_hugging_face_gets_no_advice_for_a_plain_loop_after_a_reset():
+    run = hugging_face(job("table"))
+    run.advance(20), run.rewind(0)
+    record = record_of(run)
+    assert (record.inexact, record.notice, record.way_back) == ("", None, "rewind")

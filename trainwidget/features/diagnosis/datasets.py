@@ -1,11 +1,10 @@
 """Reading a loop's data without its noticing."""
 
-import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from time import perf_counter
 from typing import Any
 
@@ -29,6 +28,7 @@ from ...torchutil.tensors import tensors_in
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev", "test", "te", "va", "holdout", "heldout"}
 _HELD_OUT_JOINED = re.compile(r"(val|valid|test)(set|loader|data)|[xy](va|val|valid|te|test)")
+BLOCKS = 8  # sample i is read from block i % 8 of its set
 _MOST_SAMPLES, _MOST_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
 
 
@@ -122,10 +122,10 @@ def samples_of(data: Any, most: int = _MOST_SAMPLES) -> Iterator[tuple[Tensor, T
 
 
 def _spread(count: int, most: int) -> list[int]:
-    """In a mixed order, so that a reader who stops early has a fair sample too."""
-    rows = [each * count // min(count, most) for each in range(min(count, most))]
-    random.Random(0).shuffle(rows)
-    return rows
+    """By turns from each block of the set, so that a reader who stops early has a fair sample."""
+    rows = np.arange(min(count, most)) * count // max(min(count, most), 1)
+    blocks = map(np.random.default_rng(0).permutation, np.array_split(rows, BLOCKS))
+    return [int(x) for turn in zip_longest(*blocks) for x in turn if x is not None]
 
 
 def _parts(sample: Any) -> tuple[Tensor | None, Tensor | None]:

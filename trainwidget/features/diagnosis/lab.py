@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...loop.state import LoopState
 from ...loop.steering import Steering
 from ...torchutil import compat
 from ...torchutil.hooks import hooks_muted
@@ -20,8 +20,6 @@ from ...torchutil.isolation import ModuleSnapshot
 from ...torchutil.modes import modes_of, set_modes
 from ...torchutil.optimizers import parameters_of, peak_rates, write_rate
 from ...torchutil.randomness import Randomness
-from ...torchutil.tensors import copied
-from ...torchutil.weights import Weights
 from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in, main_one
 from .replay import Input, RecordedLoss, RecordedStep, clipping_in
 
@@ -75,23 +73,18 @@ class Lab:
 
     def __init__(
         self,
-        weights: Weights,
+        state: LoopState,
         randomness: Randomness,
         recorded: Sequence[RecordedStep],
         active_hooks: Iterable[int],
         is_stopping: Callable[[], bool] = lambda: False,
         deadline: float = math.inf,
     ) -> None:
-        self._weights, self._model, self._randomness = weights, weights.model, randomness
+        self._state, self._weights, self._randomness = state, state.weights, randomness
+        self._model = state.weights.model
         self._is_stopping, self.deadline = is_stopping, deadline
         self._recorded, self._active_hooks = recorded, set(active_hooks)
         self._modes = recorded[-1].modes if recorded else modes_of(self._model)
-
-    @cached_property
-    def _saved(self) -> dict[str, Any]:
-        """A copy of the present weights, made only if they are to change."""
-        state: dict[str, Any] = copied(self._weights.state_dict())
-        return state
 
     def go_on(self) -> None:
         if self._is_stopping():
@@ -134,17 +127,10 @@ class Lab:
     @contextmanager
     def training(self, start: dict[str, Any] | None = None) -> Iterator[None]:
         """The weights may change in the block, which begins with those of ``start``."""
-        saved = self._saved
-        gradients = [(each, each.grad) for each in self._weights.parameters().values()]
-        with self.untouched():
-            try:
-                if start is not None:
-                    self._weights.load_state_dict(start)
-                yield
-            finally:
-                self._weights.load_state_dict(saved)
-                for parameter, gradient in gradients:
-                    parameter.grad = gradient
+        with self._state.trial(), self.untouched():
+            if start is not None:
+                self._weights.load_state_dict(start)
+            yield
 
     @contextmanager
     def changing_input(

@@ -108,7 +108,7 @@ class Diagnosis(Plugin):
         hooks = recorder.traits.active_hooks
         if self._is_stopping():
             raise CalledOff
-        lab = Lab(self._state.weights, loop.randomness, steps, hooks, self._is_stopping, deadline)
+        lab = Lab(self._state, loop.randomness, steps, hooks, self._is_stopping, deadline)
         case = recorder.case(
             steps,
             lab=lab if loop.ranks == 1 else None,

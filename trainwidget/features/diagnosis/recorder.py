@@ -55,7 +55,7 @@ class StepRecorder(Plugin):
         """The recorded ones. A framework that has shown none may still be asked for some."""
         loss_of, (optimizer, *more) = self._loop.batch_loss(), self.optimizers()
         if loss_of and not more and not any(each.losses for each in self.steps):
-            parts = self._loop, self._state.weights, optimizer, loss_of, self.data.get("train")
+            parts = self._loop, self._state, optimizer, loss_of, self.data.get("train")
             with suppress(Exception), generators_kept(self.data):
                 return dry_steps(*parts) or self.steps
         return self.steps

@@ -10,7 +10,7 @@ import torch
 from ...data.left_out import LeftOut
 from ...loop.loop import Loop
 from ...loop.protocols import RateSweep
-from ...torchutil.weights import Weights
+from ...loop.state import LoopState
 from .datasets import generators_kept
 from .lab import CannotCheck, Lab, ReplayStepper
 from .recorder import StepRecorder
@@ -28,9 +28,9 @@ class ReplayTrials:
     """
 
     def __init__(
-        self, loop: Loop, weights: Weights, recorder: StepRecorder, left_out: LeftOut
+        self, loop: Loop, state: LoopState, recorder: StepRecorder, left_out: LeftOut
     ) -> None:
-        self._loop, self._weights = loop, weights
+        self._loop, self._state = loop, state
         self._recorder, self._left_out = recorder, left_out
 
     def prepare(self) -> str:
@@ -57,7 +57,7 @@ class ReplayTrials:
     def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
         recorder = self._recorder
         lab = Lab(
-            self._weights, self._loop.randomness, self._steps_seen, recorder.traits.active_hooks
+            self._state, self._loop.randomness, self._steps_seen, recorder.traits.active_hooks
         )
         with ExitStack() as block, suppress(StopIteration):
             block.enter_context(generators_kept(recorder.data))

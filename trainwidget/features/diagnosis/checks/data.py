@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from ..case import Case, Verdict
-from ..datasets import Rows
+from ..datasets import BLOCKS, Rows
 from ..lab import CannotCheck
 
 _SURE = 10  # bad samples that a run has met unharmed, after which it is known to deal with them
-_BEYOND_CHANCE = 6  # standard errors
+_BEYOND_CHANCE = 4  # standard errors
 
 
 def not_finite(case: Case) -> Verdict:
@@ -20,6 +20,8 @@ def not_finite(case: Case) -> Verdict:
     losses, valid = case.record.history.get("train/loss"), case.curve("valid/loss")
     harmed = [x["step"] for x in case.record.events if x["kind"] == "skip_batch"]
     harmed += losses.steps[~np.isfinite(losses.values)][:1].tolist() if losses else []
+    if not harmed and not all(each.isfinite().all() for each in case.parameters().values()):
+        harmed = [0]  # the loop has not logged when
     given = (x.inputs() for step in case.recorded for x in step.losses)
     seen = min([case.step, *harmed]) * next((len(x[0].tensor) for x in given if x), 1)
     is_dealt_with = False
@@ -131,6 +133,8 @@ def _difference(valid: Rows, train: Rows) -> str:
     return ""
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
-    error = (one.var() / len(one) + other.var() / len(other)).sqrt()
-    return bool((one.mean() - other.mean()).abs() > _BEYOND_CHANCE * error)
+def _differ(valid: Tensor, train: Tensor) -> bool:
+    """By far more than the training set's own blocks do, which in a time series is a lot."""
+    blocks = torch.stack([train[each::BLOCKS].mean() for each in range(BLOCKS)])
+    error = (valid.var() / len(valid) + blocks.var()).sqrt()
+    return bool((valid.mean() - train.mean()).abs() > _BEYOND_CHANCE * error)
