@@ -320,9 +320,9 @@ class Run:
 
         It ends paused at the kept one's tip, and the others are branches. The table has a row for
         each value, with its branch and figures. The monitored metric decides, or without validation
-        data the training loss; a rate is judged after a cool-down that leaves no trace. The present
-        value stays unless another is clearly better. Where the figures cannot rank the values, as
-        in a GAN, the run is back where they began.
+        data the training loss; a rate is judged by where its schedule leads. The present value is
+        always tried, and stays unless another is clearly better. If it was not listed, the run is
+        then back where they began, as it is where the figures cannot rank the values, as in a GAN.
         """
         import pandas
 
@@ -337,7 +337,7 @@ class Run:
         recorded steps, so the loop must have taken one.
 
         The result has ``rates``, the smoothed ``losses``, and the offer ``lr``: a tenth of the rate
-        at which training breaks down, if that beats the present rate in a trial of 100 steps, and
+        at which training breaks down, if the phase ends better with that as its peak, and
         otherwise None. With ``peak=True``, as in the dashboard, it becomes a schedule's highest.
         """
         sweep: Sweep | None = self._do(command("find_lr", "code"))

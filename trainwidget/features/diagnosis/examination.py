@@ -24,8 +24,8 @@ FIRST = (
 )
 # The most serious first, and each cause before its symptoms.
 ALL = (
-    Check("not_finite", data.not_finite, ("bad_targets", "unscaled_inputs", *_STUCK)),
     *FIRST,
+    Check("not_finite", data.not_finite, ("bad_targets", "unscaled_inputs", *_STUCK)),
     Check("bad_targets", data.bad_targets, _STUCK),
     Check("sees_future", dependence.sees_future, ("mixes_samples",)),
     Check("mixes_samples", dependence.mixes_samples, _STUCK),
