@@ -100,7 +100,7 @@ export function calmRange(curves) {
 /** A range with a margin, and with some height even if it had none. @param {Span} range @returns {Span} */
 export function padded([low, high]) {
   const margin =
-    high - low > Math.abs(high) * 1e-9 ? (high - low) * 0.08 : Math.abs(high) * 0.1 || 0.5;
+    high - low > Math.abs(high) * 1e-7 ? (high - low) * 0.08 : Math.abs(high) * 0.1 || 0.5;
   return [low - margin, high + margin];
 }
 
