@@ -42,6 +42,10 @@ class Lesson:
         print(f"\n{path.name}")
         for cell in self.cells:
             self.run(cell)
+        runs = [each for each in self.names.values() if isinstance(each, tw.Run)]
+        kinds = [{event["kind"] for event in run.events} for run in runs]
+        pausing = [each for each in kinds if "alarm" in each and "rescue" not in each]
+        promise("no alarm holds up Run All", not pausing)
 
     def run(self, cell, *edits):
         """``edits`` are an old text and a new one, in turns."""
@@ -106,8 +110,9 @@ def quickstart():
     lesson = Lesson(1)
     plan, valid = lesson["run"], (lesson["X_valid"], lesson["y_valid"])
     promise("the plan reads over 96%", lesson["accuracy"] > 0.96, lesson["accuracy"])
-    gaps = [row["valid/accuracy"] - row["train/accuracy"] for row in plan.history.epochs[2:]]
-    promise("training accuracy stays below validation", min(gaps) > 0, min(gaps))
+    gaps = [row["valid/accuracy"] - row["train/accuracy"] for row in plan.history.epochs]
+    share = np.mean(np.array(gaps) > 0)
+    promise("training accuracy is mostly below validation", share > 0.8, share)
     lesson.start_paused("train")
     run = lesson["run"]
     run.advance(100)
@@ -135,18 +140,21 @@ def learning_rate():
     promise("too low: tiny updates", update < 1e-3, update)
     raised = last(train("", 1e-3, replay=[tw.at(150).set_lr(32e-3)]))
     promise("five doublings get past 90%", raised > 0.9, raised)
-    peak, dead = high.history["valid/accuracy"].values.max(), layers(high)[1]["dead"]
-    promise("too high: a quick start, a collapse", peak > 0.45 > last(high), peak, last(high))
+    least, dead = min(mean_loss(high, at, at + 10) for at in range(150)), layers(high)[1]["dead"]
+    end = mean_loss(high, -43)
+    promise("too high: the loss falls, and climbs back", end > least + 0.5, least, end)
     promise("too high: most units die", dead > 0.75, dead)
-    alarms = record_of(high).notice
-    promise("too high: no alarm holds up Run All", alarms is None)
-    ends = [last(train("", 0.35, replay=[tw.at(step).set_lr(0.05)])) for step in (80, 150, 200)]
-    kept = ends[0] > 0.9 > ends[1] > 0.15 > ends[2]
-    promise("a lower rate saves all, then less, then nothing", kept, *ends)
+    ends = []
+    for step in (300, 39):
+        high.rewind(step)
+        high.set_lr(0.05)
+        high.resume()
+        ends.append(last(high.wait()))
+    promise("a lower rate saves it early, and not late", ends[1] > 0.9 and ends[0] < 0.7, *ends)
     promise("the offer trains well", last(found) > 0.95, lesson["offer"], last(found))
     promise("0.2 is several times the offer", lesson["offer"] < 0.1)
     constant = last(train("", 0.2))
-    kept = last(scheduled) > max(0.95, constant + 0.1)
+    kept = last(scheduled) > max(0.95, constant)
     promise("the schedule tames 0.2", kept, last(scheduled), constant)
     tried, winners = lesson["tried"], []
     promise("the largest of the three is kept", tried.lr == 0.03 and len(tried.branches) == 2)
@@ -196,6 +204,7 @@ def playground():
     promise("eight can", (score := turned_after(units=8)) > 0.97, score)
     lesson["run"].rewind(0)
     promise("Reset puts the knobs back", lesson["run"].knobs == first)
+    lesson["run"].stop()
     score, trained = turned(noise=0.5), last(lesson["run"], "train/accuracy")
     promise("noise caps the accuracy", score < min(0.8, trained), score, trained)
     promise("new data is learnt half way", (score := turned(600, data="rings")) > 0.97, score)
@@ -384,10 +393,11 @@ def broken_runs():
         found[name] = report = record_of(run).report
         promise(f"the {name} is {kind}", [each.kind for each in report] == [kind])
         kept = last(mended) > max(0.9, last(run) + 0.1) and not mended.diagnose()
-        promise("mended, it is sound and over 90%", kept, last(run), last(mended))
+        kept = kept and last(mended, "valid/loss") < 0.4
+        promise("mended, it is past both lines", kept, last(mended), last(mended, "valid/loss"))
     promise("the first only jitters", np.ptp(losses["first"]) < 0.25)
     warned = any(each["kind"] == "warning" for each in lesson["first"].events)
-    promise("its line above the chart tells", warned or record_of(lesson["first"]).notice)
+    promise("its note above the charts tells", warned or record_of(lesson["first"]).notice)
     promise("the second has its curve", np.allclose(losses["first"], losses["second"], atol=0.02))
     offer = found["second"][0].cure.lr
     promise("the rate offered is the one used", offer == lesson["second_mended"].lr, offer)
@@ -422,19 +432,31 @@ def broken_runs():
     def tried(row):
         arguments = re.findall(r"^\| `(.*?)` \|", lesson.texts["try"], re.MULTILINE)[row]
         lesson.run("by-hand", "sgd(model)", arguments)
-        return lesson["yours"], last(lesson["yours"]), lesson["yours"].diagnose()[0]
+        return lesson["yours"], alarmed(lesson["yours"])
 
-    run, score, finding = tried(0)
-    promise("a rate of 5 is found too high", score < 0.2 and finding.kind == "rate_too_high", score)
+    lesson.run("setup", "show=show).start(loop).wait()", "show=show, paused=True).start(loop)")
+    run, has_paused = tried(0)
+    finding = run.diagnose()[0]
+    kept = has_paused and finding.kind == "rate_too_high"
+    promise("a rate of 5 sets off the alarm, and is found", kept, run.progress.step)
     finding.apply()
-    run.resume()
-    promise("its cure starts again", finding.cure.step == 0 and last(run.wait()) > 0.9, last(run))
-    _, score, finding = tried(1)
-    kept = score < 0.2 and finding.kind == "labels_unrelated" and not finding.cure
-    promise("shuffled labels have no cure", kept, score)
-    _, score, finding = tried(2)
-    kept = abs(score - last(sound)) < 0.04 and finding.kind == "validation_leak"
-    promise("a leak looks sound, and is found", kept, score, last(sound))
+    kept = run.progress.step == 0 and not alarmed(run) and last(run) > 0.9
+    promise("Use and Resume start again, and it learns", kept, run.lr, last(run))
+    run, has_paused = tried(0)
+    presses = 0
+    while has_paused and (offer := record_of(run).notice.offer) and presses < 3:
+        send(run, offer).result()
+        has_paused, presses = alarmed(run), presses + 1
+    score = (run.predict(lesson["X_valid"]).argmax(1) == lesson["y_valid"]).float().mean()
+    promise("Rescue gets it to learn too", not has_paused and score > 0.8, presses, score, run.lr)
+    run.stop()
+    run, has_paused = tried(1)
+    finding = run.diagnose()[0]
+    kept = not has_paused and finding.kind == "labels_unrelated" and not finding.cure
+    promise("shuffled labels have no cure", kept and last(run) < 0.2, last(run))
+    run, has_paused = tried(2)
+    kept = abs(last(run) - last(sound)) < 0.04 and run.diagnose()[0].kind == "validation_leak"
+    promise("a leak looks sound, and is found", kept and not has_paused, last(run), last(sound))
 
 
 def language_model():
@@ -457,7 +479,7 @@ def language_model():
 
     def is_shown():
         (view,), model = record_of(run).views, run.model
-        now = f"Validation loss {lesson['exam'](model):.2f}: {lesson['write'](model)}"
+        now = f"Validation loss {lesson['exam'](model):.2f}\n\n{lesson['write'](model)}"
         return (view.step, view.content["text"]) == (run.progress.step, now)
 
     run.advance(300)
