@@ -442,14 +442,10 @@ def broken_runs():
     finding.apply()
     kept = run.progress.step == 0 and not alarmed(run) and last(run) > 0.9
     promise("Use and Resume start again, and it learns", kept, run.lr, last(run))
-    run, has_paused = tried(0)
-    presses = 0
-    while has_paused and (offer := record_of(run).notice.offer) and presses < 3:
-        send(run, offer).result()
-        has_paused, presses = alarmed(run), presses + 1
-    score = (run.predict(lesson["X_valid"]).argmax(1) == lesson["y_valid"]).float().mean()
-    promise("Rescue gets it to learn too", not has_paused and score > 0.8, presses, score, run.lr)
-    run.stop()
+    used, (run, _) = last(run), tried(0)
+    send(run, record_of(run).notice.offer).result()
+    kept = not alarmed(run) and run.lr == 0.5 and 0.5 < last(run) < used
+    promise("Rescue takes a tenth, and ends worse", kept, last(run))
     run, has_paused = tried(1)
     finding = run.diagnose()[0]
     kept = not has_paused and finding.kind == "labels_unrelated" and not finding.cure

@@ -1,12 +1,16 @@
 """The alarm, the rescue and the rate sweep, on real digits."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import trainwidget as tw
+from harness.made_up import add_points, blank_record
 from tests.support import assert_same_weights, batches, kinds, rates, trainer, wait_until, weights
 from trainwidget.core.run import record_of, send
+from trainwidget.features.alarms.cures import Trouble, lowering
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +182,13 @@ def test_an_offer_becomes_the_peak_of_a_schedule(options, digits):
     run.set_lr(offer, peak=True), run.resume()
     assert max(rates(run.wait())) == pytest.approx(offer, rel=0.02)
     assert run.evaluate(digits)["accuracy"] > 0.8
+
+
+def test_a_run_that_was_never_sound_is_taken_back_to_its_start():
+    record = blank_record()
+    add_points(
+        record, "train/loss", [2.3, 2.6, 9, 40, 8, 12, 5, 4, 4.4, 4.1, 4.6, 4.2] + [3.5] * 19
+    )
+    record.earliest = 0
+    dead = Trouble("The network has died.", None, since=25)
+    assert lowering(record, dead, "train/loss", math.inf).step == 0

@@ -114,6 +114,8 @@ def _last_calm_step(record: Record, loss: str, level: float) -> int:
         losses.steps[-_LOOK_BACK:],
         np.nan_to_num(losses.values[-_LOOK_BACK:], nan=np.inf),
     )
+    if len(losses) <= _LOOK_BACK and np.median(values) > values[0]:
+        return 0  # it has gone wrong from its start, so its usual loss is no sign of health
     usual = min(float(np.median(values)), level)
     calm = steps[values <= usual + abs(usual) / 2]
     return int(calm[-1] if len(calm) else steps[0]) - 1
