@@ -38,7 +38,7 @@ def test_the_broken_runs_are_diagnosed_and_cured_by_hand(browser, lab):
         cell = run_cell(notebook, "fifth")
         expect(button(cell, "Smooth")).to_have_attribute("aria-pressed", "false")
         button(cell, "Why?").click()
-        expect(cell.locator(".tw-report")).to_contain_text("against 10% by chance")
+        expect(cell.locator(".tw-report")).to_contain_text("10% by chance for the 10 classes")
 
         cell = run_cell(notebook, "mislabelled")
         cell.locator(".tw-tab-more").click(), button(cell, "Suspects").click()

@@ -52,8 +52,9 @@ def unshuffled(case: Case) -> Verdict:
     if len(labels) < 48 or chance > 0.9 or alike < 1 - 0.25 * (1 - chance):
         return None
     return (
-        f"{alike:.0%} of the samples have the label of the one before, against {chance:.0%} by "
-        f"chance, so the model learns one class at a time and forgets the rest. {cure}"
+        f"Of {len(labels):,} samples seen, {alike:.0%} have the label of the one before, against "
+        f"{chance:.0%} by chance for the {len(shares)} classes seen. So the model learns one class "
+        f"at a time and forgets the rest. {cure}"
     )
 
 
