@@ -84,7 +84,7 @@ def event_text(event: Event) -> str:
     match event["kind"]:
         case "set_lr":
             name = "rescued: learning rate" if event["source"] == "rescue" else "learning rate"
-            now, asked = rate_text(event.get("now", event["lr"])), rate_text(event["lr"])
+            now, asked = rate_text(event.get("now") or event["lr"]), rate_text(event["lr"])
             peak = "" if now == asked else f", on its way to {asked}"
             return _change_text(name, rate_text(event["previous"]), now) + peak
         case "set_knob" if event["source"] == "schedule":

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...core.commands import Command
+from ...core.commands import LENGTHENINGS, Command
 from ...core.control.handlers import Handler
 from ...core.facts import Notice
-from ...core.journal import LENGTHENINGS
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.protocols import HeldRate

@@ -71,8 +71,8 @@ class TryOut(Plugin):
     def _check(self, sent: Command) -> None:
         if obstacle := self._state.trial_obstacle():
             raise CommandError(obstacle)
-        if sent.args["name"] == "lr" and (obstacle := self._cool_down.obstacle()):
-            raise CommandError(obstacle)
+        if sent.args["name"] == "lr" and (cooling := self._cool_down.obstacle()):
+            raise CommandError(cooling)
         for change in self._changes(sent):
             self._control.check(change)
 
@@ -151,14 +151,14 @@ class TryOut(Plugin):
         valid = {name: x[-1] for name, x in own.items() if name.startswith("valid") and x}
         losses = own.get(self._loop.log.loss or "train/loss", [])
         outlook, self._outlook = self._outlook or Outlook(0.0), None
-        value, branch = trial.candidates[len(trial.attempts)], branches.current(record)
-        outlook.rate = float(value) if trial.name == "lr" else record.lr  # type: ignore[arg-type]
+        tried, branch = trial.candidates[len(trial.attempts)], branches.current(record)
+        outlook.rate = float(tried) if trial.name == "lr" else record.lr
         outlook.tip = losses[len(losses) * 3 // 4 :]
         outlook.has_diverged, trial.first_loss = (
             self._bad[0] >= _BAD_IN_A_ROW,
             first_loss(self._loop),
         )
-        trial.attempts.append(Attempt(value, branch, outlook, valid, losses[:1], self._before))
+        trial.attempts.append(Attempt(tried, branch, outlook, valid, losses[:1], self._before))
         is_over = self._state.is_last_chance() or self._control.ending
         if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
             self._play_out(outlook, step - start)

@@ -159,7 +159,7 @@ class Diagnosis(Plugin):
         steps = [
             e["step"]
             for e in raised
-            if _largest(e.get("now", e["lr"])) > _largest(e.get("previous", 0))
+            if _largest(e.get("now") or e["lr"]) > _largest(e.get("previous", 0))
         ]
         kept = [each for each in self._snapshots.on_line() if each.state]
         before = [each for each in kept if each.step <= max(steps, default=0)]

@@ -68,7 +68,7 @@ def bad_targets(case: Case) -> Verdict:
             "them for probabilities that add up to 1. Give each class's index as an integer, or "
             "for several labels a sample use binary_cross_entropy_with_logits."
         )
-    values = targets.unique()
+    values = torch.unique(targets)
     for odd, rest in ((low, values[1:]), (high, values[:-1])):
         count = int((targets == odd).sum())
         if len(rest) >= 10 and count > 1 and (rest - odd).abs().min() > 5 * (rest[-1] - rest[0]):
@@ -108,7 +108,7 @@ def _difference(valid: Rows, train: Rows) -> str:
     new, old = (torch.stack(x.values).reshape(len(x.values), -1) for x in (valid, train))
     if new.dtype == old.dtype and not new.is_floating_point():  # classes, or tokens
         unknown = ~torch.isin(new, old)
-        is_classes = valid.part == "targets" and len(old) > 20 * len(old.unique())
+        is_classes = valid.part == "targets" and len(old) > 20 * len(torch.unique(old))
         if not is_classes or (share := float(unknown.float().mean())) < 0.05:
             return ""
         return (

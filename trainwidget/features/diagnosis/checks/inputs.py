@@ -69,7 +69,8 @@ def slow_data(case: Case) -> Verdict:
     steps = case.recorded[1:]  # the first may have started the workers
     if len(steps) < 2:
         raise CannotCheck("Too few steps were recorded.")
-    waited = median(each.waited for each in steps)
+    # Slow data holds up nearly every step. A snapshot or a busy machine holds up only some.
+    waited = sorted(each.waited for each in steps)[len(steps) // 5]
     worked = median(each.seconds - each.waited for each in steps)
     if waited < max(0.008, 2 * worked):
         return None
