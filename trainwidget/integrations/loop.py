@@ -262,6 +262,8 @@ class WatchedLoop(Loop):
         iterate, that is left to the iterator, where a rewind can return to.
         """
         control, state = self.control, self.state
+        if point == "log" and state.is_iterated and perf_counter() < self.timing.clock.publish_at:
+            return not self.notice_stop()  # the iterator that follows does the rest
         begins = point == "head" and not state.is_iterated  # which its code had not shown
         state.is_iterated |= begins
         if self._shared is None:

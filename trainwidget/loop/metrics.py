@@ -46,6 +46,7 @@ class MetricLog:
         self._admitted: set[str] = set()  # the curves that count towards the limit
         self._is_full = False
         self._entries: list[Entry] = []
+        self._has_tensors = False  # among the entries, still on their device
         self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         self._waiting: dict[str, list[float]] = {}  # for their point: a total and its weight
         self._epoch: dict[str, list[float]] = {}  # likewise
@@ -104,6 +105,7 @@ class MetricLog:
             return
         value = self.checked(name, value)
         if series not in _RATE_NAMES:  # the rate in use has its curve already
+            self._has_tensors |= type(value) is not float
             self._entries.append(
                 (self._position.step if step is None else step, series, value, count, at)
             )
@@ -130,12 +132,13 @@ class MetricLog:
 
     def take_in(self) -> None:
         """What is on the CPU already, so that an alarm comes at its own step."""
-        if self._entries and all(type(entry[2]) is float for entry in self._entries):
+        if self._entries and not self._has_tensors:
             self._take_entries()
 
     def _take_entries(self) -> None:
-        entries, self._entries = self._entries, []
-        for self._now, series, value, count, at in fetched(entries):
+        entries = fetched(self._entries) if self._has_tensors else self._entries
+        self._entries, self._has_tensors = [], False
+        for self._now, series, value, count, at in entries:
             self._take(self._place(series, at), series, float(value), count)
 
     def _place(self, series: str, at: int | None) -> int:

@@ -39,17 +39,16 @@ class SteeredRate:
     def attach(
         self, hooks: ExitStack, before: Callable[[], None], after: Callable[[Any, float], None]
     ) -> None:
-        def before_step(*_: object) -> None:
+        def before_step() -> None:
             if not self._in_step:  # or else a subclass's step has called its parent's
                 before()
                 self._steer()
 
-        def after_step(*_: object) -> None:
+        def after_step() -> None:
             if self._in_step:
                 self._leave_step()
                 after(self, max(self._in_use))
 
-        # A compiled step would trace the hooks, and be compiled again as their state changes.
         hooks.enter_context(self.optimizer.register_step_pre_hook(_uncompiled(before_step)))
         hooks.enter_context(self.optimizer.register_step_post_hook(_uncompiled(after_step)))
         hooks.callback(self._leave_step)
@@ -136,8 +135,10 @@ class SteeredRate:
         self._steering.load_state_dict(state["steering"])
 
 
-def _uncompiled(hook: Callable[..., None]) -> Any:
-    return torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
+def _uncompiled(hook: Callable[[], None]) -> Any:
+    """A compiled step would trace the hook, and be compiled again as its state changes."""
+    disabled = torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
+    return lambda *_: disabled() if torch.compiler.is_compiling() else hook()
 
 
 class SteeredRates(list[SteeredRate]):

@@ -25,6 +25,7 @@ from ..stack.frames import consumers_of
 from .nesting import INNER, Level, aligned
 
 _WINDOWS = 3
+_NO_BATCH = object()
 
 
 def _is_scaler(value: object) -> bool:
@@ -231,7 +232,7 @@ class Iterators(Driver):
             raise CommandError(refusals.outside(f"run.{level.kind}"))
         if not loop.boundary(point):
             raise Stopped(loop)
-        if loop.resuming:
+        if loop.control.is_resuming:
             return level.done < level.length
         is_cut = self._at.finishing if level.kind == "phases" else self._at.phase_cut
         return level.done < level.length and not (is_cut or level.was_left)
@@ -298,10 +299,10 @@ class Iterators(Driver):
                 if self._at.dropping and not cursor.exhausted():  # or else it is the next pass's
                     self._at.dropping, level.done = False, level.done + loop.batches_a_step
                     list(zip(range(loop.batches_a_step), cursor, strict=False))
-                if cursor.exhausted():
+                if (batch := next(cursor, _NO_BATCH)) is _NO_BATCH:
                     return
                 step, level.done = self._at.step, level.done + 1
-                loop.plugins.on_batch(batch := next(cursor))
+                loop.plugins.on_batch(batch)
                 yield batch if start is None else (start + level.done - 1, batch)
                 self._count_batch(level, step, cursor.source.length)
 
