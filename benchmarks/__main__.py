@@ -4,9 +4,14 @@ import os
 import subprocess
 import sys
 
-NAMES = ("training", "dashboard", "sizes", "folder", "watching", "processes", "lessons")
-NAMES += (
-    "breakdown",
+NAMES = (
+    "training",
+    "dashboard",
+    "sizes",
+    "folder",
+    "watching",
+    "processes",
+    "lessons",
     "cells",
     "system",
     "shortcuts",

@@ -1,5 +1,6 @@
 """Stored folders of watched loops, and of the present format, still open, resume and go back."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -43,9 +44,10 @@ def watched(**options):
     return tw.watch(optimizer, model=model, show=False, **options).start(loop)
 
 
+@pytest.mark.parametrize("version", ["version-3", "version-4"])
 @pytest.mark.parametrize(("name", "start"), [("trainer", ours), ("watched", watched)])
-def test_a_folder_of_format_version_3(name, start, tmp_path):
-    folder = shutil.copytree(HERE / "version-3" / name, tmp_path / "run")
+def test_a_folder_with_a_branch(version, name, start, tmp_path):
+    folder = shutil.copytree(HERE / version / name, tmp_path / "run")
     saved = tw.open_run(folder, show=False)
     assert (saved.state, saved.progress.step, saved.lr) == ("stopped", 5, 0.05)
     run = start(folder=folder, if_exists="resume", paused=True)
@@ -113,11 +115,24 @@ def test_a_folder_of_format_3_resumes_exactly_once_its_program_lists_its_state(u
     torch.testing.assert_close(kept, expected)
 
 
+def test_a_folder_of_format_version_4_with_listed_state(tmp_path):
+    folder = shutil.copytree(HERE / "version-4" / "listed", tmp_path / "run")
+    run, kept = searched(folder=folder, if_exists="resume", paused=True)
+    assert (run.progress.step, len(kept[0]), run.untracked) == (5, 5, ())
+    run.undo(), run.resume(), run.wait()
+    whole, expected = searched()
+    assert whole.wait().progress.step == run.progress.step == 9
+    torch.testing.assert_close(kept, expected)
+
+
 def test_without_that_list_its_resume_gives_the_line_to_paste(tmp_path):
     folder = shutil.copytree(HERE / "version-3-range", tmp_path / "run")
     with pytest.warns(RuntimeWarning, match="resume is not exact") as said:
         searched(folder=folder, if_exists="resume", state=[])[0].wait()
-    line = next(str(x.message) for x in said if "resume is" in str(x.message)).partition("state=")[
-        2
-    ]
-    assert set(eval(line[:-1])) == {"losses", "average", "sums", "hidden"}
+    text = next(str(x.message) for x in said if "resume is" in str(x.message))
+    assert set(json.loads(text.partition("state=")[2][:-1])) == {
+        "losses",
+        "average",
+        "sums",
+        "hidden",
+    }

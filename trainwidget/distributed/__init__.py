@@ -24,7 +24,7 @@ With ``processes=``:
 - Not available: ``save`` (give ``folder`` at the start), and ``add_phase`` of a phase with
   ``on_begin``, ``data`` or a ``Schedule``.
 
-On several ranks:
+With ``Trainer`` on several ranks:
 
 - Arrays, a Dataset, a DataLoader over one are sharded, and reshuffled each epoch. Rank 0 draws the
   order from the loader's sampler. A ``DistributedSampler`` is not needed, and is replaced.
