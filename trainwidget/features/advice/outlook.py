@@ -51,7 +51,7 @@ def forecast(
     None while the rate rises by a schedule that cannot be read.
     """
     left, cooling = loop.steps_left(), trials.longest_trial(math.ceil(_COOLING * steps))
-    most = min(_STEPS_TO_PLAY_OUT, SECONDS_TO_PLAY_OUT / max(seconds, 1e-6))
+    most = min(_STEPS_TO_PLAY_OUT, SECONDS_TO_PLAY_OUT / max(loop.agree(seconds), 1e-6))
     count = cooling + (0 if taken else steps)
     if is_whole := left is not None and trials.longest_trial(left) == left <= max(most, count):
         count = left or 0
