@@ -130,7 +130,8 @@ def test_without_that_list_its_resume_gives_the_line_to_paste(tmp_path):
     with pytest.warns(RuntimeWarning, match="resume is not exact") as said:
         searched(folder=folder, if_exists="resume", state=[])[0].wait()
     text = next(str(x.message) for x in said if "resume is" in str(x.message))
-    assert set(json.loads(text.partition("state=")[2][:-1])) == {
+    line = text.partition("state=")[2].removesuffix(".")
+    assert set(json.loads(line)) == {
         "losses",
         "average",
         "sums",
