@@ -70,7 +70,7 @@ def test_a_command_waits_for_the_end_of_an_accumulation_window():
 
 
 def test_stop_answers_when_no_step_comes(monkeypatch):
-    monkeypatch.setattr("trainwidget.integrations.loop.STALL_SECONDS", 0.01)
+    monkeypatch.setattr("trainwidget.integrations.boundaries.STALL_SECONDS", 0.01)
     run = Script(1, accumulate=FOREVER).watch().start(lambda run: any(iter(run.log, 1)))
     run.stop()
     assert run.state == "stopped"

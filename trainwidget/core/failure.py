@@ -40,12 +40,12 @@ def with_users_names(text: str) -> str:
 
 def _keep_users_frames(report: traceback.TracebackException | None) -> None:
     if report is not None:
-        report.stack[:] = [frame for frame in report.stack if is_users(frame.filename)]
+        report.stack[:] = [frame for frame in report.stack if is_shown(frame.filename)]
         _keep_users_frames(report.__cause__ or report.__context__)
 
 
-def is_users(name: str) -> bool:
-    """Whether the file of that name is neither ours nor torch's."""
+def is_shown(name: str) -> bool:
+    """Whether a traceback shows that file's frames: all but ours and torch's."""
     file = Path(name)
     in_torch = any(
         parent.name == "torch" and parent.parent.name.endswith("-packages")

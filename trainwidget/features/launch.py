@@ -80,7 +80,8 @@ def _features(
         yield TryOut(loop, timeline, keeper, trials, has.state, cool_down)
         yield Diagnosis(loop, has.state, keeper, recorder, has, options)
     # After the snapshots, so that one from before a change has not heard of it.
-    yield Alarms(loop, has.subject, Rescuer(loop, timeline), options, ours=has.guards_updates)
+    rescuer = Rescuer(loop, timeline)
+    yield Alarms(loop, has.subject, rescuer, options, guards_updates=has.guards_updates)
     yield cool_down
     yield has.checkpointer
     yield SystemMonitor(loop)  # after a resume has moved the step

@@ -155,7 +155,8 @@ class Panel:
         dotted = (line.dots and len(steps) <= MAX_DOTS) or len(steps) == 1
         drawn = self._plot(steps, calm, line, color, marker if dotted else "", lw=1.5, ms=3.5)
         self._curves.append((steps, raw, color))
-        self._drawn += [(steps, calm)] * bool(len(steps))
+        if len(steps):
+            self._drawn.append((steps, calm))
         self._legend += [(drawn, label)] if label else []
 
     def _ghosts_of(self, record: Record) -> Iterator[tuple[Any, str]]:

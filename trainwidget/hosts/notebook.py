@@ -120,14 +120,14 @@ class NotebookHost(PlottingHost):
             try:
                 yield tick
             except BaseException:
-                tracebacks.fold_callers(failure.is_users)
+                tracebacks.fold_callers(failure.is_shown)
                 raise
             finally:
                 self._tie_while_live()
         if (error := self._record.error) is not None:  # which is raised next
             tracebacks.note_remote_place(error, self._record.error_text)
-            tracebacks.tidy(error, failure.is_users)
-            tracebacks.fold_callers(failure.is_users)
+            tracebacks.tidy(error, failure.is_shown)
+            tracebacks.fold_callers(failure.is_shown)
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -20,7 +20,8 @@ from ..torchutil.arrays import as_tensors, is_one_batch
 from ..torchutil.tensors import tensors_in, to_device
 from ..torchutil.weights import weights_of
 from . import refusals
-from .loop import GOING_BACK, WatchedLoop
+from .boundaries import GOING_BACK
+from .loop import WatchedLoop
 
 
 class WatchedAccess:

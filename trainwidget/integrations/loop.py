@@ -1,7 +1,7 @@
 """Somebody else's loop as a client of the lifecycle. All three integrations drive this one class.
 
 Optimizer hooks only apply rates and count steps: one that blocked or raised could leave a gradient
-scaler, or an accumulation window, half done. Commands are served in ``boundary``.
+scaler, or an accumulation window, half done. Commands are served by ``Boundaries``.
 """
 
 import inspect
@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,10 +19,9 @@ from ..core.checks import Rate
 from ..core.commands import Command, CommandError, command
 from ..core.control.ending import each_regardless
 from ..core.control.state import Stage
-from ..core.facts import Notice
 from ..core.host import Host
 from ..core.record import Record
-from ..core.timing import PERIODS_ON_A_DEVICE, PUBLISH_SECONDS, Clock, Timing
+from ..core.timing import Timing
 from ..features.diagnosis.datasets import is_data
 from ..features.knobs.bindings import UserKnobs
 from ..features.options import RunOptions
@@ -36,27 +34,17 @@ from ..loop.ranks.peers import RankLostError
 from ..loop.rates import SteeredRate, SteeredRates
 from ..torchutil.randomness import Randomness
 from . import refusals
+from .boundaries import Boundaries
 from .driver import LoopInfo, Point
-from .dropping import DroppedStep
 from .interrupts import Interrupts
 from .progress import ProgressTracker, goal_of
 from .ranks import SharedValues, peers_if_any
 from .resuming import WatchedJob
+from .seeking import Seeker
 from .stack.frames import standing
 from .stack.scope import Bindings
 from .state import WatchedState
 from .subject import WatchedSubject
-
-# When no step has come for this long, Stop no longer waits for one.
-STALL_SECONDS = 2.0
-_SKIPPED_STEPS = 3  # in a row, for losses that are not finite: the weights are the cause
-_PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
-GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
-_COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
-_RESTARTED = (
-    "The weights and the optimizer are those of step {:,}, but the loop starts again from its own "
-    "beginning, so this resume is not exact. Loop over run.steps(n) or run.batches(loader)."
-)
 
 
 class Stopped(BaseException):
@@ -88,27 +76,21 @@ class WatchedLoop(Loop):
         self.knobs = UserKnobs(options.knobs)
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, goal_of(options))
-        self.job = WatchedJob(self.state, dict(optimizers), info, self._take_folder)
-        self.record.monitor, self.state.rank, self.job.ranks = (
-            self.scores.goal.name,
-            self.rank,
-            self.ranks,
-        )
+        self.record.monitor, self.seeker = self.scores.goal.name, Seeker(self)
+        self.job = WatchedJob(self.state, dict(optimizers), info, self.seeker.take_folder)
+        self.state.rank, self.job.ranks = self.rank, self.ranks
         self._shared: SharedValues | None = None
         if self.peers and isinstance(self.control, SharedControl):
             self._shared = SharedValues(self.peers, self.control, self.log)
             self.tracker.share_values = self._shared.share
+        self.boundaries = Boundaries(self, self._shared)
         self.job.has_model = self.state.variables.is_on = self.given_model is not None
         self.attached, self.interrupts = ExitStack(), Interrupts()  # for as long as it runs
         self.thread_id: int | None = None  # likewise
         self.function: object = None  # the user's, if we call it
         self.is_restarted = False  # that has been called again, to go back after the end
-        self._tick: Callable[[], float] = lambda: PUBLISH_SECONDS
-        self._device_clock = Clock()  # the controls are heard more often than a device is asked
-        self._served_step = 0  # the last one after which commands had their turn
+        self.edits_at_start = 0  # to the weights, to tell if the loop loads a checkpoint of its own
         self._updated = set(self.rates)  # the optimizers that have stepped in this step
-        self._dropped: DroppedStep | None = None
-        self._stalled = -1, 0.0  # at which step, and since when
 
     # The start.
 
@@ -122,17 +104,11 @@ class WatchedLoop(Loop):
         own = {**self.plugins.stateful, **own, "timing": self.timing}
         self.state.register_with(at, own, self.randomness, self.tracker.show)
 
-    def _take_folder(self, state: dict[str, Any] | None) -> None:
-        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
-        self.mount()
-        if state is not None:
-            self.state.awaited = state
-            self.control.enter(Stage.RESUMING)
-
     def take_up(self) -> None:
         self.plugins.wake()
         self.thread_id, self._updated = threading.get_ident(), set(self.rates)
-        self._tick = self.interrupts.guarded(self.attached.enter_context(self.host.waiting()))
+        tick = self.attached.enter_context(self.host.waiting())
+        self.boundaries.tick = self.interrupts.guarded(tick)
         if self.record.folder and self.given_model is not None and not self.peers:
             self.attached.enter_context(self.interrupts.deferred())
         for rate in self.rates:
@@ -147,64 +123,20 @@ class WatchedLoop(Loop):
             variables.begin_again()
         else:
             state.driver.opened()
-        self._served_step, self.edits_at_start = self.position.step, self.job.edits()
+        self.boundaries.served_step, self.edits_at_start = self.position.step, self.job.edits()
         with self.standing_at("log"):
             assert variables.at is not None
             variables.at_start = standing(variables.at)
             state.is_iterated = self.info.is_framework or self._calls_an_iterator()
-            self._begin_resuming()
+            self.seeker.begin()
         if not (state.is_iterated or self.peers):
-            self.boundary("log")
+            self.boundaries.reach("log")
 
     def _calls_an_iterator(self) -> bool:
         scope = self.state.variables.scope()
         if self.function is not None:
             scope.add_function(self.function)
         return not scope.names.methods.isdisjoint({"steps", "batches", "enumerate"})
-
-    @property
-    def resuming(self) -> dict[str, Any] | None:
-        """The state that the loop is on its way to."""
-        return self.state.awaited if self.control.is_resuming else None
-
-    def stop_resuming(self) -> None:
-        self.state.awaited = None
-        self.control.enter(Stage.STARTING)
-
-    def _begin_resuming(self) -> None:
-        """Lead the loop to the line of its checkpoint. Without one, load what can be loaded now."""
-        state = self.state
-        if (saved := self.resuming) is None:
-            return
-        if saved["place"]["site"]:
-            state.is_iterated = True
-            state.driver.seek(saved)
-            return
-        self.stop_resuming()
-        self.job.is_complete = True
-        state.variables.begin()
-        state.roll_back(saved)
-        for key in ("scores", "timing"):
-            state.pieces[key].load_state_dict(saved[key])
-        if saved["place"]["is_iterated"] and saved["place"]["has_finished"]:
-            for key in ("plan", "position"):
-                state.pieces[key].load_state_dict(saved[key])
-            state.driver.end_state = saved
-            self.control.end("finished")
-        else:
-            self.record.warn(_RESTARTED.format(self.position.step))
-
-    def arrive(self, point: Point) -> None:
-        """The loop has come to the line of its code at which its checkpoint was written."""
-        if (saved := self.resuming) is None:
-            return
-        self.stop_resuming()
-        with self.standing_at(point):
-            self.state.variables.begin()
-            self.state.load_state_dict(saved) if self.is_restarted else self.state.resume(saved)
-        self._served_step = self.position.step
-        if not self.is_restarted and (caveats := self.state.caveats()):
-            self.record.warn(" ".join(["This resume is not exact.", *caveats]))
 
     def try_again(self, info: LoopInfo) -> None:
         """The loop has begun anew, with the weights as they are."""
@@ -220,13 +152,13 @@ class WatchedLoop(Loop):
             if self.peers:
                 raise RuntimeError(refusals.NO_ITERATOR_ON_RANKS)
             self.state.is_iterated = False
-            self.boundary("log")
+            self.boundaries.reach("log")
         self.state.weights.frozen.before_training()
         self.drop_gradients()
 
     def drop_gradients(self) -> None:
-        if self._dropped:
-            self._dropped.drop_gradients()
+        if self.boundaries.dropped:
+            self.boundaries.dropped.drop_gradients()
 
     def _after_update(self, rate: SteeredRate, lr: float) -> None:
         """With several optimizers, a new step begins when one of them makes a second update."""
@@ -244,7 +176,7 @@ class WatchedLoop(Loop):
         self.log.add_point(rate.name, self.position.step, lr)
 
     def log_value(self, name: str, value: Any, count: float = 1, at: int | None = None) -> None:
-        is_dropped = self._dropped and self.log.series(name).startswith("train/")
+        is_dropped = self.boundaries.dropped and self.log.series(name).startswith("train/")
         if is_dropped or self.control.is_resuming:
             return
         if self._shared:
@@ -253,132 +185,6 @@ class WatchedLoop(Loop):
             self.log.add(name, value, count, at)
 
     # Between two steps.
-
-    def boundary(self, point: Point) -> bool:
-        """Call it as often as you like. False means that the loop is to end.
-
-        Only the first call after a step serves commands, so that they never fall inside an
-        accumulation window, and a replay applies them at the very same place. In a loop that we
-        iterate, that is left to the iterator, where a rewind can return to.
-        """
-        control, state = self.control, self.state
-        if point == "log" and state.is_iterated and perf_counter() < self.timing.clock.publish_at:
-            return not self.notice_stop()  # the iterator that follows does the rest
-        begins = point == "head" and not state.is_iterated  # which its code had not shown
-        state.is_iterated |= begins
-        if self._shared is None:
-            is_due = self._has_work(point, begins=begins)
-        else:
-            is_due = point != "log" and self._any_rank_has_work(point, self._shared)
-        if is_due and not control.ending:
-            with self.standing_at(point):
-                self._serve()
-        # Our iterators end by themselves, so that the code after them runs.
-        ends_here = point == "head" or self.info.is_framework or not state.is_iterated
-        if ends_here and self.position.finishing and not control.ending:
-            control.end("finished")
-        return not self.notice_stop()
-
-    def _has_work(self, point: Point, *, begins: bool) -> bool:
-        """Whether plugins or commands are to be served here. It also reports, when that is due."""
-        self.log.take_in()
-        may_serve = self._may_serve(point) or begins
-        if self.timing.clock.publish_is_due() or point == "outer":
-            self._tick()
-            is_free = self.device.type == "cpu" or self.record.speed_limit
-            if is_free or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
-                self.report()
-            if not may_serve and self._stop_has_waited():
-                self.control.serve_stop()
-        if may_serve and self.interrupts.is_pending:
-            self.control.put_first(
-                command("pause", "interrupt")
-            )  # it writes a checkpoint. See idle
-        if may_serve and point in ("step", "log") and self._is_quiet():
-            self.tracker.show()
-            self._served_step = self.position.step
-            return False
-        return may_serve
-
-    def _any_rank_has_work(self, point: Point, shared: SharedValues) -> bool:
-        """The same on several ranks, where what one of them needs is done by all."""
-        if self.control.is_resuming or self.control.ending:
-            return False
-        wants = point != "step" or self.timing.clock.publish_is_due(_PERIODS_ON_RANKS)
-        if shared.any_wants_to_stop(wants=wants or not self._is_quiet()):
-            self.report()
-            return self._may_serve(point)
-        if self._may_serve(point):
-            self.tracker.show()
-            self._served_step = self.position.step
-        return False
-
-    def _may_serve(self, point: Point) -> bool:
-        control, has_stepped = self.control, self.position.step != self._served_step
-        if control.is_resuming or (self.state.is_iterated and point == "log"):
-            return False
-        if self.state.is_iterated and point == "outer":
-            has_arrived = control.until and not control.busy and control.until.done()
-            return bool(has_arrived) or (control.has_postponed and self._stop_is_due())
-        if self._dropped and self._dropped.end_batch(has_stepped=has_stepped):
-            self._dropped = None
-        if has_stepped or point == "outer":
-            return True
-        if point == "head" and self.state.driver.begins_lap():
-            return True
-        # A scaler skips the step of a loss that is not finite, and may then never take another.
-        windows, into = divmod(self.log.bad_without_step, self.batches_a_step)
-        if windows >= _SKIPPED_STEPS and not into:
-            return True
-        waits = control.stage is Stage.STARTING or control.paused or control.has_postponed
-        return waits or bool(control.until and control.until.done())
-
-    def _stop_is_due(self) -> bool:
-        planned = self.control.scheduled
-        return self.control.stop_is_queued() or bool(planned and planned[0].command.kind == "stop")
-
-    def _stop_has_waited(self) -> bool:
-        """True if Stop was asked for, and the loop has stood at this step for too long."""
-        if self.position.step != self._stalled[0]:
-            self._stalled = self.position.step, perf_counter()
-        if perf_counter() - self._stalled[1] < STALL_SECONDS or self.control.busy:
-            return False
-        self.control.collect(0)
-        return self.control.stop_is_queued()
-
-    def _is_quiet(self) -> bool:
-        """True if no plugin or command is due."""
-        at = self.position
-        is_unusual = self.log.bad_without_step or at.dropping or at.finishing
-        return at.step < self.plugins.next_step and not (
-            is_unusual or self.control.needs_attention()
-        )
-
-    def _serve(self) -> None:
-        state, at, control = self.state, self.position, self.control
-        state.variables.begin()
-        self.tracker.show()
-        if not (state.is_iterated and state.point == "outer"):
-            if at.step != self._served_step:
-                self.plugins.on_step_end(None, None)
-            if control.stage is Stage.STARTING and not self.is_restarted:
-                self.publish()
-                self.plugins.on_phase_start()
-            self.between_steps()
-            if (
-                at.finishing
-                and self.agree(self.can_pause())
-                and not (state.restart or control.busy)
-            ):
-                self.record.notice = Notice("info", _COOLED)
-                control.pause()
-        control.boundary()
-        self._served_step, self.log.bad_without_step, self._stalled = at.step, 0, (-1, 0.0)
-        state.variables.are_kept = False
-        if control.ending:
-            self.leave()
-        elif at.dropping and not state.driver.skips_batches:
-            at.dropping, self._dropped = False, DroppedStep(state.weights, self.batches_a_step)
 
     @contextmanager
     def standing_at(self, point: Point | None) -> Iterator[None]:
@@ -407,19 +213,7 @@ class WatchedLoop(Loop):
         self.job.is_complete = True
 
     def postpones(self, sent: Command) -> bool:
-        state, notice = self.state, self.record.notice
-        if not state.is_iterated:
-            return False
-        if state.point == "outer":
-            return sent.kind in GOING_BACK and state.driver.has_more()
-        # The epoch is whole, so it gets its validation and its row, in a replay too.
-        is_orderly = sent.source != "system" and not (notice and notice.level == "alarm")
-        return (
-            sent.kind == "stop"
-            and state.point == "tail"
-            and self.position.epoch_open
-            and is_orderly
-        )
+        return self.boundaries.postpones(sent)
 
     def settle(self) -> None:
         self.plugins.wake()
@@ -435,7 +229,7 @@ class WatchedLoop(Loop):
             self.host.has_controls() or self.record.folder or self.control.mailbox.may_get_mail()
         ):
             raise RuntimeError(refusals.STUCK)
-        return self._tick()
+        return self.boundaries.tick()
 
     def park(self) -> None:
         if not self.record.ended:

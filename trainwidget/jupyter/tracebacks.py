@@ -11,7 +11,7 @@ from .kernel import shell
 # IPython folds away a frame that has this among its locals. `%xmode --show` unfolds them.
 HIDE = "__tracebackhide__"
 
-IsUsers = Callable[[str], bool]
+IsShown = Callable[[str], bool]
 
 
 def cell_of(file: str) -> str | None:
@@ -27,25 +27,25 @@ def note_remote_place(error: BaseException, text: str) -> None:
         vars(error).setdefault("__notes__", []).append(f"\nIn the training process:\n{text}")
 
 
-def fold_callers(is_users: IsUsers) -> None:
+def fold_callers(is_shown: IsShown) -> None:
     """Fold the frames between here and the user's code, in the error that is on its way there."""
     frame = inspect.currentframe()
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    while frame is not None and not is_shown(frame.f_code.co_filename):
         frame.f_locals[HIDE] = True
         frame = frame.f_back
 
 
-def tidy(error: BaseException | None, is_users: IsUsers, seen: tuple[int, ...] = ()) -> None:
+def tidy(error: BaseException | None, is_shown: IsShown, seen: tuple[int, ...] = ()) -> None:
     """Fold the frames that are not the user's, in ``error`` and in its causes."""
     if error is None or id(error) in seen:
         return
     head = None
     for frame, instruction, line in reversed(list(_entries(error.__traceback__))):
-        if not is_users(frame.f_code.co_filename):
+        if not is_shown(frame.f_code.co_filename):
             frame.f_locals[HIDE] = True
         head = TracebackType(head, frame, instruction, line)
     BaseException.with_traceback(error, head)
-    tidy(error.__cause__ or error.__context__, is_users, (*seen, id(error)))
+    tidy(error.__cause__ or error.__context__, is_shown, (*seen, id(error)))
 
 
 def _entries(entry: TracebackType | None) -> Iterator[tuple[FrameType, int, int]]:

@@ -49,10 +49,10 @@ class Alarms(Plugin):
         rescuer: Rescuer,
         options: RunOptions,
         *,
-        ours: bool,
+        guards_updates: bool,
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
-        self._subject, self._ours = subject, ours
+        self._subject, self._guards_updates = subject, guards_updates
         self._rescues_left, self._detector = options.rescues(), Detector()
         self._trouble: Trouble | None = None
         self._rescuer, self._weights = rescuer, WeightSamples(loop.model)
@@ -102,10 +102,11 @@ class Alarms(Plugin):
 
     def on_loss(self, step: int, loss: float, targets: float) -> None:
         detector, span, self._heard_at = self._detector, step - self._heard_at, step
-        span = 1 if self._ours else min(max(span, 1), LATELY)  # a loop may log now and then
+        # A watched loop may log only now and then.
+        span = 1 if self._guards_updates else min(max(span, 1), LATELY)
         if not math.isfinite(loss):
             if not self._is_nan:
-                held_back = self._ours and not targets
+                held_back = self._guards_updates and not targets
                 what = "loss or a gradient" if held_back else "loss"
                 reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
                 if held_back:
@@ -297,7 +298,7 @@ class Alarms(Plugin):
         control, self._rescues_left, rescues = self._control, 0, self._rescues_left
         if control.ending == "finished":
             self._judge_last_steps()
-        if not self._ours or control.ending == "finished":
+        if not self._guards_updates or control.ending == "finished":
             self._answer()  # a watched loop may end before its last losses have been heard
         self._rescues_left, notice = rescues, self._record.notice
         if self._standing and control.ending == "finished" and not (notice and notice.offer):

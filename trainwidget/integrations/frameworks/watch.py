@@ -147,9 +147,8 @@ class FrameworkWatch:
 
     def _awaiting(self) -> WatchedLoop | None:
         """The run for which the framework has been called again, to go back after its end."""
-        return (
-            self._last if self._last and self._last.is_restarted and self._last.resuming else None
-        )
+        last = self._last
+        return last if last and last.is_restarted and last.seeker.target else None
 
     def _new_driver(self) -> FrameworkDriver:
         loop = self._awaiting()
@@ -166,10 +165,10 @@ class FrameworkWatch:
     def _before_step(self, *, is_first_of_epoch: bool) -> bool:
         """False if the training is to end."""
         assert self._loop is not None
-        self._loop.arrive("head")
+        self._loop.seeker.arrive("head")
         if self._driver.end_state is not None:
             self._driver.load_end_state()
-        return self._loop.boundary("head" if is_first_of_epoch else "step")
+        return self._loop.boundaries.reach("head" if is_first_of_epoch else "step")
 
     def _bookmark(self) -> CallbackState:
         """Empty while there is nothing to go on with, so that the checkpoint has no trace of us."""

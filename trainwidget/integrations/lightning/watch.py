@@ -207,7 +207,7 @@ class Watch(FrameworkWatch, Callback):
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._loop:
-            self._loop.boundary("log")
+            self._loop.boundaries.reach("log")
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._loop:

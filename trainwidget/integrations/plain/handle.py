@@ -47,7 +47,7 @@ class WatchedRun(FrameworkRun):
         for name, value in named.items():
             # A curve cannot hold every step, such as a count of tokens.
             loop.log_value(name, value, weight, at if at is None or 0 <= at < 2**31 else None)
-        if not loop.boundary("log"):
+        if not loop.boundaries.reach("log"):
             raise Stopped(loop)
 
     def steps(self, count: int, stop: int | None = None, /) -> Iterator[int]:

@@ -96,7 +96,7 @@ class Iterators(Driver):
     def has_more(self) -> bool:
         if self._loop.state.point not in ("tail", "outer"):
             return True
-        ends = (*INNER, *["epochs"] * self._at.phase_cut)
+        ends = (*INNER, "epochs") if self._at.phase_cut else INNER
         for each in reversed(self._levels):
             if each.done < each.length and each.kind not in ends and not each.was_left:
                 return True
@@ -180,13 +180,13 @@ class Iterators(Driver):
         loop.state.variables.begin()
         if self._edits_before < 0:
             self._edits_before = loop.job.edits() - loop.edits_at_start
-            if loop.resuming and self._edits_before > loop.resuming["iterators"]["edits"]:
-                loop.stop_resuming()  # the loop has loaded a checkpoint of its own
-            elif loop.resuming:  # for the code that runs on the way
-                loop.state.weights.load_model(loop.resuming["weights"]["model"])
+            if loop.seeker.target and self._edits_before > loop.seeker.target["iterators"]["edits"]:
+                loop.seeker.stop()  # the loop has loaded a checkpoint of its own
+            elif loop.seeker.target:  # for the code that runs on the way
+                loop.state.weights.load_model(loop.seeker.target["weights"]["model"])
 
     def _follow_route(self, level: Level) -> None:
-        if self._loop.resuming is None:
+        if self._loop.seeker.target is None:
             return
         self._route = aligned(self._route, self._levels)
         saved = self._route[min(len(self._levels), len(self._route)) - 1]
@@ -204,7 +204,7 @@ class Iterators(Driver):
         if level.is_pinned and saved.get("lap", 1):
             return refusals.FOREIGN_LOOP
         is_under_way = saved["done"] and not (saved.get("was_left") or self._loop.is_restarted)
-        is_over = self._loop.resuming and self._loop.resuming["place"]["point"] == "tail"
+        is_over = self._loop.seeker.target and self._loop.seeker.target["place"]["point"] == "tail"
         if is_under_way and not (is_over and level.kind in INNER) and level.caveat:
             return level.caveat
         return level.obstacle if is_under_way else ""
@@ -212,9 +212,9 @@ class Iterators(Driver):
     def _arrive_at(self, level: Level) -> None:
         loop, levels = self._loop, self._levels
         is_there = level.kind in INNER or len(levels) == len(self._route)
-        if loop.resuming and level.length and is_there:
+        if loop.seeker.target and level.length and is_there:
             lengths = [each.length for each in levels]  # the loop may have been made longer
-            loop.arrive("head" if level.kind in INNER else "outer")
+            loop.seeker.arrive("head" if level.kind in INNER else "outer")
             for each, length in zip(levels, () if loop.is_restarted else lengths, strict=False):
                 if each.kind == "epochs" and math.isfinite(length):
                     loop.tracker.plan.expect(int(length) - each.done + self._at.epoch_open, None)
@@ -230,7 +230,7 @@ class Iterators(Driver):
         loop = self._loop
         if get_ident() != loop.thread_id:
             raise CommandError(refusals.outside(f"run.{level.kind}"))
-        if not loop.boundary(point):
+        if not loop.boundaries.reach(point):
             raise Stopped(loop)
         if loop.control.is_resuming:
             return level.done < level.length

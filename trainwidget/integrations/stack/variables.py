@@ -258,7 +258,8 @@ class Variables:
             ):
                 return
             if self._assigned_by_others.get(key, 0) > turns:
-                self.lost += [refusals.assigned_elsewhere(variable.name)] * variable.is_carried
+                if variable.is_carried:
+                    self.lost.append(refusals.assigned_elsewhere(variable.name))
             elif variable.is_target or not (self.are_kept and is_scalar(value)):
                 variable.assign(value)
 

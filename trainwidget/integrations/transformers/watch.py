@@ -183,7 +183,7 @@ class Watch(FrameworkWatch, TrainerCallback):
             self._log({self._series(name): x for name, x in logs.items() if _is_metric(name)})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._loop and not self._guarded(partial(self._loop.boundary, "log")):
+        if self._loop and not self._guarded(partial(self._loop.boundaries.reach, "log")):
             control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -28,7 +28,9 @@ class Readings(dict[Hashable, str]):
         notes = {str(name): note for name, note in self.items() if name not in folded}
         width = min(max(map(len, notes), default=0), 30)
         lines = [f"{name:<{width}}  {note}" for name, note in notes.items()]
-        return "\n".join(lines + [f"{listed(folded, 4)}: numbers"] * bool(folded))
+        if folded:
+            lines.append(f"{listed(folded, 4)}: numbers")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
