@@ -123,7 +123,7 @@ class Alarms(Plugin):
         if detector.setback.see(step, loss, span) and detector.armed:
             reason = (
                 f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
-                f"fallen back from {detector.setback.best:.3g} to {detector.setback.latest:.3g}."
+                f"gone back up from {detector.setback.best:.3g} to {detector.setback.latest:.3g}."
             )
             self._trouble = self._trouble or Trouble(reason, None, since=detector.setback.raised_at)
         if self._standing and not (detector.streak or detector.setback.bad or self._is_dead()):
