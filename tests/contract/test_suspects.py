@@ -75,8 +75,10 @@ def test_a_drop_is_undone_rewound_through_and_replayed(kind):
     assert has(loop, plain[8])
     run.rewind(5), run.drop_samples(DROPPED), run.advance(3)
     then = [each.clone() for each in loop.model.parameters()]
-    run.advance(9), run.rewind(8)
-    assert has(loop, then) and not has(loop, plain[8])
+    run.advance(9)
+    assert not has(loop, plain[17])  # by now a whole epoch has gone without them
+    run.rewind(8)
+    assert has(loop, then)
     assert run.as_code() == f"replay=[\n    tw.at(5).drop_samples({DROPPED}),\n]"
     events = json.loads(json.dumps(finish(run).events))
     (again := kind()).start(replay=events).wait()
