@@ -121,8 +121,10 @@ def test_leaving_it_as_it_is_is_always_a_candidate():
     run = in_trainer(SHORT, "constant", 0.05)
     run.advance(10)
     table = run.try_out("lr", [1e-6, 1e-5], steps=10)
-    assert (len(table), run.progress.step, run.lr) == (2, 10, 0.05)
-    assert "as it was" in notice(run)
+    assert (len(table), run.progress.step, run.lr) == (2, 20, 0.05)
+    assert "as it was" in notice(run) and run.as_code() == "replay=[]"
+    run.undo()
+    assert run.progress.step == 10
 
 
 def test_a_dead_network_never_wins(attended):

@@ -165,7 +165,7 @@ def test_undo_rewind_trials_and_sweeps_leave_it_as_it_is_unwatched(name, tmp_pat
         run.advance(13), run.rewind(2), run.find_lr(), run.advance(2)
         losses = run.try_out("lr", [1e-3, 1e-3], steps=12)["train/loss"]
         assert losses[0] == losses[1]
-        run.rewind(4)
+        run.undo()
         assert (run.progress.step, record_of(run).way_back) == (4, "rewind")
 
     plain, options = cell(CELLS[name], tmp_path / "plain"), {"state": UNTRACKED[name]}

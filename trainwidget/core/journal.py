@@ -6,7 +6,8 @@ Sources: ``code`` (a method call), ``control`` (the dashboard), ``interrupt``, `
 ``rescue``, ``system`` (a re-run cell, a later run, exit), ``callback``, ``until`` (a plateau),
 ``schedule`` (a knob's, as it takes over), ``guard`` (an alarm) and ``max_time``.
 
-A ``roll_back`` has ``undid``: how many of the events just before it were taken back.
+A ``roll_back`` has ``undid``: how many of the events just before it were taken back. A change that
+``is_as_before`` has set nothing: it marks where a trial of the present value began.
 
 Kinds beyond the commands': ``skip_batch`` (a non-finite batch was left out), ``alarm`` (the loss
 exploded or a graph outgrew its limit), ``reopen`` (the run was resumed from its folder) and
@@ -62,6 +63,8 @@ class Undoable:
 def must_repeat(events: Sequence[Event], index: int) -> bool:
     """Whether a repeat of the run has to be told about this event to reach the same weights."""
     event = events[index]
+    if event.get("is_as_before"):
+        return False
     if event["kind"] == "stop" and event["source"] not in AUTOMATIC_SOURCES:
         # Going back, or resuming from a folder, cancels the stop before it.
         sequels = {*LENGTHENINGS, "undo", "rewind", "rescue", "switch", "reopen"}

@@ -321,8 +321,8 @@ class Run:
         It ends paused at the kept one's tip, and the others are branches. The table has a row for
         each value, with its branch and figures. The monitored metric decides, or without validation
         data the training loss; a rate is judged by where its schedule leads. The present value is
-        always tried, and stays unless another is clearly better. If it was not listed, the run is
-        then back where they began, as it is where the figures cannot rank the values, as in a GAN.
+        always tried, and stays unless another is clearly better. Where the figures cannot rank the
+        values, as in a GAN, the run is back where they began.
         """
         import pandas
 

@@ -57,7 +57,7 @@ def forecast(
         count = left or 0
     settings = loop.settings_ahead([each * (left or count) // count for each in range(count)])
     if settings is None:
-        if (trend := trend_of(loop)) > 0:
+        if (trend := _trend_of(loop)) > 0:
             return None
         shares = np.linspace(1, 0 if trend else 1, count, endpoint=False).tolist()
         settings = [{"lr": loop.record.lr * each} for each in shares]
@@ -68,7 +68,7 @@ def forecast(
     return Forecast(settings, is_whole, decays, max(round(_MEASURING * steps), 3))
 
 
-def trend_of(loop: Loop) -> int:
+def _trend_of(loop: Loop) -> int:
     """1 if the rate has risen in each of the last steps, -1 if it has fallen, and otherwise 0."""
     history = loop.record.history
     signs = set(np.sign(np.diff(history["lr"].values[-3:] if "lr" in history else [])))

@@ -23,7 +23,7 @@ from ..undo.rewinder import Destination
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
 from .cool_down import CoolDown
-from .outlook import Outlook, first_loss, forecast, trend_of
+from .outlook import Outlook, first_loss, forecast
 from .verdict import Attempt, Trial
 
 _BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
@@ -62,8 +62,8 @@ class TryOut(Plugin):
     def on_end(self) -> None:
         self._record.in_trial, self._outlook = False, None
 
-    def _changes(self, sent: Command) -> list[Command]:
-        name, values = sent.args["name"], sent.args["values"]
+    def _changes(self, sent: Command, values: list[Any]) -> list[Command]:
+        name = sent.args["name"]
         if name == "lr":
             return [command("set_lr", sent.source, lr=each) for each in values]
         return [command("set_knob", sent.source, name=name, value=each) for each in values]
@@ -73,7 +73,7 @@ class TryOut(Plugin):
             raise CommandError(obstacle)
         if sent.args["name"] == "lr" and (cooling := self._cool_down.obstacle()):
             raise CommandError(cooling)
-        for change in self._changes(sent):
+        for change in self._changes(sent, sent.args["values"]):
             self._control.check(change)
 
     @property
@@ -129,12 +129,12 @@ class TryOut(Plugin):
             record.activity, self._outlook = "", None
 
         self._bad, self._outlook = (0, -1), Outlook(0.0)
-        # Typing the present rate would change how a schedule goes on.
-        is_scheduled = trial.name == "lr" and (
-            self._loop.settings_ahead([0]) or trend_of(self._loop)
-        )
-        if index < len(trial.asked) and not (is_scheduled and trial.is_present(values[index])):
-            self._control.apply(self._changes(sent)[index])
+        (change,) = self._changes(sent, [values[index]])
+        if trial.is_present(values[index]):
+            # Setting it would change how a schedule goes on. Undo still returns to here.
+            self._control.note(change, previous=trial.present, is_as_before=True)
+        else:
+            self._control.apply(change)
         self._loop.plugins.wake()
         self._before = self._trials.validate() if trial.name != "lr" else {}
         record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"

@@ -96,7 +96,7 @@ class Trial:
         sign = -1 if self.maximizes and not name.startswith("train/") else 1
         ranked = sorted((sign * x, i) for i, x in enumerate(figures) if math.isfinite(x))
         old = next((i for _, i in ranked if self.is_present(self.attempts[i].value)), None)
-        if not ranked:
+        if all(index >= len(self.asked) for _, index in ranked):
             return None, "Every value diverged, so the run is back where they began."
         if why := self._why_unranked(name, inexact):
             return None, f"{why} {_CHOOSE}"
@@ -120,10 +120,7 @@ class Trial:
                 return new, f"Kept {self.words(new.value)}: {text}."
             reason = reason or f" With {self.words(new.value)} it is {told(index)}, but {why}."
         text = f"Kept {self.words(present.value)}, as it was: {name} is {told(old)}."
-        text += reason or " No other value does better."
-        if old < len(self.asked):
-            return present, text
-        return None, f"{text} The run is back where they began."
+        return present, text + (reason or " No other value does better.")
 
     def is_present(self, value: Scalar) -> bool:
         if isinstance(value, float) and isinstance(self.present, float):
