@@ -104,7 +104,8 @@ def _by_steps(job, train_loader, learn, validate):
         for step in run.steps(job.epochs * each):
             in_order = torch.arange(job.batch) + step % each * job.batch
             rows = torch.randint(len(x_train), (job.batch,)) if job.shuffle else in_order
-            time.sleep(job.delay * job.batch)
+            if job.delay:  # even sleep(0) gives the core away
+                time.sleep(job.delay * job.batch)
             learn(run, step, x_train[rows], y_train[rows])
             if step % each == each - 1:
                 validate(run)

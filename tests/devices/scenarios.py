@@ -427,6 +427,24 @@ def test_data_on_the_device_stays_there():
     assert "trainwidget.torchutil.tensors" not in accelerator.waits
 
 
+def test_a_sweep_leaves_data_on_the_device_where_it_is():
+    model, data = nn.Linear(8, 3).to(DEVICE), [[x.to(DEVICE) for x in each] for each in batches()]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loop(run):
+        for x, y in run.batches(data):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    run = tw.watch(optimizer, model=model, paused=True).start(loop)
+    run.advance(3)
+    accelerator.waits.clear()
+    assert len(run.find_lr().losses) > 10
+    assert "trainwidget.features.diagnosis.fresh_steps" not in accelerator.waits
+    assert "check_failed" not in [each.kind for each in run.diagnose()]
+
+
 @accelerator.without_doubles()
 def test_a_diagnosis_needs_no_doubles():
     torch.manual_seed(0)

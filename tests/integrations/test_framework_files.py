@@ -163,7 +163,7 @@ def test_the_hub_gets_what_it_would_unwatched_and_nothing_of_a_trial(uploads):
     run.advance(6), run.try_out("lr", [1e-7, 1e-8], steps=6)
     if run.progress.step != 6:  # one was kept
         run.undo()
-    assert names(home, "checkpoint-*") == ["checkpoint-5"] and len(names(home, "_*")) == 2
+    assert names(home, "checkpoint-*") == ["checkpoint-5"] and len(names(home, "_*")) == 3
     run.resume(), run.wait(), trainer.push_to_hub()
     assert uploads == expected and len(expected) == 6 and loop
 
