@@ -92,7 +92,7 @@ class Noisy(Dataset):
     [Noisy, lambda: DataLoader(Noisy(), 16), lambda: iter(list(DataLoader(Noisy(), 16)))],
     ids=["dataset", "loader", "generator"],
 )
-def test_training_data_that_a_look_would_change_is_only_overheard(every_step, data):
+def test_training_data_that_a_look_would_change_is_only_recorded(every_step, data):
     plain = trainer().fit(data(), epochs=1, seed=0, show=False)
     run = trainer().fit(data(), epochs=1, seed=0, views=[tw.views.Confusion()], show=False)
     assert_same_weights(run.model, plain.model)
