@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch import nn
 
 import trainwidget as tw
 from tests.contract.loops import LOOPS, STEPS, Steps, has
@@ -21,7 +22,9 @@ def trained_rows(loop):
 
     def note(module, inputs):
         if module.training:
-            seen.append((inputs[0][:, None].cpu() == loop.x.cpu()).all(2).nonzero()[:, 1].tolist())
+            # By their direction, since one of the loops scales its inputs.
+            rows, every = (nn.functional.normalize(x.cpu().float()) for x in (inputs[0], loop.x))
+            seen.append((rows @ every.T).argmax(1).tolist())
 
     loop.model.layers.register_forward_pre_hook(note)
     return seen

@@ -55,7 +55,7 @@ def test_any_value_becomes_plain_data_of_a_bounded_size(tmp_path):
 def test_a_resumed_run_keeps_its_first_config(tmp_path):
     options = {"epochs": 2, "show": False, "folder": tmp_path / "a"}
     first = trainer().start(loader(), paused=True, config={"width": 16}, **options)
-    first.advance(3), first.set_lr(0.5), first.stop()
+    first.advance(3), first.set_lr(0.005), first.stop()
     again = trainer().fit(loader(), if_exists="resume", config={"node": "b"}, **options)
     assert again.config == first.config | {"node": "b"}
 

@@ -6,7 +6,8 @@ from torch import nn
 
 import trainwidget as tw
 from tests.support import assert_same_weights, blobs, kinds, loader, snapshots_of, weights
-from trainwidget.torchutil import memory_budget, store
+from trainwidget.features.undo import store
+from trainwidget.torchutil import memory_budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -1,5 +1,6 @@
 """Small inputs on which a run must give the right result with no option set."""
 
+import warnings
 from collections import OrderedDict, namedtuple
 
 import datasets
@@ -266,7 +267,6 @@ def on_steps(folder, stop, read):
     return run
 
 
-@pytest.mark.filterwarnings("ignore:.*The loop changes `rows`")
 def test_a_loop_on_steps_knows_its_data_but_takes_neither_noise_nor_a_buffer_for_it(tmp_path):
     def table(rows):
         return lambda step: rows[step : step + 4]
@@ -277,6 +277,7 @@ def test_a_loop_on_steps_knows_its_data_but_takes_neither_noise_nor_a_buffer_for
     def drawn(count):
         return torch.from_numpy(next(draws).normal(size=(count, 8))).float()
 
+    warnings.filterwarnings("ignore", ".*The loop changes `rows`")
     draws = map(np.random.default_rng, range(9))
     for name, read, count in (("noise", table, 64), ("buffer", buffer, 300)):
         on_steps(tmp_path / name, 3, read(drawn(count)))

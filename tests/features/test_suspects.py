@@ -94,7 +94,7 @@ def test_a_rewind_forgets_the_weights_of_the_abandoned_steps():
 
 
 def test_a_large_model_is_judged_under_the_snapshots(monkeypatch):
-    monkeypatch.setattr("trainwidget.features.suspects.trail._BYTES_A_DOUBLING", 1)
+    monkeypatch.setattr("trainwidget.features.suspects.weight_history._BYTES_A_DOUBLING", 1)
     scores = []
     for megabytes in (None, 0):
         options = {"snapshots": tw.Snapshots(megabytes=megabytes), "seed": 0}

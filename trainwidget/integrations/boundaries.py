@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from ..core.commands import Command, command
 from ..core.control.state import Stage
 from ..core.facts import Notice
 from ..core.timing import PERIODS_ON_A_DEVICE, PUBLISH_SECONDS, Clock
+from ..loop.loop import Action, Loop
 from .driver import Point
 from .dropping import DroppedStep
+from .interrupts import Interrupts
+from .progress import ProgressTracker
 from .ranks import SharedValues
-
-if TYPE_CHECKING:
-    from .loop import WatchedLoop
+from .state import WatchedState
 
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 STALL_SECONDS = 2.0  # when no step has come for this long, Stop no longer waits for one
@@ -29,10 +29,19 @@ class Boundaries:
     place. In a loop that we iterate, that is left to the iterator, where a rewind can return to.
     """
 
-    def __init__(self, loop: "WatchedLoop", shared: SharedValues | None) -> None:
-        self._loop, self._shared = loop, shared
-        self._state, self._control, self._at = loop.state, loop.control, loop.position
-        self.served_step = 0  # the last one after which commands had their turn
+    def __init__(
+        self,
+        loop: Loop,
+        state: WatchedState,
+        tracker: ProgressTracker,
+        interrupts: Interrupts,
+        shared: SharedValues | None,
+        *,
+        leave: Action,
+    ) -> None:
+        self._loop, self._control, self._at = loop, loop.control, loop.position
+        self._state, self._tracker, self._interrupts = state, tracker, interrupts
+        self._shared, self._leave = shared, leave
         self.dropped: DroppedStep | None = None  # the step that is under way, if it must not count
         self.tick: Callable[[], float] = lambda: PUBLISH_SECONDS  # a blocked kernel hears clicks
         self._device_clock = Clock()  # the controls are heard more often than a device is asked
@@ -43,7 +52,7 @@ class Boundaries:
         loop, control, state = self._loop, self._control, self._state
         leaves_it_to_iterator = point == "log" and state.is_iterated and not self._at.finishing
         if leaves_it_to_iterator and perf_counter() < loop.timing.clock.publish_at:
-            return not loop.notice_stop()
+            return not state.notice_stop()
         begins = point == "head" and not state.is_iterated  # which its code had not shown
         state.is_iterated |= begins
         if self._shared is None:
@@ -51,13 +60,13 @@ class Boundaries:
         else:
             is_due = point != "log" and self._any_rank_has_work(point, self._shared)
         if is_due and not control.ending:
-            with loop.standing_at(point):
+            with state.standing_at(point):
                 self._serve()
         # Our iterators end by themselves, so that the code after them runs.
-        ends_here = point == "head" or loop.info.is_framework or not state.is_iterated
+        ends_here = point == "head" or state.is_framework or not state.is_iterated
         if ends_here and self._at.finishing and not control.ending:
             control.end("finished")
-        return not loop.notice_stop()
+        return not state.notice_stop()
 
     def _has_work(self, point: Point, *, begins: bool) -> bool:
         """Whether plugins or commands are to be served here. It also reports, when that is due."""
@@ -66,12 +75,12 @@ class Boundaries:
         may_serve = self._may_serve(point) or begins
         if loop.timing.clock.publish_is_due() or point == "outer":
             self.tick()
-            is_free = loop.device.type == "cpu" or loop.record.speed_limit
+            is_free = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
             if is_free or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
                 loop.report()
             if not may_serve and self._stop_has_waited():
                 self._control.serve_stop()
-        if may_serve and loop.interrupts.is_pending:
+        if may_serve and self._interrupts.is_pending:
             # A pause writes a checkpoint, and ``WatchedLoop.idle`` then raises the interrupt.
             self._control.put_first(command("pause", "interrupt"))
         if may_serve and point in ("step", "log") and self._is_quiet():
@@ -94,7 +103,7 @@ class Boundaries:
     def _may_serve(self, point: Point) -> bool:
         """Whether the state is whole here, and commands have not just had their turn."""
         loop, control, state = self._loop, self._control, self._state
-        has_stepped = self._at.step != self.served_step
+        has_stepped = self._at.step != self._state.served_step
         if control.is_resuming or (state.is_iterated and point == "log"):
             return False
         if state.is_iterated and point == "outer":
@@ -132,28 +141,28 @@ class Boundaries:
         return at.step < loop.plugins.next_step and not self._control.needs_attention()
 
     def _pass_over(self) -> None:
-        self._loop.tracker.show()
-        self.served_step = self._at.step
+        self._tracker.show()
+        self._state.served_step = self._at.step
 
     def _serve(self) -> None:
         loop, state, at, control = self._loop, self._state, self._at, self._control
         state.variables.begin()
-        loop.tracker.show()
+        self._tracker.show()
         if not (state.is_iterated and state.point == "outer"):
             self._call_plugins()
         control.boundary()
-        self.served_step, loop.log.bad_without_step, self._stalled = at.step, 0, (-1, 0.0)
+        self._state.served_step, loop.log.bad_without_step, self._stalled = at.step, 0, (-1, 0.0)
         state.variables.are_kept = False
         if control.ending:
-            loop.leave()
+            self._leave()
         elif at.dropping and not state.driver.skips_batches:
             at.dropping, self.dropped = False, DroppedStep(state.weights, loop.batches_a_step)
 
     def _call_plugins(self) -> None:
         loop, control = self._loop, self._control
-        if self._at.step != self.served_step:
+        if self._at.step != self._state.served_step:
             loop.plugins.on_step_end(None, None)
-        if control.stage is Stage.STARTING and not loop.is_restarted:
+        if control.stage is Stage.STARTING and not self._state.is_restarted:
             loop.publish()
             loop.plugins.on_phase_start()
         loop.between_steps()

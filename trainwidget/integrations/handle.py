@@ -117,7 +117,7 @@ class FrameworkRun(Run):
         loop.state.variables.are_kept |= command.kind in GOING_BACK
         result = super()._do(command)
         loop.control.serve_callbacks()  # the next boundary may lie beyond the next step
-        loop.notice_stop()
+        loop.state.notice_stop()
         return result
 
 

@@ -4,7 +4,6 @@ Optimizer hooks only apply rates and count steps: one that blocked or raised cou
 scaler, or an accumulation window, half done. Commands are served by ``Boundaries``.
 """
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,7 +34,7 @@ from ..loop.rates import SteeredRate, SteeredRates
 from ..torchutil.randomness import Randomness
 from . import refusals
 from .boundaries import Boundaries
-from .driver import LoopInfo, Point
+from .driver import LoopInfo
 from .interrupts import Interrupts
 from .progress import ProgressTracker, goal_of
 from .ranks import SharedValues, peers_if_any
@@ -76,19 +75,20 @@ class WatchedLoop(Loop):
         self.knobs = UserKnobs(options.knobs)
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, goal_of(options))
-        self.record.monitor, self.seeker = self.scores.goal.name, Seeker(self)
-        self.job = WatchedJob(self.state, dict(optimizers), info, self.seeker.take_folder)
+        self.job = WatchedJob(self.state, dict(optimizers), info, self._take_folder)
+        self.record.monitor, self.seeker = self.scores.goal.name, Seeker(self, self.state, self.job)
         self.state.rank, self.job.ranks = self.rank, self.ranks
         self._shared: SharedValues | None = None
         if self.peers and isinstance(self.control, SharedControl):
             self._shared = SharedValues(self.peers, self.control, self.log)
             self.tracker.share_values = self._shared.share
-        self.boundaries = Boundaries(self, self._shared)
         self.job.has_model = self.state.variables.is_on = self.given_model is not None
         self.attached, self.interrupts = ExitStack(), Interrupts()  # for as long as it runs
+        self.boundaries = Boundaries(
+            self, self.state, self.tracker, self.interrupts, self._shared, leave=self.leave
+        )
         self.thread_id: int | None = None  # likewise
         self.function: object = None  # the user's, if we call it
-        self.is_restarted = False  # that has been called again, to go back after the end
         self.edits_at_start = 0  # to the weights, to tell if the loop loads a checkpoint of its own
         self._updated = set(self.rates)  # the optimizers that have stepped in this step
 
@@ -103,6 +103,13 @@ class WatchedLoop(Loop):
         own: Any = {"logged": self.log, "scores": self.scores, "plan": self.tracker.plan}
         own = {**self.plugins.stateful, **own, "timing": self.timing}
         self.state.register_with(at, own, self.randomness, self.tracker.show)
+
+    def _take_folder(self, state: dict[str, Any] | None) -> None:
+        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
+        self.mount()
+        if state is not None:
+            self.state.awaited = state
+            self.control.enter(Stage.RESUMING)
 
     def take_up(self) -> None:
         self.plugins.wake()
@@ -119,12 +126,12 @@ class WatchedLoop(Loop):
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
         super().open()
-        if self.is_restarted:
+        if self.state.is_restarted:
             variables.begin_again()
         else:
             state.driver.opened()
-        self.boundaries.served_step, self.edits_at_start = self.position.step, self.job.edits()
-        with self.standing_at("log"):
+        self.state.served_step, self.edits_at_start = self.position.step, self.job.edits()
+        with self.state.standing_at("log"):
             assert variables.at is not None
             variables.at_start = standing(variables.at)
             state.is_iterated = self.info.is_framework or self._calls_an_iterator()
@@ -185,24 +192,6 @@ class WatchedLoop(Loop):
             self.log.add(name, value, count, at)
 
     # Between two steps.
-
-    @contextmanager
-    def standing_at(self, point: Point | None) -> Iterator[None]:
-        """For the block, the variables are those of the frames that have called."""
-        state, frame = self.state, inspect.currentframe()
-        assert frame and frame.f_back
-        before = state.point, state.variables.at
-        state.point, state.variables.at = point, frame.f_back.f_back  # past contextlib
-        try:
-            yield
-        finally:
-            state.point, state.variables.at = before
-
-    def notice_stop(self) -> bool:
-        """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
-        for rate in self.rates if self.control.ending else ():
-            rate.forced = 0.0
-        return self.control.ending is not None
 
     def leave(self) -> None:
         """This is the last place that the loop could resume from."""
@@ -272,7 +261,7 @@ class WatchedLoop(Loop):
         flush = partial(self.log.flush, whole=True)
         self.shut_down(self.tracker.show, conclude, self.publish, flush, self.attached.close)
         failure = self.record.error
-        if not self.is_restarted:  # or else the control's own thread is serving it
+        if not self.state.is_restarted:  # or else the control's own thread is serving it
             control.release()
             self.record.await_notification()
         is_lost = isinstance(failure, RankLostError)
@@ -286,7 +275,7 @@ class WatchedLoop(Loop):
         control = self.control
         if control.busy:
             control.enter(Stage.LEAVING)
-            with self.standing_at(None):
+            with self.state.standing_at(None):
                 while control.busy:
                     control.pause()
             control.enter(Stage.RUNNING)
@@ -327,7 +316,7 @@ class WatchedLoop(Loop):
             self.shut_down(self.publish)
             return
         self.control.enter(Stage.RESUMING)
-        self.job.is_complete, self.is_restarted = False, True
+        self.job.is_complete, self.state.is_restarted = False, True
         for rate in self.rates:
             rate.forced = None
         self.record.set_state("running")

@@ -1,12 +1,12 @@
 """Leading a loop's code to the line at which a checkpoint or a snapshot was taken."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.control.state import Stage
+from ..loop.loop import Loop
 from .driver import Point
-
-if TYPE_CHECKING:
-    from .loop import WatchedLoop
+from .resuming import WatchedJob
+from .state import WatchedState
 
 _RESTARTED = (
     "The weights and the optimizer are those of step {:,}, but the loop starts again from its own "
@@ -17,20 +17,13 @@ _RESTARTED = (
 class Seeker:
     """The stage is RESUMING while it does. The iterators skip ahead, and then call ``arrive``."""
 
-    def __init__(self, loop: "WatchedLoop") -> None:
-        self._loop, self._state = loop, loop.state
+    def __init__(self, loop: Loop, state: WatchedState, job: WatchedJob) -> None:
+        self._loop, self._state, self._job = loop, state, job
 
     @property
     def target(self) -> dict[str, Any] | None:
         """The state that the loop is on its way to, if any."""
         return self._state.awaited if self._loop.control.is_resuming else None
-
-    def take_folder(self, state: dict[str, Any] | None) -> None:
-        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
-        self._loop.mount()
-        if state is not None:
-            self._state.awaited = state
-            self._loop.control.enter(Stage.RESUMING)
 
     def begin(self) -> None:
         if (saved := self.target) is None:
@@ -45,7 +38,7 @@ class Seeker:
     def _load_at_once(self, saved: dict[str, Any]) -> None:
         """The checkpoint is of no line: the loop had ended, or does not use our iterators."""
         loop, state = self._loop, self._state
-        loop.job.is_complete = True
+        self._job.is_complete = True
         state.variables.begin()
         state.roll_back(saved)
         for key in ("scores", "timing"):
@@ -64,14 +57,14 @@ class Seeker:
         if (saved := self.target) is None:
             return
         self.stop()
-        with loop.standing_at(point):
+        with state.standing_at(point):
             state.variables.begin()
-            if loop.is_restarted:
+            if state.is_restarted:
                 state.load_state_dict(saved)
             else:
                 state.resume(saved)
-        loop.boundaries.served_step = loop.position.step
-        if not loop.is_restarted and (caveats := state.caveats()):
+        state.served_step = loop.position.step
+        if not state.is_restarted and (caveats := state.caveats()):
             loop.record.warn(" ".join(["This resume is not exact.", *caveats]))
 
     def stop(self) -> None:

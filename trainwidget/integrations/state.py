@@ -1,7 +1,9 @@
 """The state of somebody else's loop, and the places in its code that it can return to."""
 
+import inspect
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -44,9 +46,10 @@ class WatchedState(LoopState):
         self.point: Point | None = None
         self.is_iterated = False  # its last step was on data that passed through us
         self.restart: Callable[[], None] | None = None  # calls the loop again
-        self.awaited: dict[str, Any] | None = (
-            None  # the state that it resumes, or is called again for
-        )
+        self.is_restarted = False  # that has been done, to go back after the end
+        self.awaited: dict[str, Any] | None = None  # the state to resume, or to be restarted for
+        self.is_framework = info.is_framework
+        self.served_step = 0  # the last one after which commands had their turn
         self._sites: dict[object, str] = {}  # named, so that they are known again after a resume
         self._start: dict[str, Any] | None = None  # of the variables, for a folder of format 3
         self.bindings = Bindings()  # what ``restart`` would read, as the loop has left it
@@ -106,7 +109,25 @@ class WatchedState(LoopState):
         self.pieces["samples"].load_state_dict(state.get("samples", {}))
         self.variables.roll_back(self._upgraded(self.own_part(state))["variables"])
 
+    def notice_stop(self) -> bool:
+        """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
+        for rate in self._rates if self._life.ending else ():
+            rate.forced = 0.0
+        return self._life.ending is not None
+
     # Places.
+
+    @contextmanager
+    def standing_at(self, point: Point | None) -> Iterator[None]:
+        """For the block, the variables are those of the frames that have called."""
+        frame = inspect.currentframe()
+        assert frame and frame.f_back
+        before = self.point, self.variables.at
+        self.point, self.variables.at = point, frame.f_back.f_back  # past contextlib
+        try:
+            yield
+        finally:
+            self.point, self.variables.at = before
 
     def place(self) -> dict[str, Any] | None:
         is_between = self.point == "outer" or (self._life.has_ended and self.restart is not None)

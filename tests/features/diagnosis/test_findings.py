@@ -125,7 +125,7 @@ def test_a_clean_report_says_what_was_checked():
     report = trainer().fit(blobs(), epochs=2).diagnose()
     assert not report
     assert "Checked: not_in_optimizer" in str(report)
-    assert len(report.checked) + len(report.skipped) == 20
+    assert len(report.checked) + len(report.skipped) == 23
 
 
 @pytest.mark.parametrize("loop", ["run.batches", "run.log alone"])

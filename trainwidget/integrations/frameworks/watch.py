@@ -148,7 +148,7 @@ class FrameworkWatch:
     def _awaiting(self) -> WatchedLoop | None:
         """The run for which the framework has been called again, to go back after its end."""
         last = self._last
-        return last if last and last.is_restarted and last.seeker.target else None
+        return last if last and last.state.is_restarted and last.seeker.target else None
 
     def _new_driver(self) -> FrameworkDriver:
         loop = self._awaiting()

@@ -137,7 +137,7 @@ class Iterators(Driver):
             raise CommandError(refusals.outside(f"run.{level.kind}"))
         if stale := [i for i, each in enumerate(levels) if each.kind == level.kind]:
             del levels[stale[0] :]  # it was left by a break, and something still holds it
-        with loop.standing_at("outer"):
+        with loop.state.standing_at("outer"):
             self._begin()
             level.place_under(levels[-1], loop.state.variables.frames())
         levels.append(level)
@@ -155,14 +155,14 @@ class Iterators(Driver):
             if level in levels:
                 is_outermost = levels[1] is level and level.kind != "batches"
                 # A function that is called again retrains through its loops, as it first did.
-                goes_on = loop.is_restarted and loop.control.retraining
+                goes_on = loop.state.is_restarted and loop.control.retraining
                 is_over = (is_outermost or level.is_pinned) and not goes_on
                 if is_over and get_ident() == loop.thread_id:
                     loop.end_trial()
                 del levels[levels.index(level) :]
 
     def _is_breaking(self) -> bool:
-        with self._loop.standing_at("outer"):
+        with self._loop.state.standing_at("outer"):
             frames = self._loop.state.variables.frames()
         return any(each.flow.is_leaving_loop(each.at) for each in consumers_of(frames))
 
@@ -172,7 +172,7 @@ class Iterators(Driver):
         if not (loop.control.is_resuming or loop.control.ending or loop.control.busy):
             level.was_left = True
             del self._levels[2:]
-            with loop.standing_at("outer"):
+            with loop.state.standing_at("outer"):
                 loop.leave()
 
     def _begin(self) -> None:
@@ -203,7 +203,9 @@ class Iterators(Driver):
         """A loop of the user's begins anew, so the checkpoint must be of its first lap."""
         if level.is_pinned and saved.get("lap", 1):
             return refusals.FOREIGN_LOOP
-        is_under_way = saved["done"] and not (saved.get("was_left") or self._loop.is_restarted)
+        is_under_way = saved["done"] and not (
+            saved.get("was_left") or self._loop.state.is_restarted
+        )
         is_over = self._loop.seeker.target and self._loop.seeker.target["place"]["point"] == "tail"
         if is_under_way and not (is_over and level.kind in INNER) and level.caveat:
             return level.caveat
@@ -215,13 +217,15 @@ class Iterators(Driver):
         if loop.seeker.target and level.length and is_there:
             lengths = [each.length for each in levels]  # the loop may have been made longer
             loop.seeker.arrive("head" if level.kind in INNER else "outer")
-            for each, length in zip(levels, () if loop.is_restarted else lengths, strict=False):
+            for each, length in zip(
+                levels, () if loop.state.is_restarted else lengths, strict=False
+            ):
                 if each.kind == "epochs" and math.isfinite(length):
                     loop.tracker.plan.expect(int(length) - each.done + self._at.epoch_open, None)
                 each.length = length
 
     def _leave(self) -> None:
-        with self._loop.standing_at("outer" if self._levels[1].kind not in INNER else "tail"):
+        with self._loop.state.standing_at("outer" if self._levels[1].kind not in INNER else "tail"):
             if not self.has_more():
                 self._loop.leave()
 
@@ -329,7 +333,7 @@ class Iterators(Driver):
                 self._expect(level, total)
 
     def _has_scaler(self) -> bool:
-        with self._loop.standing_at("step"):
+        with self._loop.state.standing_at("step"):
             return bool(self._loop.state.variables.named(_is_scaler))
 
     def _expect(self, level: Level, total: float | None) -> None:
