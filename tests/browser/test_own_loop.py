@@ -81,7 +81,7 @@ def test_what_undo_leaves_takes_one_line_of_plain_text(desk):
 
     leave(("buffer", "<b>losses"))
     expect(line).to_have_text(
-        "Undo leaves buffer and <b>losses as they are. "
+        "Undo leaves the variables buffer and <b>losses as they are. "
         'To take them back too: state=["buffer", "<b>losses"]'
     )
     height = line.bounding_box()["height"]

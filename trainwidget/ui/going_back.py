@@ -49,9 +49,10 @@ def untracked_line(names: Sequence[str]) -> dict[str, str] | None:
         return None
     *first, last = names if len(names) <= 3 else [*names[:2], f"{len(names) - 2:,} more"]
     if first:
-        text = f"Undo leaves {', '.join(first)} and {last} as they are. To take them back too:"
+        listed = f"{', '.join(first)} and {last}"
+        text = f"Undo leaves the variables {listed} as they are. To take them back too:"
     else:
-        text = f"Undo leaves {last} as it is. To take it back too:"
+        text = f"Undo leaves the variable {last} as it is. To take it back too:"
     return {"text": text, "code": f"state={json.dumps(list(names), ensure_ascii=False)}"}
 
 
