@@ -178,6 +178,9 @@ def test_a_young_run_and_a_comparison_are_saved_with_their_charts(desk):
         desk.show("run = start(name='young', show=tw.Display(speed_limit=50))", "Running")
     finally:
         desk.execute("picture.FIRST_AFTER_SECONDS -= 1000")
+    is_painted = """canvas => canvas.width && canvas.getContext("2d")
+        .getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"""
+    desk.page.wait_for_function(is_painted, arg=desk.part("canvas").first.element_handle())
     desk.run(1, "tw.compare(run)")
     expect(desk.page.locator(".tw-runs")).to_contain_text("young")
     young, compared = (cell.outputs[2].data for cell in desk.save().cells[:2])

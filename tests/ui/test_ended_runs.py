@@ -65,7 +65,10 @@ def button(dashboard, name):
 def test_an_old_runs_model_is_freed_and_its_dashboard_keeps_the_curves_and_says_why(
     train, dashboards
 ):
-    models = [weakref.ref(train().model)] + [weakref.ref(fitted().model) for _ in range(KEPT_RUNS)]
+    models = []
+    for each in [train] + [fitted] * KEPT_RUNS:
+        models.append(weakref.ref(each().model))
+        wait_until(lambda: dashboards[-1]._run is None)  # so they see the ends in their order
     old, reset = dashboards[0], button(dashboards[0], "Reset")
     wait_until(lambda: says(old, "has been freed") and reset.disabled, 10)
     assert [each() is None for each in models] == [True] + [False] * KEPT_RUNS

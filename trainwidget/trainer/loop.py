@@ -54,8 +54,12 @@ class TrainerLoop(Loop):
             raise
         self.control.mailbox.start_reader(trains=True)
         if self.state.fit.paused or self.state.fit.folder is not None:
-            with self.control.hold():  # granted once the run stands where it begins
-                pass
+            try:
+                with self.control.hold():  # granted once the run stands where it begins
+                    pass
+            except KeyboardInterrupt:  # a click may have set it going already
+                waiting.pause_for_interrupt(self.control)
+                raise
 
     def run(self) -> None:
         with self.host.training():

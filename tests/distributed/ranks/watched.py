@@ -15,6 +15,7 @@ import warnings
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import lightning
@@ -34,6 +35,7 @@ from trainwidget.storage import locks
 RANK = int(os.environ.get("RANK", 0))
 SHORT_TIMEOUT = 3
 LIMIT = 1.0  # seconds
+_JOBS = itertools.count()
 
 
 class OnRanks:
@@ -105,8 +107,10 @@ class Lightning(OnRanks, loops.Lightning):
 
 class HuggingFace(OnRanks, loops.HuggingFace):
     def made(self, callbacks=None):
-        own = {"output_dir": str(HOME / "out"), "save_strategy": "steps", "save_steps": 8}
-        self.home = type("Shared", (), {"name": own.pop("output_dir")})
+        # A folder for each job. Among an earlier job's later checkpoints, rank 0 would remove a
+        # new one while rank 1 is writing to it.
+        self.home = SimpleNamespace(name=str(HOME / f"out-{next(_JOBS)}"))
+        own = {"save_strategy": "steps", "save_steps": 8}
         return super().made(callbacks, ddp_backend="gloo", save_total_limit=1, **own)
 
     def fit(self, **options):

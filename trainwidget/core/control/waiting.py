@@ -29,6 +29,12 @@ def _answered(future: Future[Any]) -> Any:
     return future.result()
 
 
+def pause_for_interrupt(link: Link) -> None:
+    with turns.waiting():
+        # The wait is bounded: the step in progress may be the very thing that hangs.
+        wait([link.submit(command("pause", "interrupt"))], timeout=5)
+
+
 @contextmanager
 def _waiting_for(link: Link) -> Iterator[None]:
     """The run may have the random generators meanwhile, and an interrupt pauses it."""
@@ -36,8 +42,7 @@ def _waiting_for(link: Link) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            # The wait is bounded: the step in progress may be the very thing that hangs.
-            wait([link.submit(command("pause", "interrupt"))], timeout=5)
+            pause_for_interrupt(link)
             raise
 
 
