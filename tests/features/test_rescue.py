@@ -103,6 +103,17 @@ def test_rescue_leaves_out_a_bad_batch_in_every_epoch_and_keeps_the_rate(poison,
     assert_same_weights(run.model, classifier().fit(data, epochs=7, replay=run.events).model)
 
 
+def test_rescue_does_not_blame_a_lowered_peak_for_a_bad_batch(digits):
+    data = list(zip(digits[0].clone().split(16), digits[1].split(16), strict=True))
+    data[20][0][0] = 1e6
+    options = {"epochs": 1, "scheduler": "one_cycle", "rescue": True, "paused": True}
+    run = classifier(lr=1e-2).start(data, **options)
+    run.advance(10), run.set_lr(5e-3, peak=True), run.resume()
+    (event,) = [each for each in run.wait().events if each["kind"] == "set_lr"]
+    assert event["now"] < event["previous"] < event["lr"]
+    assert len(run.branches) == 1 and "drop_batch" in kinds(run)
+
+
 def test_in_a_script_an_explosion_only_warns(digits):
     with pytest.warns(RuntimeWarning, match="exploded.*rescue=True"):
         assert classifier(lr=1).fit(digits, epochs=1).state == "finished"

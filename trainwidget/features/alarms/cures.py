@@ -45,8 +45,11 @@ def _floor(record: Record, since: int) -> int:
 
 
 def _is_raise(event: Event) -> bool:
-    least = 1 if is_undoable(event) else LEAP
-    return event["kind"] == "set_lr" and bool(np.max(event["lr"]) > least * event["previous"])
+    """Whether the event raised the learning rate. After ``peak=True`` the new rate is "now"."""
+    if event["kind"] != "set_lr":
+        return False
+    factor = 1 if is_undoable(event) else LEAP
+    return bool(np.max(event.get("now") or event["lr"]) > factor * event["previous"])
 
 
 def rate_leap(record: Record, since: int) -> int | None:
