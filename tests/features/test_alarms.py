@@ -9,7 +9,7 @@ import trainwidget as tw
 from benchmarks import cases, healthy
 from tests.support import assert_same_weights, kinds, wait_until
 from trainwidget.core.run import record_of, send
-from trainwidget.features.alarms.vitals import is_dead
+from trainwidget.features.alarms.weight_checks import is_dead
 
 TRAIN, VALID = cases.digits()
 

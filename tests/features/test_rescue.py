@@ -10,7 +10,7 @@ import trainwidget as tw
 from harness.made_up import add_points, blank_record
 from tests.support import assert_same_weights, batches, kinds, rates, trainer, wait_until, weights
 from trainwidget.core.run import record_of, send
-from trainwidget.features.alarms.cures import Trouble, lowering
+from trainwidget.features.alarms.cures import Anomaly, lower_rate_cure
 
 
 @pytest.fixture(scope="module")
@@ -201,5 +201,5 @@ def test_a_run_that_was_never_sound_is_taken_back_to_its_start():
         record, "train/loss", [2.3, 2.6, 9, 40, 8, 12, 5, 4, 4.4, 4.1, 4.6, 4.2] + [3.5] * 19
     )
     record.earliest = 0
-    dead = Trouble("The network has died.", None, since=25)
-    assert lowering(record, dead, "train/loss", math.inf).step == 0
+    dead = Anomaly("The network has died.", None, since=25)
+    assert lower_rate_cure(record, dead, "train/loss", math.inf).step == 0

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...loop.loop import Loop
 from ...loop.protocols import RateSweep, Settings, Trials
-from ..alarms.vitals import is_dead
+from ..alarms.weight_checks import is_dead
 
 SECONDS_TO_PLAY_OUT, _STEPS_TO_PLAY_OUT = 5.0, 2000  # at most, for each candidate
 _COOLING, _MEASURING = 0.25, 0.12  # in steps, as shares of the trial's

@@ -1,1 +1,1 @@
-"""A loss that explodes or is not finite: noticing it, finding the cause, and the way back."""
+"""Divergence: detecting a loss that explodes or is not finite, and rescuing the run."""

@@ -1,4 +1,4 @@
-"""What may cure a run, in the order in which it is tried."""
+"""The cures for a diverged run: take a change back, leave a batch out, or lower the rate."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,28 +16,30 @@ _MARGIN = 10
 
 
 @dataclass(frozen=True)
-class Trouble:
+class Anomaly:
+    """What an alarm is about. The names of the fields are stored in checkpoints."""
+
     reason: str
     batch: int | None  # the step whose data may be the cause
     finite: bool = True
-    left_out: bool = False  # the weights never saw it
-    held_back: bool = False  # nor this one, but it counted as a step, and others have followed
-    since: int | None = None  # the weights were sound at this step, if that is known
+    left_out: bool = False  # the batch was skipped before the update
+    held_back: bool = False  # its update was zeroed on the device, and later steps have followed
+    since: int | None = None  # the weights were healthy at this step, if that is known
     in_trial: bool = False  # so the alarm sounds only if the run trains on from there
 
 
 @dataclass(frozen=True)
 class Cure:
-    """It goes back to ``step``, with ``cut`` events. "go on" needs no going back."""
+    """Go back to ``step``, keeping the first ``cut`` events. The kind "go on" does not go back."""
 
     kind: Literal["change", "batch", "rate", "go on"]
-    words: str
+    text: str
     step: int = 0
     cut: int = 0
     lr: float = 0.0
 
 
-def _floor(record: Record, since: int) -> int:
+def _earliest_step(record: Record, since: int) -> int:
     """The earliest step worth going back to, for harm that came after ``since``."""
     starts = (phase.start for phase in record.plan if phase.start and phase.start <= since)
     rolled_back = (each["step"] for each in record.events if each["kind"] == "roll_back")
@@ -58,51 +60,51 @@ def rate_leap(record: Record, since: int) -> int | None:
         return None
     highest = np.maximum.accumulate(rates.values)[:-1]
     leaps = rates.steps[:-1][(rates.values[1:] > LEAP * highest) & (highest > 0)]
-    return next((int(step) for step in leaps if step > max(since, _floor(record, since))), None)
+    return next(
+        (int(step) for step in leaps if step > max(since, _earliest_step(record, since))), None
+    )
 
 
-def taking_back(record: Record, trouble: Trouble) -> list[Cure]:
-    """The latest raise of the rate, then all of the recent ones, then the latest turn of a knob."""
-    since = record.progress.step if trouble.since is None else trouble.since
-    first, events = max(_floor(record, since), since - _LOOK_BACK), record.events
+def undo_cures(record: Record, anomaly: Anomaly) -> list[Cure]:
+    """Undo the latest raise of the rate, then all recent ones, then the latest turn of a knob."""
+    since = record.progress.step if anomaly.since is None else anomaly.since
+    first, events = max(_earliest_step(record, since), since - _LOOK_BACK), record.events
     recent = [i for i, e in enumerate(events) if e["step"] >= first and e["source"] != "rescue"]
     raises = [i for i in recent if _is_raise(events[i])]
     turns = [i for i in recent if events[i]["kind"] == "set_knob" and is_undoable(events[i])]
     # A slider sends many changes at one step.
     steps = {events[i]["step"]: i for i in reversed(raises)}
     chosen = [*list(steps.values())[:1], *raises[:1], *turns[-1:]]
-    return [
-        Cure(
-            "change",
-            f"back to step {events[i]['step']:,}, {_before(events[i])}",
-            events[i]["step"],
-            i,
-        )
-        for i in dict.fromkeys(chosen)
-    ]
+    return [_undo_cure(events[i], i) for i in dict.fromkeys(chosen)]
 
 
-def _before(event: Event) -> str:
-    is_rate = event["kind"] == "set_lr"
-    return f"at rate {rate_text(event['previous'])}" if is_rate else f"before: {event_text(event)}"
+def _undo_cure(event: Event, index: int) -> Cure:
+    if event["kind"] == "set_lr":
+        before = f"at rate {rate_text(event['previous'])}"
+    else:
+        before = f"before: {event_text(event)}"
+    return Cure("change", f"back to step {event['step']:,}, {before}", event["step"], index)
 
 
-def leaving_out(record: Record, trouble: Trouble, batches_a_step: int) -> list[Cure]:
-    if trouble.batch is None:
-        return []
-    if trouble.left_out or (trouble.held_back and record.earliest is None):
-        return [Cure("go on", "go on without it at the same rate")]
-    if record.earliest is None or trouble.batch <= record.earliest:
-        return []
-    step, batch = trouble.batch - 1, batch_text(record, trouble.batch, batches_a_step)
+def skip_batch_cure(record: Record, anomaly: Anomaly, batches_a_step: int) -> Cure | None:
+    """Train on without the batch that may be the cause, if there is one and that is possible."""
+    if anomaly.batch is None:
+        return None
+    if anomaly.left_out or (anomaly.held_back and record.earliest is None):
+        return Cure("go on", "go on without it at the same rate")
+    if record.earliest is None or anomaly.batch <= record.earliest:
+        return None
+    step, batch = anomaly.batch - 1, batch_text(record, anomaly.batch, batches_a_step)
     cut = next((i for i, e in enumerate(record.events) if e["step"] > step), len(record.events))
-    return [Cure("batch", f"back to before {batch}, and on without it at the same rate", step, cut)]
+    return Cure("batch", f"back to before {batch}, and on without it at the same rate", step, cut)
 
 
-def lowering(record: Record, trouble: Trouble, loss: str, level: float) -> Cure:
-    """From a little before the last ordinary loss, at a tenth of the rate."""
-    since = record.progress.step if trouble.since is None else trouble.since
-    step = max(min(_last_calm_step(record, loss, level) - _MARGIN, since), _floor(record, since))
+def lower_rate_cure(record: Record, anomaly: Anomaly, loss: str, level: float) -> Cure:
+    """Go back to a little before the last ordinary loss, and use a tenth of the rate."""
+    since = record.progress.step if anomaly.since is None else anomaly.since
+    step = max(
+        min(_last_calm_step(record, loss, level) - _MARGIN, since), _earliest_step(record, since)
+    )
     rates = record.history.get("lr")
     after = np.empty(0) if rates is None else rates.values[rates.steps > step]
     lr = float(next((each for each in after if each), record.lr)) / 10
@@ -113,10 +115,8 @@ def lowering(record: Record, trouble: Trouble, loss: str, level: float) -> Cure:
 def _last_calm_step(record: Record, loss: str, level: float) -> int:
     if not (losses := record.history.get(loss)):
         return 0
-    steps, values = (
-        losses.steps[-_LOOK_BACK:],
-        np.nan_to_num(losses.values[-_LOOK_BACK:], nan=np.inf),
-    )
+    steps = losses.steps[-_LOOK_BACK:]
+    values = np.nan_to_num(losses.values[-_LOOK_BACK:], nan=np.inf)
     if len(losses) <= _LOOK_BACK and np.median(values) > values[0]:
         return 0  # it has gone wrong from its start, so its usual loss is no sign of health
     usual = min(float(np.median(values)), level)
@@ -125,7 +125,7 @@ def _last_calm_step(record: Record, loss: str, level: float) -> int:
 
 
 def batch_text(record: Record, step: int, batches_a_step: int) -> str:
-    """The data of that step, counted from 1 as the epoch has handed it out."""
+    """Name the batches of ``step``, as in "batch 13 of epoch 2". Skipped batches count too."""
     rows = [row for row in history.epochs_since(record.history, 0) if row["step"] < step]
     start, epoch = (rows[-1]["step"], rows[-1]["epoch"] + 1) if rows else (0, 1)
     skips = [e for e in record.events if e["kind"] in ("skip_batch", "drop_batch")]

@@ -1,4 +1,4 @@
-"""What happens at an alarm: a rescue, a pause with one on offer, a warning or an error."""
+"""The plugin that weighs the signs of divergence, and then rescues, pauses, warns or raises."""
 
 import math
 from dataclasses import asdict, replace
@@ -15,11 +15,12 @@ from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...views._context import Subject
 from ..options import RunOptions
-from .cures import LEAP, Trouble, batch_text, lowering, rate_leap
-from .detector import LATELY, WARY_STEPS, Detector, Onset
+from .cures import LEAP, Anomaly, batch_text, rate_leap
+from .loss_checks import WARY_STEPS, ExplosionDetector, Onset
 from .rescue import Rescuer
-from .vitals import CHECKS, DeathCheck, WeightSamples
+from .weight_checks import VOTES, DeadNetworkDetector, WeightSamples
 
+_RECENT = 20  # steps
 _SPIKE = 100  # times the threshold: with rescue on, one such batch is not trained on
 _ABSURD_SPIKE = 1000  # neither large targets nor harder data excuse it
 _RUNAWAY = 3  # fourfold rises of the loss without a fall: that is divergence, however slow
@@ -38,7 +39,10 @@ class NonFiniteError(FloatingPointError):
 
 
 class Alarms(Plugin):
-    """A run pauses only where someone is shown that: an overnight job must not sit idle."""
+    """The hooks of a step note an anomaly, and ``on_boundary`` acts on it.
+
+    A run pauses only where someone can see that, since an overnight job must not sit idle.
+    """
 
     key = "alarms"
 
@@ -53,16 +57,16 @@ class Alarms(Plugin):
     ) -> None:
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._subject, self._guards_updates = subject, guards_updates
-        self._rescues_left, self._detector = options.rescues(), Detector()
-        self._trouble: Trouble | None = None
+        self._rescues_left, self._detector = options.rescues(), ExplosionDetector()
         self._rescuer, self._weights = rescuer, WeightSamples(loop.model)
-        self._death = DeathCheck(loop.model) if subject else None
-        self._raised_at, self._is_nan, self._heard_at = -1, False, 0
-        self._standing: Trouble | None = None  # until the loss has recovered
-        self._is_unanswered = False  # the run has come back to it
-        self._sound_at = 0  # where the phase began, or before that if it began in doubt
+        self._death = DeadNetworkDetector(loop.model) if subject else None
+        self._pending: Anomaly | None = None  # found, and not yet acted on
+        self._active: Anomaly | None = None  # acted on, and the loss has not recovered since
+        self._was_loaded = False  # a state was loaded, so an active alarm is shown again
+        self._raised_at, self._is_nan, self._last_loss_at = -1, False, 0
+        self._healthy_at = 0  # where the phase began, or earlier if it began with signs of harm
         self._has_warned = self._has_told_of_drift = False
-        self._judged_at = -1  # as the last step
+        self._checked_end_at = -1  # the step at which _check_last_steps ran
 
     def commands(self) -> dict[str, Handler]:
         rescue = Handler(self._rescuer.rescue, self._cannot_rescue, after_end=True)
@@ -72,69 +76,71 @@ class Alarms(Plugin):
         return SUPERSEDED if self._loop.superseded else self._rescuer.refusal()
 
     def on_phase_start(self) -> None:
-        """It may rescale the loss. But if the last one ended in doubt, the loss is to settle it."""
+        """Measure the loss's baseline again, unless the last phase ended with signs of harm."""
         step = self._loop.position.step
-        doubt = self._standing or self._trouble or (self._doubt(step) if step else None)
-        self._sound_at = min(step, doubt.since) if doubt and doubt.since is not None else step
-        if not doubt:
-            self._detector.begin_again()
+        harm = self._active or self._pending or (self._signs_of_harm(step) if step else None)
+        self._healthy_at = min(step, harm.since) if harm and harm.since is not None else step
+        if not harm:
+            self._detector.restart()
         self._weights.take(step)
 
     def before_change(self, command: Command) -> None:
-        record = self._record
-        if command.kind == "set_knob" and not self._detector.is_wary(record.progress.step):
-            self._detector.begin_again()
-        if self._death and command.source not in AUTOMATIC_SOURCES:
-            self._death.check_soon(record.progress.step)
+        record, step = self._record, self._record.progress.step
+        by_hand = command.source not in AUTOMATIC_SOURCES
+        if command.kind == "set_knob" and not self._detector.is_wary(step):
+            self._detector.restart()
+        if self._death and by_hand:
+            self._death.check_soon(step)
         if command.kind != "set_lr":
             return
         rate = np.max(command.args["lr"])
-        by_hand = command.source not in AUTOMATIC_SOURCES
         if rate > record.lr and (by_hand or rate > LEAP * record.lr > 0):
-            self._raised_at, lately = record.progress.step, list[float]()
+            self._raised_at, recent = step, list[float]()
             if losses := record.history.get(self._loop.log.loss or "train/loss"):
-                count = max(int((losses.steps[-LATELY:] > self._raised_at - LATELY).sum()), 3)
-                lately = [*filter(math.isfinite, losses.values[-count:].tolist())]
-            self._detector.rate_was_raised(record.progress.step, lately)
-            self._weights.take(record.progress.step)
+                count = max(int((losses.steps[-_RECENT:] > step - _RECENT).sum()), 3)
+                recent = [*filter(math.isfinite, losses.values[-count:].tolist())]
+            self._detector.rate_was_raised(step, recent)
+            self._weights.take(step)
 
-    # Noticing.
+    # Detecting.
 
     def on_loss(self, step: int, loss: float, targets: float) -> None:
-        detector, span, self._heard_at = self._detector, step - self._heard_at, step
+        detector, setback = self._detector, self._detector.setback
         # A watched loop may log only now and then.
-        span = 1 if self._guards_updates else min(max(span, 1), LATELY)
+        span = 1 if self._guards_updates else min(max(step - self._last_loss_at, 1), _RECENT)
+        self._last_loss_at = step
         if not math.isfinite(loss):
-            if not self._is_nan:
-                held_back = self._guards_updates and not targets
-                what = "loss or a gradient" if held_back else "loss"
-                reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
-                if held_back:
-                    batch = batch_text(self._record, step, self._loop.batches_a_step)
-                    reason += f" That was {batch}, which was kept out of the weights."
-                found = Trouble(reason, self._if_calm(step), finite=False, held_back=held_back)
-                self._trouble = self._trouble or found
+            if not (self._is_nan or self._pending):
+                self._pending = self._nonfinite(step, self._guards_updates and not targets)
             self._is_nan, self._record.diverged = True, bool(targets)
             self._loop.plugins.wake()
             return
         self._is_nan = False
-        if detector.see(step, loss, targets, span) or (detector.streak and self._is_spike(step)):
-            self._judge_leap(step, loss, span)
-        if detector.setback.see(step, loss, span) and detector.armed:
+        if detector.update(step, loss, targets, span) or (detector.streak and self._is_spike(step)):
+            self._check_explosion(step, loss, span)
+        if setback.update(step, loss, span) and detector.armed and not self._pending:
             reason = (
-                f"Since the rate was raised at step {detector.setback.raised_at:,}, the loss has "
-                f"gone back up from {detector.setback.best:.3g} to {detector.setback.latest:.3g}."
+                f"Since the rate was raised at step {setback.raised_at:,}, the loss has "
+                f"gone back up from {setback.best:.3g} to {setback.latest:.3g}."
             )
-            self._trouble = self._trouble or Trouble(reason, None, since=detector.setback.raised_at)
-        if self._standing and not (detector.streak or detector.setback.bad or self._is_dead()):
-            self._standing, notice = None, self._record.notice
+            self._pending = Anomaly(reason, None, since=setback.raised_at)
+        if self._active and not (detector.streak or setback.bad or self._is_dead()):
+            self._active, notice = None, self._record.notice
             self._record.notice = None if notice and notice.level == "alarm" else notice
-        self._record.diverged = bool(detector.streak or self._trouble or self._standing)
+        self._record.diverged = bool(detector.streak or self._pending or self._active)
         if self._record.diverged:
             self._loop.plugins.wake()
 
-    def _judge_leap(self, step: int, loss: float, span: int) -> None:
-        """Harder data can make the loss leap too, but then the weights move as they did before."""
+    def _nonfinite(self, step: int, held_back: bool) -> Anomaly:
+        what = "loss or a gradient" if held_back else "loss"
+        reason = f"The {what} was {_NOT_FINITE} at step {step:,}."
+        if held_back:
+            batch = batch_text(self._record, step, self._loop.batches_a_step)
+            reason += f" That was {batch}, which was kept out of the weights."
+        return Anomaly(reason, self._suspect_batch(step), finite=False, held_back=held_back)
+
+    def _check_explosion(self, step: int, loss: float, span: int) -> None:
+        """Tell an explosion from harder data, with which the weights move as they did before."""
         detector, onset = self._detector, self._detector.onset or Onset(step, 1, False)
         is_harm = (
             detector.is_wary(onset.step)
@@ -145,37 +151,34 @@ class Alarms(Plugin):
         )
         if is_harm:
             reason = f"The loss exploded to {loss:.3g} at step {step:,}."
-            batch = onset.step if onset.out_of_the_blue and onset.excess > 3 else None
-            self._trouble = self._trouble or Trouble(reason, batch, since=self._before(onset, span))
+            batch = onset.step if onset.is_sudden and onset.excess > 3 else None
+            since = max(onset.step - span - 1, 0)  # its weights gave an ordinary loss
+            if since < max((each.start or 0 for each in self._record.plan), default=0) + _RUN_UP:
+                since = self._healthy_at
+            self._pending = self._pending or Anomaly(reason, batch, since=since)
             return
         detector.accept()
         if not (self._has_told_of_drift or self._record.notice):
             self._has_told_of_drift = True
             self._record.notice = Notice("info", _DRIFT.format(loss, detector.level))
 
-    def _before(self, onset: Onset, span: int = 1) -> int:
-        """The last step whose weights gave an ordinary loss, as far as that is known."""
-        step = max(onset.step - span - 1, 0)
-        starts = (each.start or 0 for each in self._record.plan)
-        return self._sound_at if step < max(starts, default=0) + _RUN_UP else step
-
-    def _doubt(self, step: int) -> Trouble | None:
+    def _signs_of_harm(self, step: int) -> Anomaly | None:
         """Signs of harm that the loss has not had the time to confirm."""
         self._loop.publish()  # it fetches the last losses from the device
         detector, raised_at, weights = self._detector, self._raised_at, self._weights
         is_high = bool(detector.streak or detector.setback.bad)
         if raised_at >= 0 and detector.is_wary(step):
-            needed = 2 if self._heard_at == step else _RUN_UP  # a loop may log now and then
-            is_unseen = max(self._heard_at, step - _RUN_UP) <= raised_at + needed
+            needed = 2 if self._last_loss_at == step else _RUN_UP  # a loop may log now and then
+            is_unseen = max(self._last_loss_at, step - _RUN_UP) <= raised_at + needed
             is_unproven = (is_unseen and raised_at > 0) or detector.has_risen()
             if is_high or (is_unproven and weights.moved_since(raised_at) > _FAR):
-                return Trouble(f"The rate was raised at step {raised_at:,}", None, since=raised_at)
-        since = max(step - LATELY, self._sound_at)
-        leapt_at = rate_leap(self._record, max(since, self._sound_at + _RUN_UP))  # past a warm-up
+                return Anomaly(f"The rate was raised at step {raised_at:,}", None, since=raised_at)
+        since = max(step - _RECENT, self._healthy_at)
+        leapt_at = rate_leap(self._record, max(since, self._healthy_at + _RUN_UP))  # past a warm-up
         if leapt_at is not None and leapt_at > raised_at and weights.moved_since(leapt_at) > _FAR:
-            return Trouble(f"The rate leapt after step {leapt_at:,}", None, since=leapt_at)
+            return Anomaly(f"The rate leapt after step {leapt_at:,}", None, since=leapt_at)
         if is_high and weights.leapt_since(since, 2 * _FAR):
-            return Trouble(f"The weights leapt after step {since:,}", None, since=since)
+            return Anomaly(f"The weights leapt after step {since:,}", None, since=since)
         return None
 
     def _is_dead(self) -> bool:
@@ -183,41 +186,41 @@ class Alarms(Plugin):
 
     def due(self, step: int) -> float:
         left = self._loop.steps_left()
-        near_end = math.inf if left is None else step + max(left - CHECKS, 1)
+        near_end = math.inf if left is None else step + max(left - VOTES, 1)
         checks = min(self._weights.due, self._death.due if self._death else math.inf, near_end)
-        return step + 1 if self._trouble else checks
+        return step + 1 if self._pending else checks
 
     def on_update(self, scheduled: float) -> None:
         step, death = self._loop.position.step, self._death
         if step >= self._weights.due:
             self._weights.take(step)
-        if death and death.has_died(step) and not (self._trouble or self._standing):
+        if death and death.has_died(step) and not (self._pending or self._active):
             reason = (
                 f"By step {step:,} the network had died: its output no longer depends on its input."
             )
-            self._trouble, self._record.diverged = Trouble(reason, None, since=death.alive_at), True
+            self._pending, self._record.diverged = Anomaly(reason, None, since=death.alive_at), True
 
     def _is_spike(self, step: int, excess: float = _SPIKE) -> bool:
         onset = self._detector.onset
         if not (self._rescues_left and onset and onset.step == step):
             return False
-        return onset.out_of_the_blue and onset.excess > excess
+        return onset.is_sudden and onset.excess > excess
 
-    def _if_calm(self, step: int) -> int | None:
-        """A ruinous rate may give NaN at once, but then it does so again."""
+    def _suspect_batch(self, step: int) -> int | None:
+        """``step``, if its batch may be to blame: the loss was calm, and no rate just raised."""
         just_raised = 0 <= self._raised_at < step <= self._raised_at + 3
         return step if self._detector.is_calm(0) and not just_raised else None
 
     def on_step_end(self, loss: Tensor | None, target: Any) -> None:
-        """In a regression, large targets explain a loss that is no worse than predicting zero."""
+        """Excuse a regression's high loss if it beats predicting zero: the targets are large."""
         detector, step = self._detector, self._record.progress.step
         if not (detector.streak and self._subject) or step <= detector.wary_until:
             return
         if self._loop.agree(self._subject.objective.beats_zero(loss, target)):
             detector.streak = 0
-            if self._trouble and self._trouble.finite and not self._is_spike(step, _ABSURD_SPIKE):
-                self._trouble, detector.armed = None, True
-            self._record.diverged = bool(self._trouble or self._standing)
+            if self._pending and self._pending.finite and not self._is_spike(step, _ABSURD_SPIKE):
+                self._pending, detector.armed = None, True
+            self._record.diverged = bool(self._pending or self._active)
 
     def on_skipped_batch(self, what: str) -> None:
         control, record, step = self._control, self._record, self._record.progress.step
@@ -230,101 +233,102 @@ class Alarms(Plugin):
             f"The {what} was {_NOT_FINITE} at step {step + 1:,}, in {batch}. "
             "That batch was left out, and the weights are those from before it."
         )
-        trouble = Trouble(reason, self._if_calm(step + 1), finite=False, left_out=True)
-        self._fail_if_nobody_helps(trouble)
+        anomaly = Anomaly(reason, self._suspect_batch(step + 1), finite=False, left_out=True)
+        self._fail_if_nobody_helps(anomaly)
         record.note("skip_batch", "guard", batch=batch)
-        self._trouble = trouble
+        self._pending = anomaly
 
-    def _fail_if_nobody_helps(self, trouble: Trouble) -> None:
-        can_go_on = trouble.batch is not None or self._record.earliest is not None
-        if not (self._can_pause() or self._is_trying() or (self._rescues_left and can_go_on)):
-            raise NonFiniteError(f"{trouble.reason} {_NAN_CURE}")
+    def _fail_if_nobody_helps(self, anomaly: Anomaly) -> None:
+        can_go_on = anomaly.batch is not None or self._record.earliest is not None
+        if not (self._can_pause() or self._in_trial() or (self._rescues_left and can_go_on)):
+            raise NonFiniteError(f"{anomaly.reason} {_NAN_CURE}")
 
     def _can_pause(self) -> bool:
         return self._loop.agree(self._loop.can_pause())
 
     def _is_replayed(self) -> bool:
-        """The run has been this way before, and somebody let it go on."""
+        """Whether a replay is steering. In the original run somebody let this anomaly pass."""
         last = next(filter(is_undoable, reversed(self._record.events)), None)
         if last is None or last["source"] != "replay":
             return False
         is_its_doing = self._record.progress.step <= last["step"] + WARY_STEPS
         return is_its_doing or bool(self._control.scheduled)
 
-    def _is_trying(self) -> bool:
+    def _in_trial(self) -> bool:
         return self._control.busy and not self._control.retraining
 
     # Acting.
 
     def on_boundary(self) -> None:
         left, step = self._loop.steps_left(), self._loop.position.step
-        if left == CHECKS and self._death:
+        if left == VOTES and self._death:
             self._death.check_soon(step)
         if left == 0 or self._control.ending == "finished":
-            self._judge_last_steps()
-        if self._standing and self._standing.in_trial and not self._control.busy:
-            self._trouble = self._standing
-        self._answer()
+            self._check_last_steps()
+        if self._active and self._active.in_trial and not self._control.busy:
+            self._pending = self._active
+        self._handle_pending()
 
-    def _judge_last_steps(self) -> None:
-        """No loss will follow to settle a doubt, and an alarm now costs no training."""
+    def _check_last_steps(self) -> None:
+        """Sound the alarm on mere signs of harm, since no more losses will come to confirm them."""
         step = self._loop.position.step
-        if self._judged_at != step and not (self._trouble or self._standing):
-            self._judged_at = step
-            if doubt := self._doubt(step):
-                reason = f"{doubt.reason}, and the run ends at {step:,} with signs of harm."
-                self._trouble, self._record.diverged = replace(doubt, reason=reason), True
+        if self._checked_end_at != step and not (self._pending or self._active):
+            self._checked_end_at = step
+            if harm := self._signs_of_harm(step):
+                reason = f"{harm.reason}, and the run ends at {step:,} with signs of harm."
+                self._pending, self._record.diverged = replace(harm, reason=reason), True
 
-    def _answer(self) -> None:
-        if self._trouble is None:
+    def _handle_pending(self) -> None:
+        """Act on a pending anomaly, unless the run is stopping, in a trial or retraining."""
+        if self._pending is None:
             return
-        trouble, self._trouble, control = self._trouble, None, self._control
-        if not (trouble.left_out or trouble.held_back):
-            self._standing = replace(trouble, in_trial=self._is_trying())
+        anomaly, self._pending, control = self._pending, None, self._control
+        if not (anomaly.left_out or anomaly.held_back):
+            self._active = replace(anomaly, in_trial=self._in_trial())
         rolls_back_anyway = any(each.command.kind == "roll_back" for each in control.scheduled)
-        if control.ending in ("stopped", "failed") or self._is_trying() or rolls_back_anyway:
+        if control.ending in ("stopped", "failed") or self._in_trial() or rolls_back_anyway:
             return
         if control.retraining:
-            if not trouble.left_out:
+            if not anomaly.left_out:
                 return
             control.pause()
-        if trouble.held_back and not self._is_replayed():
-            self._fail_if_nobody_helps(trouble)
+        if anomaly.held_back and not self._is_replayed():
+            self._fail_if_nobody_helps(anomaly)
         self._loop.publish()
-        self._act(trouble)
+        self._act(anomaly)
 
     def on_end(self) -> None:
-        """A run never finishes over ruined weights without the way back on offer."""
-        control, self._rescues_left, rescues = self._control, 0, self._rescues_left
+        """Offer a rescue if the run finishes with ruined weights."""
+        control, rescues = self._control, self._rescues_left
+        self._rescues_left = 0  # it is too late to rescue the run unasked
         if control.ending == "finished":
-            self._judge_last_steps()
+            self._check_last_steps()
         if not self._guards_updates or control.ending == "finished":
-            self._answer()  # a watched loop may end before its last losses have been heard
+            self._handle_pending()  # a watched loop may end before its last losses have arrived
         self._rescues_left, notice = rescues, self._record.notice
-        if self._standing and control.ending == "finished" and not (notice and notice.offer):
-            self._offer_again(self._standing)
+        if self._active and control.ending == "finished" and not (notice and notice.offer):
+            self._offer_again(self._active)
 
-    def _act(self, trouble: Trouble) -> None:
+    def _act(self, anomaly: Anomaly) -> None:
+        """Rescue the run if that is allowed. Otherwise pause it, or else raise or warn."""
         control, record, rescuer = self._control, self._record, self._rescuer
-        reason, loss = trouble.reason, self._loop.log.loss or "train/loss"
-        goes_on = rescuer.is_on_trial(trouble)
-        rescuer.consider(trouble, self._detector.level)
-        is_rescued = bool(rescuer.cures and (self._rescues_left or (goes_on and rescuer.was_asked)))
-        if not (is_rescued or trouble.left_out) and self._is_replayed():
+        was_asked = rescuer.was_asked and rescuer.is_recurrence(anomaly)
+        reason, healthy = anomaly.reason, rescuer.plan(anomaly, self._detector.level)
+        is_rescued = bool(rescuer.cures and (self._rescues_left or was_asked))
+        if not (is_rescued or anomaly.left_out) and self._is_replayed():
             return
-        if not trouble.left_out:
-            healthy = lowering(record, trouble, loss, self._detector.level)
-            record.note("alarm", "guard", reason=reason, healthy=healthy.step)
+        if not anomaly.left_out:
+            record.note("alarm", "guard", reason=reason, healthy=healthy)
         if is_rescued:
             # Leaving a batch out uses up no rescue: a bad row comes again in every epoch.
-            is_free = rescuer.cures[0].kind in ("batch", "go on") or not self._rescues_left
-            self._rescues_left -= not is_free
+            if self._rescues_left and rescuer.cures[0].kind not in ("batch", "go on"):
+                self._rescues_left -= 1
             rescuer.rescue(command("rescue", "rescue"))
             self._loop.settle()
             return
         if self._can_pause():
             control.pause()
-        elif trouble.left_out:
+        elif anomaly.left_out:
             raise NonFiniteError(f"{reason} {_NAN_CURE}")
         elif not (self._has_warned or (control.ending and self._loop.host.shows_pauses())):
             self._has_warned = True
@@ -332,50 +336,49 @@ class Alarms(Plugin):
         self._show(reason)
 
     def _show(self, reason: str) -> None:
-        cure = next(iter(self._rescuer.cures), None)
-        offer = command("rescue", "control") if cure else None
-        self._record.notice = Notice(
-            "alarm", reason, offer, f"Rescue: {cure.words}" if cure else ""
-        )
+        offer, label = None, ""
+        if cures := self._rescuer.cures:
+            offer, label = command("rescue", "control"), f"Rescue: {cures[0].text}"
+        self._record.notice = Notice("alarm", reason, offer, label)
 
-    def _offer_again(self, trouble: Trouble) -> None:
-        self._rescuer.consider(trouble, self._detector.level)
-        self._show(trouble.reason)
+    def _offer_again(self, anomaly: Anomaly) -> None:
+        self._rescuer.plan(anomaly, self._detector.level)
+        self._show(anomaly.reason)
 
     def publish(self) -> None:
-        """An alarm stands after a switch or a resume, and while the network is dead."""
-        control, trouble = self._control, self._standing
+        """Show an active alarm again after a switch or a resume, and while the network is dead."""
+        control, anomaly = self._control, self._active
         if control.busy or self._record.earliest is None:
             return
-        is_unanswered, self._is_unanswered = self._is_unanswered, False
-        if not trouble or self._is_replayed():
+        was_loaded, self._was_loaded = self._was_loaded, False
+        if not anomaly or self._is_replayed():
             return
-        if is_unanswered:
-            self._offer_again(trouble)
+        if was_loaded:
+            self._offer_again(anomaly)
             if self._can_pause() and not control.ending:
                 control.pause()
         elif self._is_dead() or self._is_nan:
             notice = self._record.notice  # another one, such as a trial's, stays until it trains on
             if not notice or (notice.level != "alarm" and not control.paused):
-                self._offer_again(trouble)
+                self._offer_again(anomaly)
 
     def state_dict(self) -> dict[str, Any]:
         return self._detector.state_dict() | {
             "raised_at": self._raised_at,
-            "heard_at": self._heard_at,
-            "sound_at": self._sound_at,
-            "standing": self._standing and asdict(self._standing),
+            "heard_at": self._last_loss_at,
+            "sound_at": self._healthy_at,
+            "standing": self._active and asdict(self._active),
             "vitals": self._death and [self._death.is_dead, self._death.alive_at],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
-        self._raised_at, self._heard_at = state.get("raised_at", -1), state.get("heard_at", 0)
-        self._sound_at, self._judged_at = state.get("sound_at", 0), -1
-        self._standing = Trouble(**saved) if (saved := state.get("standing")) else None
-        self._trouble, self._is_nan = None, bool(self._standing and not self._standing.finite)
+        self._raised_at, self._last_loss_at = state.get("raised_at", -1), state.get("heard_at", 0)
+        self._healthy_at, self._checked_end_at = state.get("sound_at", 0), -1
+        self._active = Anomaly(**saved) if (saved := state.get("standing")) else None
+        self._pending, self._is_nan = None, bool(self._active and not self._active.finite)
         self._weights.clear()
         if death := self._death:
             death.is_dead, death.alive_at = state.get("vitals") or (False, None)
             death.check_soon(self._loop.position.step)
-        self._record.diverged, self._is_unanswered = self._standing is not None, True
+        self._record.diverged, self._was_loaded = self._active is not None, True

@@ -1,4 +1,4 @@
-"""Rescue by evidence: each cure is tried until one gets the run past the point of failure."""
+"""Rescuing a run: cures are tried in turn until one gets it past the step where it failed."""
 
 from collections import deque
 
@@ -9,8 +9,7 @@ from ...core.journal import Event, is_undoable
 from ...core.replay import scheduled_from
 from ...loop.loop import Loop
 from ..undo.timeline import Timeline
-from . import cures
-from .cures import Cure, Trouble
+from .cures import Anomaly, Cure, lower_rate_cure, skip_batch_cure, undo_cures
 
 _LEAST_PROBATION = 50  # steps beyond the failure, for which a cure has to hold
 _SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
@@ -19,66 +18,69 @@ _BY_HAND = ("code", "control")
 
 
 class Rescuer:
-    """The button and ``rescue=True`` both end in ``rescue``."""
+    """Plans the cures for an anomaly and applies them, for the button and for ``rescue=True``."""
 
     def __init__(self, loop: Loop, timeline: Timeline | None) -> None:
         self._loop, self._record, self._timeline = loop, loop.record, timeline
         self.cures: list[Cure] = []  # those that are yet to be tried
-        self.was_asked = False  # by the button, which stands for the further cures too
+        self.was_asked = False  # the button was pressed, which allows the further cures too
         self._tried: list[Cure] = []
-        self._failed_at = self._until = -1
-        self._line: Branch | None = None  # on which it failed first
-        self._journal: object = None  # of the last cure
-        self._is_onward = False  # the next cure builds on the last
+        self._failed_at = self._probation_end = -1
+        self._branch: Branch | None = None  # the branch on which the run failed first
+        self._journal: object = None  # the list of events, as the last cure left it
+        self._builds_on_last = False  # the next cure keeps what the last one did
 
-    def is_on_trial(self, trouble: Trouble) -> bool:
-        """Whether this is the trouble that the last cure was for, and not another bad batch."""
+    def is_recurrence(self, anomaly: Anomaly) -> bool:
+        """Whether this is the anomaly that the last cure was for, and not another bad batch."""
         record = self._record
-        if (
-            not self._tried
-            or record.events is not self._journal
-            or record.progress.step > self._until
-        ):
+        on_probation = (
+            record.events is self._journal and record.progress.step <= self._probation_end
+        )
+        if not (self._tried and on_probation):
             return False
         if self._tried[-1].kind == "go on":
-            return record.progress.step <= self._failed_at + 2 * trouble.held_back
-        return not (trouble.batch and trouble.batch > self._failed_at + 2)
+            return record.progress.step <= self._failed_at + 2 * anomaly.held_back
+        return not (anomaly.batch and anomaly.batch > self._failed_at + 2)
 
-    def consider(self, trouble: Trouble, level: float) -> None:
-        record, size = self._record, self._loop.batches_a_step
-        loss, earliest = self._loop.log.loss or "train/loss", record.earliest
-        can_go_back = earliest is not None and (trouble.since is None or earliest <= trouble.since)
-        batch = cures.leaving_out(record, trouble, size)
-        lower = [cures.lowering(record, trouble, loss, level)] * can_go_back
-        self._reason = trouble.reason
-        if not self.is_on_trial(trouble):
-            changes = cures.taking_back(record, trouble) * can_go_back
+    def plan(self, anomaly: Anomaly, level: float) -> int:
+        """Put the cures in order, given the usual ``level`` of the loss. Returns a healthy step."""
+        record, earliest = self._record, self._record.earliest
+        can_go_back = earliest is not None and (anomaly.since is None or earliest <= anomaly.since)
+        skip = skip_batch_cure(record, anomaly, self._loop.batches_a_step)
+        lower = lower_rate_cure(record, anomaly, self._loop.log.loss or "train/loss", level)
+        tried, self._reason = [each.kind for each in self._tried], anomaly.reason
+        if not self.is_recurrence(anomaly):
+            undos = undo_cures(record, anomaly) if can_go_back else []
             # A batch that never reached the weights costs nothing to go on from.
-            first = batch + changes if trouble.left_out else changes + batch
-            self.cures, self._tried, self._is_onward = first + lower, [], False
-            self._line, self._failed_at = (
+            first = [skip, *undos] if anomaly.left_out else [*undos, skip]
+            self.cures = [each for each in first if each]
+            if can_go_back:
+                self.cures.append(lower)
+            self._tried, self._builds_on_last = [], False
+            self._branch, self._knobs, self._rate = (
                 branches.current(record),
-                trouble.batch or record.progress.step,
+                record.knobs,
+                record.lr,
             )
-            self._knobs, self._rate = record.knobs, record.lr
-            return
-        kinds = [each.kind for each in self._tried]
-        if kinds[-1] in ("batch", "go on") and batch and kinds.count(kinds[-1]) < _SKIPS_IN_A_ROW:
-            others = [each for each in self.cures if each.kind != batch[0].kind]
-            self.cures, self._is_onward = batch + others, True
-        elif not self.cures and kinds.count("rate") < _LOWERINGS:
-            self.cures, self._is_onward = lower, True
+            self._failed_at = anomaly.batch or record.progress.step
+        elif skip and tried[-1] in ("batch", "go on") and tried.count(tried[-1]) < _SKIPS_IN_A_ROW:
+            others = [each for each in self.cures if each.kind != skip.kind]
+            self.cures, self._builds_on_last = [skip, *others], True
+        elif not self.cures and tried.count("rate") < _LOWERINGS:
+            self.cures, self._builds_on_last = [lower] if can_go_back else [], True
+        return lower.step
 
     def refusal(self) -> str | None:
         return None if self.cures else "No alarm is waiting for an answer."
 
     def rescue(self, sent: Command) -> None:
+        """Go back as far as the next cure needs, apply it, and resume."""
         record, control, cure = self._record, self._loop.control, self.cures.pop(0)
-        is_onward, self._is_onward = self._is_onward, False
+        builds_on_last, self._builds_on_last = self._builds_on_last, False
         until = control.until if sent.source == "rescue" else None  # an advance goes on
-        self._until = max(self._until, record.progress.step + _LEAST_PROBATION)
+        self._probation_end = max(self._probation_end, record.progress.step + _LEAST_PROBATION)
         self.was_asked = sent.source != "rescue" or (self.was_asked and bool(self._tried))
-        text = f"{self._reason} Rescued: {cure.words}."
+        text = f"{self._reason} Rescued: {cure.text}."
 
         def go_on() -> None:
             self._tried.append(cure)
@@ -91,36 +93,34 @@ class Rescuer:
         undone: list[Event] = []
         if cure.kind == "go on" or self._timeline is None:
             return go_on()
-        line = self._line if not is_onward and self._line else branches.current(record)
-        undone = (line.journal or [])[cure.cut :]
+        branch = self._branch if not builds_on_last and self._branch else branches.current(record)
+        undone = (branch.journal or [])[cure.cut :]
         if cure.kind != "batch":
             kinds = {"set_lr", undone[0]["kind"]} if cure.kind == "change" else {"set_lr"}
             self._timeline.replays.strike(
                 lambda at, kind: kind in kinds and cure.step <= at <= self._failed_at
             )
-        return self._timeline.go_back(sent, cure.step, cure.cut, go_on, line)
+        return self._timeline.go_back(sent, cure.step, cure.cut, go_on, branch)
 
     def _apply(self, cure: Cure, undone: list[Event]) -> None:
-        """Sound changes that the way back has passed are made again."""
+        """Make the cure's change, and repeat the harmless ones among the ``undone`` events."""
         record, control = self._record, self._loop.control
         self._loop.publish()
-        is_rolled_back = bool(record.events) and record.events[-1]["kind"] == "roll_back"
+        rolled_back = bool(record.events) and record.events[-1]["kind"] == "roll_back"
         culprit = undone[0].get("name") if cure.kind == "change" else None
         for event in undone:
             if event["kind"] in LENGTHENINGS and is_undoable(event) and event["source"] != "replay":
                 control.apply(scheduled_from(event, "rescue").command)
-            elif (
-                event["kind"] == "next_phase" and event["source"] in _BY_HAND and not is_rolled_back
-            ):
+            elif event["kind"] == "next_phase" and event["source"] in _BY_HAND and not rolled_back:
                 ahead = [*control.scheduled, scheduled_from(event, "rescue")]
                 control.scheduled = deque(sorted(ahead, key=lambda each: each.step))
         by_hand = {e.get("name") for e in record.events + undone if e["source"] in _BY_HAND}
         for then, now in zip(self._knobs, record.knobs, strict=True):
-            if then != now and then.name != culprit and (is_rolled_back or then.name in by_hand):
+            if then != now and then.name != culprit and (rolled_back or then.name in by_hand):
                 control.apply(command("set_knob", "rescue", name=then.name, value=then.value))
         if cure.kind == "rate":
             control.apply(command("set_lr", "rescue", lr=cure.lr))
-        elif cure.kind == "batch" and not is_rolled_back:
+        elif cure.kind == "batch" and not rolled_back:
             control.apply(command("drop_batch", "rescue"))
         elif cure.kind == "batch" and self._rate != record.lr:
             control.apply(command("set_lr", "rescue", lr=self._rate))

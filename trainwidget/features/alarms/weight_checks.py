@@ -1,4 +1,4 @@
-"""What the weights and their gradients show: a dead network, and updates far larger than usual."""
+"""Detecting divergence from the model: a dead network, and updates far larger than usual."""
 
 from collections import deque
 from itertools import pairwise
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...torchutil import compat
 
 _FIRST_GAP, _LONGEST_GAP = 4, 256  # steps between two checks, since each waits for the device
-CHECKS, _DEAD_CHECKS = 6, 3  # a few samples may still get through
+VOTES, _DEAD_VOTES = 6, 3  # steps for a verdict, since a few samples may still get through
 _INTERVAL, _KEPT = 32, 16  # steps between two samples of the weights, and samples
 _TENSORS, _VALUES = 8, 256  # in a sample, and from each tensor
 _LEAP = 3  # times the largest earlier move
@@ -19,27 +19,27 @@ _LEAP = 3  # times the largest earlier move
 def is_dead(model: nn.Module) -> bool | None:
     """Whether its output no longer depends on its input, by the gradients of the last step.
 
-    Then none reaches the first layer, though the loss still pulls at a later one. It is None if
-    they do not tell: at a perfect fit, or when one of two networks has nothing to learn.
+    In a dead network the first layer's gradient is zero and a later one's is not. None means that
+    the gradients do not tell: at a perfect fit, or when one of two networks has nothing to learn.
     """
     gradients = [each.grad for each in model.parameters() if each.grad is not None]
     matrices = [each for each in gradients if each.ndim > 1]
     if len(matrices) < 2:
         return None
-    if _flows(matrices[0]):
+    if _is_nonzero(matrices[0]):
         return False
-    flowing = [(each.ndim > 1, _flows(each)) for each in gradients]
-    has_zero_input = ((True, False), (False, True)) in pairwise(flowing)  # only its bias learns
-    only_last_learns = not any(map(_flows, matrices[:-1])) and _flows(matrices[-1])
+    nonzero = [(each.ndim > 1, _is_nonzero(each)) for each in gradients]
+    has_zero_input = ((True, False), (False, True)) in pairwise(nonzero)  # only its bias learns
+    only_last_learns = not any(map(_is_nonzero, matrices[:-1])) and _is_nonzero(matrices[-1])
     return has_zero_input or only_last_learns or None
 
 
-def _flows(gradient: Tensor) -> bool:
+def _is_nonzero(gradient: Tensor) -> bool:
     return bool(compat.stored_values(gradient).any())
 
 
-class DeathCheck:
-    """Asks ``is_dead`` ever more rarely, and at each step while the answer is in doubt."""
+class DeadNetworkDetector:
+    """Calls ``is_dead`` with exponential backoff, and at every step while votes are collected."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_dead = model, False
@@ -50,7 +50,7 @@ class DeathCheck:
         self.due, self._gap, self._votes = step + 1, _FIRST_GAP, list[bool]()
 
     def has_died(self, step: int) -> bool:
-        """Call it after each step, while the gradients are there."""
+        """True at the step at which the network is first found dead. It needs the gradients."""
         if step < self.due:
             return False
         vote, was_dead = is_dead(self._model), self.is_dead
@@ -58,17 +58,17 @@ class DeathCheck:
             self.alive_at = step
         if self._votes or was_dead or (vote and self.alive_at is not None):
             self._votes.append(bool(vote))
-            if len(self._votes) < CHECKS and sum(self._votes) < _DEAD_CHECKS:
+            if len(self._votes) < VOTES and sum(self._votes) < _DEAD_VOTES:
                 return False
-        self.is_dead, self._votes = sum(self._votes) >= _DEAD_CHECKS, []
+        self.is_dead, self._votes = sum(self._votes) >= _DEAD_VOTES, []
         self.due, self._gap = step + self._gap, min(2 * self._gap, _LONGEST_GAP)
         return self.is_dead and not was_dead
 
 
 class WeightSamples:
-    """A few of the weights as they were lately. They tell ruined weights from harder data.
+    """Recent copies of a few weights, whose movement tells divergence from harder data.
 
-    They stay on the device, and are read only when there is a verdict to give.
+    The copies stay on the device, and are read only when there is a verdict to give.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -97,7 +97,7 @@ class WeightSamples:
         }
 
     def _split(self, step: int) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
-        """The samples up to the last one from before that step, and those from it until now."""
+        """The samples before ``step`` and those after. The last one up to ``step`` is in both."""
         samples = [each for _, each in self._samples] + [self._sample()]
         place = max(sum(at <= step for at, _ in self._samples) - 1, 0)
         return samples[: place + 1], samples[place:]
@@ -107,13 +107,13 @@ class WeightSamples:
         return _distance(after[0], after[-1])
 
     def leapt_since(self, step: int, least: float = 0.5) -> bool:
-        """Whether they moved much faster than before, and by ``least`` times their size."""
+        """Whether the weights moved much faster than before, and by ``least`` times their size."""
         before, after = ([_distance(*two) for two in pairwise(x)] for x in self._split(step))
         return max(after, default=0) > max(least, _LEAP * max(before, default=1 / _LEAP))
 
 
 def _distance(old: dict[str, Tensor], new: dict[str, Tensor]) -> float:
-    """In units of the median tensor's size, since some begin at zero and embeddings are large."""
+    """The RMS change over the median tensor's RMS: some tensors are zero and embeddings large."""
     names = [name for name in old if name in new and old[name].shape == new[name].shape]
     pairs = [(old[name].cpu(), new[name].cpu()) for name in names]
     sizes = [size for before, _ in pairs if (size := _rms(before))]
