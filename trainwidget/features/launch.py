@@ -26,8 +26,7 @@ from .diagnosis.plugin import Diagnosis
 from .diagnosis.recorder import StepRecorder
 from .diagnosis.trials import ReplayTrials
 from .export import Export
-from .knobs.plugin import KnobSet
-from .knobs.schedules import KnobSchedules
+from .knobs.plugin import KnobSchedules, KnobSet
 from .logged import Logged
 from .memory import MemoryWatcher
 from .options import RunOptions
@@ -52,7 +51,7 @@ def _features(
     yield Logged(loop)
     yield Configuration(loop.record, loop.model, has.origin, options)
     yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))
-    loop.own_knobs = knobs.as_they_were_left
+    loop.own_knobs = knobs.final_values
     if any(each.schedule for each in has.knobs.values()):
         yield KnobSchedules(loop, knobs, has.knobs)
     if has.subject and options.views:

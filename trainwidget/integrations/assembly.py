@@ -13,9 +13,7 @@ from ..features.capabilities import LoopCapabilities
 from ..features.checkpoints.cadence import Cadence
 from ..features.checkpoints.checkpointer import Checkpointer
 from ..features.config import Origin
-from ..features.knobs.bindings import by_name
-from ..features.knobs.rates import RateKnob
-from ..features.knobs.ready_made import bindings_of
+from ..features.knobs.bindings import bindings_of
 from ..features.launch import launch
 from ..features.options import RunOptions
 from ..torchutil.optimizers import by_rate_name
@@ -53,11 +51,11 @@ def assemble(
 
 def _capabilities_of(loop: WatchedLoop) -> LoopCapabilities:
     optimizer, data, options = loop.rates[0].optimizer, loop.info.data, loop.options
-    knobs = bindings_of(options.knobs, loop.given_model, optimizer, [data])
+    knobs = bindings_of(options.knobs, loop.given_model, optimizer, loop.rates[1:], [data])
     state = None if loop.given_model is None else loop.state
     cadence = Cadence(loop, options.checkpoint_every, at_any_step=True)
     return LoopCapabilities(
-        knobs=by_name([*map(RateKnob, loop.rates[1:]), *knobs.values()]),
+        knobs=knobs,
         checkpointer=Checkpointer(loop, state, loop.job, cadence),
         check_replayed=partial(_check_replayed, loop),
         origin=Origin(optimizer, data, scheduled="initial_lr" in optimizer.param_groups[0]),

@@ -6,10 +6,7 @@ from ..features.capabilities import LoopCapabilities
 from ..features.checkpoints.cadence import Cadence
 from ..features.checkpoints.checkpointer import Checkpointer
 from ..features.config import Origin
-from ..features.knobs.batch_size import BatchSize
-from ..features.knobs.bindings import by_name
-from ..features.knobs.rates import RateKnob
-from ..features.knobs.ready_made import bindings_of
+from ..features.knobs.bindings import BatchSize, bindings_of
 from ..loop.loop import Loop
 from .resuming import TrainerJob
 from .schedule.phase import described_phase
@@ -24,13 +21,20 @@ def capabilities_of(loop: Loop, state: TrainState) -> LoopCapabilities:
         return [e.source.count for e in state.plan.entries if isinstance(e.source, Samples)]
 
     def batch_size() -> BatchSize:
-        return BatchSize(state.batching, counts, state.resizing_batches)
+        return BatchSize(state.batching, counts(), state.resizing_batches)
 
     data = [fit.train, *(entry.phase.data for entry in state.plan.entries)]
-    knobs = bindings_of(fit.knobs, loop.model, optimizer, data, batch_size if counts() else None)
+    knobs = bindings_of(
+        fit.knobs,
+        loop.model,
+        optimizer,
+        state.further_rates,
+        data,
+        batch_size if counts() else None,
+    )
     job, cadence = TrainerJob(state, loop.ranks), Cadence(loop, fit.checkpoint_every)
     return LoopCapabilities(
-        knobs=by_name([*map(RateKnob, state.further_rates), *knobs.values()]),
+        knobs=knobs,
         checkpointer=Checkpointer(loop, state, job, cadence),
         check_replayed=_check_replayed,
         origin=Origin(optimizer, fit.batch_size if counts() else fit.train, fit.seed),

@@ -10,8 +10,8 @@ from ...core.checks import Scalar
 from ...core.facts import KnobStatus
 
 # A value, a function of the steps done, or the two ends of a ramp.
-Course = Scalar | Callable[[int], Scalar] | tuple[float, float]
-KnobSchedule = Callable[[int], Scalar] | Mapping[str, Course]
+PhaseSchedule = Scalar | Callable[[int], Scalar] | tuple[float, float]
+KnobSchedule = Callable[[int], Scalar] | Mapping[str, PhaseSchedule]
 
 
 class Knob:
@@ -60,8 +60,8 @@ class Knob:
         if on_change is not None and not callable(on_change):
             raise TypeError(f"on_change={on_change!r} cannot be called. Give a function.")
         self._view = _view_of(name, checks.scalar(value), low, high, log, options)
-        self._value = fitted(self._view, self._view.value)
-        self._on_change, self._schedule = on_change, _courses_of(self._view, schedule)
+        self._value = checked_value(self._view, self._view.value)
+        self._on_change, self._schedule = on_change, _by_phase(self._view, schedule)
         self._attribute: tuple[Any, str] | None = None
 
     @classmethod
@@ -84,8 +84,9 @@ class Knob:
                 f"{attribute} is a {type(value).__name__}, which a knob would replace with a plain "
                 "value. Use Knob(name, value, on_change=...) to write into it."
             )
-        knob = cls(name or attribute, value, low=low, high=high, log=log, options=options)
-        knob._attribute, knob._schedule = (owner, attribute), _courses_of(knob._view, schedule)
+        name = name or attribute
+        knob = cls(name, value, low=low, high=high, log=log, options=options, schedule=schedule)
+        knob._attribute = owner, attribute
         return knob
 
     @property
@@ -115,27 +116,29 @@ class Knob:
         return f"Knob({self.name!r}, {self.value!r})"
 
 
-def _courses_of(view: KnobStatus, schedule: KnobSchedule | None) -> dict[str | None, Course]:
-    """By phase. None stands for the whole run."""
-    if schedule is None or callable(schedule):
-        return {} if schedule is None else {None: schedule}
+def _by_phase(view: KnobStatus, schedule: KnobSchedule | None) -> dict[str | None, PhaseSchedule]:
+    """Check ``schedule=``, and return it by phase. The key None stands for the whole run."""
+    if schedule is None:
+        return {}
+    if callable(schedule):
+        return {None: schedule}
     if not isinstance(schedule, Mapping) or not all(isinstance(key, str) for key in schedule):
         raise TypeError(
             f'Knob "{view.name}" has schedule={schedule!r}. Give a function of the step, or a '
             'mapping by phase, such as {"warm-up": (0.0, 1.0), "main": 1.0}.'
         )
-    return {phase: _course_of(view, course) for phase, course in schedule.items()}
+    return {phase: _checked_schedule(view, given) for phase, given in schedule.items()}
 
 
-def _course_of(view: KnobStatus, course: Any) -> Any:
-    if not isinstance(course, tuple | list):
-        return course if callable(course) else fitted(view, checks.scalar(course))
-    if len(course) != 2 or view.kind != "slider" or isinstance(view.low, int):
+def _checked_schedule(view: KnobStatus, given: Any) -> Any:
+    if not isinstance(given, tuple | list):
+        return given if callable(given) else checked_value(view, checks.scalar(given))
+    if len(given) != 2 or view.kind != "slider" or isinstance(view.low, int):
         raise ValueError(
-            f'Knob "{view.name}" cannot follow {course!r}. A ramp is (first, last), on a knob '
+            f'Knob "{view.name}" cannot follow {given!r}. A ramp is (first, last), on a knob '
             "whose value, low or high is a float."
         )
-    return tuple(fitted(view, checks.scalar(end)) for end in course)
+    return tuple(checked_value(view, checks.scalar(end)) for end in given)
 
 
 def _view_of(
@@ -162,7 +165,7 @@ def _view_of(
     return replace(view, low=low, high=high) if whole else view
 
 
-def fitted(view: KnobStatus, value: Scalar) -> Scalar:
+def checked_value(view: KnobStatus, value: Scalar) -> Scalar:
     """The value as this control holds it, or an error that says what would fit."""
     name = view.name
     if view.kind == "menu":
