@@ -88,14 +88,14 @@ def lora() -> str:
 
 def share_of_time(make, seconds: float) -> str:
     """All the time in the snapshots' hook, the one at the start included."""
-    spent, hook = [], SnapshotKeeper.between_steps
+    spent, hook = [], SnapshotKeeper.on_boundary
 
     def counted(self) -> None:
         began = time.perf_counter()
         hook(self)
         spent.append(time.perf_counter() - began)
 
-    with patch.object(SnapshotKeeper, "between_steps", counted):
+    with patch.object(SnapshotKeeper, "on_boundary", counted):
         _, run = start(make())
         run.resume(), time.sleep(seconds), run.stop()
     return f"{sum(spent) / run.times.total:.1%} of {run.times.total:.0f} s"

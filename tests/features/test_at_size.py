@@ -56,7 +56,7 @@ def test_undo_retrains_nothing_when_only_the_first_snapshot_fits_the_budget():
 @pytest.fixture
 def tight(monkeypatch):
     """A machine with room in memory for one snapshot of ``wide``."""
-    monkeypatch.setattr(store, "_TRIFLE", 0)
+    monkeypatch.setattr(store, "_ALWAYS_FREE", 0)
     monkeypatch.setattr(memory_budget, "free_memory", lambda: 9 * 2**20)
 
 

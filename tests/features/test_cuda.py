@@ -24,7 +24,7 @@ def trainer(**options):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("free", [0, 2**34])
 def test_undo_and_switch_are_exact_from_memory_and_from_disk(free, fused, monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "_TRIFLE", 0)
+    monkeypatch.setattr(store, "_ALWAYS_FREE", 0)
     monkeypatch.setattr(memory_budget, "free_memory", lambda: free)
     expected = trainer(fused=fused).fit(loader(), blobs(), epochs=2).model
     options = {"epochs": 2, "folder": tmp_path, "paused": True}

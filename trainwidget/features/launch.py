@@ -35,7 +35,6 @@ from .suspects.weight_history import WeightHistory
 from .system import SystemMonitor
 from .time_limit import TimeLimit
 from .undo.repeats import RepeatCheck
-from .undo.replay_queue import ReplayQueue
 from .undo.rollback import RollBack
 from .undo.snapshots import SnapshotKeeper
 from .undo.timeline import Timeline
@@ -61,7 +60,7 @@ def _features(
     if has.state:
         keeper = SnapshotKeeper(loop, has.state, has.checkpointer, options.snapshots)
         roll_back = RollBack(loop, has.state, keeper) if has.state.can_roll_back else None
-        timeline = Timeline(loop, has.state, keeper, ReplayQueue(loop, replay), roll_back)
+        timeline = Timeline(loop, has.state, keeper, replay, roll_back)
         if has.subject:  # before the snapshots, each of which has the history up to its step
             history = WeightHistory(loop.model, keeper, keeps=options.snapshots.megabytes != 0)
             yield Suspects(

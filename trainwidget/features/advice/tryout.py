@@ -19,7 +19,6 @@ from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.protocols import Trials
 from ...loop.state import LoopState
-from ..undo.rewinder import Destination
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
 from .cool_down import CoolDown
@@ -183,11 +182,8 @@ class TryOut(Plugin):
         kept, text = (None, "") if more else trial.verdict(record.inexact)
         tell = partial(self._tell, text)
         if kept is None:
-            to = Destination(
-                origin, record.history, record.events, origin.step, origin.events, None
-            )
-            regraft = partial(branches.fork, record, origin.step, origin.events)
-            self._timeline.rewinder.go(to, regraft, self._try_next if more else tell)
+            then = self._try_next if more else tell
+            self._timeline.rewind(origin, origin.step, origin.events, then)
         elif kept.branch.number != record.branch_number:
             (winner,) = [each for each in record.branches if each.number == kept.branch.number]
             self._timeline.switch_to(winner, self._sent.source, tell)

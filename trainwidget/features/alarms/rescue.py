@@ -97,9 +97,7 @@ class Rescuer:
         undone = (branch.journal or [])[cure.cut :]
         if cure.kind != "batch":
             kinds = {"set_lr", undone[0]["kind"]} if cure.kind == "change" else {"set_lr"}
-            self._timeline.replays.strike(
-                lambda at, kind: kind in kinds and cure.step <= at <= self._failed_at
-            )
+            self._timeline.drop_from_replay(kinds, cure.step, self._failed_at)
         return self._timeline.go_back(sent, cure.step, cure.cut, go_on, branch)
 
     def _apply(self, cure: Cure, undone: list[Event]) -> None:

@@ -161,7 +161,7 @@ class Diagnosis(Plugin):
             for e in raised
             if _largest(e.get("now") or e["lr"]) > _largest(e.get("previous", 0))
         ]
-        kept = [each for each in self._snapshots.on_line() if each.state]
+        kept = [each for each in self._snapshots.of_branch() if each.state]
         before = [each for each in kept if each.step <= max(steps, default=0)]
         found = before[-1] if before else next(iter(kept), None)
         return (found.step, found.state["weights"]) if found and found.state else None

@@ -46,7 +46,7 @@ class WeightHistory:
         """Each with its share of the run. The last is empty: it is the model as it is."""
         found, start = dict(self.copies), now / _SPAN
         first = min(found, default=now)
-        for each in self._snapshots.on_line():
+        for each in self._snapshots.of_branch():
             if max(start, _FIRST_STEP * bool(found)) < each.step < first:
                 found[each.step] = self._snapshots.store.state_of(each)["weights"]["model"]
         found = {step: found[step] for step in sorted(found) if start < step < now} | {now: {}}

@@ -11,8 +11,8 @@ from ...core.record import Record
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...loop.state import LoopState
-from .snapshot import Snapshot
 from .snapshots import SnapshotKeeper
+from .store import Snapshot
 
 
 class RollBack(Plugin):
@@ -25,10 +25,10 @@ class RollBack(Plugin):
 
     def on_start(self) -> None:
         planned = [each.command for each in self._loop.control.scheduled]
-        self._snapshots.wanted = {each.args["to"] for each in planned if each.kind == "roll_back"}
+        self._snapshots.wanted_steps = {x.args["to"] for x in planned if x.kind == "roll_back"}
 
     def _changes_before(self, snapshot: Snapshot) -> int:
-        """At its own step. A replay finds the snapshot by this, whatever pauses were made."""
+        """How many changes at its own step it has. A replay finds it by that, despite pauses."""
         events = self._record.events[: snapshot.events]
         return sum(
             e["step"] == snapshot.step and e["kind"] in {*CHANGES, "roll_back"} for e in events
@@ -36,7 +36,7 @@ class RollBack(Plugin):
 
     def _replay(self, sent: Command) -> None:
         wanted = sent.args["to"], sent.args["after"]
-        for snapshot in reversed(self._snapshots.on_line()):
+        for snapshot in reversed(self._snapshots.of_branch()):
             if (snapshot.step, self._changes_before(snapshot)) == wanted:
                 return self.to(snapshot, sent.source)
         raise CommandError(f"There is no snapshot of step {wanted[0]:,} to roll back to.")
@@ -49,17 +49,17 @@ class RollBack(Plugin):
         except Exception as error:
             self._state.roll_back(backup)
             raise CommandError(f"The run cannot go back, and is as it was: {error!r}") from error
-        line = self._snapshots.on_line()
-        for later in line[line.index(snapshot) + 1 :] if snapshot in line else ():
-            store.remove(later)
+        if snapshot in (own := self._snapshots.of_branch()):
+            for later in own[own.index(snapshot) + 1 :]:
+                store.remove(later)
         done = command("roll_back", source, to=snapshot.step, after=self._changes_before(snapshot))
         self._loop.control.note(done, undid=len(record.events) - snapshot.events)
         record.notice = None
-        self._take_back_best(snapshot, state)
+        self._roll_back_best(snapshot, state)
         self._snapshots.take("anchor")  # no retraining could cross it
 
-    def _take_back_best(self, snapshot: Snapshot, state: dict[str, Any]) -> None:
-        """The best value and its weights come from the steps that are still in the model."""
+    def _roll_back_best(self, snapshot: Snapshot, state: dict[str, Any]) -> None:
+        """Forget a best value, and its weights, from the steps that were rolled back."""
         record, scores = self._record, self._loop.scores
         if not record.best or record.best.step <= snapshot.step:
             return
