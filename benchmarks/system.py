@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.cases import CASES, ours
 from benchmarks.pairing import report
-from trainwidget.data.waiting import waited
+from trainwidget.data.passes import waited
 from trainwidget.features import system
 from trainwidget.storage import system as stored
 

@@ -1,4 +1,4 @@
-"""From what users hold to batches, and a pass over them that can be gone back to.
+"""From the user's data to batches, and a pass over them whose position can be restored.
 
 How the ``train`` and ``valid`` of ``fit`` are read:
 

@@ -1,4 +1,4 @@
-"""A training set read by position, as its batches are made, but out of any order of its own."""
+"""Random access to the training set, collated as in training but without its sampler."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -32,13 +32,13 @@ class IndexedSet:
         return self._source.fetch(torch.tensor(rows, device=self._source.index_device))
 
     def raw(self, row: int) -> Any:
-        """The sample before it is collated, where the data holds it so."""
+        """The sample before it is collated, as far as it is not plain columns of numbers."""
         if not isinstance(self.dataset, tuple | dict):
             return self.dataset[row] if self.collate else None
         columns = self.dataset.values() if isinstance(self.dataset, dict) else self.dataset
         return [each[row] for each in columns if isinstance(each, list)]
 
     def unnoticed(self) -> AbstractContextManager[None]:
-        """A dataset or a collator may draw from a generator of its own."""
+        """Restore the generators after the block, the dataset's and the collator's too."""
         private = generators_in([self.dataset, self.collate])
         return Randomness(torch.device("cpu"), private=private).untouched()

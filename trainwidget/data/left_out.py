@@ -16,7 +16,7 @@ NONE: Rows = frozenset()
 
 
 def loader_in(data: Any) -> DataLoader[Any] | None:
-    """The one that batches a dataset by position. accelerate wraps it."""
+    """``data`` if it is a DataLoader over a map-style dataset, or the one that accelerate wraps."""
     loader = getattr(data, "base_dataloader", data)
     if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
         return None
@@ -25,7 +25,7 @@ def loader_in(data: Any) -> DataLoader[Any] | None:
 
 
 class LeftOut:
-    """The dropped positions. A loop may make its dataset anew, so that is known by its length."""
+    """The indices of the dropped samples, by the dataset's length: a loop may make it anew."""
 
     least = 1  # the smallest batch that the model can train on
     obstacle = ""  # why the loop has no one training set
@@ -40,6 +40,7 @@ class LeftOut:
         return self.by_length.get(self.count, NONE) if self.count else NONE
 
     def follow(self, source: Any) -> None:
+        """Take ``source`` as the training set. Earlier drops then apply to it."""
         loader: Any = loader_in(getattr(source, "iterable", None))
         self.count = len(loader.dataset) if loader is not None else getattr(source, "count", 0)
         self.source, source.left_out = source, self
@@ -55,11 +56,12 @@ class LeftOut:
         return kept.to(device)
 
     def thinned(self, loader: DataLoader[Any]) -> DataLoader[Any]:
-        """A copy, so that the user's own loader still has every sample."""
+        """A copy of ``loader`` without the dropped samples. The user's own keeps every sample."""
         if not self.rows:
             return loader
-        twin, least = copy.copy(loader), loader.drop_last and loader.batch_size
-        vars(twin)["batch_sampler"] = _Without(loader.batch_sampler, self.rows, least or self.least)
+        twin = copy.copy(loader)
+        least = loader.batch_size if loader.drop_last and loader.batch_size else self.least
+        vars(twin)["batch_sampler"] = _FilteredBatchSampler(loader.batch_sampler, self.rows, least)
         return twin
 
     def batches(self, data: Any) -> Iterable[Any]:
@@ -70,8 +72,8 @@ class LeftOut:
         return twin if loader is data else _through(data, twin)
 
 
-class _Without:
-    """A batch sampler. A batch that would be too small is filled up from the start of the pass."""
+class _FilteredBatchSampler:
+    """Skips the dropped samples. A batch that gets too small is filled from the pass's start."""
 
     def __init__(self, batches: Any, dropped: Rows, least: int) -> None:
         self._batches, self._dropped, self._least = batches, dropped, least
@@ -96,7 +98,7 @@ class _Without:
 
 
 def _through(wrapper: Any, loader: DataLoader[Any]) -> Iterator[Any]:
-    """accelerate's wrapper tells the Trainer of the last batch, so it has to stay in between."""
+    """Iterate ``loader`` through accelerate's wrapper, which tells Trainer of the last batch."""
     own, wrapper.base_dataloader = wrapper.base_dataloader, loader
     try:
         first = list(islice(batches := iter(wrapper), 1))

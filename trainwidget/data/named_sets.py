@@ -32,5 +32,5 @@ def _is_column(value: Any) -> bool:
 
 
 def splits_of(names: list[str]) -> dict[str, str]:
-    """What each set's curves begin with. A set that is alone needs no name."""
+    """The prefix of each set's metrics: "valid_<name>", or "valid" for the only one."""
     return {name: f"valid_{name}" if len(names) > 1 else "valid" for name in names}

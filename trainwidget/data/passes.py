@@ -1,5 +1,6 @@
-"""One pass over the training data, as a position that can be saved and gone back to."""
+"""One pass over the training data, as an iterator whose position can be saved and restored."""
 
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -13,7 +14,6 @@ from ..torchutil.randomness import Randomness, RandomState
 from ..torchutil.tensors import copied, tensors_in
 from .left_out import NONE
 from .sources import Batches, Samples, Source
-from .waiting import waited
 from .workers import PersistentWorkers
 
 INEXACT = (
@@ -24,8 +24,15 @@ INEXACT = (
 )
 
 
+class _Waited(threading.local):
+    seconds = 0.0
+
+
+waited = _Waited()  # how long each thread has waited for its training batches
+
+
 class KnobValues(Protocol):
-    """The knobs that the data may read."""
+    """The user's knobs, which a dataset may read. ``UserKnobs`` implements this."""
 
     def values(self) -> dict[str, Any]: ...
 
@@ -33,19 +40,22 @@ class KnobValues(Protocol):
 
 
 class SamplePass:
+    """A pass over samples that we batch. Its position is an offset in the epoch's order."""
+
     def __init__(self, source: Samples, epoch: int) -> None:
         self._source, self._epoch = source, epoch
-        source.epochs.tell(epoch, token := object())
-        self._token, self._order = token, source.order(epoch)
+        self._token = object()
+        source.epochs.set_epoch(epoch, self._token)
+        self._order = source.order(epoch)
         self._offset = 0  # in samples, so that the batch size may change on the way
-        self._without = NONE
+        self._dropped = NONE
 
     @property
     def left(self) -> int | None:
         return self._source.batching.batches_in(self._source.count - self._offset)
 
     def samples(self) -> None:
-        """Our own batches have theirs first."""
+        """None: our batches have their samples on the first axis, where they can be counted."""
 
     def exhausted(self) -> bool:
         return self._offset >= self._source.count
@@ -53,19 +63,22 @@ class SamplePass:
     def next(self) -> Any:
         source, start, began = self._source, self._offset, perf_counter()
         if source.epochs.listeners:
-            source.epochs.tell(self._epoch, self._token)
-        self._offset = source.count if self.left == 1 else start + source.batching.size
-        rows = self._order[start : self._offset]
-        has_drops = source.left_out.by_length and source.left_out.rows
-        batch = source.fetch(self._thinned(rows) if has_drops else rows)
+            source.epochs.set_epoch(self._epoch, self._token)
+        end = start + source.batching.size
+        if end + 1 >= source.count and self.left == 1:  # the last batch may take one sample more
+            end = source.count
+        self._offset, rows = end, self._order[start:end]
+        if source.left_out.by_length and source.left_out.rows:
+            rows = self._without_dropped(rows)
+        batch = source.fetch(rows)
         waited.seconds += perf_counter() - began
         return batch
 
-    def _thinned(self, rows: torch.Tensor) -> torch.Tensor:
-        """A batch that would be too small is filled up with others of the pass."""
+    def _without_dropped(self, rows: torch.Tensor) -> torch.Tensor:
+        """Remove the dropped samples. A batch that gets too small is filled up with others."""
         left_out = self._source.left_out
-        if self._without is not left_out.rows:
-            self._without, self._mask = left_out.rows, left_out.mask(rows.device)
+        if self._dropped is not left_out.rows:
+            self._dropped, self._mask = left_out.rows, left_out.mask(rows.device)
             self._spare = self._order[self._mask[self._order]]
         kept = rows[self._mask[rows]]
         if (lacking := min(left_out.least, len(rows)) - len(kept)) <= 0:
@@ -84,7 +97,11 @@ class SamplePass:
 
 
 class BatchPass:
-    """An iterator cannot be saved. It is made again from the random state of its start."""
+    """A pass over the user's own batches.
+
+    An iterator cannot be saved. So its position is restored by making a new one from the random
+    state with which the pass began, and skipping the batches that were used.
+    """
 
     may_be_empty = False
 
@@ -100,22 +117,23 @@ class BatchPass:
         self._knobs_at_start: dict[str, Any] = {}  # workers copy them as the pass begins
         self._source, self._epoch, self._randomness, self._warn = source, epoch, randomness, warn
         self._iterator: Iterator[Any] | None = None
-        self._start: RandomState | None = None
-        self._first: RandomState | None = None  # at the first batch, if the pass began before
+        self._start: RandomState | None = None  # when the iterator was made
+        self._first: RandomState | None = None  # at the first batch, after begin_early
         self._fingerprint = 0  # of the first batch
         self._fetched = 0
+        self._promised = (source.length or 0) if source.length_is_exact else 0  # batches
         self._ahead: list[Any] = []  # fetched to learn that the pass goes on, and not yet used
-        self._lost_ahead = False
-        # What the last batch was drawn from, since the model has drawn too since the pass began.
+        self._lost_ahead = False  # such a batch has to be fetched again
+        # The random state and the knobs at the last fetch ahead. The model draws between batches.
         self._peek: tuple[RandomState, dict[str, Any]] | None = None
         self._done = self._began_early = False
         self._token = object()
-        self._without = source.left_out.rows  # what the iterator leaves out
-        self._printed_without = 0  # how many samples were, when the fingerprint was taken
-        source.epochs.tell(epoch, self._token)
+        self._dropped = source.left_out.rows  # the samples that the iterator leaves out
+        self._dropped_at_start = 0  # how many were left out when the fingerprint was taken
+        source.epochs.set_epoch(epoch, self._token)
 
     def samples(self) -> int | None:
-        """In the batch that was handed out last."""
+        """The size of the batch that was handed out last, if the loader tells."""
         return self._source.samples_in(self._fetched - 1)
 
     @property
@@ -126,25 +144,26 @@ class BatchPass:
         return max(source.length - self._fetched, 0) + len(self._ahead)
 
     def exhausted(self) -> bool:
-        source = self._source
-        if self._without or source.left_out.by_length:
+        # Fetching ahead would move the dataset's random draws, so an exact length is believed.
+        if self._fetched < self._promised:
+            return self._done
+        if self._dropped or self._source.left_out.by_length:
             self._follow_drops()
-        if self._ahead or self._lost_ahead:
-            return False
-        # Fetching early would move the dataset's random draws, so a sure length is believed.
-        if not self._done and not (source.length_is_exact and self._fetched < (source.length or 0)):
-            self._peek = self._randomness.capture(), self._knobs.values()
+        if not (self._done or self._ahead or self._lost_ahead):
+            # Capturing is slow, and needless if the fetch can only find the end.
+            if not self._promised or self._source.length_has_changed():
+                self._peek = self._randomness.capture(), self._knobs.values()
             self._fetch()
         return self._done
 
     def _follow_drops(self) -> None:
-        """Workers have read ahead, so the iterator is made again, as it would be in a rewind."""
-        if self._without is not self._source.left_out.rows:
-            self._without = self._source.left_out.rows
+        """Make the iterator again if other samples are dropped now, as workers have read ahead."""
+        if self._dropped is not self._source.left_out.rows:
+            self._dropped = self._source.left_out.rows
             self.close()
 
     def next(self) -> Any:
-        if self._without or self._source.left_out.by_length:
+        if self._dropped or self._source.left_out.by_length:
             self._follow_drops()
         if not self._ahead:
             self._fetch()
@@ -156,9 +175,10 @@ class BatchPass:
         return self._ahead.pop()
 
     def _fetch(self) -> None:
+        """Put the next batch in ``_ahead``, or else set ``_done``."""
         began = perf_counter()
         if self._source.epochs.listeners:
-            self._source.epochs.tell(self._epoch, self._token)
+            self._source.epochs.set_epoch(self._epoch, self._token)
         if self._iterator is None:
             self._iterator = self._seek() if self._start else self._begin()
             if self._ahead:
@@ -175,11 +195,11 @@ class BatchPass:
         waited.seconds += perf_counter() - began
         if not self._fetched:
             self._fingerprint = fingerprint(self._ahead[0])
-            self._printed_without = len(self._without)
+            self._dropped_at_start = len(self._dropped)
         self._fetched += 1
 
     def begin_early(self) -> None:
-        """As a framework does that makes the iterator some time before its first batch."""
+        """Make the iterator now, for a framework that does so long before its first batch."""
         self._iterator, self._began_early = self._begin(), True
 
     def _begin(self) -> Iterator[Any]:
@@ -193,6 +213,7 @@ class BatchPass:
         return iter(self._source)
 
     def _seek(self, count: int | None = None) -> Iterator[Any]:
+        """A new iterator that has yielded ``count`` batches, by default all that were used."""
         assert self._start is not None
         with self._randomness.untouched(), self._knobs.as_of(self._knobs_at_start):
             self._randomness.restore(self._start)
@@ -203,12 +224,14 @@ class BatchPass:
                 elif index and index == self._fetched - 1 and self._peek:
                     self._randomness.restore(self._peek[0])  # a loader may read a batch ahead
                 batch = next(iterator, None)
-                compares = index == 0 and self._printed_without == len(self._without)
+                compares = index == 0 and self._dropped_at_start == len(self._dropped)
                 if compares and fingerprint(batch) != self._fingerprint:
                     self._warn(INEXACT)
             if self._lost_ahead:
-                now = self._first or self._randomness.capture()
-                random, knobs = (used and self._peek) or (now, {})
+                if used and self._peek:
+                    random, knobs = self._peek
+                else:
+                    random, knobs = self._first or self._randomness.capture(), {}
                 self._randomness.restore(random)
                 with self._knobs.as_of(knobs):
                     self._ahead, self._lost_ahead = list(islice(iterator, 1)), False
@@ -221,14 +244,13 @@ class BatchPass:
             self._iterator, self._ahead = None, []
 
     def state_dict(self) -> dict[str, Any]:
-        peek = self._peek
         return {
-            "peek": peek and [peek[0].state_dict(), peek[1]],
+            "peek": [self._peek[0].state_dict(), self._peek[1]] if self._peek else None,
             "epoch": self._epoch,
-            "start": self._start and self._start.state_dict(),
-            "first": self._first and self._first.state_dict(),
+            "start": self._start.state_dict() if self._start else None,
+            "first": self._first.state_dict() if self._first else None,
             "fingerprint": self._fingerprint,
-            "without": self._printed_without,
+            "without": self._dropped_at_start,
             "fetched": self._fetched,
             "ahead": self._lost_ahead or bool(self._ahead),
             "done": self._done,
@@ -236,11 +258,11 @@ class BatchPass:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._start = state["start"] and RandomState.from_state_dict(state["start"])
+        self._start = RandomState.from_state_dict(state["start"]) if state["start"] else None
         self._fingerprint, self._fetched = state["fingerprint"], state["fetched"]
         self._lost_ahead, self._done = state["ahead"], state["done"]
         self._knobs_at_start = state.get("knobs", {})
-        self._printed_without = state.get("without", 0)
+        self._dropped_at_start = state.get("without", 0)
         if peek := state.get("peek"):
             self._peek = RandomState.from_state_dict(peek[0]), peek[1]
         if first := state.get("first"):
@@ -273,6 +295,7 @@ def workers_of(source: Source) -> list[PersistentWorkers]:
 
 
 def empty_pass(name: str, source: Source) -> str:
+    """The error's text for a pass that gave no batch."""
     if source.repeatable:
         return f"{name} gave no batches: it is empty. Give it at least one."
     return (
@@ -282,9 +305,13 @@ def empty_pass(name: str, source: Source) -> str:
 
 
 def fingerprint(batch: Any) -> int:
-    dense = (x for x in tensors_in(batch) if x.layout == torch.strided and x.numel())
-    flats = (each.detach().reshape(-1) for each in dense)
-    samples = copied(
-        [x[:: len(x) // 4096 + 1].clone(memory_format=torch.contiguous_format) for x in flats]
-    )
-    return zlib.crc32(b"".join(each.view(torch.uint8).numpy().tobytes() for each in samples))
+    """A checksum of up to 4,096 values from each tensor. Checkpoints store it."""
+    flats = [x.detach().flatten() for x in tensors_in(batch) if x.layout == torch.strided]
+    samples = [
+        x[:: x.numel() // 4096 + 1].clone(memory_format=torch.contiguous_format)
+        for x in flats
+        if x.numel()
+    ]
+    if not all(x.is_cpu for x in samples):
+        samples = copied(samples)  # in one transfer
+    return zlib.crc32(b"".join([x.view(torch.uint8).numpy().tobytes() for x in samples]))

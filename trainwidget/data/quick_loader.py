@@ -25,7 +25,7 @@ class _Rows(Dataset[list[Tensor]]):
 
 
 def quickened(loader: Iterable[Any]) -> Iterable[Any]:
-    """The same batches, sooner. Anything that could run the user's code is left as it is."""
+    """A faster loader of the same batches, or ``loader`` itself if it may run the user's code."""
     if (
         type(loader) is not DataLoader
         or loader.num_workers

@@ -1,4 +1,4 @@
-"""The samples that views draw, taken so that the training data never notices."""
+"""The samples that views draw, read without any effect on the training data."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def cloned(batch: Any) -> Any:
 
 
 def can_read(source: Source, trained_on: Source) -> bool:
-    """A dataset may keep a random state of its own, which a look at training data would move."""
+    """Whether reading ``source`` cannot affect training, as a dataset's own generator would."""
     given = source.given
     if given is not trained_on.given:
         shared = getattr(given, "persistent_workers", False)  # such a loader has one iterator
@@ -86,6 +86,7 @@ def _loader_of(source: Source) -> DataLoader[Any] | None:
 
 
 def _spread(source: Source) -> tuple[int | None, Iterator[Any]]:
+    """The number of samples if that is known, and batches of evenly spaced ones."""
     if isinstance(source, Samples):
         rows, size = torch.arange(source.count), source.batching.size
 

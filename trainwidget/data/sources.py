@@ -13,7 +13,7 @@ from torch.utils import data as torch_data
 
 from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_array, is_numbers
 from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
-from .epochs import EpochTeller
+from .epochs import EpochSetter
 from .left_out import LeftOut
 from .quick_loader import quickened
 
@@ -32,7 +32,7 @@ class Batching:
         return {name: value for name, value in vars(self).items() if name != "collate"}
 
     def in_order(self) -> "Batching":
-        """For data that is judged, and not trained on."""
+        """The same batching without shuffling or joining, for validation and prediction."""
         return replace(self, shuffle=False, join_single=False)
 
     def batches_in(self, count: int) -> int:
@@ -45,7 +45,7 @@ class Samples:
 
     repeatable = True
     given: Any = None  # as the user holds it
-    epochs, left_out = EpochTeller(None), LeftOut()
+    epochs, left_out = EpochSetter(None), LeftOut()
 
     def __init__(self, count: int, fetch: Callable[[Tensor], Any], batching: Batching) -> None:
         self.count, self.fetch, self.batching = count, fetch, batching
@@ -57,7 +57,7 @@ class Samples:
         return self.batching.batches_in(self.count)
 
     def samples_in(self, index: int) -> None:
-        """Our own batches have their samples first."""
+        """None: our batches have their samples on the first axis, where they can be counted."""
 
     def order(self, epoch: int) -> Tensor:
         if not self.batching.shuffle:
@@ -66,7 +66,7 @@ class Samples:
         return torch.randperm(self.count, generator=generator, device="cpu").to(self.index_device)
 
     def __iter__(self) -> Iterator[Any]:
-        """In order, for validation."""
+        """The batches without shuffling, for validation."""
         indices = torch.arange(self.count, device=self.index_device)
         return map(self.fetch, torch.split(indices, self.batching.size))
 
@@ -75,19 +75,16 @@ class Batches:
     """A DataLoader or another iterable of batches. Its length is only a hint."""
 
     given: Any = None
-    epochs, left_out = EpochTeller(None), LeftOut()
+    epochs, left_out = EpochSetter(None), LeftOut()
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
         self.repeatable = not isinstance(iterable, Iterator)
         if getattr(iterable, "persistent_workers", False):
-            # Collected within a run's cycle, its queues close first and each worker takes 5 s to
-            # end. Held from outside until then, it is freed in order.
+            # Keep the loader out of the run's reference cycle. The garbage collector would close
+            # its queues first, and each worker would then take 5 s to end.
             weakref.finalize(self, id, iterable)
-        try:
-            self.length = len(iterable) if isinstance(iterable, Sized) else None
-        except TypeError:  # a DataLoader whose dataset has no length
-            self.length = None
+        self.length = _length_of(iterable)
         batcher = getattr(iterable, "batch_sampler", None)
         samplers = [getattr(owner, "sampler", None) for owner in (iterable, batcher)]
         found = [getattr(owner, "generator", None) for owner in (iterable, batcher, *samplers)]
@@ -98,8 +95,11 @@ class Batches:
             and all(type(each).__module__.startswith("torch.") for each in (batcher, *samplers))
         )
 
+    def length_has_changed(self) -> bool:
+        return _length_of(self.iterable) != self.length
+
     def has_size(self, size: int) -> bool:
-        """False only where it is known not to."""
+        """Whether its batches may have this size. False only if they are known not to."""
         given = self.iterable
         if isinstance(given, list | tuple):
             shapes = [each.shape for each in tensors_in(given[0], in_objects=True)]
@@ -107,7 +107,7 @@ class Batches:
         return getattr(given, "batch_size", size) == size
 
     def samples_in(self, index: int) -> int | None:
-        """How many the loader takes for that batch, if it can be known."""
+        """The number of samples in the batch at ``index``, if the loader tells."""
         loader = self.iterable
         if not isinstance(loader, torch_data.DataLoader) or not loader.batch_size:
             return None
@@ -126,11 +126,18 @@ class Batches:
 Source = Samples | Batches
 
 
+def _length_of(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except TypeError:  # also from a DataLoader whose dataset has no length
+        return None
+
+
 def source_of(
     name: str, data: Any, batching: Batching, device: torch.device, dtype: torch.dtype
 ) -> Source:
     source = _recognise(name, data, batching, device, dtype)
-    source.given, source.epochs = data, EpochTeller(data)
+    source.given, source.epochs = data, EpochSetter(data)
     if source.length == 0:
         cause = " Its drop_last leaves no full batch." if getattr(data, "drop_last", False) else ""
         raise ValueError(f"{name} is empty.{cause} Give it at least one sample.")
@@ -154,7 +161,7 @@ def _recognise(
         # With a generator of its own, the loader draws no seed from the global one.
         collate = batching.collate or torch_data.default_collate
         options: dict[str, Any] = {"generator": torch.Generator()}
-        options["collate_fn"] = _filling_up(collate) if batching.join_single else collate
+        options["collate_fn"] = _padding_lone_sample(collate) if batching.join_single else collate
         return Batches(torch_data.DataLoader(data, batching.size, **options))
     if isinstance(data, torch_data.Dataset) or _is_dataset_like(data) or _is_samples(data):
         return Samples(len(data), lambda rows: _collate(data, rows.tolist(), dtype), batching)
@@ -166,8 +173,8 @@ def _recognise(
     )
 
 
-def _filling_up(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """A stream's last sample is known too late to join the batch before, so that fills it up."""
+def _padding_lone_sample(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Pad a stream's lone last sample with the batch before, since it comes too late to join it."""
     before: list[Any] = []
 
     def filled(samples: list[Any]) -> Any:
@@ -193,7 +200,7 @@ def _is_dataset_like(data: Any) -> bool:
 
 
 def _is_samples(data: Any) -> bool:
-    """A list such as ``list(zip(X, y))``. No batch has a single number for its targets."""
+    """Whether it is a list such as ``list(zip(X, y))``: no batch has a scalar for its targets."""
     first = data[0] if isinstance(data, list) and data else None
     if not isinstance(first, tuple | list) or len(first) != 2:
         return False
@@ -201,7 +208,7 @@ def _is_samples(data: Any) -> bool:
 
 
 def _samples_of(name: str, data: Any, dtype: torch.dtype) -> Any:
-    """For a ``collate_fn``: a list holds samples, and a tuple or a mapping holds their columns."""
+    """A dataset for a ``collate_fn``, or None. A tuple or a mapping is read as columns."""
     if is_array(data):
         ragged = not isinstance(data, Tensor) and np.asarray(data).dtype.kind in "OUT"
         return list(np.asarray(data)) if ragged else as_tensors(name, data, dtype)
@@ -238,7 +245,7 @@ def _collate(dataset: Any, rows: list[int], dtype: torch.dtype) -> Any:
 
 
 def _without_lists(sample: Any) -> Any:
-    """torch would make a column of lists, as Hugging Face's datasets have, a list of columns."""
+    """Make arrays of a sample's lists of numbers, which ``default_collate`` would transpose."""
 
     def whole(value: Any) -> Any:
         return np.asarray(value) if type(value) is list and is_numbers(value) else value
@@ -249,6 +256,7 @@ def _without_lists(sample: Any) -> Any:
 
 
 def _sliced(name: str, columns: Any, batching: Batching, device: torch.device) -> Samples:
+    """Batch tensors by indexing them, on the device if they are there already or fit there."""
     count = common_length(name, columns)
     is_there = all(each.device == device for each in tensors_in(columns))
     fits = device.type == "cuda" and size_of(columns) < torch.cuda.mem_get_info(device)[0] / 4

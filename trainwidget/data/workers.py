@@ -1,7 +1,7 @@
 """Persistent DataLoader workers, whose random states carry on from one epoch to the next.
 
-Each batch brings its worker's state. So new workers can go on where earlier ones were: after a
-rewind, and when a knob has been turned, which only new workers would see.
+Each batch comes with its worker's random state, so that new workers can continue from it. They are
+needed after a rewind, and after a knob is turned, since running workers have a copy of the knob.
 """
 
 import copy
@@ -24,14 +24,14 @@ _known: "weakref.WeakKeyDictionary[Any, PersistentWorkers]" = weakref.WeakKeyDic
 
 class PersistentWorkers:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._pattern = copy.copy(loader)
+        self._template = copy.copy(loader)
         self._loader: DataLoader[Any] | None = None
         self._states: dict[int, bytes] = {}  # by worker
-        self._live: tuple[object, object] = None, None  # what the running ones have, and the knobs
+        self._live: tuple[object, object] = None, None  # the running workers' states and knobs
 
     @classmethod
     def of(cls, loader: Any) -> "PersistentWorkers | None":
-        """None too if its own workers have begun, since their states are out of reach."""
+        """None if it has no persistent workers, or they have started and so are out of reach."""
         if type(loader) is not DataLoader or not loader.persistent_workers:
             return None
         if loader not in _known and not compat.has_workers(loader):
@@ -47,9 +47,9 @@ class PersistentWorkers:
     def batches(self, knobs: object, left_out: LeftOut) -> Iterator[Any]:
         knobs = knobs, left_out.rows
         if self._loader is None or self._live != (self._states, knobs):
-            loader = self._loader = left_out.thinned(copy.copy(self._pattern))
-            loader.collate_fn = partial(_with_state, loader.collate_fn)
-            loader.worker_init_fn = partial(_go_on, loader.worker_init_fn, self._states)
+            loader = self._loader = left_out.thinned(copy.copy(self._template))
+            loader.collate_fn = partial(_collate_with_state, loader.collate_fn)
+            loader.worker_init_fn = partial(_init_worker, loader.worker_init_fn, self._states)
             if self._states:  # only the first workers draw a seed
                 loader.generator = torch.Generator()
         self._live = self._states, knobs
@@ -62,13 +62,13 @@ class PersistentWorkers:
         return batch
 
 
-def _with_state(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:
+def _collate_with_state(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:
     batch, worker = collate(samples), get_worker_info()
     torch.save(_RANDOMNESS.state_dict(), buffer := io.BytesIO())
     return batch, worker.id if worker else 0, buffer.getvalue()
 
 
-def _go_on(own: Callable[[int], None] | None, states: dict[int, bytes], worker: int) -> None:
+def _init_worker(own: Callable[[int], None] | None, states: dict[int, bytes], worker: int) -> None:
     if own:
         own(worker)
     if worker in states:

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from ..core.record import SystemRow
-from ..data.waiting import waited
+from ..data.passes import waited
 from ..loop.loop import Loop
 from ..loop.plugin import Plugin
 from ..storage import system

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core.commands import FolderError
-from ..data.epochs import EpochTeller
+from ..data.epochs import EpochSetter
 from ..data.identity import OTHER_DATA, Identity, differs, identity_of
 from ..data.left_out import LeftOut
 from ..data.passes import BatchPass, KnobValues, workers_of
@@ -30,7 +30,7 @@ class DataCursor:
         if not self._varies and (self._identity is None or data is not self.source.iterable):
             before, self._identity = self._identity, identity_of(data)
             self._varies = differs(before, self._identity)
-        self.source, self._told = Batches(data), EpochTeller(data).epochs()
+        self.source, self._told = Batches(data), EpochSetter(data).epochs()
         self._left_out.follow(self.source)
         device, workers = torch.device("cpu"), workers_of(self.source)
         self._randomness = Randomness(device, self.source.generators, workers, generators_in(data))
@@ -67,6 +67,6 @@ class DataCursor:
             raise FolderError(f"The checkpoint is of a run on other training data. {OTHER_DATA}")
         self._varies |= state.get("identity", {}) is None
         data, self._pass = (state["data"] or InMemory(self.source.iterable)).value, None
-        EpochTeller(data).tell_each(state["epochs"])
+        EpochSetter(data).restore(state["epochs"])
         self.begin(data).load_state_dict(state["pass"])
         self._randomness.load_state_dict(state["random"])
