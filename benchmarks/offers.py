@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
-from trainwidget.features.advice import outlook
+from trainwidget.features.advice import rollout
 
 from . import cases
 from .advice import final_loss
@@ -137,7 +137,7 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # some candidates explode
     if "--slow-steps" in sys.argv:
-        outlook.SECONDS_TO_PLAY_OUT = 0
+        rollout.MAX_SECONDS = 0
     for half in [each for each in TASKS if each in sys.argv] or TASKS:
         for start in (in_trainer, watched):
             forks = itertools.product(TASKS[half], FORKS)

@@ -16,9 +16,9 @@ from benchmarks.offers import TASKS, in_trainer, watched
 from tests.support import blobs, trainer, wait_until
 from trainwidget.core.present.text import event_text
 from trainwidget.core.run import record_of
-from trainwidget.features.advice import outlook
-from trainwidget.features.advice.outlook import Forecast, Outlook
-from trainwidget.features.advice.verdict import Attempt, Trial
+from trainwidget.features.advice import rollout
+from trainwidget.features.advice.rollout import Rollout, RolloutSchedule
+from trainwidget.features.advice.selection import Candidate, Selection
 from trainwidget.torchutil import owners
 
 DIGITS = TASKS["tuning"][0]  # the network of lessons 2 and 7
@@ -27,7 +27,7 @@ SHORT = replace(DIGITS, steps=120)
 
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
-    monkeypatch.setattr(outlook, "SECONDS_TO_PLAY_OUT", 600)
+    monkeypatch.setattr(rollout, "MAX_SECONDS", 600)
 
 
 def notice(run):
@@ -138,12 +138,14 @@ def test_a_dead_network_never_wins(attended):
 
 
 def test_a_value_that_leads_and_is_not_kept_gets_the_real_reason():
-    trial, squeezed = Trial("lr", 0.1, [0.1, 0.03], "valid/loss", False, False), [{"lr": 0.0}]
+    trial, squeezed = Selection("lr", 0.1, [0.1, 0.03], "valid/loss", False, False), [{"lr": 0.0}]
     for rate, loss, measured in ((0.1, 0.126, [0.1, 0.5, 0.1]), (0.03, 0.096, [0.3, 0.0, 0.2])):
-        ahead = Forecast([{"lr": rate}, *squeezed], is_whole=False, decays=True, measuring=3)
-        seen = Outlook(rate, measured, measured, {"valid/loss": loss}, ahead)
-        trial.attempts.append(Attempt(rate, None, seen, {}, [], {}))
-    kept, text = trial.verdict("")
+        ahead = RolloutSchedule(
+            [{"lr": rate}, *squeezed], is_whole=False, decays=True, eval_steps=3
+        )
+        seen = Rollout(rate, measured, measured, {"valid/loss": loss}, ahead)
+        trial.tried.append(Candidate(rate, None, seen, {}, [], {}))
+    kept, text = trial.choose("")
     assert kept.value == 0.1 and "0.096" in text and "varies by 94% with the batches" in text
 
 

@@ -15,7 +15,7 @@ from ..loop.plugin import Plugin, Plugins
 from ..storage.gathering import Gathering
 from ..torchutil import owners
 from .advice.cool_down import CoolDown
-from .advice.sweep import Sweeper
+from .advice.lr_finder import LRFinder
 from .advice.tryout import TryOut
 from .alarms.plugin import Alarms
 from .alarms.rescue import Rescuer
@@ -74,7 +74,7 @@ def _features(
         yield from filter(None, [keeper, roll_back, timeline])
         yield (recorder := StepRecorder(loop, has.state, has_trials=has.trials is not None))
         trials = has.trials or ReplayTrials(loop, has.state, recorder, has.left_out)
-        yield Sweeper(loop, trials, cool_down)
+        yield LRFinder(loop, trials, cool_down)
         yield TryOut(loop, timeline, keeper, trials, has.state, cool_down)
         yield Diagnosis(loop, has.state, keeper, recorder, has, options)
     # After the snapshots, so that one from before a change has not heard of it.

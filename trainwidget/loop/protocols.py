@@ -1,11 +1,11 @@
 """What a loop may offer beyond its lifecycle: rates to hold, and steps to experiment with."""
 
-from collections.abc import Generator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 Settings = dict[str, Any]  # the largest group's "lr", and any options for all groups
-# It gives each step's settings, and is sent that step's loss, or None if that was not finite.
-RateSweep = Generator[Settings, float | None, None]
+TrialStep = Callable[[Settings], float]  # returns the loss, which is not finite after divergence
 
 
 class HeldRate(Protocol):
@@ -27,8 +27,11 @@ class Trials(Protocol):
     def longest_trial(self, wanted: int) -> int:
         """How many of that many steps can be judged fairly. It may be none."""
 
-    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
-        """Take the steps, if asked and able on the very batches to come, and put all back."""
+    def trial(self, *, same_batches: bool = False) -> AbstractContextManager[TrialStep]:
+        """A block that gives a function to take steps with, and then restores everything.
+
+        With ``same_batches`` the steps get the batches that the run is about to get, if possible.
+        """
 
     def validate(self) -> dict[str, float]:
         """The validation figures now, if there are any, without a trace."""

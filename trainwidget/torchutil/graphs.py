@@ -11,16 +11,21 @@ from . import compat
 from .tensors import map_leaves, tensors_in
 
 
-def count_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> int:
-    """The nodes behind these tensors that are not yet in ``seen``."""
-    before = len(seen)
+def graph_nodes(tensors: Iterable[Tensor], seen: set[Any] | None = None) -> list[Any]:
+    """The autograd nodes behind these tensors. It skips those in ``seen``, and adds the others."""
+    nodes, seen = [], set() if seen is None else seen
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
+            nodes.append(node)
             pending += [each for each, _ in node.next_functions]
-    return len(seen) - before
+    return nodes
+
+
+def count_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> int:
+    return len(graph_nodes(tensors, seen))
 
 
 def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[Tensor]]]:
@@ -36,6 +41,8 @@ def holders(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, list[T
 
 
 def detach_held(model: nn.Module) -> None:
+    """Detach every tensor that an attribute of the model holds, which frees its graph."""
+
     def cut(leaf: Any) -> Any:
         return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
 

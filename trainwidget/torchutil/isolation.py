@@ -1,8 +1,8 @@
-"""Running a model without leaving a trace. Validation, predict, evaluate and views all do it so."""
+"""Running a model without leaving a trace, as validation, views and the diagnosis do."""
 
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import is_
@@ -21,6 +21,7 @@ from .randomness import GENERATORS, Randomness, set_state, state_of
 _MOST_BYTES = 32 * 2**20
 _MOST_ITEMS = 1000  # a longer list is kept, but not searched
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 _CONSTANTS = frozenset({type(None), bool, int, float, str})
 _TOO_LARGE = (
     "The model writes into its own weights in eval mode, and is too large to copy, so validation "
@@ -34,18 +35,18 @@ class ModuleSnapshot:
     Buffers and ``written`` tensors are copied. So are the others, from the smallest up to a limit.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], written: Iterable[Tensor] = ()) -> None:
+    def __init__(self, modules: Iterable[nn.Module], written: Sequence[Tensor] = ()) -> None:
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._empty: list[Any] = []
         self._tensors: dict[int, Tensor] = {}
         self._undo: list[Callable[[], object]] = []
-        sure = set(map(id, written := list(written)))
+        always_copied = set(map(id, written))
         self._visit(written)
         for module in modules:
             slots = compat.buffer_slots(module)
-            sure.update(id(each) for _, each in slots.items())
-            if getattr(module, "max_norm", None) is not None:  # an embedding
-                sure.update(map(id, module.parameters(recurse=False)))
+            always_copied.update(id(each) for _, each in slots.items())
+            if getattr(module, "max_norm", None) is not None:  # an embedding renormalises its rows
+                always_copied.update(map(id, module.parameters(recurse=False)))
             if isinstance(module, torch.jit.ScriptModule):
                 self._visit([*module.parameters(recurse=False), *module.buffers(recurse=False)])
                 self._undo += [partial(slots.__setitem__, *item) for item in slots.items()]
@@ -54,16 +55,16 @@ class ModuleSnapshot:
             if isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 self._undo.append(partial(setattr, module, "__class__", type(module)))
         self._uncopied: list[Tensor] = []
-        room = _MOST_BYTES
-        sizes = {key: 0 if key in sure else _size_of(each) for key, each in self._tensors.items()}
-        for key in sorted(sizes, key=sizes.__getitem__):
-            tensor, room = self._tensors[key], room - sizes[key]
-            self._keep(tensor, copy=room >= 0 or id(tensor) in sure)
+        budget = _MOST_BYTES
+        for tensor in sorted(self._tensors.values(), key=_size_of):
+            if id(tensor) not in always_copied:
+                budget -= _size_of(tensor)
+            self._keep(tensor, copy=budget >= 0 or id(tensor) in always_copied)
         self._edits = compat.edit_count(self._uncopied)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, (dict, list, set, deque)):
-            if id(value) in self._containers or ours_in(value):  # those may be removed meanwhile
+            if id(value) in self._containers or ours_in(value):  # our hooks come and go
                 return
             self._containers[id(value)] = value, _contents(value)
         if isinstance(value, (dict, list, tuple, deque)):
@@ -83,15 +84,15 @@ class ModuleSnapshot:
     def _keep(self, tensor: Tensor, *, copy: bool) -> None:
         if nn.parameter.is_lazy(tensor):
             self._undo.append(partial(_make_lazy, tensor, type(tensor)))
-        elif type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_inference():
+        elif type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or tensor.is_inference():
             pass
         elif tensor.layout != torch.strided or tensor.is_nested:
             edits = compat.edit_count([tensor])
-            self._undo.append(partial(_put_back_sparse, tensor, tensor.detach().clone(), edits))
+            self._undo.append(partial(_restore_sparse, tensor, tensor.detach().clone(), edits))
         else:
             values, grad = tensor.data, tensor.grad if tensor.is_leaf else None
             saved = values.clone() if copy else None
-            self._undo.append(partial(_put_back, tensor, values, saved, grad))
+            self._undo.append(partial(_restore_tensor, tensor, values, saved, grad))
             if not copy:
                 self._uncopied.append(tensor)
 
@@ -99,26 +100,24 @@ class ModuleSnapshot:
         for container in filter(None, self._empty):
             container.clear()
         for container, saved in self._containers.values():
-            if not _same(_contents(container), saved):
+            now = _contents(container)
+            if len(now) != len(saved) or not all(map(is_, now, saved)):
                 _refill(container, saved)
         for undo in self._undo:
             undo()
 
     def missed_an_edit(self) -> bool:
+        """True if a tensor that was too large to copy has been changed in place."""
         return compat.edit_count(self._uncopied) != self._edits
 
 
 def _size_of(tensor: Tensor) -> int:
-    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    dense = type(tensor) in _PLAIN_TENSORS and tensor.layout == torch.strided
     return tensor.nbytes if dense else 0  # the others are not copied by their size
 
 
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
-def _same(now: list[Any], saved: list[Any]) -> bool:
-    return len(now) == len(saved) and all(map(is_, now, saved))
 
 
 def _refill(container: Any, saved: list[Any]) -> None:
@@ -133,8 +132,10 @@ def _refill(container: Any, saved: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _put_back(tensor: Tensor, values: Tensor, saved: Tensor | None, grad: Tensor | None) -> None:
-    """Through ``.data``, so that neither autograd nor a checkpoint takes it for an edit."""
+def _restore_tensor(
+    tensor: Tensor, values: Tensor, saved: Tensor | None, grad: Tensor | None
+) -> None:
+    """Restore through ``.data``, so that neither autograd nor a checkpoint sees an edit."""
     if tensor.data_ptr() != values.data_ptr() or tensor.shape != values.shape:
         tensor.data = values
     if tensor.is_leaf and tensor.grad is not grad:
@@ -145,7 +146,7 @@ def _put_back(tensor: Tensor, values: Tensor, saved: Tensor | None, grad: Tensor
         values.copy_(saved)
 
 
-def _put_back_sparse(tensor: Tensor, saved: Tensor, edits: int) -> None:
+def _restore_sparse(tensor: Tensor, saved: Tensor, edits: int) -> None:
     if compat.edit_count([tensor]) != edits:
         with torch.no_grad():
             tensor.copy_(saved)
@@ -158,7 +159,7 @@ def _make_lazy(tensor: Tensor, kind: type[Tensor]) -> None:
 
 
 class LazyModules:
-    """They draw their weights in their first forward pass, and so again after going back."""
+    """The state of a model's lazy modules before their first forward pass draws their weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self._snapshots = {}
@@ -168,16 +169,34 @@ class LazyModules:
                 self._snapshots[compat.plain_name(lazy[0])] = ModuleSnapshot([module])
 
     def unmake_all_but(self, saved: Container[str]) -> None:
+        """Make those modules lazy again whose weights are not among the ``saved`` names."""
         for name, snapshot in self._snapshots.items():
             if name not in saved:
                 snapshot.restore()
 
 
-class IsolatedEval:
-    """A block in eval mode and without gradients, after which all is as it was.
+@contextmanager
+def isolated(
+    model: nn.Module, loss: object = None, written: Sequence[Tensor] = ()
+) -> Iterator[ModuleSnapshot]:
+    """Restore the model's modes, and a snapshot of it and the loss, when the block ends."""
+    snapshot, modes = ModuleSnapshot(_modules_of(model, loss), written), modes_of(model)
+    try:
+        yield snapshot
+    finally:
+        set_modes(model, modes)
+        snapshot.restore()  # last, since a switch of modes there and back may round
 
-    That covers the modes, the random state, a snapshot of the model and the loss, and the
-    weights of an optimizer that has modes. ``stand_in`` gives the model other weights for a block.
+
+def _modules_of(model: nn.Module, loss: object) -> list[nn.Module]:
+    return [*model.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+
+
+class IsolatedEval:
+    """An ``isolated`` block in eval mode and without gradients, which also restores the generators.
+
+    The model has the weights that are meant for use: those of an optimizer's own eval mode, and
+    any that ``stand_in`` swaps in for the block, such as an average.
     """
 
     def __init__(
@@ -189,40 +208,35 @@ class IsolatedEval:
         optimizer: object = None,
         stand_in: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._stand_in, self._standing_in = stand_in, ExitStack()
-        self._model, self._randomness, self._optimizer = model, randomness, optimizer
-        self._roots = [model, *([loss] if isinstance(loss, nn.Module) else [])]
-
-    def _snapshot(self, written: Iterable[Tensor]) -> ModuleSnapshot:
-        return ModuleSnapshot([each for root in self._roots for each in root.modules()], written)
+        self._model, self._randomness, self._loss = model, randomness, loss
+        self._optimizer, self._stand_in = optimizer, stand_in
 
     def __enter__(self) -> None:
-        self._switches = optimizers.in_training_mode(self._optimizer)
-        self._written = optimizers.parameters_of(self._optimizer) if self._switches else []
-        self._outside = self._snapshot(self._written)
-        self._random, self._modes = self._randomness.capture(), modes_of(self._model)
-        self._had_gradients = torch.is_grad_enabled()
-        self._standing_in.enter_context(self._stand_in())
-        self._model.eval()
-        if self._switches:
-            optimizers.set_mode(self._optimizer, training=False)
-        torch.set_grad_enabled(False)
+        model, optimizer = self._model, self._optimizer
+        optimizer_trains = optimizers.in_training_mode(optimizer)
+        self._written = optimizers.parameters_of(optimizer) if optimizer_trains else []
+        with ExitStack() as stack:
+            stack.callback(self._randomness.restore, self._randomness.capture())
+            self._outside = stack.enter_context(isolated(model, self._loss, self._written))
+            stack.enter_context(self._stand_in())
+            stack.callback(set_modes, model, modes_of(model))  # while those weights are still in
+            model.eval()
+            if optimizer_trains:
+                optimizers.set_mode(optimizer, training=False)
+                stack.callback(optimizers.set_mode, optimizer, training=True)
+            stack.enter_context(torch.no_grad())
+            self._stack = stack.pop_all()
 
     def __exit__(self, *error: object) -> None:
-        torch.set_grad_enabled(self._had_gradients)
-        if self._switches:
-            optimizers.set_mode(self._optimizer, training=True)
-        set_modes(self._model, self._modes)
-        self._standing_in.close()
-        self._outside.restore()  # last, since a switch of modes there and back may round
-        self._randomness.restore(self._random)
+        self._stack.close()
         if self._outside.missed_an_edit():
             warnings.warn(_TOO_LARGE, RuntimeWarning, stacklevel=1)
 
     @contextmanager
     def interrupted(self) -> Iterator[None]:
-        """Within a look, hand the model back for a while. What is done to it then is kept."""
-        inside, random = self._snapshot(self._written), self._randomness.capture()
+        """Leave the block for a while, as for a pause. Changes made meanwhile outlast the block."""
+        inside = ModuleSnapshot(_modules_of(self._model, self._loss), self._written)
+        random = self._randomness.capture()
         self.__exit__()
         try:
             yield

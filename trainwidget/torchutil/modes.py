@@ -32,6 +32,7 @@ def set_modes(model: nn.Module, modes: list[bool]) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode for the block."""
     modes = modes_of(model)
     model.eval()
     try:
@@ -42,7 +43,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def modes_kept(model: nn.Module, *, parts_may_change: bool) -> Iterator[None]:
-    """A model left in eval mode as a whole was only looked at. A part left so may be meant."""
+    """Restore the modes after a block of the user's code, which may have called ``model.eval()``.
+
+    With ``parts_may_change``, a change that leaves the root's mode alone is taken as deliberate.
+    """
     modes = modes_of(model)
     yield
     if not parts_may_change or model.training != modes[0]:
@@ -57,7 +61,7 @@ class Freezer:
         self._found = self.state_dict()
         self.at_start = frozenset(self._found["trainable"])
         modes = self._found["modes"]
-        # A model in eval mode as a whole was last evaluated. A part in eval mode is meant so.
+        # A whole model in eval mode is left over from an evaluation. A part in it is deliberate.
         self._training_modes = modes if modes[0] else None
 
     def open(self) -> None:
@@ -67,6 +71,7 @@ class Freezer:
         self.load_state_dict(self._found)
 
     def train_only(self, names: Collection[str] | None) -> None:
+        """Train the named parameters, or with None those that were trainable at the start."""
         self._set_trainable(self.at_start if names is None else names)
         if self._training_modes is None:
             self._model.train()
@@ -76,7 +81,10 @@ class Freezer:
             self._freeze_statistics(self._model, frozen=False)
 
     def _freeze_statistics(self, module: nn.Module, *, frozen: bool) -> None:
-        """A layer with buffers and no weights trains only in a block that trains as a whole."""
+        """Put frozen layers with running statistics in eval mode.
+
+        One that has no weights counts as frozen unless all of the block around it trains.
+        """
         trains = [each.requires_grad for each in module.parameters()]
         children = list(module.children())
         learns_buffers = compat.has_saved_buffers(module)

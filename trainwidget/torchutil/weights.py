@@ -15,7 +15,7 @@ from .optimizers import parameters_of
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    """Lazy ones have no value yet."""
+    """The model's ``state_dict``, without lazy weights and without torch.compile's prefix."""
     return {plain_name(n): value for n, value in model.state_dict().items() if not is_lazy(value)}
 
 
@@ -50,7 +50,7 @@ class Weights:
         return named | {f"(outside).{i}": each for i, each in enumerate(self._outside)}
 
     def _slots(self) -> dict[str, tuple[dict[str, Any], str]]:
-        """Where each buffer is, or may come to be: one can begin as None."""
+        """By each buffer's name, the dict and the key that hold it. Its value may be None."""
         modules = [*self.model.named_modules(), *self._loss.named_modules(prefix="(loss)")]
         return {
             plain_name(f"{path}.{name}").lstrip("."): (slots, name)
@@ -62,7 +62,7 @@ class Weights:
         return [*self.model.parameters(), *self.model.buffers()]
 
     def outside(self) -> dict[str, Tensor]:
-        """What is learned outside the model, such as a loss's temperature."""
+        """The tensors that are learned outside the model, such as a loss's temperature."""
         held = {id(each) for optimizer in self.optimizers for each in parameters_of(optimizer)}
         held -= set(map(id, self.model.parameters()))
         others = {name: each for name, each in self.parameters().items() if id(each) in held}
@@ -71,11 +71,11 @@ class Weights:
         return others
 
     def shapeless(self) -> set[str]:
-        """What may have no shape yet, or another one later: buffers, and lazy weights."""
+        """The names of the tensors whose shape may change: buffers and lazy weights."""
         return {*self._slots(), *(name for name, p in self.parameters().items() if is_lazy(p))}
 
     def of_model(self) -> dict[str, Any]:
-        """Its ``state_dict``, with large frozen weights by reference."""
+        """The model's ``state_dict``, with large frozen weights by reference."""
         weights = weights_of(self.model)
         frozen = self.frozen.by_name()
         return weights | {name: frozen[name] for name in frozen.keys() & weights.keys()}
@@ -94,6 +94,7 @@ class Weights:
         return {"model": weights, "others": others, "empty": empty, **first, "more": more}
 
     def load_model(self, weights: Mapping[str, Any]) -> None:
+        """Load the result of ``of_model``, and skip the frozen weights that have not changed."""
         self._fit_buffers(weights)
         state = self.model.state_dict(keep_vars=True)  # it carries the modules' version numbers
         registered = set(map(id, self.tensors()))
@@ -110,6 +111,7 @@ class Weights:
         self.model.load_state_dict(state, strict=False)
 
     def _fit_buffers(self, saved: Mapping[str, Any]) -> None:
+        """Replace the buffers that are None, or have another shape, by their saved values."""
         device = next((each.device for each in self.parameters().values()), None)
         for name, (slots, key) in self._slots().items():
             value, live = saved.get(name), slots[key]

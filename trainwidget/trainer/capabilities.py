@@ -11,7 +11,7 @@ from ..loop.loop import Loop
 from .resuming import TrainerJob
 from .schedule.phase import described_phase
 from .state import TrainState
-from .trials import TrialSteps
+from .trials import TrainerTrials
 
 
 def capabilities_of(loop: Loop, state: TrainState) -> LoopCapabilities:
@@ -41,7 +41,7 @@ def capabilities_of(loop: Loop, state: TrainState) -> LoopCapabilities:
         rates=[state.rates, *state.further_rates],
         subject=state,
         state=state,
-        trials=TrialSteps(state),
+        trials=TrainerTrials(state),
         left_out=state.left_out,
         guards_updates=True,
         has_waiter=True,

@@ -1,13 +1,13 @@
-"""Steps that leave no trace, for the rate finder."""
+"""Trials with Trainer's own step, for ``find_lr``, ``try_out`` and ``diagnose``."""
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count
 
 from ..data.passes import Pass
 from ..data.sources import Batches
-from ..loop.protocols import RateSweep, Settings
+from ..loop.protocols import Settings, TrialStep
 from ..loop.steering import Steering
 from ..torchutil.compat import apart
 from .metrics.evaluation import by_curve, evaluate
@@ -16,7 +16,9 @@ from .state import TrainState
 _SAFE_STEPS = 50  # an error at rates this low is not the rate's doing
 
 
-class TrialSteps:
+class TrainerTrials:
+    """Implements ``Trials``. No callback is called, and nothing is logged."""
+
     def __init__(self, state: TrainState) -> None:
         self._state = state
 
@@ -28,11 +30,12 @@ class TrialSteps:
     def longest_trial(self, wanted: int) -> int:
         return wanted
 
-    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
+    @contextmanager
+    def trial(self, *, same_batches: bool = False) -> Iterator[TrialStep]:
         state, passes, losses = self._state, self._passes(same_batches), [0.0]
         meter, present, source = state.new_meter(), state.rates.present, state.current.source
 
-        def step_at(settings: Settings) -> float | None:
+        def take_step(settings: Settings) -> float:
             for group in state.config.optimizer.param_groups:
                 group.update({key: x for key, x in settings.items() if key != "lr"})
             state.rates.write(Steering().spread(settings["lr"], present))
@@ -41,22 +44,19 @@ class TrialSteps:
             except RuntimeError:  # some losses refuse the NaN of a network that has diverged
                 if len(losses) < _SAFE_STEPS:
                     raise
-                return None
+                return math.nan
             if step.nonfinite_source or (step.is_finite is not None and not step.is_finite):
-                return None
+                return math.nan
             losses.append(state.step_metrics.values_of(step.readings).get("train/loss", losses[-1]))
-            return losses[-1] if math.isfinite(losses[-1]) else None
+            return losses[-1]
 
-        with ExitStack() as afterwards, suppress(StopIteration):
-            afterwards.enter_context(state.randomness.untouched())
-            afterwards.callback(state.rates.write, present)
-            afterwards.enter_context(state.trial())
+        with state.randomness.untouched(), ExitStack() as stack:
+            stack.callback(state.rates.write, present)
+            stack.enter_context(state.trial())
             if isinstance(source, Batches):
-                afterwards.callback(setattr, source, "iterable", source.iterable)
+                stack.callback(setattr, source, "iterable", source.iterable)
                 source.iterable = apart(source.iterable)
-            settings = next(rates)
-            while True:
-                settings = rates.send(step_at(settings))
+            yield take_step
 
     def validate(self) -> dict[str, float]:
         state, meter = self._state, self._state.valid_meter
@@ -68,7 +68,10 @@ class TrialSteps:
         return by_curve(found)
 
     def _passes(self, same_batches: bool) -> Iterator[Pass]:
-        """To go on within a loader's pass, it has to be read again up to there."""
+        """The pass to take each step from: the rest of this epoch, or else the next ones.
+
+        A loader has to be read again up to its position, so that is done only for ``same_batches``.
+        """
         state, at = self._state, self._state.position
         is_under_way = at.epoch_open or at.pass_goes_on
         begun = state.data.state_dict() if state.data and is_under_way else None

@@ -22,12 +22,13 @@ class CoolDown(Plugin):
     def __init__(self, loop: Loop, rates: Sequence[HeldRate]) -> None:
         self._loop, self._record, self._rates = loop, loop.record, rates
         self._start = self._length = 0
-        self._from: list[list[float]] = []
+        self._start_rates: list[list[float]] = []
 
     def commands(self) -> dict[str, Handler]:
         return {"cool_down": Handler(self._begin, self._refusal)}
 
     def obstacle(self) -> str | None:
+        """Why other rates cannot be tried now, or None if no cool-down is under way."""
         return "The run is cooling down. Undo takes that back." if self._length else None
 
     def _refusal(self) -> str | None:
@@ -39,17 +40,17 @@ class CoolDown(Plugin):
         asked = sent.args["steps"] or max(step // _SHARE, 1)
         left = asked if None in lengths else sum(each or 0 for each in lengths) - step
         self._start, self._length = step, max(min(asked, left), 1)
-        self._from = [each.present for each in self._rates]
+        self._start_rates = [each.present for each in self._rates]
         self._loop.control.note(sent, steps=self._length)
         self.on_update(0.0)
         if self._loop.control.paused:
             self._loop.control.resume()
 
     def before_change(self, command: Command) -> None:
-        """A typed rate, or a longer plan, calls it off."""
+        """Cancel the cool-down when the user sets a rate or lengthens the plan."""
         conflicts = command.kind == "set_lr" or command.kind in LENGTHENINGS
         if self._length and conflicts and command.source != "callback":
-            self._let_go()
+            self._release_rates()
             if command.source == "code":
                 self._record.warn(_CALLED_OFF)
             else:
@@ -62,19 +63,19 @@ class CoolDown(Plugin):
         if not self._length:
             return
         if (left := self._start + self._length - self._loop.position.step) <= 0:
-            self._let_go()
+            self._release_rates()
             self._loop.finish()
             return
-        for rate, first in zip(self._rates, self._from, strict=True):
+        for rate, first in zip(self._rates, self._start_rates, strict=True):
             rate.hold([each * (left / self._length) for each in first])
 
-    def _let_go(self) -> None:
+    def _release_rates(self) -> None:
         self._length, self._record.lr_ahead = 0, ()
         for each in self._rates:
             each.hold(None)
 
     def publish(self) -> None:
-        """The rate and the plan that are shown end where the cool-down does."""
+        """Show the projected rate and the plan as ending where the cool-down does."""
         record, at, end = self._record, self._loop.position, self._start + self._length
         if self._length and not record.ended:
             record.lr_ahead = ((record.progress.step + 1, record.lr), (end, 0.0))
@@ -84,8 +85,8 @@ class CoolDown(Plugin):
             record.plan = (*earlier, replace(phase, steps=steps, epochs=epochs))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start, "length": self._length, "from": self._from}
+        return {"start": self._start, "length": self._length, "from": self._start_rates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start, self._length = state.get("start", 0), state.get("length", 0)
-        self._from = state.get("from", [])
+        self._start_rates = state.get("from", [])

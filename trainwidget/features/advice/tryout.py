@@ -22,10 +22,10 @@ from ...loop.state import LoopState
 from ..undo.snapshots import SnapshotKeeper
 from ..undo.timeline import Timeline
 from .cool_down import CoolDown
-from .outlook import Outlook, first_loss, forecast
-from .verdict import Attempt, Trial
+from .rollout import Rollout, first_loss, schedule_ahead
+from .selection import Candidate, Selection
 
-_BAD_IN_A_ROW = 3  # such a value has diverged, and no more steps will come
+_DIVERGED_AFTER = 3  # non-finite batches in a row. No more steps will come
 
 
 class TryOut(Plugin):
@@ -41,39 +41,39 @@ class TryOut(Plugin):
         self._loop, self._record, self._control = loop, loop.record, loop.control
         self._timeline, self._snapshots = timeline, snapshots
         self._trials, self._state, self._cool_down = trials, state, cool_down
-        self._bad = 0, -1  # non-finite batches in a row, and at which step
-        self._outlook: Outlook | None = None  # of the value that is training
+        self._skipped = 0, -1  # non-finite batches in a row, and at which step
+        self._rollout: Rollout | None = None  # of the value that is training
 
     def commands(self) -> dict[str, Handler]:
         return {"try_out": Handler(self._begin, self._timeline.cannot_rewind, self._check)}
 
     def on_skipped_batch(self, what: str) -> None:
-        (count, at), step = self._bad, self._record.progress.step
-        self._bad = (count + 1 if at == step else 1), step
+        (count, at), step = self._skipped, self._record.progress.step
+        self._skipped = (count + 1 if at == step else 1), step
 
     def due(self, step: int) -> float:
-        return step + 1 if self._outlook else math.inf
+        return step + 1 if self._rollout else math.inf
 
     def on_update(self, scheduled: float) -> None:
-        if self._outlook:
-            self._outlook.check_gradients(self._loop)
+        if self._rollout:
+            self._rollout.check_gradients(self._loop)
 
     def on_end(self) -> None:
-        self._record.in_trial, self._outlook = False, None
+        self._record.in_trial, self._rollout = False, None
 
-    def _changes(self, sent: Command, values: list[Any]) -> list[Command]:
+    def _change_to(self, value: Any, sent: Command) -> Command:
         name = sent.args["name"]
         if name == "lr":
-            return [command("set_lr", sent.source, lr=each) for each in values]
-        return [command("set_knob", sent.source, name=name, value=each) for each in values]
+            return command("set_lr", sent.source, lr=value)
+        return command("set_knob", sent.source, name=name, value=value)
 
     def _check(self, sent: Command) -> None:
         if obstacle := self._state.trial_obstacle():
             raise CommandError(obstacle)
         if sent.args["name"] == "lr" and (cooling := self._cool_down.obstacle()):
             raise CommandError(cooling)
-        for change in self._changes(sent, sent.args["values"]):
-            self._control.check(change)
+        for value in sent.args["values"]:
+            self._control.check(self._change_to(value, sent))
 
     @property
     def _has_ended(self) -> bool:
@@ -88,12 +88,12 @@ class TryOut(Plugin):
         self._loop.checkpoint()  # after a kill, the run goes on from here
         self._sent, self._origin, record.notice = sent, origin, None
         present = {"lr": record.lr} | {each.name: each.value for each in record.knobs}
-        has_rivals = any(each.kind == "rate" for each in record.knobs)
+        several = any(each.kind == "rate" for each in record.knobs)
         maximizes = self._loop.record.beats(1.0, 0.0)
-        self._trial = Trial(
-            name, present[name], sent.args["values"], record.monitor, maximizes, has_rivals
+        self._selection = Selection(
+            name, present[name], sent.args["values"], record.monitor, maximizes, several
         )
-        self._seconds: float | None = None  # of a step. All values are played out alike
+        self._seconds: float | None = None  # of a step. It is measured once, so all rollouts match
         self._rows: list[dict[str, Any]] = []
         self._as_trial(self._try_next)
         return self._rows
@@ -111,36 +111,36 @@ class TryOut(Plugin):
                 self._record.in_trial = False
 
     def _try_next(self) -> None:
-        record, sent, trial = self._record, self._sent, self._trial
-        unit, values = "step" if "steps" in sent.args else "epoch", trial.candidates
+        """Set the next value, and let the loop train with it."""
+        record, sent, selection = self._record, self._sent, self._selection
+        unit, values = "step" if "steps" in sent.args else "epoch", selection.values
         now = record.progress.step if unit == "step" else self._loop.epochs_passed()
-        goal, index = now + sent.args[f"{unit}s"], len(trial.attempts)
+        goal, index = now + sent.args[f"{unit}s"], len(selection.tried)
 
         def is_done() -> bool:
-            has_diverged = self._bad[0] >= _BAD_IN_A_ROW
+            has_arrived = getattr(record.progress, unit) >= goal
             return (
-                getattr(record.progress, unit) >= goal
-                or has_diverged
-                or self._state.is_last_chance()
+                has_arrived or self._skipped[0] >= _DIVERGED_AFTER or self._state.is_last_chance()
             )
 
-        def call_off() -> None:
-            record.activity, self._outlook = "", None
+        def cancel() -> None:
+            record.activity, self._rollout = "", None
 
-        self._bad, self._outlook = (0, -1), Outlook(0.0)
-        (change,) = self._changes(sent, [values[index]])
-        if trial.is_present(values[index]):
+        self._skipped, self._rollout = (0, -1), Rollout(0.0)
+        change = self._change_to(values[index], sent)
+        if selection.is_present(values[index]):
             # Setting it would change how a schedule goes on. Undo still returns to here.
-            self._control.note(change, previous=trial.present, is_as_before=True)
+            self._control.note(change, previous=selection.present, is_as_before=True)
         else:
             self._control.apply(change)
         self._loop.plugins.wake()
-        self._before = self._trials.validate() if trial.name != "lr" else {}
-        record.activity = f"trying {trial.words(values[index])}, {index + 1} of {len(values)}"
-        self._control.resume(RunUntil(is_done, self._look_ahead, call_off, Pace.TRIAL))
+        self._before = self._trials.validate() if selection.name != "lr" else {}
+        record.activity = f"trying {selection.label(values[index])}, {index + 1} of {len(values)}"
+        self._control.resume(RunUntil(is_done, self._evaluate, cancel, Pace.TRIAL))
 
-    def _look_ahead(self) -> None:
-        record, trial, start = self._record, self._trial, self._origin.step
+    def _evaluate(self) -> None:
+        """Note how the value has done, once its steps are taken."""
+        record, selection, start = self._record, self._selection, self._origin.step
         self._loop.publish()
         step, curves = record.progress.step, record.history
         for name, value in self._trials.validate().items():
@@ -149,50 +149,50 @@ class TryOut(Plugin):
         own = {name: each.values[each.steps > start].tolist() for name, each in curves.items()}
         valid = {name: x[-1] for name, x in own.items() if name.startswith("valid") and x}
         losses = own.get(self._loop.log.loss or "train/loss", [])
-        outlook, self._outlook = self._outlook or Outlook(0.0), None
-        tried, branch = trial.candidates[len(trial.attempts)], branches.current(record)
-        outlook.rate = float(tried) if trial.name == "lr" else record.lr
-        outlook.tip = losses[len(losses) * 3 // 4 :]
-        outlook.has_diverged, trial.first_loss = (
-            self._bad[0] >= _BAD_IN_A_ROW,
-            first_loss(self._loop),
-        )
-        trial.attempts.append(Attempt(tried, branch, outlook, valid, losses[:1], self._before))
+        rollout, self._rollout = self._rollout or Rollout(0.0), None
+        tried, branch = selection.values[len(selection.tried)], branches.current(record)
+        rollout.rate = float(tried) if selection.name == "lr" else record.lr
+        rollout.train_losses = losses[len(losses) * 3 // 4 :]
+        rollout.has_diverged = self._skipped[0] >= _DIVERGED_AFTER
+        selection.first_loss = first_loss(self._loop)
+        selection.tried.append(Candidate(tried, branch, rollout, valid, losses[:1], self._before))
         is_over = self._state.is_last_chance() or self._control.ending
-        if trial.name == "lr" and math.isfinite(outlook.loss) and not (is_over or trial.has_rivals):
-            self._play_out(outlook, step - start)
-        self._go_on()
+        is_one_rate = selection.name == "lr" and not selection.has_several_optimizers
+        if is_one_rate and math.isfinite(rollout.loss) and not is_over:
+            self._roll_out(rollout, step - start)
+        self._next_or_finish()
 
-    def _play_out(self, outlook: Outlook, steps: int) -> None:
-        """Where no unseen steps can be taken, the values are judged as they stand."""
+    def _roll_out(self, rollout: Rollout, steps: int) -> None:
+        """Follow the rate's schedule further. Without a trial, the value is judged as it stands."""
         loop, trials = self._loop, self._trials
         if trials.prepare() or not trials.longest_trial(steps):
             return
         self._seconds = self._seconds or self._record.times.batch
-        if ahead := forecast(loop, trials, steps, self._seconds, taken=True):
+        if ahead := schedule_ahead(loop, trials, steps, self._seconds, taken=True):
             with suppress(Exception):
-                outlook.play(loop, trials, ahead)
+                rollout.run(loop, trials, ahead)
         else:
-            self._trial.is_blind = True
+            self._selection.has_unknown_rise = True
 
-    def _go_on(self) -> None:
-        record, origin, trial = self._record, self._origin, self._trial
-        record.activity, self._rows[:] = "", trial.rows()
-        more = len(trial.attempts) < len(trial.candidates) and not self._has_ended
-        kept, text = (None, "") if more else trial.verdict(record.inexact)
-        tell = partial(self._tell, text)
+    def _next_or_finish(self) -> None:
+        """Rewind for the next value, or after the last one go to the branch that is kept."""
+        record, origin, selection = self._record, self._origin, self._selection
+        record.activity, self._rows[:] = "", selection.rows()
+        more = len(selection.tried) < len(selection.values) and not self._has_ended
+        kept, text = (None, "") if more else selection.choose(record.inexact)
+        report = partial(self._report, text)
         if kept is None:
-            then = self._try_next if more else tell
+            then = self._try_next if more else report
             self._timeline.rewind(origin, origin.step, origin.events, then)
         elif kept.branch.number != record.branch_number:
             (winner,) = [each for each in record.branches if each.number == kept.branch.number]
-            self._timeline.switch_to(winner, self._sent.source, tell)
+            self._timeline.switch_to(winner, self._sent.source, report)
         else:
-            tell()
+            report()
 
-    def _tell(self, text: str) -> None:
+    def _report(self, text: str) -> None:
         if self._has_ended:
-            last = self._trial.words(self._trial.attempts[-1].value)
+            last = self._selection.label(self._selection.tried[-1].value)
             text = f"The loop ended by itself while trying {last}. {text}"
         if self._has_ended or self._record.inexact:
             self._record.warn(text)

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -13,8 +14,8 @@ from ...core.control.handlers import Handler
 from ...core.present.report import FAILED, Finding, Report
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.protocols import RateSweep
 from ...loop.state import LoopState
+from ..activity import activity, is_stopping
 from ..capabilities import LoopCapabilities
 from ..options import RunOptions
 from ..undo.snapshots import SnapshotKeeper
@@ -65,10 +66,6 @@ class Diagnosis(Plugin):
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
 
-    def _is_stopping(self) -> bool:
-        self._loop.control.collect(0)
-        return self._loop.control.stop_is_queued()
-
     def _diagnose_here(self) -> Report | None:
         """The loop's own code has asked, and so cannot wait for a boundary."""
         control = self._loop.control
@@ -85,11 +82,8 @@ class Diagnosis(Plugin):
         loop, record, recorder = self._loop, self._loop.record, self._recorder
         recorder.stop()
         recorder.look_for_data()
-        record.activity = "diagnosing"
-        record.announce()
-        loop.timing.clock.stop()
         try:
-            with ExitStack() as block:
+            with activity(loop, "diagnosing"), ExitStack() as block:
                 block.enter_context(loop.randomness.untouched())
                 block.enter_context(generators_kept(recorder.data))
                 block.enter_context(torch.compiler.set_stance("force_eager"))
@@ -97,18 +91,15 @@ class Diagnosis(Plugin):
                 self._change_before = [record.undo_to]
         except CalledOff:
             raise CommandError(STOPPED) from None
-        finally:
-            record.activity = ""
-            loop.timing.clock.start()
         return record.report
 
     def _examine(self, deadline: float) -> Report:
         loop, recorder = self._loop, self._recorder
         steps = self._take_steps() or recorder.steps_to_replay()
         hooks = recorder.traits.active_hooks
-        if self._is_stopping():
+        if is_stopping(loop):
             raise CalledOff
-        lab = Lab(self._state, loop.randomness, steps, hooks, self._is_stopping, deadline)
+        lab = Lab(self._state, loop.randomness, steps, hooks, partial(is_stopping, loop), deadline)
         case = recorder.case(
             steps,
             lab=lab if loop.ranks == 1 else None,
@@ -133,23 +124,17 @@ class Diagnosis(Plugin):
         if trials is None or trials.prepare() or loop.ranks > 1:
             return []
         traits = LoopTraits(starts_outside=True, active_hooks=recorder.traits.active_hooks)
-        steps = list[RecordedStep]()
-
-        def at_rate_zero() -> RateSweep:
+        with suppress(Exception), trials.trial() as take_step:
             end = perf_counter() + SECONDS_TO_GATHER
             parts = loop.model, recorder.optimizers(), traits
             with closing(StepTracer(*parts, count=TRIAL_STEPS, room=math.inf)) as tracer:
                 for index in range(TRIAL_STEPS):
-                    yield {"lr": 0.0}
-                    steps[:] = tracer.steps
+                    take_step({"lr": 0.0})
                     is_full = tracer.size > BYTES_TO_GATHER
                     is_enough = (index >= 1 and perf_counter() > end) or (index >= 2 and is_full)
-                    if is_enough or not tracer.is_on or self._is_stopping():
+                    if is_enough or not tracer.is_on or is_stopping(loop):
                         break
-
-        with suppress(Exception), closing(at_rate_zero()) as rates:
-            trials.sweep(rates)
-            return steps
+            return tracer.steps
         return []  # what was recorded earlier has to do
 
     def _earlier(self) -> tuple[int, dict[str, Any]] | None:

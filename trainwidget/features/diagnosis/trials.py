@@ -1,15 +1,14 @@
 """Trials of rates in a watched loop, made without running any of its code but the model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
-from math import isfinite
 
 import torch
 
 from ...data.left_out import LeftOut
 from ...loop.loop import Loop
-from ...loop.protocols import RateSweep
+from ...loop.protocols import TrialStep
 from ...loop.state import LoopState
 from .datasets import generators_kept
 from .lab import CannotCheck, Lab, ReplayStepper
@@ -54,21 +53,22 @@ class ReplayTrials:
         has_enough = len(self._recorded) >= _FEWEST_TO_JUDGE
         return min(wanted, _MOST_PASSES * len(_split(self._recorded)[0])) if has_enough else 0
 
-    def sweep(self, rates: RateSweep, *, same_batches: bool = False) -> None:
+    @contextmanager
+    def trial(self, *, same_batches: bool = False) -> Iterator[TrialStep]:
         recorder = self._recorder
         lab = Lab(
             self._state, self._loop.randomness, self._steps_seen, recorder.traits.active_hooks
         )
-        with ExitStack() as block, suppress(StopIteration):
+        with ExitStack() as block:
             block.enter_context(generators_kept(recorder.data))
             block.enter_context(lab.training())
             if recorder.traits.is_compiled:
                 block.enter_context(torch.compiler.set_stance("force_eager"))
             to_train, to_measure = self._steps()
-            stepper, settings = ReplayStepper(self._steps_seen, RecordedLoss.replay), next(rates)
-            while True:
-                loss = stepper.step(next(to_train if settings["lr"] else to_measure), **settings)
-                settings = rates.send(loss if isfinite(loss) else None)
+            stepper = ReplayStepper(self._steps_seen, RecordedLoss.replay)
+            yield lambda settings: stepper.step(
+                next(to_train if settings["lr"] else to_measure), **settings
+            )
 
     def _steps(self) -> tuple[Iterator[RecordedStep], Iterator[RecordedStep]]:
         if self._fresh:
