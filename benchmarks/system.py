@@ -10,7 +10,7 @@ from benchmarks.cases import CASES, ours
 from benchmarks.pairing import report
 from trainwidget.data.passes import waited
 from trainwidget.features import system
-from trainwidget.storage import system as stored
+from trainwidget.storage import status
 
 
 def counted(owner: object, name: str, seconds: list[float]) -> None:
@@ -33,11 +33,11 @@ def main(folder: Path) -> None:
     """It begins with as many rows as a night leaves, since each sample thins and writes them."""
     figures = ("time", "seconds", "steps_per_second", "data_wait", "cpu", "memory")
     night = tuple(dict.fromkeys(figures, 1 + i / 7) for i in range(240))
-    stored.read = lambda _: night
+    status.read_system = lambda _: night
     ours(replace(CASES["MLP"], epochs=1), show=False)  # for the imports
     sampling, writing = list[float](), list[float]()
     counted(system.SystemMonitor, "publish", sampling)
-    counted(stored, "write", writing)
+    counted(status, "write_system", writing)
     began = time.perf_counter()
     ours(case := replace(CASES["MLP"], epochs=600), show=False, folder=folder)
     wall, steps = time.perf_counter() - began, 45 * case.epochs

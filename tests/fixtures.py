@@ -35,4 +35,4 @@ def attended(quiet_and_strict, monkeypatch):
 @pytest.fixture(autouse=True)
 def copies_are_dead(monkeypatch):
     """A copy of a live folder stands for a killed job, so its silence need not be waited for."""
-    monkeypatch.setattr("trainwidget.storage.locks._LISTENING", 0.0)
+    monkeypatch.setattr("trainwidget.storage.locks._DEAD_AFTER_SECONDS", 0.0)

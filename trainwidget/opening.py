@@ -38,7 +38,7 @@ def open_run(folder: Folder, *, show: bool = True, export: Iterable[Exporter] = 
 
     The job writes a heartbeat twice a second. After a silence, the run is shown as follows.
 
-    - 1.5 s, and the job's lock is free: failed, since the job has died.
+    - 5 s, and the job's lock is free: failed, since the job has died.
     - 5 s, and the lock is held: a warning that the job is stalled; failed after 60 s.
     - 5 s, and the reader may not try the lock: failed.
 

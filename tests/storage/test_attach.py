@@ -96,8 +96,8 @@ def test_a_dead_job_is_shown_as_dead_and_can_be_resumed(tmp_path, spawn):
 
 
 def test_a_stalled_job_is_not_taken_for_dead(tmp_path, spawn, monkeypatch):
-    monkeypatch.setattr(storage.reader, "_SUSPECT", 0.1)
-    monkeypatch.setattr(storage.reader, "_SILENT", 1.0)
+    monkeypatch.setattr(storage.reader, "_UNREADABLE_SECONDS", 0.1)
+    monkeypatch.setattr(storage.reader, "_SILENT_SECONDS", 1.0)
     job, run = psutil.Process(spawn().pid), attach(tmp_path)
     job.suspend()
     assert "not answering" in wait_until(lambda: record_of(run).notice).text

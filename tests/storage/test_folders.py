@@ -302,8 +302,8 @@ def test_a_writer_needs_no_trainer(tmp_path):
         record = Record()
         writer = storage.Writer(claim := storage.claim(tmp_path, "resume"), record, None)
         if claim.holds_run:
-            record.go_on_from(log.restored(tmp_path, mark := storage.status.read(tmp_path).mark))
-            writer.go_on_from(mark)
+            record.go_on_from(log.read_up_to(tmp_path, mark := storage.status.read(tmp_path).mark))
+            writer.resume(mark)
         writer.start()
         history.extend(record.history, "<b>loss</b>", [session], [float("nan")])
         record.set_state("finished")
@@ -339,7 +339,7 @@ def test_every_length_of_the_log_is_the_run_as_it_stood(tmp_path, seed):
         if chance.random() < 0.6:
             writer.append(record, {})
             past.append((writer.mark, view(record)))
-    assert [view(log.restored(tmp_path, mark)) for mark, _ in past] == [seen for _, seen in past]
+    assert [view(log.read_up_to(tmp_path, mark)) for mark, _ in past] == [seen for _, seen in past]
 
 
 def skip_if_dropout_draws_otherwise():

@@ -62,7 +62,7 @@ def test_a_silent_jobs_folder_is_taken(tmp_path, monkeypatch, weak_locks, age, l
     (tmp_path / "writer.lock").write_bytes(lock)  # as a kill leaves it
     (tmp_path / "status.json").write_text(json.dumps(last | {"time": time.time() - age}))
     move_to_another_machine(monkeypatch)
-    monkeypatch.setattr(locks, "_LISTENING", listening)
+    monkeypatch.setattr(locks, "_DEAD_AFTER_SECONDS", listening)
     assert start(tmp_path).progress.step == 4
 
 

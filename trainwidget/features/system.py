@@ -12,7 +12,7 @@ from ..core.record import SystemRow
 from ..data.passes import waited
 from ..loop.loop import Loop
 from ..loop.plugin import Plugin
-from ..storage import system
+from ..storage import status
 
 _SECONDS = 1.0  # between two samples, unless they would take more than this share of the time:
 _MOST_COST = 0.002
@@ -36,7 +36,7 @@ class SystemMonitor(Plugin):
             self._readers["gpu"] = partial(torch.cuda.utilization, device)
             self._readers["gpu_memory"] = partial(torch.cuda.memory_reserved, device)
         if loop.record.folder and not loop.record.system:
-            loop.record.system = system.read(loop.record.folder)
+            loop.record.system = status.read_system(loop.record.folder)
         self._paused_at = None
         self._read("cpu")  # each reading covers the time since the one before
         self._begin()

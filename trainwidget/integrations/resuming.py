@@ -15,7 +15,7 @@ from ..core.record import Record
 from ..data.passes import fingerprint
 from ..features.checkpoints.job import FromCheckpoint, Job, Resumption, described, options_of
 from ..features.undo.rollback import best_of
-from ..storage import FolderError, cut_off, files, salvage, status
+from ..storage import FolderError, files, recovery, status
 from ..torchutil import compat
 from .driver import CallbackState, LoopInfo
 from .state import WatchedState
@@ -104,12 +104,12 @@ class _LoopsOwn(Resumption):
         except FolderError as refusal:
             if "format version" in str(refusal):
                 raise
-            self.past = salvage.past_of(folder, None)
+            self.past = recovery.read_past(folder, None)
             self.progress = Progress(
                 self.past.last_step, history.epoch_count(self.past.record.history)
             )
         else:
-            self.past = salvage.past_of(folder, mark)
+            self.past = recovery.read_past(folder, mark)
         self.progress = info.begun if info.is_framework else self.progress
 
     def load(self, control: Control) -> None:
@@ -144,7 +144,7 @@ def _go_back(record: Record, begun: Progress, bookmark: CallbackState | None) ->
     epochs = sum(row["step"] <= step and row["epoch"] <= begun.epoch for row in rows)
     cut = min(bookmark["events"], len(events)) if bookmark else journal.cut_at(events, step)
     if points != whole["points"] or any(map(journal.is_undoable, events[cut:])):
-        cut_off.tell(record, cut_off.set_aside(record, step, cut))
+        recovery.announce_loss(record, recovery.keep_as_branch(record, step, cut))
         record.events = events[:cut]
     kept = {"points": {name: length for name, length in points.items() if length}, "epochs": epochs}
     record.history = history.head(curves, kept)

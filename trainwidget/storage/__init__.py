@@ -4,15 +4,14 @@ One ``Writer`` at a time holds the folder's lock, and any number of ``Reader``s 
 commands as files. docs/saving.md has the format, and the rules of checkpoints and resuming.
 """
 
+from .checkpoints import read_checkpoint
 from .files import FolderError, holds_run
-from .latest import read_checkpoint
-from .locks import FolderLock, check_folder, claim
+from .locks import check_folder, claim
 from .reader import Reader
 from .writer import Writer
 
 __all__ = [
     "FolderError",
-    "FolderLock",
     "Reader",
     "Writer",
     "check_folder",

@@ -26,7 +26,7 @@ WATCHING = "watching"  # among the commands, left by a reader whose page is visi
 LOCK = "writer.lock"
 SIGNATURE = "writer.id"
 PARTIAL = ".partial"
-PATIENCE, CHECKPOINT_PATIENCE = 0.5, 60.0  # seconds
+_RENAME_SECONDS, _DURABLE_RENAME_SECONDS = 0.5, 60.0  # for which a blocked rename is retried
 
 Folder = str | os.PathLike[str]
 
@@ -71,9 +71,14 @@ def _plain(value: Any) -> Any:
     return dict(value) if hasattr(value, "keys") else str(value)
 
 
+def write(file: Path, data: bytes) -> None:
+    with replacing(file) as stream:
+        stream.write(data)
+
+
 @contextmanager
 def replacing(file: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
-    """Readers see the old file or the new one. A ``durable`` one also outlasts a power cut."""
+    """Write a file atomically. A ``durable`` one also outlasts a power cut."""
     partial = file.with_name(file.name + PARTIAL)
     try:
         partial.unlink(missing_ok=True)
@@ -83,7 +88,7 @@ def replacing(file: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
                 stream.flush()
                 os.fsync(stream.fileno())
         # On Windows a reader blocks this for as long as it has the file open.
-        deadline = time.monotonic() + (CHECKPOINT_PATIENCE if durable else PATIENCE)
+        deadline = time.monotonic() + (_DURABLE_RENAME_SECONDS if durable else _RENAME_SECONDS)
         while time.monotonic() < deadline:
             with suppress(PermissionError):
                 return os.replace(partial, file)

@@ -36,12 +36,14 @@ class OpenedRun(Run):
 
 
 class Gathering:
-    """``runs`` is replaced whole, so any thread may read it."""
+    """The runs of a comparison, by name. ``runs`` is replaced whole, so any thread may read it."""
 
     def __init__(self, sources: Iterable[Any], make_host: Callable[[], Host] = Host) -> None:
         self._sources, self._make_host = list(_checked(sources)), make_host
-        self._seen: dict[object, object] = {}
-        self._opened: dict[Run, str] = {}
+        # These three go by the folders' real paths.
+        self._included: set[str] = set()
+        self._opened: dict[str, Run] = {}
+        self._failed_at: dict[str, int] = {}  # the time of the status that did not open
         self.runs: dict[str, Run] = {}
         self.skipped: dict[str, str] = {}  # by folder, why
         self.look()
@@ -52,9 +54,10 @@ class Gathering:
 
     def look(self) -> None:
         """Take in the runs that have appeared since, and drop those whose folders have gone."""
-        for run, key in [each for each in self._opened.items() if not files.holds_run(each[1])]:
-            del self._opened[run], self._seen[run], self._seen[key]
-            self.runs = {name: each for name, each in self.runs.items() if each is not run}
+        for key in [key for key in self._opened if not files.holds_run(key)]:
+            self._included.remove(key)
+            gone = self._opened.pop(key)
+            self.runs = {name: run for name, run in self.runs.items() if run is not gone}
         for source in self._sources:
             if isinstance(source, Run):
                 self._add(source)
@@ -65,11 +68,10 @@ class Gathering:
 
     def _add(self, run: Run, folder: Path | None = None) -> None:
         record = record_of(run)
-        if run in self._seen:
+        if run in self.runs.values():
             return
-        self._seen[run] = True
         if record.folder:
-            self._seen[os.path.realpath(record.folder)] = True
+            self._included.add(os.path.realpath(record.folder))
         names = [record.name]
         if folder := folder or record.folder:
             # "run 3" says less than the folder that it was saved to.
@@ -79,15 +81,19 @@ class Gathering:
         self.runs = self.runs | {next(name for name in names if name not in self.runs): run}
 
     def _open(self, folder: Path) -> None:
-        key, version = os.path.realpath(folder), _version_of(folder)
-        if self._seen.get(key) in (True, version):
+        """A folder that was skipped is tried again once its status changes: it may be starting."""
+        key, written_at = os.path.realpath(folder), _status_time(folder)
+        if key in self._included or self._failed_at.get(key) == written_at:
             return
         try:
             run = OpenedRun(folder, self._make_host())
         except (files.FolderError, OSError) as error:
-            self._seen[key], self.skipped = version, self.skipped | {str(folder): str(error)}
+            self._failed_at[key] = written_at
+            self.skipped = self.skipped | {str(folder): str(error)}
             return
-        self._seen[key], self._opened[run] = True, key
+        self._included.add(key)
+        self._opened[key] = run
+        self._failed_at.pop(key, None)
         self.skipped = {name: why for name, why in self.skipped.items() if name != str(folder)}
         self._add(run, folder)
 
@@ -105,11 +111,12 @@ def _checked(sources: Iterable[Any]) -> Iterator[Run | Path]:
 
 
 def _folders(path: Path) -> list[Path]:
-    """The folder itself, unless it is one of folders."""
+    """The run's folder at ``path``, or else the folders inside it."""
     try:
         inside = sorted((x for x in path.iterdir() if not x.name.startswith(".")), key=_by_number)
         is_run = any(each.name in (files.STATUS, files.LOG, files.LATEST) for each in inside)
-        return [path] if is_run else [each for each in inside if each.is_dir()] or [path]
+        folders = [each for each in inside if each.is_dir()]
+        return folders if folders and not is_run else [path]
     except OSError:
         return [path]
 
@@ -119,9 +126,8 @@ def _by_number(path: Path) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name
 
 
-def _version_of(folder: Path) -> str:
-    """A skipped folder is tried again once this changes: its run may have been starting."""
+def _status_time(folder: Path) -> int:
     try:
-        return str((folder / files.STATUS).stat().st_mtime_ns)
+        return (folder / files.STATUS).stat().st_mtime_ns
     except OSError:
-        return "none"
+        return -1

@@ -17,10 +17,10 @@ from . import files, status
 from .files import Folder, FolderError
 
 # A killed job's loader workers share its lock, and take up to five seconds to notice.
-_PATIENCE = 10.0
-_LISTENING = 3.0  # seconds of silence after which a writer without a lock is dead
+_WAIT_SECONDS = 10.0
+_DEAD_AFTER_SECONDS = 3.0  # of silence, from a writer that holds no lock
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_EXISTING = ("error", "resume", "new")
+_IF_EXISTS = ("error", "resume", "new")
 
 
 class FolderLock:
@@ -32,7 +32,7 @@ class FolderLock:
         self.id = f"{uuid.uuid4().hex}-{status.MACHINE}"
         # A soft lock would outlive a job that is killed on another machine.
         self._lock = FileLock(path / files.LOCK, thread_local=False, fallback_to_soft=False)
-        self._mark: str | None = None  # the signature that was found with the lock, and then ours
+        self._last_signature: str | None = None  # as found on locking, and ours once we sign
 
     def try_lock(self) -> bool:
         try:
@@ -42,24 +42,26 @@ class FolderLock:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-        if self._mark != self.id:
-            self._mark = self._signature()
+        if self._last_signature != self.id:
+            self._last_signature = self._read_signature()
         return True
 
     def take(self) -> None:
         """Wait for a writer that is ending or dead. Refuse one that is alive."""
         began, first = time.monotonic(), None
         while True:
-            pulse, waited = self._pulse(), time.monotonic() - began
-            first = first or pulse
-            if (pulse and first and pulse.beat != first.beat) or waited > _PATIENCE:
+            latest, waited = self._heartbeat(), time.monotonic() - began
+            first = first or latest
+            if (latest and first and latest.beat != first.beat) or waited > _WAIT_SECONDS:
                 raise self._refusal()
-            if (not pulse or max(waited, pulse.silence) > _LISTENING) and self.try_lock():
+            if (
+                not latest or max(waited, latest.silence) > _DEAD_AFTER_SECONDS
+            ) and self.try_lock():
                 return
             time.sleep(0.02)
 
-    def _pulse(self) -> status.Status | None:
-        """The last word of another writer, if that has not ended."""
+    def _heartbeat(self) -> status.Status | None:
+        """The status of another writer, unless its run has ended."""
         with suppress(FolderError, OSError):
             seen = status.read(self.path)
             if seen.fields["state"] not in ENDED and seen.writer != self.id:
@@ -73,25 +75,24 @@ class FolderLock:
         )
 
     def sign(self) -> None:
-        """Leave our mark. After a release, go on only if nobody else has left theirs."""
-        if self._mark == self.id:
+        """Write our id to the folder. After a release, lock it again if the id is still ours."""
+        if self._last_signature == self.id:
             self.verify()
             self.take()
             self.verify()
-        elif self._signature() != self._mark:  # both heard silence, and the other came first
-            raise self._refusal()
+        elif self._read_signature() != self._last_signature:
+            raise self._refusal()  # two jobs found the folder free, and the other signed first
         else:
-            with files.replacing(self.path / files.SIGNATURE) as stream:
-                stream.write(self.id.encode())
-            self._mark = self.id
+            files.write(self.path / files.SIGNATURE, self.id.encode())
+            self._last_signature = self.id
 
-    def _signature(self) -> str | None:
+    def _read_signature(self) -> str | None:
         file = self.path / files.SIGNATURE
         return file.read_text(errors="replace") if file.exists() else None
 
     def verify(self) -> None:
-        """A lock does not notice that its folder was deleted and made again."""
-        if (signature := self._signature()) is None:
+        """Raise unless our id is there. A lock does not notice that its folder was replaced."""
+        if (signature := self._read_signature()) is None:
             raise FolderError("it was deleted or moved")
         if signature != self.id:
             raise FolderError("another run has taken it")
@@ -102,7 +103,7 @@ class FolderLock:
 
 def check_folder(folder: Folder, if_exists: str) -> Path:
     """Refuse a folder that ``if_exists`` does not allow. Nothing is changed."""
-    checks.choice("if_exists", if_exists, _EXISTING)
+    checks.choice("if_exists", if_exists, _IF_EXISTS)
     path = files.path_of(folder)
     if if_exists == "new" or is_vacant(path):
         return path
@@ -119,6 +120,7 @@ def check_folder(folder: Folder, if_exists: str) -> Path:
 
 
 def claim(folder: Folder, if_exists: str = "error") -> FolderLock:
+    """Lock the folder, or with "new" the first vacant one of its numbered siblings."""
     path = check_folder(folder, if_exists)
     if if_exists == "new":
         return _first_vacant(path)
@@ -135,7 +137,7 @@ def claim(folder: Folder, if_exists: str = "error") -> FolderLock:
 
 
 def is_locked(path: Path) -> bool:
-    """Whether a writer is known to live, however silent it is."""
+    """Whether a writer holds the lock, and so is alive even without a heartbeat."""
     probe = FolderLock(path)
     try:
         return path.is_dir() and not probe.try_lock()
@@ -158,7 +160,7 @@ def _first_vacant(path: Path) -> FolderLock:
 
 
 def is_vacant(path: Path) -> bool:
-    """What a run leaves when it is killed before its first status does not count."""
+    """Whether it is missing, empty, or left by a run killed before its first status."""
     if not path.is_dir():
         return not path.exists()
     names = {each.name for each in path.iterdir()} - {files.LOCK, files.SIGNATURE + files.PARTIAL}

@@ -24,7 +24,7 @@ from . import files
 
 Answers = dict[str, dict[str, Any]]
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
-_NOWHERE: dict[str, Any] = {"points": {}, "epochs": 0}
+_START: dict[str, Any] = {"points": {}, "epochs": 0}  # the cursor of an empty history
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,17 @@ class Mark:
 class LogWriter:
     def __init__(self, folder: Path) -> None:
         self._file = folder / files.LOG
-        self.go_on_from(Mark(), Record())
+        self.resume(Mark(), Record())
 
-    def go_on_from(self, mark: Mark, record: Record) -> None:
-        """The file holds the record up to ``mark``. The next append drops what is beyond."""
+    def resume(self, mark: Mark, record: Record) -> None:
+        """Take it that the log up to ``mark`` holds ``record``. The next append cuts it there."""
         self.mark, self._history = mark, record.history
         self._reach = history.cursor(record.history, times=True)
         self._events, self._branches = record.events[:], record.branches
-        self._journal, self._number, self._is_cut = record.events, record.branch_number, False
+        self._journal, self._number, self._is_truncated = record.events, record.branch_number, False
 
     def append(self, record: Record, answers: Answers) -> None:
-        """Write what is new. After an error, the next call writes it again."""
+        """Write what is new as one line. After an error, the next call tries again."""
         curves, journal, others = record.history, record.events, record.branches
         reach, known = self._reach, len(self._events)
         line: dict[str, Any] = {}
@@ -63,15 +63,15 @@ class LogWriter:
             line["branch"] = number
         if others[: len(self._branches)] != self._branches:
             line["tree"] = [[b.number, b.parent_number, b.step, branches.cut_of(b)] for b in others]
-        fresh, reach = _since(curves, reach)
+        fresh, reach = _points_since(curves, reach)
         events, old = journal[known:], set(map(_curves_of, self._branches))
         written = self._events[:known] + events if others is not self._branches else []
-        added = [_branch(b, curves, reach, written) for b in others if _curves_of(b) not in old]
-        more = {"events": events, "branches": added}
-        line |= {
-            key: value for key, value in (fresh | more | {"answers": answers}).items() if value
-        }
-        if line or not self._is_cut:
+        added = [
+            _saved_branch(b, curves, reach, written) for b in others if _curves_of(b) not in old
+        ]
+        fresh |= {"events": events, "branches": added, "answers": answers}
+        line |= {key: value for key, value in fresh.items() if value}
+        if line or not self._is_truncated:
             self._write(files.as_json(line) + b"\n" if line else b"")
         self._history, self._reach, self._journal, self._branches = curves, reach, journal, others
         self._events[known:], self._number = events, number
@@ -85,7 +85,7 @@ class LogWriter:
             stream.seek(self.mark.length)
             stream.write(data)
             stream.truncate()
-        self.mark, self._is_cut = self.mark.after(data), True
+        self.mark, self._is_truncated = self.mark.after(data), True
 
 
 def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
@@ -93,7 +93,7 @@ def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
     file = folder / files.LOG
     answers: Answers = {}
     if end == start:
-        return {}
+        return answers
     try:
         with file.open("rb") as stream:
             stream.seek(start.length)
@@ -111,24 +111,24 @@ def read(folder: Path, record: Record, start: Mark, end: Mark) -> Answers:
     return answers
 
 
-def restored(folder: Path, mark: Mark) -> Record:
+def read_up_to(folder: Path, mark: Mark) -> Record:
     """A record with the history, the journal and the branches as they stood at the mark."""
     record = Record()
     read(folder, record, Mark(), mark)
     return record
 
 
-def whole_lines(folder: Path, most: int | None) -> tuple[Record, Mark]:
-    """As far as the file's first ``most`` bytes can be read. No checksum vouches for them."""
+def read_whole_lines(folder: Path, most: int | None) -> tuple[Record, Mark]:
+    """Read as much of the first ``most`` bytes as can be, with no checksum to go by."""
     record, mark = Record(), Mark()
     with suppress(OSError, *_MALFORMED):
         for line in (folder / files.LOG).read_bytes()[:most].split(b"\n")[:-1]:
             _apply(json.loads(line), record)
             mark = mark.after(line + b"\n")
-    return restored(folder, mark), mark
+    return read_up_to(folder, mark), mark
 
 
-def continued(folder: Path, past: Record, mark: Mark) -> Record:
+def read_beyond(folder: Path, past: Record, mark: Mark) -> Record:
     """A copy of ``past``, the log up to ``mark``, with the whole lines that come after that."""
     record = Record()
     record.go_on_from(past)
@@ -155,7 +155,9 @@ def _apply(line: Mapping[str, Any], record: Record) -> None:
         record.branches += (_read_branch(saved, record),)
     if "tree" in line:
         known = {each.number: each for each in record.branches}
-        record.branches = tuple(_placed(known[number], *place) for number, *place in line["tree"])
+        record.branches = tuple(
+            _with_parent(known[number], *place) for number, *place in line["tree"]
+        )
 
 
 def _read_branch(saved: Mapping[str, Any], record: Record) -> Branch:
@@ -172,7 +174,7 @@ def _read_branch(saved: Mapping[str, Any], record: Record) -> Branch:
     return branches.hung(branch, saved["parent"], step, saved["cut"])
 
 
-def _placed(branch: Branch, parent: int, step: int, cut: int) -> Branch:
+def _with_parent(branch: Branch, parent: int, step: int, cut: int) -> Branch:
     if (step, cut) == (branch.step, branches.cut_of(branch)):
         return replace(branch, parent_number=parent)
     return branches.hung(branch, parent, step, cut)
@@ -186,7 +188,9 @@ def _fill(curves: History, line: Mapping[str, Any]) -> History:
     return curves
 
 
-def _since(curves: History, reach: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _points_since(
+    curves: History, reach: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """What lies beyond a cursor, and the cursor after it."""
     # The rows first: the loop adds an epoch's points before its row.
     rows = history.epochs_since(curves, reach["epochs"])
@@ -203,20 +207,21 @@ def _curves_of(branch: Branch) -> History:
     return branch.history if branch.whole is None else branch.whole
 
 
-def _branch(
+def _saved_branch(
     branch: Branch, curves: History, reach: Mapping[str, Any], events: Sequence[Event]
 ) -> dict[str, Any]:
-    """It is written as it differs from the current branch."""
+    """A branch as JSON-ready data: only what it does not share with the current branch."""
     head = {"step": branch.step, "name": branch.name, "number": branch.number}
     head |= {"parent": branch.parent_number, "cut": branches.cut_of(branch)}
     if branch.whole is None or branch.journal is None:
-        return head | _since(branch.history, _NOWHERE)[0] | {"events": branch.events}
+        return head | _points_since(branch.history, _START)[0] | {"events": branch.events}
     keep, known = _shared_reach(curves, reach, branch.whole), _shared_length(events, branch.journal)
     own = {"keep": keep, "keep_events": known, "events": branch.journal[known:]}
-    return head | _since(branch.whole, keep)[0] | own
+    return head | _points_since(branch.whole, keep)[0] | own
 
 
 def _shared_reach(old: History, reach: Mapping[str, Any], new: History) -> dict[str, Any]:
+    """The cursor up to which ``new`` equals ``old``, of which only ``reach`` counts."""
     points = {}
     for name, length in reach["points"].items():
         if name in new:

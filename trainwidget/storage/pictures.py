@@ -1,4 +1,4 @@
-"""A run's views and samples in its folder, and a reader's word that a page is showing them."""
+"""A run's views and samples in its folder."""
 
 import hashlib
 import json
@@ -16,16 +16,13 @@ from ..core.record import Record
 from ..core.samples.store import Sample
 from . import files
 
-# A reader renews its word more often than the job forgets it.
-RENEW_SECONDS, WATCH_SECONDS = 1.0, 4.0
-
 Kept = Mapping[str, Sequence[Sample]]
 _SAMPLE_FILE = re.compile(r"(.+)-(\d{1,9})-([0-9a-f]{12})\.(png|txt)")
 _SHORTENED = "+name"  # no quoted name has a plus
 
 
 class PictureWriter:
-    """``counts`` go into the status, and tell a reader when to look again."""
+    """Its ``counts`` of writes go into the status, and tell a reader when to read again."""
 
     def __init__(self, folder: Path, record: Record) -> None:
         self._folder, self._record = folder, record
@@ -34,16 +31,15 @@ class PictureWriter:
         self._written: set[Sample] = set()
         self.counts = {"views": 0, "samples": 0}
 
-    def take_up(self) -> None:
-        """The run is resumed, with the samples that its folder has."""
+    def resume(self) -> None:
+        """Give the record the samples that the folder has from an earlier job."""
         self._kept = self._record.samples.kept = _samples_in(self._folder)
         self._written = {each for samples in self._kept.values() for each in samples}
 
     def write(self) -> None:
-        """What is new. After an error, the next call writes it again."""
+        """Write what is new. After an error, the next call tries again."""
         if (views := self._record.views) is not self._views:
-            with files.replacing(self._folder / files.VIEWS) as stream:
-                stream.write(files.as_json(files.STAMP | {"views": views}))
+            files.write(self._folder / files.VIEWS, files.as_json(files.STAMP | {"views": views}))
             self._views = views
             self.counts["views"] += 1
         if (kept := self._record.samples.kept) is not self._kept:
@@ -59,10 +55,9 @@ class PictureWriter:
             if (data := sample.read()) is not None:
                 (self._folder / files.SAMPLES).mkdir(exist_ok=True)
                 if (stem := _stem_of(sample.name)).endswith(_SHORTENED):
-                    with files.replacing(self._folder / files.SAMPLES / stem) as stream:
-                        stream.write(sample.name.encode(errors="surrogatepass"))
-                with files.replacing(self._file_of(sample)) as stream:
-                    stream.write(data)
+                    name = sample.name.encode(errors="surrogatepass")
+                    files.write(self._folder / files.SAMPLES / stem, name)
+                files.write(self._file_of(sample), data)
             self._written.add(sample)
             self.counts["samples"] += 1
 
@@ -72,7 +67,7 @@ class PictureWriter:
 
 
 def _stem_of(name: str) -> str:
-    """What is too long for a file's name is shortened, and a file of that name has all of it."""
+    """A sample's name in a file's. If shortened, a file named by the stem has all of it."""
     stem = quote(name, safe="", errors="surrogatepass")
     digest = hashlib.blake2b(stem.encode(), digest_size=6).hexdigest()
     return stem if len(stem) <= 200 else f"{stem[:60]}-{digest}{_SHORTENED}"
@@ -89,7 +84,7 @@ def read(folder: Path, record: Record, counts: Any, before: Any) -> None:
 
 
 def _views_in(folder: Path, known: tuple[Scene, ...]) -> tuple[Scene, ...]:
-    """The numbers matter more than the pictures, so a damaged file does not keep a run shut."""
+    """The saved views. A damaged file becomes an error picture, and the run still opens."""
     file = folder / files.VIEWS
     try:
         files.check_stamp(file, content := json.loads(file.read_bytes()))
@@ -98,7 +93,7 @@ def _views_in(folder: Path, known: tuple[Scene, ...]) -> tuple[Scene, ...]:
         return ()
     except (ValueError, TypeError, LookupError, files.FolderError):
         return (Scene("error", {"text": f"{file} is damaged."}, title="views"),)
-    # The screen knows by identity what it need not send again.
+    # Unchanged objects are reused, since the screen tells by identity what it need not send again.
     for index, (new, old) in enumerate(zip(scenes, known, strict=False)):
         if new.backdrop == old.backdrop:
             scenes[index] = old if new == old else replace(new, backdrop=old.backdrop)
@@ -113,7 +108,7 @@ def _scene(saved: Mapping[str, Any]) -> Scene:
 
 
 def _samples_in(folder: Path) -> Kept:
-    """Their contents are read when someone asks for them."""
+    """List the saved samples by name. Their contents are read only on request."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError):
         for entry in list(os.scandir(folder / files.SAMPLES)):

@@ -15,22 +15,26 @@ from ..core.commands import Command, CommandError
 from ..core.control.pacing import is_harmless_after_end
 from ..core.facts import Notice
 from ..core.record import Record
-from . import files, locks, log, pictures, requests, status, system
+from . import files, locks, log, pictures, requests, status
 from .files import Folder, FolderError
-from .log import Answers
 from .status import Status
 
 _POLL_SECONDS = 0.05
-_AWAITING_SECONDS = 0.01
-# Seconds without a heartbeat. A job whose lock is still held may only be stalled.
-_SUSPECT, _SILENT, _HOPELESS = 1.5, 5.0, 60.0
+_AWAITING_SECONDS = 0.01  # between two polls, while a command awaits its answer
+_ASK_FOR_VIEWS_SECONDS = 1.0
+# A job counts as dead after so long with unreadable files, with no heartbeat and no lock, or with
+# no heartbeat though it holds its lock.
+_UNREADABLE_SECONDS, _SILENT_SECONDS, _STALLED_SECONDS = 1.5, 5.0, 60.0
 
 _RESUME = 'Start it again with if_exists="resume".'
 _STALLED = Notice("warning", "The job is not answering. It is stalled, or its disk is full.")
 
 
 class Reader:
-    """It is the ``Link``. Its thread ends when the run does, or when nobody holds the reader."""
+    """Mirrors a folder's run in ``record``, and is the ``Link`` that sends commands to it.
+
+    Its thread ends when the run does, or when nobody holds the reader.
+    """
 
     def __init__(self, folder: Folder, *, record: Record | None = None) -> None:
         self.path, self.record = files.path_of(folder), record or Record()
@@ -38,8 +42,8 @@ class Reader:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        self._seen: Status | None = None
-        self._heard_at = self._probed_at = self._watched_at = 0.0
+        self._status: Status | None = None
+        self._beat_at = self._probed_at = self._watched_at = 0.0
         self._given_up = False
         self._may_steer = False
         self._outbox: deque[tuple[Command, Future[Any]]] = deque()
@@ -50,7 +54,7 @@ class Reader:
     def follow(self) -> None:
         """Read the folder as it is now, and go on reading for as long as a job writes to it."""
         with self._lock:
-            self._look()
+            self._check_job()
             if self._is_alive() and self._thread is None:
                 self._thread = threading.Thread(
                     target=_follow,
@@ -90,64 +94,69 @@ class Reader:
     # Reading.
 
     def _is_alive(self) -> bool:
-        return self._seen is not None and self._seen.open and not self._given_up
+        return self._status is not None and self._status.open and not self._given_up
 
     def tick(self) -> float | None:
-        """How long to sleep, or None at the end."""
+        """Read and send once. Return how long to sleep, or None once the job has ended."""
         with self._lock:
             try:
-                self._look()
+                self._check_job()
             except (FolderError, OSError) as error:
                 # A new writer may be between two files. Only trouble that lasts is damage.
-                if time.monotonic() - self._heard_at > _SUSPECT and self._is_alive():
+                if time.monotonic() - self._beat_at > _UNREADABLE_SECONDS and self._is_alive():
                     self._fail(f"The run cannot be followed. {error}")
             if not self._is_alive():
                 self._thread = None
             self._send()
             if self._thread is None:
                 return None
-            self._say_if_watched()
+            self._ask_for_views()
             return _AWAITING_SECONDS if self._pending else _POLL_SECONDS
 
-    def _say_if_watched(self) -> None:
-        """A job draws its views only for someone."""
+    def _ask_for_views(self) -> None:
+        """Tell the job that a page is visible, since it draws its views only then."""
         now = time.monotonic()
-        if self.record.watched and now - self._watched_at > pictures.RENEW_SECONDS:
+        if self.record.watched and now - self._watched_at > _ASK_FOR_VIEWS_SECONDS:
             self._watched_at = now
             with suppress(OSError):  # it is there already, or this reader may not write
                 (self.path / files.COMMANDS / files.WATCHING).touch(exist_ok=False)
 
-    def _look(self) -> None:
+    def _check_job(self) -> None:
+        """Read the folder, and show a job that has no heartbeat as stalled or dead."""
         self._read()
         now = time.monotonic()
-        silence = now - self._heard_at
-        if not self._is_alive() or silence < _SILENT or now - self._probed_at < 0.5:
+        silence = now - self._beat_at
+        if not self._is_alive() or silence < _SILENT_SECONDS or now - self._probed_at < 0.5:
             return
         self._probed_at = now
         locked = self._may_steer and locks.is_locked(self.path)
         if self._read():
             return
-        if not locked or silence > _HOPELESS:
+        if not locked or silence > _STALLED_SECONDS:
             self._fail(f"The job has died: no sign of life for {silence:.0f} s. {_RESUME}")
         elif self.record.notice is not _STALLED:
             self.record.notice = _STALLED
             self.record.announce()
 
     def _read(self) -> bool:
-        """Whether there was anything new."""
-        seen, now, record = self._seen, status.read(self.path), self.record
+        """Bring the record up to date. True if the status had a new heartbeat."""
+        seen, now, record = self._status, status.read(self.path), self.record
         if seen and (seen.writer, seen.beat) == (now.writer, now.beat):
             return False
-        same = seen if seen and seen.writer == now.writer else None
+        same = seen if seen and seen.writer == now.writer else None  # the last one of this job
         overwritten = self._given_up or record.notice is _STALLED
         changes = now.changes_since(self.path, None if overwritten else same)
         counts = now.fields.get("pictures"), same and same.fields.get("pictures")
         pictures.read(self.path, record, *counts)
         if not same or now.fields.get("system") != same.fields.get("system"):
-            record.system = system.read(self.path)
-        answers = self._read_log(same, now)
-        self._heard_at = time.monotonic() - (0.0 if seen else now.silence)
-        self._seen, self.writer, self._given_up = now, now.writer, False
+            record.system = status.read_system(self.path)
+        answers: log.Answers = {}
+        if same:
+            answers = log.read(self.path, record, same.mark, now.mark)
+        else:
+            record.go_on_from(log.read_up_to(self.path, now.mark))
+        self._beat_at = time.monotonic() - (0.0 if seen else now.silence)
+        self._status, self.writer, self._given_up = now, now.writer, False
         if not same:
             self._may_steer = os.access(self.path / files.COMMANDS, os.W_OK | os.X_OK)
         text, written = now.output
@@ -166,29 +175,22 @@ class Reader:
             self._drop_pending()
         return True
 
-    def _read_log(self, before: Status | None, now: Status) -> Answers:
-        record = self.record
-        if before:
-            return log.read(self.path, record, before.mark, now.mark)
-        record.go_on_from(log.restored(self.path, now.mark))
-        return {}
-
     def _commands(self, now: Status) -> dict[str, str | None]:
         offered = now.fields.get("commands", {}) if self._may_steer else {}
-        over = None if self._is_alive() else self._why_over(now.fields["state"])
+        over = None if self._is_alive() else self._why_ended(now.fields["state"])
         return {k: over or why for k, why in offered.items() if k not in requests.LOCAL_ONLY}
 
-    def _why_over(self, state: str) -> str:
+    def _why_ended(self, state: str) -> str:
         if self._given_up:
             return f"The job is gone. {_RESUME}"
         return f'The run has {state}. To go on with it, start it with if_exists="resume".'
 
     def _fail(self, text: str) -> None:
-        assert self._seen is not None
+        assert self._status is not None
         record, self._given_up = self.record, True
         record.error, record.error_text = RuntimeError(text), text
         record.activity, record.notice, record.speed, record.lr_ahead = "", None, 0.0, ()
-        record.commands = self._commands(self._seen)
+        record.commands = self._commands(self._status)
         record.set_state("failed")
         record.announce()
         self._drop_pending()
@@ -199,15 +201,15 @@ class Reader:
         while self._outbox:
             sent, future = self._outbox.popleft()
             if not self._is_alive():
-                self._answer_unheard(sent, future, self._why_over(self.record.state))
+                self._answer_after_end(sent, future, self._why_ended(self.record.state))
                 continue
             try:
-                self._pending[self._post(sent)] = sent, future
+                self._pending[self._write_command(sent)] = sent, future
             except CommandError as refusal:
                 future.set_exception(refusal)
 
-    def _post(self, sent: Command) -> str:
-        requests.check_can_travel(sent)
+    def _write_command(self, sent: Command) -> str:
+        requests.check_sendable(sent)
         if not self._may_steer:
             raise CommandError(
                 f"This is only a view: steering needs write access to {self.path / files.COMMANDS}."
@@ -233,9 +235,9 @@ class Reader:
             if self._given_up:
                 future.set_exception(CommandError(self.record.error_text))
             else:
-                self._answer_unheard(sent, future, f"The job ended before it took {sent.kind}.")
+                self._answer_after_end(sent, future, f"The job ended before it took {sent.kind}.")
 
-    def _answer_unheard(self, sent: Command, future: Future[Any], reason: str) -> None:
+    def _answer_after_end(self, sent: Command, future: Future[Any], reason: str) -> None:
         if self.record.ended and is_harmless_after_end(sent.kind, self.record):
             future.set_result(None)
         else:

@@ -19,11 +19,12 @@ SOURCES = ("code", "control", "interrupt", "system")
 _PHASE_FIELDS = {"name", "epochs", "steps", "lr", "scheduler", "warmup", "trainable", "until"}
 _REFUSALS = {kind.__name__: kind for kind in (CommandError, ValueError, TypeError)}
 
-# It would let whoever may steer choose where the job writes.
+# Commands that no file may carry. "save" would let whoever steers choose where the job writes.
 LOCAL_ONLY = {"save": "This run is in a folder already. Copy the folder to have it elsewhere."}
 
 
-def check_can_travel(sent: Command) -> None:
+def check_sendable(sent: Command) -> None:
+    """Refuse a command that cannot go through a folder."""
     if sent.kind in LOCAL_ONLY:
         raise CommandError(LOCAL_ONLY[sent.kind])
     if sent.kind == "add_phase" and (others := sent.args["phase"].keys() - _PHASE_FIELDS):
@@ -36,8 +37,7 @@ def check_can_travel(sent: Command) -> None:
 
 def write(file: Path, sent: Command, writer: str) -> None:
     content = {"writer": writer, "kind": sent.kind, "args": sent.args, "source": sent.source}
-    with files.replacing(file) as stream:
-        stream.write(files.as_json(content))
+    files.write(file, files.as_json(content))
 
 
 def read(file: Path, writer: str) -> Command:
@@ -55,7 +55,7 @@ def read(file: Path, writer: str) -> Command:
     if not isinstance(args, dict) or not args.keys() <= ARGUMENTS[kind].keys():
         raise TypeError(f"{kind} takes {list(ARGUMENTS[kind])}, but was given {args!r}.")
     received = command(kind, data["source"], **args)
-    check_can_travel(received)
+    check_sendable(received)
     return received
 
 

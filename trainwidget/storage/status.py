@@ -1,4 +1,4 @@
-"""The small part of a record, which is written whole each time, with the writer's heartbeat."""
+"""The small parts of a record, which are written whole each time: status.json and system.json."""
 
 import builtins
 import json
@@ -29,7 +29,7 @@ from ..core.facts import (
 )
 from ..core.present.masking import masked
 from ..core.present.report import Cure, Finding, Report
-from ..core.record import Record
+from ..core.record import Record, SystemRow
 from . import files
 from .log import Mark
 
@@ -46,7 +46,9 @@ def _each(decode: Decode) -> Decode:
     return lambda items: tuple(map(decode, items))
 
 
-def _built(kind: Any, **inner: Decode) -> Decode:
+def _dataclass(kind: Any, **inner: Decode) -> Decode:
+    """A decoder for the dataclass ``kind``, with decoders for some of its fields."""
+
     def decode(data: dict[str, Any]) -> Any:
         known = data.keys() & kind.__dataclass_fields__.keys()
         return kind(**{n: inner[n](data[n]) if n in inner else data[n] for n in known})
@@ -60,7 +62,7 @@ def _state(state: str) -> str:
 
 
 def _error(data: dict[str, str]) -> Exception:
-    """Only Python's own types are made again: importing another would run its code."""
+    """Make the error again, if its type is built in. Importing another would run its code."""
     kind = getattr(builtins, data["type"], None)
     if isinstance(kind, type) and issubclass(kind, Exception):
         with suppress(TypeError):  # a few need more than a text
@@ -68,14 +70,14 @@ def _error(data: dict[str, str]) -> Exception:
     return RuntimeError(f"{data['type']}: {data['text']}")
 
 
-report_of = _built(
-    Report, findings=_each(_built(Finding, cure=_optional(_built(Cure)))), checked=tuple
+report_of = _dataclass(
+    Report, findings=_each(_dataclass(Finding, cure=_optional(_dataclass(Cure)))), checked=tuple
 )
-sweep_of = _built(Sweep, rates=tuple, losses=tuple)
+sweep_of = _dataclass(Sweep, rates=tuple, losses=tuple)
 
 
 def _offer(data: dict[str, Any]) -> Command:
-    """In format 2, a rescue had arguments."""
+    """The command that a notice offers, less the arguments that a rescue had in format 2."""
     args = {name: data["args"][name] for name in ARGUMENTS[data["kind"]] if name in data["args"]}
     return command(data["kind"], "control", **args)
 
@@ -89,9 +91,9 @@ FIELDS: dict[str, Decode] = {
     "error": _optional(_error),
     "error_text": str,
     "activity": str,
-    "notice": _optional(_built(Notice, offer=_optional(_offer))),
-    "progress": _built(Progress, step=int, epoch=int),
-    "plan": _each(_built(PhaseStatus)),
+    "notice": _optional(_dataclass(Notice, offer=_optional(_offer))),
+    "progress": _dataclass(Progress, step=int, epoch=int),
+    "plan": _each(_dataclass(PhaseStatus)),
     "endless": bool,
     "has_epochs": bool,
     "logs_itself": bool,
@@ -99,12 +101,12 @@ FIELDS: dict[str, Decode] = {
     "lr_ahead": _each(tuple),
     "speed": float,
     "speed_limit": _optional(float),
-    "knobs": _each(_built(KnobStatus, options=tuple)),
-    "display": _built(Display),
-    "times": _built(Times),
-    "memory": _built(Memory, nodes=_built(Gauge), bytes=_built(Gauge)),
+    "knobs": _each(_dataclass(KnobStatus, options=tuple)),
+    "display": _dataclass(Display),
+    "times": _dataclass(Times),
+    "memory": _dataclass(Memory, nodes=_dataclass(Gauge), bytes=_dataclass(Gauge)),
     "monitor": str,
-    "best": _optional(_built(Best)),
+    "best": _optional(_dataclass(Best)),
     "sweep": _optional(sweep_of),
     "report": _optional(report_of),
     "earliest": _optional(int),
@@ -122,9 +124,9 @@ FIELDS: dict[str, Decode] = {
 @dataclass(frozen=True)
 class Status:
     writer: str
-    beat: int
+    beat: int  # counts the writer's heartbeats
     time: float
-    open: bool  # its writer has not said goodbye
+    open: bool  # its writer has not closed the folder
     mark: Mark
     output: tuple[str, int]
     fields: dict[str, Any]  # as JSON
@@ -136,7 +138,7 @@ class Status:
         return max(time.time() - self.time - doubt, 0.0)
 
     def changes_since(self, folder: Path, before: "Status | None") -> dict[str, Any]:
-        """Decoded. What is as before is left out, since the screen knows things by identity."""
+        """The decoded fields that differ. The screen tells by identity that the rest do not."""
         old = before.fields if before else {}
         try:
             return {
@@ -160,8 +162,7 @@ def write(
     folder: Path, fields: dict[str, Any], writer: str, beat: int, mark: Mark, is_open: bool
 ) -> None:
     head = {"writer": writer, "beat": beat, "time": time.time(), "open": is_open, "log": mark}
-    with files.replacing(folder / files.STATUS) as stream:
-        stream.write(files.as_json(files.STAMP | head | {"run": fields}))
+    files.write(folder / files.STATUS, files.as_json(files.STAMP | head | {"run": fields}))
 
 
 def read(folder: Path) -> Status:
@@ -191,3 +192,17 @@ def read(folder: Path) -> Status:
 def progress_in(folder: Path) -> Progress:
     progress: Progress = read(folder).changes_since(folder, None)["progress"]
     return progress
+
+
+def write_system(folder: Path, rows: tuple[SystemRow, ...]) -> None:
+    files.write(folder / files.SYSTEM, files.as_json(files.STAMP | {"rows": rows}))
+
+
+def read_system(folder: Path) -> tuple[SystemRow, ...]:
+    """The rows of ``run.system``. A missing or damaged file has none, and refuses no run."""
+    try:
+        rows = json.loads((folder / files.SYSTEM).read_bytes())["rows"]
+        numbers = ({name: float(value) for name, value in row.items()} for row in rows)
+        return tuple(row for row in numbers if row["time"] > 0 and row["seconds"] > 0)
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return ()

@@ -14,7 +14,7 @@ from ..core.record import Record
 from ..torchutil.frozen import FrozenWeight
 from ..torchutil.tensors import copied
 from . import files
-from .latest import read_checkpoint
+from .checkpoints import read_checkpoint
 
 
 def write(file: Path, weights: Mapping[str, Any]) -> None:
@@ -31,7 +31,7 @@ def write(file: Path, weights: Mapping[str, Any]) -> None:
 
 
 def _as_safetensors(weights: dict[str, Any]) -> bytes:
-    """The format cannot share memory, so a tied weight is there under each of its names."""
+    """Serialise them. The format cannot share memory, so tied weights are copied apart."""
     from safetensors.torch import save
 
     apart, seen = {}, set()
@@ -44,7 +44,7 @@ def _as_safetensors(weights: dict[str, Any]) -> bytes:
 
 
 def with_average(weights: Mapping[str, Any], average: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The average names a tied weight once, so its other names are found by their memory."""
+    """The weights with their averages in their place. Tied names are found by their memory."""
 
     def place(value: Any) -> object:
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided
@@ -55,7 +55,7 @@ def with_average(weights: Mapping[str, Any], average: Mapping[str, Tensor]) -> d
 
 
 def in_folder(folder: Path, record: Record, link: Link, *, best: bool) -> dict[str, Any]:
-    """Those of a run in another process. One that is training writes a checkpoint first."""
+    """The weights of a run in another process. One that is training checkpoints first."""
     if record.state == "running":
         with suppress(CommandError):  # it has just ended, or may only be read from here
             until_applied(link, command("checkpoint", "code"))

@@ -15,16 +15,17 @@ from ..core.commands import Link
 from ..core.control.ending import text_of
 from ..core.facts import State
 from ..core.record import Record
-from . import files, pictures, requests, status, system
+from . import files, pictures, requests, status
 from .files import FolderError
 from .locks import FolderLock
 from .log import Answers, LogWriter, Mark
 
 _POLL_SECONDS = 0.05
-_MIRROR_SECONDS = 0.09  # while only the steps go by
+_SYNC_SECONDS = 0.09  # while only the steps go by
 _BEAT_SECONDS = 0.5
+_WATCHED_SECONDS = 4.0  # for which views are drawn after a reader has asked for them
 
-_writing: set["Writer"] = set()
+_open_writers: set["Writer"] = set()
 
 
 class Writer:
@@ -36,24 +37,24 @@ class Writer:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._unsubscribe: Callable[[], None] = lambda: None
-        self._taken: set[str] = set()
+        self._taken: set[str] = set()  # the command files that have been read
         self._pending: dict[str, Future[Any]] = {}
         self._ending: State | None = None
-        self._has_lived = False
+        self._has_started = False
         self._state = record.state
         self._beat, self._version, self._written_at = 0, -1, 0.0
-        self._failing: set[str] = set()
-        self._sampled_at = 0.0  # the last row of the system's figures that is written
+        self._failing: set[str] = set()  # what could not be written, and has been warned of
+        self._system_time = 0.0  # of the last row in system.json
 
-    def go_on_from(self, mark: Mark, logged: Record | None = None) -> None:
-        """The log up to ``mark`` is ``logged``, or else the record. What lies beyond is dropped."""
-        self._log.go_on_from(mark, logged or self._record)
-        self._pictures.take_up()
+    def resume(self, mark: Mark, logged: Record | None = None) -> None:
+        """Go on from the log up to ``mark``, which holds ``logged``, or else the record."""
+        self._log.resume(mark, logged or self._record)
+        self._pictures.resume()
 
     def start(self) -> None:
-        """Also after an end. It raises FolderError if another run has had the folder since."""
+        """Begin to write, or go on after an end unless another run has had the folder since."""
         with self._lock:
-            self._ending, self._has_lived = None, not self._record.ended
+            self._ending, self._has_started = None, not self._record.ended
             if self._thread is not None:
                 return
             try:
@@ -62,15 +63,15 @@ class Writer:
                 if self.claim.holds_run and not self._beat:
                     # The old status counts on more of the log than the next append will leave.
                     self._write_status(status.fields_of(self._record), is_open=True)
-                self._mirror()
+                self._sync()
             except BaseException:
                 self.claim.release()
                 raise
-            self._unsubscribe = self._record.subscribe(self._notice)
+            self._unsubscribe = self._record.subscribe(self._on_announcement)
             self._thread = threading.Thread(
                 target=self._run, name="trainwidget-folder", daemon=True
             )
-            _writing.add(self)
+            _open_writers.add(self)
             self._thread.start()
 
     def end(self, state: State | None = None, *, now: bool = False) -> None:
@@ -81,25 +82,28 @@ class Writer:
                 self._close()
 
     def discard(self) -> None:
-        """Take back all that was written to a folder that was vacant."""
+        """Stop, and delete all that was written to a folder that was vacant."""
         with self._lock:
             self._thread = None
             self._unsubscribe()
-            _writing.discard(self)
+            _open_writers.discard(self)
             self.claim.release()
             with suppress(OSError, FolderError):
                 self.claim.verify()
                 for each in self.path.iterdir():
-                    shutil.rmtree(each) if each.is_dir() else each.unlink()
+                    if each.is_dir():
+                        shutil.rmtree(each)
+                    else:
+                        each.unlink()
 
     def flush(self) -> None:
         """Write the record now, or raise."""
         with self._lock:
-            self._mirror()
+            self._sync()
             self._pictures.write()
 
     def mark(self) -> Mark:
-        """For a checkpoint, on the loop's thread: put the log on disk, up to this moment."""
+        """Put the log on disk up to this moment, and return its end for a checkpoint."""
         with self._lock:
             self.claim.verify()
             self._log.append(self._record, {})
@@ -109,8 +113,8 @@ class Writer:
         return mark
 
     @contextmanager
-    def forgiving(self, what: str) -> Iterator[None]:
-        """A write that fails warns, once until one succeeds, and the training goes on."""
+    def warn_on_failure(self, what: str) -> Iterator[None]:
+        """Turn an error in the block into a warning, once until ``what`` is written again."""
         try:
             yield
         except Exception as error:
@@ -124,9 +128,9 @@ class Writer:
         else:
             self._failing.discard(what)
 
-    def _notice(self) -> None:
+    def _on_announcement(self) -> None:
         state = self._record.state
-        self._has_lived = self._has_lived or not self._record.ended
+        self._has_started = self._has_started or not self._record.ended
         if state != self._state:
             self._state = state
             self._wake.set()
@@ -143,22 +147,22 @@ class Writer:
     def _tick(self, woken: bool) -> None:
         record = self._record
         answered = [each.done() for each in self._pending.values()]
-        if self._ending or (self._has_lived and record.ended):
+        if self._ending or (self._has_started and record.ended):
             if all(answered):
                 self._close()
                 return
         else:
-            with suppress(OSError, FolderError):  # the mirror says what is wrong
-                self._collect()
-        gap = _BEAT_SECONDS if record.version == self._version else _MIRROR_SECONDS
+            with suppress(OSError, FolderError):  # the next sync warns of it
+                self._take_commands()
+        gap = _BEAT_SECONDS if record.version == self._version else _SYNC_SECONDS
         if woken or any(answered) or time.monotonic() - self._written_at >= gap:
-            self._try_to_mirror(is_open=True)
+            self._try_to_sync(is_open=True)
 
-    def _collect(self) -> None:
+    def _take_commands(self) -> None:
         inbox = self.path / files.COMMANDS
         for name in sorted(os.listdir(inbox)):
             if name == files.WATCHING:
-                self._record.watched_until = time.monotonic() + pictures.WATCH_SECONDS
+                self._record.watched_until = time.monotonic() + _WATCHED_SECONDS
                 with suppress(OSError):
                     (inbox / name).unlink()
             if not name.endswith(requests.SUFFIX):
@@ -176,12 +180,12 @@ class Writer:
             with suppress(OSError):
                 (inbox / name).unlink()
 
-    def _try_to_mirror(self, *, is_open: bool) -> None:
-        with self.forgiving("the history"):
-            self._mirror(is_open)
+    def _try_to_sync(self, *, is_open: bool) -> None:
+        with self.warn_on_failure("the history"):
+            self._sync(is_open)
 
-    def _mirror(self, is_open: bool = True) -> None:
-        """An answer is taken before the record is read, so it never runs ahead of its effect."""
+    def _sync(self, is_open: bool = True) -> None:
+        """Write the log and the status. Answers are read first, so none precedes its effect."""
         self._version, self._written_at = self._record.version, time.monotonic()
         done = {name: each for name, each in self._pending.items() if each.done()}
         answers: Answers = {name: requests.answer_of(each) for name, each in done.items()}
@@ -195,15 +199,15 @@ class Writer:
 
     def _write_pictures(self) -> None:
         if self._beat:  # a folder with no status yet must stay one that a new run can take
-            with self.forgiving("the views and samples"):
+            with self.warn_on_failure("the views and samples"):
                 self._pictures.write()
 
     def _write_status(self, fields: dict[str, Any], is_open: bool) -> None:
-        if self._beat and (rows := self._record.system) and rows[-1]["time"] != self._sampled_at:
-            with suppress(OSError):  # the status says what is wrong
-                system.write(self.path, rows)
-                self._sampled_at = rows[-1]["time"]
-        fields["pictures"], fields["system"] = self._pictures.counts, self._sampled_at
+        if self._beat and (rows := self._record.system) and rows[-1]["time"] != self._system_time:
+            with suppress(OSError):  # the status fails too, and warns
+                status.write_system(self.path, rows)
+                self._system_time = rows[-1]["time"]
+        fields["pictures"], fields["system"] = self._pictures.counts, self._system_time
         if self._ending and not is_open:
             fields["state"] = self._ending
         self._beat += 1
@@ -213,22 +217,22 @@ class Writer:
         if self._thread is not None:
             self._thread = None
             self._unsubscribe()
-            self._try_to_mirror(is_open=False)
+            self._try_to_sync(is_open=False)
             self._pending.clear()
             self._wake.set()
         self.claim.release()
-        _writing.discard(self)
+        _open_writers.discard(self)
 
 
 def writer_in(path: os.PathLike[str]) -> Writer | None:
-    """The one of this process that has the folder."""
-    same = (w for w in list(_writing) if os.path.realpath(w.path) == os.path.realpath(path))
+    """The writer of this process that has the folder, if any."""
+    same = (w for w in list(_open_writers) if os.path.realpath(w.path) == os.path.realpath(path))
     return next(same, None)
 
 
 @atexit.register
 def _end_all() -> None:
-    if _writing:
+    if _open_writers:
         live.stop_all()  # their last checkpoints come first
-    for writer in list(_writing):
+    for writer in list(_open_writers):
         writer.end(now=True)

@@ -271,7 +271,7 @@ SCENARIOS |= {each.__name__: (each,) for each in IN_ONE}
 
 if __name__ == "__main__":
     HOME = Path(sys.argv[1])
-    locks._LISTENING = 0.0  # a copy of a folder stands for a killed job
+    locks._DEAD_AFTER_SECONDS = 0.0  # a copy of a folder stands for a killed job
     warnings.filterwarnings("error", category=RuntimeWarning)
     dist.init_process_group("gloo")
     for name, (scenario, *kind) in SCENARIOS.items():

@@ -20,7 +20,7 @@ from .checkpointer import Checkpointer
 
 
 class RunFolder(Plugin):
-    """On several ranks each reads the folder, and rank 0 writes it."""
+    """Claims the folder and checkpoints to it. Every rank reads it, and rank 0 writes it."""
 
     def __init__(
         self, loop: Loop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
@@ -28,7 +28,7 @@ class RunFolder(Plugin):
         self._loop, self._checkpointer, self._options = loop, checkpointer, options
         self._writer: Writer | None = None
         loop.checkpoint = self._checkpoint_now
-        self._keeps = loop.record.attachable = options.folder is not None
+        self._has_folder = loop.record.attachable = options.folder is not None
         if options.folder is None:
             return
         path = self._path = files.path_of(options.folder)
@@ -36,19 +36,20 @@ class RunFolder(Plugin):
             storage.check_folder(path, options.if_exists)
         if options.if_exists == "resume":
             writer, owner = writer_in(path), owners.owner_of(model)
+            # An earlier run of this model may hold the folder. It is about to be stopped.
             about_to_be_free = writer and owner and writer.link is owner.link
             if loop.rank == 0 and storage.holds_run(path) and not about_to_be_free:
-                storage.claim(path, "resume").release()
+                storage.claim(path, "resume").release()  # it raises if another job is writing
             checkpointer.check(path)
 
     def commands(self) -> dict[str, Handler]:
         return {
-            "save": Handler(self._save, self._refusal, self._check, after_end=True),
+            "save": Handler(self._save, self._cannot_save, self._check_save, after_end=True),
             "checkpoint": Handler(lambda _: self._checkpoint_now()),
         }
 
     def setup(self) -> None:
-        if not self._keeps:
+        if not self._has_folder:
             return
         loop, options = self._loop, self._options
         claim = None if loop.rank else storage.claim(self._path, options.if_exists)
@@ -59,7 +60,7 @@ class RunFolder(Plugin):
             if claim:
                 self._writer = Writer(claim, loop.record, loop.control)
                 if past:
-                    self._writer.go_on_from(past.mark, past.record)
+                    self._writer.resume(past.mark, past.record)
                 self._writer.start()
         except BaseException:
             if claim:
@@ -82,42 +83,43 @@ class RunFolder(Plugin):
                 )
 
     def due(self, step: int) -> float:
-        return self._checkpointer.cadence.next_step(step) if self._keeps else math.inf
+        return self._checkpointer.cadence.next_step(step) if self._has_folder else math.inf
 
     def on_boundary(self) -> None:
-        if self._keeps and self._checkpointer.cadence.is_due():
-            self._keep()
+        if self._has_folder and self._checkpointer.cadence.is_due():
+            self._checkpoint_unless_ending()
 
     def on_pause(self) -> None:
         if self._loop.control.paused:
-            self._keep()
-
-    def _checkpoint_now(self) -> None:
-        if not self._loop.control.busy:
-            self.on_end()
-
-    def _keep(self) -> None:
-        # While it retrains or tries a value, the journal is not the final one.
-        if not (self._loop.control.busy or self._loop.control.ending):
-            self.on_end()
+            self._checkpoint_unless_ending()
 
     def on_end(self) -> None:
-        what = "the last checkpoint" if self._loop.control.ending else "a checkpoint"
-        self._checkpoint(self._writer, forgiving=what)
+        self._checkpoint(self._writer, must_succeed=False)
 
-    def _checkpoint(self, writer: Writer | None, *, forgiving: str = "") -> bool:
-        """False if the state cannot be stored."""
+    def _checkpoint_unless_ending(self) -> None:
+        if not self._loop.control.ending:  # the last one is about to be written
+            self._checkpoint_now()
+
+    def _checkpoint_now(self) -> None:
+        if not self._loop.control.busy:  # in a rewind or a trial, the journal is not the final one
+            self._checkpoint(self._writer, must_succeed=False)
+
+    def _checkpoint(self, writer: Writer | None, *, must_succeed: bool) -> bool:
+        """False if the state cannot be stored. Unless it must succeed, a failed write warns."""
+        ending = self._loop.control.ending
         # A failure leaves a step half done.
-        if not self._keeps or self._loop.superseded or self._loop.control.ending == "failed":
+        if not self._has_folder or self._loop.superseded or ending == "failed":
             return True
-        guard = writer.forgiving(forgiving) if writer and forgiving else nullcontext()
-        return self._checkpointer.write(writer, guard)
+        if must_succeed or writer is None:
+            return self._checkpointer.write(writer, nullcontext())
+        what = "the last checkpoint" if ending else "a checkpoint"
+        return self._checkpointer.write(writer, writer.warn_on_failure(what))
 
     def teardown(self) -> None:
         self._loop.control.refresh()
         self.let_go(self._loop.control.ending)
 
-    def _refusal(self) -> str | None:
+    def _cannot_save(self) -> str | None:
         if self._loop.ranks > 1:
             return "A run on several ranks is saved from its start: give folder=."
         if self._loop.superseded and self._checkpointer.keeps_weights:
@@ -127,23 +129,23 @@ class RunFolder(Plugin):
             )
         return None
 
-    def _is_ours(self, sent: Command) -> bool:
+    def _is_own_folder(self, sent: Command) -> bool:
         return self._loop.record.folder == Path(sent.args["folder"])
 
-    def _check(self, sent: Command) -> None:
-        if not self._is_ours(sent) and not locks.is_vacant(Path(sent.args["folder"])):
+    def _check_save(self, sent: Command) -> None:
+        if not self._is_own_folder(sent) and not locks.is_vacant(Path(sent.args["folder"])):
             raise FileExistsError(
                 f"{sent.args['folder']} exists, and nothing is overwritten. Give a new folder."
             )
 
     def _save(self, sent: Command) -> None:
-        """From now on the new folder is the one that is kept up to date."""
+        """Write the run to the folder, which from now on is the one that is kept up to date."""
         loop = self._loop
         try:
-            if self._writer and self._is_ours(sent):
+            if self._writer and self._is_own_folder(sent):
                 self._write_all(self._writer)
                 return
-            writer = self._begin_in(sent.args["folder"])
+            writer = self._start_writer_in(sent.args["folder"])
         except (OSError, storage.FolderError) as error:
             raise CommandError(
                 f"The run was not saved in {sent.args['folder']}: {error}. It is as it was, and "
@@ -152,21 +154,24 @@ class RunFolder(Plugin):
         self.let_go(loop.control.ending or "stopped")
         self._writer = writer
 
-    def _begin_in(self, folder: str) -> Writer:
-        """Whole, or the folder is left empty for another try."""
+    def _start_writer_in(self, folder: str) -> Writer:
+        """Write the whole run to a new folder, or else leave that empty for another try."""
         record, claim = self._loop.record, storage.claim(folder)
-        before, writer = (self._keeps, record.folder), Writer(claim, record, self._loop.control)
+        before, writer = (
+            (self._has_folder, record.folder),
+            Writer(claim, record, self._loop.control),
+        )
         try:
             writer.start()
-            self._keeps, record.folder = True, writer.path
+            self._has_folder, record.folder = True, writer.path
             self._write_all(writer)
         except BaseException:
-            self._keeps, record.folder = before
+            self._has_folder, record.folder = before
             writer.discard()
             raise
         return writer
 
     def _write_all(self, writer: Writer) -> None:
         writer.flush()
-        if not self._checkpoint(writer):
+        if not self._checkpoint(writer, must_succeed=True):
             raise storage.FolderError("its state holds more than tensors and plain data")

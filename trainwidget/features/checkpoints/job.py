@@ -11,7 +11,7 @@ from torch import nn
 from ...core.control.control import Control
 from ...core.facts import Progress
 from ...core.present.text import count_text
-from ...storage import FolderError, read_checkpoint, salvage
+from ...storage import FolderError, read_checkpoint, recovery
 from ...storage.files import LATEST
 from ...storage.log import Mark
 from ...torchutil.compat import plain_name
@@ -21,21 +21,23 @@ ANOTHER = 'Resume with what the run had, or pass if_exists="new".'
 
 
 class Resumption:
-    """Building one checks the folder and changes nothing."""
+    """How a run goes on from a folder. Building one checks the folder and changes nothing."""
 
-    past: salvage.Past
+    past: recovery.Past
     progress: Progress
 
     def description(self, now: dict[str, Any]) -> dict[str, Any]:
-        """Of the job, for the checkpoints to come."""
+        """The job's description for the checkpoints to come, given that of this start."""
         return now
 
     def load(self, control: Control) -> None:
-        """On the loop's thread."""
+        """Load the saved state, on the loop's thread."""
         raise NotImplementedError
 
 
 class Job:
+    """What checkpoints need to know of one kind of loop."""
+
     # The pieces of the state in which a value that is no plain data is left out, not refused.
     loose_pieces: Sequence[str] = ()
     each_ranks_own: Sequence[str] = ()  # the pieces in which the ranks differ
@@ -51,7 +53,7 @@ class Job:
         return checkpoint
 
     def describe(self) -> dict[str, Any]:
-        """What a resume compares."""
+        """The model, optimizers, data and plan, as the plain data that a resume compares."""
         raise NotImplementedError
 
     def resumption(self, folder: Path) -> Resumption:
@@ -62,7 +64,7 @@ class Job:
         return True
 
     def weights_to_use(self) -> dict[str, Any] | None:
-        """If they are not those that train."""
+        """The weights for inference, if they differ from those that train."""
         return None
 
 
@@ -93,19 +95,19 @@ def _numbers(value: Any) -> Any:
 
 
 class FromCheckpoint(Resumption):
+    """Resumes from latest.pt, if that is of the same model and optimizers as ``now``."""
+
     def __init__(
         self, folder: Path, checkpoint: dict[str, Any], weights: Weights, now: dict[str, Any]
     ) -> None:
         self._file, self.checkpoint, self._now = folder / LATEST, checkpoint, now
         self._saved, self._then = checkpoint["state"], checkpoint["job"]
         if ("phases" in self._then) != ("phases" in now):
-            raise self._refusal(
-                f"of {'tw.Trainer' if 'phases' in self._then else 'a watched loop'}"
-            )
+            raise self._refusal("of tw.Trainer" if "phases" in self._then else "of a watched loop")
         self._check_model(weights)
         self._check_optimizers(weights)
         self.progress = Progress(**checkpoint["progress"])
-        self.past = salvage.past_of(folder, Mark(**checkpoint["log"]))
+        self.past = recovery.read_past(folder, Mark(**checkpoint["log"]))
 
     def _refusal(self, what: str, cure: str = ANOTHER) -> FolderError:
         return FolderError(f"{self._file} is the checkpoint {what}. {cure}")
@@ -115,7 +117,7 @@ class FromCheckpoint(Resumption):
         # A buffer may begin as None or grow, and a lazy weight has no shape yet.
         flexible = weights.shapeless()
         for name in [each for each in [*ours, *theirs] if each not in flexible]:
-            here, there = _form(ours, name), _form(theirs, name)
+            here, there = _shape_text(ours, name), _shape_text(theirs, name)
             if here != there:
                 raise self._refusal(f"of another model: {name} is {there} there and {here} here")
         if set(self._then["modules"]) != set(self._now["modules"]):
@@ -138,26 +140,29 @@ class FromCheckpoint(Resumption):
                 raise self._refusal("of another optimizer: its groups hold other parameters")
 
     def _check_options(self, given: list[dict[str, Any]]) -> None:
-        """Once earlier runs have put the optimizer back. A value that it came to is no change."""
+        """Refuse an optimizer option that has neither its first value nor its last saved one.
+
+        Call it once earlier runs have restored the optimizer.
+        """
         saved = self._saved["weights"]["optimizer"]["param_groups"]
         for now, first, last in zip(given, self._then.get("options", ()), saved, strict=False):
             for name, value in now.items():
                 if value not in (old := first.get(name, value), _numbers(last.get(name))):
-                    later = ", and change it with run.set_lr(...)" * (name == "lr")
+                    later = ", and change it with run.set_lr(...)" if name == "lr" else ""
                     raise self._refusal(
                         f"of a run that began with {name}={old!r}, not {value!r}",
                         f'Resume with that{later}, or pass if_exists="new".',
                     )
 
     def _state_to_load(self) -> dict[str, Any]:
-        """The model may be compiled now and not then, or the other way round."""
+        """The saved state, with its modes in the order of the modules now, compiled or not."""
         freezer = self._saved["freezer"]
         modes = dict(zip(self._then["modules"], freezer["modes"], strict=False))
         own = freezer | {"modes": [modes.get(name, True) for name in self._now["modules"]]}
         return {**self._saved, "freezer": own}
 
 
-def _form(weights: Mapping[str, Any], name: str) -> str:
+def _shape_text(weights: Mapping[str, Any], name: str) -> str:
     if name not in weights:
         return "missing"
     value = weights[name]

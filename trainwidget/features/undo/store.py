@@ -16,7 +16,7 @@ from ...core import history
 from ...core.history import History
 from ...core.journal import Event
 from ...loop.loop import Loop
-from ...storage import checkpoints, frozen
+from ...storage import checkpoints
 from ...storage.writer import writer_in
 from ...torchutil import memory_budget
 from ...torchutil.tensors import copied
@@ -236,11 +236,10 @@ class SnapshotStore:
                 continue
             each.file, content = file, {name: getattr(each, name) for name in _STORED_FIELDS}
             if (writer := writer_in(folder)) and writer.link is self._loop.control:
-                with writer.forgiving("a snapshot"):
+                with writer.warn_on_failure("a snapshot"):
                     writer.claim.verify()
-                    frozen.store(folder, state)
-                    content["state"] = frozen.by_reference(state)
-                    self._in_background(_write, writer, file, content)
+                    checkpoints.store_frozen(folder, state)
+                    self._in_background(_write, writer, file, content | {"state": state})
 
     def trim_folder(self) -> None:
         """Keep only the latest files that fit in the budget of a finished run."""
@@ -274,14 +273,14 @@ class SnapshotStore:
         if snapshot.state is not None:
             return snapshot.state
         assert snapshot.file is not None
-        content = checkpoints.read(snapshot.file, mmap=True)
-        state: dict[str, Any] = frozen.resolved(snapshot.file.parent.parent, content)["state"]
+        folder, content = snapshot.file.parent.parent, checkpoints.read(snapshot.file, mmap=True)
+        state: dict[str, Any] = checkpoints.with_frozen(folder, content)["state"]
         return {"samples": {}, "cool_down": {}} | state  # an earlier format had neither
 
 
 def _write(writer: storage.Writer, file: Path, content: dict[str, Any]) -> None:
     """Write a snapshot's file, unless it would crowd out the checkpoints."""
-    with writer.forgiving("a snapshot"):
+    with writer.warn_on_failure("a snapshot"):
         if content["size"] > memory_budget.SHARE * memory_budget.free_disk(writer.path):
             raise OSError("it would take over a quarter of the free disk")
         file.parent.mkdir(exist_ok=True)
