@@ -19,7 +19,7 @@ from trainwidget.core import history
 from trainwidget.core.display import AXES
 from trainwidget.core.record import Record
 from trainwidget.core.run import record_of
-from trainwidget.ui.sharing.comparison import frame_of
+from trainwidget.ui.comparison import frame_of
 
 STEPS, EPOCH, GROUPS = 100_000, 1000, 5
 

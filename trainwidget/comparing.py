@@ -57,7 +57,7 @@ class Comparison:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the table and the charts to one file, which needs no network and no kernel."""
-        from .ui.sharing.page import comparison_page
+        from .ui.page import comparison_page
 
         write_page(path, comparison_page(*self._look(), self._group_by, self._display))
 

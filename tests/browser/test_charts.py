@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 
 from harness.made_up import add_points, blank_record
 from harness.page import Page
-from trainwidget.core.present.charts import COLORS, calm_range
+from trainwidget.core.present.charts import COLORS
+from trainwidget.core.present.curves import calm_range
 from trainwidget.core.present.thinning import smoothed
 from trainwidget.ui import bundle
 

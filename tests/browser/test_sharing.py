@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 import trainwidget as tw
 from tests.browser.desk import INKED
 from tests.support import adam, blobs, loader, trainer
+from trainwidget.core.present.charts import PALETTE
 from trainwidget.core.present.charts import UNDER_COLORS as COLORS
-from trainwidget.ui.views import PALETTE
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 

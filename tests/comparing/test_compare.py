@@ -8,7 +8,7 @@ import trainwidget as tw
 from harness.made_up import add_points, blank_record
 from tests.support import adam, blobs, loader, network, trainer, wait_until
 from trainwidget.core.run import record_of
-from trainwidget.ui.sharing.comparison import frame_of
+from trainwidget.ui.comparison import frame_of
 
 VERSION_1 = Path(__file__).parents[1] / "storage" / "version-1"
 

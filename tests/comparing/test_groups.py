@@ -11,7 +11,7 @@ from trainwidget.core import history
 from trainwidget.core.facts import Best
 from trainwidget.core.present.axes import scale_of
 from trainwidget.core.present.charts import charts_of
-from trainwidget.core.present.groups import mean_curve
+from trainwidget.core.present.curves import mean_curve
 from trainwidget.core.run import record_of
 
 VALID = charts_of(["valid/loss"], {})[0].lines[0]
@@ -40,7 +40,7 @@ def sweep():
 
 def mean_of(runs, x):
     curve = mean_curve([(record_of(run), scale_of(record_of(run), x)) for run in runs], VALID)
-    return curve and (curve[0].tolist(), curve[1][0].tolist(), curve[2][0].tolist())
+    return curve and (curve.places.tolist(), curve.mean[0].tolist(), curve.low[0].tolist())
 
 
 def test_a_group_is_a_row_with_each_figures_mean_and_deviation():
@@ -60,7 +60,7 @@ def test_any_values_group_and_a_missing_one_is_a_group_of_its_own():
 
 
 def test_runs_are_averaged_only_where_all_have_a_value():
-    assert mean_of(sweep()[1:], "step") == ([10, 20], [4, 3], [2**0.5] * 2)
+    assert mean_of(sweep()[1:], "step") == ([10, 20], [4, 3], [4 - 2**0.5, 3 - 2**0.5])
     assert mean_of([made([1.0], 10), made([1.0], 20)], "step") is None
     diverged = mean_of([made([1.0, 2.0, 3.0]), made([3.0, np.nan, 5.0])], "step")
     np.testing.assert_equal(diverged[1], [2, np.nan, 4])

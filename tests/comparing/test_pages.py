@@ -10,8 +10,8 @@ import pytest
 import trainwidget as tw
 from harness.made_up import add_points, steered_record
 from trainwidget import hosts
+from trainwidget.core.present.thinning import fewer
 from trainwidget.core.run import Run
-from trainwidget.ui.sharing.sketches import fewer
 
 
 def long_run(series, steps=20_000):

@@ -5,7 +5,8 @@ import pytest
 
 from harness.made_up import steered_record
 from trainwidget.core.display import Display
-from trainwidget.core.present.charts import MAX_CHARTS, Band, bands_of, calm_range, charts_of
+from trainwidget.core.present.charts import MAX_CHARTS, Band, bands_of, charts_of
+from trainwidget.core.present.curves import calm_range
 from trainwidget.core.present.text import event_text, summary
 from trainwidget.ui import status
 

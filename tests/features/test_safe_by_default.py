@@ -15,12 +15,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 import trainwidget as tw
 from tests.support import adam, assert_same_weights, blobs, kinds, loader, network, rates, trainer
 from trainwidget import storage
-from trainwidget.core.present.charts import charts_of
 from trainwidget.core.run import record_of
 from trainwidget.data.identity import differs, identity_of
 from trainwidget.hosts.script import ScriptHost
 from trainwidget.torchutil.tensors import copied
-from trainwidget.ui.curves import Curves
+from trainwidget.ui.frames import Framer
 
 
 def test_the_callers_autocast_applies():
@@ -168,8 +167,9 @@ def test_after_a_late_roll_back_the_figures_are_those_of_the_weights():
     assert (
         "those of step 4" in run.summary() and f"Last epoch: valid/loss {held:.4g}" in run.summary()
     )
-    (curves := Curves()).news(record_of(run), charts := charts_of(["valid/loss"], {}), None)
-    assert curves.last_of(run.history, charts[0].lines[0]) == (held, held)
+    framer = Framer(record_of(run))
+    framer.window = (0, 1)
+    assert list(map(float, framer.next_frame()[0]["latest"]["valid/loss"])) == [held, held]
 
 
 def test_an_explosion_long_after_a_replayed_change_sounds_the_alarm():

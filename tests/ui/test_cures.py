@@ -7,7 +7,7 @@ import trainwidget as tw
 from tests.support import adam, assert_same_weights, blobs, network, wait_until
 from trainwidget.core.run import record_of
 from trainwidget.ui.kit import Kit
-from trainwidget.ui.report import ReportCard
+from trainwidget.ui.messages import ReportCard
 from trainwidget.ui.sender import Sender
 from trainwidget.ui.suspects import SuspectsCard
 

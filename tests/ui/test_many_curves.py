@@ -7,7 +7,6 @@ import trainwidget as tw
 from tests.support import adam, network
 from trainwidget.core.present.charts import MAX_CHARTS, MAX_LINES
 from trainwidget.core.run import record_of
-from trainwidget.ui.frames import Framer
 
 
 def train(name, count, **options):
@@ -24,11 +23,11 @@ def train(name, count, **options):
 
 
 @pytest.mark.parametrize("name", ["grad/layer{}", "layer{}/grad"])
-def test_thousands_are_kept_and_the_main_ones_are_shown(name, tmp_path):
+def test_thousands_are_kept_and_the_main_ones_are_shown(name, tmp_path, show):
     train(name, 3000, folder=tmp_path / "run")
     run = tw.open_run(tmp_path / "run", show=False)
     assert len(run.history) == 3004 and len(run.history[name.format(2999)]) == 4
-    frame, _ = Framer(record_of(run)).news(None, "Epochs", "")
+    frame = show(record_of(run)).poll(pane="Epochs")
     lines = {chart["title"]: len(chart["lines"]) for chart in frame["charts"]}
     assert {"loss", "f1"} <= lines.keys() and len(lines) <= MAX_CHARTS + 1
     assert max(lines.values()) <= MAX_LINES

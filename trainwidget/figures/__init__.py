@@ -18,19 +18,21 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
 
 from ..core import checks
 from ..core.display import AXES, Display
+from ..core.facts import Sweep
 from ..core.present import charts
 from ..core.present.axes import scale_of
 from ..core.present.charts import Chart
+from ..core.present.curves import sweep_range
 from ..core.present.legible import legible
-from ..core.present.text import error_line, event_text
+from ..core.present.text import error_line, event_text, rate_text
 from ..core.record import Record
 from .cards import cards
-from .panel import ALARM, MARKERS, MUTED, PLAIN, Horizontal, Panel
-from .sweep import draw_sweep
+from .panel import ALARM, INK, MARKERS, MUTED, PLAIN, Horizontal, Panel, label_axes
 
 MAX_CAPTIONED = 6
 PICTURE_BYTES = 140_000
@@ -38,7 +40,7 @@ _MISSING_GLYPHS = "ignore", re.compile("Glyph .* missing from"), Warning, re.com
 
 
 class RunFigure(Figure):
-    """Shows as a cell's value though pyplot, which would otherwise see to that, is not loaded."""
+    """A figure that shows as a cell's value even where pyplot has not been imported."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -68,7 +70,7 @@ def plot(
     shown = charts.charts_of(names or ["train/loss"], display.reference, display.charts)
     figure, all_axes = _lay_out(shown, across.label)
     if not names and first.sweep:  # a run that has done nothing else
-        draw_sweep(all_axes[0], first.sweep)
+        _draw_sweep(all_axes[0], first.sweep)
         return figure
     panels = []
     for index, (chart, axes) in enumerate(zip(shown, all_axes, strict=True)):
@@ -78,11 +80,9 @@ def plot(
         else:
             panel.draw_together([*rows.items()] if rows else [(x.name, [x]) for x in records])
         panels.append(panel)
-    level = max(
-        (p.title_height() for p, c in zip(panels, shown, strict=True) if not c.strip), default=0
-    )
-    for panel, chart in zip(panels, shown, strict=True):
-        panel.finish(panel.title_height() if chart.strip else level)
+    level = max((panel.title_height() for panel in panels if not panel.chart.strip), default=0)
+    for panel in panels:
+        panel.finish(panel.title_height() if panel.chart.strip else level)
     figure.set_figheight(figure.get_figheight() + level / 72)
     lines = [_caption(first)] if len(records) == 1 else []
     lines += textwrap.wrap(charts.undrawn_text(first, names, shown), 120)
@@ -111,6 +111,7 @@ def picture_of_many(rows: Mapping[str, Sequence[Record]], display: Display) -> b
 
 
 def _png_of(*figures: Figure | None) -> bytes:
+    """The figures one above the other, with fewer colours and pixels until the file is small."""
     parts: list[Any] = [each.canvas for each in figures if each]
     # Nobody asked for this picture, so nobody wants to hear that its font lacks a letter.
     # catch_warnings would not be safe here, off the main thread.
@@ -150,7 +151,27 @@ def _lay_out(shown: Sequence[Chart], label: str) -> tuple[Figure, list[Axes]]:
     return figure, all_axes
 
 
+def _draw_sweep(axes: Axes, sweep: Sweep) -> None:
+    """The chart of Find rate: the loss against the rate."""
+    axes.plot(sweep.rates, sweep.losses, color=INK, linewidth=1.5)
+    axes.set_xscale("log")
+    if (limits := sweep_range(sweep)) and limits[0] < limits[1]:
+        margin = (limits[1] - limits[0]) * 0.08
+        axes.set_ylim(limits[0] - margin, limits[1] + margin)
+    verdict = "no rate lowered the loss"
+    if sweep.lr is not None:
+        verdict = f"{rate_text(sweep.lr)} is offered"
+        axes.axvline(sweep.lr, color=MUTED, linewidth=0.8, linestyle="dotted")
+    title = f"loss by rate, at step {sweep.step:,}: {verdict}"
+    label_axes(axes, Chart(title, (), {}, percent=False, strip=False), 6)
+    axes.set_xlabel("learning rate", fontsize=9, color=MUTED)
+    axes.xaxis.set_major_locator(LogLocator())
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: rate_text(rate)))
+
+
 def _caption(record: Record) -> str:
+    """The first marked events in words, two to a line."""
     marked = [e for e in record.events[:] if charts.mark_of(e) in MARKERS]
     notes = [f"step {e['step']:,}: {event_text(e)[:44]}" for e in marked[:MAX_CAPTIONED]]
     if len(marked) > MAX_CAPTIONED:

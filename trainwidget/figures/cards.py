@@ -14,37 +14,32 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from PIL import Image
 
-from ..core.facts import Scene
-from ..core.present.charts import COLORS
+from ..core.facts import Kind, Scene
+from ..core.present.charts import COLORS, PALETTE
 from ..core.present.legible import legible
 from ..core.record import Record
 from .panel import MUTED, PLAIN
 
 MOST_CARDS = 9
-_PALETTE = (*COLORS, "#56b4e9", "#c43c39", "#7a5fd0", "#8c6444")
 _MARKERS = "o^sDv*XP><"
 _SMALL: dict[str, Any] = {"fontsize": 8, **PLAIN}
 _LINES = 14
 
 
-def scenes_of(record: Record) -> list[Scene]:
+def _scenes(record: Record) -> list[Scene]:
+    """The views that have been drawn, and the last sample of each name."""
     scenes = [each for each in record.views if each.step is not None]
     for name, (*_, last) in record.samples.on(record.history).items():
-        if (data := last.read()) is None:
-            continue
-        if last.kind == "png":
-            scene = Scene("image", {"png": base64.b64encode(data)}, title=name, step=last.step)
-        else:
-            scene = Scene(
-                "note", {"text": data.decode(errors="replace")}, title=name, step=last.step
-            )
-        scenes.append(scene)
+        if (text := last.as_text()) is not None:
+            kind: Kind = "image" if last.kind == "png" else "note"
+            content = {"png" if kind == "image" else "text": text}
+            scenes.append(Scene(kind, content, title=name, step=last.step))
     return [Scene(**legible(vars(each))) for each in scenes[:MOST_CARDS]]
 
 
 def cards(record: Record, inches: float) -> Figure | None:
-    """Rows of cards, ``inches`` wide."""
-    if not (scenes := scenes_of(record)):
+    """A figure ``inches`` wide with a card for each view and sample, or None if there is none."""
+    if not (scenes := _scenes(record)):
         return None
     rows = math.ceil(len(scenes) / max(int(inches / 3.3), 1))
     columns = math.ceil(len(scenes) / rows)
@@ -103,12 +98,12 @@ def _boundary(place: SubFigure, scene: Scene) -> None:
         np.asarray(Image.fromarray(each).resize((300, 300), Image.Resampling.BILINEAR))
         for each in np.moveaxis(behind, 2, 0).astype(np.float32, order="C")
     ]
-    tints = 0.75 + 0.25 * np.array([to_rgb(color) for color in _PALETTE])
+    tints = 0.75 + 0.25 * np.array([to_rgb(color) for color in PALETTE])
     (left, right), (bottom, top) = plane["spans"]
     axes.imshow(tints[np.argmin(fine, 0)], extent=(left, right, bottom, top), aspect="auto")
     x, y, labels = (np.array(plane[key], float) for key in ("x", "y", "labels"))
     dots = [
-        axes.plot(x[labels == i], y[labels == i], _MARKERS[i], color=_PALETTE[i], ms=2.5)[0]
+        axes.plot(x[labels == i], y[labels == i], _MARKERS[i], color=PALETTE[i], ms=2.5)[0]
         for i in range(len(plane["classes"]))
     ]
     _legend(axes, dots, plane["classes"])
@@ -166,7 +161,7 @@ def _panel(axes: Axes, panel: Mapping[str, Any], *, named: bool) -> None:
     drawn = {}
     for trace in panel.get("traces", ()):
         x, y = (np.array(trace[key], float) for key in "xy")
-        color = MUTED if trace["color"] is None else _PALETTE[trace["color"]]
+        color = MUTED if trace["color"] is None else PALETTE[trace["color"]]
         style = {"dots": ".", "dashed": "--"}.get(trace["style"], "-")
         drawn[trace["name"]] = axes.plot(x, y, style, color=color, ms=3, lw=1.2)[0]
     if span := panel.get("span"):

@@ -1,9 +1,9 @@
-"""One chart on its axes."""
+"""Draws one chart on its matplotlib axes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rcParams
@@ -13,14 +13,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from ..core.facts import Branch
 from ..core.history import History, Values
 from ..core.present import charts
 from ..core.present.axes import STEPS, Scale, scale_of
 from ..core.present.charts import Chart, Line
-from ..core.present.groups import mean_curve
+from ..core.present.curves import blown_up, calm_range, curve_of, mean_curve
 from ..core.present.text import rate_text, value_text
-from ..core.present.thinning import Thinner
 from ..core.record import Record
 from ..core.run import record_of
 
@@ -39,8 +37,15 @@ _FONTS = [*rcParams["font.family"], *sorted(_WIDE_FONTS & set(fontManager.get_fo
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "fontfamily": _FONTS}
 
 
+class _Drawn(NamedTuple):
+    places: Values
+    raw: Values
+    shown: Values  # smoothed, if that is asked for
+    color: str
+
+
 class Horizontal:
-    """The axis that a figure's charts share. Time is in the unit that suits its ``end``."""
+    """The horizontal axis that a figure's charts share. Time is in a unit to suit its ``end``."""
 
     def __init__(self, records: Sequence[Record], x: str) -> None:
         self._x, self._unit, self.label = x, 1, x
@@ -59,147 +64,131 @@ class Horizontal:
 
 
 class Panel:
-    """Over the plot stand the phases' names, the legend and the title, so none covers a curve."""
+    """One chart. Call ``draw_alone`` or ``draw_together``, and then ``finish``.
+
+    The phases' names, the legend and the title stand above the plot, so that none covers a curve.
+    """
 
     def __init__(
         self, axes: Axes, chart: Chart, across: Horizontal, *, log: bool, smooth: bool
     ) -> None:
-        self._across = across
-        self._axes, self._chart, self._log, self._smooth = axes, chart, log, smooth
+        self._axes, self.chart, self._across = axes, chart, across
+        self._log, self._smooth = log, smooth
         self._lift = 5  # the points from the plot's top to the legend
-        self._curves: list[tuple[Any, Values, str]] = []
-        self._drawn: list[tuple[Any, Values]] = []
+        self._curves: list[_Drawn] = []
         self._ranged: list[Values] = []  # the values that set the range
-        self._wild: set[History] = set()
-        self._ghosts: list[Values] = []
-        self._headrooms: list[float] = []
-        self._taken_back: list[tuple[int, int]] = []
+        self._wild: set[History] = set()  # the runs that blew up, and so do not set it
+        self._ghosts: list[tuple[Values, float]] = []  # the other branches' values and headroom
+        self._rolled_back: list[tuple[int, int]] = []
         self._legend: list[tuple[Any, str]] = []
 
     def draw_alone(self, record: Record, *, name_phases: bool) -> None:
+        """One run with its phases and other branches, over any runs that it is compared with."""
         scale = self._across.scale(record) or STEPS
+        self._rolled_back = charts.taken_back(record.events[:])
         self._bands(record, scale, name_phases)
-        keys = [*self._ghosts_of(record), *self._shade_taken_back(record, scale)]
+        keys = self._draw_ghosts(record, scale)
+        style: dict[str, Any] = {"color": ALARM, "alpha": 0.1, "linewidth": 0, "zorder": 0}
+        shades = [self._axes.axvspan(*scale.at(span), **style) for span in self._rolled_back]
+        keys += [(shade, "rolled back") for shade in shades[:1]]
         others = {name: record_of(run) for name, run in record.compared.items()}
         self._wild = self._blown_up([record, *others.values()]) - {record.history}
         for (name, other), color in zip(others.items(), cycle(charts.UNDER_COLORS)):
-            for line in self._chart.lines:
-                self._line(other, line, f"{name} {line.label}".strip(), color, "")
-        for line in self._chart.lines:
-            self._line(record, line, line.label, line.color, "o")
-        # They are named once, where there is most room.
-        if self._chart.strip or (name_phases and "lr" not in charts.names_of(record)):
+            for line in self.chart.lines:
+                self._line(other, line.of_run(name, color), "")
+        for line in self.chart.lines:
+            self._line(record, line, "o")
+        # The branches are named on one chart only, where there is most room.
+        if self.chart.strip or (name_phases and "lr" not in charts.names_of(record)):
             self._legend += keys
         self._marks(record, scale)
         self._best(record, scale, named=True)
 
     def draw_together(self, rows: Sequence[tuple[str, Sequence[Record]]]) -> None:
+        """Each named row in a colour of its own: a run, or the mean of several."""
         self._wild = self._blown_up([record for _, runs in rows for record in runs])
         names = [name for name, _ in rows]
         for index, (given, runs) in enumerate(rows):
             name = given if names.count(given) == 1 else f"{given} {index + 1}"
             color = charts.COLORS[index % len(charts.COLORS)]
             marker = RUN_MARKERS[index % len(RUN_MARKERS)]
-            for line in self._chart.lines:
-                label = f"{name} {line.label}".strip()
+            for line in self.chart.lines:
                 if len(runs) > 1:
-                    self._mean(runs, line, label, color, marker)
+                    self._mean(runs, line.of_run(name, color), marker)
                 else:
-                    self._line(runs[0], line, label, color, marker)
+                    self._line(runs[0], line.of_run(name, color), marker)
             if len(runs) == 1 and (scale := self._across.scale(runs[0])):
                 self._marks(runs[0], scale, color)
                 self._best(runs[0], scale, named=False)
 
     def _blown_up(self, records: Sequence[Record]) -> set[History]:
         histories = [] if self._log else [record.history for record in records]
-        return {
-            each for line in self._chart.lines for each in charts.blown_up(histories, line.name)
-        }
+        return {each for line in self.chart.lines for each in blown_up(histories, line.name)}
 
-    def _points(
-        self, history: History, line: Line, taken_back: list[tuple[int, int]], lead: int = 0
-    ) -> tuple[Any, Values, Values]:
-        series = history[line.name]
-        at = Thinner().pick(series.values, 0, len(series))
-        steps, raw, smooth = charts.points_at(series, line, at, taken_back, lead)
-        return steps, raw, smooth if self._smooth else raw
-
-    def _line(self, record: Record, line: Line, label: str, color: str, marker: str) -> None:
+    def _line(self, record: Record, line: Line, marker: str) -> None:
+        """A run's curve. With a ``marker`` the raw values lie faintly under the smoothed ones."""
         history, scale = record.history, self._across.scale(record)
         if line.name not in history or not scale:
             return
-        steps, raw, calm = self._points(history, line, charts.taken_back(record.events[:]))
-        if calm is not raw and marker:
-            self._axes.plot(scale.at(steps), raw, color=color, alpha=0.2, linewidth=0.7)
-        self._ranged += [] if history in self._wild else [self._standing(steps, raw)]
-        self._stroke(scale.at(steps), raw, calm, line, label, color, marker)
+        steps, raw, smooth = curve_of(history, line, None, charts.taken_back(record.events[:]))
+        if self._smooth and line.noisy and marker:
+            self._axes.plot(scale.at(steps), raw, color=line.color, alpha=0.2, linewidth=0.7)
+        if history not in self._wild:
+            kept = np.ones(len(steps), bool)
+            for start, end in self._rolled_back:  # often a blow-up
+                kept &= (steps <= start) | (steps > end)
+            self._ranged.append(raw[kept] if kept.any() else raw)
+        self._stroke(scale.at(steps), raw, smooth if self._smooth else raw, line, marker)
 
-    def _mean(
-        self, runs: Sequence[Record], line: Line, label: str, color: str, marker: str
-    ) -> None:
+    def _mean(self, runs: Sequence[Record], line: Line, marker: str) -> None:
         if curve := mean_curve([(run, self._across.scale(run)) for run in runs], line):
-            places, mean, spread = (
-                curve[0],
-                curve[1][int(self._smooth)],
-                curve[2][int(self._smooth)],
-            )
-            with np.errstate(all="ignore"):
-                low, high = mean - spread, mean + spread
-            self._axes.fill_between(places, low, high, color=color, alpha=0.15, linewidth=0)
-            self._ranged += [] if any(run.history in self._wild for run in runs) else [low, high]
-            self._stroke(places, mean, mean, line, label, color, marker)
+            row = 1 if self._smooth else 0
+            mean, low, high = curve.mean[row], curve.low[row], curve.high[row]
+            self._axes.fill_between(curve.places, low, high, color=line.color, alpha=0.15, lw=0)
+            if not any(run.history in self._wild for run in runs):
+                self._ranged += [low, high]
+            self._stroke(curve.places, mean, mean, line, marker)
 
-    def _stroke(
-        self, steps: Any, raw: Values, calm: Values, line: Line, label: str, color: str, marker: str
-    ) -> None:
-        dotted = (line.dots and len(steps) <= MAX_DOTS) or len(steps) == 1
-        drawn = self._plot(steps, calm, line, color, marker if dotted else "", lw=1.5, ms=3.5)
-        self._curves.append((steps, raw, color))
-        if len(steps):
-            self._drawn.append((steps, calm))
-        self._legend += [(drawn, label)] if label else []
+    def _stroke(self, places: Values, raw: Values, shown: Values, line: Line, marker: str) -> None:
+        dotted = (line.dots and len(places) <= MAX_DOTS) or len(places) == 1
+        marker = marker if dotted else ""
+        handle = self._plot(places, shown, line, line.color, marker, lw=1.5, ms=3.5)
+        self._curves.append(_Drawn(places, raw, shown, line.color))
+        if line.label:
+            self._legend.append((handle, line.label))
 
-    def _ghosts_of(self, record: Record) -> Iterator[tuple[Any, str]]:
+    def _draw_ghosts(self, record: Record, scale: Scale) -> list[tuple[Any, str]]:
+        """Draw the other branches, and return their entries for a legend."""
+        keys: list[tuple[Any, str]] = []
+        style = {"alpha": 0.8, "lw": 1, "ms": 2.5}
+        style["zorder"] = 1.9 if self.chart.strip else 2.1  # the run's own curves are at 2
         for branch in charts.ghosts_of(record):
-            for line in self._chart.lines:
-                if line.name in branch.history:
-                    self._ghost(branch, record, line)
-            yield Line2D([], [], color=charts.color_of(branch), linewidth=1), branch.name
-
-    def _ghost(self, branch: Branch, record: Record, line: Line) -> None:
-        ghost, scale = branch.history, self._across.scale(record, branch.whole)
-        lead = charts.lead_of(ghost, record.history, line.name)
-        steps, _, calm = self._points(ghost, line, self._taken_back, lead)
-        self._ghosts.append(calm)
-        self._headrooms.append(charts.headroom_of(branch, record))
-        places = (scale or self._across.scale(record) or STEPS).at(steps)
-        marker, above = "o" if len(steps) == 1 else "", 1.9 if self._chart.strip else 2.1
-        style = {"alpha": 0.8, "zorder": above, "lw": 1, "ms": 2.5}  # curves are at 2
-        self._plot(places, calm, line, charts.color_of(branch), marker, **style)
+            own, color = self._across.scale(record, branch.whole) or scale, charts.color_of(branch)
+            for line in (line for line in self.chart.lines if line.name in branch.history):
+                steps, raw, smooth = curve_of(
+                    branch.history, line, None, self._rolled_back, forked_from=record.history
+                )
+                shown = smooth if self._smooth else raw
+                self._ghosts.append((shown, charts.headroom_of(branch, record)))
+                marker = "o" if len(steps) == 1 else ""
+                self._plot(own.at(steps), shown, line, color, marker, **style)
+            keys.append((Line2D([], [], color=color, linewidth=1), branch.name))
+        return keys
 
     def _plot(self, x: Any, y: Values, line: Line, color: str, marker: str, **style: Any) -> Any:
         style["linestyle"] = (0, line.dash) if line.dash else "-"
-        style["drawstyle"] = "steps-pre" if self._chart.strip else "default"
+        style["drawstyle"] = "steps-pre" if self.chart.strip else "default"
         return self._axes.plot(x, y, color=color, marker=marker, **style)[0]
 
-    def _shade_taken_back(self, record: Record, scale: Scale) -> list[tuple[Any, str]]:
-        self._taken_back = charts.taken_back(record.events[:])
-        style: dict[str, Any] = {"color": ALARM, "alpha": 0.1, "linewidth": 0, "zorder": 0}
-        shades = [self._axes.axvspan(*scale.at(span), **style) for span in self._taken_back]
-        return [(shade, "rolled back") for shade in shades[:1]]
-
-    def _standing(self, steps: Any, values: Values) -> Values:
-        """Without what was rolled back, which is often a blow-up."""
-        kept = np.ones(len(steps), bool)
-        for start, end in self._taken_back:
-            kept &= (steps <= start) | (steps > end)
-        return values[kept] if kept.any() else values
-
     def _bands(self, record: Record, scale: Scale, named: bool) -> None:
+        """Shade every other phase, if there are several."""
+        if len(record.plan) < 2:
+            return
+        if not self.chart.strip:
+            self._lift += LINE_POINTS
         reach = self._across.end
-        self._lift += LINE_POINTS * (len(record.plan) > 1 and not self._chart.strip)
         bands = [band for band in charts.bands_of(record) if scale.at(band.start) < reach]
-        for index, band in enumerate(bands if len(record.plan) > 1 else []):
+        for index, band in enumerate(bands):
             start = scale.at(band.start)
             end = reach if band.end is None else min(scale.at(band.end), reach)
             if index % 2:
@@ -215,28 +204,22 @@ class Panel:
             text, at, offset, xycoords=axis, textcoords="offset points", **style
         ).set_in_layout(False)
 
-    def _on_edge(self, steps: Any, height: Any, marker: Any, color: str) -> None:
-        if len(steps):
-            self._axes.plot(
-                steps,
-                np.full(len(steps), height),
-                linestyle="",
-                marker=marker,
-                markersize=4.5,
-                color=color,
-                transform=self._axes.get_xaxis_transform(),
-                clip_on=False,
-                in_layout=False,
-            )
+    def _on_edge(self, places: Any, height: Any, marker: Any, color: str) -> None:
+        """Markers at a ``height`` that is 0 on the plot's bottom edge and 1 on its top."""
+        if len(places):
+            along, heights = self._axes.get_xaxis_transform(), np.full(len(places), height)
+            (marks,) = self._axes.plot(places, heights, ls="", color=color, transform=along)
+            marks.set(marker=marker, markersize=4.5, clip_on=False, in_layout=False)
 
     def _marks(self, record: Record, scale: Scale, color: str = MUTED) -> None:
+        """Mark the journal's events along the bottom edge."""
         steps: dict[str | None, set[int]] = {}
         for event in record.events[:]:
             steps.setdefault(charts.mark_of(event), set()).add(event["step"])
         self._on_edge(scale.at([*steps.get("tick", ())]), 0, 2, color)  # 2 is an upward tick
         along = self._axes.get_xaxis_transform()
         placed: list[tuple[float, float]] = []
-        close, row = self._across.end / 60, 0.2 if self._chart.strip else 0.04
+        close, row = self._across.end / 60, 0.2 if self.chart.strip else 0.04
         for kind, marker in MARKERS.items():
             if at := sorted(scale.at([*steps.get(kind, ())])):
                 ink = ALARM if kind == "alarm" else color
@@ -250,34 +233,26 @@ class Panel:
                 placed += zip(at, heights, strict=True)
 
     def _best(self, record: Record, scale: Scale, *, named: bool) -> None:
-        if (best := record.best) and any(line.name == record.monitor for line in self._chart.lines):
-            (star,) = self._axes.plot(
-                scale.at(best.step),
-                best.value,
-                "*",
-                markersize=11,
-                color="#f5c518",
-                mec=INK,
-                mew=0.6,
-            )
-            star.set(clip_on=False, in_layout=False)
+        if (best := record.best) and any(line.name == record.monitor for line in self.chart.lines):
+            (star,) = self._axes.plot(scale.at(best.step), best.value, "*", color="#f5c518")
+            star.set(markersize=11, mec=INK, mew=0.6, clip_on=False, in_layout=False)
             if named:
                 value = value_text(record.monitor, best.value)
                 when = f"epoch {best.epoch}" if best.epoch else f"step {best.step:,}"
                 self._legend.append((star, f"best: {value}, {when}"))
 
     def _legend_shape(self) -> tuple[int, int, bool]:
-        """Its columns and rows, and whether the title has room beside it."""
+        """The legend's columns and rows, and whether the title has room beside it."""
         grid = self._axes.get_gridspec()
         assert grid is not None
         width = self._axes.figure.bbox.width * 72 / self._axes.figure.dpi
-        width = width / (1 if self._chart.strip else grid.ncols) - 45
+        width = width / (1 if self.chart.strip else grid.ncols) - 45
         entries = [30 + _LETTER_POINTS * len(label) for _, label in self._legend]
         if sum(entries) <= width:
-            return len(entries), 1, sum(entries) + 7 * len(self._chart.title) <= width
+            return len(entries), 1, sum(entries) + 7 * len(self.chart.title) <= width
         rows = math.ceil(len(entries) / max(width // max(entries), 1))
-        if len(entries) % len(self._chart.lines) == 0:  # keep each run's lines in one column
-            rows += -rows % len(self._chart.lines)
+        if len(entries) % len(self.chart.lines) == 0:  # keep each run's lines in one column
+            rows += -rows % len(self.chart.lines)
         return math.ceil(len(entries) / rows), rows, False
 
     def title_height(self) -> float:
@@ -286,10 +261,11 @@ class Panel:
         return self._lift + 3 + (0 if beside else rows * LINE_POINTS)
 
     def finish(self, title_height: float) -> None:
-        axes, chart = self._axes, self._chart
+        """Set the range, and add the levels, the labels and the legend."""
+        axes, chart = self._axes, self.chart
         for level in chart.levels.values():
             axes.axhline(level, color=MUTED, linewidth=0.8, linestyle=(0, (6, 3)))
-        self._log = self._log and any((raw > 0).any() for _, raw, _ in self._curves)
+        self._log = self._log and any((each.raw > 0).any() for each in self._curves)
         if self._log:
             axes.set_yscale("log", nonpositive="mask")
         axes.set_xlim(0, self._across.end * 1.01)
@@ -320,13 +296,13 @@ class Panel:
                 entry.set(text=label, color=INK, **PLAIN)
 
     def _name_level(self, name: str, level: float) -> None:
-        """At the end and on the side of its line where the fewest curves pass."""
+        """Name a level at the end, and on the side of its line, where the fewest curves pass."""
         to_axes = self._axes.transData + self._axes.transAxes.inverted()
         height = to_axes.transform((0, level))[1]
 
         def crowd(place: tuple[int, int]) -> int:
             steps = self._across.end * (np.linspace(0, 0.25, 20) + 0.75 * place[0])
-            passing = (np.interp(steps, *drawn) for drawn in self._drawn)
+            passing = (np.interp(steps, x.places, x.shown) for x in self._curves if len(x.places))
             heights = (to_axes.transform(np.column_stack([steps, y]))[:, 1] for y in passing)
             return sum(int((abs((y - height) * place[1] - 0.04) < 0.05).sum()) for y in heights)
 
@@ -336,19 +312,20 @@ class Panel:
 
     def _fit_values(self) -> None:
         """Keep spikes from flattening the rest, and flag on the edge what is left out."""
-        chart, axes = self._chart, self._axes
+        chart, axes = self.chart, self._axes
+
+        def on_axis(values: Values) -> Values:
+            with np.errstate(all="ignore"):
+                return np.log10(values) if self._log else values
+
         levels = [np.array([level]) for level in chart.levels.values()]
-        with np.errstate(all="ignore"):
-            curves, ghosts = (
-                [np.log10(curve) if self._log else curve for curve in each]
-                for each in ([*(self._ranged or self._ghosts), *levels], self._ghosts)
-            )
-        limits = charts.calm_range(curves)
-        if limits:
+        ranged = self._ranged or [values for values, _ in self._ghosts]
+        curves = list(map(on_axis, [*ranged, *levels]))
+        if limits := calm_range(curves):
             # A ghost may stretch the axis, unless it was ruined and would flatten the curve.
             (low, high), spread = limits, limits[1] - limits[0]
-            for ghost, room in zip(ghosts, self._headrooms, strict=True):
-                if (span := charts.calm_range([ghost])) and span[1] <= high + room * spread:
+            for ghost, room in self._ghosts:
+                if (span := calm_range([on_axis(ghost)])) and span[1] <= high + room * spread:
                     least = span[0] if span[0] >= low - 2 * spread else low
                     limits = min(limits[0], least), max(limits[1], span[1])
         if chart.strip and limits:
@@ -362,7 +339,7 @@ class Panel:
             low, high = limits[0] - margin, limits[1] + margin
             axes.set_ylim((10**low, 10**high) if self._log else (low, high))
         low, high = axes.get_ylim()
-        for steps, raw, color in self._curves:
+        for steps, raw, _, color in self._curves:
             finite = np.isfinite(raw)
             self._on_edge(steps[finite & (raw > high)], 1, "^", color)
             self._on_edge(steps[finite & (raw < low)], 0, "v", color)

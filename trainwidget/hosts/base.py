@@ -23,7 +23,7 @@ class PlottingHost(Host):
         return figures.plot([record_of(run) for run in runs], **options)
 
     def page(self, run: Run) -> str:
-        from ..ui.sharing.page import run_page
+        from ..ui.page import run_page
 
         return run_page(record_of(run))
 

@@ -76,7 +76,7 @@ class ComparisonHost:
         if not has_widgets():
             print(table)
             return
-        from ..ui.sharing.comparison import ComparisonWidget
+        from ..ui.comparison import ComparisonWidget
 
         picture = ComparisonPicture(self)
         with inbox.opening():

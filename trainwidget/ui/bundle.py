@@ -31,4 +31,5 @@ def script(entry: str) -> str:
 
 @cache
 def styles(*names: str) -> str:
-    return "".join(_read("css", name) for name in names)
+    """Files of ``css/``, named without their suffix, as one style sheet."""
+    return "".join(_read("css", f"{name}.css") for name in names)

@@ -1,7 +1,7 @@
 """The buttons and fields. Only those appear that the run supports and the display asks for."""
 
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from ..core.present.text import count_text
 from ..core.record import Record
 from . import going_back
 from .fields import Field, RateField, knob_field, speed_field
-from .kit import Kit, Widget, set_class, set_text, set_usable
+from .kit import Kit, Widget, set_class, set_shown, set_text, set_usable
 from .sender import Sender
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
@@ -21,6 +21,8 @@ FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
 TRY_LENGTHS += [("epochs", n) for n in (1, 2, 5)]
+
+Arguments = Callable[[], dict[str, Any]]
 
 HINTS = {
     "pause": "Pause after this step",
@@ -44,131 +46,104 @@ def wanted_controls(record: Record) -> Set[str]:
     return {*USUAL, *(["speed"] if display.speed_limit else [])}
 
 
-def epochs_to_add(record: Record) -> int:
-    """A change that is made after the finish trains on, for the last phase's first length."""
-    can_grow = record.commands.get("add_epochs", "") is None
-    if record.state != "finished" or not (can_grow and record.plan):
-        return 0
-    last = record.plan[-1]
-    added = (e for e in record.events if e["kind"] == "add_epochs")
-    since = sum(event["epochs"] for event in added if event["step"] >= (last.start or 0))
-    return max((last.epochs or 0) - since, 1)
-
-
-def train_on(record: Record, send: Sender) -> None:
-    if not send.awaits("add_epochs") and (epochs := epochs_to_add(record)):
-        send("add_epochs", epochs=epochs)
-
-
 class Controls:
-    """``bar`` goes above the charts and ``more`` under them. One thread at a time may refresh."""
+    """``bar`` goes above the charts, and ``more`` under More. One thread at a time may refresh."""
 
     def __init__(self, kit: Kit, record: Record, sender: Sender) -> None:
         self._kit, self._record, self._send = kit, record, sender
         self._wanted = wanted_controls(record)
-        self._by_command: list[tuple[str, Widget]] = []  # shown if the run has the command
-        self._usable: list[tuple[str, Widget]] = []  # enabled if it can apply
+        self._by_command: list[tuple[str, Widget]] = []  # each widget with the command it serves
         self._knobs: dict[str, Field] = {}
         self._buttons_for: object = None
         self._fields_for: object = None
         self._followed = 0.0
 
-        self._toggle = kit.button("Pause", self._pause_or_resume, "tw-toggle")
-        self._by_command.append(("pause", self._toggle))
         self._rate = RateField(
             kit, "Learning rate", lambda lr: sender("set_lr", lr=lr), lambda: record.lr, sender
         )
         self._speed = speed_field(kit, sender)
+        self._toggle = kit.button("Pause", self._pause_or_resume, "tw-toggle", HINTS["pause"])
+        self._redo = kit.button("Redo", self._switch_back)
         self._by_command += [("set_lr", self._rate.box), ("set_speed_limit", self._speed.box)]
-        self._redo = self._button("Redo", "switch", self._switch_back)
-        self._irreversible = kit.text("tw-irreversible tw-hidden")
+        self._by_command += [("pause", self._toggle), ("switch", self._redo)]
+        self._irreversible = kit.text("tw-irreversible")
         buttons = {
             "pause": self._toggle,
             "step": self._step(),
             "next_phase": self._button("Next phase", "next_phase"),
-            "undo": self._button("Undo", "undo"),
-            "reset": self._button("Reset", "rewind", lambda: sender("rewind", step=0)),
-            "cool_down": self._button(
-                "Cool down", "cool_down", lambda: sender("cool_down", steps=None)
-            ),
+            "undo": self._button("Undo", "undo", classes="tw-undo"),
+            "reset": self._button("Reset", "rewind", lambda: {"step": 0}),
+            "cool_down": self._button("Cool down", "cool_down", lambda: {"steps": None}),
             "stop": self._button("Stop", "stop"),
             "try_out": self._try_three(),
             "why": self._button("Why?", "diagnose"),
         }
-        buttons["undo"].add_class("tw-undo")
         self._knob_row = kit.box("tw-knobs")
         # An alarm or a cure can pause any run, so a way out of the pause is always there.
         spared = set() if "pause" in self._wanted else {"pause", "stop"} - self._wanted
         self._only_in_a_pause = [buttons[name] for name in spared]
         chosen = [buttons[name] for name in buttons if name in self._wanted | spared]
-        # Redo comes and goes, so it stands last, where it moves no other button.
-        row = kit.box("tw-buttons", chosen + [self._redo] * bool({"undo", "reset"} & self._wanted))
+        if {"undo", "reset"} & self._wanted:
+            chosen.append(self._redo)  # it comes and goes, so it stands where it moves no other
         fields = {"speed": self._speed.box, "lr": self._rate.box}
         shown = [field for name, field in fields.items() if name in self._wanted]
-        self.bar = kit.box("tw-controls", [row, *shown, self._knob_row, self._irreversible])
+        bar = [kit.box("tw-buttons", chosen), *shown, self._knob_row, self._irreversible]
+        self.bar = kit.box("tw-controls", bar)
         spare = {"try_out": buttons["try_out"], "reset": buttons["reset"], "speed": self._speed.box}
-        more = [self._button("Find rate", "find_lr"), self._add_epochs()]
-        more += [widget for name, widget in spare.items() if name not in self._wanted]
-        self.more = kit.box("tw-more-controls", more if "more" in self._wanted else [])
+        self.more = [self._button("Find rate", "find_lr"), self._add_epochs()]
+        self.more += [widget for name, widget in spare.items() if name not in self._wanted]
 
-    def _button(self, name: str, kind: str, click: Callable[[], object] | None = None) -> Widget:
-        act, once = click or partial(self._send, kind), kind != "advance"
-
-        def clicked() -> None:
-            if not (once and self._send.awaits(kind)):
-                act()
-
-        button = self._kit.button(name, clicked, "" if once else "tw-again")
+    def _button(self, name: str, kind: str, args: Arguments = dict, classes: str = "") -> Widget:
+        """A button that sends a command. Only one of class "tw-again" counts every click."""
+        send = self._send if classes == "tw-again" else self._send.once
+        button = self._kit.button(name, lambda: send(kind, **args()), classes, HINTS.get(kind, ""))
         self._by_command.append((kind, button))
-        self._usable.append((kind, button))
         return button
 
     def _pair(self, kind: str, button: Widget, label: str, choice: Widget) -> Widget:
         """A button joined to the input that says how far it goes."""
-        pair = self._kit.box(
-            "tw-field tw-pair", [button, self._kit.text("tw-label", label), choice]
-        )
-        self._by_command.append((kind, pair))
-        self._usable.append((kind, choice))
+        kit = self._kit
+        pair = kit.box("tw-field tw-pair", [button, kit.text("tw-label", label), choice])
+        self._by_command += [(kind, pair), (kind, choice)]
         return pair
 
     def _step(self) -> Widget:
-        unit = self._unit = self._kit.make(ipywidgets.Dropdown, "tw-menu", options=tuple(UNITS))
-        button = self._button(
-            "Step", "advance", lambda: self._send("advance", **{UNITS[unit.value]: 1})
-        )
+        unit = self._unit = self._menu(UNITS, "batch", HINTS["advance"])
+        button = self._button("Step", "advance", lambda: {UNITS[unit.value]: 1}, "tw-again")
         return self._pair("advance", button, "Step by", unit)
 
     def _add_epochs(self) -> Widget:
-        count = self._kit.make(ipywidgets.BoundedIntText, "tw-number", value=5, min=1, max=10**6)
-        button = self._button(
-            "Add epochs", "add_epochs", lambda: self._send("add_epochs", epochs=count.value)
+        count = self._kit.make(
+            ipywidgets.BoundedIntText, "tw-number", HINTS["add_epochs"], value=5, min=1, max=10**6
         )
+        button = self._button("Add epochs", "add_epochs", lambda: {"epochs": count.value})
         return self._pair("add_epochs", button, "Epochs to add", count)
 
     def _try_three(self) -> Widget:
         lengths = {count_text(count, unit[:-1]): {unit: count} for unit, count in TRY_LENGTHS}
-        length = self._kit.make(
-            ipywidgets.Dropdown, "tw-menu", options=list(lengths), value="100 steps"
-        )
+        length = self._menu(lengths, "100 steps", HINTS["try_out"])
 
-        def send() -> None:
+        def args() -> dict[str, Any]:
             rate = self._record.lr
             rates = [float(f"{rate / 3:.3g}"), rate, float(f"{rate * 3:.3g}")]
-            self._send("try_out", name="lr", values=rates, **lengths[length.value])
+            return {"name": "lr", "values": rates, **lengths[length.value]}
 
-        button = self._button("Try 3", "try_out", send)
+        button = self._button("Try 3", "try_out", args)
         return self._pair("try_out", button, "Length of each try", length)
+
+    def _menu(self, names: Iterable[str], value: str, hint: str) -> Widget:
+        return self._kit.make(ipywidgets.Dropdown, "tw-menu", hint, options=(*names,), value=value)
 
     def _switch_back(self) -> None:
         if branch := going_back.just_left(self._record):
-            self._send("switch", name=branch.name)
+            self._send.once("switch", name=branch.name)
 
     def _pause_or_resume(self) -> None:
         # By the label, not the state: a run that has just paused itself must not be resumed.
         self._send(self._toggle.description.lower())
 
     def refresh(self, hands: Set[str], *, urgent: bool) -> None:
+        """Follow the run. It is called for each frame, so it touches a widget only for a reason."""
         record = self._record
         situation = (record.state, dict(record.commands), record.earliest, record.way_back)
         if self._unit.options != (units := tuple(UNITS)[: 1 + record.has_epochs]):
@@ -187,32 +162,35 @@ class Controls:
             self._refresh_fields(hands)
 
     def _obstacle(self, kind: str) -> str | None:
+        """Why the control for a command is disabled, or None."""
         record = self._record
         obstacle = record.commands.get(kind, "This run does not support it.")
         if kind == "rewind" and obstacle is None and record.earliest:
             return f"This run can go back only as far as step {record.earliest:,}."
         if kind == "try_out" and obstacle is None and not record.lr > 0:
             return "The rate is 0, so all three would be the same."
-        if kind == "set_knob" and epochs_to_add(record):
+        if kind == "set_knob" and self._send.epochs_to_add():
             return None
         return obstacle
 
     def _turn(self, name: str, value: object) -> Future[Any] | None:
-        train_on(self._record, self._send)
+        self._send.train_on()
         return self._send("set_knob", name=name, value=value)
 
     def _refresh_buttons(self, hints: dict[str, str]) -> None:
-        toggle = "resume" if self._record.state == "paused" else "pause"
-        with self._toggle.hold_sync():
-            self._toggle.description = toggle.capitalize()
-            set_class(self._toggle, "tw-primary", toggle == "resume")
-            set_usable(self._toggle, self._obstacle(toggle), HINTS[toggle])
+        is_paused = self._record.state == "paused"
+        idle = [] if is_paused else [*self._only_in_a_pause]
+        if "switch" not in hints:
+            idle.append(self._redo)
         for kind, widget in self._by_command:
-            idle = widget is self._redo and kind not in hints
-            idle |= widget in self._only_in_a_pause and toggle == "pause"
-            set_class(widget, "tw-hidden", idle or not going_back.has(self._record, kind))
-        for kind, widget in self._usable:
-            set_usable(widget, self._obstacle(kind), hints.get(kind, ""))
+            with widget.hold_sync():
+                set_shown(widget, going_back.has_control(self._record, kind) and widget not in idle)
+                if widget is self._toggle:
+                    kind = "resume" if is_paused else "pause"
+                    widget.description = kind.capitalize()
+                    set_class(widget, "tw-primary", is_paused)
+                if widget.has_trait("disabled"):
+                    set_usable(widget, self._obstacle(kind), hints.get(kind, ""))
 
     def _refresh_fields(self, hands: Set[str]) -> None:
         record = self._record

@@ -6,29 +6,20 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from ..core.record import WAITING_FOR_CELL, Record
+from ..core.present.charts import PALETTE
+from ..core.record import Record
 from ..core.run import Run, record_of
 from ..storage.gathering import OpenedRun
 from . import bundle
 from .controls import Controls, wanted_controls
-from .kit import Kit, Pictured, Widget
+from .kit import Kit, PicturedWidget, Widget, set_text
 from .messages import Messages
 from .publisher import Publisher
 from .sender import FREED, Sender, forget_ended, keep_ended
 from .suspects import SuspectsCard
-from .views import PALETTE
 
-PLAIN_STYLES = ("dashboard.css", "controls.css", "report.css", "suspects.css")
-STYLES = (
-    "dashboard.css",
-    "panes.css",
-    "system.css",
-    "controls.css",
-    "charts.css",
-    "views.css",
-    "samples.css",
-    "report.css",
-)
+PLAIN_STYLES = ("dashboard", "controls", "report", "suspects")
+STYLES = ("dashboard", "panes", "system", "controls", "charts", "views", "samples", "report")
 NO_SCRIPT = (
     "The live charts need anywidget's script, which this page could not load. The controls work "
     "without it. In VS Code, add jsdelivr.com to the setting jupyter.widgetScriptSources. "
@@ -36,11 +27,11 @@ NO_SCRIPT = (
 )
 
 
-class LiveChart(Pictured):
+class LiveChart(PicturedWidget):
     """All that changes with each frame: the status, the phase bar, the charts and the panes."""
 
     _esm = bundle.script("main.js")
-    _css = bundle.styles(*STYLES, "suspects.css")
+    _css = bundle.styles(*STYLES, "suspects")
     # For the title of a hidden tab, which is sent no frames.
     attention = traitlets.Unicode().tag(sync=True)
 
@@ -85,16 +76,18 @@ class Dashboard:
         options = chart_options(record, picture_id, wanted) | {"follows": follows}
         self.chart = kit.make(LiveChart, "tw-live", options=options)
         self.chart.on_msg(self._received)
-        # The style sheet slots the live chart's header and panes in around the other parts.
-        messages = self._messages.box
-        parts = [_fallback(kit), self._controls.bar, messages, self.chart, self._controls.more]
         self._suspects = SuspectsCard(kit, record, self._send)
-        if "more" in wanted:
-            self._controls.more.children += (self._suspects.button,)
+        has_more = "more" in wanted
+        more = [*self._controls.more, self._suspects.button] if has_more else []
+        # The style sheet slots the live chart's header and panes in around the other parts.
+        parts = [_fallback(kit), self._controls.bar, self._messages.box, self.chart]
+        parts.append(kit.box("tw-more-controls", more))
+        if has_more:
             parts.append(self._suspects.box)
-        self.widget = kit.box("tw-dashboard" + " tw-large" * record.display.large, parts)
+        classes = "tw-dashboard tw-large" if record.display.large else "tw-dashboard"
+        self.widget = kit.box(classes, parts)
         self._publisher = Publisher(
-            record, self.chart.send, self._refresh, self.warn, self._standstill
+            record, self.chart.send, self._refresh, self.warn, self._send.halting
         )
         self._publisher.publish()
 
@@ -104,21 +97,15 @@ class Dashboard:
 
     def warn(self, text: str) -> None:
         """Show a warning of the host's, or with no text take it down."""
-        self._messages.warn(text)
+        set_text(self._messages.warning, text)
 
     def close(self) -> None:
         self._publisher.close()
-        forget_ended(self._wake)
+        forget_ended(self._publisher.hurry)
         self._kit.close()
 
-    def _wake(self) -> None:
-        self._publisher.hurry()
-
-    def _standstill(self) -> str:
-        waits = self._record.activity == WAITING_FOR_CELL
-        return self._send.halting() or ("waiting" if waits else "")
-
     def _notice_end(self) -> None:
+        """Hand an ended run over to ``keep_ended``, and say so once it has been freed."""
         run, record = self._send.run(), self._record
         if run is None and not self._is_freed:
             self._is_freed = True
@@ -126,7 +113,7 @@ class Dashboard:
             self.warn(FREED)
         had_ended, self._has_ended = self._has_ended, record.ended
         if run and record.ended and not had_ended and not isinstance(run, OpenedRun):
-            keep_ended(run, self._wake)
+            keep_ended(run, self._publisher.hurry)
             self._run = None
 
     def _refresh(self, hands: Set[str], urgent: bool) -> None:

@@ -15,19 +15,22 @@ from ..core.checks import Scalar
 from ..core.facts import KnobStatus
 from ..core.present.legible import legible
 from ..core.present.text import knob_text, rate_text
-from .kit import Kit, Widget, set_usable
+from .kit import Kit, Widget, set_usable, tooltip_of
 from .sender import Sender
 
 Submit = Callable[[Any], Future[Any] | None]
+OnChange = Callable[[Any], None]
 
 SPEED_LIMITS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 # A logarithmic slider has ten notches to a power of ten. Each stands for a round number.
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _NOTCH = 1 / len(_ROUND)
 _RATE_POWERS = (-6, 0)  # the rate's slider goes further only while the rate does
+_NOTHING = object()  # None is a value: no speed limit
 
 
 def _round_at(notch: float) -> float:
+    """The round number for which a notch of a logarithmic slider stands."""
     power, place = divmod(round(math.log10(notch) / _NOTCH), len(_ROUND))
     return float(f"{_ROUND[place]}e{power}")
 
@@ -46,18 +49,19 @@ def _number_in(text: str) -> float:
 
 
 class Input:
-    """Tells the user's changes to a widget from our own."""
+    """A widget with a value. ``changed`` is called for the user's changes, and not for ours."""
 
-    def __init__(self, widget: Widget, changed: Callable[[Any], None]) -> None:
-        self.widget, self._changed, self._known = widget, changed, widget.value
-        self._quiet = False
-        # The browser reports this class while the pointer or the keyboard is on the widget.
+    def __init__(
+        self, kit: Kit, kind: Any, classes: str, hint: str, changed: OnChange, **traits: Any
+    ) -> None:
+        # The page lists this class in ``hands`` while the pointer or the focus is on the widget.
         self._hand = f"tw-hand-{secrets.token_hex(4)}"
-        widget.add_class(self._hand)
-        widget.observe(self._observe, "value")
+        self.widget = kit.make(kind, f"{classes} {self._hand}", hint, **traits)
+        self._changed, self._known, self._quiet = changed, self.widget.value, False
+        self.widget.observe(self._observe, "value")
 
     def show(self, value: Any, hands: Set[str], **traits: Any) -> None:
-        """``traits`` are those that limit the value, such as a slider's ends."""
+        """Set the value, unless the user is at it. ``traits`` limit it, as a slider's ends do."""
         if self._hand in hands:
             return
         self._quiet = any(getattr(self.widget, name) != new for name, new in traits.items())
@@ -73,35 +77,47 @@ class Input:
             self._changed(change.new)
 
 
+def _slider(kit: Kit, hint: str, changed: OnChange, *, log: bool, **ends: float) -> Input:
+    kind = ipywidgets.FloatLogSlider if log else ipywidgets.FloatSlider
+    traits = {"readout": False, "continuous_update": False, **ends}
+    return Input(kit, kind, "tw-slider", hint, changed, **traits)
+
+
+def _text_box(kit: Kit, hint: str, changed: OnChange) -> Input:
+    return Input(kit, ipywidgets.Text, "tw-number", hint, changed, continuous_update=False)
+
+
 class Field:
-    """A label and the widgets for one value."""
+    """A label, the widgets for one value, and perhaps a note."""
 
-    def __init__(self, kit: Kit, label: str, submit: Submit, hint: str) -> None:
-        self._submit, self._hint = submit, hint
+    _classes = "tw-field"
+
+    def __init__(
+        self, kit: Kit, label: str, submit: Submit, widgets: list[Widget], note: str = ""
+    ) -> None:
+        self._submit = submit
         self._sent: tuple[Future[Any], Any] | None = None
-        self._parts: dict[Widget, str] = {}
-        self._label = kit.text("tw-label", label)
-        self._obstacle: str | None = ""
-        self.box = kit.box("tw-field")
-
-    def _lay_out(self, parts: dict[Widget, str], *extras: Widget) -> None:
-        self._parts = parts
-        self.box.children = (self._label, *parts, *extras)
+        self._hints = {widget: tooltip_of(widget) for widget in widgets}
+        self._obstacle: str | None = None
+        notes = [kit.text("tw-note", note)] if note else []
+        self.box = kit.box(self._classes, [kit.text("tw-label", label), *widgets, *notes])
 
     def _send(self, value: Any) -> None:
         future = self._submit(value)
         self._sent = None if future is None else (future, value)
 
-    def _on_its_way(self) -> tuple[Any] | None:
+    def _pending(self) -> Any:
+        """The value that the user has sent and the run has yet to take, or ``_NOTHING``."""
         sent = self._sent
-        return None if sent is None or sent[0].done() else (sent[1],)
+        return _NOTHING if sent is None or sent[0].done() else sent[1]
 
     def show(self, value: Any, obstacle: str | None, hands: Set[str]) -> None:
+        """Follow the run's value, and disable the widgets if there is an obstacle."""
         if obstacle != self._obstacle:
             self._obstacle = obstacle
-            for widget, hint in self._parts.items():
+            for widget, hint in self._hints.items():
                 set_usable(widget, obstacle, hint)
-        if not self._on_its_way():
+        if self._pending() is _NOTHING:
             self._show(value, hands)
 
     def _show(self, value: Any, hands: Set[str]) -> None:
@@ -111,32 +127,21 @@ class Field:
 class RateField(Field):
     """A slider for the rough size, a box for an exact rate, and halving and doubling."""
 
+    _classes = "tw-field tw-rate"
+
     def __init__(
         self, kit: Kit, label: str, submit: Submit, now: Callable[[], float], sender: Sender
     ) -> None:
-        super().__init__(kit, label, submit, "Drag to set the rate of the next step")
         self._now, self._sender = now, sender
-        slider = kit.make(
-            ipywidgets.FloatLogSlider,
-            "tw-slider",
-            min=_RATE_POWERS[0],
-            max=_RATE_POWERS[1],
-            step=_NOTCH,
-            readout=False,
-            continuous_update=False,
-        )
-        box = kit.make(ipywidgets.Text, "tw-number", continuous_update=False)
-        self._slider = Input(slider, lambda rate: self._send(_round_at(rate)))
-        self._box = Input(box, self._typed)
-        self._lay_out(
-            {
-                slider: self._hint,
-                box: "Type an exact rate, such as 3e-4, and press Enter",
-                kit.button("÷2", lambda: self._scale(0.5), "tw-small tw-again"): "Halve the rate",
-                kit.button("×2", lambda: self._scale(2), "tw-small tw-again"): "Double the rate",
-            },
-        )
-        self.box.add_class("tw-rate")
+        hint, (low, high) = "Drag to set the rate of the next step", _RATE_POWERS
+        self._slider = _slider(kit, hint, self._dragged, log=True, min=low, max=high, step=_NOTCH)
+        self._box = _text_box(kit, "Type an exact rate, such as 3e-4, and press Enter", self._typed)
+        halve = kit.button("÷2", lambda: self._scale(0.5), "tw-small tw-again", "Halve the rate")
+        double = kit.button("×2", lambda: self._scale(2), "tw-small tw-again", "Double the rate")
+        super().__init__(kit, label, submit, [self._slider.widget, self._box.widget, halve, double])
+
+    def _dragged(self, rate: float) -> None:
+        self._send(_round_at(rate))
 
     def _typed(self, text: str) -> None:
         if 0 <= (rate := _number_in(text)) < math.inf:
@@ -146,8 +151,8 @@ class RateField(Field):
 
     def _scale(self, factor: float) -> None:
         # Two quick clicks must both count, though the first has not been applied yet.
-        (rate,) = self._on_its_way() or (self._now(),)
-        self._send(rate * factor)
+        pending = self._pending()
+        self._send(factor * (self._now() if pending is _NOTHING else pending))
 
     def _show(self, value: float, hands: Set[str]) -> None:
         self._box.show(exact_rate_text(value), hands)
@@ -168,10 +173,9 @@ def exact_rate_text(rate: float) -> str:
 
 
 class SliderField(Field):
-    """The box is ours, since a slider's own readout moves a typed value to a notch or an end."""
+    """A slider and a box. The slider's own readout would move a typed value to a notch."""
 
     def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit, sender: Sender) -> None:
-        super().__init__(kit, knob.name, submit, _knob_hint(knob))
         self._name, self._range, self._sender = knob.name, (knob.low, knob.high), sender
         self._whole = all(isinstance(each, int) for each in (knob.value, knob.low, knob.high))
         # Within one power of ten there are too few round numbers, and little to gain.
@@ -181,26 +185,19 @@ class SliderField(Field):
         else:
             low, high, step = knob.low, knob.high, _round_step(knob.high - knob.low)
             step = max(step, 1) if self._whole else step
-        slider = kit.make(
-            ipywidgets.FloatLogSlider if self._log else ipywidgets.FloatSlider,
-            "tw-slider",
-            # The notches are counted from the low end, so that must be round too.
-            min=math.floor(round(low / step, 6)) * step,
-            max=math.ceil(round(high / step, 6)) * step,
-            step=step,
-            readout=False,
-            continuous_update=False,
-        )
-        box = kit.make(ipywidgets.Text, "tw-number", continuous_update=False)
-        self._slider, self._box = Input(slider, self._dragged), Input(box, self._typed)
-        self._lay_out({slider: self._hint, box: "Type a value, and press Enter"}, *_note(kit, knob))
+        # The notches are counted from the low end, so that must be round too.
+        low, high = math.floor(round(low / step, 6)) * step, math.ceil(round(high / step, 6)) * step
+        ends = {"min": low, "max": high, "step": step}
+        self._slider = _slider(kit, _knob_hint(knob.note), self._dragged, log=self._log, **ends)
+        self._box = _text_box(kit, "Type a value, and press Enter", self._typed)
+        super().__init__(kit, knob.name, submit, [self._slider.widget, self._box.widget], knob.note)
 
     def _typed(self, text: str) -> None:
         (low, high), value = self._range, _number_in(text)
         if low <= value <= high and (value.is_integer() or not self._whole):
             self._send(round(value) if self._whole else value)
         else:
-            wanted = f"a {'whole ' * self._whole}number from {low:g} to {high:g}"
+            wanted = f"a {'whole ' if self._whole else ''}number from {low:g} to {high:g}"
             self._sender.refuse(f"{self._name} cannot be “{text}”. Type {wanted}.")
 
     def _dragged(self, value: float) -> None:
@@ -220,17 +217,16 @@ class SliderField(Field):
 
 class SwitchField(Field):
     def __init__(self, kit: Kit, knob: KnobStatus, submit: Submit) -> None:
-        super().__init__(kit, knob.name, submit, _knob_hint(knob))
-        switch = kit.make(ipywidgets.Checkbox, "tw-switch", indent=False)
-        self._switch = Input(switch, self._send)
-        self._lay_out({switch: self._hint}, *_note(kit, knob))
+        hint = _knob_hint(knob.note)
+        self._switch = Input(kit, ipywidgets.Checkbox, "tw-switch", hint, self._send, indent=False)
+        super().__init__(kit, knob.name, submit, [self._switch.widget], knob.note)
 
     def _show(self, value: Scalar, hands: Set[str]) -> None:
         self._switch.show(bool(value), hands)
 
 
 class MenuField(Field):
-    """A value that the run holds but the menu lacks joins the menu."""
+    """A menu of values. One that the run holds but the menu lacks is added to it."""
 
     def __init__(
         self,
@@ -240,13 +236,15 @@ class MenuField(Field):
         hint: str,
         options: tuple[Any, ...],
         name: Callable[[Any], str],
-        *extras: Widget,
+        note: str = "",
     ) -> None:
-        super().__init__(kit, label, submit, hint)
         self._options, self._name = list(options), name
-        menu = kit.make(ipywidgets.Dropdown, "tw-menu", options=self._entries())
-        self._menu = Input(menu, lambda index: self._send(self._options[index]))
-        self._lay_out({menu: hint}, *extras)
+        kind = ipywidgets.Dropdown
+        self._menu = Input(kit, kind, "tw-menu", hint, self._chosen, options=self._entries())
+        super().__init__(kit, label, submit, [self._menu.widget], note)
+
+    def _chosen(self, index: int) -> None:
+        self._send(self._options[index])
 
     def _entries(self) -> tuple[tuple[str, int], ...]:
         return tuple((legible(self._name(each)), i) for i, each in enumerate(self._options))
@@ -274,16 +272,12 @@ def knob_field(
     if knob.kind == "rate":
         return RateField(kit, knob.name, submit, now, sender)
     if knob.kind == "menu":
-        hint, notes = _knob_hint(knob), _note(kit, knob)
-        return MenuField(kit, knob.name, submit, hint, knob.options, knob_text, *notes)
+        hint = _knob_hint(knob.note)
+        return MenuField(kit, knob.name, submit, hint, knob.options, knob_text, knob.note)
     if knob.kind == "switch":
         return SwitchField(kit, knob, submit)
     return SliderField(kit, knob, submit, sender)
 
 
-def _knob_hint(knob: KnobStatus) -> str:
-    return knob.note or "Takes effect at the next step"
-
-
-def _note(kit: Kit, knob: KnobStatus) -> list[Widget]:
-    return [kit.text("tw-note", knob.note)] if knob.note else []
+def _knob_hint(note: str) -> str:
+    return note or "Takes effect at the next step"

@@ -7,7 +7,7 @@ from typing import Any
 from ..core import branches
 from ..core.facts import Branch
 from ..core.present import charts
-from ..core.present.text import count_text, duration_text, event_text, shown_values, value_text
+from ..core.present.text import count_text, duration_text, event_text, value_texts
 from ..core.record import Record
 
 # These return to a step, which a loop that only rolls back cannot do.
@@ -15,18 +15,19 @@ _EXACT = ("rewind", "switch", "try_out")
 _AFTER_GOING_BACK = ("pause", "switch", "set_speed_limit")
 
 
-def has(record: Record, kind: str) -> bool:
-    """Whether the command deserves a control."""
+def has_control(record: Record, kind: str) -> bool:
+    """Whether to show a control for the command. It may still be disabled."""
     return kind in record.commands and not (kind in _EXACT and record.way_back == "roll back")
 
 
 def step_seconds(record: Record) -> float:
-    """The pace of retraining, which no speed limit slows. It is 0 until a step has been timed."""
+    """The seconds that retraining takes for a step, with no speed limit. 0 if none was timed."""
     free = 1 / record.speed if record.speed > 0 and not record.speed_limit else 0
     return float(f"{free or record.times.batch:.1e}")
 
 
 def undo_text(record: Record) -> str:
+    """Where Undo leads, and what that costs."""
     if (event := record.undo_to) is None:
         return "Go back to just before the last change"
     step, change = event["step"], event_text(event)
@@ -43,7 +44,7 @@ def undo_text(record: Record) -> str:
     return f"{text} It retrains {count_text(step - start, 'step')}{time}."
 
 
-def untracked_line(names: Sequence[str]) -> dict[str, str] | None:
+def _untracked_line(names: Sequence[str]) -> dict[str, str] | None:
     """The names that undo leaves, and the argument that takes them back too, to be pasted."""
     if not names:
         return None
@@ -67,28 +68,31 @@ def just_left(record: Record) -> Branch | None:
 
 
 def ghosts(record: Record) -> list[dict[str, Any]]:
+    """The other branches that are drawn, the latest first."""
     return [
         {"name": b.name, "color": charts.color_of(b), "headroom": charts.headroom_of(b, record)}
         for b in reversed(charts.ghosts_of(record))
     ]
 
 
-def news(record: Record, pane: str | None) -> dict[str, Any]:
-    """The part of a frame that ``js/branches-types.d.ts`` describes."""
-    event = record.undo_to
-    can_undo = event and record.commands.get("undo", "") is None
-    parts = {
+def facts(record: Record) -> dict[str, Any]:
+    """What every frame says of going back. ``js/branches-types.d.ts`` has its shape."""
+    event, commands = record.undo_to, record.commands
+    can_undo = event and commands.get("undo", "") is None
+    return {
         "forked": any(len(each.history) for each in record.branches),
         "undo": {"step": event["step"], "text": undo_text(record)} if event and can_undo else None,
-        "untracked": untracked_line(record.untracked),
+        "untracked": _untracked_line(record.untracked),
         "snapshots": record.snapshots,
         "stepSeconds": step_seconds(record),
+        "earliest": record.earliest,
+        # For the commands that a click on a chart can send.
+        "obstacles": {x: commands[x] for x in ("rewind", "set_lr") if has_control(record, x)},
     }
-    return parts | {"branches": _rows(record)} if pane == "Branches" else parts
 
 
-def _rows(record: Record) -> list[dict[str, Any]]:
-    """In the order in which they were made, so that none moves when it is clicked."""
+def branch_rows(record: Record) -> list[dict[str, Any]]:
+    """The branches in the order in which they were made, so that none moves when it is clicked."""
     current = branches.current(record)
     trained = [each for each in branches.named(record) if len(each.history)]
     return [
@@ -110,9 +114,6 @@ def _row(record: Record, branch: Branch, is_current: bool) -> dict[str, Any]:
             "parent": branch.parent or "",
             "from step": "" if is_current else f"{branch.step:,}",
             "to step": f"{charts.last_step(branch.history):,}",
-            **{
-                name: value_text(name, value)
-                for name, value in shown_values(branch.valid)[0].items()
-            },
+            **value_texts(branch.valid),
         },
     }

@@ -1,4 +1,7 @@
-"""Makes a dashboard's ipywidgets, alike on versions 7 and 8, and closes them all at its end."""
+"""Makes a dashboard's ipywidgets, alike on versions 7 and 8, and closes them all at its end.
+
+Each change to a widget is a message to the page, so a widget is made with all that is known of it.
+"""
 
 import html
 from collections.abc import Callable, Sequence
@@ -13,7 +16,7 @@ from ..core.present.legible import legible
 Widget = Any  # ipywidgets has no types
 
 
-class Pictured(anywidget.AnyWidget):
+class PicturedWidget(anywidget.AnyWidget):
     """A widget for which a picture stands in the saved notebook. See ``js/saved.js``."""
 
     options = traitlets.Dict().tag(sync=True)
@@ -27,9 +30,12 @@ class Kit:
         self._layout = ipywidgets.Layout()
         self._styles: dict[object, Widget] = {}
 
-    def make(self, kind: Callable[..., Widget], classes: str = "", /, **traits: Any) -> Widget:
+    def make(self, kind: Any, classes: str = "", hint: str = "", **traits: Any) -> Widget:
+        """A widget of that class, with these CSS ``classes`` and ``hint`` as its tooltip."""
         if kind in self._styles:
             traits["style"] = self._styles[kind]
+        if hint:
+            traits[_tooltip_trait(kind)] = legible(hint)
         widget = kind(layout=self._layout, _dom_classes=classes.split(), **traits)
         if widget.has_trait("style"):
             self._styles[kind] = widget.style
@@ -40,11 +46,17 @@ class Kit:
         return self.make(ipywidgets.Box, classes, children=tuple(children))
 
     def text(self, classes: str, text: str = "") -> Widget:
-        """Not a Label or a description: those would typeset a ``$`` or, on version 7, markup."""
+        """Plain text, hidden while it is empty.
+
+        A Label or a description would typeset a ``$`` or, on version 7, markup.
+        """
+        classes = classes if text else f"{classes} tw-hidden"
         return self.make(ipywidgets.HTML, classes, value=html.escape(legible(text)))
 
-    def button(self, name: str, click: Callable[[], object], classes: str = "") -> Widget:
-        button = self.make(ipywidgets.Button, classes, description=name)
+    def button(
+        self, name: str, click: Callable[[], object], classes: str = "", hint: str = ""
+    ) -> Widget:
+        button = self.make(ipywidgets.Button, classes, hint, description=name)
         button.on_click(lambda _: click())
         return button
 
@@ -54,10 +66,23 @@ class Kit:
         self.widgets = []
 
 
+def _tooltip_trait(widget: Widget) -> str:
+    """On version 7 only buttons have a ``tooltip``."""
+    return "tooltip" if hasattr(widget, "tooltip") else "description_tooltip"
+
+
+def tooltip_of(widget: Widget) -> str:
+    return getattr(widget, _tooltip_trait(widget)) or ""
+
+
 def set_text(widget: Widget, text: str) -> None:
-    """Show text in one of ``Kit.text``, which takes no room while it is empty."""
+    """Change the text of a widget that ``Kit.text`` has made."""
     widget.value = html.escape(legible(text))
-    set_class(widget, "tw-hidden", not text)
+    set_shown(widget, text)
+
+
+def set_shown(widget: Widget, is_shown: object) -> None:
+    set_class(widget, "tw-hidden", not is_shown)
 
 
 def set_class(widget: Widget, name: str, on: bool) -> None:
@@ -69,7 +94,6 @@ def set_class(widget: Widget, name: str, on: bool) -> None:
 
 def set_usable(widget: Widget, obstacle: str | None, hint: str) -> None:
     """Disable a control if there is an obstacle, and put that or the hint in its tooltip."""
-    tooltip = "tooltip" if widget.has_trait("tooltip") else "description_tooltip"
     with widget.hold_sync():
         widget.disabled = obstacle is not None
-        setattr(widget, tooltip, legible(obstacle or hint))
+        setattr(widget, _tooltip_trait(widget), legible(obstacle or hint))

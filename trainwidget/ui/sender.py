@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..core.commands import CALLED_OFF, STOPPED, command
-from ..core.run import Run, loosen, send
+from ..core.record import WAITING_FOR_CELL
+from ..core.run import Run, loosen, record_of, send
 
 FREED = (
     "This run's model has been freed, because later runs have ended and nothing refers to it. "
@@ -24,13 +25,14 @@ _changing = threading.Lock()
 
 
 class Sender:
-    """Never blocks and never raises: what the run refuses becomes ``refusal``, to be shown.
+    """Sends commands to a run, without blocking, raising or keeping the run alive.
 
-    It does not keep the run alive.
+    What the run refuses becomes ``refusal``, and ``changed`` is called so that it is shown.
     """
 
     def __init__(self, run: Run, changed: Callable[[], None]) -> None:
         self.run, self._changed = weakref.ref(run), changed
+        self._record = record_of(run)
         self.refusal = ""
         # Weakly, since a refusal has the loop's frames. The run keeps those it has yet to answer.
         self._last = weakref.WeakValueDictionary[str, Future[Any]]()
@@ -39,9 +41,14 @@ class Sender:
         """Whether the last command of this kind has yet to be answered."""
         return (last := self._last.get(kind)) is not None and not last.done()
 
+    def can(self, kind: str) -> bool:
+        """Whether the run has the command, and could apply it now."""
+        return self._record.commands.get(kind, "") is None
+
     def halting(self) -> str:
-        """The word for a stop or a pause that the loop has not come round to."""
-        return next((word for kind, word in _WHILE_AWAITED.items() if self.awaits(kind)), "")
+        """What the header says in place of "Running": a pending stop or pause, or a wait."""
+        waiting = "waiting" if self._record.activity == WAITING_FOR_CELL else ""
+        return next((word for kind, word in _WHILE_AWAITED.items() if self.awaits(kind)), waiting)
 
     def __call__(self, kind: str, /, **args: Any) -> Future[Any] | None:
         if (run := self.run()) is None:
@@ -58,6 +65,25 @@ class Sender:
             self._changed()
         return future
 
+    def once(self, kind: str, /, **args: Any) -> Future[Any] | None:
+        """Send it unless the last of its kind is still pending, so that two clicks count once."""
+        return None if self.awaits(kind) else self(kind, **args)
+
+    def epochs_to_add(self) -> int:
+        """How long ``train_on`` would train: the last phase's first length, or 0 for not at all."""
+        record = self._record
+        if record.state != "finished" or not (self.can("add_epochs") and record.plan):
+            return 0
+        last = record.plan[-1]
+        added = (e for e in record.events if e["kind"] == "add_epochs")
+        since = sum(event["epochs"] for event in added if event["step"] >= (last.start or 0))
+        return max((last.epochs or 0) - since, 1)
+
+    def train_on(self) -> None:
+        """Lengthen a finished run, so that a change that is made to it has an effect."""
+        if epochs := self.epochs_to_add():
+            self.once("add_epochs", epochs=epochs)
+
     def refuse(self, reason: str) -> None:
         self.refusal = reason
         self._changed()
@@ -65,13 +91,12 @@ class Sender:
     def _done(self, future: Future[Any]) -> None:
         error = None if future.cancelled() else future.exception()
         reason = "" if error is None else str(error) or type(error).__name__
-        self.refuse(
-            "" if reason.endswith((CALLED_OFF, STOPPED)) else reason
-        )  # the user asked for that
+        was_wanted = reason.endswith((CALLED_OFF, STOPPED))
+        self.refuse("" if was_wanted else reason)
 
 
 def keep_ended(run: Run, wake: Wake) -> None:
-    """Keep it alive until later runs have ended. Then call ``wake``: it may have been freed."""
+    """Keep a run alive until later ones have ended. Then call ``wake``: it may have been freed."""
     with _changing:
         _kept.pop(wake, None)
         _kept[wake] = run

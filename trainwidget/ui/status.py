@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.present.charts import Band
-from ..core.present.text import count_text, duration_text, epoch_time_text
+from ..core.present.text import count_text, duration_text, epoch_time_text, memory_text
 from ..core.record import Record
 from .going_back import step_seconds
 
@@ -99,8 +99,5 @@ def facts(record: Record) -> list[str]:
             f" · {times.batch * 1000:,.1f} ms a batch"
         )
     if memory.nodes.samples:
-        lines.append(
-            f"Memory: peak {memory.bytes.peak / 2**20:,.0f} MB"
-            f" · graph nodes peak {memory.nodes.peak:,}"
-        )
+        lines.append(memory_text(memory))
     return lines

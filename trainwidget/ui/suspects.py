@@ -10,8 +10,7 @@ from ..core.present.legible import legible
 from ..core.present.text import count_text
 from ..core.record import Record
 from . import going_back
-from .controls import train_on
-from .kit import Kit, Widget, set_class, set_text, set_usable
+from .kit import Kit, Widget, set_class, set_shown, set_text, set_usable
 from .sender import Sender
 
 SHOWN = 24
@@ -30,8 +29,7 @@ class SuspectsCard:
         self.box = kit.box("tw-suspects tw-hidden")
 
     def _ask(self) -> None:
-        if not self._send.awaits("suspects"):
-            self._asked = self._send("suspects", shown=SHOWN)
+        self._asked = self._send.once("suspects", shown=SHOWN) or self._asked
 
     def _build(self) -> None:
         kit = self._kit
@@ -49,7 +47,8 @@ class SuspectsCard:
         while len(self._tiles) < count:
             tick = kit.make(ipywidgets.Checkbox, "tw-tick", indent=False)
             tick.observe(lambda _: self._send.refuse(""), "value")  # which asks for a refresh
-            self._tiles.append(kit.box("tw-suspect", [kit.text("tw-suspect-face"), tick]))
+            face = kit.make(ipywidgets.HTML, "tw-suspect-face")
+            self._tiles.append(kit.box("tw-suspect", [face, tick]))
         self._rows = found["index"][:count]
         for place, (row, tile) in enumerate(zip(self._rows, self._tiles, strict=False)):
             face, tick = tile.children
@@ -58,10 +57,10 @@ class SuspectsCard:
         set_class(self._grid, "tw-wordy", any("text" in each for each in found["portraits"]))
         total = count_text(len(found["index"]), "sample")
         set_text(self._title, f"The {count} most suspect of {total}. Tick those that are wrong.")
-        set_class(self.box, "tw-hidden", False)
+        set_shown(self.box, True)
 
     def _close(self) -> None:
-        set_class(self.box, "tw-hidden", True)
+        set_shown(self.box, False)
 
     def _ticks(self) -> list[tuple[int, Widget]]:
         return [(row, x.children[1]) for row, x in zip(self._rows, self._tiles, strict=False)]
@@ -79,10 +78,10 @@ class SuspectsCard:
 
     def _drop_ticked(self) -> None:
         self._send("drop_samples", indices=self._ticked())
-        train_on(self._record, self._send)
+        self._send.train_on()
 
     def _drop_and_retrain(self) -> None:
-        """All drops are made at the start, and the other changes again at their own steps."""
+        """Rewind, drop all the samples at the start, and repeat the other changes on the way."""
         rows = [*self._dropped(), *self._ticked()]
 
         def go_on(rewound: Future[Any]) -> None:
@@ -91,9 +90,8 @@ class SuspectsCard:
                 self._send("resume")
                 self._close()
 
-        if not self._send.awaits("rewind"):  # noqa: SIM102
-            if rewound := self._send("rewind", step=self._record.earliest or 0, repeat=True):
-                rewound.add_done_callback(go_on)
+        if rewound := self._send.once("rewind", step=self._record.earliest or 0, repeat=True):
+            rewound.add_done_callback(go_on)
 
     def refresh(self) -> None:
         record, asked = self._record, self._asked
@@ -106,7 +104,7 @@ class SuspectsCard:
         if (now := (commands, ticked, journal, record.earliest, record.way_back)) == self._shown:
             return
         self._shown, dropped = now, self._dropped() if self._rows else set()
-        set_class(self.button, "tw-hidden", "suspects" not in commands)
+        set_shown(self.button, "suspects" in commands)
         set_usable(self.button, commands.get("suspects"), "Show the samples that seem mislabelled")
         if not self._rows:
             return
@@ -117,15 +115,16 @@ class SuspectsCard:
         set_usable(self._drop, commands.get("drop_samples") or idle, hint)
         hint = f"Go back to step {record.earliest or 0:,}, and train without all that are dropped"
         set_usable(self._retrain, commands.get("rewind") or (None if dropped else idle), hint)
-        set_class(self._retrain, "tw-hidden", not going_back.has(record, "rewind"))
+        set_shown(self._retrain, going_back.has_control(record, "rewind"))
 
 
 def _face(found: dict[str, Any], place: int) -> str:
+    """A tile's HTML: the sample, its label and the model's answer."""
     portrait, lines = found["portraits"][place], []
     if "png" in portrait:
         picture = f'<img alt="" src="data:image/png;base64,{escape(portrait["png"])}">'
     elif "series" in portrait:
-        picture = _line(portrait["series"])
+        picture = _sparkline(portrait["series"])
     else:
         picture = _element("tw-suspect-text", portrait["text"])
     for word, column in (("label", "label"), ("model", "predicted")):
@@ -148,7 +147,7 @@ def _words(value: Any, classes: list[str]) -> str:
     return f"{value:.4g}"
 
 
-def _line(values: list[float]) -> str:
+def _sparkline(values: list[float]) -> str:
     low, span = min(values), (max(values) - min(values)) or 1
     points = " ".join(f"{i},{100 - 100 * (x - low) / span:.0f}" for i, x in enumerate(values))
     box = f'viewBox="0 -4 {len(values) - 1} 108" preserveAspectRatio="none"'

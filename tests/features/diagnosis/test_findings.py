@@ -15,7 +15,7 @@ from harness.page import Page
 from tests.support import adam, blobs, network, trainer, wait_until
 from trainwidget.core.facts import Notice
 from trainwidget.core.run import record_of
-from trainwidget.ui.sharing.page import run_page
+from trainwidget.ui.page import run_page
 
 pytestmark = pytest.mark.usefixtures("attended")
 QUICK = {each.kind: each for each in reversed(SEEN) if each.job not in ("cnn+bn", "transformer")}

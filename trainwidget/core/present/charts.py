@@ -1,19 +1,16 @@
 """What a chart shows, whoever draws it: the live canvas and matplotlib both read this."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from typing import Literal
 
-import numpy as np
-
 from ..commands import CHANGES
-from ..facts import Branch, Sweep
-from ..history import History, Series, Steps, Values, usual_name
+from ..facts import Branch
+from ..history import History, usual_name
 from ..journal import AUTOMATIC_SOURCES, Event
 from ..record import Record
 from .text import is_headline
-from .thinning import Indices, after_each, smoothed
 
 MAX_CHARTS = 12
 MAX_LINES = 12  # on one chart
@@ -22,6 +19,8 @@ RATE = "learning rate"
 
 # Hues that colour-blind viewers can tell apart, at a lightness that suits white and black.
 COLORS = ("#1f83c9", "#dd6b0d", "#0f9d77", "#c569a0", "#a08a00", "#7d7d8c")
+# For the classes of a view and the runs of a comparison.
+PALETTE = (*COLORS, "#56b4e9", "#c43c39", "#7a5fd0", "#8c6444")
 # For the other branches. None is the colour of training, of validation or of the rate.
 BRANCH_COLORS = ("#8d6bd9", "#a08a00", "#d4589b", "#7d7d8c", "#b5654a", "#1fa6b8", "#74a12e")
 # For runs that lie under one. The dull ones come first, since it has the bright ones.
@@ -44,6 +43,10 @@ class Line:
     noisy: bool
     dots: bool
 
+    def of_run(self, run: str, color: str) -> "Line":
+        """The same series in one run among several."""
+        return replace(self, label=f"{run} {self.label}".strip(), color=color)
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -63,7 +66,7 @@ class Band:
     end: int | None
 
 
-def _split(name: str) -> tuple[str, str]:
+def split_name(name: str) -> tuple[str, str]:
     """The chart that a series goes on, and its label there."""
     prefix, slash, rest = name.partition("/")
     if prefix == "lr":
@@ -88,7 +91,7 @@ def charts_of(
     }
     moved = {name for found in shared.values() for name in found}
     for name in (name for name in names if name not in moved):
-        title, label = _split(name)
+        title, label = split_name(name)
         grouped.setdefault(title, {})[name] = label
     for title, found in shared.items():
         grouped[title] = _labels([*grouped.get(title, ()), *found])
@@ -98,18 +101,19 @@ def charts_of(
     titles = sorted((title for title in grouped if title != RATE), key=lambda t: rank.get(t, 2))
     if len(titles) > MAX_CHARTS:
         titles = _most_wanted(titles, grouped, rank)
-    titles += [RATE] * (RATE in grouped)
+    if RATE in grouped:
+        titles.append(RATE)
     levels: dict[str, dict[str, float]] = {}
     for name, named_levels in reference.items():
         homes = (title for title, found in shared.items() if _meant_by(name, found))
-        title = name if name in grouped else next(homes, _split(name)[0])
+        title = name if name in grouped else next(homes, split_name(name)[0])
         levels.setdefault(title, {}).update(named_levels)
     return [
         Chart(
             title,
             _lines(grouped[title], strip=title == RATE, shared=title in shared),
             levels.get(title, {}),
-            percent=all(_split(name)[0].endswith("accuracy") for name in grouped[title]),
+            percent=all(split_name(name)[0].endswith("accuracy") for name in grouped[title]),
             strip=title == RATE,
         )
         for title in titles
@@ -117,15 +121,15 @@ def charts_of(
 
 
 def _meant_by(wanted: str, names: Collection[str]) -> list[str]:
-    """The series of that name, or else every split of that metric."""
+    """The series named ``wanted``, or else every split of the metric of that name."""
     exact = [name for name in (wanted, usual_name(wanted)) if name in names]
     usual = usual_name(f"train/{wanted}")
-    return exact[:1] or [name for name in names if name == usual or _split(name)[0] == wanted]
+    return exact[:1] or [name for name in names if name == usual or split_name(name)[0] == wanted]
 
 
 def _labels(names: list[str]) -> dict[str, str]:
-    """Each by its metric or by its split, if that is enough to tell them apart."""
-    parts = {name: _split(name) for name in names}
+    """Label the series on one chart by metric or by split, or else by their full names."""
+    parts = {name: split_name(name) for name in names}
     for part in (0, 1):
         if len({each[1 - part] for each in parts.values()}) == 1:
             return {name: each[part] for name, each in parts.items()}
@@ -137,7 +141,7 @@ def unknown_series(names: Collection[str], chosen: Mapping[str, Sequence[str]]) 
     unknown = [x for wanted in chosen.values() for x in wanted if not _meant_by(x, names)]
     if not unknown:
         return ""
-    known = ", ".join(islice(names, 40)) + ", …" * (len(names) > 40)
+    known = ", ".join(islice(names, 40)) + (", …" if len(names) > 40 else "")
     return f"charts= names {unknown[0]!r}, which has not been logged. The series are: {known}."
 
 
@@ -152,28 +156,32 @@ def undrawn_text(record: Record, names: Collection[str], drawn: Iterable[Chart])
 def _most_wanted(
     titles: list[str], grouped: Mapping[str, Mapping[str, str]], rank: Mapping[str, float]
 ) -> list[str]:
-    """Those with a rank or a validation are chosen first, however late they were first logged."""
+    """Choose among too many charts: first those that have a rank or a headline series."""
     wanted = [t for t in titles if t in rank or any(map(is_headline, grouped[t]))]
     chosen = list(dict.fromkeys([*wanted, *titles]))[:MAX_CHARTS]
     return [title for title in titles if title in chosen]
 
 
 def _lines(labels: Mapping[str, str], *, strip: bool, shared: bool) -> tuple[Line, ...]:
+    """Give each series its look. Training and validation have the same on every chart."""
     lines: list[Line] = []
     spare = 0 if shared and not _USUAL.keys() & labels.values() else len(_USUAL)
     in_order = sorted(labels.items(), key=lambda x: _USUAL.get(x[1], 2 + bool(x[1])))
     for name, label in in_order[:MAX_LINES]:
         look = _USUAL.get(label, spare) % len(COLORS)
-        spare += label not in _USUAL
+        if label not in _USUAL:
+            spare += 1
         dash = DASHES[look] if lines or label == "valid" else ()
-        split = "" if strip else _split(name)[1]
+        split = "" if strip else split_name(name)[1]
         noisy, dots = split == "train", split.startswith("valid")
         lines.append(Line(name, label, COLORS[look], dash, noisy, dots))
     return tuple(lines)
 
 
 def ghosts_of(record: Record) -> tuple[Branch, ...]:
-    """The latest of the other branches that took a step. A reset leaves those before it behind."""
+    """The other branches to draw: the latest that took a step, and none from before a reset."""
+    if not record.branches:
+        return ()
     start = list(takewhile(lambda event: event["step"] == 0, record.events))
     reset = max((i + 1 for i, event in enumerate(start) if event["kind"] == "rewind"), default=0)
     since = (b for b in reversed(record.branches) if (b.journal or [])[:reset] == start[:reset])
@@ -199,7 +207,7 @@ def last_step(history: History) -> int:
 
 
 def taken_back(events: Iterable[Event]) -> list[tuple[int, int]]:
-    """The stretches that are no longer in the weights: after the first step, up to the second."""
+    """The spans of steps that were rolled back: after the first step, up to the second."""
     return [(event["to"], event["step"]) for event in events if event["kind"] == "roll_back"]
 
 
@@ -207,26 +215,6 @@ def names_of(record: Record) -> list[str]:
     """Every series to draw, those that only a ghost has included."""
     histories = [record.history, *(branch.history for branch in ghosts_of(record))]
     return list(dict.fromkeys(name for history in histories for name in history))
-
-
-def lead_of(ghost: History, history: History, name: str) -> int:
-    """How many points came before a ghost's first, so that it is smoothed like its sibling."""
-    if name not in history or not len(ghost[name]):
-        return 0
-    return int(np.searchsorted(history[name].steps, ghost[name].steps[0]))
-
-
-def points_at(
-    series: Series,
-    line: Line,
-    at: Indices,
-    rolled_back: Sequence[tuple[int, int]] = (),
-    lead: int = 0,
-) -> tuple[Steps, Values, Values]:
-    """The steps, values and smoothed values at some indices. Only a noisy line is smoothed."""
-    raw, fresh = series.values[at], after_each(series, rolled_back)
-    smooth = smoothed(series.values, at, lead=lead, fresh=fresh) if line.noisy else raw
-    return series.steps[at], raw, smooth
 
 
 def bands_of(record: Record) -> list[Band]:
@@ -258,57 +246,3 @@ def mark_of(event: Event) -> MarkKind | None:
     if kind in CHANGES or kind == "stop":
         return "change"
     return "tick" if kind in ("pause", "reopen") else None
-
-
-def sweep_range(sweep: Sweep) -> tuple[float, float] | None:
-    """The losses to show, without the explosion at the end. ``sweepRange`` explains the rule."""
-    losses, rates = np.array(sweep.losses), np.array(sweep.rates)
-    finite = np.isfinite(losses)
-    calm = losses[finite & (rates <= 10.5 * (sweep.lr or np.inf))]
-    if not len(calm):
-        return None
-    low, high, top = float(losses[finite].min()), float(losses[finite].max()), float(calm.max())
-    return low, min(high, 2 * top - low) if top > low else high
-
-
-def blown_up(histories: Sequence[History], name: str) -> set[History]:
-    """The runs in which that loss would flatten the others': it is far above where any began."""
-    if not name.endswith("loss"):
-        return set()
-    highs = {}
-    for each in (each for each in histories if name in each):
-        if span := calm_range([each[name].values[:: len(each[name]) // 200 + 1]]):
-            highs[each] = abs(span[1])
-    trained = [each.get(f"train/{_split(name)[0]}", each[name]) for each in highs]
-    starts = sorted(abs(x) for series in trained for x in series.values[:1] if np.isfinite(x))
-    # A run that logs seldom may have blown up before its first point.
-    sane = [start for start in starts if start <= 100 * starts[0]]
-    ceiling = 3 * max([min(highs.values(), default=0), *sane])
-    return {each for each, high in highs.items() if high > ceiling}
-
-
-def calm_range(curves: Sequence[Values]) -> tuple[float, float] | None:
-    """The range of values to show, leaving out spikes that would flatten the rest.
-
-    It holds each curve's start and its middle 70%, and its end unless that is far out. Whatever
-    lies within as much again is shown too. ``calmRange`` in the dashboard follows the same rule.
-    """
-    finite = [kept for curve in curves if len(kept := curve[np.isfinite(curve)])]
-    if not finite:
-        return None
-    core = []
-    for curve in finite:
-        ranked, margin = np.sort(curve), int(np.ceil(0.15 * (len(curve) - 1)))
-        core += [curve[0], ranked[margin], ranked[-1 - margin]]
-    low, high = float(min(core)), float(max(core))
-    least, most = float(min(map(np.min, finite))), float(max(map(np.max, finite)))
-    if low == high:
-        return least, most
-    ends = [float(curve[-1]) for curve in finite]
-    near = [end for end in ends if low - 10 * (high - low) <= end <= high + 10 * (high - low)]
-    low, high = min([low, *near]), max([high, *near])
-    span = high - low
-    return (
-        least if least >= low - span else low - span / 4,
-        most if most <= high + span else high + span / 4,
-    )

@@ -28,10 +28,12 @@ class Cure:
         return f"Use {rate} from step {self.step:,}" if self.goes_back else f"Use {rate}"
 
     def commands(self, source: str) -> list[Command]:
-        back = command("rewind", source, step=self.step)
+        set_lr = command("set_lr", source, lr=self.lr)
+        if not self.goes_back:
+            return [set_lr]
         if self.rolls_back:
-            back = command("roll_back", source, to=self.step, after=0)
-        return [back] * self.goes_back + [command("set_lr", source, lr=self.lr)]
+            return [command("roll_back", source, to=self.step, after=0), set_lr]
+        return [command("rewind", source, step=self.step), set_lr]
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Report(Sequence[Finding]):
         return len(self.findings)
 
     def __repr__(self) -> str:
-        items = [f"{number}. {each}" for number, each in enumerate(self, 1)] + notes_of(self)
+        items = [f"{number}. {each}" for number, each in enumerate(self, 1)] + _notes(self)
         wrapped = (textwrap.fill(each, 100, subsequent_indent="   ") for each in items)
         return "\n".join([f"{title_of(self)}.", *wrapped])
 
@@ -91,36 +93,33 @@ class Report(Sequence[Finding]):
 
 
 def html_of(report: Report) -> str:
-    found = "".join(f"<p>{finding_html(each)}</p>" for each in report)
-    return f"<div><p>{title_of(report)}.</p>{found}{notes_html(report)}</div>"
+    return f"<div><p>{title_of(report)}.</p>{body_html(report)}</div>"
 
 
-def finding_html(finding: Finding) -> str:
-    return f"<b>{escape(finding.kind)}</b> {escape(legible(finding.text))}"
+def body_html(report: Report) -> str:
+    """The findings, and the notes. Those are folded away unless there is no finding."""
+    found = "".join(f"<p><b>{escape(x.kind)}</b> {escape(legible(x.text))}</p>" for x in report)
+    notes = "".join(f"<div>{escape(legible(each))}</div>" for each in _notes(report))
+    counts = f"<summary>{len(report.checked)} checked, {len(report.skipped)} skipped</summary>"
+    return f"{found}<details{'' if report else ' open'}>{counts}{notes}</details>"
 
 
 def title_of(report: Report) -> str:
     count = len(report)
-    found = f"{count} finding{'s' * (count > 1)}" if count else "Nothing found"
+    found = f"{count} finding{'s' if count > 1 else ''}" if count else "Nothing found"
     if not count and len(report.skipped) > len(report.checked):
         found = "Too few checks could run to tell"
     stale = ", which is out of date: the run has been changed since" if report.is_stale else ""
     return f"{found} at step {report.step:,}{stale}"
 
 
-def notes_of(report: Report) -> list[str]:
+def _notes(report: Report) -> list[str]:
+    """What was checked, and what was skipped for which reason."""
     by_reason: dict[str, list[str]] = {}
     for kind, reason in report.skipped.items():
         by_reason.setdefault(reason, []).append(kind)
-    checked = [f"Checked: {', '.join(report.checked)}."] * bool(report.checked)
+    checked = [f"Checked: {', '.join(report.checked)}."] if report.checked else []
     return checked + [f"Skipped {', '.join(kinds)}: {why}" for why, kinds in by_reason.items()]
-
-
-def notes_html(report: Report) -> str:
-    """They are folded away unless they are all that there is to read."""
-    notes = "".join(f"<div>{escape(legible(each))}</div>" for each in notes_of(report))
-    counts = f"{len(report.checked)} checked, {len(report.skipped)} skipped"
-    return f"<details{'' if report else ' open'}><summary>{counts}</summary>{notes}</details>"
 
 
 def bound(report: Report, send: Callable[[Command], Any]) -> Report:

@@ -1,17 +1,20 @@
 """Runs side by side: a row for each, with its config and its best figures."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..branches import unique
-from ..history import epoch_count, epochs_since
+from ..history import epochs_since
 from ..record import Record
 from .charts import taken_back
 from .text import error_line, rate_text
 from .thinning import smoothed_end
+
+# Reads the runs anew. It gives their records by name, and the reasons for skipping any folders.
+Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -26,7 +29,7 @@ def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def config_of(record: Record) -> dict[str, Any]:
-    """Folders of version 1 have no config, but their plan has the starting rate."""
+    """The run's flat config. A folder of version 1 has none, so its plan gives the rate."""
     if record.config or not record.plan:
         return flat(record.config)
     return {"lr": record.plan[0].lr, "trainable": record.plan[0].trainable}
@@ -44,7 +47,7 @@ def figures_of(record: Record) -> dict[str, float]:
         if name.startswith("valid") and len(series):
             at = -1 if best is None else np.searchsorted(series.steps, np.int32(best), "right") - 1
             figures[name] = float(series.values[at])
-    rows = epochs_since(history, max(epoch_count(history) - 1, 0))
+    rows = epochs_since(history, -1)
     if rows and "train/loss" in rows[-1]:
         figures["train/loss"] = rows[-1]["train/loss"]
     elif "train/loss" in history and len(series := history["train/loss"]):
@@ -53,7 +56,7 @@ def figures_of(record: Record) -> dict[str, float]:
 
 
 def state_of(record: Record) -> str:
-    """Optuna ends a trial by raising, but such a run has not failed."""
+    """The run's state, or "pruned": Optuna ends a trial by raising, but that is no failure."""
     error = error_line(record.error_text) if record.state == "failed" and record.error_text else ""
     return "pruned" if re.match(r"(\w+\.)*TrialPruned\b", error) else record.state
 
@@ -92,6 +95,7 @@ class Table:
             self._group(records, group_by)
 
     def _group(self, records: Mapping[str, Record], by: Sequence[str]) -> None:
+        """Replace the rows by one for each group, with each figure's mean and deviation."""
         found: dict[tuple[Any, ...], list[str]] = {}
         for run, row in self.rows.items():
             found.setdefault(tuple(_order(row.get(name)) for name in by), []).append(run)

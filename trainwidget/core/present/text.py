@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..commands import CHANGES, arguments_in
-from ..facts import PhaseStatus, Times
+from ..facts import Memory, PhaseStatus, Times
 from ..history import EPOCH_COLUMNS
 from ..journal import DISTURBED, Event
 from ..record import Record
@@ -52,16 +52,16 @@ def is_headline(series: str) -> bool:
     return series.startswith("valid") or series in ("train/loss", "train/accuracy", "lr")
 
 
-def shown_values(values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """The metrics that a line or a table's row has room for, and how many more there are."""
+def value_texts(values: Mapping[str, Any]) -> dict[str, str]:
+    """The metrics that a line or a table's row has room for, each as text."""
     names = [name for name in values if name not in EPOCH_COLUMNS]
     chosen = set(sorted(names, key=lambda name: not is_headline(name))[:MAX_VALUES])
-    return {name: values[name] for name in names if name in chosen}, len(names) - len(chosen)
+    return {name: value_text(name, values[name]) for name in names if name in chosen}
 
 
 def values_text(values: Mapping[str, Any]) -> str:
-    shown, more = shown_values(values)
-    parts = [f"{name} {value_text(name, value)}" for name, value in shown.items()]
+    parts = [f"{name} {text}" for name, text in value_texts(values).items()]
+    more = len(values.keys() - EPOCH_COLUMNS) - len(parts)
     return " · ".join([*parts, f"{more:,} more"] if more else parts)
 
 
@@ -81,12 +81,12 @@ def words_for(event: Event) -> str:
 
 def event_text(event: Event) -> str:
     """What happened, without its step."""
+    rescued = "rescued: " if event.get("source") == "rescue" else ""
     match event["kind"]:
         case "set_lr":
-            name = "rescued: learning rate" if event["source"] == "rescue" else "learning rate"
             now, asked = rate_text(event.get("now") or event["lr"]), rate_text(event["lr"])
             peak = "" if now == asked else f", on its way to {asked}"
-            return _change_text(name, rate_text(event["previous"]), now) + peak
+            return _change_text(f"{rescued}learning rate", rate_text(event["previous"]), now) + peak
         case "set_knob" if event["source"] == "schedule":
             return f"{event['name']} follows its schedule, from {knob_text(event['value'])}"
         case "set_knob":
@@ -117,9 +117,7 @@ def event_text(event: Event) -> str:
         case "skip_batch":
             return f"left out {event.get('batch', 'a batch')}, which was not finite"
         case "drop_batch":
-            return (
-                "rescued: left out a batch" if event["source"] == "rescue" else "left out a batch"
-            )
+            return f"{rescued}left out a batch"
         case "drop_samples":
             return f"dropped {count_text(len(event['indices']), 'sample')}"
         case "alarm":
@@ -164,6 +162,11 @@ def epoch_time_text(times: Times) -> str:
     return f" · {times.epoch:.3g} s an epoch" if times.epoch else ""
 
 
+def memory_text(memory: Memory) -> str:
+    megabytes = memory.bytes.peak / 2**20
+    return f"Memory: peak {megabytes:,.0f} MB · graph nodes peak {memory.nodes.peak:,}"
+
+
 class Summary(str):
     """Text that a cell shows as it would be printed."""
 
@@ -185,7 +188,7 @@ def _as_it_went(record: Record) -> list[PhaseStatus]:
 
 
 def error_line(trace: str) -> str:
-    """The line after the last frame. More of the message, and notes, may follow it."""
+    """The line of a traceback that names the error. It need not be the last."""
     lines = trace.strip().splitlines()
     frames = [i for i, line in enumerate(lines) if line.startswith(("  File ", "  Cell "))]
     return next((x for x in lines[max(frames, default=0) :] if not x.startswith(" ")), lines[-1])
@@ -209,10 +212,7 @@ def summary(record: Record) -> Summary:
         f" · {times.batch * 1000:.3g} ms a batch"
     )
     if memory.nodes.samples:
-        lines.append(
-            f"Memory: peak {memory.bytes.peak / 2**20:,.0f} MB"
-            f" · graph nodes peak {memory.nodes.peak:,}, mean {memory.nodes.mean:,.0f}"
-        )
+        lines.append(f"{memory_text(memory)}, mean {memory.nodes.mean:,.0f}")
     if record.error_text:
         lines.append(f"Error: {error_line(record.error_text)}")
     elif record.notice:

@@ -1,4 +1,4 @@
-"""Few points that look like many: thinning and smoothing at a cost that length does not change."""
+"""Thinning and smoothing, at a cost that does not grow with the length of the series."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..history import Series, Values
 
 Indices = NDArray[np.intp]
+Spans = Sequence[tuple[int, int]]  # of steps: after the first, up to the second
 
 BUCKETS = 600  # about one for each pixel of a chart's width
 WIDEST_MEAN = 128
@@ -81,6 +82,20 @@ def _extremes(values: Values, rows: Indices) -> Indices:
     return picked
 
 
+def fewer(values: Values, most: int) -> Indices:
+    """Thin further, to at most ``most`` indices or four: the ends and each bucket's extremes."""
+    if len(values) <= max(most, 4):
+        return np.arange(len(values))
+    width = -(-len(values) // max(most // 2 - 1, 1))
+    padded = np.arange(len(values) + -len(values) % width).clip(max=len(values) - 1)
+    rows = padded.reshape(-1, width)
+    # To argmax a NaN is the highest, so none is lost.
+    table, each = values[rows], np.arange(len(rows))
+    lowest = np.where(np.isnan(table), np.inf, table).argmin(1)
+    ends = [0, len(values) - 1]
+    return np.unique(np.concatenate([ends, rows[each, lowest], rows[each, table.argmax(1)]]))
+
+
 def smoothed(values: Values, at: Indices, *, lead: int = 0, fresh: Sequence[int] = ()) -> Values:
     """The mean of the finite values that lead up to each index, less one that outweighs the rest.
 
@@ -104,14 +119,15 @@ def smoothed(values: Values, at: Indices, *, lead: int = 0, fresh: Sequence[int]
     return means
 
 
-def after_each(series: Series, stretches: Sequence[tuple[int, int]]) -> list[int]:
-    """The index of the first point after each stretch of steps."""
-    return [int(np.searchsorted(series.steps, np.int32(end), "right")) for _, end in stretches]
+def after_each(series: Series, spans: Spans) -> list[int]:
+    """The index of the first point after each span of steps."""
+    return [int(np.searchsorted(series.steps, np.int32(end), "right")) for _, end in spans]
 
 
-def smoothed_end(series: Series, taken_back: Sequence[tuple[int, int]]) -> float:
+def smoothed_end(series: Series, rolled_back: Spans) -> float:
+    """The smoothed value of a series' last point."""
     last = np.array([len(series) - 1])
-    return float(smoothed(series.values, last, fresh=after_each(series, taken_back))[0])
+    return float(smoothed(series.values, last, fresh=after_each(series, rolled_back))[0])
 
 
 def index_range(series: Series, window: tuple[float, float] | None) -> tuple[int, int]:

@@ -4,6 +4,7 @@ A sample is also a point of a hidden series in the history, whose value is the s
 goes wherever the curves go: back in an undo, onto a branch, and through the folder's log.
 """
 
+import base64
 import hashlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,11 +37,17 @@ class Sample:
     source: bytes | Path = field(compare=False, repr=False)
 
     def read(self) -> bytes | None:
-        """None if its job has thinned it out meanwhile."""
+        """Its bytes, or None if the job has thinned it out and deleted its file meanwhile."""
         try:
             return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
         except OSError:
             return None
+
+    def as_text(self) -> str | None:
+        """A text as it is, and a PNG in base64. None if it is gone."""
+        if (data := self.read()) is None:
+            return None
+        return (base64.b64encode(data) if self.kind == "png" else data).decode(errors="replace")
 
 
 class SampleStore:
@@ -57,7 +64,7 @@ class SampleStore:
             )
 
     def add(self, curves: History, name: str, step: int, kind: Kind, data: bytes) -> None:
-        """Only the thread that runs the loop may."""
+        """Store a sample on that branch. Call it only from the thread that runs the loop."""
         head = f"{kind} {step} {name}\0".encode(errors="surrogatepass")
         digest = hashlib.blake2b(head + data, digest_size=6).digest()
         sample = Sample(name, step, int.from_bytes(digest, "big"), kind, len(data), data)
@@ -67,16 +74,14 @@ class SampleStore:
         self.kept = _thinned(dict(self.kept), curves, name)
 
     def on(self, curves: History) -> dict[str, list[Sample]]:
-        """Those of one branch."""
+        """The samples of the branch that has this history, by name."""
         parted = {name: _parted(each, curves)[0] for name, each in self.kept.items()}
         return {name: ours for name, ours in parted.items() if ours}
 
 
 def _parted(samples: Sequence[Sample], curves: History) -> tuple[list[Sample], list[Sample]]:
-    """Those on this branch, where the last one of a step counts, and the others."""
-    if not samples or (name := history.HIDDEN + samples[0].name) not in curves:
-        return [], list(samples)
-    if not len(series := curves[name]):
+    """The samples that are on this branch, where the last of a step counts, and the others."""
+    if not samples or not (series := curves.get(history.HIDDEN + samples[0].name)):
         return [], list(samples)
     steps = np.array([each.step for each in samples], series.steps.dtype)
     keys = set(series.values[np.searchsorted(series.steps, steps, side="right") - 1].tolist())
@@ -86,6 +91,8 @@ def _parted(samples: Sequence[Sample], curves: History) -> tuple[list[Sample], l
 def _thinned(
     kept: dict[str, Sequence[Sample]], curves: History, name: str
 ) -> dict[str, Sequence[Sample]]:
+    """Drop samples until ``name`` has few enough steps, and all names few enough bytes."""
+
     def drop_one_of(samples: Sequence[Sample]) -> None:
         gone = _least_missed(samples)
         kept[gone.name] = [each for each in kept[gone.name] if each is not gone]

@@ -1,4 +1,4 @@
-// What sharing/comparison.py writes.
+// What ui/comparison.py writes.
 
 /** A cell has its text, and the number that it sorts by. */
 interface RunRow {

@@ -64,7 +64,7 @@ class RunCharts extends Charts {
   }
 }
 
-/** One showing of a comparison. sharing/comparison.py is the other end. */
+/** One showing of a comparison. ui/comparison.py is the other end. */
 class ComparisonView {
   store = new Store();
   /** @type {Compared | null} */

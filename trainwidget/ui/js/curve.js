@@ -1,4 +1,4 @@
-// New points are thinned and smoothed here as core/thinning.py does it for whole curves.
+// New points are thinned and smoothed here as core/present/thinning.py does it for whole curves.
 
 const WIDEST_MEAN = 128;
 const FEW = 7;

@@ -69,7 +69,7 @@ export function fullRange(curves) {
 }
 
 /**
- * The range that leaves out spikes. It follows `calm_range` in core/charts.py, which explains it.
+ * The range that leaves out spikes. It follows `calm_range` in core/present/curves.py, which says why.
  * @param {number[][]} curves @returns {Span | null}
  */
 export function calmRange(curves) {

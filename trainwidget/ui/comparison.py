@@ -1,29 +1,24 @@
 """A comparison's frames, and its widget. A page asks for each frame, and says what it has."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import cycle
 from typing import Any
 
-from ...core.display import AXES, Display
-from ...core.present.axes import STEPS, Window, scale_of
-from ...core.present.charts import COLORS, DASHES, Chart, Line, charts_of, unknown_series
-from ...core.present.legible import legible
-from ...core.present.table import Table, config_text
-from ...core.present.text import value_text
-from ...core.present.thinning import BUCKETS
-from ...core.record import Record
-from .. import bundle
-from ..curves import Piece, scale_pieces
-from ..kit import Pictured
-from ..views import PALETTE
-from .sketches import mean_sketch, share_of, sketch, wild_curves
+from ..core.display import AXES, Display
+from ..core.present.axes import STEPS, Window, scale_of
+from ..core.present.charts import COLORS, DASHES, PALETTE, Chart, Line, charts_of, unknown_series
+from ..core.present.curves import mean_curve
+from ..core.present.table import Look, Table, config_text
+from ..core.present.text import value_text
+from ..core.present.thinning import BUCKETS
+from ..core.record import Record
+from . import bundle, curves
+from .curves import Frame, Piece
+from .kit import PicturedWidget
 
-Frame = dict[str, Any]
-Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
-
-STYLES = ("dashboard.css", "panes.css", "controls.css", "charts.css", "comparison.css")
+STYLES = ("dashboard", "panes", "controls", "charts", "comparison")
 MAX_POINTS = 100_000
 MAX_CHARTS = 12
 MAX_CELL = 200  # characters
@@ -38,7 +33,7 @@ def frame_of(
     group_by: Sequence[str] = (),
     display: Display | None = None,
     axes: Sequence[str] = ("step",),
-) -> tuple[Frame, bytes]:
+) -> tuple[Frame, list[Piece]]:
     """The table, and the curves of each row whose version is not the ``known`` one.
 
     They serve all ``axes``. The ``window`` is in the units of the first.
@@ -50,11 +45,14 @@ def frame_of(
     charts = _charts(list(names), display)
     lines = list({line.name: line for chart in charts for line in chart.lines}.values())
     lengths = (len(row[0].history.get(line.name, ())) for row in rows for line in lines)
-    most = share_of(lengths, MAX_POINTS)
+    most = curves.points_each(lengths, MAX_POINTS)
     stale = [i for i, version in enumerate(versions) if list(known[i : i + 1]) != [version]]
     draw = _group_pieces if group_by else _run_pieces
     pieces = [piece for i in stale for piece in draw(rows[i], str(i), lines, window, most, axes)]
-    more = f"{len(names) - len(lines):,} more series are in each run's history."
+    undrawn = unknown_series(names, display.charts)
+    if not undrawn and len(names) > len(lines):
+        undrawn = f"{len(names) - len(lines):,} more series are in each run's history."
+    named = [(str(i), run) for i, row in enumerate(rows) for run in row]
     columns = [name for name in _columns(table) if name not in group_by]  # the rows' names say it
     frame = {
         "columns": columns,
@@ -71,15 +69,15 @@ def frame_of(
         "grouped": bool(group_by),
         "averaged": [name for name in table.averaged if name != "date"],
         "charts": [asdict(chart) for chart in charts],
-        "wild": wild_curves([(str(i), run) for i, row in enumerate(rows) for run in row], lines),
-        "undrawn": unknown_series(names, display.charts) or more * (len(names) > len(lines)),
+        "wild": curves.wild_curves(named, lines),
+        "undrawn": undrawn,
         "skipped": list(skipped.values()),
         "live": not all(record.ended for record in records.values()),
         "versions": versions,
         "stale": stale,
-        "curves": [header for header, _ in pieces],
+        "curves": [],  # unless there are pieces
     }
-    return frame, b"".join(numbers for _, numbers in pieces)
+    return frame, pieces
 
 
 def _run_pieces(
@@ -88,25 +86,29 @@ def _run_pieces(
     (run,) = runs
     scales = {x: scale_of(run, x) for x in axes}
     span = (scales[axes[0]] or STEPS).steps_in(window)
-    curves = [sketch(run, line, span, most, row) for line in lines if line.name in run.history]
-    return curves + scale_pieces(scales, f"{row}//")
+    pieces = curves.whole_curves(run, row, lines, span, most)
+    return pieces + curves.scale_pieces(scales, f"{row}//")
 
 
 def _group_pieces(
     runs: list[Record], row: str, lines: list[Line], window: Window, most: int, axes: Sequence[str]
 ) -> list[Piece]:
-    """Runs are averaged at the same step, epoch or time, so each axis has means of its own."""
+    """A group's means and bands. Each axis has its own, since the runs align differently on it."""
     pieces, most = [], min(max(most, 4), BUCKETS)
     for x in axes:
         scaled = [(run, scale_of(run, x)) for run in runs]
         for line in lines:
-            pieces += mean_sketch(scaled, line, window, most, f"{row}@{x}")
-        pieces += scale_pieces({x: STEPS}, f"{row}@{x}//")
+            if curve := mean_curve(scaled, line, window, most):
+                band = {"@low": curve.low, "@high": curve.high} if len(runs) > 1 else {}
+                for part, (raw, smooth) in {"": curve.mean, **band}.items():
+                    name = f"{row}@{x}//{line.name}{part}"
+                    pieces.append(curves.piece_of(name, curve.places, raw, smooth))
+        pieces += curves.scale_pieces({x: STEPS}, f"{row}@{x}//")
     return pieces
 
 
 def _columns(table: Table) -> list[str]:
-    """What says least comes last, or not at all."""
+    """The figures, the config values that differ, the status and last the date."""
     all_train = all(row.get("trainable") == row.get("parameters") for row in table.rows.values())
     differing = [name for name in table.differing if name != "trainable" or not all_train]
     columns = [*table.figures, *differing, *sorted(table.status, key=lambda name: name == "state")]
@@ -114,7 +116,7 @@ def _columns(table: Table) -> list[str]:
 
 
 def _charts(names: list[str], display: Display) -> list[Chart]:
-    """Colour tells the runs apart, so series share a chart only if asked to, and then by dashes."""
+    """A chart for each series, since colour tells the runs apart. Chosen ones differ by dashes."""
     charts = []
     for chart in charts_of(names, display.reference, display.charts):
         if chart.title in display.charts:
@@ -132,7 +134,7 @@ def _first(table: Table, name: str) -> Any:
 
 
 def _cells(table: Table, row: Mapping[str, Any], columns: list[str]) -> list[list[Any]]:
-    """Each has its text, and the number that it sorts by."""
+    """A row's cells, each as its text and the number that it sorts by."""
     cells = []
     for name in columns:
         value = row.get(name)
@@ -145,7 +147,7 @@ def _cells(table: Table, row: Mapping[str, Any], columns: list[str]) -> list[lis
     return cells
 
 
-class ComparisonWidget(Pictured):
+class ComparisonWidget(PicturedWidget):
     _esm = bundle.script("comparison.js")
     _css = bundle.styles(*STYLES)
 
@@ -160,8 +162,8 @@ class ComparisonWidget(Pictured):
         match message:
             case {"type": "ask", "window": window, "known": list(known), "x": x} if x in AXES:
                 span, by = (window[0], window[1]) if window else None, self._group_by
-                frame, points = frame_of(
+                frame, pieces = frame_of(
                     *self._look(), span, known, group_by=by, display=self._display, axes=[x]
                 )
                 frame |= {"view": message["view"], "number": 0, "answer": True, "asked": [x, span]}
-                self.send(legible(frame), [points] if points else [])
+                self.send(*curves.packed(frame, pieces))

@@ -7,16 +7,20 @@ from datetime import datetime
 from html import escape
 from typing import Any
 
-from ...core.display import AXES, Display
-from ...core.present.report import html_of
-from ...core.present.table import config_of, config_text
-from ...core.record import Record
-from .. import bundle
-from ..dashboard import STYLES, chart_options
-from ..frames import Framer
-from . import comparison
-from .sketches import fitted
+import numpy as np
 
+from ..core.display import AXES, Display
+from ..core.present.report import html_of
+from ..core.present.table import config_of, config_text
+from ..core.present.text import count_text
+from ..core.present.thinning import fewer
+from ..core.record import Record
+from . import bundle, comparison
+from .curves import Piece, points_each
+from .dashboard import STYLES, chart_options
+from .frames import PANES, Framer
+
+POINT_BYTES = 24  # its step, its value, and its value smoothed
 MAX_BYTES = 1_900_000  # without the pictures
 PART_BYTES = 250_000  # for each of the events, the epochs, the code, the config and the texts
 PICTURE_BYTES = 20_000_000
@@ -44,20 +48,15 @@ _PAGE = """<!doctype html>
 
 def run_page(record: Record) -> str:
     framer = Framer(record)
-    framer.axes = list(AXES)
-    frame, points = framer.news(None, "Epochs", "")
-    for pane in ("Output", "More", "Branches", "System"):
-        more, _ = framer.news(None, pane, "")
-        wanted = more.keys() & {"output", "facts", "code", "branches", "system"}
-        frame |= {key: more[key] for key in wanted}
-    for key in frame.keys() & {"events", "epochs"}:
+    framer.axes, framer.panes = list(AXES), PANES
+    frame, pieces = framer.next_frame()
+    for key in ("events", "epochs"):
         frame[key]["rows"] = _within(frame[key]["rows"][::-1])[::-1]
-    if len(frame.get("code", "")) > PART_BYTES:
+    if len(frame["code"]) > PART_BYTES:
         frame["code"] = "# Too long for this page: see run.as_code()."
     frame["obstacles"] = {}  # a page can send no commands
-    frame["branches"] = _within(
-        row | {"obstacle": "A page cannot switch."} for row in frame.get("branches", ())
-    )
+    refusal = {"obstacle": "A page cannot switch."}
+    frame["branches"] = _within(row | refusal for row in frame["branches"])
     problem = record.error_text or (record.notice.text if record.notice else "")
     frame.pop("samples", None)
     samples = _samples(record)
@@ -70,7 +69,7 @@ def run_page(record: Record) -> str:
     scenes = frame.get("scenes", ())
     pictures += sum(len(_json(each)) for each in scenes if each["kind"] in ("image", "boundary"))
     data = {"frame": frame, "options": chart_options(record, "", {"more"}), "samples": samples}
-    return _page(record.name, body, "main.js", STYLES, data, points, pictures)
+    return _page(record.name, body, "main.js", STYLES, data, pieces, pictures)
 
 
 def comparison_page(
@@ -79,14 +78,14 @@ def comparison_page(
     group_by: Sequence[str],
     display: Display,
 ) -> str:
-    frame, points = comparison.frame_of(
+    frame, pieces = comparison.frame_of(
         records, skipped, group_by=group_by, display=display, axes=AXES
     )
     frame["live"] = False
-    title = f"Comparison of {len(records)} run{'' if len(records) == 1 else 's'}"
+    title = f"Comparison of {count_text(len(records), 'run')}"
     body = '<div id="tw-root"></div>'
     data = {"frame": frame, "options": {"x": display.x}}
-    return _page(title, body, "comparison.js", comparison.STYLES, data, points)
+    return _page(title, body, "comparison.js", comparison.STYLES, data, pieces)
 
 
 def _page(
@@ -95,33 +94,40 @@ def _page(
     entry: str,
     styles: Iterable[str],
     data: dict[str, Any],
-    points: bytes,
+    pieces: list[Piece],
     pictures: int = 0,
 ) -> str:
-    """The curves get the room that the rest leaves."""
+    """The HTML. The curves get the room that the rest leaves, with ``pictures`` bytes uncounted."""
     script = bundle.script(entry).replace("export default", "const widget =")
     parts = {
         "policy": _POLICY,
         "title": escape(title),
         "date": datetime.now().isoformat(" ", "minutes"),
-        "styles": bundle.styles(*styles, "page.css"),
+        "styles": bundle.styles(*styles, "page"),
         "body": body,
         "script": f"{script}{bundle.script('page.js')}showSaved(widget);",
     }
+    headers = data["frame"]["curves"] = [header for header, _ in pieces]
     taken = len(_PAGE.format(data=_json(data), **parts).encode(errors="replace")) - pictures
-    pieces = fitted(data["frame"].get("curves", []), points, (MAX_BYTES - taken) * 3 // 4)
-    data["frame"]["curves"] = [header for header, _ in pieces]
-    data["points"] = base64.b64encode(b"".join(numbers for _, numbers in pieces)).decode()
+    room = (MAX_BYTES - taken) * 3 // 4  # before base64
+    most = points_each((header["count"] for header in headers), room // POINT_BYTES)
+    points = bytearray()
+    for header, numbers in pieces:
+        rows = np.frombuffer(numbers, "<f8").reshape(3, -1)
+        kept = fewer(rows[1], most)
+        header["count"] = len(kept)
+        points += rows[:, kept].tobytes()
+    data["points"] = base64.b64encode(points).decode()
     return _PAGE.format(data=_json(data), **parts)
 
 
 def _json(data: Any) -> str:
-    """With no "<" in it, no text can end the element that holds it."""
+    """JSON with no "<" in it, so that no text can end the element that holds it."""
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
 def _within(items: Iterable[Any], size: int = PART_BYTES) -> list[Any]:
-    """The first ones, as many as fit."""
+    """The first items, as many as fit in ``size`` bytes of JSON."""
     kept = []
     for item in items:
         if (size := size - len(_json(item))) < 0:
@@ -139,14 +145,14 @@ def _config(record: Record) -> str:
 
 
 def _samples(record: Record) -> dict[str, list[dict[str, Any]]]:
-    """Of each name the last, and as many of the others as fit its share, evenly spread."""
+    """Each name's last sample, and as many of the others as fit its share, evenly spread."""
     kept, samples = record.samples.on(record.history), {}
     for name, all_steps in kept.items():
         room = (PICTURE_BYTES if all_steps[-1].kind == "png" else PART_BYTES) // len(kept)
         shown = [
-            {"step": each.step, each.kind: _content(each.kind, data, room)}
+            {"step": each.step, each.kind: text if each.kind == "png" else _cut(text, room)}
             for each in all_steps
-            if (data := each.read()) is not None
+            if (text := each.as_text()) is not None
         ]
         while len(shown) > 1 and len(_json(shown)) > room:
             shown = shown[::-2][::-1]
@@ -155,8 +161,6 @@ def _samples(record: Record) -> dict[str, list[dict[str, Any]]]:
     return samples
 
 
-def _content(kind: str, data: bytes, room: int) -> str:
-    if kind == "png":
-        return base64.b64encode(data).decode()
-    text = data.decode(errors="replace")
+def _cut(text: str, room: int) -> str:
+    """Shorten a text that takes more than ``room``. A character takes up to 12 bytes of JSON."""
     return text if len(_json(text)) <= room else text[: room // 12] + "…"
