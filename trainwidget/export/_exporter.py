@@ -10,7 +10,7 @@ from ._following import Follower, Sink
 
 
 class Exporter:
-    """It holds only settings, so one can serve many runs and go to another process."""
+    """A tracker. It holds only settings, so one can serve many runs and go to another process."""
 
     def send(self, run: Run) -> None:
         """Send all that ``run`` has, or raise the tracker's error. A live run is followed."""

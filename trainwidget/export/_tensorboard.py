@@ -38,7 +38,7 @@ class TensorBoard(Exporter):
 
 
 class _EventFile:
-    """The client's own file writer has a thread, whose errors could not be retried."""
+    """Written directly: TensorBoard's writer has a thread, whose errors could not be retried."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._file = folder / f"events.out.tfevents.{time.time():.0f}.trainwidget"

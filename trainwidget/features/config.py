@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import platform
 import re
@@ -58,7 +59,9 @@ class Configuration(Plugin):
     def setup(self) -> None:
         first, given = self._stored(), self._given
         if not first:
-            self._record.config = given | {k: v for k, v in self._seen().items() if k not in given}
+            self._record.config = given | {
+                k: v for k, v in self._observed().items() if k not in given
+            }
             return
         self._record.config = first | {k: v for k, v in given.items() if k not in first}
         if changes := _differences(first, given):
@@ -68,7 +71,7 @@ class Configuration(Plugin):
             )
 
     def _stored(self) -> dict[str, Any] | None:
-        """A resumed run keeps its first config."""
+        """The first config of a run that resumes, which it keeps."""
         folder = self._options.folder
         if folder is not None and self._options.if_exists == "resume":
             with suppress(files.FolderError):
@@ -77,17 +80,17 @@ class Configuration(Plugin):
                     return dict(masked(status.read(path).fields.get("config", {})))
         return None
 
-    def _seen(self) -> dict[str, Any]:
+    def _observed(self) -> dict[str, Any]:
         parameters = [each for each in self._model.parameters() if not nn.parameter.is_lazy(each)]
         record, origin = self._record, self._origin
+        planned = record.plan[0].trainable if record.plan else 0
         return {
             "optimizer": type(origin.optimizer).__name__,
             "lr": max(peak_rates(origin.optimizer)) if origin.scheduled else record.lr,
             "batch_size": batch_size_of(origin.batches),
             "seed": torch.initial_seed() if origin.seed is None else origin.seed,
             "parameters": sum(each.numel() for each in parameters),
-            "trainable": (record.plan and record.plan[0].trainable)
-            or sum(each.numel() for each in parameters if each.requires_grad),
+            "trainable": planned or sum(each.numel() for each in parameters if each.requires_grad),
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "trainwidget": _own_version(),
@@ -111,17 +114,15 @@ def _differences(first: Mapping[str, Any], given: Mapping[str, Any]) -> str:
 
 
 def note_batches(record: Record, data: object) -> None:
-    """A loop of the user's shows its loader only once it has begun."""
+    """Fill in the batch size. A watched loop shows its loader only once it has begun."""
     if record.config.get("batch_size") is None:
         record.config = record.config | {"batch_size": batch_size_of(data)}
 
 
 def batch_size_of(data: Any) -> int | None:
-    """Of a loader. A number stands for itself."""
-    sizes = [
-        data,
-        *(getattr(x, "batch_size", None) for x in (data, getattr(data, "batch_sampler", 0))),
-    ]
+    """The batch size of a loader. A number is taken as the size itself."""
+    sampler = getattr(data, "batch_sampler", None)
+    sizes = data, getattr(data, "batch_size", None), getattr(sampler, "batch_size", None)
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
@@ -156,10 +157,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
             return {str(name): _plain(each, depth + 1) for name, each in fields.items()}
         if isinstance(value, list | tuple) and len(value) <= MAX_ITEMS:
             return [_plain(each, depth + 1) for each in value]
-        if (
-            hasattr(value, "tolist")
-            and torch.Size(getattr(value, "shape", ())).numel() <= MAX_ITEMS
-        ):
+        if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= MAX_ITEMS:
             return _plain(value.tolist(), depth + 1)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)

@@ -18,7 +18,7 @@ class Export(Plugin):
         self._followers: list[Follower] = []
 
     def on_start(self) -> None:
-        """Only now does a resumed run have its history. The job before it sent its branches."""
+        """Begin once a resumed run has its history. The earlier job has sent its branches."""
         if not self._followers and not self._loop.rank:
             for each in self._exporters:
                 follower = Follower(self._loop.record, repr(each), each.sink, past_branches=False)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -36,8 +37,9 @@ class MemoryWatcher(Plugin):
         self._loop, self._model, self._options = loop, model, options
         self._limit = self._options.limit
         self._recent: deque[tuple[int, int]] = deque(maxlen=_GROWTH_SAMPLES)  # steps and nodes
-        self._steps, self._at, self._next, self._gap = 0, 0, 1, 1  # the steps taken only grow
-        self._warned = False
+        self._steps, self._next_sample = 0, 1  # these count steps taken, so a rewind adds to them
+        self._last_step, self._gap, self._warned = 0, 1, False
+        self._process = psutil.Process()
 
     def commands(self) -> dict[str, Handler]:
         return {"reset_memory_counters": Handler(self._reset, after_end=True)}
@@ -46,13 +48,13 @@ class MemoryWatcher(Plugin):
         self._loop.record.memory = Memory()
 
     def due(self, step: int) -> float:
-        self._at = step  # a rewind may have moved it
-        return step + self._next - self._steps
+        self._last_step = step  # a rewind may have moved it
+        return step + self._next_sample - self._steps
 
     def on_step_end(self, loss: Tensor | None, target: Any) -> None:
-        before, self._at = self._at, self._loop.position.step
-        self._steps += max(self._at - before, 1)
-        if self._steps < self._next:
+        before, self._last_step = self._last_step, self._loop.position.step
+        self._steps += max(self._last_step - before, 1)
+        if self._steps < self._next_sample:
             return
         seen: set[object] = set()
         model, record = self._model, self._loop.record
@@ -61,26 +63,26 @@ class MemoryWatcher(Plugin):
         nodes = sum(held.values()) + count_nodes([] if loss is None else [loss], seen)
         nodes, held = self._loop.agree((nodes, held))
         memory = record.memory
-        record.memory = Memory(_with(memory.nodes, nodes), _with(memory.bytes, self._bytes()))
+        record.memory = Memory(
+            _with_sample(memory.nodes, nodes), _with_sample(memory.bytes, self._bytes())
+        )
         self._recent.append((self._steps, nodes))
         holder = max(held, key=held.__getitem__, default="the loss")
-        self._judge(nodes, holder)
-        self._next = self._steps + self._next_gap(nodes)
+        self._check_growth(nodes, holder)
+        self._next_sample = self._steps + self._next_gap(nodes)
 
     def _bytes(self) -> int:
         device = next(self._model.parameters()).device
         if device.type == "cuda":
             return torch.cuda.memory_allocated(device)
-        import psutil
-
-        return psutil.Process().memory_info().rss
+        return self._process.memory_info().rss
 
     def _has_grown(self, samples: int) -> bool:
-        """At each of the last samples."""
+        """Whether the graph was larger at each of the last ``samples``."""
         counts = [nodes for _, nodes in self._recent][-samples:]
         return len(counts) == samples and counts == sorted(set(counts))
 
-    def _judge(self, nodes: int, holder: str) -> None:
+    def _check_growth(self, nodes: int, holder: str) -> None:
         options, loop = self._options, self._loop
         text = f"The autograd graph has {nodes:,} nodes, held by {holder}."
         cure = (
@@ -103,21 +105,22 @@ class MemoryWatcher(Plugin):
             self._limit = 2 * nodes
             reason = f"{text} It keeps growing."
             loop.record.note("alarm", "guard", reason=reason)
-            # Unseen, a pause makes wait() raise. With a folder it would wait for ever.
+            # A pause that nobody sees makes wait() raise, but with a folder it would wait for ever.
             if loop.can_pause() or (self._has_waiter and not loop.record.attachable):
                 loop.control.pause()
             more = 'or pass memory=tw.MemoryWatch(on_limit="detach").'
             loop.record.notice = Notice("alarm", f"{reason} {cure.removesuffix('.')}, {more}")
 
     def _next_gap(self, nodes: int) -> int:
+        """Steps to the next sample: ever more, but few while the graph grows towards a limit."""
         self._gap = min(2 * self._gap, _LONGEST_GAP) if len(self._recent) > 2 else 1
         if not self._has_grown(2):
             return self._gap
         (then, before), (now, _) = self._recent[-2], self._recent[-1]
-        marks = [mark for mark in (self._options.warn_at, self._limit) if mark and mark > nodes]
-        distance = math.ceil((min(marks) - nodes) * (now - then) / (nodes - before)) if marks else 1
-        return min(self._gap, _GAP_WHILE_GROWING, distance if marks else _GAP_WHILE_GROWING)
+        limits = [each for each in (self._options.warn_at, self._limit) if each and each > nodes]
+        steps_to = [math.ceil((each - nodes) * (now - then) / (nodes - before)) for each in limits]
+        return min(self._gap, _GAP_WHILE_GROWING, *steps_to)
 
 
-def _with(gauge: Gauge, value: int) -> Gauge:
+def _with_sample(gauge: Gauge, value: int) -> Gauge:
     return Gauge(gauge.samples + 1, gauge.total + value, max(gauge.peak, value), value)

@@ -20,7 +20,7 @@ _MOST_ROWS, _RECENT_ROWS = 240, 60
 
 
 class SystemMonitor(Plugin):
-    """It samples as the loop publishes, so it adds nothing to a step and needs no thread."""
+    """Samples when the loop publishes, so it adds nothing to a step and needs no thread."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._gap = loop, _SECONDS
@@ -92,7 +92,7 @@ class SystemMonitor(Plugin):
 
 
 def _thinned(rows: list[SystemRow]) -> tuple[SystemRow, ...]:
-    """Of the older rows, the two shortest neighbours become their mean, so they stay even."""
+    """Past the limit, merge the two shortest neighbours of the older rows into their mean."""
     if len(rows) > _MOST_ROWS:
         lengths = [row["seconds"] for row in rows[:-_RECENT_ROWS]]
         at = min(range(len(lengths) - 1), key=lambda i: lengths[i] + lengths[i + 1])

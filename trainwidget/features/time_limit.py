@@ -12,7 +12,7 @@ from ..loop.plugin import Plugin
 
 
 class TimeLimit(Plugin):
-    """It counts by the wall, with the pauses, as whoever would kill the job does."""
+    """Stops the run after ``seconds`` of wall time, pauses included, as a scheduler counts."""
 
     def __init__(self, loop: Loop, seconds: float) -> None:
         self._loop, self._seconds = loop, seconds
@@ -45,7 +45,7 @@ class TimeLimit(Plugin):
         return self._deadline - time.monotonic()
 
     def on_pause(self) -> None:
-        """No boundary comes in a pause. Rank 0 sends a command then, which reaches every rank."""
+        """Set a timer, since no boundary comes in a pause. Rank 0's stop reaches every rank."""
         control = self._loop.control
         self._pauses += control.paused
         if control.paused and not self._loop.rank:

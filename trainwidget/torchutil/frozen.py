@@ -19,7 +19,7 @@ _SAMPLES = 64
 
 
 class FrozenWeight:
-    """One parameter's value. Copies of a state share it."""
+    """Refers to a frozen parameter's value without copying it. Copies of a state share it."""
 
     def __init__(self, name: str, parameter: nn.Parameter) -> None:
         self.name, self.value = name, parameter.detach()
@@ -34,6 +34,7 @@ class FrozenWeight:
         return (_sample(self.value) != self._sample).any()
 
     def thaw(self) -> None:
+        """Take a copy of the value, since the parameter is about to change."""
         if self.parameter is not None and not self.difference():
             self.value, self.parameter = self.value.to("cpu", copy=True), None
 
@@ -60,17 +61,18 @@ def frozen_in(nest: Any) -> Iterator[FrozenWeight]:
 
 
 class FrozenWeights:
-    """Those of one model."""
+    """Tracks the ``FrozenWeight``s of one model, and thaws each before it is written to."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.are_shared, self.were_shared = True, False
         # By the parameter's id, for as long as some state refers to it.
         self._live: weakref.WeakValueDictionary[int, FrozenWeight] = weakref.WeakValueDictionary()
-        self._changing: set[str] = set()  # without gradients
+        self._changing: set[str] = set()  # the names of those that change without gradients
         self._thawed: weakref.WeakSet[FrozenWeight] = weakref.WeakSet()
 
     def by_name(self) -> dict[str, FrozenWeight]:
+        """The frozen parameters, if together they are large enough to be worth sharing."""
         self.before_training()
         for each in changed_among(list(self._live.values())):
             self._changing.add(self._live.pop(id(each.parameter)).name)

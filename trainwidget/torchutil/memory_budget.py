@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -23,9 +24,7 @@ _LIMITS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "tota
 
 
 def free_memory() -> int:
-    """The machine's, or less if a container or a job scheduler has set a limit."""
-    import psutil
-
+    """The machine's free bytes, or fewer if a container or a job scheduler has set a limit."""
     free = psutil.virtual_memory().available
     own = Path("/proc/self/cgroup")
     lines = own.read_text().splitlines() if own.exists() else []
@@ -53,35 +52,39 @@ def free_disk(folder: str | Path) -> int:
 
 
 def release() -> None:
-    """What has been read from the files need not count as the process's memory."""
-    for each in list(_mapped) if hasattr(mmap, "MADV_DONTNEED") else ():
-        each.madvise(mmap.MADV_DONTNEED)
+    """Drop the pages that were read from the files, so they do not count as our memory."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for each in list(_mapped):
+            each.madvise(mmap.MADV_DONTNEED)
 
 
-class _Place(str):
+class _TensorKey(str):
     """Stands for a tensor while the rest of a state is copied."""
 
 
 def copied_to_disk(state: dict[str, Any]) -> dict[str, Any]:
     """A copy whose tensors are mapped from a file. The file has no name, so a kill leaves none."""
     large = {_key(each): each for each in tensors_in(state) if _is_large(each)}
-    mapped: dict[str, Tensor] = {}
+    if not large:
+        small: dict[str, Any] = copied(state)
+        return small
     with tempfile.TemporaryFile(prefix="trainwidget-", dir=temporary_folder()) as file:
         starts = []
         for tensor in large.values():
-            starts.append(file.seek(-(-file.tell() // 64) * 64))
+            starts.append(file.seek(-(-file.tell() // 64) * 64))  # aligned to 64 bytes
             in_order = tensor.detach().permute(_memory_order(tensor)).contiguous()
             file.write(in_order.reshape(-1).view(torch.uint8).cpu().numpy().data)
         file.flush()
-        memory = large and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    _mapped.update([memory] if isinstance(memory, mmap.mmap) else [])
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    _mapped.add(memory)
+    mapped: dict[str, Tensor] = {}
     for (key, each), start in zip(large.items(), starts, strict=True):
         flat = torch.frombuffer(memory, dtype=each.dtype, count=each.numel(), offset=start)
         # A fused optimizer needs its state laid out as its weights are, such as channels_last.
         mapped[key] = flat.as_strided(each.shape, _dense_strides(each))
     hollow = map_leaves(lambda leaf: _key(leaf) if _is_large(leaf) else leaf, state)
     whole: dict[str, Any] = map_leaves(
-        lambda leaf: mapped[leaf] if isinstance(leaf, _Place) else leaf, copied(hollow)
+        lambda leaf: mapped[leaf] if isinstance(leaf, _TensorKey) else leaf, copied(hollow)
     )
     return whole
 
@@ -101,5 +104,7 @@ def _is_large(leaf: Any) -> bool:
     return plain and leaf.numel() * leaf.element_size() > _SMALL_BYTES
 
 
-def _key(tensor: Tensor) -> _Place:
-    return _Place((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))
+def _key(tensor: Tensor) -> _TensorKey:
+    return _TensorKey(
+        (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    )

@@ -14,7 +14,7 @@ _STANDARD = ("state", "param_groups", "defaults")
 
 
 def save(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    """A wrapper's own ``state_dict`` seldom survives a round trip, so its parts are read here."""
+    """The state of each layer, read directly: a wrapper's ``state_dict`` seldom loads again."""
     layers = list(layers_of(optimizer))
     *wrappers, inner = layers
     own = [_own_state(each, inner) or {} for each in wrappers]
@@ -50,19 +50,26 @@ def load(
     *,
     keep: Collection[str] = (),
 ) -> None:
-    """In place, since wrappers share the lists. With options to ``keep``, later groups stay too."""
+    """Load in place, since wrappers share the groups.
+
+    The options in ``keep`` stay as they are, and so do groups that were added since.
+    """
     layers = list(layers_of(optimizer))
     *wrappers, inner = layers
     own, groups = saved["optimizer"], inner.param_groups
     held = [[parameters[name] for name in names] for names in saved["groups"]]
     kept = [copied({key: group[key] for key in keep if key in group}) for group in groups]
-    groups[len(held) :] = groups[len(held) :] if keep else []
+    if not keep:
+        del groups[len(held) :]
     groups += [{} for _ in held[len(groups) :]]
     for group, options, members in zip(groups, own["param_groups"], held, strict=False):
         for added in group.keys() - options.keys():
             del group[added]
-        group.update({key: _into(group.get(key), options[key]) for key in options}, params=members)
-    if own.keys() == {"state", "param_groups"} and _loads_as_torch_does(inner):
+        group.update(
+            {key: _copy_into(group.get(key), options[key]) for key in options}, params=members
+        )
+    is_standard = type(inner).load_state_dict is Optimizer.load_state_dict
+    if is_standard and own.keys() == {"state", "param_groups"}:
         _load_state(inner, own, held)
     else:
         inner.load_state_dict(copied(own))
@@ -70,7 +77,7 @@ def load(
             group.update(loaded)
         inner.param_groups = groups
     for group, options in zip(groups, kept, strict=False):
-        group.update({key: _into(group.get(key), value) for key, value in options.items()})
+        group.update({key: _copy_into(group.get(key), value) for key, value in options.items()})
     for wrapper, state in zip(wrappers, saved.get("wrappers", ()), strict=False):
         if (live := _own_state(wrapper, inner)) is not None:
             _refill(live, {parameters.get(key, key): item for key, item in state.items()})
@@ -83,12 +90,8 @@ def load(
                     now.detach().copy_(old)
 
 
-def _loads_as_torch_does(optimizer: Optimizer) -> bool:
-    return type(optimizer).load_state_dict is Optimizer.load_state_dict
-
-
 def _load_state(optimizer: Optimizer, own: Mapping[str, Any], held: list[list[Tensor]]) -> None:
-    """torch's own loading allocates all anew, and rounds the state to each parameter's type."""
+    """Load into the live tensors. torch would allocate anew, and round to the weights' dtype."""
     numbers = [number for group in own["param_groups"] for number in group["params"]]
     by_number = dict(zip(numbers, [each for members in held for each in members], strict=True))
     on_device = any(g.get("capturable") or g.get("fused") for g in optimizer.param_groups)
@@ -103,14 +106,14 @@ def _refill(live: dict[Any, Any], saved: dict[Any, Any], on_cpu: Collection[str]
         if isinstance(key, Tensor) and isinstance(item, dict):
             old = live.get(key, {})
             live[key] = {
-                name: _into(old.get(name), value, None if name in on_cpu else key.device)
+                name: _copy_into(old.get(name), value, None if name in on_cpu else key.device)
                 for name, value in item.items()
             }
         else:
-            live[key] = _into(live.get(key), item)
+            live[key] = _copy_into(live.get(key), item)
 
 
-def _into(live: Any, saved: Any, device: torch.device | None = None) -> Any:
+def _copy_into(live: Any, saved: Any, device: torch.device | None = None) -> Any:
     """A copy of the saved value, in the live tensor if it fits there.
 
     That may be on another device than its parameter: Lightning moves it to the CPU after a fit.
@@ -120,9 +123,9 @@ def _into(live: Any, saved: Any, device: torch.device | None = None) -> Any:
         live.detach().copy_(saved)
         return live
     own = copied(saved)
-    return (
-        map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, own) if device else own
-    )
+    if device is None:
+        return own
+    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, own)
 
 
 def _alike(live: Tensor, saved: Tensor) -> bool:

@@ -35,7 +35,7 @@ class _RemoteAccess(Access):
         self._remote = remote
 
     def save_weights(self, file: Path, best: bool) -> None:
-        """The best weights never come to this process, so they are read from the folder."""
+        """Read them from the folder, since the best weights never come to this process."""
         remote = self._remote
         weights.write(
             file, weights.in_folder(Path(remote.folder), remote.record, remote, best=best)

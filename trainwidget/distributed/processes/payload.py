@@ -7,9 +7,8 @@ import linecache
 import marshal
 import os
 import pickle
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import CodeType, FunctionType, SimpleNamespace
@@ -26,7 +25,7 @@ from ...trainer.fit_config import FitConfig
 from ...trainer.trainer_config import TrainerConfig
 from . import settings
 
-# Optimizers leave out of their pickle any attribute of a subclass.
+# An optimizer's pickle restores only these, and drops the attributes of a subclass.
 _REBUILT = ("defaults", "state", "param_groups", "step")
 
 
@@ -48,43 +47,31 @@ class Scratch:
         return self.path / f"log-{rank}"
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """The settings of this process that decide the numbers, and the cells' source lines."""
-
-    random: dict[str, Any]
-    threads: int = field(default_factory=torch.get_num_threads)
-    others: dict[str, Any] = field(default_factory=settings.present)
-    cells: dict[str, Any] = field(
-        default_factory=lambda: {
-            name: entry
-            for name, entry in linecache.cache.copy().items()
-            if len(entry) == 4 and entry[1] is None
-        }
-    )
-
-    def adopt(self, device: torch.device, ranks: int) -> None:
-        torch.set_num_threads(max(self.threads // ranks, 1))
-        settings.adopt(self.others)
-        linecache.cache.update(self.cells)
-        Randomness(device).load_state_dict(self.random)
-
-
 @dataclass
 class JobPayload:
+    """A run, with the settings of this process that decide its numbers."""
+
     config: TrainerConfig
     fit: FitConfig
     callbacks: list[Callback]
     attended: bool
-    outlives: bool
+    outlives: bool  # it has a folder, so it goes on without the process that started it
     first: list[Command]  # served before any step
-    optimizer_extras: dict[str, Any] = field(init=False)
-    surroundings: Surroundings = field(init=False)
 
     def __post_init__(self) -> None:
         own = vars(self.config.optimizer).items()
         self.optimizer_extras = {k: v for k, v in own if k[0] != "_" and k not in _REBUILT}
-        self.surroundings = Surroundings(Randomness(self.config.home).state_dict())
+        self._random = Randomness(self.config.home).state_dict()
+        self._threads, self._settings = torch.get_num_threads(), settings.present()
+        # The source of the notebook's cells, for tracebacks. It is in no file.
+        cached = linecache.cache.copy().items()
+        self._cells = {name: x for name, x in cached if len(x) == 4 and x[1] is None}
+
+    def apply_settings(self, ranks: int) -> None:
+        torch.set_num_threads(max(self._threads // ranks, 1))
+        settings.adopt(self._settings)
+        linecache.cache.update(self._cells)
+        Randomness(self.config.home).load_state_dict(self._random)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -122,7 +109,7 @@ def send_payload(payload: JobPayload, path: Path) -> None:
 
 
 def _contents(payload: JobPayload) -> Iterator[tuple[str, Any]]:
-    """The smaller parts first, so that the culprit is named closely."""
+    """The payload's parts by name, smaller ones first, so that an error can name the culprit."""
     for path, module in payload.config.model.named_modules(prefix="model"):
         for name, value in vars(module).items():
             if not name.startswith("_"):
@@ -144,7 +131,7 @@ def _pickles(value: Any) -> bool:
 
 
 def share_code_with_loaders() -> None:
-    """A loader worker that is spawned cannot import what came in the payload as code."""
+    """Pickle a cell's code by value, since a spawned loader worker cannot import it."""
 
     def reduce(pickler: object, value: Any) -> Any:
         is_code = isinstance(value, type | FunctionType)
@@ -153,8 +140,3 @@ def share_code_with_loaders() -> None:
         return NotImplemented
 
     ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
-
-
-def environment() -> dict[str, str]:
-    """So that the processes import what this one does."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(entry or os.getcwd() for entry in sys.path)}

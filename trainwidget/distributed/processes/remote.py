@@ -34,7 +34,8 @@ from .worker_group import WorkerGroup
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 30
 _LOST_RANK_SECONDS = 3
-_GOES_ON = ("add_epochs", "add_steps", "add_phase", "undo", "rewind", "rescue", "switch")
+# The commands that start new processes for a run that has ended.
+_RELAUNCHING = ("add_epochs", "add_steps", "add_phase", "undo", "rewind", "rescue", "switch")
 _GONE = "The run's process has ended. add_epochs() makes it go on."
 _OVERWRITTEN = (
     "The model was changed here, but it trains in another process, whose weights have now replaced "
@@ -58,8 +59,9 @@ class _GatedRecord(Record):
 
 
 class Remote:
-    """The link to the processes. ``local`` is a loop that never runs, for this side's model,
-    which is brought up to date at each pause and hold, and at the end.
+    """The ``Link`` to the processes, and the owner of the model on this side.
+
+    ``local`` is a loop that never runs. Its model gets the weights at each pause, hold and end.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class Remote:
         self._model_in_use = threading.RLock()
         self._holding = threading.RLock()
         self._holder: int | None = None
-        self._changing = threading.RLock()
+        self._launching = threading.RLock()
         self._workers: WorkerGroup | None = None
         self._failure: tuple[BaseException, str] | None = None
 
@@ -105,7 +107,7 @@ class Remote:
         ).start()
 
     def keep(self, run: Run) -> None:
-        """While the processes live, their watcher keeps the handle where ``tw.runs()`` finds it."""
+        """Hold the handle for ``tw.runs()`` while the processes live, and say where they are."""
         self._run = run
         if self.outlives:
             self.record.folder = Path(self.folder)
@@ -118,23 +120,24 @@ class Remote:
         )
 
     def _watch(self, workers: WorkerGroup) -> None:
-        """A process that was killed tells the folder nothing."""
-        while self._workers is workers and not workers.has_lost_one():
+        """Fail the run if a process dies, since one that is killed cannot write that down."""
+        while self._workers is workers and not workers.any_failed():
             time.sleep(_POLL_SECONDS)
         workers.end(grace=_LOST_RANK_SECONDS if self._workers is workers else _EXIT_SECONDS)
         if self._workers is workers:
-            time.sleep(_POLL_SECONDS)  # for the folder's last words
+            time.sleep(_POLL_SECONDS)  # for the reader to see the last status
             if self._workers is workers:
                 self._reader.give_up(workers.failure()[1])
 
     # What comes back.
 
     def before_showing(self, state: State) -> State:
+        """Fetch the weights for a pause or an end, and return the state to show."""
         if state in ENDED and self._workers is not None:
-            self._take_leave(self._workers, failed=state == "failed")
+            self._collect_results(self._workers, failed=state == "failed")
         elif state == "paused":
             try:
-                self._take_weights()
+                self._load_weights()
             except Exception as error:
                 text = f"The model here has not got the run's weights: {text_of(error)}"
                 self.record.notice = Notice("warning", text)
@@ -143,14 +146,14 @@ class Remote:
         self._describe_end()
         return "failed" if self._failure else state
 
-    def _take_leave(self, workers: WorkerGroup, *, failed: bool) -> None:
+    def _collect_results(self, workers: WorkerGroup, *, failed: bool) -> None:
         try:
             workers.end(grace=_LOST_RANK_SECONDS if failed else _EXIT_SECONDS)
             if failed:
                 self._failure = workers.failure()
-            self._take_weights()
+            self._load_weights()
             if not self._has_last_weights:
-                self._take_checkpoint()
+                self._load_checkpoint()
         except Exception as error:
             self._failure = self._failure or (error, users_traceback(error))
         finally:
@@ -161,7 +164,7 @@ class Remote:
         if self._failure:
             error, text = self._failure
             record.error, record.error_text = error, with_users_names(text)
-        refusals = {kind: self._refusal_after_end(kind) for kind in _GOES_ON}
+        refusals = {kind: self._refusal_after_end(kind) for kind in _RELAUNCHING}
         record.commands = {**dict.fromkeys(record.commands, _GONE), **refusals}
 
     def _refusal_after_end(self, kind: str) -> str | None:
@@ -173,9 +176,9 @@ class Remote:
             return "There is nothing to undo: no intervention has changed the training."
         if kind == "switch" and not self.record.branches:
             return "The run has no other branch."
-        return None if kind in _GOES_ON else _GONE
+        return None if kind in _RELAUNCHING else _GONE
 
-    def _take_weights(self) -> None:
+    def _load_weights(self) -> None:
         taken, local = self._scratch.weights.with_suffix(".taken"), self._local
         if not self._scratch.weights.exists():
             return
@@ -201,7 +204,7 @@ class Remote:
     def _count_edits(self) -> int:
         return compat.edit_count(self._config.model.parameters())
 
-    def _take_checkpoint(self) -> None:
+    def _load_checkpoint(self) -> None:
         with self._model_in_use, suppress(storage.FolderError, FileNotFoundError):
             checkpoint = storage.read_checkpoint(self.folder)
             self._local.state.weights.load_state_dict(checkpoint["state"]["weights"])
@@ -237,13 +240,13 @@ class Remote:
         except (CommandError, TypeError, ValueError) as refusal:
             answer.set_exception(refusal)
             return answer
-        threading.Thread(target=self._go_on, args=[sent, answer], daemon=True).start()
+        threading.Thread(target=self._relaunch, args=[sent, answer], daemon=True).start()
         return answer
 
-    def _go_on(self, sent: Command, answer: Future[Any]) -> None:
-        """New processes take up the folder, and end the run again before they change it."""
+    def _relaunch(self, sent: Command, answer: Future[Any]) -> None:
+        """Resume the folder in new processes, which end the run as before and apply ``sent``."""
         try:
-            with self._changing:
+            with self._launching:
                 if not self.record.ended:
                     self._reader.submit(sent).result()
                 else:
@@ -271,7 +274,7 @@ class Remote:
                         time.sleep(_POLL_SECONDS / 20)
                 with self._model_in_use:
                     if self._workers is not None:
-                        self._take_weights()
+                        self._load_weights()
                     self._holder = threading.get_ident()
                     yield
             finally:

@@ -73,7 +73,7 @@ def present() -> dict[str, Any]:
 
 
 def adopt(settings: dict[str, Any]) -> None:
-    """Only those that differ are set, since torch objects to a mix of old and new names."""
+    """Set those that differ, and no others: torch objects to a mix of old and new names."""
     for name, value in settings.items():
         if _read(name) != {name: value}:
             _SETTINGS[name][1](value)

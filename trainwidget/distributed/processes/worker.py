@@ -34,7 +34,7 @@ from .worker_group import kill_loader_workers
 _POLL_SECONDS = 0.05
 
 
-class _Pane(io.TextIOBase):
+class _OutputStream(io.TextIOBase):
     def __init__(self, record: Record) -> None:
         self._record = record
 
@@ -48,18 +48,18 @@ class _WorkerHost(Host):
         self.attended = attended
 
     def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
-        self._pane: Any = _Pane(record_of(run))
+        self._output: Any = _OutputStream(record_of(run))
 
     def has_controls(self, *, if_shown: bool = False) -> bool:
         return True
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        with redirect_stdout(self._pane), redirect_stderr(self._pane):
+        with redirect_stdout(self._output), redirect_stderr(self._output):
             yield
 
 
-class _Handback(Plugin):
+class _WeightSender(Plugin):
     """Leaves the weights for the starter, before it can see a pause or the end."""
 
     def __init__(self, loop: TrainerLoop, scratch: Scratch) -> None:
@@ -97,11 +97,11 @@ class _Worker:
 
     def work(self) -> int:
         try:
-            record = self._follow(self._start())
+            record = self._await_end(self._start())
         except BaseException as error:
             record_failure(record := Record(), error)
         if record.error is not None:
-            self._report(record)
+            self._send_error(record)
         if self._is_orphan():
             shutil.rmtree(self._scratch.path, ignore_errors=True)
         return int(record.error is not None)
@@ -110,19 +110,19 @@ class _Worker:
         payload = self._unpack()
         self._outlives = payload.outlives
         if self._ranks > 1:
-            meeting = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
-            peers.join(init_method=meeting, rank=self._rank, world_size=self._ranks)
-        payload.surroundings.adopt(payload.config.home, self._ranks)
+            store = (self._scratch.path / f"meeting-{os.environ['TRAINWIDGET_LAUNCH']}").as_uri()
+            peers.join(init_method=store, rank=self._rank, world_size=self._ranks)
+        payload.apply_settings(self._ranks)
         if self._rank and payload.fit.seed is None:  # or every rank would draw the same dropout
             take_seed(take_seed(None) + self._rank)
-        if (notify := payload.fit.notify) is not None:  # the starter calls it while it lives
+        if (notify := payload.fit.notify) is not None:  # the starter calls it, unless it has died
             payload.fit = replace(payload.fit, notify=lambda x: self._is_orphan() and notify(x))
         host = _WorkerHost(payload.attended)
         loop = loop_for(payload.config, payload.fit, payload.callbacks, host)
         run = Run(loop.record, loop.control, host, Access(loop, loop.hold))
-        handback = [] if self._rank else [_Handback(loop, self._scratch)]
+        sender = [] if self._rank else [_WeightSender(loop, self._scratch)]
         has = loop.capabilities()
-        has = replace(has, plugins=[*has.plugins, *handback])
+        has = replace(has, plugins=[*has.plugins, *sender])
         launch(loop, has, payload.fit, lambda: run, will_wait=False)
         answers = [loop.control.submit(each) for each in (() if self._rank else payload.first)]
         loop.start()
@@ -145,11 +145,13 @@ class _Worker:
             payload.config = replace(payload.config, device=own)
         return payload
 
-    def _follow(self, run: Run) -> Record:
+    def _await_end(self, run: Run) -> Record:
         record, scratch = record_of(run), self._scratch
         while not record.ended:
             if self._is_orphan():
-                self._go_on_alone(run, record) if self._outlives else self._vanish()
+                if not self._outlives:
+                    self._exit_now()
+                self._resume_if_interrupted(run, record)
             if not self._rank and scratch.hold_asked.exists():
                 self._grant_hold(run)
             with record.changed:
@@ -157,8 +159,8 @@ class _Worker:
         record.await_notification()
         return record
 
-    def _go_on_alone(self, run: Run, record: Record) -> None:
-        """Jupyter interrupts a kernel before it ends it, which nobody meant as a pause."""
+    def _resume_if_interrupted(self, run: Run, record: Record) -> None:
+        """Undo the pause from the interrupt that Jupyter sends before it ends a kernel."""
         last = record.events[-1] if record.events and record.state == "paused" else {}
         if not self._rank and (last.get("kind"), last.get("source")) == ("pause", "interrupt"):
             run.resume()
@@ -176,13 +178,13 @@ class _Worker:
         except psutil.NoSuchProcess:
             return True
 
-    def _vanish(self) -> None:
-        """Nobody could ever see the result, and the step in progress may take long."""
+    def _exit_now(self) -> None:
+        """Exit without finishing the step, since nobody could ever see the result."""
         kill_loader_workers(os.getpid())
         shutil.rmtree(self._scratch.path, ignore_errors=True)
         os._exit(0)
 
-    def _report(self, record: Record) -> None:
+    def _send_error(self, record: Record) -> None:
         error, pickled = record.error, b""
         assert error is not None
         with suppress(Exception):

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from ...loop.ranks.peers import RankLostError
-from .payload import Scratch, environment, receive
+from .payload import Scratch, receive
 
 _POLL_SECONDS = 0.02
 _LOG_TAIL = 2000
@@ -24,15 +24,16 @@ class WorkerGroup:
         self._scratch = scratch
         self._killed: set[int] = set()
         self.processes: list[subprocess.Popen[bytes]] = []
-        env = {**environment(), "TRAINWIDGET_LAUNCH": uuid.uuid4().hex}
+        import_path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+        env = {**os.environ, "PYTHONPATH": import_path, "TRAINWIDGET_LAUNCH": uuid.uuid4().hex}
         scratch.ready.unlink(missing_ok=True)
         for rank in range(size):
             scratch.error(rank).unlink(missing_ok=True)
-            place = map(str, (scratch.path, rank, size, os.getpid()))
+            arguments = map(str, (scratch.path, rank, size, os.getpid()))
             with scratch.log(rank).open("wb") as log, _interrupts_blocked():
-                # In a session of its own, a restart of the kernel passes it by.
+                # In a session of its own, it survives a restart of the kernel.
                 process = subprocess.Popen(
-                    [sys.executable, "-m", f"{__package__}.worker", *place],
+                    [sys.executable, "-m", f"{__package__}.worker", *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -46,7 +47,7 @@ class WorkerGroup:
         """The run's folder, once the run has begun. If it cannot begin, its error is raised."""
         try:
             while not self._scratch.ready.exists():
-                if self.has_lost_one() and not self._scratch.ready.exists():
+                if self.any_failed() and not self._scratch.ready.exists():
                     self.end(grace=1)
                     raise self.failure()[0]
                 time.sleep(_POLL_SECONDS)
@@ -55,7 +56,7 @@ class WorkerGroup:
             raise
         return str(receive(self._scratch.ready))
 
-    def has_lost_one(self) -> bool:
+    def any_failed(self) -> bool:
         return any(process.poll() for process in self.processes)
 
     def end(self, *, grace: float) -> None:
@@ -74,7 +75,8 @@ class WorkerGroup:
         """The first cause and its traceback. The other ranks only say that they lost one."""
         failures = [found for rank in range(len(self.processes)) if (found := self._failure(rank))]
         failures.sort(key=lambda found: isinstance(found[0], RankLostError))
-        return failures[0] if failures else _explained("The training process ended unexpectedly.")
+        cause = "The training process ended unexpectedly."
+        return failures[0] if failures else (RuntimeError(cause), cause)
 
     def _failure(self, rank: int) -> tuple[BaseException, str] | None:
         if self._scratch.error(rank).exists():
@@ -92,7 +94,7 @@ class WorkerGroup:
             name = signal.Signals(-code).name
             how = f"was killed by {name}{', as when memory runs out' if name == 'SIGKILL' else ''}"
         log = self._scratch.log(rank).read_text(errors="replace")[-_LOG_TAIL:]
-        return _explained(f"{who} {how}.", log)
+        return RuntimeError(f"{who} {how}."), f"{log}\n{who} {how}.".strip()
 
 
 def kill_loader_workers(process: int) -> None:
@@ -104,8 +106,8 @@ def kill_loader_workers(process: int) -> None:
 
 @contextmanager
 def _interrupts_blocked() -> Iterator[None]:
-    """VS Code interrupts every descendant of the kernel. A new process inherits this mask."""
-    if sys.platform == "win32":  # there, a new process group is deaf already
+    """New processes inherit this signal mask. VS Code interrupts all of a kernel's children."""
+    if sys.platform == "win32":  # there, a new process group ignores them already
         yield
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -113,7 +115,3 @@ def _interrupts_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _explained(cause: str, log: str = "") -> tuple[BaseException, str]:
-    return RuntimeError(cause), f"{log}\n{cause}".strip()
