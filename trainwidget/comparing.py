@@ -5,16 +5,15 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from . import hosts
+from . import hosts, jupyter
 from .core import checks
 from .core.display import Display, display_of
 from .core.host import write_page
 from .core.present.charts import unknown_series
-from .core.present.legible import legible
 from .core.present.table import Table
 from .core.record import Record
 from .core.run import Run, record_of
-from .hosts.comparison import ComparisonHost, has_widgets
+from .hosts.comparison import show_comparison
 from .storage.files import Folder, FolderError
 from .storage.gathering import Gathering
 
@@ -30,7 +29,7 @@ class Comparison:
     ) -> None:
         self._gathering, self._looking = gathering, threading.Lock()
         self._group_by, self._display = group_by, display or Display()
-        self._host = ComparisonHost(self._look, self._brief, group_by, self._display)
+        self._last_shown_by: object = None
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -52,8 +51,7 @@ class Comparison:
         With ``group_by`` a row is a group: the config that its runs share, the number of ``runs``,
         the shortest one's ``step``, and each figure's mean and sample deviation ``<name>_std``.
         """
-        table = Table(self._look()[0], self._group_by)
-        return _frame(table, [*table.config, *table.status, *self._figures(table)])
+        return Table(self._look()[0], self._group_by).to_frame()
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the table and the charts to one file, which needs no network and no kernel."""
@@ -62,18 +60,17 @@ class Comparison:
         write_page(path, comparison_page(*self._look(), self._group_by, self._display))
 
     def __repr__(self) -> str:
-        return self._brief().to_string()
-
-    def _brief(self) -> "pandas.DataFrame":
-        table = Table(self._look()[0], self._group_by)
-        return _frame(table, [*self._figures(table), *table.differing, *table.status[::-1]])
-
-    def _figures(self, table: Table) -> list[str]:
-        endings = ("", "_std") if self._group_by else ("",)
-        return [name + ending for name in table.figures for ending in endings]
+        return Table(self._look()[0], self._group_by).to_frame(brief=True).to_string()
 
     def _ipython_display_(self) -> None:
-        self._host.display()
+        if jupyter.in_kernel():
+            before, self._last_shown_by = self._last_shown_by, jupyter.request().header
+            if before == self._last_shown_by:  # compare() as the last line of a cell
+                return
+        if _has_widgets():
+            show_comparison(self._look, self._group_by, self._display)
+        else:
+            print(self)
 
     def _look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
         with self._looking:
@@ -82,11 +79,8 @@ class Comparison:
         return {name: record_of(run) for name, run in runs.items()}, self._gathering.skipped
 
 
-def _frame(table: Table, columns: list[str]) -> "pandas.DataFrame":
-    import pandas
-
-    rows = legible(table.rows)
-    return pandas.DataFrame([*rows.values()], pandas.Index([*rows], name="name"), legible(columns))
+def _has_widgets() -> bool:
+    return jupyter.in_kernel() and jupyter.request().has_viewer
 
 
 def compare(
@@ -117,7 +111,7 @@ def compare(
         raise ValueError(unknown)
     if not isinstance(show, Display) and len(axes := {r.display.x for r in records.values()}) == 1:
         display = Display(x=axes.pop())
-    if not (show and has_widgets()):  # the widget names them itself
+    if not (show and _has_widgets()):  # the widget names them itself
         gathering.warn()
     comparison = Comparison(gathering, by, display)
     if show:

@@ -7,7 +7,7 @@ import pytest
 from jupyter_client.session import Session
 from PIL import Image
 
-from tests.jupyter.client import STACKS, WIDGET, Kernel, click_on
+from tests.jupyter.client import STACKS, WIDGET, click_on
 
 FIT = "trainer = make(); run = trainer.fit(data, epochs=FOREVER)"
 FIT_PAUSED = "trainer = make(); run = trainer.fit(data, epochs=FOREVER, paused=True)"
@@ -26,16 +26,8 @@ print("after", run.state, run.lr)
 
 
 @pytest.fixture(scope="module", params=STACKS)
-def started(request, tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"), request.param)
-    yield kernel
-    kernel.close()
-
-
-@pytest.fixture
-def kernel(started):
-    started.reset()
-    return started
+def stack(request):
+    return request.param
 
 
 def test_the_stack_is_the_one_it_claims_to_be(kernel):

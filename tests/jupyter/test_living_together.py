@@ -47,19 +47,6 @@ def on_mps():
 """
 
 
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    yield kernel
-    kernel.close()
-
-
-@pytest.fixture
-def kernel(started):
-    started.reset()
-    return started
-
-
 def test_pyplot_is_never_imported_and_open_figures_survive_clicks(kernel):
     kernel.run("run = make().fit(data, epochs=1)")
     (plot,) = kernel.published("execute_result", kernel.run("run.plot()"))

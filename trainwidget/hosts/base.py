@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -14,6 +14,9 @@ from ..core.run import Run, record_of
 
 
 class PlottingHost(Host):
+    def training(self) -> AbstractContextManager[None]:
+        return deaf_to_interrupts()
+
     def plot(self, runs: Sequence[Run], **options: Any) -> Any:
         from .. import figures
 
@@ -39,9 +42,10 @@ def on_main_thread() -> bool:
 
 @contextmanager
 def deaf_to_interrupts() -> Iterator[None]:
-    """An interrupt goes to the whole process group, and would kill this thread's loader workers.
+    """Block SIGINT on a background thread, and so in the loader workers that inherit its mask.
 
-    They inherit its signal mask. Python handles signals on the main thread, so nothing is lost.
+    An interrupt goes to the whole process group, and would kill them. Python handles signals on the
+    main thread, so nothing is lost.
     """
     if on_main_thread() or not hasattr(signal, "pthread_sigmask"):
         yield

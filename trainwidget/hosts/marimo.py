@@ -4,15 +4,15 @@ import html
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from ..core.commands import command
-from ..core.history import epoch_count, epochs_since
+from ..core.history import epochs_since
 from ..core.present import text
 from ..core.record import Record
 from ..core.run import Run, record_of, send
-from .base import PlottingHost, deaf_to_interrupts, planned_steps
+from .base import PlottingHost, planned_steps
 
 REFRESH_SECONDS = 0.2
 
@@ -48,11 +48,8 @@ class MarimoHost(PlottingHost):
         finally:
             self._settle()
 
-    def training(self) -> AbstractContextManager[None]:
-        return deaf_to_interrupts()
-
     def _settle(self) -> None:
-        """A last update that came after the cell's value would take its place."""
+        """Wait for an ended run's last update, which would otherwise replace the cell's value."""
         if self._record.ended:
             self._hurry.set()
             self._follower.join()
@@ -71,11 +68,10 @@ class MarimoHost(PlottingHost):
 
 
 def _described(record: Record) -> tuple[int, str, str]:
-    total, history = planned_steps(record), record.history
+    """The percentage, the title and the subtitle of the progress bar."""
+    total = planned_steps(record)
     percent = min(100 * record.progress.step // total, 100) if total else 0
-    lines = [
-        text.epoch_line(row) for row in epochs_since(history, max(epoch_count(history) - 1, 0))
-    ]
+    lines = [text.epoch_line(row) for row in epochs_since(record.history, -1)]
     lines += [record.notice.text] if record.notice else []
     lines += record.error_text.strip().splitlines()[-1:]
     title = text.headline(record).capitalize()

@@ -16,8 +16,8 @@ from ..core.record import Record
 from ..core.run import Run, record_of, send
 from ..jupyter import cells, inbox, outputs, streams, tracebacks
 from .base import PlottingHost, deaf_to_interrupts, on_main_thread
-from .picture import Picture, RunPicture
-from .starvation import watching_for_starvation
+from .picture import Picture, picture_of_run
+from .starvation import StarvationWatch
 
 if TYPE_CHECKING:
     from ..ui import Dashboard
@@ -41,7 +41,7 @@ class NotebookHost(PlottingHost):
     def __init__(self) -> None:
         failure.file_namers.add(tracebacks.cell_of)
         self._origin = jupyter.request()
-        self.attended = self._origin.interactive or jupyter.in_voila()
+        self.attended = self._origin.has_viewer
         self._dashboards: list[Dashboard] = []
         self._picture: Picture | None = None
         self._showings = 0
@@ -60,7 +60,7 @@ class NotebookHost(PlottingHost):
             self.display(run)
 
     def _tie_while_live(self, *, is_reviving: bool = False) -> None:
-        """What a run needs of the kernel is put back as it ends."""
+        """Hook into the kernel while the run is live, and put everything back when it ends."""
         with self._tying:
             is_live = self._owned and (is_reviving or not self._record.ended)
             if is_live and self._ties is None:
@@ -72,31 +72,30 @@ class NotebookHost(PlottingHost):
                 self._ties.close()
                 self._ties = None
 
-    @contextmanager
-    def steering(self) -> Iterator[None]:
-        unfollow = cells.follow()
-        try:
-            yield
-        finally:
-            unfollow()
+    def steering(self) -> ExitStack:
+        following = ExitStack()
+        following.callback(cells.follow())
+        return following
 
     def display(self, run: Run) -> None:
         request = jupyter.request()
         if request.header == self._last_shown_by:  # fit() as the last line of a cell
             return
         self._last_shown_by = request.header
-        unfollow = cells.follow()
+        showing = ExitStack()  # until the cell is run again
+        showing.callback(self._end_showing)
+        showing.callback(cells.follow())
         # Voilà saves no notebook.
         if self._picture is None and not jupyter.in_voila():
-            self._picture = RunPicture(record_of(run), headless=not request.interactive)
+            self._picture = picture_of_run(record_of(run), headless=not request.interactive)
             self.keeps_picture = True
         # A headless notebook would save the widget's state, and show that in place of the picture.
-        if request.interactive or jupyter.in_voila():
-            self._show_dashboard(run, request)
+        if request.has_viewer:
+            self._show_dashboard(run, showing)
         if self._picture is not None:
             self._picture.output.show()
         self._showings += 1
-        cells.on_rerun(request.cell, partial(self._end_showing, unfollow))
+        cells.on_rerun(request.cell, showing.close)
 
     def has_controls(self, *, if_shown: bool = False) -> bool:
         shown = if_shown or bool(self._dashboards)
@@ -136,58 +135,42 @@ class NotebookHost(PlottingHost):
                 yield
             return
         self._tie_while_live(is_reviving=True)
-        try:
-            with (
-                deaf_to_interrupts(),
-                streams.diverted(self._record.output.write, self._origin),
-                watching_for_starvation(self._record, self._warn),
-                self._warning_of_mps(),
-            ):
-                yield
-        finally:
-            self._tie_while_live()
-
-    @contextmanager
-    def _warning_of_mps(self) -> Iterator[None]:
-        """Nothing can tell what a cell will use, so warn once a cell leaves the run behind."""
-
-        def warn() -> None:
-            run = self._run()
-            if run is not None and not self._record.ended and not self._looked_for_mps:
-                self._looked_for_mps = True
-                if any(each.is_mps for each in run.model.parameters()):
-                    warnings.warn_explicit(SHARED_MPS, RuntimeWarning, "trainwidget", 0)
-
-        cancel = cells.after_each(warn)
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._tie_while_live)
+            stack.enter_context(deaf_to_interrupts())
+            stack.enter_context(streams.diverted(self._record.output.write, self._origin))
+            starvation = StarvationWatch(self._record, self._warn)
+            stack.callback(starvation.reset)
+            stack.callback(self._record.subscribe(starvation.sample))
+            stack.callback(cells.after_each(starvation.reset))
+            stack.callback(cells.after_each(self._warn_of_mps))
             yield
-        finally:
-            cancel()
 
-    def _show_dashboard(self, run: Run, request: jupyter.Request) -> None:
+    def _warn_of_mps(self) -> None:
+        """Warn once, when a cell leaves the run behind: nothing tells what the next will use."""
+        run = self._run()
+        if run is not None and not self._record.ended and not self._looked_for_mps:
+            self._looked_for_mps = True
+            if any(each.is_mps for each in run.model.parameters()):
+                warnings.warn_explicit(SHARED_MPS, RuntimeWarning, "trainwidget", 0)
+
+    def _show_dashboard(self, run: Run, showing: ExitStack) -> None:
         from ..ui import Dashboard
 
         picture_id = self._picture.output.id if self._picture is not None else ""
         with inbox.opening():
             dashboard = Dashboard(run, picture_id=picture_id)
-            stop_serving = inbox.serve(dashboard.widgets)
+            showing.callback(dashboard.close)
+            showing.callback(inbox.serve(dashboard.widgets))
         if not inbox.can_serve():
             dashboard.warn(NO_LIVE_CONTROLS)
         self._dashboards.append(dashboard)
-        stop_mirroring = self._picture.output.mirror(dashboard.chart) if self._picture else None
-
-        def close() -> None:
-            stop_serving()
-            if stop_mirroring:
-                stop_mirroring()
-            self._dashboards.remove(dashboard)
-            dashboard.close()
-
-        cells.on_rerun(request.cell, close)
+        showing.callback(self._dashboards.remove, dashboard)
+        if self._picture is not None:
+            showing.callback(self._picture.output.mirror(dashboard.chart))
         outputs.show_widget(dashboard.widget)
 
-    def _end_showing(self, unfollow: Callable[[], None]) -> None:
-        unfollow()
+    def _end_showing(self) -> None:
         self._showings -= 1
         if not self._showings and self._picture is not None:
             self._picture.close()

@@ -5,6 +5,8 @@ import importlib
 import logging
 import threading
 import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 
 from ..core.history import cursor
 from ..core.present.text import headline
@@ -20,11 +22,17 @@ Drawing = tuple[bytes, str, str]  # a PNG, the words that stand for it, and a ta
 
 
 class Picture:
-    """Redraws once the run stands still, as a cell ends, and now and then while it runs."""
+    """Redraws some runs once they stand still, as a cell ends, and now and then while they train.
 
-    def __init__(self, *, headless: bool) -> None:
+    It looks at their records on a thread of its own, from each ``wake`` until it is up to date.
+    """
+
+    def __init__(
+        self, records: Collection[Record], draw: Callable[[], Drawing], *, headless: bool
+    ) -> None:
         self.output = outputs.PictureOutput()
-        self._headless = headless
+        self.cleanup = ExitStack()
+        self._records, self._draw, self._headless = records, draw, headless
         self._last: Drawing | None = None
         self._drawn: object = None
         self._sent_between_cells = False
@@ -33,13 +41,12 @@ class Picture:
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
         self._closed = threading.Event()
-        self._cancels = [cells.after_each(self._as_cell_ends)]
+        self.cleanup.callback(cells.after_each(self._as_cell_ends))
         atexit.register(self._finish)
         self.wake()
 
     def close(self) -> None:
-        for cancel in self._cancels:
-            cancel()
+        self.cleanup.close()
         atexit.unregister(self._finish)
         self._finish()
 
@@ -51,33 +58,43 @@ class Picture:
             thread.join()
 
     def _content(self) -> object:
-        """Changes whenever the picture would."""
-        raise NotImplementedError
+        """A value that changes whenever the picture would."""
+        return [
+            (
+                (record, record.state, record.progress, record.plan, record.best),
+                (record.history, cursor(record.history), len(record.events)),
+                (record.views, record.samples.kept),
+            )
+            for record in self._records
+        ]
 
     def _is_moving(self) -> bool:
-        raise NotImplementedError
+        return any(record.state == "running" for record in self._records)
 
-    def _draw(self) -> Drawing:
-        raise NotImplementedError
+    def follow(self, records: Collection[Record]) -> None:
+        """Show these runs from now on."""
+        self._records = records
+        if self._content() != self._drawn:
+            self.wake()
 
     def wake(self) -> None:
         with self._starting:
             if self._thread is None and not self._closed.is_set():
                 self._thread = threading.Thread(
-                    target=self._follow, name="trainwidget-picture", daemon=True
+                    target=self._work, name="trainwidget-picture", daemon=True
                 )
                 self._thread.start()
 
-    def _follow(self) -> None:
+    def _work(self) -> None:
         seen = self._content()
         while not self._closed.wait(SETTLE_SECONDS):
             if self._is_moving():
                 if time.monotonic() >= self._due:
-                    self._refresh(in_cell=False)
+                    self.refresh(in_cell=False)
                 continue
             before, seen = seen, self._content()
             if seen == before:
-                self._refresh(in_cell=False)
+                self.refresh(in_cell=False)
                 with self._starting:
                     if self._content() == self._drawn:
                         self._thread = None
@@ -86,13 +103,14 @@ class Picture:
     def _as_cell_ends(self) -> None:
         # Any cell may be a headless notebook's last, but a running run is drawn for it only once.
         if not self._is_moving() or (self._headless and not self._last):
-            self._refresh(in_cell=True)
+            self.refresh(in_cell=True)
         # nbclient drops what arrives while no cell is running.
         if self._headless and self._sent_between_cells:
             with self._drawing:
                 self._send(in_cell=True)
 
-    def _refresh(self, *, in_cell: bool) -> None:
+    def refresh(self, *, in_cell: bool) -> None:
+        """Draw and send the picture, unless it is up to date."""
         with self._drawing:
             content = self._content()
             if content == self._drawn:
@@ -116,22 +134,12 @@ class Picture:
             self.output.update(*self._last)
 
 
-class RunPicture(Picture):
-    def __init__(self, record: Record, *, headless: bool) -> None:
-        self._record = record
-        super().__init__(headless=headless)
-        self._cancels.append(record.subscribe(self.wake))
-
-    def _content(self) -> object:
-        record = self._record
-        history = record.history
-        pictures = record.views, record.samples.kept
-        return record.state, history, cursor(history), len(record.events), record.plan, pictures
-
-    def _is_moving(self) -> bool:
-        return self._record.state == "running"
-
-    def _draw(self) -> Drawing:
+def picture_of_run(record: Record, *, headless: bool) -> Picture:
+    def draw() -> Drawing:
         from .. import figures
 
-        return figures.picture(self._record), f"Chart of a run {headline(self._record)}", ""
+        return figures.picture(record), f"Chart of a run {headline(record)}", ""
+
+    picture = Picture([record], draw, headless=headless)
+    picture.cleanup.callback(record.subscribe(picture.wake))
+    return picture

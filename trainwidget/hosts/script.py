@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..core.history import epoch_count, epochs_since
 from ..core.present import text
 from ..core.record import Record
 from ..core.run import Run, record_of
-from .base import PlottingHost, deaf_to_interrupts, planned_steps
+from .base import PlottingHost, planned_steps
 
 
 class ScriptHost(PlottingHost):
@@ -32,9 +32,6 @@ class ScriptHost(PlottingHost):
         finally:
             if self._bar is not None:  # so that the script's next line comes after the bar's last
                 self._bar.refresh()
-
-    def training(self) -> AbstractContextManager[None]:
-        return deaf_to_interrupts()
 
 
 @cache

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from ..core.record import WAITING_FOR_CELL, Record
 from ..jupyter import cells, inbox
@@ -15,20 +14,9 @@ STARVED = (
 WINDOW_SECONDS = 1.0
 
 
-@contextmanager
-def watching_for_starvation(record: Record, warn: Callable[[str], None]) -> Iterator[None]:
-    """Enter on the training thread. ``warn`` gets the warning, and later an empty text."""
-    sampler = _Sampler(record, warn)
-    cancels = [record.subscribe(sampler.sample), cells.after_each(sampler.reset)]
-    try:
-        yield
-    finally:
-        for cancel in cancels:
-            cancel()
-        sampler.reset()
+class StarvationWatch:
+    """Make it on the training thread. ``warn`` gets the warning, and later an empty text."""
 
-
-class _Sampler:
     def __init__(self, record: Record, warn: Callable[[str], None]) -> None:
         self._record, self._warn = record, warn
         self._thread = threading.current_thread()
@@ -40,6 +28,7 @@ class _Sampler:
         self._tell(starved=False)
 
     def sample(self) -> None:
+        """Compare this thread's processor time with the others', once in each window."""
         if threading.current_thread() is not self._thread:
             return
         trains = self._record.state == "running" and self._record.activity != WAITING_FOR_CELL

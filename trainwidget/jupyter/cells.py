@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..torchutil.pause_guard import cells_turn
-from .kernel import Message, kernel, request, shell
+from . import Message, kernel, request, shell
 
 Action = Callable[[], None]
 
@@ -17,7 +17,7 @@ _is_registered = False
 _executing: Message | None = None
 _latest: Message | None = None
 _inner: list[object] = []  # the cells that magics are running inside this one
-_turn: ExitStack | None = None  # the running cell's, with the random generators
+_turn = ExitStack()  # holds the running cell's turn with the random generators
 _lock = threading.RLock()
 
 
@@ -83,29 +83,24 @@ def executing() -> Iterator[Message | None]:
 
 
 def _begin_request() -> bool:
-    """False for a request that was seen before: magics run cells of their own inside a cell."""
-    global _executing, _latest, _turn
+    """Begin the kernel's present request, if it is a cell. False if it is none, or has begun.
+
+    A request is met again when a magic runs a cell of its own inside the user's.
+    """
+    global _executing, _latest
     message = kernel().get_parent()
     is_cell = message.get("header", {}).get("msg_type") == "execute_request"
     if not is_cell or message is _latest or message["content"].get("silent"):
         return False
     _executing = _latest = message
     _inner.clear()
-    _end_turn()
+    _turn.close()
     cell = request().cell
     for entry in [each for each in _on_rerun if each[0] == cell]:
         _remover(_on_rerun, entry)()
         entry[1]()
-    _turn = ExitStack()
     _turn.enter_context(cells_turn(message["content"]["code"]))
     return True
-
-
-def _end_turn() -> None:
-    global _turn
-    turn, _turn = _turn, None
-    if turn is not None:
-        turn.close()
 
 
 def _begin(info: object) -> None:
@@ -119,7 +114,7 @@ def _end(result: Any) -> None:
         _inner.pop()
         return
     try:
-        _end_turn()
+        _turn.close()
         for action in _after_each[:]:
             action()
     finally:

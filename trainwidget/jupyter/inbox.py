@@ -8,12 +8,11 @@ This is the one module that rests on private attributes of ipykernel, pyzmq and 
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from . import cells
-from .kernel import Message, kernel
+from . import Message, cells, kernel
 
 Widgets = Callable[[], Iterable[Any]]
 Handler = Callable[[Any, Message], None]
@@ -40,12 +39,12 @@ def serve(widgets: Widgets) -> Callable[[], None]:
     def cancel() -> None:
         _sources.remove(widgets)
         _comm_ids.clear()
-        _on_streams_thread(_wrap_while_needed)
+        _update_wrapper()
         unfollow()
 
     unfollow = cells.follow()
     _sources.append(widgets)
-    _on_streams_thread(_wrap_while_needed)
+    _update_wrapper()
     return cancel
 
 
@@ -60,11 +59,12 @@ def opening() -> Iterator[None]:
         cancel()
 
 
-def _on_streams_thread(action: Callable[[], None]) -> None:
+def _update_wrapper() -> None:
+    """Wrap or unwrap the stream's callback, on the thread that reads the stream."""
     if can_serve() and _has_own_thread():
-        kernel().shell_stream.io_loop.add_callback(action)
+        kernel().shell_stream.io_loop.add_callback(_wrap_while_needed)
     elif can_serve():
-        action()
+        _wrap_while_needed()
 
 
 def _wrap_while_needed() -> None:
@@ -129,6 +129,7 @@ def _receive(usual: Callable[[Any], Any], frames: list[Any]) -> Any:
 
 
 def _handler_for(kind: str, packed_content: Any) -> Handler | None:
+    """What handles a message at once, or None if it should join the kernel's queue."""
     if kind in ("kernel_info_request", "comm_info_request"):
         return _as_the_kernel_would if _blocks else None
     if kind not in ("comm_msg", "comm_open"):
@@ -158,26 +159,14 @@ def _to_comm(_identities: Any, message: Message) -> None:
     comm = kernel().comm_manager.comms.get(message["content"]["comm_id"])
     if comm is None or comm._msg_callback is None:
         return
-    with _as_parent(message):
+    with ExitStack() as restore:  # the browser matches replies to requests by their parent
+        if hasattr(kernel(), "_shell_parent"):
+            restore.callback(kernel()._shell_parent.reset, kernel()._shell_parent.set(message))
+        else:
+            parents = kernel()._parents
+            restore.callback(parents.update, shell=parents["shell"])
+            parents["shell"] = message
         comm._msg_callback(message)
-
-
-@contextmanager
-def _as_parent(message: Message) -> Iterator[None]:
-    """The browser matches a widget's replies to its requests by their parent."""
-    if hasattr(kernel(), "_shell_parent"):
-        token = kernel()._shell_parent.set(message)
-        try:
-            yield
-        finally:
-            kernel()._shell_parent.reset(token)
-    else:
-        parents = kernel()._parents
-        before, parents["shell"] = parents["shell"], message
-        try:
-            yield
-        finally:
-            parents["shell"] = before
 
 
 def _as_the_kernel_would(identities: Any, message: Message) -> None:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from .kernel import shell
+from . import shell
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 WITHOUT_WIDGETS = "trainwidget dashboard (live only while its kernel runs)"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .kernel import Message, Request, shell
+from . import Message, Request, shell
 
 Write = Callable[[str], Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from .kernel import shell
+from . import shell
 
 # IPython folds away a frame that has this among its locals. `%xmode --show` unfolds them.
 HIDE = "__tracebackhide__"
@@ -22,7 +22,7 @@ def cell_of(file: str) -> str | None:
 
 
 def note_remote_place(error: BaseException, text: str) -> None:
-    """An error from another process has no frames, but ``text`` tells where it was raised."""
+    """Add the traceback's ``text`` as a note to an error from another process, which has none."""
     if error.__traceback__ is None and text not in str(error):
         vars(error).setdefault("__notes__", []).append(f"\nIn the training process:\n{text}")
 
@@ -49,9 +49,9 @@ def tidy(error: BaseException | None, is_shown: IsShown, seen: tuple[int, ...] =
 
 
 def _entries(entry: TracebackType | None) -> Iterator[tuple[FrameType, int, int]]:
-    """A failed run empties its frames to free their tensors, which IPython takes for a fault.
+    """A traceback's entries, with each emptied frame replaced by one that has no arguments.
 
-    Each of those gives way to a frame with the same place and no arguments.
+    A failed run empties its frames to free their tensors, which IPython takes for a fault.
     """
     while entry is not None:
         frame, code, line = entry.tb_frame, entry.tb_frame.f_code, entry.tb_lineno
@@ -65,6 +65,7 @@ def _entries(entry: TracebackType | None) -> Iterator[tuple[FrameType, int, int]
 
 
 def _frame_at(code: CodeType, line: int, namespace: dict[str, Any]) -> FrameType:
+    """A frame with the name and file of ``code`` that stands at that line."""
     call = ast.parse("here()", mode="eval")
     number = line - code.co_firstlineno + 1
     for node in ast.walk(call):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,8 +10,12 @@ from ..branches import unique
 from ..history import epochs_since
 from ..record import Record
 from .charts import taken_back
+from .legible import legible
 from .text import error_line, rate_text
 from .thinning import smoothed_end
+
+if TYPE_CHECKING:
+    import pandas
 
 # Reads the runs anew. It gives their records by name, and the reasons for skipping any folders.
 Look = Callable[[], tuple[Mapping[str, Record], Mapping[str, str]]]
@@ -93,6 +97,19 @@ class Table:
         ]
         if group_by:
             self._group(records, group_by)
+
+    def to_frame(self, *, brief: bool = False) -> "pandas.DataFrame":
+        """A ``brief`` one begins with the figures, and has only the config that differs."""
+        import pandas
+
+        endings = ("", "_std") if "runs" in self.status else ("",)
+        figures = [name + ending for name in self.figures for ending in endings]
+        columns = [*self.config, *self.status, *figures]
+        if brief:
+            columns = [*figures, *self.differing, *self.status[::-1]]
+        rows = legible(self.rows)
+        index = pandas.Index(list(rows), name="name")
+        return pandas.DataFrame(list(rows.values()), index, legible(columns))
 
     def _group(self, records: Mapping[str, Record], by: Sequence[str]) -> None:
         """Replace the rows by one for each group, with each figure's mean and deviation."""
