@@ -1,5 +1,7 @@
 """When the alarm sounds and when it does not: it acts on evidence, up to a run's last step."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,9 @@ from torch.nn.functional import cross_entropy
 import trainwidget as tw
 from benchmarks import cases, healthy
 from tests.support import assert_same_weights, kinds, wait_until
+from trainwidget.core import timing
 from trainwidget.core.run import record_of, send
+from trainwidget.features.alarms.loss_checks import ExplosionDetector
 from trainwidget.features.alarms.weight_checks import is_dead
 
 TRAIN, VALID = cases.digits()
@@ -187,3 +191,34 @@ def test_a_dead_network_is_told_from_a_live_one_and_from_an_idle_part():
     assert verdict(both, 0 * model(x).sum() + cross_entropy(other(x), y)) is None
     nn.init.constant_(model[0].bias, -100)
     assert verdict(model, cross_entropy(model(x), y)) is True
+
+
+def spiked_at_step_150(kind):
+    """The steps of the alarms, in a run whose loss is huge in one batch of each step from there."""
+    made, batches = classifier(), iter(range(10**6))
+
+    def loss_of(output, target):
+        batch = next(batches)
+        return cross_entropy(output, target) + 1000 * (batch >= 2 * 149 and batch % 2)
+
+    if kind == "Trainer":
+        run = tw.Trainer(made.model, made.optimizer, loss_of, accumulate=2).fit(TRAIN, steps=200)
+    else:
+        with tw.watch(made.optimizer, model=made.model) as run:
+            for _ in run.steps(200):
+                made.optimizer.zero_grad()
+                for half in (slice(32), slice(32, 64)):
+                    loss = loss_of(made.model(TRAIN[0][half]), TRAIN[1][half])
+                    loss.backward(), run.log(loss=loss)
+                made.optimizer.step()
+    return [event["step"] for event in run.events if event["kind"] == "alarm"]
+
+
+@pytest.mark.filterwarnings("ignore:The loss exploded")
+@pytest.mark.parametrize("kind", ["Trainer", "watch"])
+def test_taking_calm_losses_in_batches_does_not_delay_an_alarm(kind, monkeypatch):
+    monkeypatch.setattr(timing, "PUBLISH_SECONDS", 1000)  # so that no publishing takes them in
+    in_batches = spiked_at_step_150(kind)
+    monkeypatch.setattr(ExplosionDetector, "harmless_up_to", lambda *_: -math.inf)
+    assert in_batches == spiked_at_step_150(kind)
+    assert 150 <= in_batches[0] <= 153

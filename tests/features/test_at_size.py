@@ -26,6 +26,8 @@ from trainwidget.core.run import record_of, send
 from trainwidget.features.undo import store
 from trainwidget.torchutil import memory_budget
 
+UNFINISHED = shutil.ignore_patterns("*.partial")  # the writer may rename one during the copy
+
 
 def counting(model):
     calls = []
@@ -152,7 +154,7 @@ def test_a_folder_holds_frozen_weights_once_and_its_weights_load_at_any_time(mon
     assert (tmp_path / "run/latest.pt").stat().st_size < BODY / 2
     assert BODY < bytes_in(tmp_path / "run") < 2 * BODY
     with run.hold():
-        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        shutil.copytree(tmp_path / "run", tmp_path / "killed", ignore=UNFINISHED)
     run.resume(), run.wait()
     assert bytes_in(tmp_path / "run") < 2 * BODY
     for name in ("best.pt", "latest.pt"):
@@ -219,7 +221,7 @@ def test_undo_and_rewind_reach_back_past_a_resume_from_a_kill(tmp_path):
     run.set_lr(0.5), run.advance(5)
     wait_until(lambda: len(list((tmp_path / "run/snapshots").glob("*.pt"))) == 2)
     with run.hold():
-        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        shutil.copytree(tmp_path / "run", tmp_path / "killed", ignore=UNFINISHED)
     run.stop()
     again = paused(trainer(), epochs=3, folder=tmp_path / "killed", if_exists="resume")
     calls = counting(again.model)

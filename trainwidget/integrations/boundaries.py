@@ -17,6 +17,7 @@ from .state import WatchedState
 
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 STALL_SECONDS = 2.0  # when no step has come for this long, Stop no longer waits for one
+_IN_A_PASS = ("step", "tail", "log")  # the points that can be passed over
 _SKIPPED_STEPS = 3  # in a row, for losses that are not finite: the weights are the cause
 _PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
@@ -50,9 +51,12 @@ class Boundaries:
     def reach(self, point: Point) -> bool:
         """Do what is due at this point of the loop's code. False means that the loop is to end."""
         loop, control, state = self._loop, self._control, self._state
-        leaves_it_to_iterator = point == "log" and state.is_iterated and not self._at.finishing
-        if leaves_it_to_iterator and perf_counter() < loop.timing.clock.publish_at:
-            return not state.notice_stop()
+        if perf_counter() < loop.timing.clock.publish_at:  # most calls end in this block
+            if point == "log" and state.is_iterated and not self._at.finishing:
+                return not (control.ending and state.notice_stop())
+            if point in _IN_A_PASS and self._shared is None and self._is_quiet():
+                self._pass_over()
+                return True
         begins = point == "head" and not state.is_iterated  # which its code had not shown
         state.is_iterated |= begins
         if self._shared is None:
@@ -73,17 +77,19 @@ class Boundaries:
         loop = self._loop
         loop.log.take_in()
         may_serve = self._may_serve(point) or begins
-        if loop.timing.clock.publish_is_due() or point == "outer":
+        if loop.timing.clock.publish_is_due():
             self.tick()
             is_free = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
             if is_free or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
                 loop.report()
             if not may_serve and self._stop_has_waited():
                 self._control.serve_stop()
+        elif point == "outer":
+            loop.record.announce()  # the epoch's row
         if may_serve and self._interrupts.is_pending:
             # A pause writes a checkpoint, and ``WatchedLoop.idle`` then raises the interrupt.
             self._control.put_first(command("pause", "interrupt"))
-        if may_serve and point in ("step", "log") and self._is_quiet():
+        if may_serve and point in _IN_A_PASS and self._is_quiet():
             self._pass_over()
             return False
         return may_serve
@@ -135,10 +141,10 @@ class Boundaries:
 
     def _is_quiet(self) -> bool:
         """True if no plugin or command is due."""
-        loop, at = self._loop, self._at
-        if loop.log.bad_without_step or at.dropping or at.finishing:
+        at = self._at
+        if at.dropping or at.finishing or self.dropped or self._interrupts.is_pending:
             return False
-        return at.step < loop.plugins.next_step and not self._control.needs_attention()
+        return at.step < self._loop.plugins.next_step and not self._control.needs_attention()
 
     def _pass_over(self) -> None:
         self._tracker.show()

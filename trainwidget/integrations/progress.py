@@ -96,6 +96,9 @@ class ProgressTracker:
     def on_loss(self, step: int, loss: float, count: float) -> None:
         self._loop.plugins.on_loss(step, loss, count)
 
+    def on_unusual_value(self) -> None:
+        self._loop.plugins.wake()
+
     def on_held_out(self, series: str, step: int, mean: float) -> None:
         loop, record, at = self._loop, self._record, self._at
         loop.plugins.on_validation()

@@ -3,6 +3,9 @@
 The values that are logged under a name for one step become one point, their mean. In a loop that
 is not ours, a train series gets its point at its first value after a step, which ends the
 accumulated batches. Any other series gets the mean of what was logged between two steps.
+
+A step only appends its values to a list. They are worked through in batches, which is several
+times quicker, and on a device saves a wait. A value that a plugin must see at once ends the batch.
 """
 
 import math
@@ -33,11 +36,15 @@ class Listener(Protocol):
     def on_held_out(self, series: str, step: int, mean: float) -> None:
         """The mean so far, since further values may follow at that step."""
 
+    def on_unusual_value(self) -> None:
+        """A value has been added that ``take_in`` should see before the next step."""
+
 
 class MetricLog:
     def __init__(self, record: Record, position: Position, listener: Listener | None = None):
         self._record, self._position, self._listener = record, position, listener
         self.loss = ""  # the series that the alarm listens to
+        self.loss_limit = -math.inf  # up to this the alarm would let a loss pass, so it can wait
         self.bad_without_step = 0  # non-finite losses, as when a scaler skips every step
         self.measured: set[str] = set()  # the loop's own series, which no other name stands for
         self.latest: dict[str, float] = {}  # as an epoch's row would have them
@@ -105,12 +112,23 @@ class MetricLog:
             return
         value = self.checked(name, value)
         if series not in _RATE_NAMES:  # the rate in use has its curve already
-            self._has_tensors |= type(value) is not float
-            self._entries.append(
-                (self._position.step if step is None else step, series, value, count, at)
-            )
+            step = self._position.step if step is None else step
+            self._entries.append((step, series, value, count, at))
+            if type(value) is not float:
+                self._has_tensors = True
+            elif self._listener and not self.can_wait(series, value):
+                self._listener.on_unusual_value()
         if series == self._record.monitor:  # its weights may be kept
             self._take_entries()
+
+    def can_wait(self, series: str, value: float) -> bool:
+        """False for a held-out figure, a value that is not finite, or a loss over the limit.
+
+        A loss cannot wait either if it completes a mean whose other values are already taken in.
+        """
+        if series == self.loss:
+            return -math.inf < value <= self.loss_limit and series not in self._waiting
+        return series.startswith("train/") and math.isfinite(value)
 
     @staticmethod
     def checked(name: str, value: Any) -> float | Tensor:
@@ -131,7 +149,7 @@ class MetricLog:
             values.append(value)
 
     def take_in(self) -> None:
-        """What is on the CPU already, so that an alarm comes at its own step."""
+        """Work through the waiting values, unless that would wait for a device."""
         if self._entries and not self._has_tensors:
             self._take_entries()
 

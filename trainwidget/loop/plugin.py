@@ -56,9 +56,9 @@ class Plugin:
         """
 
     def on_loss(self, step: int, loss: float, targets: float) -> None:
-        """On a device it comes some steps late, and NaN over no targets is a step held back.
+        """It may come some steps late: on a device, or if it is under ``log.loss_limit``.
 
-        Such a step was not finite, and the optimizer took it with no gradient.
+        NaN over no targets is a step that was not finite, and was taken with no gradient.
         """
 
     def on_validation(self) -> None:

@@ -95,7 +95,7 @@ class FrozenWeights:
         return known
 
     def before_training(self) -> None:
-        if self._live:
+        if self.were_shared and self._live:
             for each in [each for each in self._live.values() if _trains(each.parameter)]:
                 self.before_writing(each.parameter)
 

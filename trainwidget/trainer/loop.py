@@ -88,6 +88,7 @@ class TrainerLoop(Loop):
         self.timing.add_batches(step.batches, (now := perf_counter()) - began)
         if step.nonfinite_source:
             self.pause_guard.has_trained = True
+            state.step_metrics.flush()  # the alarm asks whether the losses before were calm
             self.plugins.on_skipped_batch(step.nonfinite_source)
             self.between_steps()
             return

@@ -55,6 +55,7 @@ class RunState:
 
     def __init__(self, *, paused: bool) -> None:
         self.stage = Stage.NEW
+        self.is_resuming = False  # follows the stage. A step asks several times, so it is no call
         self.pace = Pace.PAUSED if paused else Pace.TRAINING
         self.until: RunUntil | None = None
         self.ending: Ending | None = None  # how it is to end, at its next boundary
@@ -73,17 +74,13 @@ class RunState:
         return self.pace in (Pace.RETRAINING, Pace.TRIAL)
 
     @property
-    def is_resuming(self) -> bool:
-        return self.stage is Stage.RESUMING
-
-    @property
     def has_ended(self) -> bool:
         """True once the loop's own code has been left."""
         return self.stage in (Stage.CLOSING, Stage.ENDED)
 
     def enter(self, stage: Stage) -> None:
         assert stage is self.stage or stage in _NEXT_STAGES[self.stage], (self.stage, stage)
-        self.stage = stage
+        self.stage, self.is_resuming = stage, stage is Stage.RESUMING
 
     def resume(self, until: RunUntil | None = None) -> None:
         self.pace, self.until = until.pace if until else Pace.TRAINING, until

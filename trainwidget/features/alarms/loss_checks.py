@@ -1,6 +1,7 @@
 """Detecting divergence from the loss: an explosion, or a setback after a raised rate."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -82,6 +83,17 @@ class ExplosionDetector:
         self.peak, self.streak, self.armed = max(self.peak, self._highest), 0, True
         self.climbs += 1
 
+    def harmless_up_to(self, step: int) -> float:
+        """The highest loss that would raise no suspicion, until a higher one or a command comes."""
+        has_baseline = self._steps >= _BASELINE_STEPS and self._targets >= _BASELINE_TARGETS
+        is_on_guard = step <= self.wary_until or self.setback.raised_at is not None
+        if not has_baseline or is_on_guard or self.streak or not self.armed:
+            return -math.inf
+        return self._threshold()
+
+    def _threshold(self) -> float:
+        return max(1.0, 4 * self.level, 4 * self.peak)
+
     def update(self, step: int, loss: float, targets: float, span: int) -> bool:
         """Take the loss of the last ``span`` steps. True if it completes a streak."""
         if self._steps < _BASELINE_STEPS or self._targets < _BASELINE_TARGETS:
@@ -93,7 +105,7 @@ class ExplosionDetector:
                 self.level = max(self.level, abs(loss))
         if loss < self.peak / 2:
             self.climbs = 0
-        threshold = max(1.0, 4 * self.level, 4 * self.peak)
+        threshold = self._threshold()
         if step <= self.wary_until:
             threshold = min(threshold, self._wary_threshold)
         if loss <= threshold:

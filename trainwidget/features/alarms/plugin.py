@@ -268,6 +268,8 @@ class Alarms(Plugin):
         if self._active and self._active.in_trial and not self._control.busy:
             self._pending = self._active
         self._handle_pending()
+        is_calm = not (self._record.diverged or self._is_nan)
+        self._loop.log.loss_limit = self._detector.harmless_up_to(step) if is_calm else -math.inf
 
     def _check_last_steps(self) -> None:
         """Sound the alarm on mere signs of harm, since no more losses will come to confirm them."""

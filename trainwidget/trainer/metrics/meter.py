@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping
+from operator import eq
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from ...core import checks
 from ...data.schema import DataSchema
 from ...forward.losses import LossFacts, Number, number, quick, same_shape, true_count
 from ...forward.objective import Outcome
-from .readings import Hits, Reading, add_up, means_of
+from .readings import Reading, add_up, means_of
 from .whole import BY_NAME, WholeMetric, is_scikit_learns
 
 NAMED = ("accuracy", "f1", "auroc", "perplexity", "mae", "mse", "rmse")
@@ -164,12 +165,12 @@ class Meter:
                 readings.append((name, _one_number(name, value) if curve else 0.0, count, False))
         return readings
 
-    def _accuracy(self, outcome: Outcome) -> tuple[Number | Hits, Number]:
+    def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
         output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
-        few = outcome.classes and output.is_cpu and (output.ndim, target.ndim) == (2, 1)
-        if few and ignored < 0 and output.numel() <= _FEW_SCORES:
-            numbers = target.tolist()  # copies, since the next batch may be written over these
-            return Hits(output.clone(), numbers), len(numbers) - numbers.count(ignored)
+        has_labels = outcome.classes and output.is_cpu and (output.ndim, target.ndim) == (2, 1)
+        if has_labels and ignored < 0 and output.numel() <= _FEW_SCORES:
+            guesses, truths = output.argmax(1).tolist(), target.tolist()  # quicker than tensors
+            return sum(map(eq, guesses, truths)), len(truths) - truths.count(ignored)
         binary = self._facts.task in ("logits", "probabilities")
         if not outcome.classes and (binary or output.ndim < 2 or output.shape[1] == 1):
             threshold = 0.5 if self._facts.task == "probabilities" else 0.0

@@ -1,11 +1,8 @@
-"""What is read from a batch. Some of it becomes a number only later, for many batches at once."""
+"""What is read from a batch. On a device it is fetched later, for many batches at once."""
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import eq
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...forward.losses import Number
@@ -13,13 +10,6 @@ from ...torchutil.transfers import as_floats
 
 # A name, a value and a weight; then whether the value is a sum, and not a mean, over that weight.
 Reading = tuple[str, Any, Number, bool]
-
-
-class Hits(NamedTuple):
-    """How many of a few rows have their highest score at their label. It is counted later."""
-
-    scores: Tensor
-    labels: list[int]
 
 
 def add_up(readings: Iterable[Any], sums: dict[str, list[float]]) -> None:
@@ -36,22 +26,24 @@ def means_of(readings: list[Reading]) -> dict[str, float]:
     return {name: total / weight for name, (total, weight) in sums.items()}
 
 
+def mean_loss(readings: list[Any]) -> tuple[float, float]:
+    """The loss over one step's batches, and how many targets it is a mean over."""
+    total = targets = 0.0
+    for name, value, weight, summed in readings:
+        if name == "loss" and weight:
+            total += value if summed else value * weight
+            targets += weight
+    return total / targets if targets else 0.0, targets
+
+
 def fetched(batches: list[list[Reading]]) -> list[list[Reading]]:
     """The same readings as plain numbers, with one transfer from the device for them all."""
-    later = [x for each in batches for r in each for x in r[1:3] if isinstance(x, (Tensor, Hits))]
-    if not later:
+    numbers = (x for each in batches for _, value, weight, _ in each for x in (value, weight))
+    if not (tensors := [x for x in numbers if isinstance(x, Tensor)]):
         return batches
-    values = iter(as_floats([each for each in later if isinstance(each, Tensor)]))
-    hits = _counted([each for each in later if isinstance(each, Hits)])
+    values = iter(as_floats(tensors))
 
     def plain(x: Any) -> Any:
-        return next(hits) if type(x) is Hits else next(values) if isinstance(x, Tensor) else x
+        return next(values) if isinstance(x, Tensor) else x
 
     return [[(name, plain(v), plain(w), s) for name, v, w, s in each] for each in batches]
-
-
-def _counted(batches: list[Hits]) -> Iterator[int]:
-    for _, alike in groupby(batches, lambda each: each.scores.shape[1]):
-        scores, labels = zip(*alike, strict=True)
-        guesses = iter(torch.cat(scores).argmax(1).tolist())
-        yield from (sum(map(eq, each, guesses)) for each in labels)

@@ -11,7 +11,7 @@ from ...core.record import Record
 from ...loop.metrics import MetricLog
 from ..step.stepper import Step
 from .meter import Meter
-from .readings import Reading, fetched, means_of
+from .readings import Reading, fetched, mean_loss, means_of
 
 OnLoss = Callable[[int, float, float], None]
 logger = logging.getLogger("trainwidget")
@@ -33,6 +33,7 @@ class StepMetrics:
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         record.logs_itself = log_every is not None
         self._waiting: list[tuple[int, float, list[Reading]]] = []
+        self._last: dict[str, float] = {}  # the values of the last step that was fetched
         self._validated: dict[str, float] = {}  # in this epoch
 
     def add_step(self, number: int, lr: float, step: Step) -> None:
@@ -42,35 +43,28 @@ class StepMetrics:
         if step.is_finite is not None:
             readings = [*readings, (_IS_FINITE, step.is_finite, 1, False)]
         self._waiting.append((number, lr, readings))
-        if self.on_cpu:
-            self._tell_loss(number, readings)
+        if self.on_cpu and not -math.inf < mean_loss(readings)[0] <= self._metric_log.loss_limit:
+            self._fetch()  # so that an alarm comes at its own step
         if self._log_every and due(self._log_every, step=number):
-            values = {**self._fetch(), "lr": lr}
-            self._log(f"step {number:,} · {text.values_text(values)}")
+            self._fetch()
+            self._log(f"step {number:,} · {text.values_text(self._last | {'lr': lr})}")
 
-    def _tell_loss(self, number: int, readings: list[Any]) -> None:
-        total = targets = 0.0
-        for name, value, weight, summed in readings:
-            if name == "loss" and weight:
-                total, targets = total + (value if summed else value * weight), targets + weight
-        if targets:
-            self._on_loss(number, total / targets, targets)
-
-    def _fetch(self) -> dict[str, float]:
-        """The last step's values."""
-        waiting, self._waiting, values = self._waiting, [], {}
+    def _fetch(self) -> None:
+        """Turn the waiting readings into points of the curves, and tell the alarm of each loss."""
+        waiting, self._waiting = self._waiting, []
         plain, add_point = fetched([each for _, _, each in waiting]), self._metric_log.add_point
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
             add_point("lr", number, lr)
             if readings[-1][0] == _IS_FINITE and not readings.pop()[1]:
                 self._on_loss(number, math.nan, 0)
                 continue
-            for series, value in (values := _named("train", self.meter.add(readings))).items():
+            self._last = _named("train", self.meter.add(readings))
+            for series, value in self._last.items():
                 add_point(series, number, value)
-            if not self.on_cpu:
-                self._tell_loss(number, readings)
-        self._metric_log.measured.update(values)
-        return values
+            loss, targets = mean_loss(readings)
+            if targets:
+                self._on_loss(number, loss, targets)
+        self._metric_log.measured.update(self._last)
 
     def flush(self) -> None:
         self._fetch()
