@@ -1,5 +1,6 @@
 """When the alarm sounds and when it does not: it acts on evidence, up to a run's last step."""
 
+import itertools
 import math
 
 import pytest
@@ -193,32 +194,36 @@ def test_a_dead_network_is_told_from_a_live_one_and_from_an_idle_part():
     assert verdict(model, cross_entropy(model(x), y)) is True
 
 
-def spiked_at_step_150(kind):
-    """The steps of the alarms, in a run whose loss is huge in one batch of each step from there."""
-    made, batches = classifier(), iter(range(10**6))
+def spiked_from_step_150(kind, accumulate):
+    """The steps of the alarms, if from there each step's last batch has a huge loss."""
+    made, batches = classifier(), itertools.count(1)
 
     def loss_of(output, target):
-        batch = next(batches)
-        return cross_entropy(output, target) + 1000 * (batch >= 2 * 149 and batch % 2)
+        step, within = divmod(next(batches), accumulate)
+        return cross_entropy(output, target) + (1e6 if step >= 150 and not within else 0)
 
     if kind == "Trainer":
-        run = tw.Trainer(made.model, made.optimizer, loss_of, accumulate=2).fit(TRAIN, steps=200)
+        trainer = tw.Trainer(made.model, made.optimizer, loss_of, accumulate=accumulate)
+        run = trainer.fit(TRAIN, steps=200, batch_size=16)
     else:
         with tw.watch(made.optimizer, model=made.model) as run:
             for _ in run.steps(200):
                 made.optimizer.zero_grad()
-                for half in (slice(32), slice(32, 64)):
-                    loss = loss_of(made.model(TRAIN[0][half]), TRAIN[1][half])
+                for _ in range(accumulate):
+                    loss = loss_of(made.model(TRAIN[0][:32]), TRAIN[1][:32])
                     loss.backward(), run.log(loss=loss)
                 made.optimizer.step()
     return [event["step"] for event in run.events if event["kind"] == "alarm"]
 
 
-@pytest.mark.filterwarnings("ignore:The loss exploded")
+@pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("kind", ["Trainer", "watch"])
-def test_taking_calm_losses_in_batches_does_not_delay_an_alarm(kind, monkeypatch):
+def test_taking_calm_losses_in_batches_does_not_delay_an_alarm(kind, accumulate, monkeypatch):
     monkeypatch.setattr(timing, "PUBLISH_SECONDS", 1000)  # so that no publishing takes them in
-    in_batches = spiked_at_step_150(kind)
+    with pytest.warns(RuntimeWarning, match="exploded"):
+        in_batches = spiked_from_step_150(kind, accumulate)
     monkeypatch.setattr(ExplosionDetector, "harmless_up_to", lambda *_: -math.inf)
-    assert in_batches == spiked_at_step_150(kind)
-    assert 150 <= in_batches[0] <= 153
+    with pytest.warns(RuntimeWarning, match="exploded"):
+        one_by_one = spiked_from_step_150(kind, accumulate)
+    assert in_batches == one_by_one
+    assert 150 <= in_batches[0] <= 152
