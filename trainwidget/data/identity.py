@@ -28,11 +28,12 @@ OTHER_DATA = (
 
 
 def identity_of(data: Any) -> Identity:
+    """A checksum for each column of the data that can be found."""
     return dict(_columns(data, "", 4))
 
 
 def data_among(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """A loop that fetches its own batches takes them from its largest array, and others as long."""
+    """The training data of a loop that fetches its own: its largest array, and any as long."""
     arrays = {n: x for n, x in variables.items() if _has_rows(x)}
     arrays = {n: x for n, x in arrays.items() if not getattr(x, "requires_grad", False)}
     count = len(max(arrays.values(), key=lambda each: np.prod(each.shape), default=()))
@@ -41,6 +42,7 @@ def data_among(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differs(then: Identity | None, now: Identity | None) -> bool:
+    """True if a column that both have has another length, or a sum beyond rounding."""
     pairs = [(then[name], now[name]) for name in then.keys() & now.keys()] if then and now else []
     return any(old[0] != new[0] or abs(old[1] - new[1]) > old[2] for old, new in pairs)
 
@@ -91,6 +93,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _numbers(column: Any) -> Tensor | None:
+    """Some evenly spaced values of a column, with texts hashed. None for any other column."""
     if isinstance(column, list):
         some = column[:: len(column) // _MOST_ROWS + 1]
         cells = [cell for row in some for cell in (row[:64] if type(row) in _ROWS else [row])]

@@ -22,9 +22,9 @@ from .alarms.rescue import Rescuer
 from .capabilities import LoopCapabilities
 from .checkpoints.folder import RunFolder
 from .config import Configuration
+from .diagnosis.experiments import Experiments
 from .diagnosis.plugin import Diagnosis
 from .diagnosis.recorder import StepRecorder
-from .diagnosis.trials import ReplayTrials
 from .export import Export
 from .knobs.plugin import KnobSchedules, KnobSet
 from .logged import Logged
@@ -73,10 +73,11 @@ def _features(
         yield RepeatCheck(loop, has.state, keeper)
         yield from filter(None, [keeper, roll_back, timeline])
         yield (recorder := StepRecorder(loop, has.state, has_trials=has.trials is not None))
-        trials = has.trials or ReplayTrials(loop, has.state, recorder, has.left_out)
+        experiments = Experiments(loop, has.state, recorder, has)
+        trials = has.trials or experiments
         yield LRFinder(loop, trials, cool_down)
         yield TryOut(loop, timeline, keeper, trials, has.state, cool_down)
-        yield Diagnosis(loop, has.state, keeper, recorder, has, options)
+        yield Diagnosis(loop, experiments, keeper, options, in_users_loop=has.trials is None)
     # After the snapshots, so that one from before a change has not heard of it.
     rescuer = Rescuer(loop, timeline)
     yield Alarms(loop, has.subject, rescuer, options, guards_updates=has.guards_updates)

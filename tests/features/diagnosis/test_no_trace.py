@@ -18,7 +18,7 @@ from tests.support import adam, assert_same_weights, blobs, loader, network, tra
 from trainwidget.core.commands import command
 from trainwidget.core.run import send
 from trainwidget.features.diagnosis import plugin
-from trainwidget.features.diagnosis.case import Check
+from trainwidget.features.diagnosis.checks import Check
 
 pytestmark = pytest.mark.usefixtures("attended")
 
@@ -126,12 +126,12 @@ def test_a_dataset_keeps_the_state_of_its_own_generator():
 
 
 def test_a_check_that_fails_in_a_trial_is_skipped_and_harms_nothing(monkeypatch):
-    def breaks(case):
-        with case.lab.training():
-            nn.init.zeros_(case.model[0].weight)
+    def dead_units(ctx):
+        with ctx.replayer.trial():
+            nn.init.zeros_(ctx.model[0].weight)
             raise KeyError("slip")
 
-    monkeypatch.setattr(plugin, "ALL", [Check("dead_units", breaks)])
+    monkeypatch.setattr(plugin, "ALL_CHECKS", [Check(dead_units)])
     run = trainer().fit(loader(), epochs=1)
     before = weights(run.model)
     report = run.diagnose()
@@ -144,12 +144,12 @@ def test_a_check_that_fails_in_a_trial_is_skipped_and_harms_nothing(monkeypatch)
 def test_stop_calls_it_off(kind, monkeypatch):
     began = threading.Event()
 
-    def never_ends(case):
+    def never_ends(ctx):
         began.set()
         while True:
-            case.lab.trial(case.steps, 0.1, None)
+            ctx.replayer.train(ctx.steps, 0.1, None)
 
-    monkeypatch.setattr(plugin, "ALL", [Check("rate_too_high", never_ends)])
+    monkeypatch.setattr(plugin, "ALL_CHECKS", [Check(never_ends)])
     run = kind().start(paused=True)
     run.advance(5)
     before, answer = weights(run.model), send(run, command("diagnose", "code"))

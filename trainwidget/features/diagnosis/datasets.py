@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from time import perf_counter
@@ -22,18 +22,18 @@ from torch.utils.data import (
 
 from ...data.sources import Samples
 from ...forward.calling import TARGET_KEYS
-from ...torchutil.randomness import generators_in, set_state, state_of
+from ...torchutil.randomness import Randomness, generators_in
 from ...torchutil.tensors import tensors_in
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
 _HELD_OUT = {"val", "valid", "validation", "eval", "dev", "test", "te", "va", "holdout", "heldout"}
 _HELD_OUT_JOINED = re.compile(r"(val|valid|test)(set|loader|data)|[xy](va|val|valid|te|test)")
 BLOCKS = 8  # sample i is read from block i % 8 of its set
-_MOST_SAMPLES, _MOST_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
+_MAX_SAMPLES, _MAX_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
 
 
 @dataclass(frozen=True)
-class Rows:
+class Column:
     """The inputs or the targets of some samples of one set, on the host."""
 
     name: str
@@ -42,17 +42,17 @@ class Rows:
     values: list[Tensor]
 
 
-def rows_of(name: str, is_training: bool, samples: Iterable[tuple[Tensor, Any]]) -> list[Rows]:
+def columns_of(name: str, is_training: bool, samples: Iterable[tuple[Tensor, Any]]) -> list[Column]:
     parts: dict[str, list[Tensor]] = {"inputs": [], "targets": []}
     size, end = 0, perf_counter() + _SECONDS
-    for sample in islice(samples, _MOST_SAMPLES):
+    for sample in islice(samples, _MAX_SAMPLES):
         for values, each in zip(parts.values(), sample, strict=True):
             if each is not None and each.layout == torch.strided and not each.is_meta:
                 values.append(each.cpu())
                 size += each.numel()
-        if size > _MOST_VALUES or perf_counter() > end:
+        if size > _MAX_VALUES or perf_counter() > end:
             break
-    return [Rows(name, part, is_training, values) for part, values in parts.items() if values]
+    return [Column(name, part, is_training, values) for part, values in parts.items() if values]
 
 
 def is_data(value: object) -> bool:
@@ -87,16 +87,13 @@ def training_sets(data: Mapping[str, Any]) -> list[Any]:
     return named or (loaders if len(loaders) == 1 else [])
 
 
-@contextmanager
-def generators_kept(data: Mapping[str, Any]) -> Iterator[None]:
-    """Those that a dataset or its transform has of its own."""
-    with ExitStack() as afterwards:
-        for each in (x for given in data.values() for x in generators_in(given)):
-            afterwards.callback(set_state, each, state_of(each))
-        yield
+def generators_kept(data: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """A block that restores the random generators, also those inside datasets and transforms."""
+    own = [x for each in data.values() for x in generators_in(each)]
+    return Randomness(torch.device("cpu"), private=own).untouched()
 
 
-def samples_of(data: Any, most: int = _MOST_SAMPLES) -> Iterator[tuple[Tensor, Tensor | None]]:
+def samples_of(data: Any, most: int = _MAX_SAMPLES) -> Iterator[tuple[Tensor, Tensor | None]]:
     """The input and the target of samples that are spread evenly, if the data can be indexed."""
     data = getattr(data, "iterable", data)
     if isinstance(data, Samples):

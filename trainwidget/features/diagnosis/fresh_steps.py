@@ -10,11 +10,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...data.left_out import LeftOut
-from .replay import Input, RecordedLoss, RecordedStep, Result, tensors_by_key
+from ...torchutil import compat
+from .recording import Input, RecordedLoss, RecordedStep, Result, tensors_by_key
 
 
 class FreshSteps:
-    """Iterate it without end, in a block that puts the random generators back."""
+    """Endless copies of a recorded step, each with the next batches of the data as its inputs.
+
+    ``keys`` says where in a batch each input is. Iterating draws from the random generators.
+    """
 
     def __init__(
         self, data: Any, step: RecordedStep, loss: RecordedLoss, keys: dict[Input, Any]
@@ -35,7 +39,7 @@ class FreshSteps:
                 raise ValueError("no batch of the data has the size of the recorded ones")
 
     def _loss_on(self, batch: dict[Any, Tensor]) -> RecordedLoss | None:
-        """None for a batch of another size, since the calls may have the size as an argument."""
+        """The loss on this batch. None if its size differs, since a call may take that as given."""
         replaced = {}
         for given, key in self._keys.items():
             tensor, recorded = batch[key].detach(), self._loss.batch[key].tensor
@@ -48,12 +52,12 @@ class FreshSteps:
 
 
 def fresh_steps(steps: Sequence[RecordedStep], data: Any, left_out: LeftOut) -> FreshSteps | None:
-    """None unless the data can be read apart, and the loop gives its batches as they come."""
+    """None unless the data can be read without the loop noticing, and goes to the model as is."""
     steps = [each for each in steps if each.losses and len(each.losses) == each.backwards]
     losses = [loss for step in steps for loss in step.losses if loss.batch]
     data = getattr(data, "iterable", data)
     data = getattr(data, "base_dataloader", data)  # Accelerate's wrapper keeps global state
-    if not (losses and can_read_apart(data)):
+    if not (losses and is_rereadable(data)):
         return None
     sizes = [next(iter(each.batch.values())).tensor.shape[:1] for each in losses]
     losses = [each for each, size in zip(losses, sizes, strict=True) if size == mode(sizes)]
@@ -66,8 +70,8 @@ def fresh_steps(steps: Sequence[RecordedStep], data: Any, left_out: LeftOut) -> 
     return FreshSteps(data, step, losses[-1], keys)
 
 
-def can_read_apart(data: Any) -> bool:
-    """A stream, or an iterable of the user's own making, may be used up or moved by a reader."""
+def is_rereadable(data: Any) -> bool:
+    """False for a stream or a custom iterable, which a second reader might use up or move."""
     if isinstance(data, DataLoader):
         is_plain = type(data).__iter__ is DataLoader.__iter__
         return is_plain and not isinstance(data.dataset, IterableDataset)
@@ -75,14 +79,13 @@ def can_read_apart(data: Any) -> bool:
 
 
 def copy_of_loader(data: Any) -> Iterable[Any]:
-    """It shares the dataset, and has samplers and workers of its own."""
+    """A loader of the same dataset, with samplers and workers of its own."""
     if not isinstance(data, DataLoader):
         return list(data)
     shared = data.dataset, getattr(data.sampler, "data_source", None)
     samplers = {name: getattr(data, name) for name in ("sampler", "batch_sampler", "generator")}
-    twin = copy.copy(data)
+    twin = copy.copy(compat.apart(data))
     vars(twin).update(copy.deepcopy(samplers, {id(each): each for each in shared}))
-    vars(twin).update(persistent_workers=False, _iterator=None)
     return twin
 
 

@@ -24,19 +24,20 @@ def layers_with_modes(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-class Modes:
-    """A validation is foreseen from the one before it, so only that stretch is hooked."""
+class ModeTracker:
+    """Notes the modes of the dropout and BatchNorm layers, for the check ``wrong_mode``.
+
+    Seeing them in validation takes forward hooks. To keep those off most steps, they are added
+    only shortly before the next validation is expected, judging by the last interval.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.layers = model, layers_with_modes(model)
         self.in_eval_since: int | None = None  # every step since that one was in eval mode
         self.root_trains = self.validated_training = False
-        self._last, self._due, self._tries = 0, float("inf"), _TRIES
-        self._calls: OutermostCalls | None = None
-        self._seen: set[bool] = set()
-
-    def look_again(self) -> None:
-        self.layers = layers_with_modes(self._model)
+        self._last_validation, self._expected_at, self._tries = 0, float("inf"), _TRIES
+        self._hooks: OutermostCalls | None = None
+        self._modes_seen: set[bool] = set()
 
     def updated(self, step: int) -> None:
         for layer in self.layers.values():
@@ -45,33 +46,33 @@ class Modes:
                 break
         else:
             self.in_eval_since, self.root_trains = self.in_eval_since or step, self._model.training
-        if self._calls:
-            self._seen.clear()
-            if step > self._due + 2:
+        if self._hooks:
+            self._modes_seen.clear()
+            if step > self._expected_at + 2:
                 self.close()
 
     def between_steps(self, step: int) -> None:
-        if step >= self._due and not self._calls:
-            self._calls = OutermostCalls(self._model, self._called, lambda *_: None)
+        if step >= self._expected_at and not self._hooks:
+            self._hooks = OutermostCalls(self._model, self._called, lambda *_: None)
             self._tries -= 1
 
     def _called(self, module: nn.Module, *_: Any) -> None:
         if not torch.is_grad_enabled():
             own = set(module.modules())
-            self._seen.update(each.training for each in self.layers.values() if each in own)
+            self._modes_seen.update(each.training for each in self.layers.values() if each in own)
 
     def validated(self, step: int) -> None:
-        if step <= self._last:
+        if step <= self._last_validation:
             return
-        if self._seen:
-            self.validated_training, self._tries = all(self._seen), 0
+        if self._modes_seen:
+            self.validated_training, self._tries = all(self._modes_seen), 0
         self.close()
         if self._tries > 0 and self.layers:
-            self._due = 2 * step - self._last - 2
-        self._last = step
+            self._expected_at = 2 * step - self._last_validation - 2
+        self._last_validation = step
 
     def close(self) -> None:
-        if self._calls:
-            self._calls.remove()
-            self._calls, self._due = None, float("inf")
-            self._seen.clear()
+        if self._hooks:
+            self._hooks.remove()
+            self._hooks, self._expected_at = None, float("inf")
+            self._modes_seen.clear()

@@ -1,9 +1,7 @@
 """The ``diagnose`` command: experiment on recorded steps, and report what is wrong."""
 
-import math
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,18 +12,13 @@ from ...core.control.handlers import Handler
 from ...core.present.report import FAILED, Finding, Report
 from ...loop.loop import Loop
 from ...loop.plugin import Plugin
-from ...loop.state import LoopState
 from ..activity import activity, is_stopping
-from ..capabilities import LoopCapabilities
 from ..options import RunOptions
 from ..undo.snapshots import SnapshotKeeper
-from .case import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS, listed
-from .datasets import generators_kept
-from .examination import ALL, examine
-from .lab import CalledOff, Lab
-from .recorder import StepRecorder
-from .replay import RecordedStep
-from .tracing import LoopTraits, StepTracer
+from .checks import ALL_CHECKS, run_checks
+from .context import CheckContext, abridged
+from .experiments import Experiments
+from .replayer import Stopped
 
 _SECONDS = 24
 _NO_STEP = (
@@ -35,28 +28,30 @@ _NO_STEP = (
 
 
 class Diagnosis(Plugin):
+    """``in_users_loop`` is true where the loop's own code may call ``run.diagnose()``."""
+
     def __init__(
         self,
         loop: Loop,
-        state: LoopState,
+        experiments: Experiments,
         snapshots: SnapshotKeeper,
-        recorder: StepRecorder,
-        has: LoopCapabilities,
         options: RunOptions,
+        *,
+        in_users_loop: bool,
     ) -> None:
-        self._loop, self._state, self._snapshots = loop, state, snapshots
-        self._recorder, self._has, self._options = recorder, has, options
+        self._loop, self._experiments, self._snapshots = loop, experiments, snapshots
+        self._options, self._in_users_loop = options, in_users_loop
         self._change_before: list[Any] = []  # the last one before the latest report
 
     def commands(self) -> dict[str, Handler]:
         return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
 
     def setup(self) -> None:
-        # Without trials it needs no boundary, and can answer the loop at once.
-        if self._has.trials is None and self._loop.ranks == 1:
+        if self._in_users_loop and self._loop.ranks == 1:
             self._loop.record.diagnose_here = self._diagnose_here
 
     def publish(self) -> None:
+        """Mark the report as stale once the run has been changed or rewound."""
         record = self._loop.record
         if (report := record.report) is not None and self._change_before:
             has_changed = [record.undo_to] != self._change_before
@@ -67,7 +62,7 @@ class Diagnosis(Plugin):
         return SUPERSEDED if self._loop.superseded else None
 
     def _diagnose_here(self) -> Report | None:
-        """The loop's own code has asked, and so cannot wait for a boundary."""
+        """Answer the loop's own thread, which cannot wait for a boundary. None for any other."""
         control = self._loop.control
         if not control.mailbox.on_reader() or control.busy or self._loop.superseded:
             return None
@@ -79,63 +74,34 @@ class Diagnosis(Plugin):
         return None
 
     def _diagnose(self, _: Command | None = None) -> Report:
-        loop, record, recorder = self._loop, self._loop.record, self._recorder
-        recorder.stop()
-        recorder.look_for_data()
+        loop, record = self._loop, self._loop.record
         try:
-            with activity(loop, "diagnosing"), ExitStack() as block:
-                block.enter_context(loop.randomness.untouched())
-                block.enter_context(generators_kept(recorder.data))
-                block.enter_context(torch.compiler.set_stance("force_eager"))
-                record.report = self._examine(perf_counter() + _SECONDS)
-                self._change_before = [record.undo_to]
-        except CalledOff:
+            with (
+                activity(loop, "diagnosing"),
+                torch.compiler.set_stance("force_eager"),
+                self._experiments.context(perf_counter() + _SECONDS) as ctx,
+            ):
+                record.report = self._examine(ctx)
+        except Stopped:
             raise CommandError(STOPPED) from None
+        self._change_before = [record.undo_to]
         return record.report
 
-    def _examine(self, deadline: float) -> Report:
-        loop, recorder = self._loop, self._recorder
-        steps = self._take_steps() or recorder.steps_to_replay()
-        hooks = recorder.traits.active_hooks
-        if is_stopping(loop):
-            raise CalledOff
-        lab = Lab(self._state, loop.randomness, steps, hooks, partial(is_stopping, loop), deadline)
-        case = recorder.case(
-            steps,
-            lab=lab if loop.ranks == 1 else None,
-            data=recorder.data,
-            left_out=self._has.left_out,
-            earlier=self._earlier(),
-            steps_left=None if loop.control.ending else loop.steps_left(),
-            keeps_best=self._options.restore_best,
-        )
-        report = examine(case, ALL)
+    def _examine(self, ctx: CheckContext) -> Report:
+        if is_stopping(loop := self._loop):
+            raise Stopped
+        if loop.ranks > 1:
+            ctx.replayer = None
+        ctx.earlier, ctx.keeps_best = self._earlier(), self._options.restore_best
+        ctx.steps_left = None if loop.control.ending else loop.steps_left()
+        report = run_checks(ctx, ALL_CHECKS)
         if failed := [kind for kind, why in report.skipped.items() if why.startswith(FAILED)]:
-            text = f"{listed(failed)} could not be checked, so a fault may have been missed."
+            text = f"{abridged(failed)} could not be checked, so a fault may have been missed."
             last = Finding("check_failed", f"{text} {report.skipped[failed[0]]}")
             report = replace(report, findings=(*report, last))
-        if loop.control.ending == "finished" and not case.step:
+        if loop.control.ending == "finished" and not ctx.step:
             return replace(report, findings=(Finding("no_gradient", _NO_STEP), *report))
         return report
-
-    def _take_steps(self) -> list[RecordedStep]:
-        """Our own loop can take some to be recorded. A loop of the user's is never run for that."""
-        loop, recorder, trials = self._loop, self._recorder, self._has.trials
-        if trials is None or trials.prepare() or loop.ranks > 1:
-            return []
-        traits = LoopTraits(starts_outside=True, active_hooks=recorder.traits.active_hooks)
-        with suppress(Exception), trials.trial() as take_step:
-            end = perf_counter() + SECONDS_TO_GATHER
-            parts = loop.model, recorder.optimizers(), traits
-            with closing(StepTracer(*parts, count=TRIAL_STEPS, room=math.inf)) as tracer:
-                for index in range(TRIAL_STEPS):
-                    take_step({"lr": 0.0})
-                    is_full = tracer.size > BYTES_TO_GATHER
-                    is_enough = (index >= 1 and perf_counter() > end) or (index >= 2 and is_full)
-                    if is_enough or not tracer.is_on or is_stopping(loop):
-                        break
-            return tracer.steps
-        return []  # what was recorded earlier has to do
 
     def _earlier(self) -> tuple[int, dict[str, Any]] | None:
         """The weights from before the rate was last raised by hand, or else the first ones."""

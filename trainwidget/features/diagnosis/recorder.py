@@ -12,33 +12,32 @@ from ...loop.plugin import Plugin
 from ...loop.state import LoopState
 from ...torchutil import compat
 from ...torchutil.optimizers import layers_of
-from .case import Case
-from .datasets import generators_kept, worth_keeping
-from .dry_steps import dry_steps
-from .examination import FIRST, examine
-from .modes import Modes
-from .replay import RecordedStep
+from .checks import EARLY_CHECKS, run_checks
+from .context import CheckContext
+from .datasets import worth_keeping
+from .modes import ModeTracker, layers_with_modes
+from .recording import RecordedStep
 from .tracing import LoopTraits, StepTracer, has_unhooked_attention
 
-ROOM = 28 * 2**20  # for copies. With the excerpts of what did not fit, it stays under 32 MB
-_FIRST_STEPS = 3
+_MAX_BYTES = 28 * 2**20  # for copies. With the excerpts of what did not fit, it stays under 32 MB
+_FIRST_STEPS = 3  # after which the early checks run
 # A loop of the user's is never made to take steps for an experiment, so more of its own are kept.
-_STEPS_TO_KEEP, _MOST_KEPT, _SPACING = 16, 40, 1.25
+_STEPS_TO_KEEP, _MAX_KEPT, _SPACING = 16, 40, 1.25
 _SECONDS_APART = 0.5  # of the later ones, on average. Each costs about a millisecond
 _COMPILED = "The steps of a compiled model cannot be recorded. Run it once without torch.compile."
 
 
 class StepRecorder(Plugin):
-    """Decides which steps are traced, and keeps them. A loop that ``has_trials`` needs few."""
+    """Decides which steps are recorded, and keeps them. A loop that ``has_trials`` needs few."""
 
     def __init__(self, loop: Loop, state: LoopState, *, has_trials: bool) -> None:
         self._loop, self._state, self._has_trials = loop, state, has_trials
         self.steps, self.traits = list[RecordedStep](), LoopTraits()
         self.data: dict[str, Any] = {}
-        self.modes = Modes(loop.model)
+        self.modes = ModeTracker(loop.model)
         self._tracer: StepTracer | None = None
-        self._failure, self._has_judged, self._is_stale = "", False, False
-        self._due, self._room, self._collected, self._compilations = math.inf, ROOM, 0, 0
+        self._failure, self._has_checked, self._is_stale = "", False, False
+        self._due, self._budget, self._collected, self._compilations = math.inf, _MAX_BYTES, 0, 0
         self._first_step: int | None = None
 
     @property
@@ -51,36 +50,26 @@ class StepRecorder(Plugin):
     def optimizers(self) -> list[Any]:
         return [[*layers_of(each)][-1] for each in self._state.weights.optimizers]
 
-    def steps_to_replay(self) -> list[RecordedStep]:
-        """The recorded ones. A framework that has shown none may still be asked for some."""
-        loss_of, (optimizer, *more) = self._loop.batch_loss(), self.optimizers()
-        if loss_of and not more and not any(each.losses for each in self.steps):
-            parts = self._loop, self._state, optimizer, loss_of, self.data.get("train")
-            with suppress(Exception), generators_kept(self.data):
-                return dry_steps(*parts) or self.steps
-        return self.steps
-
-    def case(self, steps: list[RecordedStep], **more: Any) -> Case:
+    def context(self, steps: list[RecordedStep]) -> CheckContext:
+        """A context for the checks, with the recorded steps or with some taken on demand."""
         loop, reason = self._loop, self.disabled_reason if steps is self.steps else ""
-        own: dict[str, Any] = {"recorded": steps, "disabled_reason": reason}
-        own |= {"modes": self.modes, "optimizers": self.optimizers()}
-        return Case(model=loop.model, record=loop.record, **own | more)
+        return CheckContext(loop.model, self.optimizers(), loop.record, self.modes, steps, reason)
 
     def look_for_data(self) -> None:
         with suppress(Exception):
             self.data |= worth_keeping(self._loop.datasets())
 
     def on_phase_start(self) -> None:
-        self.modes.look_again()
-        self._record_anew()
+        self.modes.layers = layers_with_modes(self._loop.model)
+        self._mark_stale()
 
     def before_change(self, command: Command) -> None:
         if command.kind == "set_knob" and command.source != "callback":
-            self._record_anew()
+            self._mark_stale()
 
-    def _record_anew(self) -> None:
-        """The loop may now compute another loss. The old steps serve until there are new ones."""
-        if not self._has_trials and self._has_judged and not self._loop.record.in_trial:
+    def _mark_stale(self) -> None:
+        """Record anew, since the loss may have changed. Until then the old steps serve."""
+        if not self._has_trials and self._has_checked and not self._loop.record.in_trial:
             self.stop()
             self._is_stale, self._due = True, 0
 
@@ -92,7 +81,7 @@ class StepRecorder(Plugin):
 
     def on_batch(self, batch: Any) -> None:
         if self._tracer and not self._has_trials:
-            self._tracer.saw_batch(batch)
+            self._tracer.record_batch(batch)
 
     def on_update(self, scheduled: float) -> None:
         self.modes.updated(self._loop.position.step)
@@ -125,7 +114,12 @@ class StepRecorder(Plugin):
     def _count(self) -> int:
         return 0 if self._is_stale else len(self.steps) // len(self._state.weights.optimizers)
 
+    def _wanted(self) -> int:
+        """How many steps to record in a row. Unless they are to be replayed, a few are enough."""
+        return _FIRST_STEPS if self._has_trials or self.disabled_reason else _STEPS_TO_KEEP
+
     def _has_time(self) -> bool:
+        """False while the run has trained too briefly to pay for recording another step."""
         later = self._count() - _STEPS_TO_KEEP + 1
         return later * _SECONDS_APART <= self._loop.timing.clock.now()
 
@@ -135,22 +129,21 @@ class StepRecorder(Plugin):
             self.look_for_data()
             has_compiled = compat.compilations() > self._compilations
             self.traits.is_compiled = has_compiled or compat.has_compiled_parts(loop.model)
-            self._failure = self._failure or self._attention_outside()
-        wanted = _FIRST_STEPS if self._has_trials or self.disabled_reason else _STEPS_TO_KEEP
+            self._failure = self._failure or self._attention_obstacle()
         self._due, self._collected = math.inf, 0
         with suppress(Exception):  # an optimizer may take no hooks
             self._tracer = StepTracer(
                 loop.model,
                 self.optimizers(),
                 self.traits,
-                count=max(wanted - self._count(), 1),
-                room=ROOM if self._is_stale else self._room,
+                count=max(self._wanted() - self._count(), 1),
+                budget=_MAX_BYTES if self._is_stale else self._budget,
                 gradients_only=bool(self.disabled_reason),
             )
         loop.plugins.wake()
 
-    def _attention_outside(self) -> str:
-        """Recording would take it off its fast path, and so change the loop's numbers."""
+    def _attention_obstacle(self) -> str:
+        """Why not to record, if that would take attention off its fast path. Empty otherwise."""
         model = self._loop.model
         for name, module in ({"model": model} | self._loop.named_modules()).items():
             if has_unhooked_attention(module, model):
@@ -165,17 +158,17 @@ class StepRecorder(Plugin):
         if new and self._loop.position.step <= self._newest():  # the run has gone back
             tracer.is_on, new = False, []
         if new and self._is_stale:
-            self.steps, self._room, self._is_stale = [], ROOM, False
+            self.steps, self._budget, self._is_stale = [], _MAX_BYTES, False
         for each in new:
             each.number = self._loop.position.step
-            self._room -= each.size()
+            self._budget -= each.size()
         self.steps += new
-        if not self._has_judged and self._count() >= _FIRST_STEPS:
+        if not self._has_checked and self._count() >= _FIRST_STEPS:
             tracer.copies.finish()
-            self._judge()
+            self._run_early_checks()
 
     def stop(self) -> None:
-        """Take our hooks away, until the next step that is due."""
+        """Remove our hooks, and decide at which step to record again."""
         self.modes.close()
         tracer, self._tracer = self._tracer, None
         if tracer is None:
@@ -185,16 +178,16 @@ class StepRecorder(Plugin):
         count, newest = self._count(), self._newest()
         if tracer.failure:
             self._failure = f"The loop's steps could not be recorded: {tracer.failure}"
-        elif count < (_FIRST_STEPS if self._has_trials or self.disabled_reason else _STEPS_TO_KEEP):
+        elif count < self._wanted():
             self._due = newest  # a step that is taken again is not new
-        elif not (self._has_trials or self.disabled_reason) and count < _MOST_KEPT:
-            fits = self._room >= self.steps[-1].size() and self.steps[-1].can_replay()
+        elif self._wanted() == _STEPS_TO_KEEP and count < _MAX_KEPT:
+            fits = self._budget >= self.steps[-1].size() and self.steps[-1].can_replay()
             age = newest - (self._first_step or 0)
             self._due = newest + age * (_SPACING - 1) if fits else math.inf
 
-    def _judge(self) -> None:
-        self._has_judged, record = True, self._loop.record
-        if not (report := examine(self.case(self.steps), FIRST)) or self._loop.rank:
+    def _run_early_checks(self) -> None:
+        self._has_checked, record = True, self._loop.record
+        if not (report := run_checks(self.context(self.steps), EARLY_CHECKS)) or self._loop.rank:
             return
         if not record.notice:
             record.notice = Notice("info", report[0].text)

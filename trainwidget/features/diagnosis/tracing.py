@@ -1,5 +1,6 @@
 """Recording a few of a loop's real steps. It changes nothing, and no error of its own escapes."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -18,10 +19,10 @@ from ...torchutil.modes import modes_of
 from ...torchutil.optimizers import parameters_of
 from ...torchutil.tensors import tensors_in
 from ...torchutil.transfers import HostCopies
-from .comparisons import DIFFERENCES, LOSSES, Comparison, comparison_in
-from .replay import Call, Input, LossTracer, RecordedStep, tensors_by_key
+from .loss_calls import DIFFERENCES, LOSSES, LossCall, loss_call_of
+from .recording import Call, Input, LossTracer, RecordedStep, tensors_by_key
 
-_MOST_LOSSES, _MOST_BATCH_TENSORS = 256, 16  # in one step, and in one batch
+_MAX_LOSSES, _MAX_BATCH_TENSORS = 256, 16  # in one step, and in one batch
 _HAVE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _MEASURED_STEPS = 4  # those whose gradients' norms are taken
 
@@ -87,7 +88,7 @@ class _ActiveHooks:
 class StepTracer(TorchFunctionMode):
     """Records from now on, until it has ``count`` steps of each optimizer or is closed.
 
-    It copies at most ``room`` bytes. As a function mode it is in place only from a step's first
+    It copies at most ``budget`` bytes. As a function mode it is in place only from a step's first
     call of the model to its update, since most operations are the data's and the optimizer's.
     """
 
@@ -98,24 +99,28 @@ class StepTracer(TorchFunctionMode):
         traits: LoopTraits,
         *,
         count: int,
-        room: float,
+        budget: float = math.inf,
         gradients_only: bool = False,
     ) -> None:
         self.steps, self.failure, self.is_on = list[RecordedStep](), "", True
         self.size = 0  # of the steps, in bytes
         self.copies = HostCopies()  # they can be read once it is finished, or this is closed
         self._model, self._traits, self._wanted = model, traits, count * len(optimizers)
-        self._held = {each: parameters_of(each) for each in optimizers}
-        self._weights = {id(x) for held in self._held.values() for x in held}
+        self._optimized = {each: parameters_of(each) for each in optimizers}
+        self._weights = {id(x) for held in self._optimized.values() for x in held}
         self._others = [each for each in model.parameters() if id(each) not in self._weights]
         self._weights.update(map(id, model.buffers()))
         self._edits = self._edits_of_others()
         self._open = {each: RecordedStep(each) for each in optimizers}
-        self._room, self._batch, self._norms = room, dict[Any, Input](), dict[Optimizer, Tensor]()
-        self._begin_loss(room)
+        self._budget, self._batch, self._norms = (
+            budget,
+            dict[Any, Input](),
+            dict[Optimizer, Tensor](),
+        )
+        self._begin_loss(budget)
         self._since, self._waited, self._compilations = perf_counter(), 0.0, compat.compilations()
         self._call: Call | None = None
-        self._is_busy = self._is_placed = self._is_aside = False
+        self._is_busy = self._is_entered = self._is_suspended = False
         self._thread, self._hooks = threading.current_thread(), ExitStack()
         self._traces = not (gradients_only or traits.is_compiled)
         for each in optimizers:
@@ -129,27 +134,30 @@ class StepTracer(TorchFunctionMode):
             self._calls = OutermostCalls(model, self._before_call, self._after_call)
             self._hooks.callback(self._calls.remove)
             _ActiveHooks(self._calls.modules, traits.active_hooks, self._hooks)
-            self._fast = [each for each in model.modules() if isinstance(each, _HAVE_FAST_PATHS)]
-            self._place(on=traits.starts_outside)
+            self._attention = [
+                each for each in model.modules() if isinstance(each, _HAVE_FAST_PATHS)
+            ]
+            self._set_entered(on=traits.starts_outside)
 
     def close(self) -> None:
-        """Not inside the optimizer's step."""
+        """Remove the hooks and the mode. It must not be called inside the optimizer's step."""
         self.is_on = False
         self._begin_loss(0)  # the old one's weak references hinder .to()
         self._hooks.close()
         self.copies.finish()
         if threading.current_thread() is self._thread:
-            self._place(on=False)
-        elif self._is_placed and self._thread is threading.main_thread():
+            self._set_entered(on=False)
+        elif self._is_entered and self._thread is threading.main_thread():
             # The loop has left by an error, and only its own thread can take the mode away.
             self._hooks.enter_context(ForwardHooks(self._calls.modules, lambda *_: self.close()))
 
-    def _place(self, *, on: bool) -> None:
-        if on != self._is_placed:
-            self._is_placed = on
+    def _set_entered(self, *, on: bool) -> None:
+        if on != self._is_entered:
+            self._is_entered = on
             compat.place_mode(self, on=on)
 
-    def _safely(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call it untraced. An error ends the recording, and never reaches the loop."""
         if not self.is_on:
             return None
         self._is_busy = True
@@ -162,36 +170,36 @@ class StepTracer(TorchFunctionMode):
 
     # From the batch to the loss.
 
-    def saw_batch(self, batch: Any) -> None:
+    def record_batch(self, batch: Any) -> None:
         if self._traces:
-            self._safely(self._note_batch, batch)
+            self._guarded(self._note_batch, batch)
 
     def _note_batch(self, batch: Any) -> None:
-        found = list(tensors_by_key(batch).items())[:_MOST_BATCH_TENSORS]
+        found = list(tensors_by_key(batch).items())[:_MAX_BATCH_TENSORS]
         self._batch = {key: Input.without_values(each, self.copies) for key, each in found}
 
-    def _begin_loss(self, room: float) -> None:
-        self._tracer, self._comparisons = (
-            LossTracer(self._weights, room, self.copies),
-            list[Comparison](),
+    def _begin_loss(self, budget: float) -> None:
+        self._tracer, self._loss_calls = (
+            LossTracer(self._weights, budget, self.copies),
+            list[LossCall](),
         )
 
     def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         learns = self.is_on and self._traces and torch.is_grad_enabled()
         if learns:
             self._waited = self._waited or perf_counter() - self._since
-            self._call = self._safely(self._tracer.begin_call, module, args, kwargs)
+            self._call = self._guarded(self._tracer.begin_call, module, args, kwargs)
         # Under a function mode, attention in eval mode would leave its fast path.
-        keeps_out = not learns or not all(each.training for each in self._fast)
-        self._is_aside = keeps_out and (learns or self._is_placed)
-        self._place(on=not keeps_out)
+        suspends = not learns or not all(each.training for each in self._attention)
+        self._is_suspended = suspends and (learns or self._is_entered)
+        self._set_entered(on=not suspends)
 
     def _after_call(self, module: nn.Module, args: Any, kwargs: Any, returned: Any) -> None:
         call, self._call = self._call, None
         if call:
-            self._safely(self._tracer.end_call, call, args, returned)
-        if self._is_aside:
-            self._place(on=True)
+            self._guarded(self._tracer.end_call, call, args, returned)
+        if self._is_suspended:
+            self._set_entered(on=True)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -207,42 +215,42 @@ class StepTracer(TorchFunctionMode):
         if func is Tensor.backward and is_outside:
             return self._backward(args, kwargs)
         if func in LOSSES or (is_outside and func in DIFFERENCES):
-            self._safely(self._compare, func, args, kwargs)
+            self._guarded(self._compare, func, args, kwargs)
         if is_outside and (tracer.follows(args) or tracer.follows(kwargs.values())):
-            call = self._safely(tracer.begin_call, func, args, kwargs)
+            call = self._guarded(tracer.begin_call, func, args, kwargs)
         returned = func(*args, **kwargs)
         if call:
-            self._safely(tracer.end_call, call, args, returned)
+            self._guarded(tracer.end_call, call, args, returned)
         return returned
 
     def _compare(self, *call: Any) -> None:
-        if len(self._comparisons) < _MOST_LOSSES and (found := comparison_in(*call)):
-            self._comparisons.append(found.without_prediction(self._tracer.copy_of(found.target)))
+        if len(self._loss_calls) < _MAX_LOSSES and (found := loss_call_of(*call)):
+            self._loss_calls.append(found.without_prediction(self._tracer.copy_of(found.target)))
 
     # From the loss to the update.
 
     def _backward(self, args: Sequence[Any], kwargs: Any) -> None:
-        self._safely(self._end_loss, args[0])
+        self._guarded(self._end_loss, args[0])
         self._calls.inside = self  # a checkpointed layer is called again
         try:
             Tensor.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             self._calls.inside = None
         if len(self.steps) < _MEASURED_STEPS:
-            self._safely(self._measure)
+            self._guarded(self._measure)
 
     def _end_loss(self, value: Tensor) -> None:
         if loss := self._tracer.recorded(value):
-            loss.comparisons, loss.batch = self._comparisons, self._batch
-        self._begin_loss(self._tracer.room)
+            loss.loss_calls, loss.batch = self._loss_calls, self._batch
+        self._begin_loss(self._tracer.budget)
         for optimizer, step in self._open.items():
             if step.is_scaled:  # and yet it is still open: the scaler has skipped it
                 step = self._open[optimizer] = RecordedStep(optimizer, is_whole=True)
             step.backwards += 1
-            if loss and len(step.losses) < _MOST_LOSSES:
+            if loss and len(step.losses) < _MAX_LOSSES:
                 step.losses.append(loss)
             if not step.was_cleared:
-                left = _gradients(self._held[optimizer])
+                left = _gradients(self._optimized[optimizer])
                 step.was_cleared = not left or not compat.stored_values(left[-1]).any()
 
     def _unscaled(self) -> None:
@@ -250,15 +258,15 @@ class StepTracer(TorchFunctionMode):
             step.is_scaled = step.backwards > 0
 
     def _measure(self) -> None:
-        self._norms = {each: _norm(held) for each, held in self._held.items()}
+        self._norms = {each: _norm(held) for each, held in self._optimized.items()}
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if self._open[optimizer].backwards:  # or else the step has a closure, yet to be called
-            self._place(on=False)
+            self._set_entered(on=False)
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        self._safely(self._end_step, optimizer)
-        self._place(on=self.is_on and self._traces and self._traits.starts_outside)
+        self._guarded(self._end_step, optimizer)
+        self._set_entered(on=self.is_on and self._traces and self._traits.starts_outside)
 
     def _edits_of_others(self) -> dict[int, int]:
         return {id(each): compat.edit_count([each]) for each in self._others}
@@ -266,23 +274,23 @@ class StepTracer(TorchFunctionMode):
     def _end_step(self, optimizer: Optimizer) -> None:
         step, self._open[optimizer] = self._open[optimizer], RecordedStep(optimizer, is_whole=True)
         step.waited, step.seconds = self._waited, perf_counter() - self._since
-        named, step.modes = (*self._held[optimizer], *self._others), modes_of(self._model)
+        named, step.modes = (*self._optimized[optimizer], *self._others), modes_of(self._model)
         step.with_gradient = {id(each) for each in named if each.grad is not None}
         before, self._edits = self._edits, self._edits_of_others()
         step.moved_by_others = {key for key in before if before[key] != self._edits[key]}
         if (norm := self._norms.pop(optimizer, None)) is not None:
-            step.norms = norm, _norm(self._held[optimizer])
+            step.norms = norm, _norm(self._optimized[optimizer])
         is_traced = step.losses and all(each.is_complete for each in step.losses)
-        if self._traces and step.with_gradient and not is_traced and self._learn_why():
+        if self._traces and step.with_gradient and not is_traced and self._adapt_to_miss():
             step = replace(step, losses=[], backwards=0)
         self.steps.append(step)
         self.size += step.size()
         self.is_on = len(self.steps) < self._wanted
-        self._begin_loss(self._room - self.size)
+        self._begin_loss(self._budget - self.size)
         self._since, self._waited, self._batch = perf_counter(), 0.0, {}
 
-    def _learn_why(self) -> bool:
-        """Part of a step was missed. True if the next ones are to be recorded in another way."""
+    def _adapt_to_miss(self) -> bool:
+        """Update the traits after a partly missed step. True if the next is recorded otherwise."""
         traits, was_called = self._traits, self._waited > 0
         is_hidden = compat.uses_compile() and not (was_called or traits.starts_outside)
         if is_hidden or compat.compilations() > self._compilations:
@@ -293,7 +301,7 @@ class StepTracer(TorchFunctionMode):
 
 
 def has_unhooked_attention(module: nn.Module, model: nn.Module) -> bool:
-    """Whether it has attention in eval mode, of whose calls the model's hooks would not hear."""
+    """Whether the module has attention in eval mode that the model's hooks do not enclose."""
     fast = {x for x in module.modules() if isinstance(x, _HAVE_FAST_PATHS) and not x.training}
     return bool(fast and fast - _under_hooks(model))
 

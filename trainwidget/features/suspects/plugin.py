@@ -11,6 +11,7 @@ from ...loop.plugin import Plugin
 from ...torchutil.modes import has_batch_norm
 from ...torchutil.tensors import InMemory
 from ...views._context import Subject
+from ..activity import is_stopping
 from .ranking import ranking
 from .weight_history import WeightHistory
 
@@ -51,7 +52,7 @@ class Suspects(Plugin):
         self._loop, self._record, self._subject = loop, loop.record, subject
         self._left_out, self._history, self._can_lengthen = left_out, history, can_lengthen
         self._due = 1.0
-        left_out.least = 1 + has_batch_norm(subject.model)
+        left_out.least = 2 if has_batch_norm(subject.model) else 1
 
     def commands(self) -> dict[str, Handler]:
         return {
@@ -81,8 +82,10 @@ class Suspects(Plugin):
 
     def _obstacle(self) -> str | None:
         left_out = self._left_out
-        if self._loop.superseded or self._loop.ranks > 1:
-            return SUPERSEDED if self._loop.superseded else _RANKS
+        if self._loop.superseded:
+            return SUPERSEDED
+        if self._loop.ranks > 1:
+            return _RANKS
         if left_out.obstacle or left_out.count:
             return left_out.obstacle or None
         return _UNSEEN if left_out.source is None else _STREAM
@@ -90,10 +93,9 @@ class Suspects(Plugin):
     # Ranking.
 
     def _cannot_rank(self) -> str | None:
-        is_early = not self._loop.position.step and self._cannot_drop() is None
-        return (
-            "No step has been taken yet. Train for a while first." if is_early else self._obstacle()
-        )
+        if not self._loop.position.step and self._cannot_drop() is None:
+            return "No step has been taken yet. Train for a while first."
+        return self._obstacle()
 
     def _rank_here(self, sent: Command) -> dict[str, Any]:
         if reason := self._cannot_rank():
@@ -107,7 +109,9 @@ class Suspects(Plugin):
         try:
             checkpoints = self._history.checkpoints(loop.position.step)
             with self._subject.isolated_eval(()), data.unnoticed():
-                return ranking(self._subject, data, checkpoints, sent.args["shown"], self._breathe)
+                return ranking(
+                    self._subject, data, checkpoints, sent.args["shown"], self._check_stop
+                )
         except CommandError:
             raise
         except Exception as error:
@@ -115,11 +119,10 @@ class Suspects(Plugin):
         finally:
             record.activity = activity
 
-    def _breathe(self) -> None:
-        if (control := self._loop.control).mailbox.on_reader() and not control.ending:
-            control.collect(0)
-            if control.stop_is_queued():
-                raise CommandError("A stop called off the ranking.")
+    def _check_stop(self) -> None:
+        control = self._loop.control
+        if control.mailbox.on_reader() and not control.ending and is_stopping(self._loop):
+            raise CommandError("A stop called off the ranking.")
 
     # Dropping.
 
@@ -127,19 +130,21 @@ class Suspects(Plugin):
         left_out, step = self._left_out, self._loop.position.step
         if left_out.source is None and not (step or left_out.obstacle):
             return None  # the loop has yet to come to its loader
-        return self._obstacle() or (
-            _ENDED if self._record.ended and not self._can_lengthen else None
-        )
+        is_over = self._record.ended and not self._can_lengthen
+        return self._obstacle() or (_ENDED if is_over else None)
 
     def _positions(self, sent: Command) -> list[int]:
-        """In the training set, of which a one-call function has held out some rows."""
+        """The command's indices as positions in the training set, checked.
+
+        In a one-call function they are rows of the user's X, of which some are held out.
+        """
         given: list[int] = sent.args["indices"]
         rows, count = self._subject.schema.rows, self._left_out.count
         if rows:
             places = {row: place for place, row in enumerate(rows)}
-            if strangers := [each for each in given if each not in places]:
+            if unknown := [each for each in given if each not in places]:
                 raise ValueError(
-                    f"Row {strangers[0]} is not trained on: it is held out for validation, or "
+                    f"Row {unknown[0]} is not trained on: it is held out for validation, or "
                     "beyond the data. Give positions from run.suspects().index."
                 )
             given = [places[each] for each in given]

@@ -1,4 +1,4 @@
-"""The weights along the run, under which the samples are judged when somebody asks.
+"""The weights along the run, under which the samples are scored on demand.
 
 A network fits the true labels first and memorises the wrong ones later, and nobody knows when. So
 each doubling of the steps gets as many copies. Undo's snapshots are too few early on, and stand in
@@ -18,7 +18,7 @@ from ...torchutil.frozen import FrozenWeight
 from ..undo.snapshots import SnapshotKeeper
 
 _FIRST_STEP = 8
-_MOST_A_DOUBLING = 4
+_MAX_A_DOUBLING = 4
 _BYTES_A_DOUBLING = 4 * 2**20
 _SPAN = 64  # what lies further back than the present step over this is too short to count
 
@@ -31,23 +31,28 @@ class WeightHistory:
         self.copies: tuple[tuple[int, Weights], ...] = ()
 
     def extend(self, step: int) -> float:
-        """Copy the weights if that is due. It gives the step at which to call again."""
+        """Copy the weights if that is due. Returns the step at which to call it again."""
         if step < _FIRST_STEP:
             return _FIRST_STEP
         live = _tensors(self._model)
         size = sum(each.numel() * each.element_size() for each in live.values())
-        if not (rate := self._keeps * min(_BYTES_A_DOUBLING // max(size, 1), _MOST_A_DOUBLING)):
+        rate = min(_BYTES_A_DOUBLING // max(size, 1), _MAX_A_DOUBLING)  # copies in each doubling
+        if not (self._keeps and rate):
             return math.inf
         if not self.copies or step >= self.copies[-1][0] * 2 ** (1 / rate):
             self.copies += ((step, {name: each.detach().clone() for name, each in live.items()}),)
         return float(self.copies[-1][0] * 2 ** (1 / rate))
 
     def checkpoints(self, now: int) -> list[tuple[float, Weights]]:
-        """Each with its share of the run. The last is empty: it is the model as it is."""
+        """The weights to score with, each with its share of the run's steps.
+
+        The last are empty, which stands for the model as it is.
+        """
         found, start = dict(self.copies), now / _SPAN
-        first = min(found, default=now)
+        after = max(start, _FIRST_STEP) if found else start
+        before = min(found, default=now)
         for each in self._snapshots.of_branch():
-            if max(start, _FIRST_STEP * bool(found)) < each.step < first:
+            if after < each.step < before:
                 found[each.step] = self._snapshots.store.state_of(each)["weights"]["model"]
         found = {step: found[step] for step in sorted(found) if start < step < now} | {now: {}}
         return [((step - last) / now, found[step]) for last, step in pairwise([0, *found])]
@@ -60,7 +65,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def swap_weights(model: nn.Module, weights: Weights) -> Iterator[None]:
-    """Through ``.data``, so that nothing is written to the model's own memory."""
+    """Give the model these weights for the block, without writing to its own memory."""
     own = []
     try:
         for name, live in _tensors(model).items():

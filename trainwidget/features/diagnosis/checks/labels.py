@@ -4,36 +4,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..case import Case, Verdict
+from ..context import CheckContext, CheckResult
 from ..datasets import samples_of, training_sets
-from ..lab import CannotCheck
+from ..replayer import SkipCheck
 
-_MOST_ROWS, _MOST_COLUMNS = 1500, 2048
-
-
-def _of_samples(case: Case) -> list[Tensor]:
-    """Each batch's classes, if a sample has one. A text's tokens are no classes of samples."""
-    traced, compared = case.batches[0]
-    is_one_each = (
-        compared.target.ndim and len(compared.target) in traced.inputs()[0].tensor.shape[:2]
-    )
-    labels = case.labels
-    return labels if is_one_each and labels and len(labels[0]) == len(compared.target) else []
+_MAX_ROWS, _MAX_COLUMNS = 1500, 2048
 
 
-def _in_training_set(case: Case) -> Tensor:
-    found = training_sets(case.data)
+def _sample_labels(ctx: CheckContext) -> list[Tensor]:
+    """Each batch's labels if there is one for each sample. Empty otherwise, as for tokens."""
+    recorded, call = ctx.batches[0]
+    is_one_each = call.target.ndim and len(call.target) in recorded.inputs()[0].tensor.shape[:2]
+    labels = ctx.labels
+    return labels if is_one_each and labels and len(labels[0]) == len(call.target) else []
+
+
+def _training_set_labels(ctx: CheckContext) -> Tensor:
+    found = training_sets(ctx.data)
     targets = [y for data in found for _, y in samples_of(data, 200) if y is not None]
     return torch.tensor([float(each) for each in targets if each.numel() == 1])
 
 
-def unshuffled(case: Case) -> Verdict:
+def unshuffled(ctx: CheckContext) -> CheckResult:
     cure = "Shuffle the training data, as with DataLoader(..., shuffle=True)."
-    if len(case.batches) < 4:
-        raise CannotCheck("Too few batches were recorded.")
-    if not (batches := _of_samples(case)):
-        targets = [x.target.flatten().float() for _, x in case.batches if x.of_values]
-        if not targets or len(targets[0]) != len(case.batches[0][1].target) or len(targets[0]) < 8:
+    if len(ctx.batches) < 4:
+        raise SkipCheck("Too few batches were recorded.")
+    if not (batches := _sample_labels(ctx)):
+        targets = [x.target.flatten().float() for _, x in ctx.batches if x.is_regression]
+        if not targets or len(targets[0]) != len(ctx.batches[0][1].target) or len(targets[0]) < 8:
             return None
         in_order = all((x.diff() >= 0).all() or (x.diff() <= 0).all() for x in targets)
         if not in_order or torch.unique(torch.cat(targets)).numel() < 3:
@@ -46,7 +44,7 @@ def unshuffled(case: Case) -> Verdict:
     ]
     alike = float(torch.cat([x[1:] == x[:-1] for x in batches]).float().mean())
     shares = torch.unique(labels, return_counts=True)[1] / len(labels)
-    if len(shares) == 1 and len(whole := _in_training_set(case)):
+    if len(shares) == 1 and len(whole := _training_set_labels(ctx)):
         shares = torch.unique(whole, return_counts=True)[1] / len(whole)
     chance = float(shares.square().sum())
     if len(labels) < 48 or chance > 0.9 or alike < 1 - 0.25 * (1 - chance):
@@ -58,15 +56,19 @@ def unshuffled(case: Case) -> Verdict:
     )
 
 
-def one_class(case: Case) -> Verdict:
-    if not (batches := _of_samples(case)):
+def one_class(ctx: CheckContext) -> CheckResult:
+    if not (batches := _sample_labels(ctx)):
         return None
     labels = torch.cat(batches)
     classes, counts = torch.unique(labels, return_counts=True)
     share, common = float(counts.max() / len(labels)), int(classes[counts.argmax()])
     if len(classes) == 1:
-        is_contrastive = case.batches[0][1].made_by[0] in ("Cat", "Div", "Mul")
-        if is_contrastive or len(labels) < 48 or torch.unique(_in_training_set(case)).numel() > 1:
+        is_contrastive = ctx.batches[0][1].last_ops[0] in ("Cat", "Div", "Mul")
+        if (
+            is_contrastive
+            or len(labels) < 48
+            or torch.unique(_training_set_labels(ctx)).numel() > 1
+        ):
             return None
         return (
             f"All {len(labels):,} labels that were seen are {common}, so there is nothing to tell "
@@ -74,8 +76,8 @@ def one_class(case: Case) -> Verdict:
         )
     if share < 0.85:
         return None
-    case.needs_age(100)
-    answers = torch.cat([x.comparison.answers() for x in case.replayed if x.comparison])
+    ctx.skip_before_step(100)
+    answers = torch.cat([x.loss_call.predicted_classes() for x in ctx.replayed if x.loss_call])
     if (answers != common).any() or len(answers) * (1 - share) < 3:
         return None
     return (
@@ -85,24 +87,24 @@ def one_class(case: Case) -> Verdict:
     )
 
 
-def labels_unrelated(case: Case) -> Verdict:
-    """The model has found no link that holds, and neither have two simple learners."""
-    case.needs_age(60)
-    valid = case.curve("valid/loss")
-    if not case.is_stuck:
-        train = case.curve("train/loss")
+def labels_unrelated(ctx: CheckContext) -> CheckResult:
+    """Reported if neither the model nor two simple learners find a link that generalises."""
+    ctx.skip_before_step(60)
+    valid = ctx.curve("valid/loss")
+    if not ctx.is_stuck:
+        train = ctx.curve("train/loss")
         if len(valid) < 2 or len(train) < 20:
             return None
         # The loop's curves may be on another scale than the plain error.
-        scale = min(max(float(train[-20:].mean()) / max(case.error, 1e-9), 0.5), 1)
-        if not valid.min() > 0.95 * case.chance * scale:
+        scale = min(max(float(train[-20:].mean()) / max(ctx.error, 1e-9), 0.5), 1)
+        if not valid.min() > 0.95 * ctx.baseline * scale:
             return None
-    elif case.error > 1.3 * case.chance:
+    elif ctx.error > 1.3 * ctx.baseline:
         return None
-    rows, targets = _table(case)
+    rows, targets = _table(ctx)
     if len(rows) < 100:
-        raise CannotCheck("Too few different samples were recorded.")
-    if _link(rows, targets) > 3:
+        raise SkipCheck("Too few different samples were recorded.")
+    if _z_score_of_link(rows, targets) > 3:
         return None
     return (
         f"In {len(rows):,} samples, alike inputs have alike targets no more often than with "
@@ -111,33 +113,33 @@ def labels_unrelated(case: Case) -> Verdict:
     )
 
 
-def _table(case: Case) -> tuple[Tensor, Tensor]:
-    """The different inputs as rows of numbers, with their targets."""
-    pairs = [(traced.inputs()[0].tensor.cpu(), x) for traced, x in case.batches]
-    first, compared = pairs[0]
+def _table(ctx: CheckContext) -> tuple[Tensor, Tensor]:
+    """The distinct inputs as rows of numbers, with their targets."""
+    pairs = [(recorded.inputs()[0].tensor.cpu(), x) for recorded, x in ctx.batches]
+    first, call = pairs[0]
     is_tokens = not first.is_floating_point()
-    if len(first) != len(compared.target) or (case.labels and not _of_samples(case)):
-        raise CannotCheck("It needs one target for each sample.")
+    if len(first) != len(call.target) or (ctx.labels and not _sample_labels(ctx)):
+        raise SkipCheck("It needs one target for each sample.")
     if first[0].numel() <= 4 if is_tokens else torch.unique(first).numel() <= 3:
-        raise CannotCheck("On such inputs a hard rule, like parity, looks the same as none.")
+        raise SkipCheck("On such inputs a hard rule, like parity, looks the same as none.")
     if is_tokens:
-        words = [x.flatten(1).long() % _MOST_COLUMNS for x, _ in pairs]
-        rows = torch.cat([torch.zeros(len(x), _MOST_COLUMNS).scatter_(1, x, 1) for x in words])
+        words = [x.flatten(1).long() % _MAX_COLUMNS for x, _ in pairs]
+        rows = torch.cat([torch.zeros(len(x), _MAX_COLUMNS).scatter_(1, x, 1) for x in words])
     else:
-        width = min(first[0].numel(), _MOST_COLUMNS)
+        width = min(first[0].numel(), _MAX_COLUMNS)
         pool = functional.adaptive_avg_pool1d
         rows = torch.cat([pool(x.float().reshape(len(x), 1, -1), width)[:, 0] for x, _ in pairs])
-    if case.labels:
+    if ctx.labels:
         targets = functional.one_hot(
-            torch.unique(torch.cat(case.labels), return_inverse=True)[1]
+            torch.unique(torch.cat(ctx.labels), return_inverse=True)[1]
         ).float()
     else:
         targets = torch.cat([x.target.cpu().float().reshape(len(x.target), -1) for _, x in pairs])
-    keep = list({hash(x.numpy().tobytes()): i for i, x in enumerate(rows)}.values())[:_MOST_ROWS]
+    keep = list({hash(x.numpy().tobytes()): i for i, x in enumerate(rows)}.values())[:_MAX_ROWS]
     return rows[keep], targets[keep]
 
 
-def _link(rows: Tensor, targets: Tensor) -> float:
+def _z_score_of_link(rows: Tensor, targets: Tensor) -> float:
     """How far the targets' agreement stands above that of shuffled ones, in standard deviations.
 
     Between nearest neighbours, and along the inputs and their sizes, whichever is the most.

@@ -1,4 +1,4 @@
-"""What a loop did between a batch and ``backward()``, written down to be done again.
+"""Recorded steps: the calls from a batch to ``backward()``, in a form that can be replayed.
 
 The model's calls and the operations around them are kept, so a loop needs to tell us neither its
 loss nor the form of its batches. Of tensors only the inputs are kept, as copies on the host.
@@ -21,9 +21,9 @@ from ...torchutil import compat
 from ...torchutil.devices import callers_autocast
 from ...torchutil.tensors import attributes_of, map_leaves, size_of, tensors_in
 from ...torchutil.transfers import HostCopies
-from .comparisons import Comparison
+from .loss_calls import LossCall
 
-_MOST_CALLS, _EXCERPT = 5000, 1024
+_MAX_CALLS, _EXCERPT = 5000, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +35,14 @@ class Result:
 class Input:
     """A tensor from outside, such as a batch's images."""
 
-    tensor: Tensor  # on the host, or on the meta device if there was no room for its values
+    tensor: Tensor  # on the host, or on the meta device if there was no budget for its values
     device: torch.device
     needs_gradient: bool = False
     _excerpt: Tensor | None = None
 
     @classmethod
     def without_values(cls, tensor: Tensor, copies: HostCopies) -> "Input":
-        """Its shape, and just enough of its values to know it again."""
+        """An input that keeps only the tensor's shape, and an excerpt to recognise it by."""
         shape = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return cls(shape, tensor.device, False, copies.of(_excerpt_of(tensor)))
 
@@ -51,7 +51,7 @@ class Input:
         return _excerpt_of(self.tensor) if self._excerpt is None else self._excerpt
 
     def equals(self, other: "Input") -> bool:
-        """Whether it is the other one, perhaps moved, cast or reshaped. Judged by the excerpts."""
+        """Compare by the excerpts, allowing for another device, dtype or shape."""
         own, theirs = self.excerpt, other.excerpt.to(self.tensor.dtype)
         if self.tensor.numel() != other.tensor.numel() or own.shape != theirs.shape:
             return False
@@ -79,7 +79,7 @@ class RecordedLoss:
     calls: list[Call]
     loss: Result
     is_complete: bool  # or else a gradient also flows through something that was not recorded
-    comparisons: list[Comparison] = field(default_factory=list)
+    loss_calls: list[LossCall] = field(default_factory=list)
     batch: dict[Any, Input] = field(default_factory=dict)  # the loop's latest, by key or index
     replaced: Mapping[Input, Input] = field(default_factory=dict)  # by another batch's tensors
 
@@ -87,7 +87,7 @@ class RecordedLoss:
         return self._inputs_of(self.calls)
 
     def inputs(self) -> list[Input]:
-        """What the model's layers were given from outside."""
+        """The inputs of the model's own calls, without scalars. The targets are not among them."""
         calls = [x for x in self.calls if isinstance(x.function, nn.Module)] or self.calls
         return [each for each in self._inputs_of(calls) if each.tensor.ndim]
 
@@ -99,11 +99,11 @@ class RecordedLoss:
         return not any(each.tensor.is_meta for each in self.all_inputs())
 
     def replay(self, swapped: Mapping[Input, Tensor] | None = None) -> Tensor:
-        """The loss, with the weights as they are now."""
+        """Compute the loss with the present weights, and with any inputs ``swapped``."""
         made: dict[Result | Input, Tensor] = {}
 
         def value(leaf: Any) -> Any:
-            if isinstance(leaf, _Holder):
+            if isinstance(leaf, _Container):
                 return leaf.filled(map_leaves(value, leaf.parts))
             if isinstance(leaf, Input) and leaf not in made:
                 given = self.replaced.get(leaf, leaf)
@@ -115,11 +115,11 @@ class RecordedLoss:
             args, kwargs = map_leaves(value, call.arguments)
             with torch.autocast(*call.autocast) if call.autocast else nullcontext():
                 returned = call.function(*args, **kwargs)
-            made.update(zip(call.results, _made(call.function, args, returned), strict=False))
+            made.update(zip(call.results, _outputs_of(call.function, args, returned), strict=False))
         return made[self.loss]
 
 
-@dataclass
+@dataclass(eq=False)
 class RecordedStep:
     """One step of one optimizer. Parameters are known by their ids."""
 
@@ -147,8 +147,8 @@ class RecordedStep:
         return float(factors[0]) if factors else 1.0
 
     def size(self) -> int:
-        """In bytes."""
-        held = [x.target for loss in self.losses for x in loss.comparisons]
+        """The bytes that its copies take."""
+        held = [x.target for loss in self.losses for x in loss.loss_calls]
         for loss in self.losses:
             inputs = [*loss.all_inputs(), *loss.batch.values()]
             held += [x.excerpt if x.tensor.is_meta else x.tensor for x in inputs]
@@ -161,7 +161,7 @@ def clipping_in(steps: Iterable[RecordedStep]) -> float:
     return max((used for whole, used in norms if used < 0.999 * whole), default=0.0)
 
 
-class _Holder:
+class _Container:
     """Stands for an object with tensors in it, such as a dataclass or a packed sequence."""
 
     def __init__(self, value: Any, stand_in: Callable[[Any], Any]) -> None:
@@ -182,40 +182,40 @@ class _Holder:
 
 
 class LossTracer:
-    """Writes down the calls up to one ``backward()``. It copies at most ``room`` bytes."""
+    """Records the calls up to one ``backward()``. It copies at most ``budget`` bytes."""
 
-    def __init__(self, weights: set[int], room: float, host: HostCopies) -> None:
+    def __init__(self, weights: set[int], budget: float, host: HostCopies) -> None:
         self._host = host
-        self._weights, self.room, self._calls = weights, room, list[Call]()
+        self._weights, self.budget, self._calls = weights, budget, list[Call]()
         self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
         self._copies: dict[tuple[int, int], tuple[weakref.ref[Tensor], Tensor]] = {}
         self._variables: dict[Tensor, Input] = {}  # inputs that the loss is differentiated by
-        self._cut: set[Input] = set()  # inputs that were computed with gradients, unseen
+        self._untraced: set[Input] = set()  # inputs that were have a graph which was not recorded
 
     def _result_of(self, tensor: Tensor) -> Result | None:
         alive, result = self._results.get(id(tensor), (None, None))
         return result if alive and alive() is tensor else None
 
     def copy_of(self, tensor: Tensor) -> Tensor | None:
-        """On the host, or None if there is no room."""
+        """A copy on the host, or None if that would exceed the budget."""
         key = id(tensor), compat.edit_count([tensor])
         if key in self._copies and self._copies[key][0]() is tensor:
             return self._copies[key][1]
-        if (size := size_of(tensor)) > self.room:
+        if (size := size_of(tensor)) > self.budget:
             return None
-        self.room -= size
+        self.budget -= size
         self._copies[key] = weakref.ref(tensor), self._host.of(tensor)
         return self._copies[key][1]
 
     def _input(self, tensor: Tensor) -> Input:
-        """Each use is its own, so that an input can be changed and the same target left alone."""
+        """A new Input for each use, so that a check can swap an input but not an equal target."""
         is_variable = tensor.is_leaf and tensor.requires_grad
         if (kept := self.copy_of(tensor)) is None:
             given = Input.without_values(tensor, self._host)
         else:
             given = Input(kept, tensor.device, is_variable)
         if tensor.grad_fn is not None:
-            self._cut.add(given)
+            self._untraced.add(given)
         return self._variables.setdefault(tensor, given) if is_variable else given
 
     def follows(self, arguments: Iterable[Any]) -> bool:
@@ -233,7 +233,7 @@ class LossTracer:
         return id(tensor) in self._weights or isinstance(tensor, nn.Parameter)
 
     def begin_call(self, function: Any, args: Sequence[Any], kwargs: Any) -> Call:
-        """Before the call is made, since that may change its arguments in place."""
+        """Record the arguments before the call, which may change them in place."""
         leaves = list[Any]()
         arguments = map_leaves(partial(self._stand_in, leaves), (args, kwargs))
         return Call(function, arguments, leaves, [])
@@ -242,13 +242,13 @@ class LossTracer:
         if isinstance(leaf, Tensor):
             leaf = leaf if self._is_weight(leaf) else self._result_of(leaf) or self._input(leaf)
         elif not callable(leaf) and next(tensors_in(leaf, in_objects=True), None) is not None:
-            return _Holder(leaf, partial(self._stand_in, leaves))
+            return _Container(leaf, partial(self._stand_in, leaves))
         leaves.append(leaf)
         return leaf
 
     def end_call(self, call: Call, args: Sequence[Any], returned: Any) -> None:
-        made = _made(call.function, args, returned)
-        if not made or len(self._calls) >= _MOST_CALLS:
+        made = _outputs_of(call.function, args, returned)
+        if not made or len(self._calls) >= _MAX_CALLS:
             return
         for each in made:
             call.results.append(Result())
@@ -259,8 +259,8 @@ class LossTracer:
         self._calls.append(replace(call, autocast=(device.type, half)) if half else call)
 
     def recorded(self, loss: Tensor) -> RecordedLoss | None:
-        """Only the calls that the loss rests on."""
-        if (result := self._result_of(loss)) is None or len(self._calls) >= _MOST_CALLS:
+        """The calls that the loss depends on, or None if it was not traced."""
+        if (result := self._result_of(loss)) is None or len(self._calls) >= _MAX_CALLS:
             return None
         needed: set[Result | Input] = {result}
         calls = []
@@ -268,10 +268,10 @@ class LossTracer:
             if needed.intersection(call.results):
                 needed.update(each for each in call.leaves if isinstance(each, Result | Input))
                 calls.append(call)
-        return RecordedLoss(calls[::-1], result, needed.isdisjoint(self._cut))
+        return RecordedLoss(calls[::-1], result, needed.isdisjoint(self._untraced))
 
 
-def _made(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor]:
+def _outputs_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor]:
     return list(
         tensors_in(args[0] if function is Tensor.__setitem__ else returned, in_objects=True)
     )

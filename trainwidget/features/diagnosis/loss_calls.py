@@ -1,4 +1,4 @@
-"""Where a loss holds a prediction against its target."""
+"""Recognising the call of a loss function, which shows a prediction and its target."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,75 +19,75 @@ _MOVES = (*_RESHAPES, "TBackward", "Clone", "ToCopy", "Slice", "Select", "Alias"
 
 
 @dataclass(frozen=True)
-class Comparison:
-    loss: str  # the function's name, or "difference"
+class LossCall:
+    name: str  # the function's name, or "difference"
     prediction: Tensor
     target: Tensor
-    made_by: tuple[str, ...]  # the prediction's last two operations, such as "Softmax"
-    ignored: int = -100
+    last_ops: tuple[str, ...]  # the prediction's last two operations, such as "Softmax"
+    ignore_index: int = -100
 
     @property
-    def of_values(self) -> bool:
-        return self.loss not in (*_CLASSES, *_BINARY)
+    def is_regression(self) -> bool:
+        return self.name not in (*_CLASSES, *_BINARY)
 
     @property
     def is_binary(self) -> bool:
-        return self.loss in _BINARY
+        return self.name in _BINARY
 
-    def without_prediction(self, target: Tensor | None) -> "Comparison":
-        """To be kept: the prediction's shape, and that copy of the target or else its shape."""
+    def without_prediction(self, target: Tensor | None) -> "LossCall":
+        """A copy to keep. The prediction has only its shape, as has the target if that is None."""
         target = self.target.to("meta") if target is None else target
         return replace(self, prediction=self.prediction.to("meta"), target=target)
 
     def rows(self) -> tuple[Tensor, Tensor]:
-        """A row of predictions for each target that counts."""
+        """The predictions and the targets as rows, without the ignored targets."""
         prediction, target = self.prediction.float(), self.target
-        if self.loss not in _CLASSES:
+        if self.name not in _CLASSES:
             width = target.shape[-1] if target.ndim > 1 else 1
             return prediction.reshape(-1, width), target.float().reshape(-1, width)
         if target.is_floating_point():
             target = target.argmax(1)
         prediction, target = prediction.movedim(1, -1).flatten(0, -2), target.flatten()
-        counts = target != self.ignored
+        counts = target != self.ignore_index
         return prediction[counts], target[counts]
 
     def labels(self) -> Tensor | None:
-        """Each target's class, where there are classes."""
+        """Each target's class, or None if the targets are no classes."""
         target = self.target
-        if self.loss in _CLASSES:
+        if self.name in _CLASSES:
             target = target.argmax(1) if target.is_floating_point() else target
-            return target[target != self.ignored].cpu()
+            return target[target != self.ignore_index].cpu()
         is_one_column = target.numel() == len(target) if target.ndim else False
         return target.flatten().round().long().cpu() if self.is_binary and is_one_column else None
 
-    def answers(self) -> Tensor:
-        """The classes that the model has chosen."""
+    def predicted_classes(self) -> Tensor:
         scores = self.rows()[0].cpu()
         if self.is_binary:
-            return (scores[:, 0] > (0 if self.loss.endswith("logits") else 0.5)).long()
+            return (scores[:, 0] > (0 if self.name.endswith("logits") else 0.5)).long()
         return scores.argmax(1)
 
     def error(self) -> float:
-        """The plain mean loss, without weights or further terms, to hold against ``guessing``."""
+        """The plain mean loss, without class weights or further terms."""
         prediction, target = self.rows()
-        name = "mse_loss" if self.loss == "difference" else self.loss
+        name = "mse_loss" if self.name == "difference" else self.name
         return float(getattr(functional, name)(prediction, target))
 
 
-def guessing(all_of: Sequence[Comparison]) -> float:
+def baseline_error(all_of: Sequence[LossCall]) -> float:
     """The ``error`` of the best answer that ignores the input."""
     first = all_of[0]
-    if first.loss in _CLASSES:
+    if first.name in _CLASSES:
         labels = torch.cat([x for each in all_of if (x := each.labels()) is not None])
         return float(torch.special.entr(labels.bincount() / len(labels)).sum())
     targets = torch.cat([x.target.float().reshape(-1, *x.target.shape[1:][-1:]) for x in all_of])
     mean = targets.mean(0).expand_as(targets)
-    return Comparison(first.loss.removesuffix("_with_logits"), mean, targets, ()).error()
+    return LossCall(first.name.removesuffix("_with_logits"), mean, targets, ()).error()
 
 
-def comparison_in(
+def loss_call_of(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Comparison | None:
+) -> LossCall | None:
+    """None unless the arguments are a tensor with a gradient and one without."""
     given = [*args[:2], *(kwargs[name] for name in ("input", "target") if name in kwargs)]
     if len(given) != 2 or not all(isinstance(each, Tensor) and each.ndim for each in given):
         return None
@@ -96,11 +96,12 @@ def comparison_in(
         return None
     if func in DIFFERENCES and prediction.numel() != target.numel():
         return None
-    name, ignored = LOSSES.get(func, "difference"), kwargs.get("ignore_index", -100)
-    return Comparison(name, prediction.detach(), target, _last_operations(prediction), ignored)
+    name, ignore_index = LOSSES.get(func, "difference"), kwargs.get("ignore_index", -100)
+    return LossCall(name, prediction.detach(), target, _last_operations(prediction), ignore_index)
 
 
 def _last_operations(tensor: Tensor) -> tuple[str, ...]:
+    """The names of the last two operations that computed it, leaving out reshapes and copies."""
     node, names = tensor.grad_fn, list[str]()
     while node is not None and len(names) < 2:
         if not node.name().startswith(_MOVES):
@@ -109,7 +110,7 @@ def _last_operations(tensor: Tensor) -> tuple[str, ...]:
     return (*names, "", "")[:2]
 
 
-def main_one(found: Sequence[Comparison]) -> Comparison | None:
-    """With several, as in a GAN or with two heads, none speaks for the run."""
-    known = [each for each in found if each.loss != "difference"] or found
+def main_loss_call(found: Sequence[LossCall]) -> LossCall | None:
+    """The only one, or None if there are several, as in a GAN or with two heads."""
+    known = [each for each in found if each.name != "difference"] or found
     return known[0] if len(known) == 1 else None

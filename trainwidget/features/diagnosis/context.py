@@ -1,8 +1,8 @@
-"""What a check is, and what it is given."""
+"""What the checks are given: the run, its recorded steps, and measurements that they share."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,52 +19,43 @@ from ...core.present.report import Cure
 from ...core.record import Record
 from ...data.left_out import LeftOut
 from ...torchutil.compat import plain_name
-from .comparisons import Comparison, guessing, main_one
-from .datasets import Rows, role_of, rows_of, samples_of, training_sets
+from .datasets import Column, columns_of, role_of, samples_of, training_sets
 from .fresh_steps import FreshSteps, fresh_steps
-from .lab import CannotCheck, Lab, ReplayResult, Trial
-from .modes import Modes
-from .replay import RecordedLoss, RecordedStep
+from .loss_calls import LossCall, baseline_error, main_loss_call
+from .modes import ModeTracker
+from .recording import RecordedLoss, RecordedStep
+from .replayer import Replayer, ReplayResult, SkipCheck, TrialResult
 
 TRIAL_STEPS, SECONDS_TO_GATHER, BYTES_TO_GATHER = 42, 4, 64 * 2**20
-_FEWEST_TRIAL_STEPS = 9
+_MIN_TRIAL_STEPS = 9
 _TRIALS = 6  # that the time must be shared among
-_YOUNG = 30  # steps, in which no run can be expected to have learned
 _NO_STEPS = "No step has been recorded yet. Take a step or two first, as with run.advance(2)."
 _TOO_LARGE = (
     "A step's inputs are too large to be kept. Give the model the batches of "
     "run.batches(loader) as they come, so that they can be read again."
 )
 
-Verdict = str | tuple[str, Cure] | None
+# A finding's text, perhaps with its cure, or None if the check has found nothing.
+CheckResult = str | tuple[str, Cure] | None
 
 
-@dataclass(frozen=True)
-class Check:
-    """``look`` returns a finding's text, or None, or raises ``CannotCheck``."""
-
-    kind: str
-    look: Callable[["Case"], Verdict]
-    explains: tuple[str, ...] = ()  # the kinds that would only be its symptoms
-
-
-@dataclass(kw_only=True)
-class Case:
-    """In the first steps there is no ``lab``, and a check has only what was recorded."""
+@dataclass
+class CheckContext:
+    """The early checks, in a run's first steps, get no ``replayer`` and no ``data``."""
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
     record: Record
-    modes: Modes
+    modes: ModeTracker
     recorded: Sequence[RecordedStep]
-    disabled_reason: str = ""  # why the steps may have no losses
-    lab: Lab | None = None
+    disabled_reason: str  # why the steps may have no losses
+    replayer: Replayer | None = None
     data: Mapping[str, Any] = field(default_factory=dict)  # by the names that the loop gives them
     left_out: LeftOut = field(default_factory=LeftOut)
-    earlier: tuple[int, dict[str, Any]] | None = None  # a step, and its weights
+    earlier: tuple[int, dict[str, Any]] | None = None  # a step to go back to, and its weights
     steps_left: int | None = None
     keeps_best: bool = False
-    _trials: dict[tuple[float, bool], Trial] = field(default_factory=dict)
+    _trials: dict[tuple[float, bool], TrialResult] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -77,27 +68,28 @@ class Case:
     def parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(n): p for n, p in self.model.named_parameters() if p.requires_grad}
 
-    def needs_lab(self) -> Lab:
-        if self.lab is None:
-            raise CannotCheck("It needs experiments, which cannot be made on several ranks.")
-        return self.lab
+    def require_replayer(self) -> Replayer:
+        if self.replayer is None:
+            raise SkipCheck("It needs experiments, which cannot be made on several ranks.")
+        return self.replayer
 
-    def needs_steps(self) -> Sequence[RecordedStep]:
+    def require_steps(self) -> Sequence[RecordedStep]:
         if not self.recorded:
-            raise CannotCheck(self.disabled_reason or _NO_STEPS)
+            raise SkipCheck(self.disabled_reason or _NO_STEPS)
         return self.recorded
 
-    def needs_age(self, steps: int = _YOUNG) -> None:
+    def skip_before_step(self, steps: int) -> None:
         if self.step < steps:
-            raise CannotCheck(f"It is too early to tell before step {steps}.")
+            raise SkipCheck(f"It is too early to tell before step {steps}.")
 
     def losses(self) -> list[RecordedLoss]:
-        if not (losses := [traced for step in self.needs_steps() for traced in step.losses]):
-            raise CannotCheck(self.disabled_reason or "No call of loss.backward() was recorded.")
+        """All the recorded losses. The check is skipped if there are none."""
+        if not (losses := [loss for step in self.require_steps() for loss in step.losses]):
+            raise SkipCheck(self.disabled_reason or "No call of loss.backward() was recorded.")
         return losses
 
     def moved_by_others(self) -> set[int]:
-        """The ids of the parameters that an optimizer moves which we were not given."""
+        """The ids of the parameters that an optimizer steps which the run was not given."""
         counts = Counter(key for step in self.recorded for key in step.moved_by_others)
         return {key for key, count in counts.items() if count >= min(2, len(self.recorded))}
 
@@ -105,38 +97,37 @@ class Case:
         """Steps on new batches, where the recorded inputs can be found in the loop's data."""
         self.losses()
         if len(self.optimizers) > 1 or self.moved_by_others():
-            raise CannotCheck("Several optimizers take turns, so no one loss speaks for the run.")
+            raise SkipCheck("Several optimizers take turns, so no one loss speaks for the run.")
         return fresh_steps(self.recorded, self.data.get("train"), self.left_out)
 
     def replayable(self) -> list[RecordedStep]:
+        """The recorded steps that can be replayed. The check is skipped if there are none."""
         if steps := [each for each in self.recorded if each.can_replay()]:
             return steps
         if any(not each.has_values() for each in self.losses()):
-            raise CannotCheck(_TOO_LARGE)
-        raise CannotCheck("A loss could not be followed from the model to its backward().")
+            raise SkipCheck(_TOO_LARGE)
+        raise SkipCheck("A loss could not be followed from the model to its backward().")
 
     @cached_property
     def steps(self) -> list[RecordedStep]:
-        """Those to experiment on."""
+        """The steps to experiment on: on fresh batches if possible, or else as recorded."""
         if fresh := self.fresh():
             with suppress(Exception):  # the recorded ones have to do
                 return self._read(fresh)
         return self.replayable()
 
     def _read(self, fresh: FreshSteps) -> list[RecordedStep]:
-        """As many as there is time and room for, each with what its loss compares."""
-        lab, steps, size = self.needs_lab(), list[RecordedStep](), 0
+        """Read as many steps as time and memory allow, and replay each to learn its targets."""
+        replayer, steps, size = self.require_replayer(), list[RecordedStep](), 0
         end = perf_counter() + SECONDS_TO_GATHER
-        with lab.untouched():
+        with replayer.isolated():
             for step in islice(fresh, TRIAL_STEPS):
                 for each in step.losses:
                     each.replaced = {
                         key: replace(x, tensor=x.tensor.cpu()) for key, x in each.replaced.items()
                     }
-                    found = lab.replay(each).comparison
-                    each.comparisons = (
-                        [found.without_prediction(found.target.cpu())] if found else []
-                    )
+                    call = replayer.replay(each).loss_call
+                    each.loss_calls = [call.without_prediction(call.target.cpu())] if call else []
                 steps.append(step)
                 size += step.size()
                 if len(steps) > 1 and (perf_counter() > end or size > BYTES_TO_GATHER):
@@ -144,82 +135,90 @@ class Case:
         return steps
 
     @cached_property
-    def batches(self) -> list[tuple[RecordedLoss, Comparison]]:
-        found = [(x, main_one(x.comparisons)) for step in self.steps for x in step.losses]
-        if not (batches := [(traced, each) for traced, each in found if each]):
-            raise CannotCheck("The loss does not hold one prediction against one target.")
+    def batches(self) -> list[tuple[RecordedLoss, LossCall]]:
+        """Each batch of ``steps``, with the loss call that has its prediction and its target."""
+        found = [(x, main_loss_call(x.loss_calls)) for step in self.steps for x in step.losses]
+        if not (batches := [(recorded, each) for recorded, each in found if each]):
+            raise SkipCheck("The loss does not hold one prediction against one target.")
         return batches
 
     @cached_property
-    def rows(self) -> list[Rows]:
+    def columns(self) -> list[Column]:
         """Of the training data, or else of the recorded batches, and then of the held-out data."""
         names, training = {id(x): name for name, x in self.data.items()}, training_sets(self.data)
-        found = [x for each in training for x in rows_of(names[id(each)], True, samples_of(each))]
-        with suppress(CannotCheck):
-            recorded = rows_of("the recorded batches", True, self._recorded_samples())
+        found = [
+            x for each in training for x in columns_of(names[id(each)], True, samples_of(each))
+        ]
+        with suppress(SkipCheck):
+            recorded = columns_of("the recorded batches", True, self._recorded_samples())
             found += [x for x in recorded if all(x.part != each.part for each in found)]
         held_out = {id(x): (name, x) for name, x in self.data.items() if role_of(name) == "valid"}
         return found + [
-            x for n, each in held_out.values() for x in rows_of(n, False, samples_of(each))
+            x for n, each in held_out.values() for x in columns_of(n, False, samples_of(each))
         ]
 
     def _recorded_samples(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        for traced in self.losses():
-            for given in traced.inputs()[:1]:
-                compared, inputs = main_one(traced.comparisons), given.tensor
-                is_paired = compared and compared.target.shape[:1] == inputs.shape[:1]
-                targets = compared.target if compared and is_paired else repeat(None)
+        for recorded in self.losses():
+            for given in recorded.inputs()[:1]:
+                call, inputs = main_loss_call(recorded.loss_calls), given.tensor
+                is_paired = call and call.target.shape[:1] == inputs.shape[:1]
+                targets = call.target if call and is_paired else repeat(None)
                 yield from zip(inputs if not inputs.is_sparse else (), targets, strict=False)
 
     @cached_property
     def labels(self) -> list[Tensor]:
-        """Of each batch. There are none in a regression."""
+        """Each batch's class labels. Empty in a regression."""
         return [x for _, each in self.batches if (x := each.labels()) is not None]
 
     @cached_property
     def trial_steps(self) -> list[RecordedStep]:
-        """As many as there is time for. Sorted data stays sorted."""
-        left = self.needs_lab().deadline - perf_counter()
+        """The steps of every trial, as many as there is time for, in their own order."""
+        left = self.require_replayer().deadline - perf_counter()
         count = min(TRIAL_STEPS, int(left / _TRIALS / median(x.seconds for x in self.steps)))
-        if count < _FEWEST_TRIAL_STEPS:
-            raise CannotCheck("The steps are too slow for trials. Use try_out or find_lr.")
+        if count < _MIN_TRIAL_STEPS:
+            raise SkipCheck("The steps are too slow for trials. Use try_out or find_lr.")
         return list(islice(cycle(self.steps), count))
 
-    def trial(self, rate: float, *, from_earlier: bool = False) -> Trial:
+    def trial(self, rate: float, *, from_earlier: bool = False) -> TrialResult:
+        """Train at that rate, from the present or the ``earlier`` weights. It is cached."""
         if (key := (rate, from_earlier)) not in self._trials:
             start = self.earlier[1] if from_earlier and self.earlier else None
-            self._trials[key] = self.needs_lab().trial(self.trial_steps, rate, start)
+            self._trials[key] = self.require_replayer().train(self.trial_steps, rate, start)
         return self._trials[key]
 
     @cached_property
     def replayed(self) -> list[ReplayResult]:
-        """Some batches, spread over those that were recorded, with the present weights."""
-        lab, losses = self.needs_lab(), [traced for step in self.steps for traced in step.losses]
+        """The results of a few of the batches, with the present weights."""
+        replayer = self.require_replayer()
+        losses = [loss for step in self.steps for loss in step.losses]
         few = 12 if self.steps[0].seconds < 0.2 else 3
-        with lab.untouched():
-            found = (lab.replay(each) for each in losses[:: math.ceil(len(losses) / few)])
-            return [ReplayResult(each.loss.detach(), each.comparison) for each in found]
+        with replayer.isolated():
+            found = (replayer.replay(each) for each in losses[:: math.ceil(len(losses) / few)])
+            return [ReplayResult(each.loss.detach(), each.loss_call) for each in found]
 
     @cached_property
     def error(self) -> float:
+        """The model's plain mean loss now, or inf if that is not finite."""
         error = fmean(each.error() for each in self.replayed)
         return error if math.isfinite(error) else math.inf
 
     @cached_property
-    def chance(self) -> float:
+    def baseline(self) -> float:
         """The error of guessing, or where that is not known, the run's first loss."""
-        if self.replayed[0].comparison:
-            level = guessing([each for _, each in self.batches])
+        if self.replayed[0].loss_call:
+            level = baseline_error([each for _, each in self.batches])
         else:
             level = float(next(iter(self.curve("train/loss")), 0)) / len(self.steps[0].losses)
         if not 0 < level < math.inf:
-            raise CannotCheck("There is no level of guessing to hold this loss against.")
+            raise SkipCheck("There is no level of guessing to hold this loss against.")
         return level
 
     @property
     def is_stuck(self) -> bool:
-        return self.error > 0.9 * self.chance
+        """True if the model does hardly better than guessing."""
+        return self.error > 0.9 * self.baseline
 
 
-def listed(names: Sequence[str]) -> str:
+def abridged(names: Sequence[str]) -> str:
+    """The first name and a count of the others, as in "fc.weight and 3 more"."""
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
