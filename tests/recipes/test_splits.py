@@ -8,7 +8,7 @@ from torch import nn
 import trainwidget as tw
 from tests import support
 from trainwidget.recipes import inputs
-from trainwidget.recipes.splits import held_out, originals_in
+from trainwidget.recipes.splits import first_equal_rows, held_out
 
 RNG = np.random.default_rng(0)
 ROWS, LABELS = RNG.normal(size=(60, 12)), RNG.integers(0, 2, 60)
@@ -61,7 +61,7 @@ def test_every_combination_of_a_few_categories_is_trained_on(sizes):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_row_that_fills_much_of_the_table_is_trained_on(seed):
     X = np.r_[ROWS, np.zeros((60, 12))]
-    assert not held_out(np.zeros(120, int), 0.5, seed, originals_in(X))[60:].any()
+    assert not held_out(np.zeros(120, int), 0.5, seed, first_equal_rows(X))[60:].any()
 
 
 @pytest.mark.parametrize("call", [tw.train_classifier, tw.train_regressor])
@@ -79,7 +79,7 @@ def test_a_resume_without_a_seed_has_the_stored_split(call, tmp_path):
 def test_a_run_that_parted_equal_rows_resumes_with_its_split(tmp_path, monkeypatch):
     options = {"X": np.tile(ROWS, (2, 1)), "y": np.tile(LABELS, 2), "folder": tmp_path, **QUICK}
     with monkeypatch.context() as earlier:
-        earlier.setattr(inputs, "originals_in", lambda *given: None)
+        earlier.setattr(inputs, "first_equal_rows", lambda *given: None)
         scores = tw.train_classifier(None, **options).evaluate()
     assert tw.train_classifier(None, **options, if_exists="resume").evaluate() == scores
 

@@ -51,12 +51,12 @@ def train_classifier(
     training rows. With several labels it weighs the rows that have a label against the rest.
     """
     from .classifier import classification
-    from .inputs import Given
+    from .inputs import TrainingData
     from .stored import resumed
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    given = Given(model, X, y, columns, resumed(options), numbers=False)
-    return _fit(recipe, classification(recipe, model, given, valid, classes, class_weight))
+    data = TrainingData(model, X, y, columns, resumed(options), numbers=False)
+    return _fit(recipe, classification(recipe, model, data, valid, classes, class_weight))
 
 
 def train_regressor(
@@ -82,13 +82,13 @@ def train_regressor(
     ``patience`` stops early, by loss. Further options go to ``Trainer`` and ``fit``.
     A raw frame, ``y`` by name and ``columns`` are as for ``train_classifier``.
     """
-    from .inputs import Given
+    from .inputs import TrainingData
     from .regressor import regression
     from .stored import resumed
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
-    given = Given(model, X, y, columns, resumed(options), numbers=True)
-    return _fit(recipe, regression(recipe, model, given, valid))
+    data = TrainingData(model, X, y, columns, resumed(options), numbers=True)
+    return _fit(recipe, regression(recipe, model, data, valid))
 
 
 def train_forecaster(
@@ -143,8 +143,9 @@ def train_forecaster(
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     windowing = Windowing(window, horizon, season, missing)
     run = _fit(recipe, forecasting(recipe, model, series, valid, target, windowing))
-    for line in error_lines(run) if options.get("show", True) else ():
-        print(line)
+    if options.get("show", True):
+        for line in error_lines(run):
+            print(line)
     return run
 
 
@@ -165,9 +166,11 @@ def load(folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> A
 
 
 def _fit(recipe: Recipe, task: Task[R]) -> R:
-    """With what ``load`` needs in every checkpoint."""
+    """Train, and keep the coding with the model and in every checkpoint."""
+    from .continuing import remember
     from .models import layers_of
     from .stored import Description, to_json
 
+    remember(task.model, task.coding.names())
     description = Description(task.coding, layers_of(task.model), recipe.restores_best(task))
     return recipe.fit(replace(task, schema=replace(task.schema, recipe=to_json(description))))

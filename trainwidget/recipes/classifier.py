@@ -12,7 +12,7 @@ from ..data.schema import DataSchema
 from ..torchutil.tensors import dtype_of
 from . import models
 from .continuing import Names
-from .inputs import Given, Inputs, TableRun, Tabular, answer
+from .inputs import Inputs, TableRun, Tabular, TrainingData, answer
 from .labels import Labels, label_table
 from .recipe import Pair, Recipe, Task
 from .tables.arrays import Array, check_paired, listed, names_of
@@ -81,33 +81,33 @@ class ClassifierRun(Classifying, TableRun):
 def classification(
     recipe: Recipe,
     model: nn.Module | None,
-    given: Given,
+    data: TrainingData,
     valid: Any,
     classes: Any,
     class_weight: Any,
 ) -> Task[ClassifierRun]:
     if class_weight is not None and "loss" in recipe.options:
         raise ValueError("class_weight cannot go with loss. Give the weights to your loss.")
-    table = label_table("y", given.y)
-    check_paired(given.table, table)
-    labels = Labels.of(table, given.y, classes, given.known.classes)
+    table = label_table("y", data.y)
+    check_paired(data.table, table)
+    labels = Labels.of(table, data.y, classes, data.known.classes)
     if labels.columns:  # in the order of the classes
-        table = labels.table("y", given.y)
+        table = labels.table("y", data.y)
     numbers = labels.numbers(table)
-    given.split(labels.groups(numbers), valid, recipe)
+    data.split(labels.groups(numbers), valid, recipe)
     with recipe.seeded():
         if model is None:
-            scale = given.scale()
-            model = models.small_network(given.table.values.shape[1:], len(labels.classes), scale)
+            scale = data.scale()
+            model = models.small_network(data.table.values.shape[1:], len(labels.classes), scale)
             model.to(models.dtype_for(recipe.allows_double, scale))
-        inputs, output = given.inputs(model)
+        inputs, output = data.inputs(model)
     coding = ClassifierCoding(inputs, _for_output(labels, output))
     if "loss" not in recipe.options:
         _check_gives_logits(model)
     targets = coding.labels.targets(numbers)
-    loss = coding.labels.loss(numbers[given.train], class_weight).to(dtype_of(model))
+    loss = coding.labels.loss(numbers[data.train], class_weight).to(dtype_of(model))
     schema = DataSchema(classes=names_of(list(labels.classes)))
-    return given.task(
+    return data.task(
         ClassifierRun, coding, targets, schema, model=model, loss=loss, stop_by="accuracy"
     )
 

@@ -1,4 +1,4 @@
-"""A second call on a model that an earlier one trained, which knows its columns and classes."""
+"""What is remembered about a trained model, so that a second call reads its data the same way."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .tables.arrays import Array
 from .tables.encoding import Encoding
 
 M = TypeVar("M", bound=nn.Module)
-# The user's own models are not written on. They keep only their frame's encoding and their split.
+# Nothing is stored on a model of the user's own. Its encoding and seed are kept here instead.
 _OWN: "WeakKeyDictionary[nn.Module, Names]" = WeakKeyDictionary()
 # The hashes of the rows that a model has trained on, and of those that were held out.
 ROWS: "WeakKeyDictionary[nn.Module, tuple[Array, Array]]" = WeakKeyDictionary()
@@ -21,7 +21,7 @@ ROWS: "WeakKeyDictionary[nn.Module, tuple[Array, Array]]" = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Names:
-    """What a small model's inputs and outputs stood for in its latest call."""
+    """What a model's inputs and outputs stood for in its latest call. None is not known."""
 
     columns: Sequence[Hashable] | None = None
     targets: Sequence[Hashable] | None = None
@@ -31,7 +31,7 @@ class Names:
 
 
 def layer_of(model: nn.Module | None, kind: type[M]) -> M | None:
-    """Also inside a wrapper, such as that of torch.compile."""
+    """The model's first layer of that kind, also inside a wrapper such as torch.compile's."""
     modules = () if model is None else model.modules()
     return next((each for each in modules if isinstance(each, kind)), None)
 
@@ -50,6 +50,6 @@ def remember(model: nn.Module, names: Names) -> None:
 
 
 def as_before(data: Any, columns: Sequence[Hashable] | None) -> Any:
-    """A frame with these very columns gets their order. Other data goes by position."""
+    """Reorder a frame that has exactly these ``columns``. Other data is returned as it is."""
     same = isinstance(data, pd.DataFrame) and set(data.columns) == set(columns or ())
     return data[list(columns)] if columns and same and data.columns.is_unique else data

@@ -18,11 +18,17 @@ from ..data.schema import DataSchema
 from ..forward.objective import Loss
 from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import Names, layer_of, names_in, remember
+from .continuing import Names, layer_of, names_in
 from .inputs import answer
 from .recipe import Pair, Recipe, Task, TaskRun
 from .scaling import RelativeSquaredError, Scale
-from .series.reading import TimeSeries, continuation, name_date_channels, series_of, target_channels
+from .series.reading import (
+    TimeSeries,
+    continuation,
+    series_of,
+    target_channels,
+    warn_of_date_channels,
+)
 from .series.windows import Windowing
 from .splits import share_of
 from .tables.arrays import names_of, number_table
@@ -33,7 +39,7 @@ _ERRORS = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_nai
 
 @dataclass(frozen=True)
 class ForecasterCoding:
-    """Between a series and the tensors that the model has."""
+    """Converts a series to the model's tensors and back. The names of the fields are stored."""
 
     series: TimeSeries
     windowing: Windowing
@@ -50,9 +56,11 @@ class ForecasterCoding:
         return series_of(name, data, self.windowing.missing, self.series)
 
     def with_context(self, later: TimeSeries) -> TimeSeries:
-        """Data that goes on where the series ended is forecast from its first row."""
-        if self.series.is_followed_by(later):
-            later = self.series.rows(-self.windowing.window).joined(later)
+        """Prepend the series' last window if ``later`` continues it, so all of it is forecast."""
+        grid, past = self.series.grid, self.series.rows(-self.windowing.window)
+        if grid and later.grid and grid.after(1)[0] == later.grid.times[0]:
+            values = np.concatenate([past.values, later.values])
+            later = replace(later, values=values, observed=np.r_[past.observed, later.observed])
         self.windowing.check_length(later)
         return later
 
@@ -61,7 +69,7 @@ class ForecasterCoding:
 
     def decode(self, outputs: Tensor) -> Tensor:
         shaped = outputs.reshape(-1, len(self.targets), self.windowing.horizon)
-        return self.scale.pick(self.targets).undo(shaped)
+        return Scale(self.scale.mean[self.targets], self.scale.spread[self.targets]).undo(shaped)
 
     def pair(self, series: TimeSeries, rows: slice | Tensor = slice(None)) -> Pair:
         values = self.encode(torch.tensor(series.values.T))
@@ -72,7 +80,7 @@ class ForecasterCoding:
 
     def naive_errors(self, series: TimeSeries) -> dict[str, Tensor]:
         """The mean absolute error of each naive forecast, for each target."""
-        values, rows = torch.tensor(series.values.T)[self.targets], self.windowing.fair(series)
+        values, rows = torch.tensor(series.values.T)[self.targets], self.windowing.scored(series)
         inputs, truth = self.windowing.pair(values, list(range(len(self.targets))))
         return {
             name: (forecast[rows] - truth[rows]).abs().mean((0, 2))
@@ -151,7 +159,7 @@ class ForecasterRun(Forecasting, TaskRun):
         if data is None and self._valid is None:
             raise ValueError("This run had no validation data. Give a series to evaluate.")
         series = self._valid if data is None else coding.with_context(coding.read("data", data))
-        inputs, truth = coding.pair(series, coding.windowing.fair(series))
+        inputs, truth = coding.pair(series, coding.windowing.scored(series))
         naive = {f"{name}_mae": errors for name, errors in coding.naive_errors(series).items()}
         with self.hold():
             report = super().evaluate((inputs, truth))
@@ -181,8 +189,7 @@ def error_lines(run: ForecasterRun) -> list[str]:
 
 
 def _names(coding: ForecasterCoding) -> list[str]:
-    names = names_of(coding.series.columns)
-    return [names[each] if names else str(each) for each in coding.targets]
+    return [str(coding.series.labels[each]) for each in coding.targets]
 
 
 def forecasting(
@@ -196,7 +203,7 @@ def forecasting(
     models.check_model(model)
     data = as_pandas(data)
     series = series_of("series", data, windowing.missing, earlier=names_in(model).columns)
-    name_date_channels(series)
+    warn_of_date_channels(series)
     targets = target_channels(series, target, list(getattr(data, "columns", ())))
     share = share_of(valid)
     train, held = windowing.split(series, share) if share else (series, None)
@@ -214,9 +221,8 @@ def forecasting(
         first = scale.apply(torch.tensor(train.values[: windowing.window].T)).to(dtype)
         given = models.output_shape(model, first[None])
     models.check_output(given, wanted, "a forecaster gives (N, targets, horizon)")
-    flat = series.flat or (
-        target is not None and len(targets) == 1 and not isinstance(target, list)
-    )
+    names_one = target is not None and len(targets) == 1 and not isinstance(target, list)
+    flat = series.flat or names_one
     coding = ForecasterCoding(series, windowing, targets, flat, scale, dtype, given)
     if share is None:
         later = coding.read("valid", valid)
@@ -225,12 +231,11 @@ def forecasting(
         held = coding.with_context(later)
     naive = {} if held is None else coding.naive_errors(held)
     levels = {name.replace("_", " "): float(errors.mean()) for name, errors in naive.items()}
-    remember(model, coding.names())
     return Task(
         model=model,
         loss=loss,
         train=coding.pair(train),
-        valid=None if held is None else coding.pair(held, windowing.fair(held)),
+        valid=None if held is None else coding.pair(held, windowing.scored(held)),
         schema=DataSchema(
             features=names_of(series.columns),
             targets=tuple(_names(coding)) if series.columns else (),
@@ -241,12 +246,12 @@ def forecasting(
         coding=replace(coding, series=series.last(windowing.window)),
         make_run=partial(ForecasterRun, coding, held),
         metrics={"mae": "mae"},
-        reference={"mae": levels} if levels else {},
+        baselines=levels,
     )
 
 
 def _usual_change(train: TimeSeries, scale: Scale, longest: int) -> Tensor:
-    """Of each channel, over up to ``longest`` rows."""
+    """Each channel's root-mean-square change, over lags of up to ``longest`` rows."""
     scores = scale.apply(torch.tensor(train.values.T))
     lags = np.unique(np.linspace(1, longest, 16).round().astype(int)).tolist()
     squares = [(scores[:, lag:] - scores[:, :-lag]).square().mean(1) for lag in lags]
@@ -264,9 +269,8 @@ def _small_model(
 
 
 def _check_targets(model: models.SmallForecaster, series: TimeSeries, targets: list[int]) -> None:
-    columns = series.columns or range(series.values.shape[1])
-    if model.targets != targets and len(model.pace) == len(columns):
+    if model.targets != targets and len(model.pace) == len(series.labels):
         raise ValueError(
-            f"The model was built for target={[columns[each] for each in model.targets]}. "
+            f"The model was built for target={[series.labels[each] for each in model.targets]}. "
             "Give that, or model=None."
         )

@@ -14,10 +14,18 @@ from ..data.schema import DataSchema
 from ..storage import FolderError
 from ..torchutil.tensors import dtype_of
 from . import models
-from .continuing import ROWS, Names, as_before, names_in, remember
+from .continuing import ROWS, Names, as_before, names_in
 from .recipe import Recipe, Task, TaskRun
 from .scaling import Scale
-from .splits import held_out, originals_in, row_hashes, share_of, split_mark, untrained, without_ids
+from .splits import (
+    first_equal_rows,
+    held_out,
+    row_hashes,
+    share_of,
+    split_checksum,
+    without_ids,
+    without_trained_rows,
+)
 from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
@@ -26,11 +34,13 @@ from .tables.guessing import FEW
 from .tables.targets import Target, copies_in, take_target, target_in
 
 T = TypeVar("T", bound=TaskRun)
-Past = tuple["Inputs | None", tuple[int, ...]]
+Past = tuple["Inputs | None", tuple[int, ...]]  # a resumed run's inputs, and its split's checksum
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """How ``X`` becomes the model's input. The names of the fields are stored."""
+
     columns: tuple[Hashable, ...] | None
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
@@ -77,7 +87,7 @@ class Inputs:
         ):
             raise ValueError(
                 f"{name} has shape {table.values.shape}. Give it the shape of the training data, "
-                f"(N, {', '.join(map(str, self.shape))})."
+                f"{models.shape_text(self.shape)}."
             )
         table = replace(table, values=values)
         if self.means and (gaps := np.isnan(values)).any():
@@ -99,6 +109,8 @@ def _as_frame(name: str, X: Any, columns: tuple[Hashable, ...]) -> pd.DataFrame:
 
 
 class Tabular:
+    """What a classifier and a regressor share, in a run or loaded from a folder."""
+
     _coding: Any
 
     @property
@@ -120,8 +132,12 @@ class TableRun(TaskRun):
         return super().evaluate(self._valid if data is None else self._coding.pair("data", data))
 
 
-class Given:
-    """The ``X`` and ``y`` of a call. ``split`` holds rows out, and makes ``table`` numbers."""
+class TrainingData:
+    """The ``X`` and ``y`` of a call, on their way to a ``Task``.
+
+    Call ``split``, ``inputs`` and ``task`` in that order. A frame is encoded only in ``split``,
+    since the encoding is learnt from the training rows.
+    """
 
     def __init__(
         self, model: nn.Module | None, X: Any, y: Any, columns: Any, past: Past, *, numbers: bool
@@ -132,7 +148,8 @@ class Given:
         if self._target is not None:
             X, y = take_target("X", X, self._target, numbers=numbers)
         self.y, self.known = y, names_in(model)
-        self._X, self._model, self._chosen = X, model, kinds_in(columns)
+        self._frame = X if isinstance(X, pd.DataFrame) else None
+        self._model, self._chosen = model, kinds_in(columns)
         self._stored, self._stored_split = past
         self._copies = [name for name in copies_in(X, y) if name not in self._chosen]
         self._encoding: Encoding | None = None
@@ -144,47 +161,45 @@ class Given:
         except ValueError as error:
             if not isinstance(X, pd.DataFrame | pd.Series) or X.empty:
                 raise
-            self._X, self._obstacle = pd.DataFrame(X), str(error)
+            self._frame, self._obstacle = pd.DataFrame(X), str(error)
             table = Table("X", np.empty((len(X), 0)), rows_of(X))
-        if self._chosen and not isinstance(self._X, pd.DataFrame):
+        if self._chosen and self._frame is None:
             raise TypeError(f"columns= needs a frame, and X is a {type(X).__name__}. Give one.")
-        self.table = (
-            table if table.values.ndim > 1 else replace(table, values=table.values[:, None])
-        )
+        if table.values.ndim == 1:
+            table = replace(table, values=table.values[:, None])
+        self.table = table
 
     def split(self, groups: Array, valid: Any, recipe: Recipe) -> None:
+        """Hold out a share of each group for validation, and encode a frame."""
         self._valid, self._share = valid, share_of(valid)
         earlier = (self._stored or self.known).seed or 0
         self._seed = earlier if recipe.seed is None else int(recipe.seed)
-        frame = self._X
-        self._hashes = row_hashes(frame if isinstance(frame, pd.DataFrame) else self.table.values)
-        held = self._held(groups)
-        if self._model is not None and self._model in ROWS and not self._stored_split:
-            held = untrained(held, self._hashes, ROWS[self._model])
+        frame, model = self._frame, self._model
+        X = self.table.values if frame is None else frame
+        self._hashes, held = row_hashes(X), self._held(X, groups)
+        if model is not None and model in ROWS and not self._stored_split:
+            held = without_trained_rows(held, self._hashes, ROWS[model])
         self.train = train = ~held
-        if isinstance(frame, pd.DataFrame):
+        if frame is not None:
             self._encoding = self._earlier(frame) or self._learnt(frame, train)
-        if not self._encoding and self._model is not None:
+            if self._encoding:
+                self.table = self._encoding.table("X", frame)
+            elif model is None or self.known.columns:
+                self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
+        if model is not None and not self._encoding:
             self._refuse_copies()
-        if not isinstance(frame, pd.DataFrame):
-            return
-        if self._encoding:
-            self.table = self._encoding.table("X", frame)
-        elif self._model is None or self.known.columns:
-            self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
 
     def _refuse_copies(self) -> None:
-        """A model of the user's has its inputs counted, so the target cannot be left out for it."""
+        """Raise if X holds the target. Leaving it out would not fit a model of the user's own."""
         if 0 < len(self._copies) < self.table.values.shape[1] and len(self.train) >= FEW:
             raise ValueError(
                 f"X has the target in its column {listed(self._copies)}, so the model would only "
                 "copy it. Drop that column, and give the model that many inputs fewer."
             )
 
-    def _held(self, groups: Array) -> Array:
+    def _held(self, X: Array | pd.DataFrame, groups: Array) -> Array:
         if not self._share:
             return np.zeros(len(groups), bool)
-        X = self._X if isinstance(self._X, pd.DataFrame) else self.table.values
         kinds = self._chosen | dict.fromkeys(self._copies, "drop")
         if split := self._stored_split:
             if split[0] != len(groups):
@@ -193,21 +208,19 @@ class Given:
                     "validation would hold rows that were trained on. Give the same rows, or pass "
                     'if_exists="new".'
                 )
-            for originals in (None, originals_in(X, kinds)):  # as earlier versions split them
-                if (
-                    split_mark(held := held_out(groups, self._share, self._seed, originals))
-                    == split
-                ):
+            for originals in (None, first_equal_rows(X, kinds)):  # as earlier versions split them
+                held = held_out(groups, self._share, self._seed, originals)
+                if split_checksum(held) == split:
                     return held
-        return held_out(groups, self._share, self._seed, originals_in(without_ids(X), kinds))
+        return held_out(groups, self._share, self._seed, first_equal_rows(without_ids(X), kinds))
 
     def scale(self) -> Scale:
-        """What is left for the small model to scale."""
+        """The scale for the small model's inputs. An encoded frame is scaled already."""
         values = self.table.values
         return Scale.unit(values.shape[1]) if self._encoding else Scale.of(values[self.train])
 
     def inputs(self, model: nn.Module) -> tuple[Inputs, tuple[int, ...]]:
-        """Also the shape of the model's output for one row."""
+        """How ``X`` is read for ``model``, and the shape of the model's output for one row."""
         table = self.table
         embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
         dtype = torch.long if embeds and table.values.dtype.kind in "iu" else dtype_of(model)
@@ -220,7 +233,7 @@ class Given:
             raise ValueError(
                 f"The model cannot take the {count:,} inputs that X's columns are encoded as. "
                 f"Begin it with nn.Linear({count}, ...) or nn.LazyLinear(...), or give model=None. "
-                + (self._obstacle and f"They are encoded because {self._obstacle}")
+                + (f"They are encoded because {self._obstacle}" if self._obstacle else "")
             ) from error
         shape = table.values.shape[1:]
         inputs = Inputs(
@@ -231,18 +244,23 @@ class Given:
     def task(
         self, kind: type[T], coding: Any, targets: Tensor, schema: DataSchema, **more: Any
     ) -> Task[T]:
+        """``kind`` is the class of the run, and ``more`` are further fields of the task."""
         features, held, encoding = self._features, ~self.train, self._encoding
         validation = (features[held], targets[held]) if self._share else None
         if self._share is None:
             validation = coding.pair("valid", self._valid)
-        schema = replace(schema, features=names_of(self.table.columns), split=split_mark(held))
         rows = np.flatnonzero(self.train).tolist()
-        is_frame = isinstance(self._X, pd.DataFrame)
-        text = partial(_row_text, self._X, rows) if is_frame else None
-        schema = replace(schema, rows=rows, row_text=text)
-        remember(more["model"], coding.names())
-        trained = np.union1d(ROWS.get(more["model"], [self._hashes[:0]])[0], self._hashes[~held])
-        ROWS[more["model"]] = trained, self._hashes[held]
+        schema = replace(
+            schema,
+            features=names_of(self.table.columns),
+            split=split_checksum(held),
+            rows=rows,
+            row_text=None if self._frame is None else partial(_row_text, self._frame, rows),
+        )
+        model, trained = more["model"], self._hashes[self.train]
+        if model in ROWS:
+            trained = np.union1d(ROWS[model][0], trained)
+        ROWS[model] = trained, self._hashes[held]
         return Task(
             train=(features[self.train], targets[self.train]),
             valid=validation,
@@ -254,7 +272,7 @@ class Given:
         )
 
     def _earlier(self, frame: pd.DataFrame) -> Encoding | None:
-        """A model that is trained further must find each input where it was."""
+        """The encoding of an earlier call or a resumed run, if it fits: inputs must not move."""
         earlier = self.known.encoding
         stored = self._stored and self._stored.encoding
         if stored and list(stored.readings) == list(frame.columns):
@@ -268,12 +286,13 @@ class Given:
         return replace(earlier, columns=(*earlier.columns, *unused))
 
     def _learnt(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
+        """A new encoding, or None if the frame can go to the model as it is."""
         leaks = self._model is None and 0 < len(self._copies) < frame.shape[1]
         if self._obstacle or self._chosen or leaks:
             return Encoding.learn(frame, train, self._chosen, self._copies)
         if self._model is not None or self._target is None or not frame.columns.is_unique:
             return None
-        # A whole table, so nobody has picked its columns.
+        # The target was named, so X is a whole table, which may hold identifiers or codes.
         encoding = Encoding.learn(frame, train, {}, [])
         return None if set(encoding.readings.values()) == {"numbers"} else encoding
 

@@ -23,7 +23,7 @@ _SIGNS = ".,;:!?*_\"'"
 
 
 def _is_several(cell: Any) -> bool:
-    """A tuple may be one label."""
+    """Whether the cell holds several labels. A tuple does not count: it may be one label."""
     return isinstance(cell, list | set) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
 
 
@@ -79,6 +79,8 @@ def _flattened(table: Table) -> Table:
 
 @dataclass(frozen=True)
 class Labels:
+    """Converts labels to class numbers and back. The names of the fields are stored."""
+
     classes: Array  # in the order of the model's outputs
     form: Literal["logits", "one logit", "flags", "lists"]  # the last two for several a row
     columns: tuple[Hashable, ...] | None = None  # of the flags
@@ -135,7 +137,7 @@ class Labels:
         return np.eye(count, dtype=bool)[numbers] if self.several else numbers
 
     def groups(self, numbers: Array) -> Array:
-        """For a stratified split. A row with several labels goes by its rarest."""
+        """Each row's stratum in the split: its class, or the rarest of its several labels."""
         if not self.several:
             return numbers
         rarity = np.where(numbers, numbers.sum(0), len(numbers) + 1)
@@ -153,7 +155,7 @@ class Labels:
         return pd.Series([self.classes[row].tolist() for row in flags], dtype=object).to_numpy()
 
     def loss(self, numbers: Array, class_weight: Any) -> nn.Module:
-        """``numbers`` are those of the training rows."""
+        """The loss for this form of labels, weighted by the training rows' class ``numbers``."""
         weights = None if class_weight is None else self._weights(numbers, class_weight)
         if self.form == "logits":
             return nn.CrossEntropyLoss(weights)
@@ -203,14 +205,14 @@ def _classes_of(table: Table, y: Any, given: Any) -> Array:
         commonest = [label for label, _ in Counter(table.values.tolist()).most_common()]
         spellings = {_key(label): label for label in reversed(commonest)}
         classes = classes[[spellings.get(_key(each), each) == each for each in classes.tolist()]]
-        _name_misspellings(table, classes)
+        _warn_of_misspellings(table, classes)
     if len(classes) < 2:
         raise ValueError(f"y has only the label {listed(list(classes))}. Give two classes or more.")
     return classes
 
 
-def _name_misspellings(table: Table, classes: Array) -> None:
-    """A rare label that is a common one with a stray sign, or with a slip in one letter."""
+def _warn_of_misspellings(table: Table, classes: Array) -> None:
+    """Warn of a rare label that is a common one with a stray sign, or with one letter wrong."""
     counts = Counter(map(_key, table.values.tolist()))
     labels = {_key(each): each for each in classes.tolist() if isinstance(each, str)}
     for key in sorted(labels, key=counts.__getitem__)[:_MOST_RARE]:
@@ -233,7 +235,7 @@ def _key(label: Any) -> Any:
 
 
 def _places(labels: Iterable[Any], classes: Array) -> Array:
-    """Or -1. A label's own spelling comes first, since ``classes=`` may keep "a" and "A" apart."""
+    """Each label's class number, or -1. An exact match wins: "a" and "A" may be two classes."""
     exact = {label: place for place, label in enumerate(classes.tolist())}
     alike = {_key(label): place for label, place in exact.items()}
     labels = labels.tolist() if isinstance(labels, np.ndarray) else labels

@@ -94,7 +94,7 @@ def loaded(folder: files.Folder, model: nn.Module | None) -> Loaded:
 
 
 def _check_fit(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
-    """Beforehand, so that a refusal leaves the model as it was."""
+    """Raise if the shapes differ. Unlike a failed ``load_state_dict``, this changes no weight."""
 
     def form(state: Mapping[str, Any], name: str) -> str:
         return str(tuple(getattr(state[name], "shape", ()))) if name in state else "missing"

@@ -1,4 +1,4 @@
-"""What the three calls share: the optimizer, the schedule, and the way to the trainer."""
+"""What the three calls share: their options, optimizer and schedule, and the call to Trainer."""
 
 import difflib
 import inspect
@@ -31,7 +31,7 @@ _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class TaskRun(Run):
-    """A run with the coding between the user's data and the model's."""
+    """A run that converts between the user's data and the model's tensors, with ``coding``."""
 
     def __init__(self, coding: Any, valid: Any, *parts: Any) -> None:
         super().__init__(*parts)
@@ -51,12 +51,12 @@ class Task(Generic[R]):
     train: Pair
     valid: Pair | None
     schema: DataSchema
-    coding: Any  # between the user's data and the model's, as tw.load needs it
+    coding: Any  # converts the user's data to tensors and back. It is stored for tw.load
     report: str = ""  # how the data was read
     make_run: Callable[[Record, Link, Host, ModelAccess], R]
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    stop_by: str = "loss"
-    reference: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    stop_by: str = "loss"  # the metric that patience watches
+    baselines: Mapping[str, float] = field(default_factory=dict)  # lines in the chart of mae
 
 
 class _TaskTrainer(Trainer):
@@ -109,7 +109,7 @@ class Recipe:
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
-        """For making weights. Without a seed they follow the global generator, as a user's do."""
+        """Seed the initialisation of weights. Without a seed, the global generator is used."""
         with turns.holding(), torch.random.fork_rng(devices=[], enabled=self.seed is not None):
             if self.seed is not None:
                 torch.default_generator.manual_seed(int(self.seed))
@@ -119,23 +119,22 @@ class Recipe:
         return bool(self.options.get("restore_best", task.valid is not None))
 
     def fit(self, task: Task[R]) -> R:
-        for_trainer = {"loss", *_keywords(Trainer.__init__)}
-        how = {name: value for name, value in self.options.items() if name in for_trainer}
-        what = {name: value for name, value in self.options.items() if name not in for_trainer}
-        how["metrics"] = {**task.metrics, **named_metrics(how.get("metrics") or ())}
-        how = {"loss": task.loss, "clip_norm": self.clip_norm, "device": self.device, **how}
-        job = {**self._plan(task), "restore_best": self.restores_best(task), **what}
-        trainer = _TaskTrainer(task, self._optimizer(task.model), **how)
-        if task.report and job.get("show", True):
+        known = {"loss", *_keywords(Trainer.__init__)}
+        for_trainer: dict[str, Any] = {"loss": task.loss, "clip_norm": self.clip_norm}
+        for_fit = {**self._plan(task), "restore_best": self.restores_best(task)}
+        for name, value in self.options.items():
+            (for_trainer if name in known else for_fit)[name] = value
+        for_trainer["metrics"] = {**task.metrics, **named_metrics(for_trainer.get("metrics") or ())}
+        trainer = _TaskTrainer(task, self._optimizer(task.model), device=self.device, **for_trainer)
+        show = self.options.get("show", True)
+        if show and task.report:
             print(task.report)
-        if task.reference and (show := job.get("show", True)):
+        if show and task.baselines:
             given = display_of(show).reference
-            levels = {
-                chart: {**task.reference.get(chart, {}), **given.get(chart, {})}
-                for chart in [*task.reference, *given]
-            }
-            job["show"] = replace(display_of(show), reference=levels)
-        return cast(R, trainer.fit(task.train, task.valid, seed=self.seed, **job))
+            levels = {"mae": {**task.baselines, **given.get("mae", {})}}
+            levels |= {chart: dict(lines) for chart, lines in given.items() if chart != "mae"}
+            for_fit["show"] = replace(display_of(show), reference=levels)
+        return cast(R, trainer.fit(task.train, task.valid, seed=self.seed, **for_fit))
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         parameters, device = list(model.parameters()), device_of(self.device)
@@ -149,8 +148,8 @@ class Recipe:
     def _plan(self, task: Task[Any]) -> dict[str, Any]:
         if self.options.get("phases") is not None:
             return {"epochs": self.epochs}
-        unsaid = self.epochs is None and self.options.get("steps") is None
-        plan = {"epochs": EPOCHS if unsaid else self.epochs, "scheduler": "one_cycle"}
+        has_length = self.epochs is not None or self.options.get("steps") is not None
+        plan = {"epochs": self.epochs if has_length else EPOCHS, "scheduler": "one_cycle"}
         if self.patience is None:
             return plan
         if task.valid is None:

@@ -14,7 +14,7 @@ from ..forward.objective import Loss
 from ..torchutil.tensors import dtype_of
 from . import models
 from .continuing import Names, as_before, layer_of
-from .inputs import Given, Inputs, TableRun, Tabular, answer
+from .inputs import Inputs, TableRun, Tabular, TrainingData, answer
 from .recipe import Pair, Recipe, Task
 from .scaling import RelativeSquaredError, Scale, ToUnits
 from .tables.arrays import Table, check_paired, in_order, names_of, number_table
@@ -74,21 +74,21 @@ class RegressorRun(Regressing, TableRun):
 
 
 def regression(
-    recipe: Recipe, model: nn.Module | None, given: Given, valid: Any
+    recipe: Recipe, model: nn.Module | None, data: TrainingData, valid: Any
 ) -> Task[RegressorRun]:
-    y, spellings = with_numbers("y", as_before(given.y, given.known.targets))
+    y, spellings = with_numbers("y", as_before(data.y, data.known.targets))
     values = _target_table("y", y)
-    check_paired(given.table, values)
+    check_paired(data.table, values)
     count, shape = len(values.values), values.values.shape[1:]
-    given.split(np.zeros(count, int), valid, recipe)
+    data.split(np.zeros(count, int), valid, recipe)
     loss: Loss = nn.MSELoss()
     wanted = shape or (1,)
     with recipe.seeded():
         if model is None:
-            scales = given.scale(), Scale.of(values.values.reshape(count, -1)[given.train])
-            model = models.small_network(given.table.values.shape[1:], math.prod(shape), *scales)
+            scales = data.scale(), Scale.of(values.values.reshape(count, -1)[data.train])
+            model = models.small_network(data.table.values.shape[1:], math.prod(shape), *scales)
             model.to(models.dtype_for(recipe.allows_double, *scales))
-        inputs, output = given.inputs(model)
+        inputs, output = data.inputs(model)
     if (units := layer_of(model, ToUnits)) and output == units.spread.shape:  # a small model
         wanted, loss = (math.prod(shape),), RelativeSquaredError(units.spread.clone())
     models.check_output(output, wanted, f"y has shape {models.shape_text(shape)}")
@@ -96,6 +96,4 @@ def regression(
     coding = RegressorCoding(inputs, columns, shape, output, dtype_of(model), spellings)
     targets, schema = coding.targets(values), DataSchema(targets=names_of(values.columns))
     metrics = {"mae": "mae", "rmse": "rmse"}
-    return given.task(
-        RegressorRun, coding, targets, schema, model=model, loss=loss, metrics=metrics
-    )
+    return data.task(RegressorRun, coding, targets, schema, model=model, loss=loss, metrics=metrics)

@@ -12,6 +12,7 @@ from .tables.arrays import Array
 
 
 def mean_and_spread(values: Array) -> tuple[float, float]:
+    """The mean and the standard deviation. For constant values the second is their size, or 1."""
     size = max(-float(values.min()), float(values.max())) or 1.0
     small = values.astype(float) / size  # so that no square overflows or vanishes
     spread = float(small.std())
@@ -21,7 +22,7 @@ def mean_and_spread(values: Array) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Scale:
-    """In float64, shaped to meet a batch with its channels second."""
+    """Each channel's mean and standard deviation, in float64, shaped to broadcast over a batch."""
 
     mean: Tensor
     spread: Tensor
@@ -40,9 +41,6 @@ class Scale:
     def unit(cls, *shape: int) -> "Scale":
         return cls(torch.zeros(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.float64))
 
-    def pick(self, channels: list[int]) -> "Scale":
-        return Scale(self.mean[channels], self.spread[channels])
-
     def apply(self, values: Tensor) -> Tensor:
         return (values.cpu().double() - self.mean) / self.spread
 
@@ -58,7 +56,7 @@ class Scale:
 
 
 class Standardise(nn.Module):
-    """Its numbers are buffers, so they are saved with the weights."""
+    """Turns values into standard scores. The scale is in buffers, so it is saved with weights."""
 
     mean: Tensor
     spread: Tensor
@@ -74,6 +72,8 @@ class Standardise(nn.Module):
 
 
 class ToUnits(Standardise):
+    """The inverse of ``Standardise``, for a model's output."""
+
     def forward(self, values: Tensor) -> Tensor:
         return torch.addcmul(self.mean, values, self.spread)
 

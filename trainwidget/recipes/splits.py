@@ -12,7 +12,7 @@ import pandas as pd
 
 from .tables.arrays import Array, Table, raw_table
 from .tables.columns import keys_of
-from .tables.guessing import FEW, NAMES_A_ROW, Learner
+from .tables.guessing import FEW, NAMES_A_ROW, ColumnLearner
 
 SHARE = 0.2
 _MOST_COPIES = 5  # of the average row. With more, a table of all combinations holds categories
@@ -30,20 +30,20 @@ def share_of(valid: Any) -> float | None:
 
 
 def _codes(name: Hashable, cells: "pd.Series[Any]", kind: str | None) -> Array:
-    """Equal for cells that the model gets alike, and so for all those of an identifier."""
+    """A code for each cell, equal where the model gets the same input. An id column is constant."""
     table, every = raw_table("X", cells), np.ones(len(cells), bool)
     texts = table.values.dtype == "O" and Table("X", np.array([*map(str, cells)], object))
     codes: Array = pd.factorize(keys_of(texts) if texts else cells)[0]
     unused = kind == "drop" or (codes.max() == len(codes) - 1 and NAMES_A_ROW.search(str(name)))
     if not (unused or kind) and codes.max() >= len(codes) / 2:
         with suppress(ValueError):  # errors and warnings are left to the encoding
-            quiet = Learner(name, table, every, warn=lambda text: None)
+            quiet = ColumnLearner(name, table, every, warn=lambda text: None)
             unused = not quiet.column(None, categorical=False).features
     return every if unused else codes
 
 
 def without_ids(X: Array | pd.DataFrame) -> Array | pd.DataFrame:
-    """An array's columns have no names, so whole numbers that never repeat count as an id."""
+    """Drop an array's id columns: with no names, those of whole numbers that never repeat."""
     if isinstance(X, pd.DataFrame) or X.ndim != 2:
         return X
     whole = np.flatnonzero(X[0] % 1 == 0)
@@ -51,20 +51,18 @@ def without_ids(X: Array | pd.DataFrame) -> Array | pd.DataFrame:
     return np.delete(X, ids, 1) if 0 < len(ids) < X.shape[1] else X
 
 
-def originals_in(X: Array | pd.DataFrame, kinds: Mapping[Hashable, str] | None = None) -> Array:
-    """For each row the first that equals it. A row's number or id does not tell it apart."""
-    own = np.arange(len(X))
+def first_equal_rows(X: Array | pd.DataFrame, kinds: Mapping[Hashable, str] | None = None) -> Array:
+    """For each row, the position of the first row that equals it, whatever their ids."""
     if isinstance(X, pd.DataFrame):
         X = np.stack([_codes(name, cells, (kinds or {}).get(name)) for name, cells in X.items()], 1)
     rows = X.reshape(len(X), -1)
-    hashes = np.array([hash(row.tobytes()) for row in rows])
-    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
+    _, firsts, places = np.unique(row_hashes(rows), return_index=True, return_inverse=True)
     # Rows of a few categories are equal by chance, and training needs every one of those.
     by_chance = len(firsts) <= FEW or (
         len(rows) > _MOST_COPIES * len(firsts)
         and math.prod(len(np.unique(each)) for each in rows[firsts].T) <= 2 * len(firsts)
     )
-    return own if by_chance else firsts[places]
+    return np.arange(len(X)) if by_chance else firsts[places]
 
 
 def held_out(groups: Array, share: float, seed: int, originals: Array | None = None) -> Array:
@@ -93,7 +91,7 @@ def held_out(groups: Array, share: float, seed: int, originals: Array | None = N
 
 
 def row_hashes(X: Array | pd.DataFrame) -> Array:
-    """By which a later call in this process knows the rows again, in any order."""
+    """A hash of each row, by which a later call in this process recognises it."""
     if isinstance(X, pd.DataFrame):
         cells = (np.asarray(each) for _, each in X.items())
         plain = (x if x.dtype.kind in "biuf" else np.array([*map(ascii, x)], object) for x in cells)
@@ -102,8 +100,8 @@ def row_hashes(X: Array | pd.DataFrame) -> Array:
     return np.array([hash(row.tobytes()) for row in X])
 
 
-def untrained(held: Array, hashes: Array, earlier: tuple[Array, Array]) -> Array:
-    """In place of a split that would hold out rows that an earlier call has trained on."""
+def without_trained_rows(held: Array, hashes: Array, earlier: tuple[Array, Array]) -> Array:
+    """``held``, or the earlier call's split if ``held`` has rows that the model has trained on."""
     was_trained, was_held = (np.isin(hashes, each) for each in earlier)
     if not (held & was_trained & ~was_held).any():
         return held
@@ -116,6 +114,6 @@ def untrained(held: Array, hashes: Array, earlier: tuple[Array, Array]) -> Array
     return held
 
 
-def split_mark(held: Array) -> tuple[int, ...]:
-    """By which a resume knows whether the same rows are held out."""
+def split_checksum(held: Array) -> tuple[int, ...]:
+    """The number of rows and a checksum, by which a resume knows that the split is the same."""
     return (len(held), zlib.crc32(held.tobytes())) if held.any() else ()

@@ -123,11 +123,8 @@ def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
             return "index", {"items": list(value), "name": value.name}
         case dt.datetime():
             time = pd.Timestamp(value)
-            return "timestamp", {
-                "text": time.isoformat(),
-                "zone": zone_name(time),
-                "unit": time.unit,
-            }
+            text, zone = time.isoformat(), zone_name(time)
+            return "timestamp", {"text": text, "zone": zone, "unit": time.unit}
         case dt.date() | dt.time():
             return "date" if isinstance(value, dt.date) else "time", {"text": value.isoformat()}
         case dt.timedelta():
@@ -143,7 +140,7 @@ def _parts(value: Any) -> tuple[str, dict[str, Any]] | None:
 
 
 def _plain(value: Any) -> Any:
-    """A label of any other type, such as a member of an Enum, is kept as its text."""
+    """JSON-ready data. A value of an unknown type, such as an Enum's member, becomes its text."""
     if isinstance(value, list):
         return [_plain(each) for each in value]
     if parts := _parts(value):
@@ -162,7 +159,7 @@ def _rebuilt(value: Any) -> Any:
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It had an encoding for numbers that go to the model as they are, to hold their means."""
+    """Version 1 kept the means of a frame that was not encoded in a "plain" encoding."""
     encoding = fields.get("encoding")
     if encoding and encoding.pop("plain"):
         means = tuple(each["mean"] for each in encoding["columns"]["items"])
@@ -197,7 +194,7 @@ def read(checkpoint: Mapping[str, Any], folder: Path) -> Description:
 
 
 def resumed(options: Mapping[str, Any]) -> Past:
-    """How the run that a call takes up had read its table, and the mark of its split."""
+    """How the run that this call resumes had read its table, and its split's checksum."""
     if options.get("if_exists") == "resume" and (folder := options.get("folder")):
         with suppress(FolderError):  # the folder is new, or the resume says what is wrong
             checkpoint = read_checkpoint(folder)

@@ -36,26 +36,22 @@ class TimeSeries:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def labels(self) -> list[Hashable]:
+        """The name of each channel, or else its number."""
+        return list(self.columns or range(self.values.shape[1]))
+
     def rows(self, start: int, stop: int | None = None) -> "TimeSeries":
         part = slice(start, stop)
         return replace(self, values=self.values[part], observed=self.observed[part], grid=None)
 
     def last(self, count: int) -> "TimeSeries":
-        """All that is needed to go on from its end."""
+        """The last ``count`` rows and the last time, which is all that a forecast needs."""
         grid = self.grid and Grid(self.grid.times[-1:], self.grid.step, np.zeros(1, int))
         return replace(self.rows(-count), grid=grid)
 
-    def joined(self, later: "TimeSeries") -> "TimeSeries":
-        values = np.concatenate([self.values, later.values])
-        return replace(later, values=values, observed=np.r_[self.observed, later.observed])
-
-    def is_followed_by(self, later: "TimeSeries") -> bool:
-        if not (self.grid and later.grid):
-            return False
-        return bool(self.grid.after(1)[0] == later.grid.times[0])
-
     def overlaps(self, other: "TimeSeries") -> bool:
-        """Row numbers start again in every frame, so only real times count."""
+        """Whether they share a time. Row numbers do not count: they start again in every frame."""
         if not (self.grid and other.grid) or self.grid.times.dtype.kind in "iuf":
             return False
         return bool(other.grid.times.isin(self.grid.times).any())
@@ -68,6 +64,10 @@ def series_of(
     like: TimeSeries | None = None,
     earlier: Sequence[Hashable] | None = None,
 ) -> TimeSeries:
+    """Read ``data``, in the form of the training series if that is given as ``like``.
+
+    ``earlier`` is the order of the columns that a model which is trained further knows.
+    """
     data, order = with_times(name, as_pandas(data), "" if like is None else like.order)
     data = as_before(data, earlier) if like is None else in_order(name, data, like.columns)
     data, spellings = with_numbers(name, data, () if like is None else like.spellings)
@@ -104,13 +104,11 @@ def series_of(
     return TimeSeries(name, values[start:], observed, table.columns, grid, flat, spellings, order)
 
 
-def name_date_channels(series: TimeSeries) -> None:
-    """Dates that are numbers, such as 20240131 or a spreadsheet's 45322, pass for a channel."""
+def warn_of_date_channels(series: TimeSeries) -> None:
+    """Warn of a channel that seems to hold dates, such as 20240131 or a spreadsheet's 45322."""
     if series.flat or (series.grid and series.grid.times.dtype.kind not in "iuf"):
         return
-    for name, values in zip(
-        series.columns or range(series.values.shape[1]), series.values.T, strict=True
-    ):
+    for name, values in zip(series.labels, series.values.T, strict=True):
         steps = np.diff(values[series.observed])
         if not len(steps) or not ((steps > 0).all() or (steps < 0).all()):
             continue
@@ -125,11 +123,10 @@ def name_date_channels(series: TimeSeries) -> None:
 
 
 def target_channels(series: TimeSeries, target: Any, given: list[Hashable]) -> list[int]:
-    """A position is one among the ``given`` columns, which may hold the times too."""
-    count = series.values.shape[1]
+    """The channels that ``target`` names. A position counts the ``given`` columns, times too."""
+    columns = series.labels
     if target is None:
-        return list(range(count))
-    columns = list(series.columns or range(count))
+        return list(range(len(columns)))
     given = given or columns
     several = isinstance(target, Iterable) and not isinstance(target, str | tuple)
     several = several or (isinstance(target, tuple) and target not in columns)

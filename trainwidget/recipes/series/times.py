@@ -41,7 +41,7 @@ def _range(like: "pd.Index[Any]", start: Any, step: Any, count: int) -> "pd.Inde
 
 
 def with_times(name: str, data: Any, order: str) -> tuple[Any, str]:
-    """With its dates as its index, if they were text or a column. Also what they put first."""
+    """``data`` with its dates as its index, and their order (such as "day first") if text."""
     if not isinstance(data, pd.DataFrame | pd.Series) or data.empty:
         return data, order
     index = data.index
@@ -167,7 +167,7 @@ def _on_calendar(index: pd.DatetimeIndex, step: Any) -> Grid | None:
 
 
 def _possible_steps(index: pd.DatetimeIndex) -> Iterator[Any]:
-    """Among those that fit equally well, the first is taken."""
+    """The frequencies to try, in order of preference."""
     offsets, wall = pd.offsets, index.tz_localize(None)
     month_gaps = np.diff(wall.year * 12 + wall.month)
     if month_gaps.min() > 0:

@@ -37,7 +37,7 @@ class Windowing:
             )
 
     def split(self, series: TimeSeries, share: float) -> tuple[TimeSeries, TimeSeries]:
-        """No training window holds a row after the cut, and no validation target one before it."""
+        """Cut in time: no training window has a row after the cut, no validation target before."""
         self.check_length(series, held=self.horizon)
         least = self.window + self.horizon
         cut = max(len(series) - max(round(len(series) * share), self.horizon), least)
@@ -51,13 +51,13 @@ class Windowing:
         return series.rows(0, ends[-1]), series.rows(ends[-1] - self.window)
 
     def pair(self, values: Tensor, targets: list[int]) -> Pair:
-        """From (channels, time). The windows are views, so a long one costs no memory."""
+        """Windows and targets from ``(channels, time)``. They are views, and cost no memory."""
         inputs = values[:, : -self.horizon].unfold(1, self.window, 1)
         outputs = values[targets, self.window :].unfold(1, self.horizon, 1)
         return inputs.transpose(0, 1), outputs.transpose(0, 1)
 
-    def fair(self, series: TimeSeries) -> slice | Tensor:
-        """The windows to be judged on. One that ends in a filled gap has seen its own answer."""
+    def scored(self, series: TimeSeries) -> slice | Tensor:
+        """The windows that count in errors. One that ends in a filled gap has seen its answer."""
         ends = series.observed[self.window - 1 : -self.horizon]
         return slice(None) if ends.all() else torch.tensor(ends)
 

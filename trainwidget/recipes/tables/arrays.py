@@ -23,7 +23,7 @@ _UNSPLIT = "Its columns seem to be one: was the file read with the right sep=?"
 
 
 def warn(text: str) -> None:
-    """At the user's own line, however deep the call."""
+    """Warn at the user's own line, however deep the call."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("trainwidget."):
         level, frame = level + 1, frame.f_back
@@ -56,7 +56,7 @@ class Table:
         raise ValueError(self.complaint(wrong, what, cure))
 
     def complaint(self, wrong: Array, what: str, cure: str) -> str:
-        """It names the first cell that is ``wrong``."""
+        """The text of an error or a warning, which names the first cell that is ``wrong``."""
         row, *rest = np.unravel_index(int(np.argmax(wrong)), wrong.shape)
         place = f"row {shown(row if self.rows is None else self.rows[int(row)])}"
         if self.columns is not None:
@@ -69,7 +69,7 @@ class Table:
         return f"{self.name} has {what} in {place}{more}. {cure}"
 
     def check_finite(self, cure: str | None = "Fill it in, or drop the row.") -> None:
-        """With no ``cure``, missing values may stay."""
+        """Raise at an infinite value, and at a missing one unless ``cure`` is None."""
         if self.values.dtype.kind != "f" or np.isfinite(self.values).all():
             return
         if (infinite := np.isinf(self.values)).any():
@@ -87,7 +87,7 @@ class Table:
 
 
 def raw_table(name: str, data: Any) -> Table:
-    """Whatever ``data`` holds, text too."""
+    """``data`` as a table, with its cells unconverted."""
     data = as_pandas(data)
     if isinstance(data, pd.DataFrame):
         return Table(name, data.to_numpy(), rows_of(data), tuple(data.columns))
@@ -116,7 +116,7 @@ def raw_table(name: str, data: Any) -> Table:
 
 
 def number_table(name: str, data: Any) -> Table:
-    """Bools, whole numbers or floats, with NaN for what is missing."""
+    """``data`` as a table of bools, integers or floats, with NaN for what is missing."""
     data = as_pandas(data)
     if isinstance(data, pd.DataFrame) and data.size and data.dtypes.nunique() > 1:
         # By column, or a single bool among floats would turn every cell into an object.

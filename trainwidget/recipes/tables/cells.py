@@ -26,13 +26,13 @@ def column_of(name: str, frame: pd.DataFrame, column: Hashable) -> Table:
 
 
 def tidy(text: str) -> str:
-    """Without the spaces that nobody sees, and the marks that keep a spreadsheet's cell as text."""
+    """Strip invisible characters, spare spaces, and the marks that make a spreadsheet cell text."""
     text = " ".join(unicodedata.normalize("NFC", text).translate(_SIGNS).split())
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text.removeprefix("'")
 
 
 def means_no_value(cell: Any) -> bool:
-    """Such as "n/a", "?" or "#DIV/0!", where a number or a date is due."""
+    """Whether it is text such as "n/a", "?" or "#DIV/0!", which stands for a missing value."""
     return isinstance(cell, str) and _NO_VALUE.fullmatch(tidy(cell)) is not None
 
 
@@ -52,12 +52,12 @@ class Distinct:
     def each(self, function: Callable[[Any], Any], dtype: Any = bool) -> Array:
         return np.array([function(value) for value in self.values], dtype)
 
-    def spread(self, results: Array, missing: Any) -> Array:
+    def to_rows(self, results: Array, missing: Any) -> Array:
         """From a result for each value to one for each row."""
         return np.append(results, np.array([missing], results.dtype))[self.codes]
 
     def mostly(self, fits: Array) -> bool:
-        """By rows, or by values: "not measured" may fill most rows of a column of numbers."""
+        """Whether most rows or most values fit: "not measured" may fill most rows of numbers."""
         counted = ~self.each(means_no_value)
         by_rows = 2 * self.counts[fits].sum() >= self.counts[counted].sum()
         return bool(fits.any() and (by_rows or fits.sum() >= max(5, counted.sum() / 2)))

@@ -29,9 +29,9 @@ def key_of(cell: Any, *, keep_case: bool = False) -> str:
 
 
 def keys_of(cells: Table, *, keep_case: bool = False) -> Array:
-    """A gap's key is empty."""
+    """The ``key_of`` each cell, and the empty string for a gap."""
     distinct = Distinct(cells)
-    return distinct.spread(distinct.each(lambda c: key_of(c, keep_case=keep_case), object), "")
+    return distinct.to_rows(distinct.each(lambda c: key_of(c, keep_case=keep_case), object), "")
 
 
 def words_of(key: str) -> set[str]:
@@ -40,18 +40,19 @@ def words_of(key: str) -> set[str]:
 
 
 def commonest(counts: Counter[Any], least: int, most: int) -> tuple[Any, ...]:
-    """Sorted, and whatever the order of the rows."""
+    """Up to ``most`` values that occur at ``least`` so often, whatever the order of the rows."""
     ranked = sorted((-count, each) for each, count in counts.items() if count >= least)
     return tuple(sorted(each for _, each in ranked[:most]))
 
 
-def _flags(values: Array, levels: Sequence[Any]) -> Array:
+def _one_hot(values: Array, levels: Sequence[Any]) -> Array:
     places = pd.Index(levels, dtype=values.dtype).get_indexer(pd.Index(values, dtype=values.dtype))
     flags: Array = places[:, None] == np.arange(len(levels))
     return flags
 
 
-def _pass_strays(cells: Table, strays: Array, gaps: Array, kind: str) -> None:
+def _report_strays(cells: Table, strays: Array, gaps: Array, kind: str) -> None:
+    """Warn of cells that are not of the column's ``kind``, or raise if no cell is."""
     what = f"{first_of(cells, strays)} among {kind}"
     if gaps.all():  # so the column is written in another way, such as in pounds for kilograms
         cells.refuse(strays, what, "Write it as in the training data, or give None for a gap.")
@@ -69,7 +70,7 @@ def _beyond(values: Array, extent: tuple[float, ...], widths: float) -> Array:
 
 @dataclass(frozen=True)
 class Column:
-    """By itself it is one that is left out. The fields of every kind are stored: keep the names."""
+    """A column that is left out, and the base of the others. The names of all fields are stored."""
 
     name: Hashable
     note: str  # how it is read, for people
@@ -106,7 +107,9 @@ class NumberColumn(Column):
 
     @property
     def features(self) -> list[str]:
-        flags = [*(f"{each:.0f}" for each in self.levels), *self.strays, *["(gap)"] * self.gaps]
+        flags = [*(f"{each:.0f}" for each in self.levels), *self.strays]
+        if self.gaps:
+            flags.append("(gap)")
         return [str(self.name), *(f"{self.name}={each}" for each in flags)]
 
     def encode(self, cells: Table) -> list[Array]:
@@ -115,18 +118,20 @@ class NumberColumn(Column):
             rows = ~np.isnan(values)
             cure = "The training data had bare numbers: write it in that way."
             cells.refuse(rows, f"a number with a unit, {first_of(cells, rows)},", cure)
+        gaps = np.isnan(values)
         if strays.any() and (new := strays & ~np.isin(keys_of(cells), self.strays)).any():
-            _pass_strays(cells, new, np.isnan(values), "numbers")
-        elif not self.gaps and (gaps := np.isnan(values)).any():
+            _report_strays(cells, new, gaps, "numbers")
+        elif not self.gaps and gaps.any():
             warn(cells.complaint(gaps, "a missing value", AS_THE_MEAN))
         if (far := _beyond(values, self.extent, _FAR) != 0).any():
             cure = "Training had {:.4g} to {:.4g}, so the prediction there may be far off."
             what = f"an outlier, {first_of(cells, far)},"
             warn(cells.complaint(far, what, cure.format(*self.extent)))
-        gaps = np.isnan(values)
         scores = np.where(gaps, 0.0, (values - self.mean) / self.spread)
-        words = [_flags(keys_of(cells), self.strays)] if self.strays else []
-        return [scores, _flags(values, self.levels), *words, *[gaps] * self.gaps]
+        blocks = [scores, _one_hot(values, self.levels)]
+        if self.strays:
+            blocks.append(_one_hot(keys_of(cells), self.strays))
+        return [*blocks, gaps] if self.gaps else blocks
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ class CategoryColumn(Column):
         alike = {f"{each}.0": each for each in self.levels if each.startswith("-")}
         alike |= {each.removesuffix(".0"): each for each in self.levels if each.startswith("-")}
         alike |= dict(zip(self.levels, self.levels, strict=True))
-        flags = _flags(np.array([alike.get(each) for each in keys], object), self.levels)
+        flags = _one_hot(np.array([alike.get(each) for each in keys], object), self.levels)
         if len(keys) >= 20 and keys.astype(bool).all() and not flags.any():
             what = f"only categories that training lacked, such as {first_of(cells, keys != '')}"
             warn(cells.complaint(keys != "", f"{what},", "Is it written as it was then?"))
@@ -173,7 +178,7 @@ class TextColumn(Column):
 
 
 def days_of(times: pd.DatetimeIndex) -> Array:
-    """Since 1970, with NaN for gaps."""
+    """Days since 1970, with NaN for gaps."""
     days: Array = (times.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     return days
 
@@ -194,7 +199,8 @@ class DateColumn(Column):
     def features(self) -> list[str]:
         counts = {cycle: 7 if cycle == "week" else 4 for cycle in self.cycles}
         places = [f"{self.name} in the {c}, {i + 1}" for c, n in counts.items() for i in range(n)]
-        return [str(self.name), *places, *[f"{self.name}=(gap)"] * self.gaps]
+        gap = [f"{self.name}=(gap)"] if self.gaps else []
+        return [str(self.name), *places, *gap]
 
     def encode(self, cells: Table) -> list[Array]:
         try:
@@ -202,7 +208,7 @@ class DateColumn(Column):
         except AmbiguousDates as doubt:
             raise ValueError(f"{doubt} Convert the column with pandas.to_datetime.") from None
         if strays.any():
-            _pass_strays(cells, strays, np.asarray(times.isna()), "dates")
+            _report_strays(cells, strays, np.asarray(times.isna()), "dates")
         days = days_of(times)
         if (far := _beyond(days, self.extent, _FAR) != 0).any():
             cure = "It is read as lying just outside them."
@@ -212,8 +218,10 @@ class DateColumn(Column):
         blocks = [(held - self.mean) / self.spread]
         for cycle in self.cycles:
             if cycle == "week":
-                blocks.append(_flags(np.floor(days) % 7, range(7)))
+                blocks.append(_one_hot(np.floor(days) % 7, range(7)))
             else:
                 turns = days[:, None] / (365.2425 if cycle == "year" else 1) * [1, 2]
                 blocks += [np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)]
-        return [*map(np.nan_to_num, blocks), *[np.isnan(days)] * self.gaps]
+        if self.gaps:
+            blocks.append(np.isnan(days))
+        return [np.nan_to_num(each) for each in blocks]

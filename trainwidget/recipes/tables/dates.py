@@ -45,7 +45,7 @@ class Dates(NamedTuple):
 
 
 class AmbiguousDates(ValueError):
-    """Its message lacks the cure, which the caller knows."""
+    """No cell shows which comes first. The caller adds the cure to the message."""
 
 
 def _text(cell: Any) -> str:
@@ -63,7 +63,7 @@ def _is_date(cell: Any) -> bool:
 
 
 def holds_dates(cells: Table) -> bool:
-    """Numbers count only if every one is a date such as 20240131."""
+    """Whether most cells are dates. Numbers count only if all are dates such as 20240131."""
     if (kind := cells.values.dtype.kind) in "Mmb":
         return kind == "M"
     if kind in "iuf":
@@ -83,7 +83,7 @@ def read_dates(cells: Table, order: str = "", zone: str | None = None) -> Dates:
     texts = [_text(each) for each in distinct.values]
     found = [_IN_SOME_ORDER.fullmatch(each) for each in texts]
     if any(found):
-        order = _settled(cells, distinct, found, order)
+        order = _infer_order(cells, distinct, found, order)
     plain = [
         _year_first(match, order) if match else text if _PLAIN.fullmatch(text) else ""
         for text, match in zip(texts, found, strict=True)
@@ -98,7 +98,7 @@ def read_dates(cells: Table, order: str = "", zone: str | None = None) -> Dates:
             zone = _zone_of(distinct.values, (clock - times.tz_localize(None))[zoned].dropna())
         if zone:
             clock = clock.where(~zoned, times.tz_convert(zone).tz_localize(None))
-    strays = distinct.spread(times.isna()[:-1] & ~distinct.each(means_no_value), False)
+    strays = distinct.to_rows(times.isna()[:-1] & ~distinct.each(means_no_value), False)
     return Dates(times[distinct.codes], strays, order, clock[distinct.codes], zone or "")
 
 
@@ -114,18 +114,19 @@ def _zone_of(values: list[Any], offsets: pd.TimedeltaIndex) -> str:
 
 
 def _year_first(match: re.Match[str], order: str) -> str:
-    """Or nothing, if it is no date: the parser would swap a 13th month with the day."""
+    """The date in ISO order, or "" for a month over 12, which pandas would swap with the day."""
     places = {"day first": (3, 2, 1), "month first": (3, 1, 2), "year first": (1, 2, 3)}[order]
     year, month, day = (int(match[each]) for each in places)
     year += 0 if year >= 100 else 2000 if year < 69 else 1900  # as strptime does
     return f"{year:04}-{month:02}-{day:02}{match['time'] or ''}" if month <= 12 else ""
 
 
-def _settled(
+def _infer_order(
     cells: Table, distinct: Distinct, found: list[re.Match[str] | None], order: str
 ) -> str:
+    """Which of ``ORDERS`` the cells have. Raise if they contradict each other or do not tell."""
     parts = np.array([[int(n) for n in each.group(1, 2, 3)] if each else [0] * 3 for each in found])
-    first, second, third = (distinct.spread(each, 0) for each in parts.T)
+    first, second, third = (distinct.to_rows(each, 0) for each in parts.T)
     proofs = {
         "day first": (first > 12) & (first <= 31) & (second <= 12),
         "month first": (second > 12) & (second <= 31) & (first <= 12),

@@ -12,7 +12,7 @@ from .arrays import Array, Table, check_columns, listed, names_of, shown
 from .cells import column_of
 from .columns import Column, NumberColumn
 from .frames import rows_of
-from .guessing import KINDS, Learner
+from .guessing import KINDS, ColumnLearner
 from .numbers import check_points
 
 _MOST_LINES = 40
@@ -49,7 +49,7 @@ class Encoding:
             if name in targets:
                 columns.append(Column(name, "left out: it is the target"))
                 continue
-            learner = Learner(name, column_of("X", frame, name), train)
+            learner = ColumnLearner(name, column_of("X", frame, name), train)
             categorical = isinstance(frame[name].dtype, pd.CategoricalDtype)
             columns.append(learner.column(chosen.get(name), categorical=categorical))
         numbers = [each for each in columns if isinstance(each, NumberColumn)]

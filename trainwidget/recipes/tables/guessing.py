@@ -1,6 +1,6 @@
-"""What kind of column this is.
+"""Guessing what kind of column this is, and learning its encoding.
 
-Every row has a say in how the cells are spelled. Only the training rows give the categories, the
+All rows count in finding how the cells are spelled. Only the training rows give the categories, the
 words, the scale, and whether the column is of any use.
 """
 
@@ -43,7 +43,7 @@ _NAMES_A_TIME = re.compile(r"year|month|week|day|date|hour|time|step|\bage\b|^t$
 
 
 def _without_placeholders(days: Array) -> Array:
-    """Such as 9999-12-31, which would squeeze all other dates into one point."""
+    """Drop far-off dates such as 9999-12-31, which would squeeze all others into one point."""
     different = np.unique(days)
     middle = np.median(different)
     reach = max(20 * float(np.median(abs(different - middle))), _DECADE)
@@ -52,14 +52,14 @@ def _without_placeholders(days: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Learner:
+class ColumnLearner:
     name: Hashable
     cells: Table
     train: Array  # for each row, whether it is trained on
     warn: Callable[[str], None] = warn
 
     def column(self, kind: str | None, *, categorical: bool) -> Column:
-        """``kind`` is the user's word, or None for a guess."""
+        """Learn the column as the ``kind`` that ``columns=`` gives, or guess it if that is None."""
         if kind == "drop":
             return self._left_out("as asked")
         if kind == "number":
@@ -87,7 +87,7 @@ class Learner:
         return int(np.clip(_MOST_CELLS // len(self.train), 50, _MOST_FLAGS))
 
     def _is_padded(self) -> bool:
-        """Text such as "00501" was kept as text because it is a code."""
+        """Whether the cells are digits with leading zeros, such as "00501", and so are codes."""
         if self.cells.values.dtype.kind != "O":
             return False
         values = Distinct(self.cells).values
@@ -117,7 +117,8 @@ class Learner:
             return self._left_out("it is an identifier")
         codes = whole and 2 < len(levels) <= min(_MOST_CODES, len(known) / _ROWS_A_CODE)
         note = f"numbers in {spelling.unit}" if spelling.unit else "numbers"
-        note += " with a decimal comma" * (spelling.decimal == ",")
+        if spelling.decimal == ",":
+            note += " with a decimal comma"
         return NumberColumn(
             self.name,
             note + self._gaps_text(np.isnan(values)),
@@ -142,7 +143,8 @@ class Learner:
         if not gaps.any():
             return ""
         written = [*dict.fromkeys(c for c in self.cells.values[gaps] if isinstance(c, str))]
-        return f"; {count_text(int(gaps.sum()), 'gap')}" + f" ({listed(written, 3)})" * any(written)
+        examples = f" ({listed(written, 3)})" if any(written) else ""
+        return f"; {count_text(int(gaps.sum()), 'gap')}{examples}"
 
     def _dates(self, order: str) -> Column:
         cells = self.cells
@@ -155,7 +157,7 @@ class Learner:
         known, gaps = days[self.train & ~np.isnan(days)], bool(np.isnan(days[self.train]).any())
         if len(np.unique(known)) + gaps < 2:
             return self._left_out("it is constant" if len(known) else "it has no dates")
-        self._name_short_years(times, known)
+        self._warn_of_short_years(times, known)
         known = _without_placeholders(known)  # they are named when they are encoded
         span, weekdays = np.ptp(known), len(np.unique(np.floor(known) % 7))
         cycles = {
@@ -176,8 +178,8 @@ class Learner:
             zone,
         )
 
-    def _name_short_years(self, times: pd.DatetimeIndex, known: Array) -> None:
-        """Two digits up to 68 are read as 20xx, which puts a birth in 1945 in the future."""
+    def _warn_of_short_years(self, times: pd.DatetimeIndex, known: Array) -> None:
+        """Warn of a two-digit year in the future: up to 68 it is read as 20xx, even for a birth."""
         today = time.time() / 86400
         late = days_of(times) > np.clip(np.median(known) + _DECADE, today, today + _DECADE)
         cells = zip(times.year[late], self.cells.values[late], strict=True)
@@ -212,7 +214,8 @@ class Learner:
         spellings = dict(zip(keys[::-1], self.cells.values[::-1], strict=True))
         examples = listed([spellings[each] for each in named], 3)
         note = f"{len(named):,} categor{'y' if len(named) == 1 else 'ies'}"
-        note += f" ({examples})" * (0 < len(examples) <= 50)
+        if 0 < len(examples) <= 50:
+            note += f" ({examples})"
         if rare := len(counts.keys() - {"", *levels}):
             note += f", and {rare:,} rarer ones as one"
         if not keep_case and len(set(keys_of(self.cells, keep_case=True))) > len(set(keys)):

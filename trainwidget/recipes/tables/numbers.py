@@ -119,13 +119,13 @@ def read_numbers(cells: Table, known: Spelling = Spelling()) -> Numbers:
     fits = (units == unit) | (values == 0) | ((units == "") & is_money(unit))
     values = np.where(fits, values, np.nan)
     strays = np.isnan(values) & ~distinct.each(means_no_value)
-    read = Table(cells.name, distinct.spread(values, np.nan), cells.rows, cells.columns)
+    read = Table(cells.name, distinct.to_rows(values, np.nan), cells.rows, cells.columns)
     read.check_finite(None)
-    return Numbers(read.values, distinct.spread(strays, False), Spelling(decimal, unit))
+    return Numbers(read.values, distinct.to_rows(strays, False), Spelling(decimal, unit))
 
 
 def check_points(cells: Table) -> None:
-    """For a table with decimal commas, in which pandas takes "12.345" for a fraction."""
+    """Refuse "12.345" in a table with decimal commas: pandas has read it as a fraction."""
     values = cells.values
     if values.dtype.kind != "f" or not (rows := np.nan_to_num(values) % 1 != 0).any():
         return
@@ -139,15 +139,17 @@ def check_points(cells: Table) -> None:
 
 
 def _check_clocks(cells: Table, distinct: Distinct, hours: Array) -> None:
-    """Beside 1:02:03, a race's 59:30 is hardly in hours."""
+    """Refuse 59:30 beside 1:02:03, since it is probably minutes and not hours."""
     colons = distinct.each(lambda cell: cell.count(":") if isinstance(cell, str) else 0, int)
-    if (colons == 2).any() and (rows := distinct.spread((colons == 1) & (hours > 24), False)).any():
+    if (colons == 2).any() and (
+        rows := distinct.to_rows((colons == 1) & (hours > 24), False)
+    ).any():
         cure = "Others have hours, minutes and seconds. Write them all in that way, as in 0:59:30."
         cells.refuse(rows, f"an ambiguous time, {first_of(cells, rows)},", cure)
 
 
 def _usual_unit(units: Array, counts: Array) -> str:
-    """A bare number beside sums of money is one too. Beside "5%" or "5k" it may be anything."""
+    """The commonest unit. A currency also wins over more frequent bare numbers."""
     ranked = [*pd.Series(units.repeat(counts)).value_counts().index, ""]
     return ranked[0] or next(filter(is_money, ranked), "")
 
@@ -161,7 +163,7 @@ def _decimal_mark(cells: Table, distinct: Distinct, points: Array, commas: Array
         return ""
     doubtful = either & ((abs(points) > abs(commas)) | (unit in ("€", "EUR")))
     if doubtful.any() and unit not in ("$", "£"):
-        rows = distinct.spread(doubtful, False)
+        rows = distinct.to_rows(doubtful, False)
         cure = (
             f"No row settles whether it is {points[doubtful][0]:g} or {commas[doubtful][0]:g}. "
             'Read the file with pandas.read_csv(..., thousands=","), or with decimal="," and '

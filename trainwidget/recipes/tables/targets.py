@@ -82,7 +82,7 @@ def _is_gap(cell: Any, numbers: bool) -> bool:
 def with_numbers(
     name: str, data: Any, known: Sequence[Spelling] = ()
 ) -> tuple[Any, tuple[Spelling, ...]]:
-    """A frame or a series whose numbers were text, and how each column spelled them."""
+    """``data`` with the numbers that were text parsed, and how each column spelled them."""
     data = as_pandas(data)
     if not isinstance(data, pd.DataFrame | pd.Series):
         return data, ()
