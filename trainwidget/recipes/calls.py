@@ -56,7 +56,7 @@ def train_classifier(
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     data = TrainingData(model, X, y, columns, resumed(options), numbers=False)
-    return _fit(recipe, classification(recipe, model, data, valid, classes, class_weight))
+    return _fit(recipe, classification(recipe, data, valid, classes, class_weight))
 
 
 def train_regressor(
@@ -88,7 +88,7 @@ def train_regressor(
 
     recipe = Recipe(epochs, lr, weight_decay, clip_norm, patience, device, seed, options)
     data = TrainingData(model, X, y, columns, resumed(options), numbers=True)
-    return _fit(recipe, regression(recipe, model, data, valid))
+    return _fit(recipe, regression(recipe, data, valid))
 
 
 def train_forecaster(

@@ -15,7 +15,7 @@ from .continuing import Names
 from .inputs import Inputs, TableRun, Tabular, TrainingData, answer
 from .labels import Labels, label_table
 from .recipe import Pair, Recipe, Task
-from .tables.arrays import Array, check_paired, listed, names_of
+from .tables.table import Array, check_paired, listed, names_of
 
 
 @dataclass(frozen=True)
@@ -79,28 +79,18 @@ class ClassifierRun(Classifying, TableRun):
 
 
 def classification(
-    recipe: Recipe,
-    model: nn.Module | None,
-    data: TrainingData,
-    valid: Any,
-    classes: Any,
-    class_weight: Any,
+    recipe: Recipe, data: TrainingData, valid: Any, classes: Any, class_weight: Any
 ) -> Task[ClassifierRun]:
     if class_weight is not None and "loss" in recipe.options:
         raise ValueError("class_weight cannot go with loss. Give the weights to your loss.")
     table = label_table("y", data.y)
     check_paired(data.table, table)
-    labels = Labels.of(table, data.y, classes, data.known.classes)
+    labels = Labels.of(table, data.y, classes, data.remembered.classes)
     if labels.columns:  # in the order of the classes
         table = labels.table("y", data.y)
     numbers = labels.numbers(table)
     data.split(labels.groups(numbers), valid, recipe)
-    with recipe.seeded():
-        if model is None:
-            scale = data.scale()
-            model = models.small_network(data.table.values.shape[1:], len(labels.classes), scale)
-            model.to(models.dtype_for(recipe.allows_double, scale))
-        inputs, output = data.inputs(model)
+    model, inputs, output = data.prepare_model(recipe, len(labels.classes))
     coding = ClassifierCoding(inputs, _for_output(labels, output))
     if "loss" not in recipe.options:
         _check_gives_logits(model)

@@ -9,8 +9,8 @@ import pandas as pd
 from torch import nn
 
 from .scaling import Standardise
-from .tables.arrays import Array
 from .tables.encoding import Encoding
+from .tables.table import Array
 
 M = TypeVar("M", bound=nn.Module)
 # Nothing is stored on a model of the user's own. Its encoding and seed are kept here instead.

@@ -31,8 +31,7 @@ from .series.reading import (
 )
 from .series.windows import Windowing
 from .splits import share_of
-from .tables.arrays import names_of, number_table
-from .tables.frames import as_pandas
+from .tables.table import as_pandas, names_of, number_table
 
 _ERRORS = {"model": "mae", "naive": "naive_mae", "seasonal naive": "seasonal_naive_mae"}
 
@@ -263,9 +262,8 @@ def _small_model(
     recipe: Recipe, train: TimeSeries, scale: Scale, targets: list[int], windowing: Windowing
 ) -> nn.Module:
     pace, unit = (_usual_change(train, scale, n) for n in (windowing.window, windowing.horizon))
-    dtype = models.dtype_for(recipe.allows_double, scale, Scale(scale.mean, unit))
     model = models.SmallForecaster(scale, pace, windowing.window, windowing.horizon, targets)
-    return model.to(dtype)
+    return model.to(recipe.dtype_for(scale, Scale(scale.mean, unit)))
 
 
 def _check_targets(model: models.SmallForecaster, series: TimeSeries, targets: list[int]) -> None:

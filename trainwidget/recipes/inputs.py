@@ -26,11 +26,20 @@ from .splits import (
     without_ids,
     without_trained_rows,
 )
-from .tables.arrays import Array, Table, in_order, listed, names_of, number_table, warn
 from .tables.columns import AS_THE_MEAN, Column
 from .tables.encoding import Encoding, Readings, kinds_in
-from .tables.frames import as_pandas, rows_of
 from .tables.guessing import FEW
+from .tables.table import (
+    Array,
+    Table,
+    as_pandas,
+    in_order,
+    listed,
+    names_of,
+    number_table,
+    rows_of,
+    warn,
+)
 from .tables.targets import Target, copies_in, take_target, target_in
 
 T = TypeVar("T", bound=TaskRun)
@@ -135,7 +144,7 @@ class TableRun(TaskRun):
 class TrainingData:
     """The ``X`` and ``y`` of a call, on their way to a ``Task``.
 
-    Call ``split``, ``inputs`` and ``task`` in that order. A frame is encoded only in ``split``,
+    Call ``split``, ``prepare_model`` and ``task`` in that order. A frame is encoded in ``split``,
     since the encoding is learnt from the training rows.
     """
 
@@ -147,16 +156,17 @@ class TrainingData:
         self._target = target_in(X, y)
         if self._target is not None:
             X, y = take_target("X", X, self._target, numbers=numbers)
-        self.y, self.known = y, names_in(model)
+        self.y, self.remembered = y, names_in(model)
         self._frame = X if isinstance(X, pd.DataFrame) else None
-        self._model, self._chosen = model, kinds_in(columns)
+        self._model, self._chosen = model, kinds_in(columns)  # the kinds that the user chose
         self._stored, self._stored_split = past
+        # The columns of X that equal the target.
         self._copies = [name for name in copies_in(X, y) if name not in self._chosen]
         self._encoding: Encoding | None = None
         self._means: tuple[float, ...] = ()
         self._obstacle = ""  # why X cannot go to the model as it is
         try:
-            table = number_table("X", as_before(X, self.known.columns))
+            table = number_table("X", as_before(X, self.remembered.columns))
             table.check_finite()
         except ValueError as error:
             if not isinstance(X, pd.DataFrame | pd.Series) or X.empty:
@@ -172,19 +182,19 @@ class TrainingData:
     def split(self, groups: Array, valid: Any, recipe: Recipe) -> None:
         """Hold out a share of each group for validation, and encode a frame."""
         self._valid, self._share = valid, share_of(valid)
-        earlier = (self._stored or self.known).seed or 0
+        earlier = (self._stored or self.remembered).seed or 0
         self._seed = earlier if recipe.seed is None else int(recipe.seed)
         frame, model = self._frame, self._model
         X = self.table.values if frame is None else frame
-        self._hashes, held = row_hashes(X), self._held(X, groups)
+        self._hashes, held = row_hashes(X), self._validation_mask(X, groups)
         if model is not None and model in ROWS and not self._stored_split:
             held = without_trained_rows(held, self._hashes, ROWS[model])
         self.train = train = ~held
         if frame is not None:
-            self._encoding = self._earlier(frame) or self._learnt(frame, train)
+            self._encoding = self._earlier_encoding(frame) or self._new_encoding(frame, train)
             if self._encoding:
                 self.table = self._encoding.table("X", frame)
-            elif model is None or self.known.columns:
+            elif model is None or self.remembered.columns:
                 self._means = tuple(Scale.of(self.table.values[train]).mean.tolist())
         if model is not None and not self._encoding:
             self._refuse_copies()
@@ -197,7 +207,8 @@ class TrainingData:
                 "copy it. Drop that column, and give the model that many inputs fewer."
             )
 
-    def _held(self, X: Array | pd.DataFrame, groups: Array) -> Array:
+    def _validation_mask(self, X: Array | pd.DataFrame, groups: Array) -> Array:
+        """Which rows are held out. A resumed run keeps its split, if that can be made again."""
         if not self._share:
             return np.zeros(len(groups), bool)
         kinds = self._chosen | dict.fromkeys(self._copies, "drop")
@@ -214,13 +225,25 @@ class TrainingData:
                     return held
         return held_out(groups, self._share, self._seed, first_equal_rows(without_ids(X), kinds))
 
-    def scale(self) -> Scale:
-        """The scale for the small model's inputs. An encoded frame is scaled already."""
-        values = self.table.values
-        return Scale.unit(values.shape[1]) if self._encoding else Scale.of(values[self.train])
+    def prepare_model(
+        self, recipe: Recipe, outputs: int, targets: Array | None = None
+    ) -> tuple[nn.Module, Inputs, tuple[int, ...]]:
+        """The model, how ``X`` is read for it, and the shape of its output for one row.
 
-    def inputs(self, model: nn.Module) -> tuple[Inputs, tuple[int, ...]]:
-        """How ``X`` is read for ``model``, and the shape of the model's output for one row."""
+        If the call has no model, a small one is built, which scales its output like ``targets``.
+        """
+        values = self.table.values
+        with recipe.seeded():  # lazy layers get their weights in the first forward pass
+            if self._model is None:
+                scaled = self._encoding is not None
+                scales = [Scale.unit(values.shape[1]) if scaled else Scale.of(values[self.train])]
+                if targets is not None:
+                    scales.append(Scale.of(targets[self.train]))
+                self._model = models.small_network(values.shape[1:], outputs, *scales)
+                self._model.to(recipe.dtype_for(*scales))
+            return self._model, *self._try_model(self._model)
+
+    def _try_model(self, model: nn.Module) -> tuple[Inputs, tuple[int, ...]]:
         table = self.table
         embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
         dtype = torch.long if embeds and table.values.dtype.kind in "iu" else dtype_of(model)
@@ -271,10 +294,10 @@ class TrainingData:
             **more,
         )
 
-    def _earlier(self, frame: pd.DataFrame) -> Encoding | None:
+    def _earlier_encoding(self, frame: pd.DataFrame) -> Encoding | None:
         """The encoding of an earlier call or a resumed run, if it fits: inputs must not move."""
-        earlier = self.known.encoding
-        stored = self._stored and self._stored.encoding
+        earlier = self.remembered.encoding
+        stored = self._stored.encoding if self._stored else None
         if stored and list(stored.readings) == list(frame.columns):
             earlier = stored
         if earlier is None or (self._chosen and self._chosen != dict(earlier.chosen)):
@@ -285,7 +308,7 @@ class TrainingData:
         unused = (Column(name, "left out: the model was built without it") for name in new)
         return replace(earlier, columns=(*earlier.columns, *unused))
 
-    def _learnt(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
+    def _new_encoding(self, frame: pd.DataFrame, train: Array) -> Encoding | None:
         """A new encoding, or None if the frame can go to the model as it is."""
         leaks = self._model is None and 0 < len(self._copies) < frame.shape[1]
         if self._obstacle or self._chosen or leaks:

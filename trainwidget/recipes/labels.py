@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from .tables.arrays import Array, Table, in_order, listed, raw_table, shown, warn
 from .tables.cells import tidy
-from .tables.frames import unlabelled
+from .tables.table import Array, Table, in_order, listed, raw_table, shown, unlabelled, warn
 
 _MOST_FRACTIONS = 20  # half-star ratings are classes, and measurements are not
 _MOST_RARE = 50  # labels that are checked for a slip

@@ -87,11 +87,6 @@ class SmallForecaster(nn.Module):
         return last[:, self.targets] + change * self.pace[self.targets]
 
 
-def dtype_for(allows_double: bool, *scales: Scale) -> torch.dtype:
-    double = allows_double and any(scale.needs_double for scale in scales)
-    return torch.float64 if double else torch.get_default_dtype()
-
-
 def layers_of(model: nn.Module) -> list[str]:
     """Each innermost module's name and class, whether or not the model is compiled."""
     leaves = [(n, each) for n, each in model.named_modules() if next(each.children(), None) is None]

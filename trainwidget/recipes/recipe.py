@@ -23,6 +23,7 @@ from ..trainer.metrics.meter import named_metrics
 from ..trainer.schedule.phase import Plateau
 from ..trainer.trainer_config import device_of
 from ..training import Trainer
+from .scaling import Scale
 
 R = TypeVar("R", bound=Run)
 Pair = tuple[Tensor, Tensor]
@@ -102,10 +103,12 @@ class Recipe:
             if self.patience is not None and self.options.get(name) is not None:
                 raise ValueError(f"patience cannot go with {name}. Use until=tw.Plateau(...).")
 
-    @property
-    def allows_double(self) -> bool:
+    def dtype_for(self, *scales: Scale) -> torch.dtype:
+        """The small model's type: float64 if the data needs it and the device has it."""
         device = device_of(self.device)
-        return not self.options.get("precision") and (device is None or device.type != "mps")
+        can_double = not self.options.get("precision") and (device is None or device.type != "mps")
+        needs_double = any(each.needs_double for each in scales)
+        return torch.float64 if can_double and needs_double else torch.get_default_dtype()
 
     @contextmanager
     def seeded(self) -> Iterator[None]:

@@ -16,9 +16,9 @@ from . import models
 from .continuing import Names, as_before, layer_of
 from .inputs import Inputs, TableRun, Tabular, TrainingData, answer
 from .recipe import Pair, Recipe, Task
-from .scaling import RelativeSquaredError, Scale, ToUnits
-from .tables.arrays import Table, check_paired, in_order, names_of, number_table
+from .scaling import RelativeSquaredError, ToUnits
 from .tables.numbers import Spelling
+from .tables.table import Table, check_paired, in_order, names_of, number_table
 from .tables.targets import with_numbers
 
 
@@ -73,22 +73,16 @@ class RegressorRun(Regressing, TableRun):
     """A run that takes data as ``train_regressor`` does, and answers in its units."""
 
 
-def regression(
-    recipe: Recipe, model: nn.Module | None, data: TrainingData, valid: Any
-) -> Task[RegressorRun]:
-    y, spellings = with_numbers("y", as_before(data.y, data.known.targets))
+def regression(recipe: Recipe, data: TrainingData, valid: Any) -> Task[RegressorRun]:
+    y, spellings = with_numbers("y", as_before(data.y, data.remembered.targets))
     values = _target_table("y", y)
     check_paired(data.table, values)
     count, shape = len(values.values), values.values.shape[1:]
     data.split(np.zeros(count, int), valid, recipe)
     loss: Loss = nn.MSELoss()
     wanted = shape or (1,)
-    with recipe.seeded():
-        if model is None:
-            scales = data.scale(), Scale.of(values.values.reshape(count, -1)[data.train])
-            model = models.small_network(data.table.values.shape[1:], math.prod(shape), *scales)
-            model.to(models.dtype_for(recipe.allows_double, *scales))
-        inputs, output = data.inputs(model)
+    flat = values.values.reshape(count, -1)
+    model, inputs, output = data.prepare_model(recipe, math.prod(shape), flat)
     if (units := layer_of(model, ToUnits)) and output == units.spread.shape:  # a small model
         wanted, loss = (math.prod(shape),), RelativeSquaredError(units.spread.clone())
     models.check_output(output, wanted, f"y has shape {models.shape_text(shape)}")

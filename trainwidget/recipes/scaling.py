@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .tables.arrays import Array
 
-
-def mean_and_spread(values: Array) -> tuple[float, float]:
+def mean_and_spread(values: NDArray[Any]) -> tuple[float, float]:
     """The mean and the standard deviation. For constant values the second is their size, or 1."""
     size = max(-float(values.min()), float(values.max())) or 1.0
     small = values.astype(float) / size  # so that no square overflows or vanishes
@@ -28,7 +27,7 @@ class Scale:
     spread: Tensor
 
     @classmethod
-    def of(cls, values: Array, *, trailing: int | None = None) -> "Scale":
+    def of(cls, values: NDArray[Any], *, trailing: int | None = None) -> "Scale":
         """``trailing`` counts a batch's axes after the channels; by default as in ``values``."""
         shape = (-1, *[1] * (values.ndim - 2 if trailing is None else trailing))
         pairs = [mean_and_spread(channel) for channel in np.moveaxis(values, 1, 0)]

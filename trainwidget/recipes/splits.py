@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .tables.arrays import Array, Table, raw_table
 from .tables.columns import keys_of
 from .tables.guessing import FEW, NAMES_A_ROW, ColumnLearner
+from .tables.table import Array, Table, raw_table
 
 SHARE = 0.2
 _MOST_COPIES = 5  # of the average row. With more, a table of all combinations holds categories

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from ..continuing import as_before
-from ..tables.arrays import Array, Table, in_order, listed, number_table, shown, warn
 from ..tables.dates import holds_dates
-from ..tables.frames import as_pandas
 from ..tables.numbers import Spelling
+from ..tables.table import Array, Table, as_pandas, in_order, listed, number_table, shown, warn
 from ..tables.targets import with_numbers
 from .times import Grid, grid_of, with_times
 

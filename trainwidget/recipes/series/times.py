@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..tables.arrays import Array, Table, listed, raw_table, shown
 from ..tables.cells import first_of
 from ..tables.dates import ORDERS, AmbiguousDates, holds_dates, read_dates
+from ..tables.table import Array, Table, listed, raw_table, shown
 
 _SPARSEST = 10  # steps for each row. Beyond it the times are uneven, not a series with gaps
 _BY_ROW = "reset_index(drop=True) to count in rows"

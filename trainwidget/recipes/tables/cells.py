@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table, shown
-from .frames import rows_of
+from .table import Array, Table, rows_of, shown
 
 _NO_VALUE = re.compile(
     r"[-–—?.*_ ]*|#[\w/¡¿ ]+[!?]|#n/[adv]|#nv|#+|err:\d+|n[./]?[ad]\.?|\\n|<na>"

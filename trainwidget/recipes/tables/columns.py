@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table, warn
 from .cells import Distinct, first_of, tidy
 from .dates import AmbiguousDates, read_dates
 from .numbers import Spelling, is_money, read_numbers
+from .table import Array, Table, warn
 
 AS_A_GAP = "That is read as a gap."
 AS_THE_MEAN = "Training had none there, so it is read as the mean."

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table
 from .cells import Distinct, first_of, means_no_value, tidy
+from .table import Array, Table
 
 ORDERS = ("day first", "month first", "year first")
 _MONTH = (

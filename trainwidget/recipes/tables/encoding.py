@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .arrays import Array, Table, check_columns, listed, names_of, shown
 from .cells import column_of
 from .columns import Column, NumberColumn
-from .frames import rows_of
 from .guessing import KINDS, ColumnLearner
 from .numbers import check_points
+from .table import Array, Table, check_columns, listed, names_of, rows_of, shown
 
 _MOST_LINES = 40
 _MOST_CODES = 500  # flags for whole numbers that may be codes, in all

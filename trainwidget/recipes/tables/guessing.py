@@ -15,7 +15,6 @@ import pandas as pd
 
 from ...core.present.text import count_text
 from ..scaling import mean_and_spread
-from .arrays import Array, Table, listed, shown, warn
 from .cells import Distinct, first_of, means_no_value, overrule
 from .columns import (
     AS_A_GAP,
@@ -31,6 +30,7 @@ from .columns import (
 )
 from .dates import ORDERS, AmbiguousDates, holds_dates, read_dates
 from .numbers import Spelling, holds_numbers, read_numbers
+from .table import Array, Table, listed, shown, warn
 
 KINDS = ("number", "category", "date", "text", "drop", *ORDERS)
 FEW = 20  # different values, which are categories whatever they look like

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table
 from .cells import Distinct, first_of, means_no_value, tidy
+from .table import Array, Table
 
 _MONEY = r"[A-Z]{0,2}[$¢-¥₠-₿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
 _NUMBER = re.compile(

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .arrays import Array, Table, check_columns, listed, raw_table, warn
 from .cells import column_of, first_of, means_no_value, tidy
-from .frames import as_pandas
 from .numbers import Spelling, check_points, holds_numbers, read_numbers
+from .table import Array, Table, as_pandas, check_columns, listed, raw_table, warn
 
 Target = Hashable | list[Hashable]
 

@@ -1,23 +1,23 @@
-"""Arrays of finite numbers from frames, arrays and lists, or an error with the row and column."""
+"""``Table``: any frame, array or list as a NumPy array whose errors name the row and column."""
 
 import difflib
 import inspect
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NoReturn
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .frames import as_pandas, rows_of
-
 Array = NDArray[Any]
+_BY_POSITION = "(position)"  # names an index that the user's data did not have
 _TEXT_CURE = "Drop that column, or turn it into numbers."
 _UNSPLIT = "Its columns seem to be one: was the file read with the right sep=?"
 
@@ -84,6 +84,47 @@ class Table:
                 self.refuse(abs(self.values) > largest, f"a value beyond {dtype}", "Scale it down.")
         native = self.values.dtype.newbyteorder("=")
         return torch.from_numpy(np.array(self.values, native, order="C")).to(dtype)
+
+
+def as_pandas(data: Any) -> Any:
+    """Convert any library's frame or series, a dict or a list of dicts. Other data is unchanged."""
+    if isinstance(data, pd.DataFrame | pd.Series | pd.Index):
+        return data
+    if isinstance(data, Mapping):
+        columns = any(pd.api.types.is_list_like(each) for each in data.values())
+        return unlabelled(pd.DataFrame(dict(data) if columns else [data]))
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return unlabelled(pd.DataFrame(data))
+    found = nw.from_native(data, pass_through=True, allow_series=True)
+    if isinstance(found, nw.LazyFrame):
+        found = found.collect()
+    if isinstance(found, nw.DataFrame):
+        return unlabelled(pd.DataFrame({name: _series(found[name]) for name in found.columns}))
+    if isinstance(found, nw.Series) and found.dtype != nw.Array:
+        return unlabelled(_series(found))
+    return data
+
+
+def _series(column: "nw.Series[Any]") -> "pd.Series[Any]":
+    """Convert a column through NumPy, since ``to_pandas`` needs pyarrow."""
+    kind, name = column.dtype, column.name or None
+    if kind in (nw.Categorical, nw.Enum):
+        return pd.Series(
+            pd.Categorical(column.to_list(), getattr(kind, "categories", None)), name=name
+        )
+    beyond_numpy = getattr(kind, "time_zone", None) or kind in (nw.Int128, nw.UInt128)
+    cells = column.to_list() if beyond_numpy or kind.is_nested() else column.to_numpy()
+    return pd.Series(cells, name=name)
+
+
+def unlabelled(data: Any) -> Any:
+    """Mark the index as ours, so that nothing takes it for the user's labels or times."""
+    return data.set_axis(pd.RangeIndex(len(data), name=_BY_POSITION))
+
+
+def rows_of(data: "pd.DataFrame | pd.Series[Any]") -> "pd.Index[Any] | None":
+    """The labels that the user's rows have."""
+    return None if data.index.name == _BY_POSITION else data.index
 
 
 def raw_table(name: str, data: Any) -> Table:
