@@ -1,6 +1,5 @@
 """The buttons and fields. Only those appear that the run supports and the display asks for."""
 
-import time
 from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
 from functools import partial
@@ -17,7 +16,6 @@ from .sender import Sender
 
 # Reset, Try 3 and the speed limit are under More unless they are asked for.
 USUAL = ("pause", "step", "next_phase", "undo", "cool_down", "stop", "why", "lr", "knobs", "more")
-FOLLOW_SECONDS = 0.5  # how often the rate's controls follow a schedule
 UNITS = {"batch": "steps", "epoch": "epochs"}
 TRY_LENGTHS = [("steps", n) for n in (20, 50, 100, 200, 500, 1000, 5000)]
 TRY_LENGTHS += [("epochs", n) for n in (1, 2, 5)]
@@ -54,9 +52,6 @@ class Controls:
         self._wanted = wanted_controls(record)
         self._by_command: list[tuple[str, Widget]] = []  # each widget with the command it serves
         self._knobs: dict[str, Field] = {}
-        self._buttons_for: object = None
-        self._fields_for: object = None
-        self._followed = 0.0
 
         self._rate = RateField(
             kit, "Learning rate", lambda lr: sender("set_lr", lr=lr), lambda: record.lr, sender
@@ -142,24 +137,10 @@ class Controls:
         # By the label, not the state: a run that has just paused itself must not be resumed.
         self._send(self._toggle.description.lower())
 
-    def refresh(self, hands: Set[str], *, urgent: bool) -> None:
-        """Follow the run. It is called for each frame, so it touches a widget only for a reason."""
-        record = self._record
-        situation = (record.state, dict(record.commands), record.earliest, record.way_back)
-        if self._unit.options != (units := tuple(UNITS)[: 1 + record.has_epochs]):
-            self._unit.options = units
-            self._unit.value = "batch"
-        hints = {"undo": going_back.undo_text(record)}
-        if record.state != "running" and (left := going_back.just_left(record)):
-            hints["switch"] = f"Return to the end of “{left.name}”"
-        if (situation, hints, record.lr > 0) != self._buttons_for:
-            self._buttons_for = (situation, hints, record.lr > 0)
-            self._refresh_buttons(HINTS | hints)
-        moment = (situation, len(record.events), record.progress.phase, hands)
-        due = time.monotonic() - self._followed >= FOLLOW_SECONDS
-        if urgent or due or moment != self._fields_for or record.state != "running":
-            self._fields_for, self._followed = moment, time.monotonic()
-            self._refresh_fields(hands)
+    def refresh(self, hands: Set[str]) -> None:
+        """Follow the run, but leave alone the inputs in ``hands``, which the user is at."""
+        self._refresh_buttons()
+        self._refresh_fields(hands)
 
     def _obstacle(self, kind: str) -> str | None:
         """Why the control for a command is disabled, or None."""
@@ -177,14 +158,20 @@ class Controls:
         self._send.train_on()
         return self._send("set_knob", name=name, value=value)
 
-    def _refresh_buttons(self, hints: dict[str, str]) -> None:
-        is_paused = self._record.state == "paused"
+    def _refresh_buttons(self) -> None:
+        record = self._record
+        if self._unit.options != (units := tuple(UNITS) if record.has_epochs else ("batch",)):
+            self._unit.options = units
+            self._unit.value = "batch"
+        hints, is_paused = HINTS | {"undo": going_back.undo_text(record)}, record.state == "paused"
         idle = [] if is_paused else [*self._only_in_a_pause]
-        if "switch" not in hints:
+        if record.state != "running" and (left := going_back.just_left(record)):
+            hints["switch"] = f"Return to the end of “{left.name}”"
+        else:
             idle.append(self._redo)
         for kind, widget in self._by_command:
             with widget.hold_sync():
-                set_shown(widget, going_back.has_control(self._record, kind) and widget not in idle)
+                set_shown(widget, going_back.has_control(record, kind) and widget not in idle)
                 if widget is self._toggle:
                     kind = "resume" if is_paused else "pause"
                     widget.description = kind.capitalize()

@@ -1,5 +1,6 @@
 """Puts the dashboard together."""
 
+import time
 from collections.abc import Set
 from typing import Any
 
@@ -20,6 +21,7 @@ from .suspects import SuspectsCard
 
 PLAIN_STYLES = ("dashboard", "controls", "report", "suspects")
 STYLES = ("dashboard", "panes", "system", "controls", "charts", "views", "samples", "report")
+FOLLOW_SECONDS = 0.5  # how often the controls follow a run in which nothing but training happens
 NO_SCRIPT = (
     "The live charts need anywidget's script, which this page could not load. The controls work "
     "without it. In VS Code, add jsdelivr.com to the setting jupyter.widgetScriptSources. "
@@ -67,6 +69,8 @@ class Dashboard:
         self._record = record = record_of(run)
         self._run: Run | None = run  # until it ends
         self._has_ended = self._is_freed = False
+        self._situation: object = None
+        self._follow_at = 0.0
         wanted = wanted_controls(record)
         self._kit = kit = Kit()
         self._send = Sender(run, lambda: self._publisher.hurry())
@@ -117,9 +121,19 @@ class Dashboard:
             self._run = None
 
     def _refresh(self, hands: Set[str], urgent: bool) -> None:
+        """Bring the ipywidgets up to date, except on most of the frames of steady training."""
         self._notice_end()
-        self.chart.attention = _attention(self._record)
-        self._controls.refresh(hands, urgent=urgent)
+        record, now = self._record, time.monotonic()
+        situation = (
+            (record.state, record.progress.phase, len(record.events), hands),
+            (record.commands, record.earliest, record.way_back, record.notice, record.report),
+        )
+        is_steady = record.state == "running" and situation == self._situation
+        if is_steady and not urgent and now < self._follow_at:
+            return
+        self._situation, self._follow_at = situation, now + FOLLOW_SECONDS
+        self.chart.attention = _attention(record)
+        self._controls.refresh(hands)
         self._messages.refresh()
         self._suspects.refresh()
 

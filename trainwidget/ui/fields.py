@@ -98,7 +98,6 @@ class Field:
         self._submit = submit
         self._sent: tuple[Future[Any], Any] | None = None
         self._hints = {widget: tooltip_of(widget) for widget in widgets}
-        self._obstacle: str | None = None
         notes = [kit.text("tw-note", note)] if note else []
         self.box = kit.box(self._classes, [kit.text("tw-label", label), *widgets, *notes])
 
@@ -113,10 +112,8 @@ class Field:
 
     def show(self, value: Any, obstacle: str | None, hands: Set[str]) -> None:
         """Follow the run's value, and disable the widgets if there is an obstacle."""
-        if obstacle != self._obstacle:
-            self._obstacle = obstacle
-            for widget, hint in self._hints.items():
-                set_usable(widget, obstacle, hint)
+        for widget, hint in self._hints.items():
+            set_usable(widget, obstacle, hint)
         if self._pending() is _NOTHING:
             self._show(value, hands)
 

@@ -98,12 +98,13 @@ class Framer:
         """What the charts show beside the curves: the best point, the planned rate and a sweep."""
         record, frame = self._record, self._frame
         best, sweep = record.best, record.sweep
-        validated = record.history.get(record.monitor) if "train/" not in record.monitor else None
+        history, monitor = record.history, record.monitor
+        validated = history[monitor] if monitor in history and "train/" not in monitor else None
         if self._has_changed("best", (best, len(validated or ()))):
             # A trial's validation is on the curve, but does not count: a replay would lack it.
             values = validated.values.tolist() if validated else []
             frame["best"] = best and vars(best) | {
-                "name": record.monitor,
+                "name": monitor,
                 "value": _finite(best.value),
                 "beaten": any(record.beats(value, best.value) for value in values),
             }

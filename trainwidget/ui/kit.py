@@ -94,6 +94,8 @@ def set_class(widget: Widget, name: str, on: bool) -> None:
 
 def set_usable(widget: Widget, obstacle: str | None, hint: str) -> None:
     """Disable a control if there is an obstacle, and put that or the hint in its tooltip."""
-    with widget.hold_sync():
-        widget.disabled = obstacle is not None
-        setattr(widget, _tooltip_trait(widget), legible(obstacle or hint))
+    disabled, tooltip = obstacle is not None, legible(obstacle or hint)
+    if (widget.disabled, tooltip_of(widget)) != (disabled, tooltip):
+        with widget.hold_sync():
+            widget.disabled = disabled
+            setattr(widget, _tooltip_trait(widget), tooltip)

@@ -15,7 +15,6 @@ class Messages:
     def __init__(self, kit: Kit, record: Record, sender: Sender) -> None:
         self._record, self._send = record, sender
         self._notice: Notice | None = None
-        self._shown: object = (None, "", "", None)
         self._text = kit.text("tw-notice-text")
         self._offer = kit.button("", self._accept, "tw-primary tw-hidden")
         self._why = kit.button("Find the cause", lambda: sender.once("diagnose"), "tw-hidden")
@@ -34,19 +33,16 @@ class Messages:
 
     def refresh(self) -> None:
         self._report.refresh()
-        record, refusal, findings = self._record, self._send.refusal, self._report.findings()
-        notice, error = record.notice, record.error_text
+        record, notice, findings = self._record, self._record.notice, self._report.findings()
         if notice and notice.text in (record.irreversible, *(each.text for each in findings)):
             notice = None  # it is on the screen already
         can_ask = notice and notice.level == "alarm" and self._send.can("diagnose")
         set_shown(self._why, can_ask and not findings)
         offer = notice.offer if notice else None
         obstacle = record.commands.get(offer.kind) if offer else None
-        if (notice, refusal, error, obstacle) == self._shown:
-            return
-        self._shown, self._notice = (notice, refusal, error, obstacle), notice
-        set_text(self._refusal, refusal)
-        set_text(self._error, error.rstrip())
+        self._notice = notice
+        set_text(self._refusal, self._send.refusal)
+        set_text(self._error, record.error_text.rstrip())
         set_text(self._text, notice.text if notice else "")
         self._offer.description = notice.offer_label if notice else ""
         set_usable(self._offer, obstacle, self._offer.description)

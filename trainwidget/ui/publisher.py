@@ -162,15 +162,13 @@ class Publisher:
         recent = (page for page in pages.values() if now - page.asked < HAND_SECONDS)
         self._refresh({hand for page in recent for hand in page.hands}, urgent)
         for name, page in pages.items():
-            if page.credit:
-                self._send_frame(name, page)
-
-    def _send_frame(self, name: str, page: _Page) -> None:
-        frame, pieces = page.framer.next_frame(self._halting())
-        if frame or pieces or page.owed:
-            frame.update(view=name, number=page.number, answer=page.owed)
-            page.number, page.credit, page.owed = page.number + 1, page.credit - 1, False
-            self._send(*packed(frame, pieces))
+            if not page.credit:
+                continue
+            frame, pieces = page.framer.next_frame(self._halting())
+            if frame or pieces or page.owed:
+                frame.update(view=name, number=page.number, answer=page.owed)
+                page.number, page.credit, page.owed = page.number + 1, page.credit - 1, False
+                self._send(*packed(frame, pieces))
 
     def _take(self, message: Message) -> None:
         name = str(message.get("view"))

@@ -24,7 +24,6 @@ class SuspectsCard:
         self._asked: Future[Any] | None = None
         self._rows: list[int] = []
         self._tiles: list[Widget] = []
-        self._shown: object = None
         self.button = kit.button("Suspects", self._ask)
         self.box = kit.box("tw-suspects tw-hidden")
 
@@ -96,18 +95,15 @@ class SuspectsCard:
     def refresh(self) -> None:
         record, asked = self._record, self._asked
         if asked and asked.done():
-            self._asked = self._shown = None
+            self._asked = None
             if not asked.cancelled() and asked.exception() is None:
                 self._show(asked.result())
-        ticked, commands = self._ticked(), record.commands
-        journal = self._rows and (id(record.events), len(record.events))
-        if (now := (commands, ticked, journal, record.earliest, record.way_back)) == self._shown:
-            return
-        self._shown, dropped = now, self._dropped() if self._rows else set()
+        commands = record.commands
         set_shown(self.button, "suspects" in commands)
         set_usable(self.button, commands.get("suspects"), "Show the samples that seem mislabelled")
         if not self._rows:
             return
+        dropped = self._dropped()
         for row, tick in self._ticks():
             tick.disabled = row in dropped
         idle = None if (ticked := self._ticked()) else "Tick a sample first."
