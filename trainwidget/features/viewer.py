@@ -16,9 +16,8 @@ from ..core.timing import PUBLISH_SECONDS
 from ..loop.loop import Loop
 from ..loop.plugin import Plugin
 from ..torchutil import compat
-from ..views._context import NoData, SampleStore, Subject, ViewContext, ViewError
-from ..views._plot import Custom, Plot
-from ..views._view import BuiltInView, View
+from ..views._context import NoData, SampleCache, Subject, ViewContext, ViewError
+from ..views._view import BuiltInView, Custom, Plot, View
 
 SHARE_OF_TIME = 0.08  # the rest of a tenth is for sending what was drawn
 # Time that a view has not used is kept this long, so that one slow drawing causes no gap.
@@ -41,18 +40,20 @@ def _checked(view: Any) -> BuiltInView:
 
 @dataclass
 class _Slot:
+    """A view in a run, and when it is next drawn."""
+
     view: BuiltInView
     context: ViewContext
-    paid_until: float = 0.0  # by the run's clock
+    paid_until: float = 0.0  # by the run's clock, when its past work is within its share
     not_before: float = 0.0
-    drawn: object = None
+    drawn: object = None  # the moment that its picture shows
     measuring: bool = False  # the next step
     measured: bool = False  # the last one
 
 
 class Viewer(Plugin):
     def __init__(self, loop: Loop, subject: Subject, given: Iterable[Any]) -> None:
-        views, record, store = [*map(_checked, given)], loop.record, SampleStore(subject)
+        views, record, store = [*map(_checked, given)], loop.record, SampleCache(subject)
         self._loop, self._record, self._subject, self._store = loop, record, subject, store
         self._slots = [
             _Slot(v, ViewContext(subject, record, store, v.data, training=v.prefers_training_data))
@@ -67,7 +68,7 @@ class Viewer(Plugin):
         )
 
     def _may_be_seen(self) -> bool:
-        """Nothing is drawn later for a run that stands still, so this is the last chance."""
+        """Whether a drawing could be seen, now or later. A run that stands still draws no more."""
         host, record = self._loop.host, self._record
         is_kept = host.keeps_picture or record.folder is not None
         return self._loop.rank == 0 and (host.attended or record.watched or is_kept)
@@ -111,7 +112,7 @@ class Viewer(Plugin):
                 self._measure_next_step(slot)
 
     def _may_stop_next(self) -> bool:
-        """Any step of an advance may be its last."""
+        """Whether the run may pause or end after its next step, as after any of an advance."""
         return self._loop.control.until is not None or self._loop.steps_left() == 1
 
     def on_pause(self) -> None:
@@ -141,12 +142,13 @@ class Viewer(Plugin):
             self._measure_next_step(slot)
 
     def _moment(self) -> object:
-        """Differs whenever a view might."""
+        """A value that changes whenever a view might."""
         record = self._record
         edits = compat.edit_count(self._subject.model.parameters())
         return record.progress, id(record.history), record.knobs, edits
 
     def _charged(self, slot: _Slot, work: Callable[[ViewContext], None]) -> None:
+        """Do a view's work, and make it wait long enough to stay within its share of the time."""
         began, now = perf_counter(), self._loop.timing.clock.now()
         with suppress(Exception):  # a measurement that fails is shown as missing
             work(slot.context)
@@ -171,7 +173,7 @@ class Viewer(Plugin):
 
 
 def _words_for(error: Exception) -> str:
-    """The message comes first, since a card has little room."""
+    """A view's error, with the message before the traceback since a card has little room."""
     if isinstance(error, ViewError):
         return str(error)
     message = "".join(traceback.format_exception_only(error))

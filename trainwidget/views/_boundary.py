@@ -7,23 +7,15 @@ from torch import Tensor
 from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext, ViewError
-from ._reading import (
-    DataView,
-    class_scores,
-    classified,
-    name_at,
-    numbers,
-    packed,
-    predictions,
-    span,
-)
+from ._reading import class_scores, classified, name_at, numbers, packed, predictions, span
+from ._view import BuiltInView
 
 GRID = 48
 MOST_CLASSES = 10
 MOST_POINTS = 1000
 
 
-class Boundary(DataView):
+class Boundary(BuiltInView):
     """The class that the model gives to each point of the plane, for inputs with two features.
 
     ``data`` is drawn on top, by default the training data.
@@ -85,7 +77,7 @@ class Boundary(DataView):
         x, y = units(points[shown]).unbind(1)
         corners = units(torch.tensor(spans, dtype=points.dtype).T)
         self._backdrop = {
-            "classes": self._names(context, count),
+            "classes": self._class_names(context, count),
             "x": numbers(x),
             "y": numbers(y),
             "labels": classes[shown].tolist(),

@@ -5,12 +5,13 @@ import torch
 
 from ..core.facts import Scene
 from ._context import ViewContext, ViewError
-from ._reading import DataView, classified, predictions
+from ._reading import classified, predictions
+from ._view import BuiltInView
 
 MOST_CLASSES = 16
 
 
-class Confusion(DataView):
+class Confusion(BuiltInView):
     """How often each class is taken for each other one, by default on the validation data."""
 
     def __init__(
@@ -34,7 +35,7 @@ class Confusion(DataView):
             counted &= truth != context.subject.objective.facts.ignore_index
             pairs.append(torch.stack([truth, scores.argmax(1)])[:, counted])
         truth, guess = torch.cat(pairs, 1)
-        names, wrong = self._names(context, count), truth != guess
+        names, wrong = self._class_names(context, count), truth != guess
         right = 1 - int(wrong.sum()) / max(len(truth), 1)
         caption = f"{right:.1%} right on {samples.describe()}"
         shown = torch.arange(count)

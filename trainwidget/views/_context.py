@@ -53,8 +53,8 @@ class Subject(Protocol):
     ) -> AbstractContextManager[None]: ...
 
 
-class SampleStore:
-    """The samples of all a run's views. Data that a look would change is collected as it passes."""
+class SampleCache:
+    """The samples of all a run's views. What reading would disturb is kept as training uses it."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -62,7 +62,7 @@ class SampleStore:
         self._read: dict[Source, SampleSet] = {}
         self._collected: dict[Source, SampleSet] = {}
 
-    def of(self, name: str, source: Source, *, readable: bool) -> SampleSet:
+    def of(self, name: str, source: Source, readable: bool) -> SampleSet:
         if not readable:
             fresh = SampleSet(name, getattr(source, "count", None))
             return self._collected.setdefault(source, fresh)
@@ -83,7 +83,7 @@ class ViewContext:
     """What ``View.draw`` is given: the ``model``, the ``step`` and ``batches()`` of data."""
 
     def __init__(
-        self, subject: Subject, record: Record, store: SampleStore, data: Any, *, training: bool
+        self, subject: Subject, record: Record, store: SampleCache, data: Any, *, training: bool
     ) -> None:
         self.subject, self.record, self.schema = subject, record, subject.schema
         # A compiled model would be compiled again for each of the views' shapes.
@@ -103,6 +103,7 @@ class ViewContext:
         return [to_device(cloned(b), self.subject.objective.device) for b in self.samples().batches]
 
     def _choose(self) -> tuple[str, Source, bool]:
+        """The data's name and source, and whether it can be read without affecting training."""
         own, valid, trained = self._own, self.subject.valid, self.subject.trained_on
         if own and own.given is not trained.given:
             return "", own, True
@@ -116,11 +117,10 @@ class ViewContext:
         """Keep the next training batches, if they are the only way to the view's data."""
         name, source, readable = self._choose()
         if not readable:
-            self._store.of(name, source, readable=False)
+            self._store.of(name, source, readable)
 
     def samples(self) -> SampleSet:
-        name, source, readable = self._choose()
-        if not (samples := self._store.of(name, source, readable=readable)).batches:
+        if not (samples := self._store.of(*self._choose())).batches:
             raise NoData
         return samples
 
@@ -138,5 +138,5 @@ class ViewContext:
 
 
 def _whole(source: Source) -> Source:
-    """A rank's shard can be read only by all the ranks together."""
+    """All the data of which this is a rank's shard, which only all ranks together could read."""
     return getattr(source, "whole", source)

@@ -7,14 +7,14 @@ from ..core import checks
 from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext, ViewError
-from ._panels import Panel, trace
-from ._reading import DataView, is_classifier, name_at, predictions, span
+from ._reading import Panel, is_classifier, name_at, predictions, span, trace
+from ._view import BuiltInView
 
 CURVE_POINTS = 200
 MOST_WINDOWS = 6
 
 
-class _ValuesView(DataView):
+class _ValuesView(BuiltInView):
     def __init__(self, data: Any, title: str, target: int) -> None:
         super().__init__(data, title)
         self._target = checks.whole("target", target, least=0)

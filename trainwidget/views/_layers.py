@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..core.facts import Scene
 from ..data.sample_set import SampleSet
 from ._context import ViewContext
-from ._reading import DataView
+from ._view import BuiltInView
 
 MOST_ROWS = 24
 SAMPLES = 256
@@ -18,7 +18,7 @@ _VALUES = 4096  # of each weight, spread evenly: enough for a size, with no copy
 _RECTIFIERS = (nn.ReLU, nn.ReLU6)
 
 
-class Layers(DataView):
+class Layers(BuiltInView):
     """For each layer: the size of its gradient, of its update, and its share of dead units.
 
     The gradient is a root mean square. The update is a share of the weights' size. A unit is dead

@@ -1,8 +1,8 @@
-"""From batches and outputs to what the views have in common: classes, values and their names."""
+"""What the views have in common: from batches to predictions, and from tensors to JSON."""
 
 import base64
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,10 @@ from torch import Tensor
 from ..data.sample_set import SampleSet
 from ..torchutil.tensors import tensors_in
 from ._context import ViewContext, ViewError
-from ._view import BuiltInView
 
+MOST_POINTS = 400  # of a trace
 
-class DataView(BuiltInView):
-    def __init__(self, data: Any, title: str, classes: Iterable[object] | None = None) -> None:
-        if isinstance(classes, str):
-            raise TypeError(f"classes={classes!r} is one string. Give a name for each class.")
-        self.data, self.title = data, str(title)
-        self._classes = () if classes is None else tuple(map(str, classes))
-
-    def _names(self, context: ViewContext, count: int) -> list[str]:
-        names = self._classes or context.schema.classes
-        if names and len(names) != count:
-            raise ViewError(
-                f"classes has {len(names)} names, but the model tells {count} classes apart. "
-                "Give one name for each, in the order of their numbers."
-            )
-        return list(names or map(str, range(count)))
+Panel = dict[str, Any]  # a small plot, as data
 
 
 def predictions(
@@ -64,19 +50,17 @@ def class_scores(context: ViewContext, output: Tensor) -> Tensor:
     return output.movedim(1, -1).reshape(-1, output.shape[1])
 
 
-def class_numbers(output: Tensor, target: Tensor) -> Tensor:
-    if target.shape == output.shape and output.ndim > 1 and output.shape[1] > 1:
-        return target.argmax(1).reshape(-1)
-    return (target.round() if target.is_floating_point() else target).long().reshape(-1)
-
-
 def classified(context: ViewContext, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The classes' scores and the true class, for each prediction."""
     if not is_classifier(context, output, target):
         raise ViewError(
             "This view needs one class for each prediction. For values, use tw.views.Fit() or "
             "tw.views.Worst()."
         )
-    return class_scores(context, output), class_numbers(output, target)
+    if target.shape == output.shape and output.ndim > 1 and output.shape[1] > 1:
+        target = target.argmax(1)
+    truth = target.round() if target.is_floating_point() else target
+    return class_scores(context, output), truth.long().reshape(-1)
 
 
 def name_at(names: Sequence[str], index: int, otherwise: str) -> str:
@@ -84,7 +68,7 @@ def name_at(names: Sequence[str], index: int, otherwise: str) -> str:
 
 
 def numbers(values: Tensor) -> list[float | None]:
-    """JSON has no NaN or infinity."""
+    """The values for JSON, with None for NaN and infinity."""
     return [float(f"{x:.7g}") if math.isfinite(x) else None for x in values.reshape(-1).tolist()]
 
 
@@ -92,7 +76,16 @@ def packed(values: Tensor, dtype: str) -> str:
     return base64.b64encode(np.asarray(values.numpy(), dtype).tobytes()).decode()
 
 
+def trace(x: Tensor, y: Tensor, *, color: int | None, name: str = "", style: str = "line") -> Panel:
+    """A series for a panel. ``color`` is an index or None for grey; styles: line, dashed, dots."""
+    stride = math.ceil(len(x) / MOST_POINTS) or 1
+    kept = torch.arange(len(x) - 1, -1, -stride).flip(0)
+    points = {"x": numbers(x[kept]), "y": numbers(y[kept])}
+    return {**points, "color": color, "name": name, "style": style}
+
+
 def span(values: Tensor, margin: float = 0.08) -> tuple[float, float]:
+    """An axis' limits: the range of the finite values, with a margin."""
     finite = values[values.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if finite.numel() else (0.0, 0.0)
     room = margin * (high - low) or max(abs(low) / 10, 0.5)

@@ -3,20 +3,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import checks
 from ..core.facts import Scene
 from ._context import ViewContext, ViewError
-from ._panels import Panel, image, trace
-from ._reading import DataView, classified, is_classifier, predictions
+from ._reading import Panel, classified, is_classifier, packed, predictions, trace
+from ._view import BuiltInView
 
 MOST = 32
 MOST_CHANNELS = 6
+MOST_PIXELS = 96
 FEW_VALUES = 4  # these are written out
 
 
-class Worst(DataView):
+class Worst(BuiltInView):
     """The ``count`` samples that the model gets most wrong, by default of the validation data.
 
     A sample with three dimensions is drawn as an image, and a smaller one as series. ``shape``
@@ -65,7 +66,7 @@ class Worst(DataView):
             sample = sample.reshape((1, *self._shape)[-3:])
         if sample.ndim == 3:
             channels_last = sample.shape[2] in (1, 3, 4) and sample.shape[0] > 4
-            return {"image": image(sample.movedim(2, 0) if channels_last else sample)}
+            return {"image": _image(sample.movedim(2, 0) if channels_last else sample)}
         if sample.ndim > 3:
             raise ViewError(f"A sample of shape {tuple(sample.shape)} is no image or series.")
         if sample.numel() <= FEW_VALUES:
@@ -80,7 +81,7 @@ class Worst(DataView):
             scores, truth = classified(context, output, target)
             if len(truth) > 1:
                 return [f"{float((scores.argmax(1) == truth).float().mean()):.0%} right"]
-            names, guess = self._names(context, scores.shape[1]), int(scores.argmax())
+            names, guess = self._class_names(context, scores.shape[1]), int(scores.argmax())
             true = names[int(truth)] if 0 <= int(truth) < len(names) else "unlabelled"
             return [f"true {true}", f"said {names[guess]} · {scores.softmax(1).max():.0%}"]
         if context.subject.objective.facts.task in ("logits", "probabilities"):
@@ -89,6 +90,19 @@ class Worst(DataView):
         if said.numel() == 1:
             return [f"true {float(true_values):.4g}", f"said {float(said):.4g}"]
         return [f"off by {float((said - true_values).abs().mean()):.3g}"]
+
+
+def _image(pixels: Tensor) -> Panel:
+    """RGBA from (channels, height, width), stretched from its darkest to its lightest value."""
+    pixels = pixels.float().nan_to_num(0, 0, 0)
+    if (shrink := max(pixels.shape[1:]) / MOST_PIXELS) > 1:
+        size = [max(round(side / shrink), 1) for side in pixels.shape[1:]]
+        pixels = nn.functional.interpolate(pixels[None], size, mode="area")[0]
+    colors = pixels[:3] if len(pixels) in (3, 4) else pixels.mean(0, keepdim=True)
+    colors = colors - colors.min()
+    colors = (255 * colors / colors.max().clamp(min=1e-12)).round().expand(3, -1, -1)
+    rgba = torch.cat([colors, torch.full_like(colors[:1], 255)]).movedim(0, -1)
+    return {"width": rgba.shape[1], "height": rgba.shape[0], "rgba": packed(rgba, "u1")}
 
 
 def _badness(context: ViewContext, output: Tensor, target: Tensor) -> Tensor:
@@ -105,7 +119,7 @@ def _badness(context: ViewContext, output: Tensor, target: Tensor) -> Tensor:
         )
     elif facts.task in ("logits", "probabilities"):
         logits = output if facts.task == "logits" else torch.logit(output, 1e-7)
-        each = torch.nn.functional.softplus(logits) - logits * target
+        each = nn.functional.softplus(logits) - logits * target
     else:
         each = (output - target.reshape(output.shape)) ** 2
     return each.reshape(len(output), -1).mean(1)
