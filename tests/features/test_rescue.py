@@ -114,6 +114,17 @@ def test_rescue_does_not_blame_a_lowered_peak_for_a_bad_batch(digits):
     assert len(run.branches) == 1 and "drop_batch" in kinds(run)
 
 
+@pytest.mark.parametrize("peak", [False, True])
+def test_rescue_leaves_out_a_nan_batch_that_comes_just_after_a_change_of_rate(peak, digits):
+    data = list(zip(digits[0].clone().split(16), digits[1].split(16), strict=True))
+    data[12][0][0] = torch.nan
+    options = {"epochs": 1, "scheduler": "one_cycle", "rescue": True, "paused": True}
+    run = classifier(lr=1e-2).start(data, **options)
+    run.advance(10), run.set_lr(5e-3, peak=peak), run.resume()
+    assert run.wait().state == "finished" and run.progress.step == len(data) - 1
+    assert len(run.branches) == 1
+
+
 def test_in_a_script_an_explosion_only_warns(digits):
     with pytest.warns(RuntimeWarning, match="exploded.*rescue=True"):
         assert classifier(lr=1).fit(digits, epochs=1).state == "finished"

@@ -11,6 +11,7 @@ from ...core.present.text import event_text, rate_text
 from ...core.record import Record
 
 LEAP = 5  # a callback that raises the rate by less may be warming it up
+SKIPS = frozenset({"batch", "go on"})  # the kinds of cure that leave a batch out
 _LOOK_BACK = 200
 _MARGIN = 10
 

@@ -15,7 +15,7 @@ from ...loop.loop import Loop
 from ...loop.plugin import Plugin
 from ...views._context import Subject
 from ..options import RunOptions
-from .cures import LEAP, Anomaly, batch_text, rate_leap
+from .cures import LEAP, SKIPS, Anomaly, batch_text, rate_leap
 from .loss_checks import WARY_STEPS, ExplosionDetector, Onset
 from .rescue import Rescuer
 from .weight_checks import VOTES, DeadNetworkDetector, WeightSamples
@@ -323,7 +323,7 @@ class Alarms(Plugin):
             record.note("alarm", "guard", reason=reason, healthy=healthy)
         if is_rescued:
             # Leaving a batch out uses up no rescue: a bad row comes again in every epoch.
-            if self._rescues_left and rescuer.cures[0].kind not in ("batch", "go on"):
+            if self._rescues_left and rescuer.cures[0].kind not in SKIPS:
                 self._rescues_left -= 1
             rescuer.rescue(command("rescue", "rescue"))
             self._loop.settle()

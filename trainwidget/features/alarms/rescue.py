@@ -1,6 +1,7 @@
 """Rescuing a run: cures are tried in turn until one gets it past the step where it failed."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from ...core import branches
 from ...core.commands import LENGTHENINGS, Command, command
@@ -9,7 +10,7 @@ from ...core.journal import Event, is_undoable
 from ...core.replay import scheduled_from
 from ...loop.loop import Loop
 from ..undo.timeline import Timeline
-from .cures import Anomaly, Cure, lower_rate_cure, skip_batch_cure, undo_cures
+from .cures import SKIPS, Anomaly, Cure, lower_rate_cure, skip_batch_cure, undo_cures
 
 _LEAST_PROBATION = 50  # steps beyond the failure, for which a cure has to hold
 _SKIPS_IN_A_ROW = 3  # after these, the data is not the cause
@@ -63,12 +64,20 @@ class Rescuer:
                 record.lr,
             )
             self._failed_at = anomaly.batch or record.progress.step
-        elif skip and tried[-1] in ("batch", "go on") and tried.count(tried[-1]) < _SKIPS_IN_A_ROW:
+        elif skip and self._may_skip(anomaly, tried):
             others = [each for each in self.cures if each.kind != skip.kind]
             self.cures, self._builds_on_last = [skip, *others], True
         elif not self.cures and tried.count("rate") < _LOWERINGS:
             self.cures, self._builds_on_last = [lower] if can_go_back else [], True
         return lower.step
+
+    def _may_skip(self, anomaly: Anomaly, tried: Sequence[str]) -> bool:
+        """Whether to leave a batch out next, now that the anomaly has come again."""
+        if tried[-1] in SKIPS:
+            return tried.count(tried[-1]) < _SKIPS_IN_A_ROW
+        # A NaN just after a raise is blamed on the rate at first. Now the rate is ruled out.
+        planned = [*tried, *(each.kind for each in self.cures)]
+        return not anomaly.finite and SKIPS.isdisjoint(planned)
 
     def refusal(self) -> str | None:
         return None if self.cures else "No alarm is waiting for an answer."
