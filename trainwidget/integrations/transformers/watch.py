@@ -172,7 +172,9 @@ class Watch(FrameworkWatch, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **parts: Any) -> None:
         losses, self._losses = self._losses, []
         if losses and self._loop:
-            self._log({"train/loss": torch.stack(losses).float().sum()})
+            is_one_number = len(losses) == 1 and not losses[0].ndim  # a sum would cost 30 µs
+            loss = losses[0] if is_one_number else torch.stack(losses).float().sum()
+            self._log({"train/loss": loss})
             if bookmark := self._bookmark():
                 _saved_with(state)[_KEY] = {"global_step": state.global_step, "bookmark": bookmark}
 
