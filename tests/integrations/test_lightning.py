@@ -220,3 +220,12 @@ def test_in_a_notebook_the_rich_bar_redraws_seldom_and_once_more_at_the_end(monk
     assert set(drawn) <= {0, 1, 21} and drawn[-1] == 21
     assert "refresh" not in vars(bar.progress.live)
     rich.reconfigure()
+
+
+def test_a_name_that_both_loops_log_is_charted_once_after_a_validation_in_mid_epoch():
+    class Counting(Module):
+        def report(self, loss):
+            self.log("size", float(self.global_step))
+
+    fit(Counting(), watch := Watch(), accumulate_grad_batches=1, val_check_interval=2, max_epochs=1)
+    assert watch.run.history["train/size"].values.tolist() == list(range(7))

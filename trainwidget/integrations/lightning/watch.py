@@ -163,7 +163,11 @@ class Watch(FrameworkWatch, Callback):
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if loop := self._loop:
             trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
-            self._log(self._fresh("train"))  # the module's own end of a batch comes after ours
+            # The module's own end of a batch comes after ours. Lightning has gathered its values
+            # by now, and ``callback_metrics`` would gather them again.
+            connector = trainer._logger_connector
+            follows_batch = connector._first_loop_iter is not None
+            self._log(self._fresh("train", connector._callback_metrics if follows_batch else None))
             is_first = not epoch_loop.batch_progress.current.ready
             if not self._before_step(is_first_of_epoch=is_first):
                 raise Stopped(loop)
@@ -230,13 +234,15 @@ class Watch(FrameworkWatch, Callback):
         values = self._fresh("train")
         self._log({name: value for name, value in values.items() if name not in self._stepwise})
 
-    def _fresh(self, split: str) -> dict[str, Tensor]:
+    def _fresh(self, split: str, metrics: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         """What was logged since the last look.
 
         Lightning keeps the latest value under every name, whichever loop logged it. A new value
         is told by its memory, which cannot be an old one's while we hold on to that.
         """
-        metrics, fresh = self._trainer.callback_metrics, {}
+        if metrics is None:
+            metrics = self._trainer.callback_metrics
+        fresh = {}
         for name, value in metrics.items():
             old = self._seen.get(name)
             if old is value or not isinstance(value, Tensor):
