@@ -41,6 +41,10 @@ def is_users(module: str) -> bool:
     return not (file.startswith(_LIBRARIES) or "-packages" in file)
 
 
+def has_users_class(value: object) -> bool:
+    return is_users(str(type(value).__module__))
+
+
 def is_a(value: object, kinds: Any) -> bool:
     """``isinstance`` without asking the object, which may be a proxy."""
     return issubclass(type(value), kinds)
@@ -103,7 +107,7 @@ def is_iterator(value: Any) -> bool:
         return frame is not None and not str(frame.f_globals.get("__name__")).startswith(
             "trainwidget"
         )
-    return hasattr(type(value), "__next__") and not is_users(str(type(value).__module__))
+    return hasattr(type(value), "__next__") and not has_users_class(value)
 
 
 def is_data_frame(value: object) -> bool:

@@ -4,23 +4,25 @@ That has the framework's objects as nested nodes, with only what had changed sin
 A number or a text stands for itself, and any other node is a tuple that begins with its kind.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...loop.format3 import attributes_in, is_whole
+from ...loop.inspection import has_users_class
 from ...torchutil.tensors import copied
 
-_SAME = ("same",)
+_SAME = ("same",)  # the node of what has not changed
 
 
 def node_at(node: Any, path: str) -> Any:
+    """The node of the attribute at that dotted path."""
     for name in filter(None, path.split(".")):
         node = attributes_in(node).get(name, _SAME)
     return node
 
 
 def value_of(node: Any, start: Any = None) -> Any:
-    """An object's attributes are laid over ``start``, if that is a dict with the same names."""
+    """The node as plain data. What it lacks comes from ``start``, which has objects as dicts."""
     match node:
         case "tensor", values, _:
             return values
@@ -40,14 +42,14 @@ def value_of(node: Any, start: Any = None) -> Any:
 
 
 def values_at(node: Any, paths: Iterable[str], start: Mapping[str, Any]) -> dict[str, Any]:
-    """``start`` with those of the paths that have changed."""
+    """The values in ``start``, updated with those at the dotted paths that have changed."""
     nodes = {path: node_at(node, path) for path in paths}
     return {**start, **{p: value_of(x, start.get(p)) for p, x in nodes.items() if is_whole(x)}}
 
 
 def items_of(node: Any) -> Any:
-    """Of a list or a dict that has changed."""
-    return node[1] if is_whole(node) else ()
+    """The nodes within a list or a dict. There are none if it has not changed."""
+    return node[1] if type(node) is tuple and is_whole(node) else ()
 
 
 def load_own(live: Any, node: Any) -> None:
@@ -57,23 +59,33 @@ def load_own(live: Any, node: Any) -> None:
             live.load_state_dict(copied(own))
 
 
-class UsersAttributes:
-    """Format 3 kept the attributes of the user's callbacks, whether or not they were listed."""
+class Upgrader:
+    """Turns the old variables into a present state. Make it before ``state`` has loaded any."""
 
-    def __init__(self) -> None:
-        self._start: dict[tuple[int, str], Any] = {}
+    def __init__(self, state: Any) -> None:
+        self._state, self._start = state, copied(state.state_dict())
+        self._attributes: dict[int, dict[str, Any]] = {}  # of each callback, before any load
 
-    def load(self, callback: Any, node: Any) -> None:
+    def _callbacks(self, node: Any) -> Iterator[tuple[str, Any, Any]]:
+        """Each callback's name, the callback, and its node in that node of their list."""
+        nodes = iter(items_of(node))
+        for name, callback in self._state.callbacks.items():
+            yield name, callback, next(nodes, _SAME)
+
+    def _load_attributes(self, callback: Any, node: Any) -> None:
+        """Format 3 kept those of the user's callbacks, whether or not ``state=`` listed them."""
+        if not has_users_class(callback):
+            return
+        start = self._attributes.setdefault(id(callback), {})
         for name, each in attributes_in(node).items():
             if is_whole(each):
-                self._start.setdefault((id(callback), name), copied(vars(callback).get(name)))
-        for (owner, name), start in self._start.items():
-            if owner == id(callback):
-                value, live = copied(value_of(node_at(node, name), start)), vars(callback).get(name)
-                if isinstance(live, list) and isinstance(value, list):
-                    live[:] = value
-                elif isinstance(live, dict) and isinstance(value, dict):
-                    live.clear()
-                    live.update(value)
-                else:
-                    vars(callback)[name] = value
+                start.setdefault(name, copied(vars(callback).get(name)))
+        for name, first in start.items():
+            value, live = copied(value_of(node_at(node, name), first)), vars(callback).get(name)
+            if isinstance(live, list) and isinstance(value, list):
+                live[:] = value
+            elif isinstance(live, dict) and isinstance(value, dict):
+                live.clear()
+                live.update(value)
+            else:
+                vars(callback)[name] = value

@@ -6,7 +6,7 @@ which neither a resume nor an upload to the Hub takes.
 
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +17,6 @@ class SavedFiles:
     def __init__(self) -> None:
         self._present: dict[str, str] = {}
         self.is_writer = True  # on several ranks, only one of them renames
-        self.agree: Callable[[bool], bool] = bool  # that rank's answer
         self.has_renamed = False  # a load has set a checkpoint aside
 
     def add(self, path: str) -> None:

@@ -1,4 +1,7 @@
-"""Keeping a ModelCheckpoint's files and its paths in step with the run's branch."""
+"""Keeping a ModelCheckpoint's files and its paths in step with the run's branch.
+
+During a trial, what Lightning would overwrite or remove is renamed instead, so that it can return.
+"""
 
 import os
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ..frameworks.saved_files import SavedFiles
+from ..frameworks.driver import FrameworkDriver
 
 
 def on_disk(trainer: Trainer) -> list[ModelCheckpoint]:
@@ -16,42 +19,38 @@ def on_disk(trainer: Trainer) -> list[ModelCheckpoint]:
     return [each for each in own if "://" not in str(each.dirpath)]
 
 
-class Checkpoints:
-    """During a trial, what Lightning would overwrite or remove is renamed, so it can return."""
+def write(driver: FrameworkDriver, own: Callable[..., None], trainer: Trainer, *paths: str) -> None:
+    """Wraps ``_save_checkpoint`` and ``_link_checkpoint``, which write their last argument."""
+    if driver.loop.record.in_trial:
+        driver.files.set_aside(paths[-1])
+    own(trainer, *paths)
+    driver.files.add(paths[-1])
 
-    def __init__(self, files: SavedFiles, is_in_trial: Callable[[], bool]) -> None:
-        self._files, self._is_in_trial = files, is_in_trial
 
-    def write(self, own: Callable[..., None], trainer: Trainer, *paths: str) -> None:
-        """For ``_save_checkpoint`` and ``_link_checkpoint``, whose last argument is written."""
-        if self._is_in_trial():
-            self._files.set_aside(paths[-1])
-        own(trainer, *paths)
-        self._files.add(paths[-1])
+def remove(driver: FrameworkDriver, own: Callable[..., None], trainer: Trainer, path: str) -> None:
+    """Wraps ``_remove_checkpoint``."""
+    if not (driver.loop.record.in_trial and driver.files.set_aside(path)):
+        own(trainer, path)
 
-    def remove(self, own: Callable[..., None], trainer: Trainer, path: str) -> None:
-        if not (self._is_in_trial() and self._files.set_aside(path)):
-            own(trainer, path)
 
-    def mend(self, trainer: Trainer) -> list[str]:
-        """After going back, some paths may name files that Lightning has removed since."""
-        lost = []
-        for each in on_disk(trainer):
-            if _is_gone(best := each.best_model_path) and each.monitor:
-                lost.append(
-                    f"Lightning has removed {best}, the best checkpoint up to this step, for one "
-                    "of the abandoned steps. best_model_path is now the best of those that are "
-                    "left or saved from here on. A larger save_top_k keeps more."
-                )
-            _forget_removed(each)
-            if not self._files.has_renamed:
-                continue
+def mend(trainer: Trainer, has_renamed: bool) -> list[str]:
+    """After going back, forget the files that Lightning has removed, and save the latest again."""
+    warnings = []
+    for each in on_disk(trainer):
+        if _is_gone(best := each.best_model_path) and each.monitor:
+            warnings.append(
+                f"Lightning has removed {best}, the best checkpoint up to this step, for one "
+                "of the abandoned steps. best_model_path is now the best of those that are "
+                "left or saved from here on. A larger save_top_k keeps more."
+            )
+        _forget_removed(each)
+        if has_renamed:
             metrics = each._monitor_candidates(trainer)
             if _is_gone(best) and not each.monitor:
                 each._save_topk_checkpoint(trainer, metrics)
             if _is_gone(each.last_model_path):
                 each._save_last_checkpoint(trainer, metrics)
-        return lost
+    return warnings
 
 
 def _is_gone(path: str) -> bool:

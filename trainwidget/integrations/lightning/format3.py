@@ -5,38 +5,32 @@ from typing import Any
 from torch.optim.swa_utils import SWALR
 
 from ...loop.format3 import attributes_in
-from ...loop.inspection import is_users
 from ...loop.objects import Objects
-from ...torchutil.tensors import copied
-from ..frameworks.format3 import UsersAttributes, items_of, load_own, node_at, value_of, values_at
+from ..frameworks.format3 import Upgrader, items_of, load_own, node_at, value_of, values_at
 from .state import OF_A_RESULT, OF_THE_FETCHER, OF_THE_TRAINER, LightningState
 
-_FIRST_EPOCH = {"ready": 1, "started": 1}
 
-
-class Format3:
-    """Makes the present state of the old scopes, and loads their schedulers and averages."""
+class Format3(Upgrader):
+    """Returns a state for ``LightningState``, and loads the schedulers and averages itself."""
 
     def __init__(self, state: LightningState) -> None:
-        self._state, self._start, self._users = state, copied(state.state_dict()), UsersAttributes()
+        super().__init__(state)
         for each in self._start["loops"]["epoch_progress"].values():
-            each |= _FIRST_EPOCH  # the old start was at the first batch
+            each |= {"ready": 1, "started": 1}  # the old start was at the first batch
 
     def __call__(self, scopes: dict[str, Any]) -> dict[str, Any]:
         state, start, trainer = self._state, self._start, scopes["given"].get("trainer")
-        rates = items_of(scopes["given"].get("rates", ("same",)))
+        rates = items_of(scopes["given"].get("rates"))
         for config, node in zip(state.configs, rates, strict=False):
             load_own(config.scheduler, node)
         callbacks, schedulers = dict(start["callbacks"]), start["schedulers"]
-        nodes = dict(zip(state.callbacks, items_of(node_at(trainer, "callbacks")), strict=False))
-        for name, each in state.callbacks.items():
-            node = nodes.get(name, ("same",))
+        for name, each, node in self._callbacks(node_at(trainer, "callbacks")):
             if name in callbacks:
-                paths = getattr(state.own[name], "paths", callbacks[name])
+                paths = getattr(state.builtin[name], "paths", callbacks[name])
                 callbacks[name] = values_at(node, paths, callbacks[name])
                 load_own(getattr(each, "_average_model", None), node_at(node, "_average_model"))
-            elif is_users(type(each).__module__):
-                self._users.load(each, node)
+            else:
+                self._load_attributes(each, node)
             if type(swapped := attributes_in(node).get("_swa_scheduler")) is tuple:
                 own = Objects().copy_of(swapped[3])
                 schedulers = [{"config": None, "type": SWALR.__name__, "state": own}]

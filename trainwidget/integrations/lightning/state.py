@@ -87,7 +87,6 @@ _OF_A_CALLBACK: dict[type, tuple[str, ...]] = {
     WeightAveraging: ("_latest_update_step", "_latest_update_epoch"),
     LearningRateMonitor: ("lrs",),
 }
-_WITH_OWN_STATE = (EarlyStopping, BaseFinetuning)
 _SWAPPED = (
     "This is not exact: a callback had put a {} in the place of the scheduler, and only the "
     "process that made it has that. Make every scheduler in configure_optimizers."
@@ -102,13 +101,15 @@ class LightningState(FrameworkState):
         self._fields = Fields(trainer, OF_THE_TRAINER)
         self._optimizers, self.configs = trainer.optimizers, list(trainer.lr_scheduler_configs)
         self.callbacks: dict[str, Any] = by_class(vars(trainer)["callbacks"])
-        self.own: dict[str, Any] = {}
+        self.builtin: dict[str, Any] = {}  # what saves each of Lightning's own callbacks
         for name, each in self.callbacks.items():
             paths = [
                 x for kind, own in _OF_A_CALLBACK.items() if isinstance(each, kind) for x in own
             ]
-            if paths or isinstance(each, _WITH_OWN_STATE):
-                self.own[name] = Fields(each, paths) if paths else each
+            if paths:
+                self.builtin[name] = Fields(each, paths)
+            elif isinstance(each, EarlyStopping | BaseFinetuning):
+                self.builtin[name] = each
         self._averages = {
             name: each._average_model
             for name, each in self.callbacks.items()
@@ -117,13 +118,13 @@ class LightningState(FrameworkState):
         self._awaited: dict[str, Any] = {}  # results from a file, which have yet to be logged here
 
     def roots(self) -> dict[str, Any]:
-        """What goes back by its own ``state_dict``, and the user's objects."""
+        """The objects to search, like a plain loop's variables: schedulers and the user's own."""
         roots: dict[str, Any] = {
-            "scheduler" + f" {index + 1}" * bool(index): config.scheduler
+            f"scheduler {index + 1}" if index else "scheduler": config.scheduler
             for index, config in enumerate(self.configs)
         }
         roots |= {f"{name}.average": model for name, model in self._averages.items()}
-        others = {name: x for name, x in self.callbacks.items() if name not in self.own}
+        others = {name: x for name, x in self.callbacks.items() if name not in self.builtin}
         others["datamodule"] = vars(self._trainer).get("datamodule")
         for name, each in others.items():
             has_any = has_state(each) or not is_from(each, "lightning")
@@ -146,7 +147,7 @@ class LightningState(FrameworkState):
             "fetcher": read(fetcher, OF_THE_FETCHER),
             "live": InMemory((fetcher, dict(results))),
             "results": self._awaited | {key: _sums_of(each) for key, each in results.items()},
-            "callbacks": {name: each.state_dict() for name, each in self.own.items()},
+            "callbacks": {name: each.state_dict() for name, each in self.builtin.items()},
             "schedulers": list(map(self._scheduler_state, self._trainer.lr_scheduler_configs)),
             "momenta": self._momenta(),
         }
@@ -160,8 +161,8 @@ class LightningState(FrameworkState):
         self.load_counters(state)
         self._load_fetcher(fetcher, state["fetcher"])
         self._load_results(results, state["results"])
-        for name in self.own.keys() & state["callbacks"].keys():
-            self.own[name].load_state_dict(copied(state["callbacks"][name]))
+        for name in self.builtin.keys() & state["callbacks"].keys():
+            self.builtin[name].load_state_dict(copied(state["callbacks"][name]))
         self._load_schedulers(state["schedulers"])
         layers = dict(self._trainer.lightning_module.named_modules())
         for each in self._swa():
@@ -216,7 +217,7 @@ class LightningState(FrameworkState):
     # Schedulers that a callback has swapped.
 
     def _scheduler_state(self, config: LRSchedulerConfig) -> int | dict[str, Any]:
-        """The first ones are among the roots, so their position is enough."""
+        """One from ``configure_optimizers`` is saved among the roots, so its index is enough."""
         for index, each in enumerate(self.configs):
             if each.scheduler is config.scheduler:
                 return index
@@ -228,7 +229,9 @@ class LightningState(FrameworkState):
         for each in saved:
             if isinstance(each, int):
                 configs += self.configs[each : each + 1]
-            elif config := each["config"].value if each["config"] else self._remade(each["type"]):
+                continue
+            config = each["config"].value if each["config"] else self._remade(each["type"])
+            if config:
                 self._objects.load_into(config.scheduler, each["state"], "scheduler")
                 configs.append(config)
         self._trainer.lr_scheduler_configs[:] = configs
@@ -236,6 +239,7 @@ class LightningState(FrameworkState):
             each._swa_scheduler = configs[0].scheduler if each._initialized and configs else None
 
     def _remade(self, kind: str) -> LRSchedulerConfig | None:
+        """A file cannot hold a scheduler, and only that of weight averaging can be made again."""
         if kind != SWALR.__name__ or not (swa := self._swa()):
             self._doubt(_SWAPPED.format(kind))
             return None
@@ -257,5 +261,5 @@ class LightningState(FrameworkState):
 
 
 def _sums_of(result: Any) -> dict[str, Any]:
-    """A torchmetrics object keeps its own, as an attribute of the model."""
+    """The state of a logged value. A torchmetrics object's sums are saved with the model."""
     return read(result, OF_A_RESULT if result.is_tensor else OF_A_RESULT[2:])

@@ -4,8 +4,9 @@ Every private name of Lightning that we use is in this folder. Checked against 2
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from inspect import signature
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,10 +18,11 @@ from ...core.run import Run
 from ...loop.cursor import DataCursor
 from .. import refusals
 from ..driver import LoopInfo
-from ..frameworks.watch import FrameworkWatch, series_of, split_options
+from ..frameworks.driver import FrameworkDriver, bookmark_of
+from ..frameworks.fields import overridden
+from ..frameworks.watch import FrameworkWatch, series_name, split_options
 from ..loop import Stopped
 from . import checkpoints, rich_bar
-from .batch_loss import batch_loss
 from .format3 import Format3
 from .state import LightningState
 
@@ -30,9 +32,7 @@ def start(trainer: Trainer, module: LightningModule, *data: Any, **options: Any)
 
     The options are ``Watch``'s. The data and any others, such as ``ckpt_path``, go to ``fit``.
     """
-    (ours, theirs), callbacks = split_options(options), vars(trainer)["callbacks"]
-    if any(isinstance(each, Watch) for each in callbacks):
-        raise ValueError("The trainer has a Watch already. Remove it, and give its options here.")
+    ours, theirs = split_options(options, vars(trainer)["callbacks"])
     watch = Watch(**ours)
 
     def train() -> None:
@@ -88,45 +88,44 @@ class Watch(FrameworkWatch, Callback):
                 if any(name in each.__name__ for each in type(trainer.strategy).__mro__):
                     raise NotImplementedError(refusals.sharded(name))
             self._trainer, fit_loop = trainer, trainer.fit_loop
-            self._driver = self._new_driver()
+            if not self._is_restart():
+                self._driver = FrameworkDriver(self._options)
             self._wrap(fit_loop, "_load_combined_loader_states", self._take_loaders)
             self._wrap(fit_loop, "advance", self._epoch)
             self._wrap(fit_loop.epoch_loop, "advance", self._batch)
 
     def _take_loaders(self, load: Callable[[], None]) -> None:
+        """Lightning has just set up its training loaders. Have their batches pass through us."""
         load()
         combined = self._trainer.fit_loop._combined_loader
         assert combined is not None
         for index, each in enumerate(combined.flattened):
-            combined.flattened[index] = _Loader(
-                getattr(each, "_given", each), self._driver.cursor(index)
-            )
+            given = getattr(each, "_given", each)
+            combined.flattened[index] = _Loader(given, self._driver.cursor(index))
 
     def state_dict(self) -> dict[str, Any]:
         """The rates and knobs that were set by hand, which Lightning keeps in its checkpoints."""
-        return self._bookmark()
+        return bookmark_of(self._last) if self._last else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        driver, files = self._driver, checkpoints.Checkpoints(self._driver.files, self._is_in_trial)
-        if self._awaiting():
+        driver = self._driver
+        if self._is_restart():
             self._state.begin_again()
         else:
-            driver.own = self._state = LightningState(
-                trainer, lambda x: driver.loop.record.doubt(x)
-            )
-            driver.upgrade = Format3(self._state)
-            driver.mend_checkpoints = lambda: files.mend(trainer)
+            driver.framework = self._state = LightningState(trainer, driver.doubt)
+            driver.from_format3 = Format3(self._state)
+            driver.mend_checkpoints = partial(checkpoints.mend, trainer)
         self._patches.callback(self._state.close)
         for each in checkpoints.on_disk(trainer):
-            self._wrap(each, "_save_checkpoint", files.write)
-            self._wrap(each, "_link_checkpoint", files.write)
-            self._wrap(each, "_remove_checkpoint", files.remove)
+            self._wrap(each, "_save_checkpoint", partial(checkpoints.write, driver))
+            self._wrap(each, "_link_checkpoint", partial(checkpoints.write, driver))
+            self._wrap(each, "_remove_checkpoint", partial(checkpoints.remove, driver))
         self._seen: dict[str, Tensor] = {}
         self._fresh("valid")  # the sanity check's
-        self._stepwise: set[str] = set()
+        self._stepwise: set[str] = set()  # the series that are logged by step
         self._logs_loss = False
         # Lightning counts a step for each optimizer.
         count, epochs = len(trainer.optimizers), trainer.max_epochs or -1
@@ -139,7 +138,7 @@ class Watch(FrameworkWatch, Callback):
             epochs=epochs - begun.epoch if epochs > begun.epoch else None,
             steps=max(int(steps) - begun.step, 0) if 0 < steps < math.inf else None,
             data=trainer.train_dataloader,
-            batch_loss=partial(batch_loss, trainer, module),
+            batch_loss=partial(_batch_loss, trainer, module),
             valid=trainer.val_dataloaders,
             state=checks.several(getattr(trainer.precision_plugin, "scaler", None)),
             roots=self._state.roots(),
@@ -148,10 +147,10 @@ class Watch(FrameworkWatch, Callback):
         )
         judges: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
         own = [(_series("valid", x.monitor), x.mode) for x in judges if getattr(x, "monitor", None)]
-        parts = self._driver, trainer.optimizers, module, info
-        self._open(*parts, own[0] if own else None).open()
+        self._open(trainer.optimizers, module, info, own[0] if own else None).open()
 
     def _epoch(self, advance: Callable[[], None]) -> None:
+        """Wraps the fit loop's ``advance``, which trains one epoch."""
         if self._loop and not self._loop.position.epoch_open:  # it has resumed in mid-epoch
             self._loop.tracker.begin_epoch()
         try:
@@ -161,6 +160,7 @@ class Watch(FrameworkWatch, Callback):
             raise StopIteration from None  # Lightning's own way out, which ends the fit in order
 
     def _batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        """Wraps the epoch loop's ``advance``, which fetches a batch and trains on it."""
         if loop := self._loop:
             trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
             # The module's own end of a batch comes after ours. Lightning has gathered its values
@@ -220,15 +220,13 @@ class Watch(FrameworkWatch, Callback):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._loop:
             self._log_epoch()
-        self.teardown(trainer, module, "fit")
+        self._training_ended()
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        if not self._startup_futures:
-            self._close()
+        self._training_ended()
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if not self._startup_futures:
-            self._close(exception)
+        self._training_ended(exception)
 
     def _log_epoch(self) -> None:
         values = self._fresh("train")
@@ -248,17 +246,35 @@ class Watch(FrameworkWatch, Callback):
             if old is value or not isinstance(value, Tensor):
                 continue
             self._seen[name] = value
-            if (old is None or old.data_ptr() != value.data_ptr()) and not _is_twin(name, metrics):
+            is_new = old is None or old.data_ptr() != value.data_ptr()
+            if is_new and not _is_duplicate(name, metrics):
                 fresh[_series(split, name)] = value
         return fresh
 
 
+def _batch_loss(trainer: Trainer, module: LightningModule, batch: Any) -> Tensor:
+    """What ``training_step`` returns, outside the loop. It logs nothing and calls no callback."""
+    if not module.automatic_optimization:
+        raise ValueError("its training_step also steps the optimizer")
+    silent = dict.fromkeys(["log", "log_dict"], lambda *_, **__: None)
+    arguments = trainer.strategy.batch_to_device(batch), 0
+    wanted = len(signature(module.training_step).parameters)
+    with (
+        overridden(module, **silent),
+        overridden(trainer, _loggers=[]),
+        trainer.precision_plugin.train_step_context(),
+    ):
+        returned: Any = module.training_step(*arguments[:wanted])
+    loss: Tensor = returned["loss"] if isinstance(returned, Mapping) else returned
+    return loss
+
+
 def _series(split: str, name: str) -> str:
     name, _, loader = name.partition("/dataloader_idx_")
-    return series_of(f"valid_{loader}" if loader else split, name)
+    return series_name(f"valid_{loader}" if loader else split, name)
 
 
-def _is_twin(name: str, metrics: dict[str, Tensor]) -> bool:
-    """A value that is logged by step and by epoch is also there without the ending."""
+def _is_duplicate(name: str, metrics: dict[str, Tensor]) -> bool:
+    """True for "x_step" or "x_epoch" beside an "x", which Lightning gives the same value."""
     base, _, ending = name.rpartition("_")
     return ending in ("step", "epoch") and base in metrics

@@ -8,40 +8,34 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from ..frameworks.driver import FrameworkDriver
 from ..frameworks.fields import overridden
-from ..frameworks.saved_files import SavedFiles
 
 
 class Checkpoints:
-    """During a trial, the Trainer neither removes a checkpoint nor uploads one."""
+    """``trial`` is the argument of ``Trainer.train``, from a search for hyperparameters."""
 
-    def __init__(
-        self, trainer: Trainer, trial: Any, files: SavedFiles, is_in_trial: Callable[[], bool]
-    ) -> None:
-        self._trainer, self._trial, self._files = trainer, trial, files
-        self._folder, self._is_in_trial = trainer._get_output_dir(trial), is_in_trial
+    def __init__(self, trainer: Trainer, trial: Any, driver: FrameworkDriver) -> None:
+        self._trainer, self._trial, self._driver = trainer, trial, driver
+        self._folder = trainer._get_output_dir(trial)
 
     def save(self, own: Callable[..., None], *given: Any, **named: Any) -> None:
-        """For ``_save_checkpoint``."""
+        """Wraps ``_save_checkpoint``. During ``try_out`` it removes and uploads nothing."""
         trainer = self._trainer
         path = os.path.join(self._folder, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
         with ExitStack() as stack:
-            if self._is_in_trial():
+            if self._driver.loop.record.in_trial:
                 stack.enter_context(overridden(trainer, _push_from_checkpoint=lambda folder: None))
                 stack.enter_context(overridden(trainer.args, save_total_limit=None))
             own(*given, **named)
-        self._files.add(path)
+        self._driver.files.add(path)
 
-    def mend(self) -> list[str]:
-        """After going back, ``save_total_limit`` may have removed what there was at this step."""
+    def mend(self, has_renamed: bool) -> list[str]:
+        """After going back, forget a best checkpoint that is gone, and save one if none is left."""
         trainer, state = self._trainer, self._trainer.state
         if (best := state.best_model_checkpoint) and not os.path.isdir(best):
             state.best_model_checkpoint = None
-        if (
-            self._files.has_renamed
-            and state.global_step
-            and self._files.agree(self._has_lost_all())
-        ):
+        if has_renamed and state.global_step and self._driver.loop.agree(self._has_lost_all()):
             trainer._save_checkpoint(trainer.model_wrapped, self._trial)
         if not best or state.best_model_checkpoint:
             return []

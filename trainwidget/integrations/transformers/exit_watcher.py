@@ -14,21 +14,21 @@ POLL_SECONDS = 0.1
 class ExitWatcher:
     """Calls ``on_gone`` once ``frame``, of the present thread, has ended, unless dismissed."""
 
-    _posted: ClassVar[weakref.WeakSet["ExitWatcher"]] = weakref.WeakSet()
+    _all: ClassVar[weakref.WeakSet["ExitWatcher"]] = weakref.WeakSet()
 
     def __init__(self, frame: FrameType, on_gone: Callable[[], None]) -> None:
         self._frame: FrameType | None = frame
         self._thread, self._on_gone = threading.current_thread(), on_gone
         self._root = id(_stack(frame)[-1])
         self._lock, self._dismissed = threading.RLock(), threading.Event()
-        self._posted.add(self)
-        threading.Thread(target=self._patrol, name="trainwidget-sentry", daemon=True).start()
+        self._all.add(self)
+        threading.Thread(target=self._poll, name="trainwidget-sentry", daemon=True).start()
 
     @classmethod
     def check_all(cls) -> None:
-        """Do not wait for the next round: a new loop is about to want the model."""
-        for sentry in list(cls._posted):
-            sentry.check()
+        """Check each watcher now, since a new loop is about to want the model."""
+        for watcher in list(cls._all):
+            watcher.check()
 
     def watches(self, frame: FrameType) -> bool:
         return frame is self._frame
@@ -38,7 +38,7 @@ class ExitWatcher:
             self._frame = None
             self._dismissed.set()
 
-    def _patrol(self) -> None:
+    def _poll(self) -> None:
         while not self._dismissed.wait(POLL_SECONDS):
             self.check()
 

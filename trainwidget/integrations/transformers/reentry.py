@@ -10,7 +10,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,23 +43,28 @@ class _Ended(BaseException):
 class Reentry:
     """Follows the loop from step to step. ``arguments`` are those of ``Trainer.train``."""
 
-    def __init__(
-        self, trainer: Trainer, loader: Any, arguments: Mapping[str, Any], randomness: Randomness
-    ) -> None:
-        self._trainer, self._loader, self._arguments = trainer, loader, arguments
-        self._randomness, args, state = randomness, trainer.args, trainer.state
-        self._steps_per_epoch = state.max_steps
+    randomness: Randomness  # the run's
+
+    def __init__(self, trainer: Trainer, loader: Any, arguments: Mapping[str, Any]) -> None:
+        self._trainer, self._arguments = trainer, arguments
+        self._muted = ExitStack()  # what keeps callbacks from hearing of an entry or an exit
+        self._is_inside = False  # the second call is running
+        self.set_loader(loader)
+
+    def set_loader(self, loader: Any) -> None:
+        """The loop begins on that loader. With ``auto_find_batch_size`` it may do so again."""
+        args, state = self._trainer.args, self._trainer.state
+        self._loader, self._steps_per_epoch = loader, state.max_steps
         if has_length(loader):
             self._steps_per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps) or 1
         self.epoch, self.update_step = divmod(state.global_step, self._steps_per_epoch)
-        self.update_step *= not args.ignore_data_skip
+        if args.ignore_data_skip:
+            self.update_step = 0
         self.loss: Tensor | None = None  # summed since the last log
         self.carried_loss: Tensor | None = None  # the sum that the loop has yet to be given
-        self.is_entering = self.epoch_has_ended = False
-        self._is_inside = self.is_leaving = False
+        self.is_entering = self.is_leaving = self.epoch_has_ended = False
         self._first_step = state.global_step
         self._first_random: RandomState | None = None
-        self._muted = ExitStack()
 
     def begin_again(self) -> None:
         """The training had ended, and ``train`` has been called again."""
@@ -80,9 +85,8 @@ class Reentry:
 
     def with_carried(self, loss: Tensor) -> Tensor:
         """The loop's sum begins at zero, so the first loss brings along what was summed before."""
-        assert self.carried_loss is not None
         carried, self.carried_loss = self.carried_loss, None
-        return carried.to(loss.device) + loss
+        return loss if carried is None else carried.to(loss.device) + loss
 
     def go(self) -> None:
         """Train from ``epoch`` and ``update_step`` to the end, then have the first call leave."""
@@ -90,14 +94,11 @@ class Reentry:
             raise _Moved
         self._is_inside = True
         try:
-            while True:
-                try:
-                    self._enter()
-                except _Moved:
-                    continue
-                except _Ended:
-                    pass
-                break
+            with suppress(_Ended):
+                while True:
+                    with suppress(_Moved):
+                        self._enter()
+                        break
         finally:
             self._is_inside = self.is_entering = False
             self._muted.close()
@@ -112,6 +113,7 @@ class Reentry:
         self._muted.close()
 
     def _enter(self) -> None:
+        """Make the second call, as a resume from a checkpoint that holds only the step."""
         trainer, step = self._trainer, self.epoch * self._steps_per_epoch + self.update_step
         folder = self._muted.enter_context(tempfile.TemporaryDirectory(prefix="trainwidget-"))
         bare: Any = {"log_history": [], "stateful_callbacks": {}, "best_model_checkpoint": None}
@@ -135,7 +137,7 @@ class Reentry:
         kept |= {"state": trainer.state, "get_train_dataloader": lambda: self._loader}
         skipped = dict.fromkeys(vars(trainer.args).keys() & _ONLY_AT_THE_START, False)
         with (
-            self._randomness.untouched(),
+            self.randomness.untouched(),
             self._without_events(),
             overridden(trainer, **kept, _created_lr_scheduler=False),
             overridden(trainer.args, **skipped),
@@ -151,7 +153,7 @@ class Reentry:
     # In the place of the Trainer's methods.
 
     def maybe_log(self, own: Callable[..., None], loss: Tensor, *rest: Any, **named: Any) -> None:
-        """For ``_maybe_log_save_evaluate``, which follows each step and each epoch."""
+        """Wraps ``_maybe_log_save_evaluate``, which follows each step and each epoch."""
         if self.is_leaving:
             self._muted.close()
             if self.loss is not None:
@@ -168,16 +170,19 @@ class Reentry:
                 raise _Ended
 
     def load_rng_state(self, own: Callable[[Any], None], checkpoint: str) -> None:
-        """In mid-epoch, the user's own resume loads the generators after its first batches."""
+        """Wraps ``_load_rng_state``, which a resume in mid-epoch calls after its first batches.
+
+        Only the user's own resume may load the generators, and a rewind to its step repeats that.
+        """
         if self.is_leaving or self.is_entering:
             return
         if self._trainer.state.global_step != self._first_step:
             return
         if self._first_random is None:
             own(self._arguments.get("resume_from_checkpoint") or None)
-            self._first_random = self._randomness.capture()
+            self._first_random = self.randomness.capture()
         elif self._arguments.get("resume_from_checkpoint"):
-            self._randomness.restore(self._first_random)
+            self.randomness.restore(self._first_random)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
-from ...loop.inspection import is_users
+from ...loop.inspection import has_users_class, is_users
 from ...loop.objects import Objects
 from ...loop.state import parts_of
 from ...torchutil.tensors import copied
@@ -35,9 +35,8 @@ _NO_STATE = ("model", "model_wrapped", "train_dataset", "eval_dataset", "_tr_los
 class TransformersState(FrameworkState):
     """Its ``TrainerState``, its loop's place, its numbers, and what its callbacks export."""
 
-    reentry: Reentry
-
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, loader: Any, arguments: dict[str, Any]) -> None:
+        self.reentry = Reentry(trainer, loader, arguments)
         self._trainer, self.scheduler = trainer, trainer.lr_scheduler
         numbers = [name for name, each in vars(trainer).items() if type(each) in (int, float)]
         numbers.remove("_train_batch_size")  # a smaller one that was found to fit stays
@@ -59,13 +58,13 @@ class TransformersState(FrameworkState):
         for name, each in vars(trainer).items() if type(trainer) is not Trainer else ():
             can_change = isinstance(each, list | dict | set | deque | Tensor | nn.Module)
             is_kept = name in _NO_STATE or name in self._assigned
-            is_own = is_users(type(each).__module__) and not is_from(each, "transformers")
+            is_own = has_users_class(each) and not is_from(each, "transformers")
             if not is_kept and (can_change or is_own):
                 roots[f"trainer.{name}"] = each
         return {"scheduler": self.scheduler} | roots
 
     def listed(self) -> list[str]:
-        """TRL's trainers gather what they will log."""
+        """Names to add to ``state=``: where a TRL trainer gathers what it will log."""
         is_trls = any(each.__module__.startswith("trl.") for each in type(self._trainer).__mro__)
         return ["trainer._metrics"] if is_trls and hasattr(self._trainer, "_metrics") else []
 
@@ -106,7 +105,7 @@ def _assigned_by_the_user(kind: type) -> frozenset[str]:
     """The attributes that the user's subclass sets while it trains, as with ``self.t += 1``."""
     own = [each for each in kind.__mro__ if is_users(each.__module__)]
     names = frozenset[str]().union(*(_assigned_in(each, but="__init__") for each in own))
-    return names and names - _assigned_by_the_trainer()
+    return names - _assigned_by_the_trainer() if names else names
 
 
 @cache

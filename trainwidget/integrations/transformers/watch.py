@@ -3,6 +3,7 @@
 Every private name of transformers that we use is in this folder. Checked against 4.57 and 5.27.
 """
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
@@ -13,20 +14,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerControl
 
 from ...core import checks
 from ...core.facts import Progress
 from ...core.run import Run
 from ...loop.best import Mode
+from ...torchutil.tensors import to_device
 from .. import refusals
 from ..driver import LoopInfo
-from ..frameworks.watch import FrameworkWatch, series_of, split_options
-from .batch_loss import batch_loss
+from ..frameworks.driver import FrameworkDriver, bookmark_of
+from ..frameworks.watch import FrameworkWatch, series_name, split_options
 from .checkpoints import Checkpoints
 from .exit_watcher import ExitWatcher
 from .format3 import Format3
-from .reentry import Reentry, empty_epochs_allowed
+from .reentry import empty_epochs_allowed
 from .state import TransformersState
 
 _KEY = "trainwidget"
@@ -42,9 +44,7 @@ def start(trainer: Trainer, **options: Any) -> Run:
 
     The options are ``Watch``'s. Any others, such as ``resume_from_checkpoint``, go to ``train``.
     """
-    ours, theirs = split_options(options)
-    if any(isinstance(each, Watch) for each in trainer.callback_handler.callbacks):
-        raise ValueError("The trainer has a Watch already. Remove it, and give its options here.")
+    ours, theirs = split_options(options, trainer.callback_handler.callbacks)
     watch = Watch(**ours)
 
     def train() -> None:
@@ -71,13 +71,15 @@ class Watch(FrameworkWatch, TrainerCallback):
     _trainer: Trainer
     _state: TransformersState
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **parts: Any) -> None:
-        begun = Progress(state.global_step, int(state.epoch or 0))
-        kept, frame = _saved_with(state).get(_KEY, {}), _training_frame()
-        arguments, loader = dict(frame.f_locals), parts["train_dataloader"]
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        frame, loader = _training_frame(), parts["train_dataloader"]
+        arguments = dict(frame.f_locals)
+        trainer = arguments["self"]
         for name in ("FSDP", "DeepSpeed"):
-            if getattr(arguments["self"], f"is_{name.lower()}_enabled", False):
+            if getattr(trainer, f"is_{name.lower()}_enabled", False):
                 raise NotImplementedError(refusals.sharded(name))
+        begun = Progress(state.global_step, int(state.epoch or 0))
+        kept = state.stateful_callbacks.get(_KEY, {})
         by_epochs = args.max_steps <= 0 and state.num_train_epochs > begun.epoch
         info = LoopInfo(
             begun=begun,
@@ -85,55 +87,58 @@ class Watch(FrameworkWatch, TrainerCallback):
             epochs=state.num_train_epochs - begun.epoch if by_epochs else None,
             steps=max(state.max_steps - begun.step, 0),
             data=getattr(loader, "base_dataloader", loader),
-            batch_loss=partial(batch_loss, arguments["self"]),
-            valid=getattr(arguments["self"], "eval_dataset", None),
+            batch_loss=partial(_batch_loss, trainer),
+            valid=getattr(trainer, "eval_dataset", None),
             state=checks.several(getattr(parts["optimizer"], "scaler", None)),
             batches_a_step=args.gradient_accumulation_steps,
         )
         self._losses: list[Tensor] = []  # of this step's batches, each as its share
-        if self._loop and not (self._exit_watcher and not self._exit_watcher.watches(frame)):
-            self._loop.try_again(info)  # as auto_find_batch_size does
-            self._state.reentry = Reentry(self._trainer, loader, arguments, self._loop.randomness)
+        is_same_call = self._exit_watcher is None or self._exit_watcher.watches(frame)
+        if self._loop and is_same_call:  # it tries again, as with auto_find_batch_size
+            self._loop.try_again(info)
+            self._state.reentry.set_loader(loader)
             return
         ExitWatcher.check_all()
-        trainer = self._trainer = arguments["self"]
-        driver = self._driver = self._new_driver()
-        files = Checkpoints(trainer, arguments.get("trial"), driver.files, self._is_in_trial)
-        if self._awaiting():
+        self._trainer = trainer
+        if self._is_restart():
             self._state.begin_again()
         else:
-            driver.own = self._state = TransformersState(trainer)
-            driver.mend_checkpoints = files.mend
-        self._cursor = driver.cursor(0)
+            driver = self._driver = FrameworkDriver(self._options)
+            driver.framework = self._state = TransformersState(trainer, loader, arguments)
+            driver.from_format3 = Format3(self._state)
+            self._checkpoints = Checkpoints(trainer, arguments.get("trial"), driver)
+            driver.mend_checkpoints = self._checkpoints.mend
+        self._cursor, reentry = self._driver.cursor(0), self._state.reentry
         info = replace(info, roots=self._state.roots(), state=[*info.state, *self._state.listed()])
-        own: tuple[str, Mode] | None = None
-        if name := args.metric_for_best_model:
-            name = name if name.startswith("eval_") else f"eval_{name}"
-            own = self._series(name), "max" if args.greater_is_better else "min"
-        loop = self._open(driver, parts["optimizer"], parts["model"], info, own)
-        loop.subject.tokenizer = parts.get("processing_class")
-        if not self._awaiting():
-            self._state.reentry = Reentry(trainer, loader, arguments, loop.randomness)
-            driver.upgrade = Format3(self._state)
-        self._patches.callback(lambda: self._state.reentry.close())
-        self._wrap(trainer, "_save_checkpoint", files.save)
-        self._wrap(trainer, "_load_rng_state", lambda *x: self._state.reentry.load_rng_state(*x))
-        self._wrap(trainer, "_maybe_log_save_evaluate", self._maybe_log)
+        loop = self._open(parts["optimizer"], parts["model"], info, self._monitor(args))
+        loop.subject.tokenizer, reentry.randomness = parts.get("processing_class"), loop.randomness
+        self._patches.callback(reentry.close)
+        self._wrap(trainer, "_save_checkpoint", self._checkpoints.save)
+        self._wrap(trainer, "_load_rng_state", reentry.load_rng_state)
+        self._wrap(trainer, "_maybe_log_save_evaluate", reentry.maybe_log)
         self._wrap(trainer, "get_batch_samples", self._batches)
         self._wrap(trainer, "training_step", self._step)
-        if not self._startup_futures:  # no event says that train() has raised
+        if not self._startup:  # no event says that train() has raised
             self._exit_watcher = ExitWatcher(frame, lambda: self._close(RuntimeError(_LEFT)))
+            self._patches.callback(self._exit_watcher.dismiss)
         self._guarded(loop.open)
         control.should_training_stop |= loop.control.ending is not None
 
+    def _monitor(self, args: Any) -> tuple[str, Mode] | None:
+        if not (name := args.metric_for_best_model):
+            return None
+        series = self._series(name if name.startswith("eval_") else f"eval_{name}")
+        return series, "max" if args.greater_is_better else "min"
+
     def _batches(self, fetch: Callable[..., Any], own: Any, *rest: Any, **named: Any) -> Any:
-        """``own`` is the epoch's iterator. The Trainer's has not begun, so ours takes its place."""
+        """Wraps ``get_batch_samples``. Our cursor takes the place of its iterator, ``own``."""
         reentry, driver = self._state.reentry, self._driver
         if not reentry.is_entering:
-            if is_first := self._epoch_is_new:
-                self._epoch_is_new, frame = False, getattr(own, "gi_frame", None)
+            is_first, self._epoch_is_new = self._epoch_is_new, False
+            if is_first:
+                frame = getattr(own, "gi_frame", None)  # of the loader's ``__iter__``
                 self._cursor.begin(frame.f_locals.get("self", own) if frame else own)
-            goes_on = self._guarded(partial(self._before_step, is_first_of_epoch=is_first))
+            goes_on = self._guarded(self._before_step, is_first)
             if driver.has_moved and goes_on:
                 driver.has_moved = False
                 reentry.go()
@@ -147,15 +152,11 @@ class Watch(FrameworkWatch, TrainerCallback):
         return fetch(self._cursor, *rest, **named)
 
     def _step(self, step: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
-        """The Trainer reports its loss only now and then, and hides one that is not finite."""
+        """Wraps ``training_step``, as the Trainer logs few losses and hides any that is NaN."""
         assert self._loop is not None
         self._loop.plugins.on_batch(dict(inputs) if isinstance(inputs, Mapping) else inputs)
         self._losses.append(loss := step(model, inputs, *rest))
-        reentry = self._state.reentry
-        return loss if reentry.carried_loss is None else reentry.with_carried(loss)
-
-    def _maybe_log(self, *given: Any, **named: Any) -> None:
-        self._state.reentry.maybe_log(*given, **named)
+        return self._state.reentry.with_carried(loss)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
@@ -175,8 +176,9 @@ class Watch(FrameworkWatch, TrainerCallback):
             is_one_number = len(losses) == 1 and not losses[0].ndim  # a sum would cost 30 µs
             loss = losses[0] if is_one_number else torch.stack(losses).float().sum()
             self._log({"train/loss": loss})
-            if bookmark := self._bookmark():
-                _saved_with(state)[_KEY] = {"global_step": state.global_step, "bookmark": bookmark}
+            if bookmark := bookmark_of(self._loop):  # the Trainer saves this dict in a checkpoint
+                kept = {"global_step": state.global_step, "bookmark": bookmark}
+                state.stateful_callbacks[_KEY] = kept
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         logs: Mapping[str, Any] = parts.get("logs") or {}
@@ -185,39 +187,37 @@ class Watch(FrameworkWatch, TrainerCallback):
             self._log({self._series(name): x for name, x in logs.items() if _is_metric(name)})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._loop and not self._guarded(partial(self._loop.boundaries.reach, "log")):
+        if self._loop and not self._guarded(self._loop.boundaries.reach, "log"):
             control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop:
             self._driver.load_end_state()  # again, to be without a second closing summary
-        if not self._startup_futures:
-            self._close()
+        self._training_ended()
 
     def _series(self, name: str) -> str:
         sets = self._trainer.eval_dataset
         for own in sorted(sets, key=len, reverse=True) if isinstance(sets, dict) else ():
             if name.startswith(prefix := f"eval_{own}_"):
-                return series_of(f"valid_{own}", name.removeprefix(prefix))
-        return series_of("train", name)
+                return series_name(f"valid_{own}", name.removeprefix(prefix))
+        return series_name("train", name)
 
-    def _guarded(self, call: Callable[[], bool | None]) -> bool | None:
+    def _guarded(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call it, and end the run if it raises: the Trainer tells a callback of no error."""
         try:
-            return call()
+            return call(*arguments)
         except BaseException as error:
-            if not self._startup_futures:
-                self._close(error)
+            self._training_ended(error)
             raise
 
-    def _close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
-        if self._exit_watcher:
-            self._exit_watcher.dismiss()
-        super()._close(error, keep_frames=keep_frames)
 
-
-def _saved_with(state: Any) -> Any:
-    """A dict that the Trainer writes into each checkpoint, and reads back at a resume."""
-    return state.stateful_callbacks
+def _batch_loss(trainer: Trainer, batch: Any) -> Tensor:
+    """What ``compute_loss`` returns, outside the loop. It logs nothing and calls no callback."""
+    twin: Any = copy.copy(trainer)
+    twin.log = lambda *_, **__: None
+    with twin.compute_loss_context_manager():
+        loss: Tensor = twin.compute_loss(twin.model.train(), to_device(batch, twin.args.device))
+    return loss
 
 
 def _training_frame() -> FrameType:
