@@ -19,12 +19,8 @@ def upgraded(old: Mapping[str, Any], start: Mapping[str, Any], scope: Scope) -> 
     new |= {part: dict(start[part]) for part in ("listed", "found", "numbers")}
     for key, value in start["numbers"].items():
         # In its first lap the epoch's number has not changed, and so is not in the file.
-        if (
-            key in scope.variables
-            and scope.variables[key].is_target
-            and _lap(old) is not None
-            and value == _lap(start)
-        ):
+        is_target = key in scope.variables and scope.variables[key].is_target
+        if is_target and _lap(old) is not None and value == _lap(start):
             new["numbers"][key] = _lap(old)
     own_states: dict[int, Any] = {}
     for key, node in _by_key(old["scopes"]):
@@ -49,11 +45,8 @@ def upgraded(old: Mapping[str, Any], start: Mapping[str, Any], scope: Scope) -> 
         if (own := own_states.get(id(each["object"].value))) is not None:
             new["found"][key] = each | {"state": own}
     with_state = [k for k, x in start["listed"].items() if type(x) is dict and x[TAG] == "stateful"]
-    given = [
-        key
-        for key in with_state
-        if key not in scope.variables or not scope.variables[key].is_listed
-    ]
+    named = {key for key, each in scope.variables.items() if each.is_listed}
+    given = [key for key in with_state if key not in named]
     for key, (*_, own) in zip(given, old["listed"], strict=False):
         new["listed"][key] = start["listed"][key] | {"state": own}
     return new

@@ -28,7 +28,7 @@ def standing(frame: FrameType) -> dict[FrameType, int]:
 
 @dataclass(frozen=True)
 class Frame:
-    """A running frame. ``start`` is where it has entered the run, if it has."""
+    """A running frame, ``at`` an instruction. It entered the run at ``start``, if it has."""
 
     own: FrameType
     flow: Flow
@@ -40,12 +40,15 @@ class Frame:
         return is_users(str(self.own.f_globals.get("__name__")))
 
     @property
-    def is_function(self) -> bool:
-        return bool(self.flow.code.co_flags & inspect.CO_OPTIMIZED)
-
-    @property
     def is_generator(self) -> bool:
         return bool(self.flow.code.co_flags & inspect.CO_GENERATOR)
+
+    @property
+    def local_names(self) -> set[str]:
+        """Its variables that are not global. The top level of a cell or a script has none."""
+        if not self.flow.code.co_flags & inspect.CO_OPTIMIZED:
+            return set()
+        return self.flow.local_names.union(self.flow.code.co_freevars)
 
     def loops(self) -> list[ForLoop]:
         """The ``for``s that it is in, less those that were under way when the run began."""
@@ -72,22 +75,13 @@ class Frame:
         try:
             yield variables
         finally:
-            if sys.version_info < (3, 13) and self.is_function:
-                kept = _shown_by_locals(self.flow)
-                for name in {
-                    *self.flow.code.co_varnames,
-                    *self.flow.code.co_cellvars,
-                    *self.flow.code.co_freevars,
-                } - kept:
+            if sys.version_info < (3, 13):
+                for name in self.local_names - self.flow.bound_at_locals():
                     variables.pop(name, None)
 
 
-def _shown_by_locals(flow: Flow) -> set[str]:
-    return ("locals" in flow.code.co_names and flow.bound_at_locals()) or set()
-
-
 def frames_of(innermost: FrameType, at_start: dict[FrameType, int]) -> list[Frame]:
-    """Outermost first, without our own."""
+    """The frames from the run's beginning to ``innermost``, without our own."""
     found = []
     for frame, _ in traceback.walk_stack(innermost):
         if not str(frame.f_globals.get("__name__")).startswith(("trainwidget.", "contextlib")):
@@ -100,6 +94,7 @@ def frames_of(innermost: FrameType, at_start: dict[FrameType, int]) -> list[Fram
 
 
 def site_of(frames: list[Frame]) -> tuple[object, ...]:
+    """Names the line that each frame is at."""
     return tuple((each.flow.code, each.own.f_lineno) for each in frames)
 
 
@@ -111,10 +106,8 @@ def consumers_of(frames: list[Frame]) -> list[Frame]:
 
 def wrapper_in(frame: Frame) -> str:
     """The name of what counts or cuts the items on their way into the frame's ``for``, if any."""
-    names = frame.flow.iterable_of(frame.at)
-    own = frame.own
-    space = own.f_builtins | own.f_globals | frame.read()
-    module = None
+    names, module = frame.flow.iterable_of(frame.at), None
+    space = frame.own.f_builtins | frame.own.f_globals | frame.read()
     for name in itertools.takewhile(lambda each: each not in _OUR_ITERATORS, names):
         value = getattr(module, name[1:], None) if name.startswith(".") else space.get(name)
         module = value if value is itertools else None

@@ -1,6 +1,6 @@
 """The variables that a loop uses: its frames', and those of the functions that it calls."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
@@ -9,31 +9,32 @@ from typing import Any
 
 from torch import nn
 
-from ...loop.inspection import attributes_of, has_state, is_a, is_scalar, is_users
+from ...loop.inspection import attributes_of, has_state, has_users_class, is_a, is_scalar, is_users
 from .bytecode import Flow, Names, outer_names, parameters_of
 from .frames import Frame
 
 UNBOUND = object()
+# Code that has one of these may reach any attribute.
 _BY_NAME = {"__dict__", "vars", "getattr", "setattr", "asdict"}
-_CALLED_UNSEEN = {"__call__", "forward", "__next__", "__getitem__", "__enter__", "__exit__"}
+_CALLED_IMPLICITLY = {"__call__", "forward", "__next__", "__getitem__", "__enter__", "__exit__"}
 
 
 @dataclass
 class Variable:
-    """``home`` is the module, function or object that it belongs to."""
+    """A variable or an attribute that the loop uses, of the module, function or object ``home``."""
 
     home: str
     name: str
     value: Any
     assign: Callable[[Any], object] | None = None
-    # Other code can assign it too, and can read it here. None for a function's own.
-    read: Callable[[], Any] | None = None
+    read: Callable[[], Any] | None = None  # None for a local, which no other code can assign
     is_listed: bool = False  # by its name, in ``state=``
     is_assigned: bool = False  # by the loop
     is_target: bool = False  # of a ``for``, or a parameter
     is_written: bool = False  # the code shows that it changes, as with ``name[i] = value``
     is_foreign: bool = False  # an attribute of an object that was not handed to us
     is_carried: bool = True  # from one step to the next, unlike a temporary
+    is_read_by_callee: bool = False  # at a time that the loop's own code does not show
     is_read_after: bool = False  # a temporary that the code after the loop reads
     is_on_stack: bool = False  # its value has been read for a call that is still running
 
@@ -41,10 +42,16 @@ class Variable:
     def key(self) -> str:
         return f"{self.home} {self.name}"
 
+    def note(self, names: Names) -> None:
+        """Set the flags for what some code with those names does to it."""
+        self.is_assigned |= self.name in names.stored
+        self.is_target |= self.name in names.targets
+        self.is_written |= self.name in names.indexed
+
 
 @dataclass(frozen=True, eq=False)
 class _Facts:
-    """What a frame's code says about its variables, at one instruction."""
+    """What a frame's code says about its variables. The sets are ``Variable``'s flags."""
 
     names: Names
     is_in_loop: bool
@@ -65,10 +72,9 @@ def _facts(flow: Flow, at: int, start: int | None, *, is_repeated: bool, is_last
     # A loop that only logs is judged from the top of its step, like one that we iterate.
     step = at if flow.is_for(at) or not is_last else (at, *flow.loops_around(at))[-1]
     after = flow.exit_of(at) if flow.is_for(at) else at + 1
-    own = {*flow.code.co_varnames, *flow.code.co_cellvars}
     carried = {name for name in names.stored if flow.is_needed(name, step + 1)}
-    # A later cell can read a global.
-    carried |= {x for x in names.stored - own if flow.is_assigned_at_times(x, cycle, at)}
+    shared = names.stored - flow.local_names  # a later cell can read those
+    carried |= {name for name in shared if flow.is_assigned_at_times(name, cycle, at)}
     read_after = {name for name in flow.names_in(block).stored if flow.is_needed(name, after)}
     on_stack = set() if flow.is_for(at) or is_last else flow.read_before(at) & names.stored
     return _Facts(names, bool(cycle), *map(frozenset, (carried, read_after, on_stack)))
@@ -76,16 +82,17 @@ def _facts(flow: Flow, at: int, start: int | None, *, is_repeated: bool, is_last
 
 @lru_cache(maxsize=256)
 def _bound_between(flow: Flow, earlier: int, at: int, start: int | None) -> frozenset[str]:
+    """The names that are bound between two instructions, outside the loops around either."""
     block = flow.block_from(start)
     loops = flow.cycle_through(earlier, block) | flow.cycle_through(at, block)
     return frozenset(flow.names_in(flow.between(earlier, at, block) - loops).stored)
 
 
 class Sites:
-    """Where each function has stood. What its earlier loops have changed still counts."""
+    """The places from which each function has called us. Its earlier loops' variables count."""
 
     def __init__(self) -> None:
-        self.loops: dict[Flow, dict[_Facts, None]] = {}
+        self.loops: dict[Flow, set[_Facts]] = {}
         self._places: dict[Flow, set[int]] = {}  # while a loop ran, in it or in one that it calls
 
     def bound_since_others(self, frame: Frame) -> set[str]:
@@ -95,8 +102,10 @@ class Sites:
         return set().union(*own)
 
     def joined(self, flow: Flow, facts: _Facts) -> _Facts:
-        seen, names = self.loops.setdefault(flow, {}), Names()
-        seen |= {facts: None} if facts.is_in_loop else {}
+        """``facts``, with the names of all the loops that this function has been in."""
+        seen, names = self.loops.setdefault(flow, set()), Names()
+        if facts.is_in_loop:
+            seen.add(facts)
         for each in seen:
             names.add(each.names)
         carried = frozenset().union(*(each.carried for each in seen))
@@ -112,12 +121,11 @@ class Scope:
         self.names = Names()
         self.mentioned: set[str] = set()  # every variable's name, in a loop or not
         self._followed: set[object] = set()
-        self._shared: set[str] = set()  # the keys of those that a called function reads
         self._selves: list[Any] = []  # whose methods run the loop. Their attributes are variables
         self._holders: list[Any] = []  # objects and modules of the user's, whose functions count
 
-    def add_frames(self, frames: list[Frame], sites: Sites) -> bool:
-        """Add what their loops use. False if no loop has been entered yet."""
+    def add_frames(self, frames: list[Frame], sites: Sites) -> None:
+        """Add what their loops use. Before any loop is entered, add all that the run reads."""
         is_repeated = False
         for frame in frames:
             place = frame.flow, frame.at, frame.start
@@ -127,12 +135,19 @@ class Scope:
                 facts = sites.joined(frame.flow, facts)
                 self._add_frame(frame, facts.names, facts)
         self._follow_holders()
-        for frame in frames if is_repeated else ():
-            if frame.is_users and (bound := sites.bound_since_others(frame)):
+        users = [frame for frame in frames if frame.is_users]
+        for frame in users:
+            if is_repeated and (bound := sites.bound_since_others(frame)):
                 self._note_bound_between(frame, bound)
-        return any(sites.loops.values())
+        if not any(sites.loops.values()):
+            for frame in users:
+                used = frame.flow.names_in(frame.flow.block_from(frame.start))
+                read = Names(used.read, attributes=used.attributes, methods=used.methods)
+                self._add_frame(frame, read)
+            self._follow_holders()
 
     def _note_bound_between(self, frame: Frame, bound: set[str]) -> None:
+        """Count the names that were bound between two loops as changed by the loop."""
         arguments = frame.flow.names_in(frame.flow.statement_of(frame.at)).read
         self._add_frame(frame, Names(bound & arguments))
         homes = frame.flow.code.co_name, frame.own.f_globals.get("__name__")
@@ -140,16 +155,6 @@ class Scope:
             if each.name in bound and each.home in homes:
                 each.is_assigned = each.is_carried = True
                 each.is_written = not (callable(each.value) or has_state(each.value))
-
-    def add_blocks(self, frames: list[Frame]) -> None:
-        """Add what they read anywhere within the run, for a loop that has yet to be entered."""
-        for frame in frames:
-            if frame.is_users:
-                names = frame.flow.names_in(frame.flow.block_from(frame.start))
-                self._add_frame(
-                    frame, Names(names.read, attributes=names.attributes, methods=names.methods)
-                )
-        self._follow_holders()
 
     def add_objects(self, objects: Mapping[str, Any], model: nn.Module) -> None:
         """Add a framework's objects, any of whose methods it may call."""
@@ -161,22 +166,25 @@ class Scope:
 
     def add_function(self, function: object) -> None:
         self._follow(function)
-        self._selves += [function.__self__] if isinstance(function, MethodType) else []
+        if isinstance(function, MethodType):
+            self._selves.append(function.__self__)
         self._follow_holders()
 
-    def add_name(self, name: str, frames: list[Frame]) -> None:
-        """Mark the variables of that name, or add one. It may be a path, such as "env.state"."""
-        first, *path = name.split(".")
-        if not any(each.name == name for each in self.variables.values()):
-            if path:
-                self._add_path(first, path)
-            for frame in frames if not path else ():
+    def add_listed(self, listed: Sequence[str], frames: list[Frame]) -> None:
+        """Mark the variables that ``state=`` names, and add those that the loop does not show."""
+        for name in listed:
+            if any(each.name == name for each in self.variables.values()):
+                continue
+            if "." in name:
+                self._add_path(*name.split("."))
+                continue
+            for frame in frames:
                 if frame.is_users and (name in frame.own.f_globals or name in frame.read()):
                     self._add_frame(frame, Names({name}))
         for each in self.variables.values():
-            each.is_listed |= each.name == name
+            each.is_listed = each.name in listed
 
-    def _add_path(self, first: str, path: list[str]) -> None:
+    def _add_path(self, first: str, *path: str) -> None:
         roots = [each.value for each in self.variables.values() if each.name == first]
         for root in self._selves if first == "self" else roots:
             with suppress(Exception):
@@ -190,9 +198,8 @@ class Scope:
         return known
 
     def _add_frame(self, frame: Frame, names: Names, facts: _Facts | None = None) -> None:
-        code, space = frame.flow.code, frame.own.f_globals
-        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if frame.is_function else ()
-        values = frame.read() if frame.is_function else {}
+        code, space, own = frame.flow.code, frame.own.f_globals, frame.local_names
+        values = frame.read() if own else {}
         self.names.add(names)
         self.mentioned.update(own, code.co_names)
         for name in sorted(names.read | names.stored):
@@ -201,9 +208,9 @@ class Scope:
                 variable = self._add(Variable(code.co_name, name, value, assign))
             else:
                 variable = self._add_global(space, name)
-            self._note(variable, names)
+            variable.note(names)
             if facts and name in names.stored:
-                variable.is_carried = name in facts.carried or variable.key in self._shared
+                variable.is_carried = name in facts.carried or variable.is_read_by_callee
                 variable.is_read_after = name in facts.read_after and not variable.is_carried
                 variable.is_on_stack = name in facts.on_stack
         if (owner := values.get("self")) is not None:
@@ -211,11 +218,6 @@ class Scope:
             if not (frame.is_generator or id(owner) in self._model_parts):
                 self._selves.append(owner)
             self._holders.append(owner)
-
-    def _note(self, variable: Variable, names: Names) -> None:
-        variable.is_assigned |= variable.name in names.stored
-        variable.is_target |= variable.name in names.targets
-        variable.is_written |= variable.name in names.indexed
 
     def _add_global(self, space: dict[str, Any], name: str) -> Variable:
         home, read = str(space.get("__name__")), partial(space.get, name, UNBOUND)
@@ -233,6 +235,7 @@ class Scope:
     # The functions that the loop calls.
 
     def _follow(self, value: Any) -> None:
+        """Read the code that calling the value, or its methods, would run."""
         if is_a(value, partial):
             self._follow(value.func)
         elif is_a(value, (MethodType, staticmethod, classmethod)):
@@ -246,7 +249,7 @@ class Scope:
                 self._holders.append(value)
         elif is_a(value, nn.Module):
             self._holders += {type(each): each for each in value.modules()}.values()
-        elif is_users(str(type(value).__module__)):
+        elif has_users_class(value):
             self._holders.append(value)
 
     def _follow_function(self, function: FunctionType) -> None:
@@ -257,25 +260,21 @@ class Scope:
         code, space = function.__code__, function.__globals__
         if not is_users(str(space.get("__name__"))):
             return
-        names, cells = (
-            outer_names(code),
-            dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
-        )
+        names = outer_names(code)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        outer = function.__qualname__.rpartition(".<locals>")[0].rpartition(".")[2]
         self.names.add(names)
         self.mentioned.update(code.co_varnames, code.co_cellvars, code.co_names, cells)
         for name in sorted(names.read | names.stored):
             if name in cells:
-                read, assign = (
-                    partial(_content_of, cells[name]),
-                    partial(setattr, cells[name], "cell_contents"),
-                )
-                variable = self._add(Variable(_outer_name(function), name, read(), assign, read))
+                read = partial(_content_of, cells[name])
+                assign = partial(setattr, cells[name], "cell_contents")
+                variable = self._add(Variable(outer, name, read(), assign, read))
             else:
                 variable = self._add_global(space, name)
-            self._note(variable, names)
-            if name in names.read:  # at a time that the loop's own code does not show
-                variable.is_carried = True
-                self._shared.add(variable.key)
+            variable.note(names)
+            if name in names.read:
+                variable.is_carried = variable.is_read_by_callee = True
 
     def _follow_methods(self, kind: type, is_called: Callable[[str], bool]) -> None:
         for base in kind.__mro__:
@@ -288,7 +287,7 @@ class Scope:
         """Each function that is found may name further attributes, so repeat until none does."""
         before = None
         while before != (size := (len(self._followed), len(self._holders), len(self.variables))):
-            before, used = size, self.names.attributes | _CALLED_UNSEEN
+            before, used = size, self.names.attributes | _CALLED_IMPLICITLY
             for holder in {id(each): each for each in self._holders}.values():
                 if is_a(holder, ModuleType):
                     for name in used & vars(holder).keys():
@@ -304,7 +303,7 @@ class Scope:
             self._add_foreign_attributes(each)
 
     def _add_foreign_attributes(self, owner: Variable) -> None:
-        """Those that a look at their owner would pass over, so that a change to one is named."""
+        """Add the attributes that no ``Reading`` of their owner sees, so that changes are named."""
         value, stored = owner.value, self.names.stored_attributes
         if is_a(value, (type, ModuleType)):
             is_own = is_users(value.__module__ if is_a(value, type) else value.__name__)
@@ -322,11 +321,10 @@ class Bindings:
     """The objects that a function would read from outside, as they are when this is made."""
 
     def __init__(self, function: object = None) -> None:
-        (scope := Scope()).add_function(function)
-        own = (
-            x for x in scope.variables.values() if not (is_scalar(x.value) or x.value is UNBOUND)
-        )
-        self._variables = list(own)
+        scope = Scope()
+        scope.add_function(function)
+        bound = (each for each in scope.variables.values() if each.value is not UNBOUND)
+        self._variables = [each for each in bound if not is_scalar(each.value)]
 
     def changed(self) -> list[str]:
         """The names that have been bound anew since."""
@@ -353,8 +351,3 @@ def _content_of(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return UNBOUND
-
-
-def _outer_name(function: FunctionType) -> str:
-    """The function whose variables this one closes over."""
-    return function.__qualname__.rpartition(".<locals>")[0].rpartition(".")[2]

@@ -16,15 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
-from ...loop.inspection import (
-    attributes_of,
-    has_state,
-    is_a,
-    is_data_frame,
-    is_loader,
-    is_scalar,
-    is_users,
-)
+from ...loop import inspection
+from ...loop.inspection import attributes_of, has_state, is_a, is_scalar
 from ...loop.objects import Objects
 from ...loop.restoring import name_of
 from ...loop.state import parts_of
@@ -32,7 +25,7 @@ from ...storage import FolderError
 from ...torchutil.tensors import InMemory
 from .. import refusals
 from ..driver import LoopInfo
-from .changes import Changes, Found
+from .changes import Changes
 from .frames import Frame, frames_of, site_of
 from .scope import UNBOUND, Scope, Sites, Variable
 
@@ -40,7 +33,10 @@ _CLOCKS = {"time", "perf_counter", "monotonic", "process_time", "now", "default_
 
 
 class Variables:
-    """``large`` gives those attributes of the model that are too large to go back with it."""
+    """Saves and loads the loop's variables, and names those that change but do not go back.
+
+    ``large`` gives those attributes of the model that are too large to go back with it.
+    """
 
     def __init__(
         self,
@@ -61,7 +57,7 @@ class Variables:
         self.at: FrameType | None = None  # while the loop stands at a boundary
         self.is_after_pass = False  # the next thing that the loop does may be to leave its ``for``
         self.are_kept = False  # the loop's own code has asked to go back, and must remember that
-        self._was_kept = False
+        self._was_kept = False  # ``are_kept``, at the last load
         self.tracked: tuple[str, ...] = ()
         self._tracked: dict[str, None] = {}  # beside the model and the optimizers
         self._first_names = {id(model): "model"} | {id(x): "optimizer" for x in optimizers}
@@ -78,19 +74,19 @@ class Variables:
     # Reading.
 
     def frames(self) -> list[Frame]:
-        is_users_loop = self.at is not None and not self._info.is_framework
-        return frames_of(self.at, self.at_start) if self.at and is_users_loop else []
+        if self.at is None or self._info.is_framework:
+            return []
+        return frames_of(self.at, self.at_start)
 
     def scope(self) -> Scope:
         scope, frames = Scope(self._objects.ignored), self.frames()
         if self._info.is_framework:
             scope.add_objects(self._info.roots, self._model)
-        elif not scope.add_frames(frames, self._sites):
-            scope.add_blocks(frames)
+        else:
+            scope.add_frames(frames, self._sites)
         for path, layer in self._large().items():
             scope.add_attribute(layer, path)
-        for name in self._names:
-            scope.add_name(name, frames)
+        scope.add_listed(self._names, frames)
         return scope
 
     @property
@@ -129,37 +125,30 @@ class Variables:
         self._changes.begin_again()
 
     def _take_listed(self, scope: Scope) -> None:
+        """Check the names in ``state=``, and learn its objects as they are at the start."""
         known = {x.name for x in scope.variables.values()} | scope.mentioned
         if unknown := [name for name in self._names if name not in known]:
             raise ValueError(refusals.unknown_name(unknown[0]))
         keys = {id(x.value): x.key for x in reversed(scope.variables.values())}
-        for index, each in enumerate(() if self._given else self._info.state):
-            if not isinstance(each, str):
-                self._given[keys.get(id(each), f"given state[{index}]")] = each
+        self._given = self._given or {
+            keys.get(id(each), f"given state[{index}]"): each
+            for index, each in enumerate(self._info.state)
+            if not isinstance(each, str)
+        }
         # What the loop binds anew may be a view of other data in a resumed run.
-        named = {x.key: x.value for x in self._named(scope) if not x.is_assigned}
+        named = {x.key: x.value for x in _listed_in(scope) if not x.is_assigned}
         self._objects.adopt(self._given | named)
         self._changes.ignore((self._given | named).values(), self._objects.first.values())
 
-    def _named(self, scope: Scope) -> list[Variable]:
-        own = scope.variables.values()
-        return [each for each in own if each.name in self._names and each.value is not UNBOUND]
+    def _listed_values(self, scope: Scope) -> dict[str, Any]:
+        return self._given | {each.key: each.value for each in _listed_in(scope)}
 
-    def _listed(self, scope: Scope) -> dict[str, Any]:
-        return self._given | {each.key: each.value for each in self._named(scope)}
-
-    def _numbers(self, scope: Scope) -> list[Variable]:
-        own = (x for x in scope.variables.values() if x.is_assigned and x.name not in self._names)
-        return [each for each in own if is_scalar(each.value)]
-
-    def look(self, scope: Scope | None = None) -> Found:
+    def look(self, scope: Scope | None = None) -> dict[str, Any]:
         """Bring ``tracked`` and ``untracked`` up to date. Returns what has a state of its own."""
         scope = scope or self.scope()
         own = list(scope.variables.values())
-        kept = [
-            x for x in own if x.name not in self._names and (x.is_carried or has_state(x.value))
-        ]
-        found = self._changes.look(kept)
+        lasting = [x for x in own if not x.is_listed and (x.is_carried or has_state(x.value))]
+        found = self._changes.look(lasting)
         self._readers = {x.key: x.read for x in own if x.is_assigned and x.read}
         self.cures |= {x.name: refusals.on_stack(x.name) for x in own if x.is_on_stack}
         self.cures |= {name: refusals.drawn_from(name) for name in self.iterators}
@@ -167,18 +156,19 @@ class Variables:
             self.cures[_name_in(key)] = refusals.unreadable(_name_in(key), kind)
         names = {id(each.value): each.name for each in reversed(own)}
         self._first_names |= {key: names[key] for key in self._first_names.keys() & names.keys()}
-        tracked = [_name_in(key) for key, (_, x) in found.items() if self._is_worth_naming(x)]
+        tracked = [_name_in(key) for key, x in found.items() if self._is_worth_naming(x)]
         tracked += self.listed
-        tracked += [each.name for each in self._numbers(scope)]
+        tracked += [each.name for each in _numbers_in(scope)]
         self._tracked |= dict.fromkeys(tracked)
         everything = dict.fromkeys(self._first_names.values()) | self._tracked
         self.tracked = tuple(name for name in everything if name not in self.untracked)
         return found
 
     def _is_worth_naming(self, stateful: object) -> bool:
+        """False for a loader, and for a part or a wrapper of the model."""
         if is_a(stateful, nn.Module):
             return self._objects.weights_of(stateful) is not None  # type: ignore[arg-type]
-        return not is_loader(stateful)
+        return not inspection.is_loader(stateful)
 
     def named(self, wanted: Callable[[object], bool]) -> dict[str, Any]:
         return {x.name: x.value for x in self.scope().variables.values() if wanted(x.value)}
@@ -193,11 +183,11 @@ class Variables:
             return {}
         scope = self.scope()
         has_clock = not _CLOCKS.isdisjoint(scope.names.attributes | scope.names.read)
-        own = (x for x in self._numbers(scope) if x.is_carried and not x.is_target)
+        own = (x for x in _numbers_in(scope) if x.is_carried and not x.is_target)
         own = (x for x in own if x.key not in self._assigned_by_others and x.name not in self.cures)
         return {x.name: x.value for x in own if type(x.value) is int or not has_clock}
 
-    # Other code's turn.
+    # A variable that a cell assigns is no longer the loop's to set back.
 
     def before_others(self) -> None:
         self._before_others = {key: read() for key, read in self._readers.items()}
@@ -213,13 +203,13 @@ class Variables:
 
     def state_dict(self) -> dict[str, Any]:
         scope = self.scope()
-        listed, found = self._objects.save(self._listed(scope)), self.look(scope)
+        listed, found = self._objects.save(self._listed_values(scope)), self.look(scope)
         own = scope.variables.values() if self.is_after_pass else ()
-        last = (x for x in own if x.is_read_after and x.name not in self._names)
+        last = (x for x in own if x.is_read_after and not x.is_listed)
         return {
             "listed": listed,
             "found": dict(self._own_states(found)),
-            "numbers": {x.key: self._objects.copy_of(x.value) for x in self._numbers(scope)},
+            "numbers": {x.key: self._objects.copy_of(x.value) for x in _numbers_in(scope)},
             "last": {
                 x.key: self._temporaries.copy_of(x.value)
                 for x in last
@@ -230,9 +220,9 @@ class Variables:
             "when": InMemory((self._call, self._turns_of_others)),
         }
 
-    def _own_states(self, found: Found) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _own_states(self, found: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         saved = set[int]()
-        for key, (_, value) in found.items():
+        for key, value in found.items():
             name, state = _name_in(key), None
             if id(value) not in saved and not self._objects.has_saved(value):
                 saved.add(id(value))
@@ -252,10 +242,9 @@ class Variables:
 
         def assign(key: str, value: Any) -> None:
             variable = scope.variables.get(key)
-            if (
-                not (variable and variable.is_assigned and variable.assign)
-                or variable.value is value
-            ):
+            if not (variable and variable.is_assigned and variable.assign):
+                return
+            if variable.value is value:
                 return
             if self._assigned_by_others.get(key, 0) > turns:
                 if variable.is_carried:
@@ -263,8 +252,9 @@ class Variables:
             elif variable.is_target or not (self.are_kept and is_scalar(value)):
                 variable.assign(value)
 
-        for key, value in self._load_found(state["found"], scope, is_same_call=call is self._call):
-            assign(key, value)
+        for key, value in self._match(state["found"], scope, is_same_call=call is self._call):
+            self._load_own_state(key, value, state["found"][key])
+            assign(key, value)  # the loop may have made another in its place
         self._load_listed(state["listed"], scope)
         for key, value in self._temporaries.restore(state["numbers"], {}).items():
             live = scope.variables[key].value if key in scope.variables else UNBOUND
@@ -274,31 +264,25 @@ class Variables:
         for key, value in self._temporaries.restore(state["last"], {}).items():
             assign(key, value)
 
-    def _load_found(
-        self,
-        saved: Mapping[str, Any],
-        scope: Scope,
-        *,
-        is_same_call: bool,
-        goes_back: Callable[[object], bool] = lambda value: True,
+    def _match(
+        self, saved: Mapping[str, Any], scope: Scope, *, is_same_call: bool
     ) -> Iterator[tuple[str, Any]]:
-        """Yields each object with its key, since the loop may have made another in its place."""
+        """Each key with its live object. A new call of the loop's function has made new ones."""
         live = {} if is_same_call else self.look(scope)
         for key, each in saved.items():
-            value = each["object"].value if is_same_call else live.get(key, (None, None))[1]
+            value = each["object"].value if is_same_call else live.get(key)
             if name_of(type(value)) == each["type"]:
-                if goes_back(value):
-                    self._objects.load_into(value, each["state"], key)
-                    self._note_lost(self._objects.lost)
                 yield key, value
             elif each["state"]:
                 self._note_lost([key])
 
+    def _load_own_state(self, key: str, value: Any, saved: Mapping[str, Any]) -> None:
+        self._objects.load_into(value, saved["state"], key)
+        self._note_lost(self._objects.lost)
+
     def _load_listed(self, saved: Mapping[str, Any], scope: Scope) -> None:
-        listed, named = (
-            self._listed(scope),
-            {x.key: x for x in scope.variables.values() if x.name in self._names},
-        )
+        listed = self._listed_values(scope)
+        named = {key: each for key, each in scope.variables.items() if each.is_listed}
         nodes = {key: node for key, node in saved.items() if key in listed or key in named}
         for key, value in self._objects.restore(nodes, listed).items():
             if (variable := named.get(key)) and variable.assign and value is not variable.value:
@@ -313,20 +297,15 @@ class Variables:
 
     def roll_back(self, state: dict[str, Any]) -> None:
         """Networks, scalers and what is listed go back. Schedulers and generators go on."""
-        scope, self.lost = self.scope(), []
-        is_same_call = bool(state["when"]) and (
-            self.at is None or state["when"].value[0] is self._call
-        )
+        scope, self.lost, when = self.scope(), [], state["when"]
+        is_same_call = bool(when) and (self.at is None or when.value[0] is self._call)
         if is_same_call or self.at:
-            list(
-                self._load_found(
-                    state["found"], scope, is_same_call=is_same_call, goes_back=_rolls_back
-                )
-            )
-        listed = self._listed(scope)
-        self._load_listed(
-            {k: x for k, x in state["listed"].items() if _rolls_back(listed.get(k))}, scope
-        )
+            for key, value in self._match(state["found"], scope, is_same_call=is_same_call):
+                if _rolls_back(value):
+                    self._load_own_state(key, value, state["found"][key])
+        listed = self._listed_values(scope)
+        saved = {key: x for key, x in state["listed"].items() if _rolls_back(listed.get(key))}
+        self._load_listed(saved, scope)
 
     def check_listed(self) -> None:
         """For a run with a folder: refuse what no checkpoint could hold."""
@@ -351,11 +330,22 @@ class Variables:
             )
 
 
+def _listed_in(scope: Scope) -> list[Variable]:
+    return [x for x in scope.variables.values() if x.is_listed and x.value is not UNBOUND]
+
+
+def _numbers_in(scope: Scope) -> list[Variable]:
+    """The numbers, texts and the like that the loop assigns, unless ``state=`` has them."""
+    assigned = (x for x in scope.variables.values() if x.is_assigned and not x.is_listed)
+    return [each for each in assigned if is_scalar(each.value)]
+
+
 def _name_in(key: str) -> str:
     return key.partition(" ")[2]
 
 
 def _rolls_back(value: object) -> bool:
+    """False for a scheduler and a generator, which go on in a roll-back."""
     if not has_state(value):
         return True
     is_schedule = hasattr(value, "get_last_lr") or hasattr(value, "optimizer")
@@ -367,7 +357,8 @@ def _only_read(scope: Scope) -> dict[str, Any]:
     own = (x for x in scope.variables.values() if not (x.is_assigned or is_a(x.value, nn.Module)))
     found = {each.name: each.value for each in own}
     for name, value in list(found.items()):
-        held = attributes_of(value) if is_users(str(type(value).__module__)) else {}
+        held = attributes_of(value) if inspection.has_users_class(value) else {}
         held = value if type(value) is dict else held
         found |= {f"{name}.{key}": each for key, each in islice(held.items(), 64)}
-    return {n: x for n, x in found.items() if is_a(x, (Tensor, np.ndarray)) or is_data_frame(x)}
+    arrays = Tensor, np.ndarray
+    return {n: x for n, x in found.items() if is_a(x, arrays) or inspection.is_data_frame(x)}
