@@ -33,7 +33,9 @@ def attributes(
 
 
 def attributes_in(old: Any) -> dict[str, Any]:
-    return (type(old) is tuple and old[0] == "object" and old[2]) or {}
+    """The nodes of an object's changed attributes. Any other node has none."""
+    is_object = type(old) is tuple and old[0] == "object"
+    return old[2] if is_object and old[2] else {}
 
 
 def is_whole(old: Any) -> bool:

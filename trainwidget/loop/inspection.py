@@ -55,7 +55,7 @@ def is_scalar(value: object) -> bool:
 
 
 def is_loader(value: object) -> bool:
-    """accelerate's only poses as a DataLoader, through its ``__class__``."""
+    """True for a DataLoader, and for accelerate's wrapper, whose ``__class__`` poses as one."""
     is_accelerates = type(value).__module__ == "accelerate.data_loader"
     return is_a(value, DataLoader) or (is_accelerates and isinstance(value, DataLoader))
 
@@ -101,12 +101,11 @@ def is_constant(value: object) -> bool:
 
 
 def is_iterator(value: Any) -> bool:
-    """True for one that is waiting to be asked for its next item, other than ours."""
+    """True for a waiting generator that is not ours, and for a library's iterator."""
     if is_a(value, GeneratorType):
-        frame = None if value.gi_running else value.gi_frame
-        return frame is not None and not str(frame.f_globals.get("__name__")).startswith(
-            "trainwidget"
-        )
+        if value.gi_running or value.gi_frame is None:
+            return False
+        return not str(value.gi_frame.f_globals.get("__name__")).startswith("trainwidget")
     return hasattr(type(value), "__next__") and not has_users_class(value)
 
 
@@ -200,11 +199,11 @@ class Reading:
         # The room is shared among those that can hold others, so that no one of them takes it all.
         share = (room - len(named)) // max(sum(not is_scalar(x) for _, x in named), 1)
         digest = count, *((key, self._read(x, path + key, share, depth + 1)) for key, x in named)
-        # Beside its scaler and its schedulers, it has only a count that each step sets back.
+        # Beside its scaler and its schedulers, an Accelerator has only a count within the step.
         return None if type(value).__module__ == "accelerate.accelerator" else digest
 
     def _parts(self, value: Any, room: int) -> tuple[int, list[tuple[str, Any]]] | None:
-        """How many it has, and some of them, each with its step of a path."""
+        """The number of its parts, and some of them by name. None if it cannot be opened."""
         if is_data_frame(value):
             ends = value.iloc[:, :room].take([0, -1] if len(value) else [])
             return value.size + 2, [(".ends", repr(ends.to_numpy().tolist()))]
@@ -236,7 +235,8 @@ class Reading:
             self._fetched += map(self._host.of, samples)
             return edits, value.shape
         self.bytes += value.nbytes
-        return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(_plain(value)))
+        plain = value if type(value) is np.memmap else np.asarray(value)
+        return value.shape, *(zlib.crc32(x.tobytes()) for x in self._samples(plain))
 
     def _samples(self, array: Any) -> list[Any]:
         """All of a small array. Of a large one, its beginning and an even spread."""
@@ -257,10 +257,6 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _plain(array: Any) -> Any:
-    return array if type(array) is np.memmap else np.asarray(array)
-
-
 def _ends(value: Any, kind: Any, count: int, most: int) -> Iterator[tuple[str, Any]]:
     """The first and the last items of a container, where a loop adds and removes them."""
     forwards: Iterable[tuple[Any, Any]]
@@ -269,10 +265,11 @@ def _ends(value: Any, kind: Any, count: int, most: int) -> Iterator[tuple[str, A
     else:
         forwards = enumerate(kind.__iter__(value))
         backwards = zip(range(-1, -count, -1), () if kind is set else reversed(value), strict=False)
-    first = count if count <= most else most // 2
-    for key, item in chain(
-        islice(forwards, first), islice(backwards, first if first < count else 0)
-    ):
+    if count <= most:
+        items: Iterable[tuple[Any, Any]] = islice(forwards, count)
+    else:
+        items = chain(islice(forwards, most // 2), islice(backwards, most // 2))
+    for key, item in items:
         yield f"[{key!r}]" if is_scalar(key) else "[...]", item
 
 

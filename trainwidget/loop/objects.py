@@ -7,9 +7,9 @@ the start has its path as its key, so a resumed run finds the object that takes 
 
 import itertools
 import uuid
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
 
@@ -31,7 +31,7 @@ _MOST_MODULES = 16  # whose frozen weights are remembered
 
 
 class _Known(dict[str, Any]):
-    """Objects by their keys, and the ``keys_by_id``."""
+    """Objects by their keys. ``keys_by_id`` is the reverse."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         super().__init__(objects)
@@ -49,6 +49,7 @@ class Objects:
         self, ignored: Iterable[object] = (), opens: Callable[[object], bool] = lambda value: True
     ) -> None:
         self.opens = opens
+        # What was there at the start, by key.
         self.first = {f"({index})": each for index, each in enumerate(ignored)}
         self.ignored = set(map(id, self.first.values()))
         self._first_keys = {id(each): key for key, each in self.first.items()}
@@ -67,47 +68,51 @@ class Objects:
                     _Saver(self, name).node(value, name)
 
     def save(self, values: Mapping[str, Any]) -> dict[str, Node]:
+        """A node for each value. An object that several of them hold is saved once."""
         saver, nodes = _Saver(self), {}
-        for saver.name, value in values.items():
-            nodes[saver.name] = saver.node(value, None)
+        for name, value in values.items():
+            saver.name = name
+            nodes[name] = saver.node(value)
         self._latest[""] = _Known(saver.saved)
         return nodes
 
     def restore(self, nodes: Mapping[str, Node], live: Mapping[str, Any]) -> dict[str, Any]:
         """Returns each name's value, which is another object if the name was bound anew."""
-        restorer, values = Restorer(self.find, self.weights_of), {}
-        for restorer.name, node in nodes.items():
-            values[restorer.name] = restorer.value(node, live.get(restorer.name))
-        self._latest[""] = _Known(restorer.restored)
-        self.lost = restorer.lost
+        values = {}
+        with self._restorer("") as restorer:
+            for name, node in nodes.items():
+                restorer.name = name
+                values[name] = restorer.value(node, live.get(name))
         return values
 
-    def copy_of(self, value: Any, name: str = "") -> Node:
+    def copy_of(self, value: Any) -> Node:
         """A node that is restored as new lists, dicts and tensors, never into the live ones."""
-        return _Saver(self, name).node(value, None, as_copy=True)
+        return _Saver(self).node(value, as_copy=True)
 
     def state_of(self, value: Any, name: str) -> Node:
         """What an object says is its state. Optimizers and schedulers in it stay the live ones."""
-        state = (saver := _Saver(self, name)).own_state(value, None)
+        saver = _Saver(self, name)
+        state = saver.own_state(value, None)
         self._latest[name] = _Known(saver.saved)
         return state
 
     def load_into(self, value: Any, state: Node, name: str) -> None:
-        restorer = Restorer(self.find, self.weights_of, name)
-        restorer.load_own_state(value, state)
-        self._latest[name] = _Known(restorer.restored)
-        self.lost = restorer.lost
+        """Give the object a state from ``state_of``, through its own method."""
+        with self._restorer(name) as restorer:
+            restorer.load_own_state(value, state)
+
+    @contextmanager
+    def _restorer(self, name: str) -> Iterator[Restorer]:
+        restorer = Restorer(ChainMap(self.first, *self._latest.values()), self.weights_of, name)
+        yield restorer
+        self._latest[name], self.lost = _Known(restorer.restored), restorer.lost
 
     def has_saved(self, value: object) -> bool:
         """Whether the last ``save`` has met it."""
         return "" in self._latest and id(value) in self._latest[""].keys_by_id
 
-    def find(self, key: str | None) -> Any:
-        homes = (self.first, *self._latest.values())
-        return next((each[key] for each in homes if key in each), None) if key else None
-
     def key_of(self, value: object, path: str | None) -> str:
-        """With a ``path``, an object that is new becomes one of the first."""
+        """The object's key. A new one takes ``path`` and joins ``first``, or else a fresh key."""
         if key := self._first_keys.get(id(value)):
             return key
         if path is None:
@@ -118,7 +123,7 @@ class Objects:
         return path
 
     def weights_of(self, module: nn.Module) -> Weights | None:
-        """None for a wrapper or a part of the model, whose weights are saved with that."""
+        """What saves a further network. None for a wrapper or a part of the model."""
         tensors = [*module.parameters(), *module.buffers()]
         if all(id(each) in self.ignored for each in tensors):
             return None
@@ -139,7 +144,7 @@ class _Saver:
         self.saved: dict[str, Any] = {}
         self._keys: dict[int, str] = {}
 
-    def node(self, value: Any, path: str | None, *, as_copy: bool = False) -> Node:
+    def node(self, value: Any, path: str | None = None, *, as_copy: bool = False) -> Node:
         if type(value) in _AS_THEY_ARE:
             return value
         if is_a(value, Tensor) and not nn.parameter.is_lazy(value) and is_overwritten(value):
@@ -167,16 +172,19 @@ class _Saver:
         if type(value) in (list, tuple):
             return type(value)(self._each(enumerate(value), path, as_copy=True))
         if type(value) is dict and TAG not in value and set(map(type, value)) <= SCALARS:
-            return dict(zip(value, self._each(value.items(), path, as_copy=True), strict=True))
+            return self._by_name(value, path, as_copy=True)
         return self._content(value, path, None, as_copy=True) or self._reference(value, None)
 
     def _each(
-        self, items: Iterable[tuple[Any, Any]], path: str | None, as_copy: bool
+        self, items: Iterable[tuple[Any, Any]], path: str | None, as_copy: bool = False
     ) -> list[Node]:
-        return [self.node(x, path and f"{path}/{key}", as_copy=as_copy) for key, x in list(items)]
+        return [self.node(x, _below(path, key), as_copy=as_copy) for key, x in list(items)]
+
+    def _by_name(self, values: dict[Any, Any], path: str | None, as_copy: bool = False) -> Node:
+        return dict(zip(values, self._each(values.items(), path, as_copy), strict=True))
 
     def _content(self, value: Any, path: str | None, key: str | None, *, as_copy: bool) -> Node:
-        """None for what can only be referred to."""
+        """A node with the object's content, or None if it can only be referred to."""
         if is_a(value, Tensor):
             return _tensor(value)
         if is_a(value, (np.ndarray, np.generic)):
@@ -195,19 +203,21 @@ class _Saver:
         if is_a(value, CONTAINERS):
             node |= self._items(value, path, as_copy)
         if own := attributes_of(value):
-            node["attributes"] = dict(zip(own, self._each(own.items(), path, as_copy), strict=True))
+            node["attributes"] = self._by_name(own, path, as_copy)
         return node
 
     def _needed(self, is_found_again: bool) -> str:
+        """The name whose state a file would lack, unless another process can find the object."""
         return "" if is_found_again else self.name.partition(" ")[2] or self.name
 
     def _reference(self, value: Any, key: str | None) -> Node:
-        is_still = id(value) in self._objects.ignored or is_a(value, np.ndarray)
-        is_still = is_still or inspection.is_constant(value) or inspection.is_output(value)
-        if not is_still and self._objects.opens(value):
-            self._objects.unreadable.setdefault(self.name, type(value).__name__)
-        is_found_again = key in self._objects.first or inspection.is_output(value)
-        held = InMemory(value, self._needed(is_found_again or not self._objects.opens(value)))
+        """A node that only points at the object. One that may hide a state is noted."""
+        objects = self._objects
+        is_left_alone = inspection.is_output(value) or not objects.opens(value)
+        is_fixed = is_a(value, np.ndarray) or inspection.is_constant(value)
+        if not (is_left_alone or is_fixed or id(value) in objects.ignored):
+            objects.unreadable.setdefault(self.name, type(value).__name__)
+        held = InMemory(value, self._needed(is_left_alone or key in objects.first))
         return {TAG: "reference", "type": name_of(type(value)), "object": held}
 
     def _items(self, value: Any, path: str | None, as_copy: bool) -> Node:
@@ -217,7 +227,7 @@ class _Saver:
                 (key if type(key) in SCALARS else i, dict.get(value, key))
                 for i, key in enumerate(keys)
             )
-            node: Node = {"keys": self._each(enumerate(keys), path and f"{path}/keys", False)}
+            node: Node = {"keys": self._each(enumerate(keys), _below(path, "keys"))}
             if is_a(value, defaultdict):
                 factory = value.default_factory
                 node |= {"factory": InMemory(factory), "factory_name": name_of(factory)}
@@ -235,7 +245,7 @@ class _Saver:
         if is_a(value, np.ma.MaskedArray):
             node["mask"] = self._array(np.ma.getmaskarray(value))
         if data.dtype.hasobject:
-            return node | {"items": self._each(enumerate(data.flat), None, False)}
+            return node | {"items": self._each(enumerate(data.flat), None)}
         flat = np.require(data, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         described = np.lib.format.dtype_to_descr(data.dtype)
         return node | {"dtype": described, "bytes": torch.from_numpy(flat)}
@@ -252,9 +262,7 @@ class _Saver:
             node["layers"] = {}
             for layer, each in value.named_modules():
                 if id(each) not in self._objects.ignored:
-                    own = attributes_of(each)
-                    nodes = self._each(own.items(), path and f"{path}/{layer}", False)
-                    node["layers"][layer] = dict(zip(own, nodes, strict=True))
+                    node["layers"][layer] = self._by_name(attributes_of(each), _below(path, layer))
         return node
 
     def own_state(self, value: Any, path: str | None) -> Node:
@@ -265,7 +273,11 @@ class _Saver:
         if is_a(value, nn.Module):
             weights = self._objects.weights_of(value)
             return weights.of_model() if weights else None
-        return self.node(value.state_dict(), path and f"{path}/state", as_copy=True)
+        return self.node(value.state_dict(), _below(path, "state"), as_copy=True)
+
+
+def _below(path: str | None, step: object) -> str | None:
+    return f"{path}/{step}" if path else path
 
 
 def _tensor(value: Tensor) -> Node:

@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
+from itertools import takewhile
 from operator import is_
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,20 +38,25 @@ _FACTORIES = {name_of(each): each for each in (int, float, str, bool, *CONTAINER
 
 
 def can_be_made(kind: type) -> bool:
+    """True if a file may have us make an instance of that class."""
     is_container = issubclass(kind, (*CONTAINERS, UserDict, SimpleNamespace, Namespace, Enum))
     return is_container or is_users(kind.__module__)
 
 
 class Restorer:
-    """One pass over some nodes. Each comes with ``live``, the value that is in its place now."""
+    """One pass over some nodes. A node goes into the ``known`` object with its key, if any.
+
+    Each also comes with ``live``, the value that is in its place now, which stays if the node
+    cannot be restored. ``name``, of the variable that it is in, is then added to ``lost``.
+    """
 
     def __init__(
         self,
-        find: Callable[[str | None], Any],
+        known: Mapping[str, Any],
         weights_of: Callable[[nn.Module], Weights | None],
-        name: str = "",
+        name: str,
     ) -> None:
-        self._find, self._weights_of, self.name = find, weights_of, name
+        self._known, self._weights_of, self.name = known, weights_of, name
         self.restored: dict[str, Any] = {}
         self.lost: list[str] = []
         self._classes: dict[str, type] = {}
@@ -63,7 +69,7 @@ class Restorer:
         if TAG not in node:
             now = live if is_a(live, dict) else {}
             return {key: self.value(each, now.get(key)) for key, each in node.items()}
-        known = self._find(key := node.get("key", ""))
+        known = self._known.get(key := node.get("key", ""))
         match node[TAG]:
             case "number":
                 return np.dtype(node["dtype"]).type(node["value"])
@@ -114,9 +120,9 @@ class Restorer:
         if node[TAG] == "stateful":
             self.load_own_state(self._remember(node, value), node["state"])
             layers = dict(value.named_modules()) if "layers" in node else {}
-            for path in node.get("layers", ()):
+            for path, attributes in node.get("layers", {}).items():
                 if path in layers:
-                    self._attributes(layers[path], node["layers"][path])
+                    self._attributes(layers[path], attributes)
         return value
 
     def load_own_state(self, value: Any, state: Node) -> None:
@@ -154,6 +160,7 @@ class Restorer:
         return value
 
     def _class_of(self, node: Node) -> Any:
+        """A class that a file names is looked up among those that exist, and never imported."""
         if held := node.get("class"):
             return held.value
         if not self._classes:
@@ -187,10 +194,8 @@ class Restorer:
                 now = value.default_factory()
             items.append(self.value(each, now))
         present = list(base.keys(value))
-        shared = next(
-            (i for i, x in enumerate(zip(present, keys, strict=False)) if not _same(*x)), len(keys)
-        )
-        for key in present[shared:]:  # from where the order differs
+        in_order = len(list(takewhile(bool, map(_same, present, keys))))
+        for key in present[in_order:]:  # from where the order differs
             base.__delitem__(value, key)
         for key, item in zip(keys, items, strict=True):
             if not (base.__contains__(value, key) and _same(dict.get(value, key), item)):
@@ -200,11 +205,18 @@ class Restorer:
         own, slots, present = dict_of(owner), slots_of(type(owner)), attributes_of(owner)
         now = attributes_of(live) | present
         for name in present.keys() - nodes.keys():
-            slots[name].__delete__(owner) if name in slots else own.pop(name, None)
+            if name in slots:
+                slots[name].__delete__(owner)
+            else:
+                own.pop(name, None)
         for name, node in nodes.items():
             value = self.value(node, now.get(name))
-            if name not in present or not _same(present[name], value):
-                slots[name].__set__(owner, value) if name in slots else own.update({name: value})
+            if name in present and _same(present[name], value):
+                continue
+            if name in slots:
+                slots[name].__set__(owner, value)
+            else:
+                own[name] = value
 
     # Arrays.
 
@@ -266,7 +278,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _fill(value: Any, items: list[Any]) -> None:
-    """A list, a deque or a set."""
+    """Give a list, a deque or a set those items, without calling a subclass's methods."""
     if len(value) == len(items) and all(map(is_, value, items)):
         return
     if is_a(value, list):

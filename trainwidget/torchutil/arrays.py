@@ -26,7 +26,7 @@ def is_numbers(value: Any) -> bool:
 
 
 def is_one_batch(inputs: Any) -> bool:
-    """It has no rows to slice: a packed sequence, a sparse tensor, a graph or a dataclass."""
+    """True if it has no rows to slice: a packed sequence, sparse tensor, graph or dataclass."""
     if isinstance(inputs, PackedSequence | SimpleNamespace):
         return True
     if isinstance(inputs, Mapping | tuple):
@@ -56,7 +56,7 @@ def as_tensors(name: str, value: Any, dtype: torch.dtype) -> Any:
 
 
 def in_models_type(leaf: Any, dtype: torch.dtype) -> Any:
-    """Doubles come from NumPy and Python by default, and few models are meant to take them."""
+    """Cast between doubles, which NumPy and Python make by default, and the model's type."""
     floats = isinstance(leaf, Tensor) and leaf.is_floating_point()
     return leaf.to(dtype) if floats and torch.float64 in (leaf.dtype, dtype) else leaf
 

@@ -16,7 +16,7 @@ _in_eval_mode: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_optimizer(value: object) -> bool:
-    """Not every wrapper is a subclass."""
+    """True for anything that acts as one, since not every wrapper is a subclass."""
     return hasattr(value, "param_groups") and all(hasattr(value, name) for name in _METHODS)
 
 
@@ -34,12 +34,11 @@ def by_rate_name(given: object) -> dict[str, Any]:
 
 
 def layers_of(optimizer: Any) -> Iterator[Any]:
-    """It, then what it wraps, and so on."""
+    """The optimizer, then the one that it wraps, and so on."""
     while optimizer is not None:
         yield optimizer
         groups, held = optimizer.param_groups, vars(optimizer).values()
-        inner = [x for x in held if is_optimizer(x) and x.param_groups is groups]
-        optimizer = inner[0] if inner else None
+        optimizer = next((x for x in held if is_optimizer(x) and x.param_groups is groups), None)
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -47,7 +46,7 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 
 
 def write_rate(group: dict[str, Any], rate: float) -> None:
-    """A compiled or captured step goes on reading the tensor that it first saw."""
+    """Set the rate, in place if it is a tensor: a compiled step keeps reading the first one."""
     if isinstance(group["lr"], Tensor):
         group["lr"].detach().fill_(rate)
     else:
@@ -69,7 +68,7 @@ def has_modes(optimizer: Any) -> bool:
 
 
 def in_training_mode(optimizer: Any) -> bool:
-    """False too for one that has no modes."""
+    """True for a schedule-free optimizer after ``train()``, and False for any other."""
     if (found := _with_modes(optimizer)) is None:
         return False
     for each in layers_of(found):
@@ -86,7 +85,10 @@ def set_mode(optimizer: Any, *, training: bool) -> None:
 
 
 class OptimizerMode:
-    """Training mode for as long as a run lives. A run that goes on again does so exactly."""
+    """Keeps a schedule-free optimizer in training mode while a run lives.
+
+    ``eval()`` and ``train()`` round the weights, so they are kept for a run that goes on later.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

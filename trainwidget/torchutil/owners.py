@@ -28,6 +28,7 @@ _changing = threading.RLock()
 
 
 def _sharing(model: nn.Module) -> list[Owner]:
+    """The owners whose models have a parameter in common with this one, oldest first."""
     own = {id(each) for each in model.parameters()}
     alive = [owner for ref in _owners[:] if (owner := ref()) is not None]
     return [owner for owner in alive if any(id(each) in own for each in owner.model.parameters())]
@@ -48,6 +49,7 @@ def stop_runs_on(model: nn.Module) -> None:
 
 
 def claim(owner: Owner) -> None:
+    """Stop and supersede the earlier runs on its model."""
     with _changing:
         stop_runs_on(owner.model)
         earlier = _sharing(owner.model)

@@ -81,6 +81,7 @@ class PauseGuard:
         self._restore(None)
 
     def park(self, *, for_long: bool) -> None:
+        """Save the run's random state and modes, and give way: for a pause, or only a hold."""
         with ExitStack() as afterwards:
             if for_long and turns.here.turn.is_run:  # it may go on later, on another thread
                 afterwards.callback(self._leave_thread)
@@ -89,6 +90,7 @@ class PauseGuard:
             turns.give()
 
     def unpark(self) -> None:
+        """Wait for the generators, and put back what ``park`` has saved."""
         self.take()
         if self._parked is not None:
             (random, modes), self._parked = self._parked, None
@@ -97,6 +99,7 @@ class PauseGuard:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
+        """Others have the generators during the block. The modes are left alone."""
         own = self._randomness.capture()
         self._hand_back(for_long=False)
         turns.give()
@@ -106,10 +109,10 @@ class PauseGuard:
             self.take()
             self._restore(own)
 
-    def let_go(self, *, for_long: bool = True) -> None:
-        """The loop has ended."""
+    def let_go(self) -> None:
+        """The loop has ended. Hand the generators back for good."""
         try:
-            self._hand_back(for_long=for_long)
+            self._hand_back(for_long=True)
         finally:
             self._leave_thread()
 
@@ -121,6 +124,7 @@ class PauseGuard:
             claim.close()
 
     def _hand_back(self, *, for_long: bool) -> None:
+        """Put the user's random state back, or leave the run's as a plain loop would."""
         if self._users is not None:
             _notice_seeding()
             keeps_own = for_long and self.has_trained and not self._has_shared

@@ -24,7 +24,7 @@ _MOST_SEARCHED = 64  # a longer list holds samples
 
 
 def generators_in(value: Any) -> list[Any]:
-    """Those that a dataset, a sampler or a collator keeps to itself."""
+    """The generators that a dataset, a sampler or a collator keeps to itself."""
     found, level, seen = list[Any](), [value], set[int]()
     for _ in range(_DEPTH + 1):
         fresh = {id(each): each for each in level if id(each) not in seen}
@@ -32,14 +32,14 @@ def generators_in(value: Any) -> list[Any]:
         for each in fresh.values():
             held = each if isinstance(each, list | tuple | dict) else getattr(each, "__dict__", ())
             if isinstance(each, GENERATORS):
-                found += [] if isinstance(each, random.SystemRandom) else [each]
+                found.append(each)
             elif len(held) <= _MOST_SEARCHED:
                 level += held.values() if isinstance(held, dict) else held
-    return found
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
 def state_of(generator: Any) -> Any:
-    """As plain data, which loads with ``weights_only=True``."""
+    """The generator's state as plain data, which loads with ``weights_only=True``."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
@@ -61,6 +61,8 @@ def set_state(generator: Any, state: Any) -> None:
 
 @dataclass(frozen=True)
 class RandomState:
+    """What ``Randomness.capture`` returns. The fields' names are the stored keys."""
+
     cpu: Tensor
     accelerator: Tensor | None
     numpy: dict[str, Any]
@@ -72,32 +74,23 @@ class RandomState:
     bit_generator: Any = None  # NumPy's, which the user can swap for another kind
 
     def state_dict(self) -> dict[str, Any]:
-        """As tensors and numbers, which load with ``weights_only=True``."""
+        """The state as tensors and numbers, which load with ``weights_only=True``."""
         version, words, gauss = self.python
-        return {
-            "cpu": self.cpu,
-            "accelerator": self.accelerator,
-            "numpy": _stored_numpy(self.numpy),
-            "python": [version, torch.from_numpy(np.array(words, np.int64)), gauss],
-            "loaders": self.loaders,
-            "workers": self.workers,
-            "private": self.private,
-            "devices": self.devices,
-        }
+        stored = {name: x for name, x in vars(self).items() if name != "bit_generator"}
+        stored["numpy"] = _stored_numpy(self.numpy)
+        stored["python"] = [version, torch.from_numpy(np.array(words, np.int64)), gauss]
+        return stored
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "RandomState":
         version, words, gauss = state["python"]
-        numpy = _loaded_numpy(state["numpy"])
-        python = (version, tuple(words.tolist()), gauss)
-        own = state["loaders"], state.get("workers", []), state.get("private", [])
-        return cls(
-            state["cpu"], state["accelerator"], numpy, python, *own, state.get("devices", [])
-        )
+        lists = {name: state.get(name, []) for name in ("loaders", "workers", "private", "devices")}
+        numpy, python = _loaded_numpy(state["numpy"]), (version, tuple(words.tolist()), gauss)
+        return cls(state["cpu"], state["accelerator"], numpy, python, **lists)
 
 
 def _stored_numpy(state: dict[str, Any]) -> Any:
-    """The usual generator's is a list, in the order of ``np.random.get_state()``."""
+    """A list like ``np.random.get_state()``'s for the usual bit generator, or else JSON."""
     if state["bit_generator"] != "MT19937":
         return json.dumps(state, default=np.ndarray.tolist)
     keys = torch.from_numpy(state["state"]["key"].astype(np.int64))
@@ -122,7 +115,7 @@ def _restore_numpy(state: RandomState) -> None:
 
 
 def _devices_in_use() -> Iterator[tuple[Any, torch.device]]:
-    """Each with torch's module for it. Asking starts no accelerator that is not yet in use."""
+    """Each accelerator device with torch's module for it. Asking initialises none."""
     for kind in compat.accelerator_kinds():
         module: Any = getattr(torch, kind, None)
         if hasattr(module, "is_initialized") and module.is_initialized():
@@ -155,15 +148,18 @@ class Randomness:
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
 
     def capture(self) -> RandomState:
-        accelerator = self._accelerator and self._accelerator.get_rng_state(self._device)
-        own = [[each.get_state() for each in kind] for kind in (self._loaders, self._workers)]
-        own.append([[type(each).__name__, state_of(each)] for each in self._private])
-        numpy, python = np.random.get_state(legacy=False), random.getstate()
-        loaders, workers, private = own
-        bits = mtrand.get_bit_generator()
-        devices = [module.get_rng_state(each) for module, each in _devices_in_use()]
-        first = torch.get_rng_state(), accelerator, numpy, python
-        return RandomState(*first, loaders, workers, private, devices, bits)
+        accelerator = self._accelerator
+        return RandomState(
+            cpu=torch.get_rng_state(),
+            accelerator=accelerator.get_rng_state(self._device) if accelerator else None,
+            numpy=np.random.get_state(legacy=False),
+            python=random.getstate(),
+            loaders=[each.get_state() for each in self._loaders],
+            workers=[each.get_state() for each in self._workers],
+            private=[[type(each).__name__, state_of(each)] for each in self._private],
+            devices=[module.get_rng_state(each) for module, each in _devices_in_use()],
+            bit_generator=mtrand.get_bit_generator(),
+        )
 
     def restore(self, state: RandomState) -> None:
         torch.set_rng_state(state.cpu)
@@ -184,6 +180,7 @@ class Randomness:
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
+        """Whatever the block draws, the generators are as they were afterwards."""
         with turns.holding():
             before = self.capture()
             try:

@@ -128,7 +128,7 @@ def copied(state: Any) -> Any:
 
 
 def is_overwritten(tensor: Tensor) -> bool:
-    """Under ``mode="reduce-overhead"``, the next call takes back outputs' and gradients' memory."""
+    """True if a CUDA graph, as under ``mode="reduce-overhead"``, has reused its memory."""
     try:
         tensor.data_ptr()
     except RuntimeError as error:
@@ -137,7 +137,7 @@ def is_overwritten(tensor: Tensor) -> bool:
 
 
 def size_of(nest: Any) -> int:
-    """In bytes. A lazy tensor has none yet."""
+    """The bytes in its tensors. A lazy tensor has none yet."""
     sized = (each for each in tensors_in(nest) if not torch.nn.parameter.is_lazy(each))
     return sum(part.numel() * part.element_size() for t in sized for part in compat.sparse_parts(t))
 

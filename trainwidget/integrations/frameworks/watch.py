@@ -26,6 +26,7 @@ from ..loop import Stopped, WatchedLoop
 from .driver import FrameworkDriver
 from .fields import overridden
 
+_Assembled = tuple[Run, WatchedLoop]
 _SPLIT = "train|training|val|valid|validation|eval"
 _SPLIT_IN_NAME = re.compile(rf"^({_SPLIT})[_/](?=.)|(?<=.)[_/]({_SPLIT})$")
 
@@ -64,7 +65,7 @@ class FrameworkWatch:
         self._has_warned_of_metric = False
         # Only under ``start``: how to assemble the run, which the training thread sends to the
         # thread that started it, and the run and loop that it gets back.
-        self._startup: tuple[Future[Any], Future[Any]] | None = None
+        self._startup: tuple[Future[Any], Future[_Assembled]] | None = None
 
     @property
     def run(self) -> Run | None:
@@ -112,7 +113,7 @@ class FrameworkWatch:
 
         ``model`` is None if each call makes a new one. Such a run cannot go back after its end.
         """
-        request, answer = self._startup = Future[Any](), Future[Any]()
+        request, answer = self._startup = Future[Any](), Future[_Assembled]()
         default = torch.get_default_device()
 
         def work() -> None:
@@ -144,7 +145,7 @@ class FrameworkWatch:
         if self._options.paused:
             with loop.control.hold():  # granted once the run stands where it begins
                 pass
-        return run  # type: ignore[no-any-return]
+        return run
 
     def _is_restart(self) -> bool:
         """True if we have called the framework again, for the last run to go back after its end."""
