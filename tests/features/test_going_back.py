@@ -200,6 +200,16 @@ def test_automatic_snapshots_are_skipped_when_they_cost_too_much(monkeypatch):
     assert [each.step for each in snapshots_of(run)] == [0, 2]
 
 
+@pytest.mark.parametrize(
+    ("every", "steps"), [(None, [0, 7]), (tw.Every(steps=7), [0, 7, 14])], ids=["default", "every"]
+)
+def test_snapshots_that_cost_nothing_stay_apart_unless_asked_for(monkeypatch, every, steps):
+    monkeypatch.setattr("trainwidget.features.undo.snapshots.perf_counter", lambda: 0.0)
+    monkeypatch.setattr("trainwidget.features.undo.snapshots._SECONDS_APART", 3600)
+    run = trainer().fit(loader(), epochs=3, snapshots=tw.Snapshots(every=every))
+    assert [each.step for each in snapshots_of(run)] == steps
+
+
 NAME = '=<b>"$it\'s" \\ 学习\n'
 
 

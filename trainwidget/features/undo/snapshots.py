@@ -22,6 +22,7 @@ from ..options import Snapshots
 from .store import Reason, Snapshot, SnapshotStore, checksum
 
 _SHARE_OF_TIME, _SHARE_FOR_LAPS = 0.012, 0.03
+_SECONDS_APART = 0.5  # of training, which a rewind retrains without a noticeable wait
 _BYTES_A_SECOND = 1e9  # a cautious guess at copying, before any has been timed
 _SMALL, _LARGE = 2**20, 32 * 2**20  # bytes
 _STEPS_APART = 200
@@ -77,7 +78,7 @@ class SnapshotKeeper(Plugin):
                 self._seconds_spent_on_laps += self._timed_take("automatic")
         elif before != self._epoch_and_phase or at.step % self._steps_apart() == 0:
             if not (loop.control.ending or self._record.diverged) and self._has_time():
-                self._seconds_spent += self._timed_take("automatic")
+                self._seconds_spent += max(self._timed_take("automatic"), self._least_cost())
         elif at.step == self._first_step + 1 and self.store.kept:
             self._size = loop.agree(size_of(state.state_dict()))  # now with the optimizer's state
             self._announce_no_room(self.store.why_no_room(self._size, needed=True))
@@ -92,6 +93,11 @@ class SnapshotKeeper(Plugin):
         expected = self._size / _BYTES_A_SECOND if self._size > _SMALL else 0
         in_share = self._loop.has_passed(self, (self._seconds_spent + expected) / _SHARE_OF_TIME)
         return in_share and self._loop.agree(not self.store.is_writing)
+
+    def _least_cost(self) -> float:
+        """What a snapshot is charged at least, so that a tiny model takes only those it needs."""
+        can_retrain = self._record.way_back == "rewind"
+        return _SECONDS_APART * _SHARE_OF_TIME if can_retrain and not self._options.every else 0
 
     def _timed_take(self, reason: Reason) -> float:
         began = perf_counter()
