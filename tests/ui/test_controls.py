@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import trainwidget as tw
-from harness.made_up import blank_record, run_of
+from harness.made_up import add_points, blank_record, run_of
 from tests.support import adam, network, wait_until
 from trainwidget.core.commands import CommandError, command
 from trainwidget.core.display import Display
@@ -64,6 +64,23 @@ def test_pause_becomes_resume_with_no_browser_there(show):
     wait_until(lambda: "Resume" in page.buttons())
     page.buttons()["Resume"].click()
     assert page.link.sent == [("resume", {})]
+
+
+def test_steady_frames_leave_the_controls_alone_but_a_notice_shows_at_once(show, monkeypatch):
+    monkeypatch.setattr("trainwidget.ui.dashboard.FOLLOW_SECONDS", 3600)
+    page = show(record := blank_record())
+    _, box, *_ = page.field("Learning rate")
+    page.say(type="ask", credit=40)
+    wait_until(lambda: page.frames)
+    record.lr = 0.5
+    add_points(record, "train/loss", [1.0])
+    record.announce()
+    wait_until(lambda: page.curves)
+    assert box.value == "1e-3"
+    record.notice = Notice("warning", "Look here.")
+    record.announce()
+    wait_until(lambda: "Look here." in page.texts())
+    assert box.value == "0.5"
 
 
 def test_following_the_run_sends_no_command(show):

@@ -15,7 +15,7 @@ from ..core.run import Run, record_of
 
 class PlottingHost(Host):
     def training(self) -> AbstractContextManager[None]:
-        return deaf_to_interrupts()
+        return interrupts_blocked()
 
     def plot(self, runs: Sequence[Run], **options: Any) -> Any:
         from .. import figures
@@ -41,7 +41,7 @@ def on_main_thread() -> bool:
 
 
 @contextmanager
-def deaf_to_interrupts() -> Iterator[None]:
+def interrupts_blocked() -> Iterator[None]:
     """Block SIGINT on a background thread, and so in the loader workers that inherit its mask.
 
     An interrupt goes to the whole process group, and would kill them. Python handles signals on the

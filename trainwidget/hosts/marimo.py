@@ -22,7 +22,10 @@ def in_marimo() -> bool:
 
 
 class MarimoHost(PlottingHost):
-    """Only a thread of marimo's own can write to a cell that has ended, or learn of its re-run."""
+    """Updates the bar from a ``marimo.Thread``.
+
+    No other thread can write to a cell that has ended, or learn that it is being run again.
+    """
 
     _record: Record
     _follower: Any

@@ -15,7 +15,7 @@ from ..core.commands import command
 from ..core.record import Record
 from ..core.run import Run, record_of, send
 from ..jupyter import cells, inbox, outputs, streams, tracebacks
-from .base import PlottingHost, deaf_to_interrupts, on_main_thread
+from .base import PlottingHost, interrupts_blocked, on_main_thread
 from .picture import Picture, picture_of_run
 from .starvation import StarvationWatch
 
@@ -48,29 +48,29 @@ class NotebookHost(PlottingHost):
         self._looked_for_mps = False
         self._last_shown_by: object = None
         self._owned = False
-        self._ties: ExitStack | None = None
-        self._tying = threading.RLock()
+        self._hooks: ExitStack | None = None
+        self._hooking = threading.RLock()
 
     def adopt(self, run: Run, *, show: bool, owned: bool = True) -> None:
         self._record, self._run = record_of(run), weakref.ref(run)
         self._owned = owned
-        self._record.subscribe(self._tie_while_live)
-        self._tie_while_live()
+        self._record.subscribe(self._hook_while_live)
+        self._hook_while_live()
         if show:
             self.display(run)
 
-    def _tie_while_live(self, *, is_reviving: bool = False) -> None:
+    def _hook_while_live(self, *, is_reviving: bool = False) -> None:
         """Hook into the kernel while the run is live, and put everything back when it ends."""
-        with self._tying:
+        with self._hooking:
             is_live = self._owned and (is_reviving or not self._record.ended)
-            if is_live and self._ties is None:
-                self._ties = ties = ExitStack()
-                ties.callback(cells.follow())  # first, or this very cell would count as a re-run
-                ties.callback(cells.on_rerun(self._origin.cell, partial(_stop, self._run)))
-                ties.enter_context(streams.divertible())
-            elif not is_live and self._ties is not None:
-                self._ties.close()
-                self._ties = None
+            if is_live and self._hooks is None:
+                self._hooks = hooks = ExitStack()
+                hooks.callback(cells.follow())  # first, or this very cell would count as a re-run
+                hooks.callback(cells.on_rerun(self._origin.cell, partial(_stop, self._run)))
+                hooks.enter_context(streams.divertible())
+            elif not is_live and self._hooks is not None:
+                self._hooks.close()
+                self._hooks = None
 
     def steering(self) -> ExitStack:
         following = ExitStack()
@@ -122,7 +122,7 @@ class NotebookHost(PlottingHost):
                 tracebacks.fold_callers(failure.is_shown)
                 raise
             finally:
-                self._tie_while_live()
+                self._hook_while_live()
         if (error := self._record.error) is not None:  # which is raised next
             tracebacks.note_remote_place(error, self._record.error_text)
             tracebacks.tidy(error, failure.is_shown)
@@ -134,10 +134,10 @@ class NotebookHost(PlottingHost):
             with inbox.blocking_the_cell():
                 yield
             return
-        self._tie_while_live(is_reviving=True)
+        self._hook_while_live(is_reviving=True)
         with ExitStack() as stack:
-            stack.callback(self._tie_while_live)
-            stack.enter_context(deaf_to_interrupts())
+            stack.callback(self._hook_while_live)
+            stack.enter_context(interrupts_blocked())
             stack.enter_context(streams.diverted(self._record.output.write, self._origin))
             starvation = StarvationWatch(self._record, self._warn)
             stack.callback(starvation.reset)

@@ -21,7 +21,6 @@ Handler = Callable[[Any, Message], None]
 RESTORE_TARGET = "jupyter.widget.control"
 
 _sources: list[Widgets] = []
-_comm_ids: set[str] = set()
 _blocks: list[object] = []
 _wrapper: "partial[Any] | None" = None
 _opening = threading.RLock()
@@ -38,7 +37,6 @@ def serve(widgets: Widgets) -> Callable[[], None]:
 
     def cancel() -> None:
         _sources.remove(widgets)
-        _comm_ids.clear()
         _update_wrapper()
         unfollow()
 
@@ -147,11 +145,9 @@ def _handler_for(kind: str, packed_content: Any) -> Handler | None:
 
 
 def _is_ours(comm_id: str) -> bool:
-    if comm_id not in _comm_ids:  # a dashboard can gain widgets
-        with _opening:
-            comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
-        _comm_ids.update(comm.comm_id for comm in comms if comm is not None)
-    return comm_id in _comm_ids
+    with _opening:
+        comms = [widget.comm for widgets in _sources[:] for widget in widgets()]
+    return any(comm is not None and comm.comm_id == comm_id for comm in comms)
 
 
 def _to_comm(_identities: Any, message: Message) -> None:

@@ -75,9 +75,9 @@ class Controls:
         }
         self._knob_row = kit.box("tw-knobs")
         # An alarm or a cure can pause any run, so a way out of the pause is always there.
-        spared = set() if "pause" in self._wanted else {"pause", "stop"} - self._wanted
-        self._only_in_a_pause = [buttons[name] for name in spared]
-        chosen = [buttons[name] for name in buttons if name in self._wanted | spared]
+        way_out = set() if "pause" in self._wanted else {"pause", "stop"} - self._wanted
+        self._only_in_a_pause = [buttons[name] for name in way_out]
+        chosen = [buttons[name] for name in buttons if name in self._wanted | way_out]
         if {"undo", "reset"} & self._wanted:
             chosen.append(self._redo)  # it comes and goes, so it stands where it moves no other
         fields = {"speed": self._speed.box, "lr": self._rate.box}
@@ -89,8 +89,8 @@ class Controls:
         self.more += [widget for name, widget in spare.items() if name not in self._wanted]
 
     def _button(self, name: str, kind: str, args: Arguments = dict, classes: str = "") -> Widget:
-        """A button that sends a command. Only one of class "tw-again" counts every click."""
-        send = self._send if classes == "tw-again" else self._send.once
+        """A button that sends a command. Only Step sends another while its last is pending."""
+        send = self._send if kind == "advance" else self._send.once
         button = self._kit.button(name, lambda: send(kind, **args()), classes, HINTS.get(kind, ""))
         self._by_command.append((kind, button))
         return button
@@ -137,11 +137,6 @@ class Controls:
         # By the label, not the state: a run that has just paused itself must not be resumed.
         self._send(self._toggle.description.lower())
 
-    def refresh(self, hands: Set[str]) -> None:
-        """Follow the run, but leave alone the inputs in ``hands``, which the user is at."""
-        self._refresh_buttons()
-        self._refresh_fields(hands)
-
     def _obstacle(self, kind: str) -> str | None:
         """Why the control for a command is disabled, or None."""
         record = self._record
@@ -158,7 +153,7 @@ class Controls:
         self._send.train_on()
         return self._send("set_knob", name=name, value=value)
 
-    def _refresh_buttons(self) -> None:
+    def refresh_buttons(self) -> None:
         record = self._record
         if self._unit.options != (units := tuple(UNITS) if record.has_epochs else ("batch",)):
             self._unit.options = units
@@ -179,7 +174,8 @@ class Controls:
                 if widget.has_trait("disabled"):
                     set_usable(widget, self._obstacle(kind), hints.get(kind, ""))
 
-    def _refresh_fields(self, hands: Set[str]) -> None:
+    def refresh_fields(self, hands: Set[str]) -> None:
+        """Follow the run's values, except in the inputs that ``hands`` says the user is at."""
         record = self._record
         self._rate.show(record.lr, self._obstacle("set_lr"), hands)
         can_change = self._wanted & {"lr", "knobs", "next_phase"} and not record.ended

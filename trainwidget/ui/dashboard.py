@@ -34,11 +34,11 @@ class LiveChart(PicturedWidget):
 
     _esm = bundle.script("main.js")
     _css = bundle.styles(*STYLES, "suspects")
-    # For the title of a hidden tab, which is sent no frames.
-    attention = traitlets.Unicode().tag(sync=True)
+    attention = traitlets.Unicode().tag(sync=True)  # a trait, since a hidden tab gets no frames
 
 
 def _attention(record: Record) -> str:
+    """What the title of a hidden tab should say of the run."""
     if record.ended:
         return record.state.capitalize()
     return "Needs attention" if record.notice and record.notice.level == "alarm" else ""
@@ -133,7 +133,8 @@ class Dashboard:
             return
         self._situation, self._follow_at = situation, now + FOLLOW_SECONDS
         self.chart.attention = _attention(record)
-        self._controls.refresh(hands)
+        self._controls.refresh_buttons()
+        self._controls.refresh_fields(hands)
         self._messages.refresh()
         self._suspects.refresh()
 

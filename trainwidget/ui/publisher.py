@@ -46,8 +46,9 @@ class _Page:
 
 
 class Publisher:
-    """With each frame, one thread at a time calls ``refresh(hands, urgent)`` for the widgets.
+    """Sends one dashboard's frames, on a thread of its own.
 
+    Before each frame, one thread at a time calls ``refresh(hands, urgent)`` for the ipywidgets.
     ``halting()`` gives what the header says in place of "Running", if anything.
     """
 

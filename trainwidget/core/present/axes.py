@@ -29,7 +29,8 @@ class Scale:
         return np.interp(np.asarray(places), self.places, self.steps).round(6)
 
     def steps_in(self, window: Window) -> Window:
-        return window and tuple(self.step_at(window))
+        """A window of places as a window of steps."""
+        return tuple(self.step_at(window)) if window else None
 
 
 STEPS = Scale(np.array([0, _FAR]), np.array([0, _FAR]))
@@ -42,7 +43,7 @@ def scale_of(record: Record, x: str, branch: History | None = None) -> Scale | N
     curves = record.history if branch is None else branch
     if x == "time":
         steps, places = times_of(record, curves)
-        # A power of two, so that the same points are chosen while the run grows.
+        # Points are this far apart: a power of two, so that the same stay while the run grows.
         gap = 2 ** np.ceil(np.log2(places[-1] / MAX_POINTS or 1))
         kept = np.union1d(np.unique(places // gap, return_index=True)[1], [len(steps) - 1])
         steps, places = steps[kept], places[kept]
@@ -50,14 +51,14 @@ def scale_of(record: Record, x: str, branch: History | None = None) -> Scale | N
         steps, places = _epochs_of(record, curves)
     if len(steps) < 2:
         return None
-    # What is to come goes at the mean speed, and in epochs like the last.
+    # Beyond its end the scale goes on at the mean speed, or with epochs as long as the last.
     since = 0 if x == "time" else -2
     slope = (places[-1] - places[since]) / (steps[-1] - steps[since])
     return Scale(np.append(steps, steps[-1] + _FAR), np.append(places, places[-1] + slope * _FAR))
 
 
 def times_of(record: Record, curves: History) -> tuple[Values, Values]:
-    """Steps, and the seconds up to each. Earlier releases timed only epochs and the whole run."""
+    """Steps, and the seconds up to each. An old folder has only the epochs' and the total."""
     if SECONDS in curves:
         return _rising(curves[SECONDS].steps, curves[SECONDS].values)
     rows, step = curves.epochs, record.progress.step

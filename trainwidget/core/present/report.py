@@ -15,11 +15,11 @@ FAILED = "The check failed"  # begins the reason why one that has raised is skip
 
 @dataclass(frozen=True)
 class Cure:
-    """A rate that was tried from ``step``. ``goes_back``: the present weights are past saving."""
+    """A rate that was tried from ``step``, and that made the model learn."""
 
     step: int
     lr: float
-    goes_back: bool = False
+    goes_back: bool = False  # the present weights are past saving, so return to the step
     rolls_back: bool = False  # the loop cannot rewind
 
     @property
@@ -123,7 +123,7 @@ def _notes(report: Report) -> list[str]:
 
 
 def bound(report: Report, send: Callable[[Command], Any]) -> Report:
-    """A copy whose findings can be applied. The way to the run is no part of their data."""
+    """A copy whose findings can be applied. ``send`` is no field, so they stay plain data."""
     findings = tuple(map(replace, report.findings))
     for each in findings:
         vars(each)["_send"] = send

@@ -66,7 +66,7 @@ def state_of(record: Record) -> str:
 
 
 class Table:
-    """``rows`` has each run's values by column. A run lacks those that it has none for.
+    """A comparison's table. ``rows`` has each run's values, less the columns that it lacks.
 
     With ``group_by`` a row is for the runs that agree in those columns. ``members`` has them.
     """

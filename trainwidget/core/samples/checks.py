@@ -14,7 +14,7 @@ def named_values(values: Any, named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def series_of(name: Any) -> str:
-    """A bare name is a ``train/`` series."""
+    """The series for a logged name. A bare one, such as "loss", belongs to ``train/``."""
     if not isinstance(name, str) or not all(name.split("/")):
         raise ValueError(f'{name!r} cannot name a series. Use "loss" or "valid/loss".')
     if name.startswith("lr/"):
@@ -45,7 +45,7 @@ def sample_name(name: Any) -> str:
 
 
 def text(given: Any) -> str:
-    """Several texts become paragraphs."""
+    """One text of limited length. Several become its paragraphs."""
     parts = given if isinstance(given, list | tuple) else [given]
     for part in parts:
         if not isinstance(part, str):

@@ -25,7 +25,7 @@ Pixels = NDArray[Any]
 
 
 def png_of(images: Any, value_range: Any = None) -> bytes:
-    """Several are laid out in a grid, and share one range of values."""
+    """One PNG of the images. Several are laid out in a grid, and share one range of values."""
     arrays = list(islice(_arrays(images), MOST_IMAGES))
     if not arrays or not all(each.size for each in arrays):
         raise ValueError(f"images is empty. {_FORMS}")
@@ -86,7 +86,7 @@ def _checked(value_range: Any) -> tuple[float, float]:
 
 
 def _span(arrays: list[Pixels]) -> tuple[float, float]:
-    """The usual range that holds the values, or else their own."""
+    """The first of 0 to 1, -1 to 1 and 0 to 255 that suits the values, or else their range."""
     finite = [kept for each in arrays if (kept := each[np.isfinite(each)]).size]
     low = min((float(each.min()) for each in finite), default=0.0)
     high = max((float(each.max()) for each in finite), default=0.0)
@@ -108,7 +108,7 @@ def _image(array: Pixels) -> Image.Image:
 
 
 def _grid(tiles: list[Image.Image]) -> Image.Image:
-    """Twice as wide as high, as a card is, and with a full last row where that can be had."""
+    """A grid twice as wide as high, as a card is, with a full last row if that is possible."""
     width, height = max(each.width for each in tiles), max(each.height for each in tiles)
     count = len(tiles)
     rows = max(min(int(math.sqrt(count * width / height / 2) + 0.5), count), 1)

@@ -51,7 +51,7 @@ class Sample:
 
 
 class SampleStore:
-    """``kept`` is replaced whole, so reading needs no lock. Each name's are in order of step."""
+    """``kept`` has each name's samples by step. It is replaced whole, so reading needs no lock."""
 
     def __init__(self) -> None:
         self.kept: Mapping[str, Sequence[Sample]] = {}
@@ -111,7 +111,7 @@ def _thinned(
 
 
 def _least_missed(samples: Sequence[Sample]) -> Sample:
-    """The one that leaves the smallest gap, so that the rest stay spread from first to last."""
+    """The sample that leaves the smallest gap, so that the rest stay spread from first to last."""
     inner = range(1, len(samples) - 1)
     return samples[min(inner, key=lambda i: samples[i + 1].step - samples[i - 1].step, default=0)]
 

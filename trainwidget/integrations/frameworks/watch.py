@@ -15,7 +15,7 @@ from ...core.control import threads, turns
 from ...core.journal import is_out_of_time
 from ...core.run import Run
 from ...features.options import RunOptions, with_run_options
-from ...hosts.base import deaf_to_interrupts
+from ...hosts.base import interrupts_blocked
 from ...loop.best import Mode
 from ...torchutil import owners
 from ...torchutil.devices import default_device, take_thread
@@ -120,7 +120,7 @@ class FrameworkWatch:
             error: BaseException = RuntimeError("The trainer has ended without training.")
             try:
                 take_thread(torch.device("cpu"))
-                with default_device(default), deaf_to_interrupts(), suppress(Stopped):
+                with default_device(default), interrupts_blocked(), suppress(Stopped):
                     train()
                 self._close()
             except BaseException as raised:
