@@ -50,7 +50,7 @@ def timed(hook):
         spent += time.perf_counter() - began
     return call
 
-Viewer.between_steps, Viewer.stepped = timed(Viewer.between_steps), timed(Viewer.stepped)
+Viewer.on_boundary, Viewer.on_step_end = timed(Viewer.on_boundary), timed(Viewer.on_step_end)
 
 def weights(axes, model):
     axes.hist(model[2].weight.flatten(), 30)
