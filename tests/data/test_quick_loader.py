@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler, random_split
 
 from tests.support import blobs
-from trainwidget.data.quick_loader import quickened
+from trainwidget.data.quick_loader import with_batched_reads
 
 DATA = TensorDataset(*blobs(50), torch.randn(50, 3, 2, 2).to(memory_format=torch.channels_last))
 LOADERS = {
@@ -25,9 +25,9 @@ def test_the_batches_and_the_random_draws_are_the_loaders_own(make):
         loader = make()
         return [[batch, torch.rand(1)] for _ in range(2) for batch in change(loader)]
 
-    assert quickened(loader := make()) is not loader
+    assert with_batched_reads(loader := make()) is not loader
     torch.testing.assert_close(
-        read(quickened), read(lambda loader: loader), rtol=0, atol=0, check_stride=True
+        read(with_batched_reads), read(lambda loader: loader), rtol=0, atol=0, check_stride=True
     )
 
 
@@ -36,4 +36,4 @@ def test_a_loader_that_runs_the_users_code_is_left_alone():
         pass
 
     for loader in (DataLoader(Augmented(*blobs()), 8), DataLoader(DATA, 8, collate_fn=list)):
-        assert quickened(loader) is loader
+        assert with_batched_reads(loader) is loader

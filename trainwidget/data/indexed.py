@@ -38,7 +38,7 @@ class IndexedSet:
         columns = self.dataset.values() if isinstance(self.dataset, dict) else self.dataset
         return [each[row] for each in columns if isinstance(each, list)]
 
-    def unnoticed(self) -> AbstractContextManager[None]:
+    def preserve_rng(self) -> AbstractContextManager[None]:
         """Restore the generators after the block, the dataset's and the collator's too."""
         private = generators_in([self.dataset, self.collate])
         return Randomness(torch.device("cpu"), private=private).untouched()

@@ -69,7 +69,7 @@ class LeftOut:
         if loader is None:
             return data  # type: ignore[no-any-return]
         twin = self.thinned(compat.apart(loader))
-        return twin if loader is data else _through(data, twin)
+        return twin if loader is data else _through_wrapper(data, twin)
 
 
 class _FilteredBatchSampler:
@@ -97,7 +97,7 @@ class _FilteredBatchSampler:
         return map(thin, batches)
 
 
-def _through(wrapper: Any, loader: DataLoader[Any]) -> Iterator[Any]:
+def _through_wrapper(wrapper: Any, loader: DataLoader[Any]) -> Iterator[Any]:
     """Iterate ``loader`` through accelerate's wrapper, which tells Trainer of the last batch."""
     own, wrapper.base_dataloader = wrapper.base_dataloader, loader
     try:

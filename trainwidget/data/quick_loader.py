@@ -24,7 +24,7 @@ class _Rows(Dataset[list[Tensor]]):
         return [column[index].contiguous() for column in self._tensors.tensors]
 
 
-def quickened(loader: Iterable[Any]) -> Iterable[Any]:
+def with_batched_reads(loader: Iterable[Any]) -> Iterable[Any]:
     """A faster loader of the same batches, or ``loader`` itself if it may run the user's code."""
     if (
         type(loader) is not DataLoader

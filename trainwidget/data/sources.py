@@ -15,7 +15,7 @@ from ..torchutil.arrays import as_tensors, common_length, in_models_type, is_arr
 from ..torchutil.tensors import map_leaves, size_of, tensors_in, to_device
 from .epochs import EpochSetter
 from .left_out import LeftOut
-from .quick_loader import quickened
+from .quick_loader import with_batched_reads
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Batches:
         return min(loader.batch_size, len(loader.sampler) - index * loader.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(quickened(self.left_out.batches(self.iterable)))
+        return iter(with_batched_reads(self.left_out.batches(self.iterable)))
 
 
 Source = Samples | Batches

@@ -369,8 +369,8 @@ class Alarms(Plugin):
             "raised_at": self._raised_at,
             "heard_at": self._last_loss_at,
             "sound_at": self._healthy_at,
-            "standing": self._active and asdict(self._active),
-            "vitals": self._death and [self._death.is_dead, self._death.alive_at],
+            "standing": asdict(self._active) if self._active else None,
+            "vitals": [self._death.is_dead, self._death.alive_at] if self._death else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

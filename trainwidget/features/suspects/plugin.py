@@ -108,7 +108,7 @@ class Suspects(Plugin):
         record.announce()
         try:
             checkpoints = self._history.checkpoints(loop.position.step)
-            with self._subject.isolated_eval(()), data.unnoticed():
+            with self._subject.isolated_eval(()), data.preserve_rng():
                 return ranking(
                     self._subject, data, checkpoints, sent.args["shown"], self._check_stop
                 )

@@ -46,7 +46,7 @@ class TimeSeries:
 
     def last(self, count: int) -> "TimeSeries":
         """The last ``count`` rows and the last time, which is all that a forecast needs."""
-        grid = self.grid and Grid(self.grid.times[-1:], self.grid.step, np.zeros(1, int))
+        grid = Grid(self.grid.times[-1:], self.grid.step, np.zeros(1, int)) if self.grid else None
         return replace(self.rows(-count), grid=grid)
 
     def overlaps(self, other: "TimeSeries") -> bool:

@@ -113,7 +113,7 @@ class ColumnLearner:
         if len(levels) + gaps.any() < 2 and (guessed or not len(levels)):
             return self._left_out("it is constant" if len(levels) else "it is empty")
         whole = guessed and spelling == Spelling() and not (levels % 1).any()
-        if whole and self._numbers_the_rows(known, levels):
+        if whole and self._is_identifier(known, levels):
             return self._left_out("it is an identifier")
         codes = whole and 2 < len(levels) <= min(_MOST_CODES, len(known) / _ROWS_A_CODE)
         note = f"numbers in {spelling.unit}" if spelling.unit else "numbers"
@@ -130,7 +130,7 @@ class ColumnLearner:
             (float(levels[0]), float(levels[-1])),
         )
 
-    def _numbers_the_rows(self, known: Array, levels: Array) -> bool:
+    def _is_identifier(self, known: Array, levels: Array) -> bool:
         if len(levels) < len(known) or len(known) < FEW:
             return False
         if NAMES_A_ROW.search(str(self.name)):
