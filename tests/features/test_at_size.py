@@ -75,6 +75,20 @@ def test_what_memory_cannot_hold_goes_to_a_file_without_a_name(tight):
     assert not calls
 
 
+def test_a_resume_without_room_or_a_snapshot_of_its_branch_trains_on(tight, monkeypatch, tmp_path):
+    options = {"folder": tmp_path, "if_exists": "resume"}
+    run = paused(wide(), **options)
+    run.advance(3), run.set_lr(1e-4), run.rewind(1), run.stop()
+    (first,) = (tmp_path / "snapshots").glob("0-*.pt")
+    first.unlink()  # the one that is left is of the other branch
+    monkeypatch.setattr(memory_budget, "free_memory", lambda: 0)
+    monkeypatch.setattr(memory_budget, "free_disk", lambda folder: 0)
+    run = paused(wide(), **options)
+    run.advance()
+    assert run.progress.step == 2
+    assert "cannot be undone" in record_of(run).irreversible
+
+
 def test_a_full_disk_costs_snapshots_and_the_user_hears_of_it_first(tight, monkeypatch):
     def full(state):
         raise OSError(errno.ENOSPC, "No space left on device")

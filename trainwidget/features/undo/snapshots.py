@@ -234,9 +234,8 @@ class SnapshotKeeper(Plugin):
         if not why:
             record.irreversible = ""
             return
-        if self.store.kept and record.way_back != "roll back":
-            start = self.of_branch()[-1].step
-            record.irreversible = f"Undo would retrain from step {start:,}. {why}"
+        if (own := self.of_branch()) and record.way_back != "roll back":
+            record.irreversible = f"Undo would retrain from step {own[-1].step:,}. {why}"
         else:
             record.irreversible = f"A change made now cannot be undone. {why}"
         if why != self.why_none and not record.notice:
