@@ -14,8 +14,8 @@ from .core.present.table import Table
 from .core.record import Record
 from .core.run import Run, record_of
 from .hosts.comparison import show_comparison
+from .storage.collection import RunCollection
 from .storage.files import Folder, FolderError
-from .storage.gathering import Gathering
 
 if TYPE_CHECKING:
     import pandas
@@ -25,9 +25,12 @@ class Comparison:
     """What ``compare`` returns. It follows the runs that are live, and finds new ones."""
 
     def __init__(
-        self, gathering: Gathering, group_by: tuple[str, ...] = (), display: Display | None = None
+        self,
+        collection: RunCollection,
+        group_by: tuple[str, ...] = (),
+        display: Display | None = None,
     ) -> None:
-        self._gathering, self._looking = gathering, threading.Lock()
+        self._collection, self._looking = collection, threading.Lock()
         self._group_by, self._display = group_by, display or Display()
         self._last_shown_by: object = None
 
@@ -35,7 +38,7 @@ class Comparison:
     def runs(self) -> dict[str, Run]:
         """Each run, by its name in the table."""
         self._look()
-        return dict(self._gathering.runs)
+        return dict(self._collection.runs)
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -74,9 +77,9 @@ class Comparison:
 
     def _look(self) -> tuple[Mapping[str, Record], Mapping[str, str]]:
         with self._looking:
-            self._gathering.look()
-        runs = self._gathering.runs
-        return {name: record_of(run) for name, run in runs.items()}, self._gathering.skipped
+            self._collection.refresh()
+        runs = self._collection.runs
+        return {name: record_of(run) for name, run in runs.items()}, self._collection.skipped
 
 
 def _has_widgets() -> bool:
@@ -98,11 +101,11 @@ def compare(
     ``show=tw.Display(x="epoch")`` sets the axis. Its ``charts`` and ``reference`` apply too.
     """
     display, by = display_of(show), checks.several(group_by)
-    gathering = Gathering(runs, hosts.make_host)
-    if not gathering.runs:
-        reasons = "".join(f" {why}" for why in list(gathering.skipped.values())[:3])
+    collection = RunCollection(runs, hosts.make_host)
+    if not collection.runs:
+        reasons = "".join(f" {why}" for why in list(collection.skipped.values())[:3])
         raise FolderError(f"There is no run to compare.{reasons or ' Give runs or their folders.'}")
-    records = {name: record_of(run) for name, run in gathering.runs.items()}
+    records = {name: record_of(run) for name, run in collection.runs.items()}
     for name in by:
         checks.choice("group_by", name, Table(records).config)
     series = {name: None for record in records.values() for name in record.history}
@@ -112,8 +115,8 @@ def compare(
     if not isinstance(show, Display) and len(axes := {r.display.x for r in records.values()}) == 1:
         display = Display(x=axes.pop())
     if not (show and _has_widgets()):  # the widget names them itself
-        gathering.warn()
-    comparison = Comparison(gathering, by, display)
+        collection.warn()
+    comparison = Comparison(collection, by, display)
     if show:
         comparison._ipython_display_()
     return comparison

@@ -7,8 +7,8 @@ from . import hosts
 from .core.run import Run
 from .export._exporter import Exporter, exporters_of
 from .storage import Reader, read_checkpoint
+from .storage.collection import OpenedRun
 from .storage.files import Folder, path_of
-from .storage.gathering import OpenedRun
 
 
 def load_weights(file: Folder) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..core.replay import ScheduledCommand, read_replay
 from ..core.run import Run
 from ..loop.loop import Loop
 from ..loop.plugin import Plugin, Plugins
-from ..storage.gathering import Gathering
+from ..storage.collection import RunCollection
 from ..torchutil import owners
 from .advice.cool_down import CoolDown
 from .advice.lr_finder import LRFinder
@@ -99,10 +99,10 @@ def prepare(
     for planned in replay:
         has.check_replayed(planned.step, planned.command)
     display = display_of(options.show)
-    (others := Gathering(display.compare)).warn()
+    (others := RunCollection(display.compare)).warn()
     features = list(_features(loop, has, options, replay))
     # The folder comes last, since it tells other processes that the run has ended.
-    folder = RunFolder(loop, loop.model, has.checkpointer, options)
+    folder = RunFolder(loop, has.checkpointer, options)
     loop.plugins = Plugins([*features, folder])
 
     owners.stop_runs_on(loop.model)
@@ -140,7 +140,7 @@ def launch(
         with loop.randomness.untouched():
             loop.host.adopt(run, show=bool(options.show))
     except BaseException as error:
-        folder.let_go("stopped")
+        folder.close("stopped")
         loop.control.abandon(error)
         raise
     live.track(run)

@@ -144,21 +144,21 @@ class Reader:
         if seen and (seen.writer, seen.beat) == (now.writer, now.beat):
             return False
         same = seen if seen and seen.writer == now.writer else None  # the last one of this job
+        # If we have shown the job as stalled or dead, all of its own status must come back.
         overwritten = self._given_up or record.notice is _STALLED
         changes = now.changes_since(self.path, None if overwritten else same)
-        counts = now.fields.get("pictures"), same and same.fields.get("pictures")
-        pictures.read(self.path, record, *counts)
-        if not same or now.fields.get("system") != same.fields.get("system"):
+        before = same.fields if same else {}
+        pictures.read(self.path, record, now.fields.get("pictures"), before.get("pictures"))
+        if not same or now.fields.get("system") != before.get("system"):
             record.system = status.read_system(self.path)
         answers: log.Answers = {}
         if same:
             answers = log.read(self.path, record, same.mark, now.mark)
         else:
             record.go_on_from(log.read_up_to(self.path, now.mark))
+            self._may_steer = os.access(self.path / files.COMMANDS, os.W_OK | os.X_OK)
         self._beat_at = time.monotonic() - (0.0 if seen else now.silence)
         self._status, self.writer, self._given_up = now, now.writer, False
-        if not same:
-            self._may_steer = os.access(self.path / files.COMMANDS, os.W_OK | os.X_OK)
         text, written = now.output
         if (fresh := written - (same.output[1] if same else 0)) > 0:
             record.output.write(text[-fresh:])
@@ -245,9 +245,9 @@ class Reader:
 
 
 def _follow(reference: weakref.ref[Reader], wake: threading.Event) -> None:
-    while (reader := reference()) and (nap := reader.tick()) is not None:
+    while (reader := reference()) and (delay := reader.tick()) is not None:
         # A command that was sent and forgotten is still seen through.
         if not reader._pending:  # noqa: SLF001
             del reader
-        wake.wait(nap)
+        wake.wait(delay)
         wake.clear()

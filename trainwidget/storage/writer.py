@@ -38,11 +38,12 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._unsubscribe: Callable[[], None] = lambda: None
         self._taken: set[str] = set()  # the command files that have been read
-        self._pending: dict[str, Future[Any]] = {}
+        self._pending: dict[str, Future[Any]] = {}  # the commands whose answers are not written
         self._ending: State | None = None
         self._has_started = False
         self._state = record.state
-        self._beat, self._version, self._written_at = 0, -1, 0.0
+        self._beat = 0  # how many statuses it has written
+        self._version, self._written_at = -1, 0.0  # the record's, and the time, at the last sync
         self._failing: set[str] = set()  # what could not be written, and has been warned of
         self._system_time = 0.0  # of the last row in system.json
 

@@ -10,7 +10,7 @@ import traitlets
 from ..core.present.charts import PALETTE
 from ..core.record import Record
 from ..core.run import Run, record_of
-from ..storage.gathering import OpenedRun
+from ..storage.collection import OpenedRun
 from . import bundle
 from .controls import Controls, wanted_controls
 from .kit import Kit, PicturedWidget, Widget, set_text

@@ -1,7 +1,7 @@
 """The checkpoints in a run's folder: going on from one, and writing the next."""
 
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class Checkpointer(Plugin):
             self._resumption = None  # so that two checkpoints are never in memory
             self._resumption, self._read_version = self._job.resumption(folder), version
 
-    def take_over(self, folder: Path, *, resume: bool) -> Past | None:
+    def load_history(self, folder: Path, *, resume: bool) -> Past | None:
         """Fill the record with the run so far, and return the part of the log that stays."""
         record = self._loop.record
         if resume:
@@ -81,10 +81,11 @@ class Checkpointer(Plugin):
             if (saved["step"], saved["monitor"]) == (record.best.step, record.monitor):
                 scores.load_state_dict(own | {"weights": saved["model"]})
 
-    def write(self, writer: storage.Writer | None, guard: AbstractContextManager[None]) -> bool:
+    def write(self, writer: storage.Writer | None, *, must_succeed: bool) -> bool:
         """Write one unless nothing has changed. False if the state cannot be stored.
 
-        Every rank calls it, and only rank 0 has a ``writer``.
+        Every rank calls it, and only rank 0 has a ``writer``. Unless it ``must_succeed``, a write
+        that fails only warns.
         """
         loop, began = self._loop, time.perf_counter()
         self.cadence.begin()
@@ -95,7 +96,8 @@ class Checkpointer(Plugin):
             return True
         loop.publish()
         if (state := self.storable(self._state.state_dict())) and writer:
-            with guard:
+            what = "the last checkpoint" if loop.control.ending else "a checkpoint"
+            with nullcontext() if must_succeed else writer.warn_on_failure(what):
                 self._write(writer, state)
                 self._saved_fingerprint = now
         self.cadence.written(time.perf_counter() - began)

@@ -1,10 +1,7 @@
 """Keeping a run in a folder: from its start or from ``save``, with its loop's checkpoints."""
 
 import math
-from contextlib import nullcontext
 from pathlib import Path
-
-from torch import nn
 
 from ... import storage
 from ...core.commands import Command, CommandError
@@ -22,9 +19,7 @@ from .checkpointer import Checkpointer
 class RunFolder(Plugin):
     """Claims the folder and checkpoints to it. Every rank reads it, and rank 0 writes it."""
 
-    def __init__(
-        self, loop: Loop, model: nn.Module, checkpointer: Checkpointer, options: RunOptions
-    ) -> None:
+    def __init__(self, loop: Loop, checkpointer: Checkpointer, options: RunOptions) -> None:
         self._loop, self._checkpointer, self._options = loop, checkpointer, options
         self._writer: Writer | None = None
         loop.checkpoint = self._checkpoint_now
@@ -35,7 +30,7 @@ class RunFolder(Plugin):
         if loop.rank == 0:
             storage.check_folder(path, options.if_exists)
         if options.if_exists == "resume":
-            writer, owner = writer_in(path), owners.owner_of(model)
+            writer, owner = writer_in(path), owners.owner_of(loop.model)
             # An earlier run of this model may hold the folder. It is about to be stopped.
             about_to_be_free = writer and owner and writer.link is owner.link
             if loop.rank == 0 and storage.holds_run(path) and not about_to_be_free:
@@ -56,7 +51,7 @@ class RunFolder(Plugin):
         path = claim.path if claim else self._path
         loop.record.name, loop.record.folder = str(options.name or path.name), path
         try:
-            past = self._checkpointer.take_over(path, resume=options.if_exists == "resume")
+            past = self._checkpointer.load_history(path, resume=options.if_exists == "resume")
             if claim:
                 self._writer = Writer(claim, loop.record, loop.control)
                 if past:
@@ -67,7 +62,7 @@ class RunFolder(Plugin):
                 claim.release()
             raise
 
-    def let_go(self, state: State | None) -> None:
+    def close(self, state: State | None) -> None:
         if self._writer:
             self._writer.end(state)
 
@@ -105,19 +100,15 @@ class RunFolder(Plugin):
             self._checkpoint(self._writer, must_succeed=False)
 
     def _checkpoint(self, writer: Writer | None, *, must_succeed: bool) -> bool:
-        """False if the state cannot be stored. Unless it must succeed, a failed write warns."""
-        ending = self._loop.control.ending
+        """False if the state cannot be stored."""
         # A failure leaves a step half done.
-        if not self._has_folder or self._loop.superseded or ending == "failed":
+        if not self._has_folder or self._loop.superseded or self._loop.control.ending == "failed":
             return True
-        if must_succeed or writer is None:
-            return self._checkpointer.write(writer, nullcontext())
-        what = "the last checkpoint" if ending else "a checkpoint"
-        return self._checkpointer.write(writer, writer.warn_on_failure(what))
+        return self._checkpointer.write(writer, must_succeed=must_succeed)
 
     def teardown(self) -> None:
         self._loop.control.refresh()
-        self.let_go(self._loop.control.ending)
+        self.close(self._loop.control.ending)
 
     def _cannot_save(self) -> str | None:
         if self._loop.ranks > 1:
@@ -151,16 +142,14 @@ class RunFolder(Plugin):
                 f"The run was not saved in {sent.args['folder']}: {error}. It is as it was, and "
                 "so is any earlier checkpoint."
             ) from None
-        self.let_go(loop.control.ending or "stopped")
+        self.close(loop.control.ending or "stopped")
         self._writer = writer
 
     def _start_writer_in(self, folder: str) -> Writer:
         """Write the whole run to a new folder, or else leave that empty for another try."""
-        record, claim = self._loop.record, storage.claim(folder)
-        before, writer = (
-            (self._has_folder, record.folder),
-            Writer(claim, record, self._loop.control),
-        )
+        record = self._loop.record
+        writer = Writer(storage.claim(folder), record, self._loop.control)
+        before = self._has_folder, record.folder
         try:
             writer.start()
             self._has_folder, record.folder = True, writer.path

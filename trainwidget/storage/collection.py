@@ -1,4 +1,4 @@
-"""The runs that were named for a comparison: handles, their folders, or folders of those."""
+"""Runs opened from folders: one for ``open_run``, and all that a comparison names."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class OpenedRun(Run):
         weights.write(file, kept)
 
 
-class Gathering:
+class RunCollection:
     """The runs of a comparison, by name. ``runs`` is replaced whole, so any thread may read it."""
 
     def __init__(self, sources: Iterable[Any], make_host: Callable[[], Host] = Host) -> None:
@@ -46,13 +46,13 @@ class Gathering:
         self._failed_at: dict[str, int] = {}  # the time of the status that did not open
         self.runs: dict[str, Run] = {}
         self.skipped: dict[str, str] = {}  # by folder, why
-        self.look()
+        self.refresh()
 
     def warn(self) -> None:
         for reason in self.skipped.values():
             warnings.warn(f"Left out of the comparison: {reason}", RuntimeWarning, stacklevel=3)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """Take in the runs that have appeared since, and drop those whose folders have gone."""
         for key in [key for key in self._opened if not files.holds_run(key)]:
             self._included.remove(key)
