@@ -21,7 +21,6 @@ from ..core.control.state import Stage
 from ..core.host import Host
 from ..core.record import Record
 from ..core.timing import Timing
-from ..features.diagnosis.datasets import is_data
 from ..features.knobs.bindings import UserKnobs
 from ..features.options import RunOptions
 from ..loop.best import Scores
@@ -385,8 +384,11 @@ class WatchedLoop(Loop):
 
     def datasets(self) -> dict[str, Any]:
         given = {"train": self.state.driver.data(), "valid": self.info.valid}
-        found = {} if self.info.is_framework else self.state.variables.named(is_data)
-        return found | {name: each for name, each in given.items() if each is not None}
+        return {name: each for name, each in given.items() if each is not None}
+
+    def lasting_variables(self) -> dict[str, Any]:
+        found = () if self.info.is_framework else self.state.variables.scope().variables.values()
+        return {each.name: each.value for each in found if each.is_carried}
 
     def groups(self) -> list[dict[str, Any]]:
         return list(self.rates[0].optimizer.param_groups)

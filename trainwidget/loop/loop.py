@@ -202,10 +202,14 @@ class Loop(Steered):
         raise NotImplementedError
 
     def datasets(self) -> dict[str, Any]:
-        """Its data, as far as that is known, by names such as "train" and "valid_loader"."""
+        """The data that it was handed: "train", and its validation sets."""
         raise NotImplementedError
 
     # What it may supply.
+
+    def lasting_variables(self) -> dict[str, Any]:
+        """The variables that the user's loop uses, by name, without a step's temporaries."""
+        return {}
 
     def end_phase(self) -> None:
         """The run ends, perhaps in the middle of one."""

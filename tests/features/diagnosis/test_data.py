@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
 from benchmarks.diagnosis.data_faults import HEALTHY, TUNING
@@ -56,7 +57,7 @@ def test_nan_is_found_in_recorded_batches_where_no_data_is_in_sight():
     with tw.watch(optimizer, model=model, show=False) as run:
         for _ in run.steps(2):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x), y).backward()
+            nn.functional.cross_entropy(model(x + 1), y).backward()
             optimizer.step()
     assert "inputs of the recorded batches are NaN" in run.diagnose()[0].text
 
@@ -82,3 +83,75 @@ def test_a_narrow_bert_has_no_vanishing_gradients(freezes):
     report = run.diagnose()
     assert "vanishing_gradients" in report.checked
     assert "vanishing_gradients" not in [each.kind for each in report]
+
+
+X, Y = blobs(640)
+
+
+def diagnosed(first, second=None, *, handed=True, logs=True):
+    """A loop that evaluates one or two sets, in variables whose names say nothing of their use."""
+    model, (a, b) = network(), (X[:400], Y[:400])
+    optimizer, c = adam(model), DataLoader(TensorDataset(a, b), 32, shuffle=True)
+
+    def batches(run):
+        return run.batches(c) if handed else c
+
+    with tw.watch(optimizer, model=model, show=False) as run:
+        for _ in run.epochs(2):
+            for x, y in batches(run):
+                optimizer.zero_grad()
+                (loss := nn.functional.cross_entropy(model(x), y)).backward()
+                optimizer.step()
+                run.log(loss=loss)
+            if logs:
+                run.log({"valid/accuracy": len(first) / len(second or first)})
+    return run.diagnose()
+
+
+def loader_of(x):
+    return DataLoader(TensorDataset(x, Y[: len(x)]), 64)
+
+
+@pytest.mark.parametrize("handed", [True, False])
+@pytest.mark.parametrize("form", [torch.clone, loader_of])
+@pytest.mark.parametrize(
+    ("rows", "kind"), [(X[300:500], "validation_leak"), (9 * X[400:], "validation_differs")]
+)
+def test_validation_data_is_checked_whatever_its_name(rows, kind, form, handed):
+    (finding,) = diagnosed(form(rows), handed=handed)
+    assert finding.kind == kind and " first" in finding.text
+
+
+def test_a_set_that_is_partly_new_leaks_even_beside_a_clean_one():
+    (finding,) = diagnosed(loader_of(X[500:]), loader_of(X[300:500]))
+    assert "100 of 200 samples of second" in finding.text
+
+
+def test_a_second_loader_of_the_training_set_leaks_only_if_nothing_else_is_validated():
+    assert diagnosed(loader_of(X[:400]))[0].kind == "validation_leak"
+    for watched in (X[:400], X[:100]):
+        report = diagnosed(loader_of(watched), loader_of(X[400:]))
+        assert not report and "validation_leak" in report.checked
+
+
+@pytest.mark.parametrize("array", [X, 9 * torch.ones(50, 3), torch.full((50, 50), -torch.inf)])
+def test_the_whole_data_and_arrays_of_another_shape_are_not_held_out(array):
+    report = diagnosed(array)
+    assert not report and "validation_leak" in report.skipped
+
+
+def test_an_array_is_not_held_out_by_a_loop_that_logs_no_validation():
+    assert not diagnosed(X[:64].clone(), logs=False)
+
+
+def test_a_loop_that_picks_rows_of_all_its_data_is_not_accused_of_a_leak():
+    model, held = network(), X[400:].clone()
+    with tw.watch(optimizer := adam(model), model=model, show=False) as run:
+        for _ in run.steps(20):
+            rows = torch.randint(400, (32,))
+            optimizer.zero_grad()
+            (loss := nn.functional.cross_entropy(model(X[rows]), Y[rows])).backward()
+            optimizer.step()
+            run.log({"loss": loss, "valid/size": len(held)})
+    report = run.diagnose()
+    assert not report and "validation_leak" in report.checked

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from ...core.present.report import Cure
 from ...core.record import Record
 from ...data.left_out import LeftOut
 from ...torchutil.compat import plain_name
-from .datasets import Column, columns_of, role_of, samples_of, training_sets
+from .datasets import Column, LoopData, Splits, columns_of, find_splits, samples_of
 from .fresh_steps import FreshSteps, fresh_steps
 from .loss_calls import LossCall, baseline_error, main_loss_call
 from .modes import ModeTracker
@@ -50,7 +50,7 @@ class CheckContext:
     recorded: Sequence[RecordedStep]
     disabled_reason: str  # why the steps may have no losses
     replayer: Replayer | None = None
-    data: Mapping[str, Any] = field(default_factory=dict)  # by the names that the loop gives them
+    data: LoopData = field(default_factory=LoopData)
     left_out: LeftOut = field(default_factory=LeftOut)
     earlier: tuple[int, dict[str, Any]] | None = None  # a step to go back to, and its weights
     steps_left: int | None = None
@@ -98,7 +98,7 @@ class CheckContext:
         self.losses()
         if len(self.optimizers) > 1 or self.moved_by_others():
             raise SkipCheck("Several optimizers take turns, so no one loss speaks for the run.")
-        return fresh_steps(self.recorded, self.data.get("train"), self.left_out)
+        return fresh_steps(self.recorded, self.data.given.get("train"), self.left_out)
 
     def replayable(self) -> list[RecordedStep]:
         """The recorded steps that can be replayed. The check is skipped if there are none."""
@@ -143,22 +143,26 @@ class CheckContext:
         return batches
 
     @cached_property
+    def splits(self) -> Splits:
+        groups = {name.partition("/")[0] for name in self.record.history if "/" in name}
+        logs_validation = bool(groups - {"train", "lr"})
+        return find_splits(self.data, self._recorded_columns, logs_validation=logs_validation)
+
+    @cached_property
     def columns(self) -> list[Column]:
-        """Of the training data, or else of the recorded batches, and then of the held-out data."""
-        names, training = {id(x): name for name, x in self.data.items()}, training_sets(self.data)
-        found = [
-            x for each in training for x in columns_of(names[id(each)], True, samples_of(each))
-        ]
-        with suppress(SkipCheck):
-            recorded = columns_of("the recorded batches", True, self._recorded_samples())
-            found += [x for x in recorded if all(x.part != each.part for each in found)]
-        held_out = {id(x): (name, x) for name, x in self.data.items() if role_of(name) == "valid"}
-        return found + [
-            x for n, each in held_out.values() for x in columns_of(n, False, samples_of(each))
-        ]
+        """Those of the training set, or else of the recorded batches, and of the held-out sets."""
+        found = columns_of(self.splits.train_name, True, samples_of(self.splits.train))
+        found += [x for x in self._recorded_columns if all(x.part != each.part for each in found)]
+        for name, data in self.splits.held_out.items():
+            found += columns_of(name, False, samples_of(data))
+        return found
+
+    @cached_property
+    def _recorded_columns(self) -> list[Column]:
+        return columns_of("the recorded batches", True, self._recorded_samples())
 
     def _recorded_samples(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        for recorded in self.losses():
+        for recorded in (loss for step in self.recorded for loss in step.losses):
             for given in recorded.inputs()[:1]:
                 call, inputs = main_loss_call(recorded.loss_calls), given.tensor
                 is_paired = call and call.target.shape[:1] == inputs.shape[:1]

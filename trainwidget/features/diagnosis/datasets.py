@@ -1,10 +1,9 @@
-"""Reading a loop's data without its noticing."""
+"""Reading a loop's data without its noticing, and telling training data from held-out data."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from itertools import islice, zip_longest
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from itertools import islice, repeat, zip_longest
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    StackDataset,
     Subset,
 )
 
@@ -25,9 +25,6 @@ from ...forward.calling import TARGET_KEYS
 from ...torchutil.randomness import Randomness, generators_in
 from ...torchutil.tensors import tensors_in
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]")
-_HELD_OUT = {"val", "valid", "validation", "eval", "dev", "test", "te", "va", "holdout", "heldout"}
-_HELD_OUT_JOINED = re.compile(r"(val|valid|test)(set|loader|data)|[xy](va|val|valid|te|test)")
 BLOCKS = 8  # sample i is read from block i % 8 of its set
 _MAX_SAMPLES, _MAX_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
 
@@ -56,70 +53,130 @@ def columns_of(name: str, is_training: bool, samples: Iterable[tuple[Tensor, Any
 
 
 def is_data(value: object) -> bool:
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return all(isinstance(each, Tensor | np.ndarray) for each in value)
-    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim > 1
-    return is_array or isinstance(value, DataLoader | Dataset)
+    """True for a loader, a dataset, a pair of inputs and targets, or an array of rows."""
+    return isinstance(value, DataLoader | Dataset) or _is_pair(value) or _is_array(value, 2)
 
 
-def role_of(name: str) -> str:
-    """What a variable's name says: "train", "valid" or nothing."""
-    words = {each.lower() for each in _WORDS.findall(name)}
-    is_train = "train" in name.lower() or bool(words & {"tr", "xtr", "trn"})
-    is_valid = bool(words & _HELD_OUT or _HELD_OUT_JOINED.fullmatch(name.lower()))
-    return "" if is_train == is_valid else "train" if is_train else "valid"
+def _is_array(value: Any, dimensions: int) -> bool:
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim >= dimensions
+    return is_array and not getattr(value, "requires_grad", False)
 
 
-def worth_keeping(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Without a step's own tensors, such as its batch and its logits, which look like data too."""
-    return {
-        name: each
-        for name, each in data.items()
-        if isinstance(each, DataLoader | Dataset)
-        or (role_of(name) and not (isinstance(each, Tensor) and each.requires_grad))
-    }
+def _is_pair(value: Any) -> bool:
+    has_two = isinstance(value, tuple | list) and len(value) == 2
+    return has_two and all(_is_array(x, 1) for x in value) and len(value[0]) == len(value[1])
 
 
-def training_sets(data: Mapping[str, Any]) -> list[Any]:
-    """Those named so, or else the one loader that is not for validation."""
-    loaders = [x for name, x in data.items() if isinstance(x, DataLoader) and not role_of(name)]
-    named = [each for name, each in data.items() if role_of(name) == "train"]
-    return named or (loaders if len(loaders) == 1 else [])
+@dataclass
+class LoopData:
+    given: dict[str, Any] = field(default_factory=dict)  # to the run: "train", and validation sets
+    found: dict[str, Any] = field(default_factory=dict)  # in the variables of the user's loop
+
+    def generators_kept(self) -> AbstractContextManager[None]:
+        """A block that restores the random generators, also those in datasets and transforms."""
+        every = *self.given.values(), *self.found.values()
+        own = [generator for each in every for generator in generators_in(each)]
+        return Randomness(torch.device("cpu"), private=own).untouched()
 
 
-def generators_kept(data: Mapping[str, Any]) -> AbstractContextManager[None]:
-    """A block that restores the random generators, also those inside datasets and transforms."""
-    own = [x for each in data.values() for x in generators_in(each)]
-    return Randomness(torch.device("cpu"), private=own).untouched()
+@dataclass(frozen=True)
+class Splits:
+    """Which of a loop's data it trains on, if that is known, and which it holds out."""
+
+    train: Any
+    train_name: str
+    held_out: dict[str, Any]
+    trained_on: set[int] | None = None  # the hashes of some inputs, if ``train`` was inferred
 
 
-def samples_of(data: Any, most: int = _MAX_SAMPLES) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The input and the target of samples that are spread evenly, if the data can be indexed."""
+def find_splits(data: LoopData, recorded: list[Column], *, logs_validation: bool) -> Splits:
+    """Sort the data that was found by its content, given the columns of the ``recorded`` batches.
+
+    A set that has most of the known training inputs is training data, and any other is held out.
+    """
+    train, found = data.given.get("train"), data.found
+    if not found:  # a validation set that is handed over as "train" repeats those rows on purpose
+        return Splits(train, "train", {n: x for n, x in data.given.items() if "train" not in n})
+    loader, parts = getattr(train, "iterable", None), {x.part: x.values for x in recorded}
+    name = next((n for n, each in found.items() if each is loader), "train")
+    readable = {n: rows for n, x in found.items() if x is not loader and (rows := _some_inputs(x))}
+
+    def having_most_of(rows: list[Tensor]) -> list[str]:
+        hashes = set(map(row_hash, rows))
+        return [n for n, x in readable.items() if _count_in(found[n], x, hashes) > len(hashes) / 2]
+
+    inputs = _some_inputs(train) or parts.get("inputs", [])
+    copies, targets = having_most_of(inputs), having_most_of(parts.get("targets", []))
+    trained_on = None
+    loaders = {n: found[n] for n in readable if isinstance(found[n], DataLoader | Dataset)}
+    if train is None:
+        # Augmented inputs are in no set. Then a loader that shuffles shows that it is trained on.
+        shuffled = [n for n in loaders if type(getattr(found[n], "sampler", None)) is RandomSampler]
+        if not copies and len(shuffled) != 1:
+            return Splits(None, "", loaders)
+        trained_on = set(map(row_hash, inputs)) if copies else None
+        name = min(copies or shuffled, key=lambda n: len(indexable(found[n])))
+        train, loader, inputs = found[name], found[name], readable[name]
+    held_out = {}
+    for other, rows in readable.items():
+        if other in (name, *copies) or found[other] is getattr(loader, "dataset", None):
+            continue
+        # A loop reads arrays for many reasons, such as a mask or a GAN's fixed noise.
+        is_alike = bool(inputs) and rows[0].numel() == inputs[0].numel() and other not in targets
+        if other in loaders or (logs_validation and is_alike):
+            held_out[other] = found[other]
+    if logs_validation and not held_out and "train" in data.given:
+        # It may be validating on a second loader of its training set, by mistake.
+        held_out = {n: found[n] for n in copies if isinstance(found[n], DataLoader)}
+    return Splits(train, name, held_out, trained_on)
+
+
+def row_hash(row: Tensor) -> int:
+    return hash(row.cpu().float().numpy().tobytes())
+
+
+def _some_inputs(data: Any) -> list[Tensor]:
+    with suppress(Exception):  # a variable that looks like data need not be any
+        return next((x.values for x in columns_of("", False, samples_of(data))), [])
+    return []
+
+
+def _count_in(data: Any, sample: list[Tensor], hashes: set[int]) -> float:
+    """How many of the hashed rows the data has, estimated from a sample of its inputs."""
+    shared = hashes.intersection(map(row_hash, sample))
+    return len(shared) * len(indexable(data)) / len(sample) if shared else 0
+
+
+def indexable(data: Any) -> Any:
+    """The data as a sequence of samples. Empty if it cannot be read by index."""
     data = getattr(data, "iterable", data)
-    if isinstance(data, Samples):
-        for rows in torch.split(torch.tensor(_spread(data.count, most)), 64):
-            inputs, target = _parts(data.fetch(rows.to(data.index_device)))
-            for row in range(len(inputs) if inputs is not None else 0):
-                assert inputs is not None
-                yield inputs[row], None if target is None else target[row]
-        return
     if isinstance(data, DataLoader):
         chosen = getattr(data.sampler, "indices", None)
         is_whole = isinstance(data.sampler, RandomSampler | SequentialSampler)
         if not (data.batch_size and (is_whole or chosen is not None)):
-            return
+            return ()
         data = data.dataset if chosen is None else Subset(data.dataset, list(map(int, chosen)))
     if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
+        return ()
+    return StackDataset(*data) if _is_pair(data) else data
+
+
+def samples_of(data: Any, most: int = _MAX_SAMPLES) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The input and the target of samples that are spread evenly, if the data can be indexed."""
+    if isinstance(data, Samples):
+        for rows in torch.split(torch.tensor(_spread(data.count, most)), 64):
+            inputs, target = _parts(data.fetch(rows.to(data.index_device)))
+            if inputs is not None:
+                yield from zip(inputs, repeat(None) if target is None else target, strict=False)
         return
-    is_pair = isinstance(data, tuple | list) and is_data(data)
-    for row in _spread(len(data[0] if is_pair else data), most):
-        inputs, target = _parts([each[row] for each in data] if is_pair else data[row])
+    for row in _spread(len(samples := indexable(data)), most):
+        inputs, target = _parts(samples[row])
         if inputs is not None:
             yield inputs, target
 
 
 def _spread(count: int, most: int) -> list[int]:
-    """By turns from each block of the set, so that a reader who stops early has a fair sample."""
+    """Row numbers by turns from each block, so that a reader who stops early has a fair sample."""
     rows = np.arange(min(count, most)) * count // max(min(count, most), 1)
     blocks = map(np.random.default_rng(0).permutation, np.array_split(rows, BLOCKS))
     return [int(x) for turn in zip_longest(*blocks) for x in turn if x is not None]

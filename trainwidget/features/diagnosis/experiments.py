@@ -17,7 +17,6 @@ from ...torchutil.hooks import users_forward_hooks
 from ..activity import is_stopping
 from ..capabilities import LoopCapabilities
 from .context import BYTES_TO_GATHER, SECONDS_TO_GATHER, TRIAL_STEPS, CheckContext
-from .datasets import generators_kept
 from .fresh_steps import copy_of_loader, is_rereadable
 from .recorder import StepRecorder
 from .recording import RecordedLoss, RecordedStep
@@ -48,7 +47,7 @@ class Experiments:
         loop, recorder = self._loop, self._recorder
         recorder.stop()
         recorder.look_for_data()
-        with loop.randomness.untouched(), generators_kept(recorder.data):
+        with loop.randomness.untouched(), recorder.data.generators_kept():
             steps = recorder.steps
             with suppress(Exception):  # what was recorded earlier has to do
                 steps = self._record_trial() or self._record_dry_run() or steps
@@ -79,7 +78,7 @@ class Experiments:
 
     def _record_dry_run(self) -> list[RecordedStep]:
         """Steps with a framework's function for a batch's loss, if no real one was recorded."""
-        loop, recorder, data = self._loop, self._recorder, self._recorder.data.get("train")
+        loop, recorder, data = self._loop, self._recorder, self._recorder.data.given.get("train")
         loss_of, (optimizer, *more) = loop.batch_loss(), recorder.optimizers()
         if not loss_of or more or any(each.losses for each in recorder.steps):
             return []
@@ -88,7 +87,7 @@ class Experiments:
             return []
         parameters, count = list(self._state.weights.parameters().values()), loop.batches_a_step
         with (
-            generators_kept(recorder.data),
+            recorder.data.generators_kept(),
             Replayer(loop, self._state).trial(),
             torch.compiler.set_stance("force_eager"),
         ):
@@ -136,7 +135,7 @@ class Experiments:
             return stepper.step(next(to_train if settings["lr"] else to_measure), **settings)
 
         with (
-            generators_kept(self._ctx.data),
+            self._ctx.data.generators_kept(),
             self._ctx.require_replayer().trial(),
             ExitStack() as stack,
         ):

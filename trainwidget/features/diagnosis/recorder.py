@@ -14,7 +14,7 @@ from ...torchutil import compat
 from ...torchutil.optimizers import layers_of
 from .checks import EARLY_CHECKS, run_checks
 from .context import CheckContext
-from .datasets import worth_keeping
+from .datasets import LoopData, is_data
 from .modes import ModeTracker, layers_with_modes
 from .recording import RecordedStep
 from .tracing import LoopTraits, StepTracer, has_unhooked_attention
@@ -33,7 +33,7 @@ class StepRecorder(Plugin):
     def __init__(self, loop: Loop, state: LoopState, *, has_trials: bool) -> None:
         self._loop, self._state, self._has_trials = loop, state, has_trials
         self.steps, self.traits = list[RecordedStep](), LoopTraits()
-        self.data: dict[str, Any] = {}
+        self.data = LoopData()
         self.modes = ModeTracker(loop.model)
         self._tracer: StepTracer | None = None
         self._failure, self._has_checked, self._is_stale = "", False, False
@@ -56,8 +56,11 @@ class StepRecorder(Plugin):
         return CheckContext(loop.model, self.optimizers(), loop.record, self.modes, steps, reason)
 
     def look_for_data(self) -> None:
+        """Note the loop's data now, since its variables are out of sight once it has ended."""
         with suppress(Exception):
-            self.data |= worth_keeping(self._loop.datasets())
+            self.data.given |= self._loop.datasets()
+            found = {n: x for n, x in self._loop.lasting_variables().items() if is_data(x)}
+            self.data.found = found or self.data.found
 
     def on_phase_start(self) -> None:
         self.modes.layers = layers_with_modes(self._loop.model)
@@ -126,7 +129,6 @@ class StepRecorder(Plugin):
     def _start(self) -> None:
         loop = self._loop
         if not self.steps:
-            self.look_for_data()
             has_compiled = compat.compilations() > self._compilations
             self.traits.is_compiled = has_compiled or compat.has_compiled_parts(loop.model)
             self._failure = self._failure or self._attention_obstacle()
@@ -159,6 +161,8 @@ class StepRecorder(Plugin):
             tracer.is_on, new = False, []
         if new and self._is_stale:
             self.steps, self._budget, self._is_stale = [], _MAX_BYTES, False
+        if new and not self.steps:
+            self.look_for_data()
         for each in new:
             each.number = self._loop.position.step
             self._budget -= each.size()
@@ -202,4 +206,4 @@ class StepRecorder(Plugin):
         self.stop()
 
     def on_superseded(self) -> None:
-        self.steps, self.data = [], {}
+        self.steps, self.data = [], LoopData()

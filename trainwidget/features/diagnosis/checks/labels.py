@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..context import CheckContext, CheckResult
-from ..datasets import samples_of, training_sets
+from ..datasets import samples_of
 from ..replayer import SkipCheck
 
 _MAX_ROWS, _MAX_COLUMNS = 1500, 2048
@@ -20,8 +20,7 @@ def _sample_labels(ctx: CheckContext) -> list[Tensor]:
 
 
 def _training_set_labels(ctx: CheckContext) -> Tensor:
-    found = training_sets(ctx.data)
-    targets = [y for data in found for _, y in samples_of(data, 200) if y is not None]
+    targets = [y for _, y in samples_of(ctx.splits.train, 200) if y is not None]
     return torch.tensor([float(each) for each in targets if each.numel() == 1])
 
 

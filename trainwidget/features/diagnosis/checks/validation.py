@@ -1,17 +1,22 @@
 """The validation data: whether it is new to the model, and how the model fares on it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..context import CheckContext, CheckResult
-from ..datasets import BLOCKS, Column, role_of, samples_of, training_sets
+from ..datasets import BLOCKS, Column, indexable, row_hash, samples_of
 from ..replayer import SkipCheck
 
+_NO_TRAINING_SET = (
+    "It is not known which of the loop's data it trains on. Loop over run.batches(loader), or "
+    "take a few steps first."
+)
 _BEYOND_CHANCE = 4  # standard errors
 _MAX_TRAINING, _MAX_HELD_OUT, _SECONDS = 20_000, 2000, 2.0
 
@@ -19,7 +24,7 @@ _MAX_TRAINING, _MAX_HELD_OUT, _SECONDS = 20_000, 2000, 2.0
 def _hashes(ctx: CheckContext, rows: Iterable[Tensor]) -> list[int]:
     replayer, found, end = ctx.require_replayer(), list[int](), perf_counter() + _SECONDS
     for row in rows:
-        found.append(hash(row.cpu().float().numpy().tobytes()))
+        found.append(row_hash(row))
         if len(found) % 64 == 0:
             replayer.check_interrupt()
             if perf_counter() > end:
@@ -27,53 +32,71 @@ def _hashes(ctx: CheckContext, rows: Iterable[Tensor]) -> list[int]:
     return found
 
 
-def validation_leak(ctx: CheckContext) -> CheckResult:
-    def columns_of(data: object, most: int) -> Iterable[Tensor]:
-        return (inputs for inputs, _ in samples_of(data, most))
+def _held_out(ctx: CheckContext) -> dict[str, Any]:
+    if ctx.splits.train is None and ctx.data.found:
+        raise SkipCheck(_NO_TRAINING_SET)
+    return ctx.splits.held_out
 
-    held_out = {name: x for name, x in ctx.data.items() if role_of(name) == "valid"}
-    if not held_out:
+
+def _first_fault(ctx: CheckContext, faults: Collection[str]) -> CheckResult:
+    """The first set's fault. Sets from the loop's variables must all have one.
+
+    The run cannot tell which of those the loop validates on.
+    """
+    if ctx.data.found and not all(faults):
+        return None
+    return next(filter(None, faults), None)
+
+
+def validation_leak(ctx: CheckContext) -> CheckResult:
+    if not (held_out := _held_out(ctx)):
         raise SkipCheck("No validation data was found.")
-    sets = (columns_of(x, _MAX_TRAINING) for x in training_sets(ctx.data))
-    trained = max((_hashes(ctx, each) for each in sets), key=len, default=[])
+    trained = _hashes(ctx, (x for x, _ in samples_of(ctx.splits.train, _MAX_TRAINING)))
     is_whole, known = bool(trained), set(trained)
     if not is_whole:
         inputs = (row for step in ctx.steps for x in step.losses for row in x.inputs()[0].tensor)
         known = set(_hashes(ctx, inputs))
-    repeats, checked = 1 - len(known) / len(trained) if is_whole else 0, False
+    repeats, faults = 1 - len(known) / len(trained) if is_whole else 0, dict[str, str]()
     for name, data in held_out.items():
-        rows = [row for row in columns_of(data, _MAX_HELD_OUT) if row.numel() > 1 or is_whole]
+        rows = [x for x, _ in samples_of(data, _MAX_HELD_OUT) if x.numel() > 1 or is_whole]
         if len(rows) < 10:
             continue
-        checked, shared = True, sum(each in known for each in _hashes(ctx, rows))
-        # Column of a few plain values also meet by chance, as they do within the training set.
+        hashes, faults[name] = _hashes(ctx, rows), ""
+        shared = sum(each in known for each in hashes)
+        # The loop may train on only a part of a set that was inferred to be its training set.
+        if ctx.splits.trained_on and ctx.splits.trained_on.isdisjoint(hashes):
+            continue
+        # Rows of a few plain values also meet by chance, as they do within the training set.
         is_rich = np.median([torch.unique(x).numel() for x in rows[:: len(rows) // 10]]) >= 8
         natural = 0.03 + (0 if is_rich else 3 * repeats if is_whole else 1)
         if shared >= 3 and shared / len(rows) > natural:
-            return (
+            faults[name] = (
                 f"{'' if is_whole else 'At least '}{shared:,} of {len(rows):,} samples of {name} "
                 "are also in the training data, so the validation figures flatter the model. Split "
                 "the data once, before any copying or augmenting."
             )
-    if not checked:
+            if shared < len(rows) and len(trained) == len(indexable(ctx.splits.train)) > 0:
+                return faults[name]  # partly new, so it is no sample of the training set
+    if not faults:
         raise SkipCheck("The validation data cannot be read by index.")
-    return None
+    return _first_fault(ctx, faults.values())
 
 
 def validation_differs(ctx: CheckContext) -> CheckResult:
     """Reported only if the validation loss shows it too, since the loop may rescale a set."""
     held_out = [x for x in ctx.columns if not x.is_training and len(x.values) >= 30]
-    if not held_out:
+    if not (held_out and _held_out(ctx)):
         raise SkipCheck("No validation data of 30 samples or more could be read.")
     valid, train = ctx.curve("valid/loss")[-1:], ctx.curve("train/loss")[-20:]
     if len(valid) and len(train) and 0.5 * train.mean() < valid[0] < 1.2 * train.mean():
         return None
-    for rows in sorted(held_out, key=lambda each: each.part == "inputs"):
-        alike = (x for x in ctx.columns if x.is_training and x.part == rows.part)
-        found = [_difference(rows, x) for x in alike if x.values[0].shape == rows.values[0].shape]
-        if found and all(found):
-            return f"The validation {rows.part}, in {rows.name}, {found[0]}"
-    return None
+    training, faults = {x.part: x for x in ctx.columns if x.is_training}, dict[str, str]()
+    for column in sorted(held_out, key=lambda each: each.part == "inputs"):  # the targets first
+        text = _difference(column, training[column.part]) if column.part in training else ""
+        if text:
+            text = f"The validation {column.part}, in {column.name}, {text}"
+        faults[column.name] = faults.get(column.name) or text
+    return _first_fault(ctx, faults.values())
 
 
 def _difference(valid: Column, train: Column) -> str:
