@@ -1,6 +1,6 @@
 """Controls that hold a value: the learning rate, the knobs and the speed limit.
 
-Each follows the run, except while the user's hand is on it or their change is on its way.
+Each follows the run, except while the user is at it, or the run has yet to take their change.
 """
 
 import math
@@ -26,7 +26,6 @@ SPEED_LIMITS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _NOTCH = 1 / len(_ROUND)
 _RATE_POWERS = (-6, 0)  # the rate's slider goes further only while the rate does
-_NOTHING = object()  # None is a value: no speed limit
 
 
 def _round_at(notch: float) -> float:
@@ -96,25 +95,23 @@ class Field:
         self, kit: Kit, label: str, submit: Submit, widgets: list[Widget], note: str = ""
     ) -> None:
         self._submit = submit
-        self._sent: tuple[Future[Any], Any] | None = None
+        self._sent: Future[Any] | None = None
+        self._sent_value: Any = None
         self._hints = {widget: tooltip_of(widget) for widget in widgets}
         notes = [kit.text("tw-note", note)] if note else []
         self.box = kit.box(self._classes, [kit.text("tw-label", label), *widgets, *notes])
 
     def _send(self, value: Any) -> None:
-        future = self._submit(value)
-        self._sent = None if future is None else (future, value)
+        self._sent, self._sent_value = self._submit(value), value
 
-    def _pending(self) -> Any:
-        """The value that the user has sent and the run has yet to take, or ``_NOTHING``."""
-        sent = self._sent
-        return _NOTHING if sent is None or sent[0].done() else sent[1]
+    def _is_pending(self) -> bool:
+        return (sent := self._sent) is not None and not sent.done()
 
     def show(self, value: Any, obstacle: str | None, hands: Set[str]) -> None:
         """Follow the run's value, and disable the widgets if there is an obstacle."""
         for widget, hint in self._hints.items():
             set_usable(widget, obstacle, hint)
-        if self._pending() is _NOTHING:
+        if not self._is_pending():
             self._show(value, hands)
 
     def _show(self, value: Any, hands: Set[str]) -> None:
@@ -148,8 +145,7 @@ class RateField(Field):
 
     def _scale(self, factor: float) -> None:
         # Two quick clicks must both count, though the first has not been applied yet.
-        pending = self._pending()
-        self._send(factor * (self._now() if pending is _NOTHING else pending))
+        self._send(factor * (self._sent_value if self._is_pending() else self._now()))
 
     def _show(self, value: float, hands: Set[str]) -> None:
         self._box.show(exact_rate_text(value), hands)

@@ -53,7 +53,7 @@ class Framer:
         """The frame and its curves. Both are empty if nothing is new."""
         self._frame = {}
         self._add_status()
-        self._update(halting=halting, **going_back.facts(self._record))
+        self._update(halting=halting, **going_back.frame_fields(self._record))
         self._add_marks()
         self._add_events()
         self._add_scenes()

@@ -75,7 +75,7 @@ def ghosts(record: Record) -> list[dict[str, Any]]:
     ]
 
 
-def facts(record: Record) -> dict[str, Any]:
+def frame_fields(record: Record) -> dict[str, Any]:
     """What every frame says of going back. ``js/branches-types.d.ts`` has its shape."""
     event, commands = record.undo_to, record.commands
     can_undo = event and commands.get("undo", "") is None

@@ -57,11 +57,11 @@ def run_page(record: Record) -> str:
     frame["obstacles"] = {}  # a page can send no commands
     refusal = {"obstacle": "A page cannot switch."}
     frame["branches"] = _within(row | refusal for row in frame["branches"])
-    problem = record.error_text or (record.notice.text if record.notice else "")
-    frame.pop("samples", None)
+    frame.pop("samples", None)  # a frame has one for each name, and the page has many
     samples = _samples(record)
     body = '<div class="tw-dashboard"><div class="tw-live" id="tw-root"></div></div>'
-    body += f'<pre class="tw-problem">{escape(problem[-5000:])}</pre>' if problem else ""
+    if problem := record.error_text or (record.notice.text if record.notice else ""):
+        body += f'<pre class="tw-problem">{escape(problem[-5000:])}</pre>'
     if record.report is not None:
         body += f'<h2>Diagnosis</h2><div class="tw-findings">{html_of(record.report)}</div>'
     body += _config(record)
