@@ -25,7 +25,7 @@ class Counting(Steered):
         self.control.mailbox.start_reader()
 
     def run(self):
-        going = self.control.attend()
+        going = self.control.serve()
         while going:
             self.record.progress = Progress(self.record.progress.step + 1)
             going = self.control.boundary()

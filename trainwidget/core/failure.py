@@ -1,8 +1,10 @@
-"""An error in the user's code, kept without the tensors of the step that raised it."""
+"""A run's error: recording it without the step's tensors, and cleaning up in spite of it."""
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 from .present.masking import masked
@@ -62,3 +64,33 @@ def _release_frames(error: BaseException | None, seen: set[int]) -> None:
             error.obj = None  # it may be a tensor
         _release_frames(error.__cause__, seen)
         _release_frames(error.__context__, seen)
+
+
+def text_of(error: BaseException) -> str:
+    """``str(error)``, which runs the user's code and so may fail."""
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
+
+def run_each(
+    actions: Iterable[Callable[[], object]],
+    fail: Callable[[BaseException], None],
+    within: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """Call every action, each inside a ``within`` block, and hand any error to ``fail``.
+
+    An action is called even if an earlier one has failed, or its own block could not be entered.
+    """
+
+    def enter(block: ExitStack) -> None:
+        block.enter_context(within())
+
+    for action in actions:
+        block = ExitStack()
+        for part in (partial(enter, block), action, block.close):
+            try:
+                part()
+            except BaseException as error:
+                fail(error)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import live
-from .control.ending import text_of
+from .failure import text_of
 from .journal import is_out_of_time
 from .present import text
 from .present.masking import masked

@@ -106,7 +106,7 @@ def prepare(
     loop.plugins = Plugins([*features, folder])
 
     owners.stop_runs_on(loop.model)
-    loop.mount()
+    loop.setup()
     record, control = loop.record, loop.control
     for handlers in (loop.commands(), *(each.commands() for each in loop.plugins.members)):
         control.register(handlers)

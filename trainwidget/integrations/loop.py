@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.checks import Rate
 from ..core.commands import Command, CommandError, command
-from ..core.control.ending import each_regardless
 from ..core.control.state import Stage
+from ..core.failure import run_each
 from ..core.host import Host
 from ..core.record import Record
 from ..core.timing import Timing
@@ -93,7 +93,7 @@ class WatchedLoop(Loop):
 
     # The start.
 
-    def mount(self) -> None:
+    def setup(self) -> None:
         """Take up the record where it stands."""
         at, info = self.position, self.info
         begun = max(self.record.progress, info.begun, key=lambda progress: progress.step)
@@ -105,12 +105,12 @@ class WatchedLoop(Loop):
 
     def _take_folder(self, state: dict[str, Any] | None) -> None:
         """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
-        self.mount()
+        self.setup()
         if state is not None:
             self.state.awaited = state
             self.control.enter(Stage.RESUMING)
 
-    def take_up(self) -> None:
+    def prepare_to_train(self) -> None:
         self.plugins.wake()
         self.thread_id, self._updated = threading.get_ident(), set(self.rates)
         tick = self.attached.enter_context(self.host.waiting())
@@ -219,20 +219,20 @@ class WatchedLoop(Loop):
             raise RuntimeError(refusals.STUCK)
         return self.boundaries.tick()
 
-    def park(self) -> None:
+    def lend_model(self) -> None:
         if not self.record.ended:
-            super().park()
+            super().lend_model()
             self.state.variables.before_others()
 
-    def unpark(self) -> None:
+    def reclaim_model(self) -> None:
         if not self.record.ended:
             self.state.variables.after_others()
-        super().unpark()
+        super().reclaim_model()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def generators_lent(self) -> Iterator[None]:
         self.state.variables.before_others()
-        with super().aside():
+        with super().generators_lent():
             yield
         self.state.variables.after_others()
 
@@ -248,9 +248,9 @@ class WatchedLoop(Loop):
         # The loop may have caught the interrupt, and ended there.
         was_caught = self.interrupts.raised_at == self.position.step
         if error is None and not was_caught:
-            each_regardless([self.state.driver.leave], control.fail)
+            run_each([self.state.driver.leave], control.fail)
         self.thread_id = None
-        each_regardless([self.end_trial], control.fail)
+        run_each([self.end_trial], control.fail)
         variables.at_start, self.state.bindings = {}, Bindings(self.function)
         variables.before_others()
         # On several ranks even an interrupt is a failure, since the others are in mid-step.
@@ -294,7 +294,7 @@ class WatchedLoop(Loop):
             self.job.is_complete = True  # a step may be half done
             self.job.note_cut_short()
 
-    def putting_back(self) -> list[Action]:
+    def cleanups(self) -> list[Action]:
         return [self._restore_best] if self.options.restore_best else []
 
     def _restore_best(self) -> None:
@@ -310,7 +310,7 @@ class WatchedLoop(Loop):
         self.pause_guard.take()
         if self.state.restart:
             self.scores.restore_last()
-        each_regardless([self.plugins.on_start, self.control.attend], self.control.fail)
+        run_each([self.plugins.on_start, self.control.serve], self.control.fail)
         if self.control.ending or not self.state.restart:
             self.shut_down(self.publish)
             return

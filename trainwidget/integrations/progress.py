@@ -93,9 +93,6 @@ class ProgressTracker:
 
     # What the metric log calls.
 
-    def on_loss(self, step: int, loss: float, count: float) -> None:
-        self._loop.plugins.on_loss(step, loss, count)
-
     def on_unusual_value(self) -> None:
         self._loop.plugins.wake()
 

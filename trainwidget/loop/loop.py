@@ -14,9 +14,9 @@ from ..core.checks import Rate
 from ..core.commands import Command, Link, command
 from ..core.control import turns
 from ..core.control.control import Control
-from ..core.control.ending import each_regardless
 from ..core.control.handlers import Handler, Steered
 from ..core.control.state import Stage
+from ..core.failure import run_each
 from ..core.host import Host
 from ..core.record import WAITING_FOR_CELL, Record
 from ..core.run import Run
@@ -36,11 +36,14 @@ from .steering import check_groups
 
 T = TypeVar("T")
 Action = Callable[[], object]
-_MOST_STEPS_UNASKED = 200  # the run may slow down
+_MOST_STEPS_UNASKED = 200  # between two looks at rank 0's clock, since the run may slow down
 
 
 class Loop(Steered):
-    """Building one changes nothing. ``launch`` gives it its plugins and its handle."""
+    """What all loops share. Building one changes nothing of the user's.
+
+    ``features/launch.py`` then gives it its plugins and its ``handle``.
+    """
 
     batches_a_step = 1
     superseded = False  # a later run has trained the model
@@ -60,7 +63,7 @@ class Loop(Steered):
         paused: bool,
         peers: Peers | None = None,
     ) -> None:
-        self.peers, self._too_early = peers, dict[object, range]()
+        self.peers = peers
         self.rank, self.ranks = (peers.rank, peers.size) if peers else (0, 1)
         if peers:
             attended = peers.agree(host.attended)
@@ -70,20 +73,22 @@ class Loop(Steered):
             self.control = Control(record, self, paused=paused)
         self.model, self.host, self.record, self.timing = model, host, record, timing
         self.randomness, self.pause_guard = randomness, PauseGuard(model, randomness, self)
-        self.plugins, self._parked_rates = Plugins(), list[float]()
+        self.plugins = Plugins()
         self.checkpoint: Action = lambda: None  # writes one now, if the run has a folder
         self.own_knobs: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._rates_when_lent: list[float] = []
+        self._too_early: dict[object, range] = {}  # the steps at which ``has_passed`` need not ask
 
     # The lifecycle.
 
     def open(self) -> None:
         """Begin on the thread that trains, or go on after an end."""
-        is_called_again = self.control.is_resuming  # its plugins are awake already
-        if not is_called_again:
+        is_restarted = self.control.is_resuming  # then its plugins have been started already
+        if not is_restarted:
             self.control.enter(Stage.STARTING)
-        self.unpark()
-        self.take_up()
-        if not is_called_again:
+        self.reclaim_model()
+        self.prepare_to_train()
+        if not is_restarted:
             self.plugins.on_start()
 
     def count_step(self) -> None:
@@ -91,15 +96,15 @@ class Loop(Steered):
         self.pause_guard.has_trained = True
 
     def between_steps(self) -> None:
-        """Finish what is due at this step, and then call the plugins."""
+        """Finish what is due at this step, such as a validation, and then call the plugins."""
         self.settle()
-        self.plugins.catch_up(self.position)
+        self.plugins.reach_boundary(self.position.step)
 
     def report(self) -> None:
-        """Show the run as it is now, and let a cell that is waiting have its turn."""
+        """Publish, tell the screens, and let a cell that waits for the generators have them."""
         self.publish()
         self.record.announce()
-        self.give_way()
+        self.yield_generators()
 
     def publish(self) -> None:
         self.update_record()
@@ -108,12 +113,20 @@ class Loop(Steered):
 
     def shut_down(self, *first: Action) -> None:
         """Put everything back, and end the run. No failure keeps a later part from being done."""
-        each = self.plugins.each
         self.control.enter(Stage.CLOSING)
-        parts = [self.give_way, *first, *each("on_end"), self.end_phase, self.publish]
-        parts += [*each("put_back"), *self.putting_back(), *each("teardown")]
-        each_regardless([*parts, self._part_from_ranks], self.fail, self.randomness.untouched)
-        each_regardless([self.timing.clock.stop, self.release_generators], self.fail)
+        actions = [
+            self.yield_generators,
+            *first,
+            *self.plugins.each("on_end"),
+            self.end_phase,
+            self.publish,
+            *self.plugins.each("put_back"),
+            *self.cleanups(),
+            *self.plugins.each("teardown"),
+            self._disconnect,
+        ]
+        run_each(actions, self.fail, within=self.randomness.untouched)
+        run_each([self.timing.clock.stop, self.release_generators], self.fail)
         self.control.finish()
 
     def fail(self, error: BaseException, *, keep_frames: bool = False) -> None:
@@ -122,6 +135,7 @@ class Loop(Steered):
         self.control.fail(error, keep_frames=keep_frames)
 
     def supersede(self) -> None:
+        """A later run has taken the model, so this one can no longer go on or go back."""
         self.superseded = True
         self.plugins.on_superseded()
         self.control.refresh()
@@ -136,13 +150,14 @@ class Loop(Steered):
         check_groups(sent.args["lr"], len(self.groups()))
 
     def _set_lr(self, sent: Command) -> None:
-        previous = self.record.lr
-        self.set_rate(sent.args["lr"], peak=bool(sent.args.get("peak")))
+        previous, is_peak = self.record.lr, bool(sent.args.get("peak"))
+        self.set_rate(sent.args["lr"], peak=is_peak)
         self.update_record()
-        next_rate = {"now": self.record.lr} if sent.args.get("peak") else {}
+        next_rate = {"now": self.record.lr} if is_peak else {}
         self.control.note(sent, previous=previous, **next_rate)
 
     def cut_phase(self, sent: Command) -> None:
+        """The handler of ``next_phase``, for a loop that has phases."""
         self.position.phase_cut = True
         self.control.note(sent, phase=self.record.progress.phase)
 
@@ -155,27 +170,29 @@ class Loop(Steered):
 
     @contextmanager
     def hold(self) -> Iterator[None]:
+        """Keep whichever run has the model still, with the knobs as this run has left them."""
         with (
             (owners.owner_of(self.model) or self).link.hold(),
             nullcontext() if self.superseded else self.own_knobs(),
         ):
             yield
 
-    # What a client supplies.
+    # What a client must supply.
 
-    def mount(self) -> None:
-        """Take over the model, which earlier runs have let go of."""
+    def setup(self) -> None:
+        """Take over the model, which earlier runs have let go of, and register the state."""
         raise NotImplementedError
 
-    def take_up(self) -> None:
-        """Get ready to train, on the thread that will."""
+    def prepare_to_train(self) -> None:
+        """Get ready on the thread that will train. It is called again if an ended run goes on."""
         raise NotImplementedError
 
-    def putting_back(self) -> list[Action]:
-        """What undoes ``take_up``, and loads the best weights if that was asked."""
+    def cleanups(self) -> list[Action]:
+        """The actions that undo ``prepare_to_train``, and load the best weights if asked to."""
         raise NotImplementedError
 
     def release_generators(self) -> None:
+        """Give the random generators back to the user, at the end."""
         raise NotImplementedError
 
     def update_record(self) -> None:
@@ -183,45 +200,46 @@ class Loop(Steered):
         raise NotImplementedError
 
     def groups(self) -> list[dict[str, Any]]:
-        """Those of the optimizer that ``set_lr`` steers."""
+        """The parameter groups of the optimizer that ``set_lr`` steers."""
         raise NotImplementedError
 
     def set_rate(self, rate: Rate, *, peak: bool) -> None:
+        """Use this rate from the next step on, or with ``peak`` as the schedule's highest."""
         raise NotImplementedError
 
     def finish(self) -> None:
-        """The step just taken is the last. What follows a last step, such as validation, does."""
+        """Make the step just taken the last. A final validation still follows it."""
         raise NotImplementedError
 
     def refuse_to_hang(self) -> None:
-        """No control can reach the run. Raise if it would then never end."""
+        """Raise if the run would never end, given that no control can reach it."""
         raise NotImplementedError
 
     def steps_left(self) -> int | None:
-        """In this phase, if that is known."""
+        """How many steps this phase has yet to take, if that is known."""
         raise NotImplementedError
 
     def datasets(self) -> dict[str, Any]:
-        """The data that it was handed: "train", and its validation sets."""
+        """The data that the loop was handed, by name: "train", and its validation sets."""
         raise NotImplementedError
 
-    # What it may supply.
+    # What a client may supply.
 
     def lasting_variables(self) -> dict[str, Any]:
         """The variables that the user's loop uses, by name, without a step's temporaries."""
         return {}
 
     def end_phase(self) -> None:
-        """The run ends, perhaps in the middle of one."""
+        """Close the phase that is under way, as the run ends."""
 
     def epochs_passed(self) -> int:
-        """With one whose steps are all taken, though its row may be yet to come."""
+        """The epochs whose steps are all taken, even if the last has no row yet."""
         return self.position.epoch
 
     def settings_ahead(self, offsets: Sequence[int]) -> list[dict[str, Any]] | None:
-        """The largest "lr", and any scheduled momentum, that many steps from now.
+        """The largest "lr", and any scheduled momentum, at each of those steps from now.
 
-        None if it knows of no schedule, or cannot project it.
+        None if the loop knows of no schedule, or cannot project it.
         """
         return None
 
@@ -230,7 +248,7 @@ class Loop(Steered):
         return self.host.shows_pauses()
 
     def graphs(self) -> dict[str, list[Tensor]]:
-        """What the loop's own variables hold of autograd's, by name."""
+        """The tensors with an autograd graph in the loop's own variables, by name."""
         return {}
 
     def named_modules(self) -> dict[str, nn.Module]:
@@ -244,7 +262,7 @@ class Loop(Steered):
     # Several ranks. Each of these must be called by all of them, at the same point of the run.
 
     def agree(self, value: T) -> T:
-        """Rank 0's value. What rests on a clock passes through here before it steers the loop."""
+        """Rank 0's value. What depends on a clock passes through here before it steers the loop."""
         return self.peers.agree(value) if self.peers and self.peers.connected else value
 
     def gather(self, value: T) -> list[T]:
@@ -252,7 +270,7 @@ class Loop(Steered):
         return self.peers.gather(value) if self.peers else [value]
 
     def has_passed(self, asker: object, seconds: float) -> bool:
-        """Whether the run's clock has come that far, as all ranks see it."""
+        """Whether the run's clock has reached ``seconds``, with the same answer on all ranks."""
         left, step = seconds - self.timing.clock.now(), self.position.step
         if not self.peers:
             return left <= 0
@@ -263,44 +281,52 @@ class Loop(Steered):
         self._too_early[asker] = range(step, step + min(steps, _MOST_STEPS_UNASKED))
         return has_passed
 
-    def _part_from_ranks(self) -> None:
+    def _disconnect(self) -> None:
         if self.peers:
             self.peers.disconnect(orderly=self.control.ending != "failed")
 
     # Letting others have the model and the random generators.
 
-    def park(self) -> None:
+    def lend_model(self) -> None:
         self.timing.clock.stop()
         self.plugins.on_pause()
-        self._parked_rates = self._rates_in_groups()
+        self._rates_when_lent = self._rates_in_groups()
         self.pause_guard.park(for_long=self.control.paused or bool(self.control.ending))
 
-    def unpark(self) -> None:
+    def reclaim_model(self) -> None:
         self.pause_guard.unpark()
         self.timing.clock.start()
-        before, self._parked_rates = self._parked_rates, []
-        self._take_written_rate(before)
+        before, self._rates_when_lent = self._rates_when_lent, []
+        self._journal_written_rate(before)
         self.plugins.on_resume()
 
-    def give_way(self) -> None:
+    def yield_generators(self) -> None:
         turn = turns.here.turn
         if turn.loop is not self or not (turn.is_disturbed or turns.is_over()):
             return
         if turns.has_turn():
-            if turn.is_disturbed:  # the steps since it last gave way
-                self._note_disturbance()
-            with self.aside():
+            self._journal_disturbance()  # of the steps since the last time
+            with self.generators_lent():
                 pass
-            if turn.is_disturbed:  # those to come
-                self._note_disturbance()
+            self._journal_disturbance()  # of the steps to come
 
-    def _note_disturbance(self) -> None:
-        turns.here.turn.is_disturbed = False
-        self.record.note("disturbed", "system")
+    def _journal_disturbance(self) -> None:
+        """Note it if another thread has had the generators at the same time as the run."""
+        if (turn := turns.here.turn).is_disturbed:
+            turn.is_disturbed = False
+            self.record.note("disturbed", "system")
+
+    @contextmanager
+    def generators_lent(self) -> Iterator[None]:
+        """Let other threads have the random generators for the block."""
+        before = self._rates_in_groups()
+        with self.pause_guard.lent():
+            yield
+        self._journal_written_rate(before)
 
     @contextmanager
     def waiting_for_cell(self) -> Iterator[None]:
-        """Say on the dashboard why the run stands still. That is no training time."""
+        """For the block, the dashboard says why the run stands still, and its clock is stopped."""
         record, clock = self.record, self.timing.clock
         shown, was_counting = (record.activity, record.speed), clock.is_counting
         record.activity, record.speed = WAITING_FOR_CELL, 0.0
@@ -314,18 +340,11 @@ class Loop(Steered):
                 clock.start()
             record.announce()
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        before = self._rates_in_groups()
-        with self.pause_guard.lent():
-            yield
-        self._take_written_rate(before)
-
     def _rates_in_groups(self) -> list[float]:
         return [float(group["lr"]) for group in self.groups()]
 
-    def _take_written_rate(self, before: list[float]) -> None:
-        """What a cell wrote into the groups goes the way of a typed rate, into the journal."""
+    def _journal_written_rate(self, before: list[float]) -> None:
+        """Turn a rate that a cell has written into the groups into a ``set_lr`` command."""
         written = self._rates_in_groups()
         if written != before and len(written) == len(before) and self.ranks == 1:
             for group, rate in zip(self.groups(), before, strict=True):

@@ -10,7 +10,7 @@ times quicker, and on a device saves a wait. A value that a plugin must see at o
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -29,35 +29,38 @@ _RATE_NAMES = ("train/lr", "train/learning_rate")
 
 
 class Listener(Protocol):
-    """A loop that measures nothing itself."""
-
-    def on_loss(self, step: int, loss: float, count: float) -> None: ...
+    """A watched loop, which learns of its validations only from what is logged."""
 
     def on_held_out(self, series: str, step: int, mean: float) -> None:
-        """The mean so far, since further values may follow at that step."""
+        """``mean`` is that of the values so far. More may follow at the same step."""
 
     def on_unusual_value(self) -> None:
         """A value has been added that ``take_in`` should see before the next step."""
 
 
 class MetricLog:
+    """Collects logged values, and writes their points and epoch rows to the record's history."""
+
     def __init__(self, record: Record, position: Position, listener: Listener | None = None):
         self._record, self._position, self._listener = record, position, listener
         self.loss = ""  # the series that the alarm listens to
-        self.loss_limit = -math.inf  # up to this the alarm would let a loss pass, so it can wait
+        # The alarm's hook: the step, its loss, and how many targets that is a mean over. NaN over
+        # no targets is a step that was not finite, and was taken with no gradient.
+        self.on_loss: Callable[[int, float, float], None] = lambda step, loss, targets: None
+        self.loss_limit = -math.inf  # a loss up to this can reach ``on_loss`` some steps late
         self.bad_without_step = 0  # non-finite losses, as when a scaler skips every step
         self.measured: set[str] = set()  # the loop's own series, which no other name stands for
         self.latest: dict[str, float] = {}  # as an epoch's row would have them
         self._series: dict[str, str] = {}  # by the name that it is logged under
-        self._named: set[str] = set()  # the values of that
+        self._named: set[str] = set()  # the series that have a name in ``_series``
         self._admitted: set[str] = set()  # the curves that count towards the limit
         self._is_full = False
         self._entries: list[Entry] = []
         self._has_tensors = False  # among the entries, still on their device
         self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        self._waiting: dict[str, list[float]] = {}  # for their point: a total and its weight
-        self._epoch: dict[str, list[float]] = {}  # likewise
-        self._fresh: set[str] = set()
+        self._waiting: dict[str, list[float]] = {}  # the sums of each series' next point
+        self._epoch: dict[str, list[float]] = {}  # each series' total and weight in this epoch
+        self._fresh: set[str] = set()  # the series with a new point since ``take_fresh``
         self._last_step: dict[str, int] = {}
         self.first_step = self._now = 0
 
@@ -79,7 +82,7 @@ class MetricLog:
         return self._series[name]
 
     def has_room(self, series: str) -> bool:
-        """Past the limit a new curve is left out, unless the run itself depends on it."""
+        """False for a new curve past the limit, unless the run itself depends on it."""
         if series in self._admitted:
             return True
         record, admitted = self._record, self._admitted
@@ -106,7 +109,10 @@ class MetricLog:
         at: int | None = None,
         step: int | None = None,
     ) -> None:
-        """``at`` is the step that the user has given for it, and ``step`` the one it came at."""
+        """Log a value with the weight ``count``.
+
+        ``at`` is the step that the user has given for it, and ``step`` the one that it came at.
+        """
         series = self._series.get(name) or self.series(name)
         if name not in self._series:  # there is no room for it
             return
@@ -139,7 +145,7 @@ class MetricLog:
         return value if type(value) is float else number(name, value)
 
     def is_of_training(self, name: str) -> bool:
-        """False for a name that has no curve yet, too."""
+        """Whether the name has a ``train/`` curve already."""
         return self._series.get(name, "").startswith("train/")
 
     def add_point(self, series: str, step: int, value: float) -> None:
@@ -160,7 +166,7 @@ class MetricLog:
             self._take(self._place(series, at), series, float(value), count)
 
     def _place(self, series: str, at: int | None) -> int:
-        """A curve never runs back."""
+        """The step for a value: ``at`` if the curve has not passed it, or else the present."""
         if at is not None and series not in self._last_step:
             curves = self._record.history
             self._last_step[series] = int(curves[series].steps[-1]) if series in curves else -1
@@ -168,24 +174,27 @@ class MetricLog:
         return max(self._now, last) if at is None or at < last else at
 
     def _take(self, step: int, series: str, value: float, count: float) -> None:
+        """Add a value to its series' next point, and close that point if it is complete."""
         is_new = step > self._last_step.get(series, self.first_step)
         is_train, listener = series.startswith("train/"), self._listener
         if listener and is_new and not is_train and series in self._waiting:
             self._close(series)
         self._last_step[series] = step
-        sums = self._waiting.setdefault(series, [0.0, 0.0, 0])
-        sums[:] = sums[0] + value * count, sums[1] + count, value if not sums[1] else math.nan
+        total, weight, _ = self._waiting.get(series) or (0.0, 0.0, 0.0)
+        lone = math.nan if weight else value
+        sums = self._waiting[series] = [total + value * count, weight + count, lone]
         if listener is None:
             return
         if not is_train:
             listener.on_held_out(series, step, _mean(sums))
         elif not math.isfinite(value) and "loss" in series.lower():
             self.bad_without_step = 0 if is_new else self.bad_without_step + 1
-            listener.on_loss(self._now + (not is_new), value, count)
+            self.on_loss(self._now if is_new else self._now + 1, value, count)
         if is_train and is_new:
             self._close(series)
 
     def _close(self, series: str) -> None:
+        """Make a point of the series' waiting sums, and count it towards the epoch's row."""
         sums = self._waiting.pop(series)
         self.add_point(series, self._last_step[series], value := _mean(sums))
         self._fresh.add(series)
@@ -196,10 +205,10 @@ class MetricLog:
         else:  # in an epoch's row, the last validation counts
             self._epoch[series], self.latest[series] = sums[:2], value
         if self._listener and series == self.loss and math.isfinite(value):
-            self._listener.on_loss(self._now, value, sums[1] if sums[1] > 1 else _USUAL_BATCH)
+            self.on_loss(self._now, value, sums[1] if sums[1] > 1 else _USUAL_BATCH)
 
     def close_step(self) -> None:
-        """In our own loop: all that waits belongs to the present step."""
+        """Make a point at the present step of every value that waits."""
         if self._entries or self._waiting:
             self._take_entries()
             for series in list(self._waiting):
@@ -207,7 +216,7 @@ class MetricLog:
                 self._close(series)
 
     def flush(self, *, whole: bool = False) -> None:
-        """Write out the points that are complete. ``whole``: so is this step's validation."""
+        """Write the complete points to the history, and with ``whole`` this step's validation."""
         self._take_entries()
         held_out = [name for name in self._waiting if not name.startswith("train/")]
         for series in held_out if self._listener else ():
@@ -218,13 +227,13 @@ class MetricLog:
             history.extend(self._record.history, series, steps, values)
 
     def take_fresh(self) -> dict[str, float]:
-        """What was logged since the last call."""
+        """The latest value of each series that was logged since the last call."""
         self.close_step()
         names, self._fresh = self._fresh, set()
         return {name: self.latest[name] for name in names}
 
     def begin_epoch(self) -> None:
-        """What was logged outside any epoch is on its curve, but in no row."""
+        """Start a new row. What was logged outside any epoch is on its curve, but in no row."""
         self.flush(whole=True)
         self._epoch = {}
 
@@ -250,7 +259,7 @@ class MetricLog:
 
 
 def _mean(sums: list[float]) -> float:
-    """A lone value is kept as it is, since weighing it could round it."""
+    """The weighted mean. A lone value is kept as it is, since weighing it could round it."""
     total, weight, lone = sums
     return total / weight if math.isnan(lone) else lone
 

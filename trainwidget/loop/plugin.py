@@ -8,17 +8,20 @@ from torch import Tensor
 
 from ..core.commands import Command
 from ..core.control.handlers import Handler
-from .position import Position
 
 _HOOKS_OF_A_STEP = ("on_update", "on_step_end", "on_boundary")
 
 
 class Plugin:
-    """Building one checks its options and changes nothing. One with state names it in ``key``."""
+    """A feature's hooks into a loop. Building one checks its options and changes nothing.
+
+    A plugin with state that undo and resume must restore sets ``key``, and has a ``state_dict``.
+    """
 
     key = ""
 
     def commands(self) -> dict[str, Handler]:
+        """A handler for each kind of command that it adds."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -34,63 +37,66 @@ class Plugin:
         """
         return step + 1
 
-    # The hooks. All but the first two run on the loop's thread.
+    # The hooks, in the order of a run. The last, like the first, is not on the loop's thread.
 
     def setup(self) -> None:
         """Earlier runs have let go of the model, and this one is about to be shown."""
 
-    def on_superseded(self) -> None:
-        """A later run has taken the model."""
-
     def on_start(self) -> None:
-        """The run starts, or an ended one is taken up again."""
+        """The run starts, or an ended one goes on."""
 
-    def on_phase_start(self) -> None: ...
+    def on_phase_start(self) -> None:
+        """A phase is about to take its first step."""
 
-    def on_batch(self, batch: Any) -> None: ...
+    def on_batch(self, batch: Any) -> None:
+        """A training batch has been fetched, and is about to be used."""
 
     def on_update(self, scheduled: float) -> None:
-        """The optimizer has stepped, at or in place of that rate. The gradients are still there.
+        """The optimizer has stepped, and the gradients are still there.
 
-        It may be called inside ``optimizer.step()``, so it must not block or raise.
+        ``scheduled`` is the rate of a watched loop's own schedule. This may be called inside
+        ``optimizer.step()``, so it must not block or raise.
         """
-
-    def on_loss(self, step: int, loss: float, targets: float) -> None:
-        """It may come some steps late: on a device, or if it is under ``log.loss_limit``.
-
-        NaN over no targets is a step that was not finite, and was taken with no gradient.
-        """
-
-    def on_validation(self) -> None:
-        """The loop has just logged a figure of held-out data that it measured itself."""
 
     def on_skipped_batch(self, what: str) -> None:
-        """Its ``what``, such as "loss", was not finite. The weights have not moved."""
+        """A batch was left out, since ``what``, such as its "loss", was not finite."""
 
     def on_step_end(self, loss: Tensor | None, target: Any) -> None:
         """The step is over. Its loss and its target are None if the loop keeps them to itself."""
 
+    def on_validation(self) -> None:
+        """A watched loop has just logged a figure of held-out data."""
+
     def on_boundary(self) -> None:
-        """Validation and the ends of epochs and phases are done: the state is whole."""
+        """Any validation and any end of an epoch or a phase are done, so the state is whole."""
 
-    def before_change(self, command: Command) -> None: ...
+    def publish(self) -> None:
+        """Bring the plugin's part of the record up to date."""
 
-    def publish(self) -> None: ...
+    def before_change(self, command: Command) -> None:
+        """A command that changes the training is about to be applied."""
 
     def on_pause(self) -> None:
-        """A pause or a hold begins, or a command was served during one. It may be in validation."""
+        """The user is about to have the model, for a pause or a hold. It may be in a validation."""
 
     def on_resume(self) -> None:
         """A pause or a hold is over, or is interrupted to serve a command."""
 
     def on_end(self) -> None:
-        """The run has ended, and neither a callback nor another plugin has heard of it yet."""
+        """The run has ended, and nothing has been put back yet."""
 
     def put_back(self) -> None:
-        """Undo what it has changed in the user's objects."""
+        """Undo what the plugin has changed in the user's objects."""
 
     def teardown(self) -> None:
         """Everything is put back, and the best weights are in the model if that was asked."""
+
+    def on_superseded(self) -> None:
+        """A later run has taken the model, so whatever was kept to go back can be freed."""
+
+
+_NO_HOOKS = ("commands", "state_dict", "load_state_dict", "due")
+_HOOKS = [name for name, each in vars(Plugin).items() if callable(each) and name not in _NO_HOOKS]
 
 
 class Plugins(Plugin):
@@ -101,20 +107,22 @@ class Plugins(Plugin):
         self.next_step = 0.0  # the loop may leave out each step's hooks until then
         self.stateful = {each.key: each for each in members if each.key}
         self._stepwise = [x for x in members if any(_has(x, hook) for hook in _HOOKS_OF_A_STEP)]
-        for hook in (names := list(vars(Plugin)))[names.index("setup") :]:
-            if not hook.startswith("_") and (methods := self.each(hook)):
+        for hook in _HOOKS:
+            if methods := self.each(hook):
                 setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))
 
     def wake(self) -> None:
+        """Have the step hooks called at the next step, whatever ``due`` has said."""
         self.next_step = 0
 
-    def catch_up(self, at: Position) -> None:
+    def reach_boundary(self, step: int) -> None:
         """Call ``on_boundary``, and learn when that is next needed."""
         self.next_step = math.inf
         self.on_boundary()
-        self.next_step = min([self.next_step, *(each.due(at.step) for each in self._stepwise)])
+        self.next_step = min([self.next_step, *(each.due(step) for each in self._stepwise)])
 
     def each(self, hook: str) -> list[Callable[..., None]]:
+        """That hook of each plugin that overrides it."""
         return [getattr(each, hook) for each in self.members if _has(each, hook)]
 
 

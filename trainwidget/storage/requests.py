@@ -8,8 +8,8 @@ from typing import Any
 
 from ..core import checks
 from ..core.commands import ARGUMENTS, Command, CommandError, command
-from ..core.control.ending import text_of
 from ..core.facts import Sweep
+from ..core.failure import text_of
 from ..core.present.report import Report
 from . import files, status
 

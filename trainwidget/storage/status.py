@@ -13,7 +13,6 @@ from typing import Any
 
 from ..core import checks
 from ..core.commands import ARGUMENTS, Command, command
-from ..core.control.ending import text_of
 from ..core.display import Display
 from ..core.facts import (
     ENDED,
@@ -27,6 +26,7 @@ from ..core.facts import (
     Sweep,
     Times,
 )
+from ..core.failure import text_of
 from ..core.present.masking import masked
 from ..core.present.report import Cure, Finding, Report
 from ..core.record import Record, SystemRow

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..core import live
 from ..core.commands import Link
-from ..core.control.ending import text_of
 from ..core.facts import State
+from ..core.failure import text_of
 from ..core.record import Record
 from . import files, pictures, requests, status
 from .files import FolderError

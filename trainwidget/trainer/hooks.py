@@ -1,6 +1,5 @@
 """Calling the user's callbacks."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +15,8 @@ from .step.stepper import BatchHooks
 
 
 class Hooks(BatchHooks):
+    """Pairs each ``on_…_begin`` with its ``on_…_end``, and keeps the callbacks' state."""
+
     def __init__(self, loop: Loop, state: TrainState, callbacks: list[Callback]) -> None:
         super().__init__()
         self._loop, self._state = loop, state
@@ -24,9 +25,12 @@ class Hooks(BatchHooks):
         self.listening = callbacks
         self._objects = Objects([*parts_of(state.config.model), *state.config.optimizers])
 
-    def context(self, metrics: Mapping[str, float] | None = None) -> Context:
-        state = self._state
-        index = max(state.position.phase, 0)
+    def context(self, readings: list[Reading] | None = None) -> Context:
+        state, index = self._state, max(self._state.position.phase, 0)
+        if readings is None:
+            metrics = state.log.latest | state.step_metrics.latest
+        else:
+            metrics = state.step_metrics.values_of(readings)
         return Context(
             run=self._loop.handle,
             model=state.config.model,
@@ -34,36 +38,28 @@ class Hooks(BatchHooks):
             phase=state.plan.entries[index].phase,
             phase_index=index,
             progress=state.record.progress,
-            metrics=state.log.latest | state.step_metrics.latest
-            if metrics is None
-            else dict(metrics),
+            metrics=metrics,
         )
 
-    def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
-        if listeners := self._listeners(hook):
-            if hook != "on_run_end":  # by then the optimizer has its own rates back
-                self._loop.publish()
-            context = self.context(metrics)
-            for callback in listeners:
-                kept = modes_kept(context.model, parts_may_change=hook.endswith("_begin"))
-                with nullcontext() if hook == "on_run_end" else kept:
-                    getattr(callback, hook)(context)
-            self._loop.control.serve_callbacks()
+    def call(self, hook: str, readings: list[Reading] | None = None) -> None:
+        """Call that hook of each callback, and then apply the commands that they have sent.
+
+        With ``readings``, the context has the metrics of those batches alone.
+        """
+        if not (listeners := self._listeners(hook)):
+            return
+        if hook != "on_run_end":  # by then the optimizer has its own rates back
+            self._loop.publish()
+        context = self.context(readings)
+        for callback in listeners:
+            kept = modes_kept(context.model, parts_may_change=hook.endswith("_begin"))
+            with nullcontext() if hook == "on_run_end" else kept:
+                getattr(callback, hook)(context)
+        self._loop.control.serve_callbacks()
 
     def _listeners(self, hook: str) -> list[Callback]:
         unused = getattr(Callback, hook)
         return [c for c in self.callbacks if getattr(getattr(c, hook), "__func__", 0) is not unused]
-
-    def before_batch(self) -> None:
-        self.call("on_batch_begin")
-
-    def after_batch(self, readings: list[Reading]) -> None:
-        if self._listeners("on_batch_end"):
-            self.call("on_batch_end", self._state.step_metrics.values_of(readings))
-
-    def after_step(self, readings: list[Reading]) -> None:
-        if self._listeners("on_step_end"):
-            self.call("on_step_end", self._state.step_metrics.values_of(readings))
 
     def begin_phase(self) -> None:
         self._in_phase = True
@@ -79,8 +75,11 @@ class Hooks(BatchHooks):
             self._in_run = False
             self.call("on_run_end")
 
-    def catch_up(self) -> None:
-        """Begin the run. After an end or a resume, pair the hooks again, leaving no trace."""
+    def begin_run(self) -> None:
+        """Call ``on_run_begin`` if that is due.
+
+        After an end or a resume the hooks that begin are called again, and leave no trace.
+        """
         at = self._state.position
         if self._in_run and (self._in_phase or not at.phase_open):
             return

@@ -1,4 +1,4 @@
-"""Trainer's loop. ``step/stepper.py`` has the step itself, and ``course.py`` what lies between."""
+"""Trainer's loop. ``step/stepper.py`` has the step, and ``plan_runner.py`` what lies between."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,8 +19,8 @@ from ..torchutil.devices import take_thread
 from .callback import Callback
 from .capabilities import capabilities_of
 from .commands import PlanCommands
-from .course import Course
 from .hooks import Hooks
+from .plan_runner import PlanRunner
 from .schedule.rates import check_plateau_mode
 from .schedule.schedulers import ready_scheduler
 from .state import TrainState
@@ -29,6 +29,8 @@ from .validator import Validator
 
 
 class TrainerLoop(Loop):
+    """The client of the lifecycle that takes its steps itself, on a thread of its own."""
+
     def __init__(
         self, state: TrainState, callbacks: list[Callback], host: Host, peers: Peers | None = None
     ) -> None:
@@ -39,7 +41,7 @@ class TrainerLoop(Loop):
         self.batches_a_step = state.config.accumulate
         self.hooks = self._new_hooks(callbacks)
         self.validator = Validator(self, state, self.hooks.call)
-        self._course = Course(self, state, self.hooks, self.validator)
+        self._plan_runner = PlanRunner(self, state, self.hooks, self.validator)
         check_plateau_mode(ready_scheduler(state.current.phase.scheduler), state.goal.mode)
 
     def _new_hooks(self, callbacks: list[Callback]) -> Hooks:
@@ -77,6 +79,7 @@ class TrainerLoop(Loop):
             self.shut_down()
 
     def _step(self) -> None:
+        """Take one step, record it, and tick the schedule."""
         state, at = self.state, self.position
         if (at.dropping or not at.epoch_open) and not self._prepare_step():
             self.between_steps()
@@ -110,7 +113,7 @@ class TrainerLoop(Loop):
         """Begin an epoch, or pass over batches that are to be dropped. False if no step follows."""
         at = self.position
         if not at.epoch_open:
-            self._course.begin_epoch()
+            self._plan_runner.begin_epoch()
             if self.control.paused or self.control.ending or at.phase_cut:
                 return False
         if not at.dropping:
@@ -126,22 +129,22 @@ class TrainerLoop(Loop):
         at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
         self.plugins.on_update(0.0)
         self.plugins.on_step_end(step.loss, step.target)
-        self.hooks.after_batch(step.last_readings)
-        self.hooks.after_step(step.readings)
+        self.hooks.call("on_batch_end", step.last_readings)
+        self.hooks.call("on_step_end", step.readings)
         self.between_steps()
 
     def between_steps(self) -> None:
         super().between_steps()
         # On several ranks a hook may speak to the others, so it cannot wait for a clock.
-        turning_point = self._course.next_turning_point() if self.ranks == 1 else 0
-        self.plugins.next_step = min(self.plugins.next_step, turning_point)
+        due_step = self._plan_runner.next_due_step() if self.ranks == 1 else 0
+        self.plugins.next_step = min(self.plugins.next_step, due_step)
         is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
         if self.timing.clock.publish_is_due(1 if is_free else PERIODS_ON_A_DEVICE):
             self.report()
 
     def settle(self) -> None:
         self.plugins.wake()
-        self._course.settle()
+        self._plan_runner.settle()
         self.log.close_step()
 
     # What it supplies to the lifecycle.
@@ -152,9 +155,9 @@ class TrainerLoop(Loop):
     def commands(self) -> dict[str, Handler]:
         return super().commands() | PlanCommands(self, self.state).handlers()
 
-    def mount(self) -> None:
-        self.state.mount(self.plugins.on_loss)
-        self.scores, self.hooks.saw_batch = self.state.scores, self.plugins.on_batch
+    def setup(self) -> None:
+        self.state.setup()
+        self.scores, self.hooks.on_batch = self.state.scores, self.plugins.on_batch
         self.state.register_with({"callbacks": self.hooks, **self.plugins.stateful})
 
     def open(self) -> None:
@@ -163,13 +166,13 @@ class TrainerLoop(Loop):
         self.state.rates.open()
         super().open()
 
-    def take_up(self) -> None:
-        self.state.take_up()
+    def prepare_to_train(self) -> None:
+        self.state.prepare_to_train()
 
     def end_phase(self) -> None:
         self.hooks.end_phase()
 
-    def putting_back(self) -> list[Action]:
+    def cleanups(self) -> list[Action]:
         def put_back() -> None:
             self.state.put_back(finished=self.control.ending == "finished")
 
@@ -188,6 +191,7 @@ class TrainerLoop(Loop):
         self.record.endless = self._is_endless()
 
     def _is_endless(self) -> bool:
+        """Whether nothing but a command from outside could end the plan."""
         control, kinds = self.control, [each.command.kind for each in self.control.scheduled]
         if control.ending or control.until or self.hooks.callbacks or "stop" in kinds:
             return False
@@ -222,13 +226,13 @@ class TrainerLoop(Loop):
     def groups(self) -> list[dict[str, Any]]:
         return self.state.config.optimizer.param_groups
 
-    def park(self) -> None:
-        self.validator.stand_aside()
-        super().park()
+    def lend_model(self) -> None:
+        self.validator.suspend()
+        super().lend_model()
 
-    def unpark(self) -> None:
-        super().unpark()
-        self.validator.come_back()
+    def reclaim_model(self) -> None:
+        super().reclaim_model()
+        self.validator.resume()
 
     def set_rate(self, rate: Rate, *, peak: bool) -> None:
         planned = self.state.rates_ahead(steered=False) if peak else []
@@ -236,7 +240,7 @@ class TrainerLoop(Loop):
         self.state.project_rate()
 
     def before_change(self, command: Command) -> None:
-        if self.validator.was_left and self.control.ending == "stopped":
+        if self.validator.was_abandoned and self.control.ending == "stopped":
             # The run goes on from where a replay of that stop would stand.
             self.control.reopen()
             self.settle()

@@ -1,5 +1,6 @@
-"""What the loop works with: its pieces, and their joint state. It decides nothing."""
+"""What Trainer's loop works with: its data, plan, stepper and metrics, and their joint state."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -7,33 +8,146 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
-from ..data.sources import Source
+from ..core.record import Record
+from ..core.timing import Timing
+from ..data.left_out import LeftOut
+from ..data.named_sets import named_sets, splits_of
+from ..data.passes import Pass, pass_over, workers_of
+from ..data.sources import Batches, Batching, Source, source_of
+from ..features.knobs.bindings import UserKnobs
 from ..forward.objective import Objective
-from ..loop.best import Scores
+from ..loop.best import Goal, Scores
+from ..loop.metrics import MetricLog
+from ..loop.position import Position
+from ..loop.rates import SteeredRates
 from ..loop.state import LoopState
-from ..torchutil.compat import plain_name
+from ..torchutil.compat import apart, plain_name
 from ..torchutil.isolation import IsolatedEval
 from ..torchutil.modes import Freezer
 from ..torchutil.optimizers import OptimizerMode, in_training_mode
-from ..torchutil.randomness import Randomness
+from ..torchutil.randomness import Randomness, generators_in, take_seed
 from ..torchutil.weights import Weights
+from .fit_config import BATCH_SIZE, FitConfig
+from .metrics.goals import goal_of
 from .metrics.meter import Meter
-from .metrics.steps import OnLoss, StepMetrics
-from .setup import Setup
+from .metrics.steps import StepMetrics
+from .metrics.whole import WholeMetric
+from .schedule.phase import Phase, Plateau
+from .schedule.plan import PhaseState, Plan
+from .schedule.rates import Rates
 from .step.average import AveragedWeights
 from .step.own import OwnStepper
 from .step.stepper import Stepper
+from .trainer_config import TrainerConfig
+
+_BATCHED_ALREADY = (
+    "has no effect, since the data comes in batches already. Give it to the DataLoader, or give "
+    "the dataset itself."
+)
 
 
-class TrainState(Setup, LoopState):
-    """``mount`` takes over the model."""
+class TrainState(LoopState):
+    """Building one checks the job and changes nothing. ``setup`` then takes over the model."""
 
     is_put_back = shows_best = False
     tokenizer: Any = None
-    _suspended: dict[str, Any] | None = None
+    _suspended: dict[str, Any] | None = None  # what ``put_back`` took away, in case it goes on
 
-    def mount(self, on_loss: OnLoss) -> None:
+    def __init__(self, config: TrainerConfig, fit: FitConfig) -> None:
+        self.config, self.fit, self.model, self.schema = config, fit, config.model, config.schema
+        self.valid_forward = config.valid_forward or config.forward
+        self.record, self.position, self.timing = Record(), Position(), Timing()
+        self.knobs = UserKnobs(fit.knobs)
+        self.further_rates = SteeredRates(config.further)
+        self.rates = Rates(config.optimizer, self.record.warn, lambda: self.current.phase)
+        self.log = MetricLog(self.record, self.position)
+        self.data: Pass | None = None
+        self.batching = Batching(fit.batch_size, fit.shuffle, 0, config.join_single, fit.collate_fn)
+        self._generators: list[torch.Generator] = []
+        self._workers: list[Any] = []
+        self._private = generators_in([fit.train, fit.collate_fn, *(x.data for x in fit.plan())])
+        self.randomness = Randomness(config.home, self._generators, self._workers, self._private)
+        self.train = self._source("train", fit.train, self.batching)
+        self.left_out = LeftOut()
+        self.left_out.follow(self.train)
+        sets = named_sets(fit.valid, fit.train)
+        self.splits = splits_of(list(sets))  # by each validation set's name
+        self.valid_sets = {self.splits[name]: self._held_out(name, sets[name]) for name in sets}
+        self.valid = next(iter(self.valid_sets.values()), None)  # the first, which views draw
+        self.plan = Plan(config, fit.plan(), self._source_for)
+        self.goal = goal_of(
+            "monitor", fit.monitored(), fit.monitor_mode, config, *self._measuring()
+        )
+        self.record.monitor = self.goal.name
+        self.log.measured = {"train/loss", *(f"{each}/loss" for each in self.valid_sets)}
+
+    def take_seed(self) -> None:
+        self.batching.seed = take_seed(self.fit.seed)
+
+    def _warn_of_idle_options(self) -> None:
+        size, trained = self.fit.batch_size, [entry.source for entry in self.plan.entries]
+        sources = [*self.valid_sets.values(), *trained]
+        whole = [n for n, each in self.config.metrics.items() if isinstance(each, WholeMetric)]
+        if whole and not self.valid:
+            self.record.warn(
+                f"The metric {whole[0]!r} gets no curve, since it is measured on validation data. "
+                "Give valid, or use run.evaluate(data)."
+            )
+        batched = [each for each in sources if isinstance(each, Batches)]
+        if batched != sources or any(isinstance(each.given, IterableDataset) for each in batched):
+            return
+        if self.fit.collate_fn:
+            self.record.warn(f"collate_fn {_BATCHED_ALREADY}")
+        if size != BATCH_SIZE and not any(x.has_size(size) for x in batched):
+            self.record.warn(f"batch_size={size} {_BATCHED_ALREADY}")
+
+    def _source(self, name: str, data: Any, batching: Batching) -> Source:
+        source = source_of(name, data, batching, self.config.home, self.config.dtype)
+        self._generators += [g for g in source.generators if g not in self._generators]
+        self._workers += [each for each in workers_of(source) if each not in self._workers]
+        return source
+
+    def _held_out(self, name: str, data: Any) -> Source:
+        own = apart(data) if data is self.fit.train else data
+        in_order = self.batching.in_order()
+        source = self._source(f"valid[{name!r}]" if name else "valid", own, in_order)
+        source.given = data
+        return source
+
+    def _source_for(self, phase: Phase) -> Source:
+        if phase.until:
+            self.goal_of(phase.until)
+        return self.train if phase.data is None else self._source("data", phase.data, self.batching)
+
+    def goal_of(self, until: Plateau) -> Goal:
+        return goal_of("until", until.metric, until.mode, self.config, *self._measuring())
+
+    def _measuring(self) -> tuple[dict[str, str], bool]:
+        return self.splits, self.fit.has_callbacks
+
+    def pass_over(self, epoch: int) -> Pass:
+        return pass_over(self.current.source, epoch, self.randomness, self.record.warn, self.knobs)
+
+    @property
+    def current(self) -> PhaseState:
+        return self.plan.entries[max(self.position.phase, 0)]
+
+    def steps_left(self) -> int | None:
+        """How many steps this phase has yet to take, if that is known."""
+        at, entry, per_epoch = self.position, self.current, self.plan.steps_per_epoch(self.current)
+        if entry.steps is not None:
+            return entry.steps - at.step_in_phase
+        if entry.epochs is None or per_epoch is None:
+            return None
+        done = at.step_in_epoch
+        if at.epoch_open and self.data and (batches := self.data.left) is not None:
+            done = per_epoch - math.ceil(batches / self.config.accumulate)  # its size may change
+        return max((entry.epochs - at.epoch_in_phase) * per_epoch - done, 0)
+
+    def setup(self) -> None:
+        """Move the model to its device, and build the pieces that train it."""
         config, fit, record = self.config, self.fit, self.record
         config.move()
         self._warn_of_idle_options()
@@ -46,15 +160,13 @@ class TrainState(Setup, LoopState):
         self.optimizer_mode = OptimizerMode(config.optimizer)
         self.stepper = self._new_stepper()
         on_cpu = config.home.type == "cpu"
-        self.step_metrics = StepMetrics(
-            record, self.log, self.new_meter(), fit.log_every, on_cpu, on_loss
-        )
+        self.step_metrics = StepMetrics(record, self.log, self.new_meter(), fit.log_every, on_cpu)
         self.valid_meter = self.new_meter()
         self.scores = Scores(record, self.weights, self.goal)
         self.show_progress()
 
     def register_with(self, others: dict[str, Any]) -> None:
-        """``others`` are the callbacks and the plugins with state."""
+        """Register the pieces of the state. ``others`` are the callbacks and the plugins."""
         config = self.config
         self.record.tracked = ("model", "optimizer", "scheduler", "callbacks")
         pieces = {
@@ -93,12 +205,13 @@ class TrainState(Setup, LoopState):
 
     @property
     def has_a_best(self) -> bool:
-        """Rivals, as in a GAN, are not at their best where the sum of their losses is lowest."""
+        """False for rivals, as in a GAN, whose lowest sum of losses is not their best."""
         asked = self.fit.monitor == self.fit.monitored() or self.fit.restore_best
         return asked or not self.config.further or self.rates.follows_a_metric
 
     @contextmanager
     def resizing_batches(self) -> Iterator[None]:
+        """The block changes the batch size. The schedule is then fitted to the new steps."""
         before = self.steps_left()
         yield
         if (left := self.steps_left()) and left != before:
@@ -116,7 +229,7 @@ class TrainState(Setup, LoopState):
         return self.current.source.repeatable
 
     def trains(self, parameter: Tensor) -> bool:
-        """As the latest phase has it. Once the run has ended, ``requires_grad`` is put back."""
+        """Whether the latest phase trains it, even after ``requires_grad`` has been put back."""
         names, named = self.current.trainable, self.model.named_parameters()
         if names is None or not self.is_put_back:
             return parameter.requires_grad
@@ -163,6 +276,7 @@ class TrainState(Setup, LoopState):
         return [(offset + 1, each["lr"]) for offset, each in zip(offsets, found, strict=False)]
 
     def project_rate(self) -> None:
+        """Write the rates to come to the record, for the chart."""
         step = self.position.step
         self.record.lr_ahead = tuple((step + offset, rate) for offset, rate in self.rates_ahead())
 
@@ -179,8 +293,8 @@ class TrainState(Setup, LoopState):
 
     # The beginning and the end of each life of the thread.
 
-    def take_up(self) -> None:
-        """The run begins, or an ended one goes on."""
+    def prepare_to_train(self) -> None:
+        """Undo ``put_back``, if an ended run goes on, and switch the optimizers to training."""
         self.is_put_back = False
         if self._suspended is not None:
             self.shows_best = False
@@ -196,6 +310,7 @@ class TrainState(Setup, LoopState):
             self.config.average.set_aside = False
 
     def put_back(self, *, finished: bool) -> None:
+        """Give the user back the modes, ``requires_grad`` and rates that the run has changed."""
         self.is_put_back = True
         try:
             self._suspended = {

@@ -16,21 +16,22 @@ _QUICK_SECONDS = 0.05
 
 class Validator:
     def __init__(self, loop: Loop, state: TrainState, call: Callable[[str], None]) -> None:
-        self._call, self.was_left = call, False  # a stop cut it short
+        self._call, self.was_abandoned = call, False  # by a stop
         self._loop, self._state, self._was_quick = loop, state, False
-        self._look: IsolatedEval | None = None
+        self._isolation: IsolatedEval | None = None
         self.before: Callable[[], None] = lambda: None
-        self._aside = ExitStack()
+        self._suspension = ExitStack()
 
-    def stand_aside(self) -> None:
-        """The user and a checkpoint get the model as training has it, even within a validation."""
-        if self._look:
-            self._aside.enter_context(self._look.interrupted())
+    def suspend(self) -> None:
+        """In the middle of a validation, give the model its training state until ``resume``."""
+        if self._isolation:
+            self._suspension.enter_context(self._isolation.interrupted())
 
-    def come_back(self) -> None:
-        self._aside.close()
+    def resume(self) -> None:
+        self._suspension.close()
 
     def _measure(self) -> dict[str, float] | None:
+        """The means of every validation set, or None if a stop has come."""
         loop, state, clock = self._loop, self._state, self._loop.timing.clock
         record, began = loop.record, clock.now()
 
@@ -46,19 +47,20 @@ class Validator:
         found, meter = {}, state.valid_meter
         try:
             for split, source in state.valid_sets.items():
-                look = self._look = state.isolated_eval()
-                means = evaluate(state.config, state.objective, meter, source, look, go_on)
+                isolation = self._isolation = state.isolated_eval()
+                means = evaluate(state.config, state.objective, meter, source, isolation, go_on)
                 if means is None:
                     return None
                 found[split] = means
             return by_curve(found)
         finally:
-            self._look = None
+            self._isolation = None
             self._was_quick = clock.now() - began < _QUICK_SECONDS
             if record.activity == "validating":
                 record.activity = ""
 
     def is_behind(self) -> bool:
+        """Whether steps have been taken since the last validation."""
         self._state.step_metrics.flush()
         state, history = self._state, self._loop.record.history
         loss = f"{next(iter(state.valid_sets), 'valid')}/loss"
@@ -66,10 +68,13 @@ class Validator:
         return bool(state.valid) and state.position.step not in (0, *steps)
 
     def validate(self, *, steers: bool = True) -> bool:
-        """False if a stop cut it short. An extra one at the end must not steer a longer run."""
+        """Validate, and judge the result. False if a stop cut it short.
+
+        The extra one at the end does not ``steer``, so that a lengthened run is as a longer one.
+        """
         self.before()
         state, means = self._state, self._measure()
-        self.was_left = means is None
+        self.was_abandoned = means is None
         if means is None:
             return False
         state.position.validation_due = False
@@ -88,6 +93,7 @@ class Validator:
             )
 
     def judge_logged(self, *, steers: bool = True) -> None:
+        """Judge what the callbacks have logged, if the monitor or a plateau is among that."""
         state, until = self._state, self._state.current.phase.until
         fresh = state.log.take_fresh()
         if state.goal.logged_as or (until and state.goal_of(until).logged_as):
@@ -96,6 +102,7 @@ class Validator:
     def judge(
         self, values: Mapping[str, float], *, steers: bool = True, logged: bool = False
     ) -> None:
+        """Keep the best weights. With ``steers``, also act on a plateau."""
         state, at, until = self._state, self._state.position, self._state.current.phase.until
 
         def is_due(goal: Goal) -> bool:

@@ -9,8 +9,9 @@ from ..commands import Command
 
 @dataclass(frozen=True)
 class Handler:
-    """``apply`` runs on the loop's thread and journals what it did. It returns the answer."""
+    """How a loop carries out one kind of command."""
 
+    # Runs on the loop's thread, journals what it did, and returns the command's result.
     apply: Callable[[Command], Any]
     # Why the command cannot apply now, whatever its arguments.
     refusal: Callable[[], str | None] = lambda: None
@@ -24,7 +25,7 @@ class Steered:
     """A loop, as its control sees it. Every method is called on the loop's thread."""
 
     def run(self) -> None:
-        """Train until ``boundary`` says no, then call ``finish``. For a loop that we drive."""
+        """On our own thread: train until ``boundary`` returns False, then call ``finish``."""
         raise NotImplementedError
 
     def as_data(self, command: Command) -> Command:
@@ -32,10 +33,10 @@ class Steered:
         return command
 
     def check_advance(self, command: Command) -> None:
-        """Raise if it cannot advance in that unit."""
+        """Raise if the loop cannot advance in the command's unit."""
 
     def postpones(self, command: Command) -> bool:
-        """It can apply only at the next boundary, which the loop reaches without a step."""
+        """Whether the command must wait for the next boundary, which comes without a step."""
         return False
 
     def before_change(self, command: Command) -> None:
@@ -47,17 +48,17 @@ class Steered:
     def publish(self) -> None:
         """Bring the record up to date."""
 
-    def park(self) -> None:
-        """The user is about to have the model and the random generators."""
+    def lend_model(self) -> None:
+        """Give the user the model and the random generators, for a pause or a hold."""
 
-    def unpark(self) -> None:
-        """Take them back."""
+    def reclaim_model(self) -> None:
+        """Take the model and the random generators back."""
 
-    def give_way(self) -> None:
+    def yield_generators(self) -> None:
         """Let another thread have the random generators, if one is waiting for them."""
 
     def idle(self) -> float | None:
-        """Called over and over during a pause. It says how long to sleep; None is until mail."""
+        """Called again and again in a pause. Returns the seconds to sleep, or None until mail."""
         return None
 
     def unsupported(self, kind: str) -> str:

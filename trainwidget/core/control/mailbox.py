@@ -10,16 +10,18 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from ..commands import Command
+from ..commands import CHANGES, Command, CommandError
 from . import threads, turns
 
-_REST_SECONDS = 10
-# They are older than this package in the process, as a kernel's own threads are.
-_STRANGERS = frozenset(threading.enumerate())
+_SECONDS_TO_PAUSE_AGAIN = 10
+# These were running before this package was imported, as a kernel's own threads are.
+_OLDER_THREADS = frozenset(threading.enumerate())
 
 
 @dataclass(eq=False)
 class Request:
+    """A command, and the future that gets its result."""
+
     command: Command
     answer: Future[Any] = field(default_factory=Future)
 
@@ -27,13 +29,14 @@ class Request:
 class Hold:
     """Another thread's turn with the model."""
 
-    # A paused loop borrows the generators once more after a hold. Then it sets this.
-    rested: Future[Any] | None = None
+    # After a hold, a paused loop borrows the generators once more. It sets this when it is done.
+    paused_again: Future[Any] | None = None
 
     def __init__(self) -> None:
         self.granted, self.released = threading.Event(), threading.Event()
 
     def grant(self) -> None:
+        """On the loop's thread: let the holder in, and wait until it leaves."""
         with turns.waiting():
             self.granted.set()
             self.released.wait()
@@ -43,7 +46,10 @@ Item = Request | Hold
 
 
 class Mailbox:
-    """While nobody reads it, as after a run has ended, a new item starts a thread on ``reader``."""
+    """Any thread may post, and one reads.
+
+    While nobody reads, as after a run has ended, a new item starts a thread that calls ``reader``.
+    """
 
     def __init__(self, reader: Callable[[], None], has_ended: Callable[[], bool]) -> None:
         self.items: deque[Item] = deque()
@@ -58,14 +64,14 @@ class Mailbox:
         threads.start(self._reader, self.is_over, trains=trains)
 
     def is_over(self) -> bool:
-        """The reader is about to retire."""
+        """Whether the reader is about to retire."""
         return self._has_ended() and self._holder_id is None
 
     def become_reader(self) -> None:
         self._reader_id = threading.get_ident()
 
     def retire_reader(self) -> bool:
-        """Stop reading, unless there is mail."""
+        """Stop reading, unless there is mail. True if it has stopped."""
         with self._arrived:
             if not self.items:
                 self._has_reader, self._reader_id = False, None
@@ -75,6 +81,7 @@ class Mailbox:
         return threading.get_ident() == self._reader_id
 
     def can_block(self) -> bool:
+        """False on the reader's thread and inside a hold, where waiting would never end."""
         return threading.get_ident() not in (self._reader_id, self._holder_id)
 
     def may_get_mail(self) -> bool:
@@ -83,7 +90,7 @@ class Mailbox:
         The threads of libraries are daemons.
         """
         others = set(threading.enumerate()) - {threading.current_thread()}
-        users = {thread for thread in others if not thread.daemon} - _STRANGERS
+        users = {thread for thread in others if not thread.daemon} - _OLDER_THREADS
         return bool(users or self.items or any(each in self.senders for each in others))
 
     def post(self, item: Item) -> None:
@@ -109,6 +116,7 @@ class Mailbox:
 
     @contextmanager
     def hold(self) -> Iterator[None]:
+        """Wait until the loop stands still, and keep it so for the block."""
         if not self.can_block():
             yield
             return
@@ -126,6 +134,38 @@ class Mailbox:
             if self._holder_id == me:
                 self._holder_id = None
             hold.released.set()
-        if hold.rested:
+        if hold.paused_again:
             with turns.waiting():
-                wait([hold.rested], _REST_SECONDS)
+                wait([hold.paused_again], _SECONDS_TO_PAUSE_AGAIN)
+
+
+def can_interrupt(item: Item) -> bool:
+    """Whether it can be answered in the middle of long work, such as validation."""
+    return isinstance(item, Hold) or item.command.kind in ("pause", "resume")
+
+
+class Backlog(deque[Item]):
+    """The mail that a loop has collected and not yet served."""
+
+    def has(self, *kinds: str) -> bool:
+        return any(isinstance(item, Request) and item.command.kind in kinds for item in self)
+
+    def take_interrupting(self) -> Item | None:
+        """Remove the first item that ``can_interrupt``. It may overtake only clicked changes."""
+        for item in self:
+            if can_interrupt(item):
+                self.remove(item)
+                return item
+            assert isinstance(item, Request)
+            if item.command.source != "control" or item.command.kind not in CHANGES:
+                break  # someone is blocked on it, or its order matters
+        return None
+
+    def refuse_changes_before_stop(self) -> None:
+        """Refuse the changes that waited for abandoned work, since no replay meets that state."""
+        for item in [each for each in self if isinstance(each, Request)]:
+            if item.command.kind == "stop":
+                return
+            if item.command.kind in CHANGES:
+                self.remove(item)
+                item.answer.set_exception(CommandError("The run was stopped first."))

@@ -9,13 +9,15 @@ from .state import RunState, RunUntil
 
 
 def is_harmless_after_end(kind: str, record: Record) -> bool:
-    """A resume is, if it repeats the one that the run then ended under."""
+    """Whether an ended run ignores the command: a pause, a stop, or a repeat of its last resume."""
     if kind == "resume":
         return record.error is None and [e["kind"] for e in record.events[-1:]] == [kind]
     return kind in ("pause", "stop")
 
 
 class Pacing:
+    """The handlers of those commands."""
+
     def __init__(self, state: RunState, record: Record, note: Callable[[Command], None]) -> None:
         self._state, self._record, self._note = state, record, note
 
@@ -36,16 +38,16 @@ class Pacing:
     def _resume(self, command: Command) -> None:
         if self._state.paused or self._state.until:
             self._note(command)
-        self._set_out(None)
+        self._go_on(None)
 
     def _advance(self, command: Command) -> None:
         ((unit, distance),) = command.args.items()
         counter = unit.removesuffix("s")
         goal = getattr(self._record.progress, counter) + distance
         self._note(command)
-        self._set_out(RunUntil(lambda: getattr(self._record.progress, counter) >= goal))
+        self._go_on(RunUntil(lambda: getattr(self._record.progress, counter) >= goal))
 
-    def _set_out(self, until: RunUntil | None) -> None:
+    def _go_on(self, until: RunUntil | None) -> None:
         self._state.resume(until)
         if self._record.notice and self._record.notice.level == "alarm":
             self._record.notice = None

@@ -51,7 +51,7 @@ class RunUntil:
 
 
 class RunState:
-    """The ``pace`` holds while the ``stage`` is RUNNING, and is kept for then in any other."""
+    """The declared state of a loop. The ``pace`` applies only while the ``stage`` is RUNNING."""
 
     def __init__(self, *, paused: bool) -> None:
         self.stage = Stage.NEW
@@ -86,12 +86,13 @@ class RunState:
         self.pace, self.until = until.pace if until else Pace.TRAINING, until
 
     def pause(self) -> None:
-        """A ``RunUntil`` ends where it is."""
+        """Pause, and treat any ``RunUntil`` as having arrived."""
         until, self.until, self.pace = self.until, None, Pace.PAUSED
         if until:
             until.then()
 
     def call_off(self) -> None:
+        """Pause, and cancel any ``RunUntil``."""
         until, self.until, self.pace = self.until, None, Pace.PAUSED
         if until:
             until.cancel()
@@ -100,5 +101,5 @@ class RunState:
         self.ending = ending
 
     def reopen(self) -> None:
-        """An ended run goes on, or goes back."""
+        """Let an ended run go on, or go back."""
         self.ending = None

@@ -28,7 +28,7 @@ fingerprint: Callable[[], object] = object
 
 
 class Loop(Protocol):
-    def aside(self) -> AbstractContextManager[None]: ...
+    def generators_lent(self) -> AbstractContextManager[None]: ...
 
     def waiting_for_cell(self) -> AbstractContextManager[None]: ...
 
@@ -212,7 +212,8 @@ def waiting() -> Iterator[None]:
     turn = here.turn
     with ExitStack() as stack:
         if has_turn():
-            stack.enter_context(turn.loop.aside() if turn.is_run and turn.loop else aside())
+            loop = turn.loop if turn.is_run else None
+            stack.enter_context(loop.generators_lent() if loop else aside())
             turn.usage.is_polling |= turn.usage.idle > 0
         stack.callback(setattr, turn, "is_waiting", turn.is_waiting)
         turn.is_waiting = True

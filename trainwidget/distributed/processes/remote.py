@@ -17,10 +17,9 @@ import torch
 
 from ... import storage
 from ...core.commands import SUPERSEDED, Command, CommandError, Link, command
-from ...core.control.ending import text_of
 from ...core.control.pacing import is_harmless_after_end
 from ...core.facts import ENDED, Notice, State
-from ...core.failure import users_traceback, with_users_names
+from ...core.failure import text_of, users_traceback, with_users_names
 from ...core.record import Record
 from ...core.run import Run
 from ...torchutil import compat, owners

@@ -16,8 +16,7 @@ import cloudpickle
 import psutil
 import torch
 
-from ...core.control.ending import text_of
-from ...core.failure import record_failure
+from ...core.failure import record_failure, text_of
 from ...core.host import Host
 from ...core.record import Record
 from ...core.run import Run, record_of

@@ -1,6 +1,5 @@
 """The loop on one of several ranks: the same loop, with pieces that speak to the others."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,6 @@ from ...trainer.fit_config import FitConfig
 from ...trainer.hooks import Hooks
 from ...trainer.loop import TrainerLoop
 from ...trainer.metrics.readings import Reading
-from ...trainer.metrics.steps import OnLoss
 from ...trainer.schedule.phase import described_phase
 from ...trainer.state import TrainState
 from ...trainer.trainer_config import TrainerConfig
@@ -56,8 +54,8 @@ class SharedState(TrainState):
         shard.given = data
         return shard
 
-    def mount(self, on_loss: OnLoss) -> None:
-        super().mount(on_loss)
+    def setup(self) -> None:
+        super().setup()
         config, peers = self.config, self.peers
         self.objective = ShardObjective(config.model, config.loss, config.home, config.precision)
         self.stepper = SharedStepper(config, self.objective, self.weights, peers, self.control)
@@ -92,8 +90,8 @@ class SharedLoop(TrainerLoop):
     def _new_hooks(self, callbacks: list[Callback]) -> Hooks:
         return _SharedHooks(self, callbacks)
 
-    def putting_back(self) -> list[Action]:
-        return [*super().putting_back(), self._unwrap]
+    def cleanups(self) -> list[Action]:
+        return [*super().cleanups(), self._unwrap]
 
     def _unwrap(self) -> None:
         self.state.stepper.unwrap()
@@ -133,28 +131,13 @@ class _SharedHooks(Hooks):
 
     def __init__(self, loop: SharedLoop, callbacks: list[Callback]) -> None:
         super().__init__(loop, loop.state, callbacks)
-        self._shared_loop = loop
+        self._control = loop.control
         own = [hook for hook in vars(Callback) if hook.startswith("on_") and self._listeners(hook)]
         self._shared = {"on_phase_begin"}.union(*loop.peers.gather(own))
         self.listening = self._shared - {"on_phase_begin"} or callbacks
 
-    def call(self, hook: str, metrics: Mapping[str, float] | None = None) -> None:
-        super().call(hook, metrics)
-        self._share(hook)
-
-    def after_batch(self, readings: list[Reading]) -> None:
-        if self._listeners("on_batch_end"):
-            super().after_batch(readings)
-        else:
-            self._share("on_batch_end")
-
-    def after_step(self, readings: list[Reading]) -> None:
-        if self._listeners("on_step_end"):
-            super().after_step(readings)
-        else:
-            self._share("on_step_end")
-
-    def _share(self, hook: str) -> None:
+    def call(self, hook: str, readings: list[Reading] | None = None) -> None:
+        super().call(hook, readings)
         if hook in self._shared:
-            self._shared_loop.control.share_callbacks()
-            self._shared_loop.control.serve_callbacks()
+            self._control.share_callbacks()
+            self._control.serve_callbacks()

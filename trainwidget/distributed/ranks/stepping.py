@@ -176,7 +176,7 @@ class SharedStepper(Stepper):
     def _may_ask_later(self) -> bool:
         return False  # the exchange has waited already
 
-    def _statistics(self) -> float:
+    def _running_variances(self) -> float:
         return 0.0  # each rank has its own, and all must decide alike
 
     def state_dict(self) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class Alarms(Plugin):
         self._healthy_at = 0  # where the phase began, or earlier if it began with signs of harm
         self._has_warned = self._has_told_of_drift = False
         self._checked_end_at = -1  # the step at which _check_last_steps ran
+        loop.log.on_loss = self._on_loss
 
     def commands(self) -> dict[str, Handler]:
         rescue = Handler(self._rescuer.rescue, self._cannot_rescue, after_end=True)
@@ -104,7 +105,7 @@ class Alarms(Plugin):
 
     # Detecting.
 
-    def on_loss(self, step: int, loss: float, targets: float) -> None:
+    def _on_loss(self, step: int, loss: float, targets: float) -> None:
         detector, setback = self._detector, self._detector.setback
         # A watched loop may log only now and then.
         span = 1 if self._guards_updates else min(max(step - self._last_loss_at, 1), _RECENT)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from ...core.control.ending import text_of
+from ...core.failure import text_of
 from ...torchutil.tensors import map_leaves
 
 T = TypeVar("T")

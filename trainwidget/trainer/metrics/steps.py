@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...core.every import Every, due
@@ -13,12 +13,13 @@ from ..step.stepper import Step
 from .meter import Meter
 from .readings import Reading, fetched, mean_loss, means_of
 
-OnLoss = Callable[[int, float, float], None]
 logger = logging.getLogger("trainwidget")
 _IS_FINITE = "\0finite"  # it is fetched with the readings, under a name that no metric has
 
 
 class StepMetrics:
+    """Keeps the steps' readings, and hands them on in batches."""
+
     def __init__(
         self,
         record: Record,
@@ -26,9 +27,8 @@ class StepMetrics:
         meter: Meter,
         log_every: Every | None,
         on_cpu: bool,
-        on_loss: OnLoss,
     ) -> None:
-        self.meter, self._on_loss, self._metric_log = meter, on_loss, log
+        self.meter, self._metric_log = meter, log
         self.latest: dict[str, float] = {}  # of the last epoch and the last validation
         self._record, self._log_every, self.on_cpu = record, log_every, on_cpu
         record.logs_itself = log_every is not None
@@ -56,14 +56,14 @@ class StepMetrics:
         for (number, lr, _), readings in zip(waiting, plain, strict=True):
             add_point("lr", number, lr)
             if readings[-1][0] == _IS_FINITE and not readings.pop()[1]:
-                self._on_loss(number, math.nan, 0)
+                self._metric_log.on_loss(number, math.nan, 0)
                 continue
             self._last = _named("train", self.meter.add(readings))
             for series, value in self._last.items():
                 add_point(series, number, value)
             loss, targets = mean_loss(readings)
             if targets:
-                self._on_loss(number, loss, targets)
+                self._metric_log.on_loss(number, loss, targets)
         self._metric_log.measured.update(self._last)
 
     def flush(self) -> None:

@@ -20,7 +20,7 @@ from .stepper import NO_HOOKS, BatchHooks, Step, Stepper
 
 
 class OwnStepper(Stepper):
-    """Nothing is left out: a loss that is not finite has reached the weights already."""
+    """Calls ``step=``. It cannot leave a batch out, since the update is made before it sees it."""
 
     def __init__(
         self, config: TrainerConfig, objective: Objective, weights: Weights, *, validates: bool
@@ -41,8 +41,8 @@ class OwnStepper(Stepper):
             step.loss = parts["loss"]
             return {"count": count, **parts, "loss": step.loss.detach()}
 
-        hooks.before_batch()
-        hooks.saw_batch(batch := data.next())
+        hooks.call("on_batch_begin")
+        hooks.on_batch(batch := data.next())
         outcome = self._objective(self._config.model, batch, call, data.samples)
         if outcome.output is None:
             meter = self._losses_alone
@@ -64,7 +64,7 @@ class OwnStepper(Stepper):
 
 
 def _parts_of(returned: Any) -> dict[str, Any]:
-    """With a "loss" that is a tensor. Where the step names none, it is the sum of its numbers."""
+    """What the step returned, as a dict. Its "loss" is a tensor: by default the sum of the rest."""
     parts = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     if "loss" not in parts and (losses := extras_of(parts)):
         parts["loss"] = sum(losses.values())

@@ -21,6 +21,8 @@ from .finite import BufferBackup, added, finite_total, keep_if
 
 @dataclass(slots=True)
 class Step:
+    """What came of one step."""
+
     readings: list[Reading]
     batches: int = 0
     last_readings: list[Reading] = field(default_factory=list)
@@ -33,21 +35,23 @@ class Step:
 
 
 class BatchHooks:
-    listening: Sized = ()  # while it is empty, the methods need not be called
+    """Who hears of each batch. This base is nobody."""
+
+    listening: Sized = ()  # while it is empty, ``call`` can be left out
 
     def __init__(self) -> None:
-        self.saw_batch: Callable[[Any], None] = lambda batch: None
+        self.on_batch: Callable[[Any], None] = lambda batch: None  # the plugins' hook
 
-    def before_batch(self) -> None: ...
-
-    def after_batch(self, readings: list[Reading]) -> None:
-        """The stepper calls it between two batches, and the loop after the last."""
+    def call(self, hook: str, readings: list[Reading] | None = None) -> None:
+        """Call that hook of the user's callbacks."""
 
 
 NO_HOOKS = BatchHooks()
 
 
 class Stepper:
+    """Takes Trainer's steps. A batch that is not finite never reaches the weights."""
+
     def __init__(self, config: TrainerConfig, objective: Objective, weights: Weights) -> None:
         self._config, self._objective, self._weights = config, objective, weights
         self._optimizer = config.optimizer
@@ -76,17 +80,17 @@ class Stepper:
         try:
             while True:
                 if hooks.listening:
-                    hooks.before_batch()
+                    hooks.call("on_batch_begin")
                 step.batches += 1
                 may_be_last = step.batches == window.size or data.left is None
                 batch = data.next()
-                hooks.saw_batch(batch)
+                hooks.on_batch(batch)
                 outcome = self._forward(batch, data.samples, may_be_last=may_be_last)
                 step.readings += (readings := meter.read(outcome))
                 self._backward(window.share(outcome), step, window)
                 if step.batches == window.size or data.exhausted():
                     break
-                hooks.after_batch(readings)
+                hooks.call("on_batch_end", readings)  # the last batch's comes after the update
             step.loss, step.target, step.last_readings = outcome.loss, outcome.target, readings
             self._update(step, window)
         except BaseException:
@@ -130,7 +134,7 @@ class Stepper:
             for gradient in gradients:
                 gradient.mul_(correction)
         losses = _counted_losses(step.readings)
-        statistics = self._statistics() if self._buffers.slots else 0.0
+        variances = self._running_variances() if self._buffers.slots else 0.0
         if self._scaler:
             self._scaler.unscale_(self._optimizer)
         size = (
@@ -138,8 +142,8 @@ class Stepper:
             if self._config.clip_norm is None
             else self._clip(step, gradients)
         )
-        is_fetched = type(losses) is type(statistics) is type(size) is float
-        total = losses + statistics + size if is_fetched else added(losses, statistics, size)
+        is_fetched = type(losses) is type(variances) is type(size) is float
+        total = losses + variances + size if is_fetched else added(losses, variances, size)
         if isinstance(total, Tensor) and self._may_ask_later():
             step.is_finite = total.isfinite()
             keep_if(step.is_finite, gradients)
@@ -150,19 +154,21 @@ class Stepper:
         elif not math.isfinite(losses):
             step.nonfinite_source = "loss"
         else:
-            step.nonfinite_source = "gradient" if math.isfinite(statistics) else "running variance"
+            step.nonfinite_source = "gradient" if math.isfinite(variances) else "running variance"
         if self._scaler:
             _update_scale(step, self._scaler)
 
     def _may_ask_later(self) -> bool:
-        """Asking a device whether all was finite would wait for it in every step."""
+        """Whether the device can discard a bad step by itself, which saves a wait in each."""
         on_device = self._objective.device.type != "cpu"
         return on_device and not self._scaler and self._buffers.is_in_place()
 
-    def _statistics(self) -> Number:
+    def _running_variances(self) -> Number:
+        """A number that is finite if BatchNorm's running variances are."""
         return finite_total(self._buffers.variances())
 
     def _clip(self, step: Step, gradients: list[Tensor]) -> Number:
+        """Clip the gradients as ``clip_grad_norm_`` does, and return their norm."""
         limit = self._config.clip_norm or 0.0
         sparse = [each for each in gradients if each.is_sparse]
         if sparse:  # a row that was looked up twice is there twice
@@ -194,7 +200,7 @@ class Stepper:
 
 
 def _update_scale(step: Step, scaler: torch.amp.GradScaler) -> None:
-    """Gradients that overflow are the scale's fault, unless no scale would have helped."""
+    """Update the loss scale. Gradients that overflow are no alarm while it can be lowered."""
     if not step.nonfinite_source:
         scaler.update()
         return
@@ -206,6 +212,7 @@ def _update_scale(step: Step, scaler: torch.amp.GradScaler) -> None:
 
 
 def _counted_losses(readings: list[Reading]) -> Number:
+    """The sum of the batches' losses, less those whose targets were all ignored."""
     total: Number = 0.0
     for name, value, weight, _ in readings:
         if name == "loss":
@@ -229,6 +236,7 @@ class Window:
         self._total: Number = 0.0
 
     def share(self, outcome: Outcome) -> Tensor:
+        """The batch's loss, weighed for its backward pass."""
         if self.size == 1 or outcome.summed:
             return outcome.loss
         count = outcome.count
@@ -239,14 +247,15 @@ class Window:
         self._first = self._first or count
         if count and count == self._first:
             return outcome.loss / self.size
-        return outcome.loss * (count and count / self._first / self.size)
+        return outcome.loss * (count / self._first / self.size if count else 0)
 
     def correction(self) -> Number:
+        """The factor for the summed gradients. It is 1 if the batches were even."""
         if isinstance(self._total, Tensor):
             return _ratio(self._first * self.size, self._total, 1.0)
         return self._first * self.size / self._total if self._total else 1.0
 
 
 def _ratio(one: Number, other: Number, otherwise: float) -> Tensor:
-    """One of them is a tensor."""
+    """``one / other``, of which at least one is a tensor, or ``otherwise`` for 0 / 0."""
     return torch.as_tensor(one / other).nan_to_num(otherwise)

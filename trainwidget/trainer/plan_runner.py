@@ -1,4 +1,4 @@
-"""What lies between a job's steps: validations, and the starts and ends of epochs and phases."""
+"""What lies between Trainer's steps: validations, and the starts and ends of epochs and phases."""
 
 from ..core.every import due, next_multiple
 from ..loop.loop import Loop
@@ -7,12 +7,14 @@ from .state import TrainState
 from .validator import Validator
 
 
-class Course:
+class PlanRunner:
+    """Moves the position through the plan, and calls the callbacks on the way."""
+
     def __init__(self, loop: Loop, state: TrainState, hooks: Hooks, validator: Validator) -> None:
         self._loop, self._state, self._hooks, self._validator = loop, state, hooks, validator
 
-    def next_turning_point(self) -> float:
-        """The step after which a validation or the phase's end is due."""
+    def next_due_step(self) -> float:
+        """The next step after which a validation or the phase's end is due."""
         state, at = self._state, self._state.position
         validation = next_multiple(at.step, state.fit.validate_every.steps if state.valid else None)
         steps = state.current.steps
@@ -21,7 +23,7 @@ class Course:
     def settle(self) -> None:
         """Do all that is due before the next step, so that commands always meet the same state."""
         while not self._loop.control.ending:
-            self._hooks.catch_up()
+            self._hooks.begin_run()
             at, data = self._state.position, self._state.data
             if at.validation_due:
                 if not self._validator.validate():
@@ -45,6 +47,7 @@ class Course:
         )
 
     def _begin_next_phase(self) -> None:
+        """After the last phase, validate the last step and finish."""
         state, at = self._state, self._state.position
         if at.phase + 1 == len(state.plan.entries):
             if self._validator.is_behind() and not self._validator.validate(steers=False):
@@ -87,21 +90,22 @@ class Course:
         self._hooks.call("on_epoch_begin")
 
     def _end_epoch(self) -> bool:
-        """An epoch that is cut short counts too, unless it took no step."""
+        """Validate if that is due, and add the epoch's row. False if a stop cut that short.
+
+        An epoch that ends early gets a row too, unless it took no step.
+        """
         state, at = self._state, self._state.position
         if at.phase_cut and not at.step_in_epoch:
             at.epoch_open, state.data = False, None
             return True
         validates = state.valid and due(state.fit.validate_every, epoch=at.epoch + 1)
-        is_last = at.phase + 1 == len(state.plan.entries) and self._phase_is_over(
-            with_this_epoch=True
-        )
+        is_last_phase = at.phase + 1 == len(state.plan.entries)
+        is_last = is_last_phase and self._phase_is_over(with_this_epoch=True)
         if state.valid is None and at.step_in_epoch:
             self._validator.judge(state.step_metrics.train_means())
-        elif (
-            validates or (is_last and self._validator.is_behind())
-        ) and not self._validator.validate(steers=bool(validates)):
-            return False
+        elif validates or (is_last and self._validator.is_behind()):  # noqa: SIM102
+            if not self._validator.validate(steers=bool(validates)):
+                return False
         row = at.end_epoch(state.current.phase.name)
         if state.data:
             state.data.close()
