@@ -29,7 +29,7 @@ class ScheduledCommand:
 
 
 def _skip_batch(step: int, source: str) -> ScheduledCommand:
-    # Not sent to the loop: later cues wait behind it until the non-finite batch has come.
+    # Not sent to the loop: later commands wait behind it until the non-finite batch has come.
     return ScheduledCommand(step, Command("skip_batch", {}, source))
 
 
@@ -101,7 +101,7 @@ def scheduled_from(event: Event, source: str) -> ScheduledCommand:
 
 
 def read_replay(replay: Iterable[ScheduledCommand | Mapping[str, Any]]) -> list[ScheduledCommand]:
-    """The cues of ``replay=``, in the order of their steps."""
+    """The commands of ``replay=``, in the order of their steps."""
     if isinstance(replay, str):
         raise TypeError("replay is text. Paste what as_code() prints into the call, as code.")
     items = [replay] if isinstance(replay, ScheduledCommand) else list(replay)
@@ -136,7 +136,7 @@ def as_code(events: Sequence[Event]) -> str:
 
 def _arguments(command: Command) -> str:
     if command.kind != "add_phase":
-        return ", ".join("peak=" * (n == "peak") + repr(x) for n, x in command.args.items())
+        return ", ".join(f"peak={x!r}" if n == "peak" else repr(x) for n, x in command.args.items())
     fields = dict(command.args["phase"])
     parts = [repr(fields.pop("name"))]
     # A function or a dataset cannot be written out. The reader fills in the dots.

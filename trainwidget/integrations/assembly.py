@@ -38,7 +38,7 @@ def assemble(
     *,
     blocks: bool,
 ) -> tuple[R, WatchedLoop]:
-    """The loop ``blocks`` this thread, or has one of its own."""
+    """Build and launch a watched run. The loop ``blocks`` this thread, or has one of its own."""
     for option in ("views", "rescue", "restore_best") if model is None else ():
         if getattr(options, option):
             raise ValueError(f"{option} {refusals.NEEDS_MODEL}")
@@ -68,6 +68,7 @@ def _capabilities_of(loop: WatchedLoop) -> LoopCapabilities:
 
 
 def _check_replayed(loop: WatchedLoop, step: int, sent: Command) -> None:
+    """Refuse a command of ``replay=`` that this loop will not support."""
     if sent.kind == "next_phase":
         is_known = not loop.info.is_framework
     elif loop.given_model is None:
@@ -81,14 +82,14 @@ def _check_replayed(loop: WatchedLoop, step: int, sent: Command) -> None:
 
 
 def named_optimizers(given: object) -> dict[str, Optimizer]:
-    """By the name of each one's rate: "lr" for the first, "lr/<name>" for the others."""
+    """The optimizers by the names of their rates: "lr" for the first, then "lr/<name>"."""
     named = {name: _unwrapped(each) for name, each in by_rate_name(given).items()}
     by_rate_name(named)  # two wrappers may hold the same one
     return named
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:
-    """accelerate's and Lightning's wrappers take no hooks."""
+    """The optimizer inside accelerate's or Lightning's wrapper, which takes no hooks."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):

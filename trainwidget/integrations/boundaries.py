@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from time import perf_counter
 
+from torch import Tensor
+
 from ..core.commands import Command, command
 from ..core.control.state import Stage
 from ..core.facts import Notice
 from ..core.timing import PERIODS_ON_A_DEVICE, PUBLISH_SECONDS, Clock
 from ..loop.loop import Action, Loop
+from ..torchutil.tensors import copied
+from ..torchutil.weights import Weights
 from .driver import Point
-from .dropping import DroppedStep
 from .interrupts import Interrupts
 from .progress import ProgressTracker
 from .ranks import SharedValues
@@ -17,10 +20,30 @@ from .state import WatchedState
 
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 STALL_SECONDS = 2.0  # when no step has come for this long, Stop no longer waits for one
-_IN_A_PASS = ("step", "tail", "log")  # the points that can be passed over
+_IN_A_PASS = ("step", "tail", "log")  # the points at which usually nothing is due
 _SKIPPED_STEPS = 3  # in a row, for losses that are not finite: the weights are the cause
 _PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."
+
+
+class DroppedStep:
+    """Leaves out a batch in a loop that fetches its own: it takes that step without gradients."""
+
+    def __init__(self, weights: Weights, batches: int) -> None:
+        self._weights, self._batches_left = weights, batches
+        self._buffers: list[Tensor] = copied([*weights.model.buffers()])
+
+    def drop_gradients(self) -> None:
+        for parameter in self._weights.parameters().values():
+            parameter.grad = None
+
+    def end_batch(self, *, has_stepped: bool) -> bool:
+        """Take back what the forward pass wrote to the buffers. True if the step is over."""
+        for live, saved in zip(self._weights.model.buffers(), self._buffers, strict=False):
+            if live.shape == saved.shape and 0 not in live.stride():
+                live.detach().copy_(saved)
+        self._batches_left -= 1
+        return has_stepped or not self._batches_left
 
 
 class Boundaries:
@@ -44,8 +67,8 @@ class Boundaries:
         self._state, self._tracker, self._interrupts = state, tracker, interrupts
         self._shared, self._leave = shared, leave
         self.dropped: DroppedStep | None = None  # the step that is under way, if it must not count
-        self.tick: Callable[[], float] = lambda: PUBLISH_SECONDS  # a blocked kernel hears clicks
-        self._device_clock = Clock()  # the controls are heard more often than a device is asked
+        self.tick: Callable[[], float] = lambda: PUBLISH_SECONDS  # polls a blocked kernel
+        self._device_clock = Clock()  # controls are polled more often than a device is asked
         self._stalled = -1, 0.0  # at which step, and since when
 
     def reach(self, point: Point) -> bool:
@@ -53,14 +76,14 @@ class Boundaries:
         loop, control, state = self._loop, self._control, self._state
         if perf_counter() < loop.timing.clock.publish_at:  # most calls end in this block
             if point == "log" and state.is_iterated and not self._at.finishing:
-                return not (control.ending and state.notice_stop())
+                return not state.notice_stop()
             if point in _IN_A_PASS and self._shared is None and self._is_quiet():
                 self._pass_over()
                 return True
-        begins = point == "head" and not state.is_iterated  # which its code had not shown
-        state.is_iterated |= begins
+        starts_iterating = point == "head" and not state.is_iterated
+        state.is_iterated |= starts_iterating
         if self._shared is None:
-            is_due = self._has_work(point, begins=begins)
+            is_due = self._has_work(point, starts_iterating=starts_iterating)
         else:
             is_due = point != "log" and self._any_rank_has_work(point, self._shared)
         if is_due and not control.ending:
@@ -72,11 +95,11 @@ class Boundaries:
             control.end("finished")
         return not state.notice_stop()
 
-    def _has_work(self, point: Point, *, begins: bool) -> bool:
+    def _has_work(self, point: Point, *, starts_iterating: bool) -> bool:
         """Whether plugins or commands are to be served here. It also reports, when that is due."""
         loop = self._loop
         loop.log.take_in()
-        may_serve = self._may_serve(point) or begins
+        may_serve = self._may_serve(point) or starts_iterating
         if loop.timing.clock.publish_is_due():
             self.tick()
             is_free = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
@@ -95,7 +118,7 @@ class Boundaries:
         return may_serve
 
     def _any_rank_has_work(self, point: Point, shared: SharedValues) -> bool:
-        """The same on several ranks, where what one of them needs is done by all."""
+        """``_has_work`` on several ranks, where what one of them needs is done by all."""
         if self._control.is_resuming or self._control.ending:
             return False
         wants = point != "step" or self._loop.timing.clock.publish_is_due(_PERIODS_ON_RANKS)
@@ -127,6 +150,7 @@ class Boundaries:
         return waits or bool(control.until and control.until.done())
 
     def _stop_is_due(self) -> bool:
+        """Whether a stop is queued, or is the next command of a replay."""
         planned = self._control.scheduled
         return self._control.stop_is_queued() or bool(planned and planned[0].command.kind == "stop")
 
@@ -147,10 +171,12 @@ class Boundaries:
         return at.step < self._loop.plugins.next_step and not self._control.needs_attention()
 
     def _pass_over(self) -> None:
+        """Finish a step for which no plugin and no command is due."""
         self._tracker.show()
         self._state.served_step = self._at.step
 
     def _serve(self) -> None:
+        """Call the plugins, and serve commands. It returns only once any pause is over."""
         loop, state, at, control = self._loop, self._state, self._at, self._control
         state.variables.begin()
         self._tracker.show()

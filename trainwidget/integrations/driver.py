@@ -1,4 +1,4 @@
-"""What an adapter says about its loop: how it seeks its data, and what it knows at the start."""
+"""What an integration says about its loop: how it seeks its data, and what it knows at first."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ Point = Literal["head", "step", "tail", "outer", "log"]
 
 
 class Driver:
-    """This base is a loop that fetches its own data, and so cannot be sent back."""
+    """Knows where a loop stands in its data, and sends it back.
+
+    This base is for a loop that fetches its own data, and so cannot be sent back.
+    """
 
     pieces: Mapping[str, Stateful] = {}  # loaded before the loop's variables
     end_state: dict[str, Any] | None = None  # of a resumed run that had finished
@@ -28,9 +31,10 @@ class Driver:
         self.left_out = LeftOut()
 
     def opened(self) -> None:
-        """The run has begun, with what its folder holds."""
+        """Called once the run has begun, with what its folder holds."""
 
     def is_iterating(self) -> bool:
+        """Whether the step under way is on data that has passed through us."""
         return False
 
     def data(self) -> object:
@@ -38,7 +42,7 @@ class Driver:
         return None
 
     def obstacle(self, place: Any = None) -> str:
-        """Why it cannot return to that place, or else to any."""
+        """Why it cannot return to that place, or else to any. Empty if it can."""
         return ""
 
     def caveats(self) -> list[str]:
@@ -46,32 +50,33 @@ class Driver:
         return []
 
     def resume_obstacles(self) -> list[str]:
+        """Why a resume from here would be refused, each with its cure."""
         return []
 
     def pin(self) -> str | None:
-        """Names the stretch that a rewind cannot leave, as one lap of a ``range`` loop."""
+        """A name for the stretch that a rewind cannot leave, such as one lap of a ``range``."""
         return None
 
     def begins_lap(self) -> bool:
-        """At the head of a pass: no earlier snapshot is of use from here on."""
+        """At the head of a pass: whether it can return to no earlier snapshot from here on."""
         return self.pin() is not None
 
     def leave(self) -> None:
-        """The loop's code has ended without an error."""
+        """Called when the loop's code has ended without an error."""
 
     def laps(self) -> list[Any]:
-        """Where its iterators are."""
+        """Where its iterators are, as plain data."""
         return [None]
 
     def has_more(self) -> bool:
-        """Beyond this boundary, or this pass at its tail, the loop comes to another."""
+        """Whether the loop comes to another boundary after this one, or after this pass."""
         return True
 
     def seek(self, state: dict[str, Any]) -> None:
-        """The run is to resume from that state."""
+        """Prepare to skip ahead to where that state was taken."""
 
     def loaded(self, state: dict[str, Any]) -> None:
-        """Every piece has loaded its part of that state."""
+        """Called once every piece has loaded its part of that state."""
 
 
 def handed_over(state: Any) -> tuple[Any, ...]:
@@ -92,7 +97,7 @@ def handed_over(state: Any) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopInfo:
-    """It has ``epochs`` and ``steps`` to go from ``begun``."""
+    """What is known of a loop at its start: it has ``epochs`` and ``steps`` left at ``begun``."""
 
     begun: Progress = Progress()  # noqa: RUF009  (it is frozen)
     epochs: int | None = None

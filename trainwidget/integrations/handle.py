@@ -62,7 +62,7 @@ class WatchedAccess:
 
 
 class FrameworkRun(Run):
-    """Read on the loop's own thread, it is always up to date."""
+    """The run of a watched loop. Read on the loop's own thread, it is always up to date."""
 
     def __init__(self, loop: WatchedLoop) -> None:
         super().__init__(loop.record, loop.control, loop.host, WatchedAccess(loop))

@@ -23,7 +23,7 @@ class Interrupts:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """In the block, the first SIGINT only sets ``is_pending``. Python has none on a thread."""
+        """In the block, the first SIGINT only sets ``is_pending``. Other threads get none."""
         usual, process = signal.getsignal(signal.SIGINT), os.getpid()
         if threading.current_thread() is not threading.main_thread() or not callable(usual):
             yield
@@ -51,7 +51,7 @@ class Interrupts:
                     signal.signal(signal.SIGINT, usual)
 
     def guarded(self, tick: Callable[[], float]) -> Callable[[], float]:
-        """A host's ``tick`` raises when its kernel shuts down. That is held back too."""
+        """Wrap a host's ``tick``, to hold back the interrupt of a kernel that shuts down."""
 
         def guarded_tick() -> float:
             try:

@@ -37,8 +37,7 @@ from .driver import LoopInfo
 from .interrupts import Interrupts
 from .progress import ProgressTracker, goal_of
 from .ranks import SharedValues, peers_if_any
-from .resuming import WatchedJob
-from .seeking import Seeker
+from .resuming import Seeker, WatchedJob
 from .stack.frames import standing
 from .stack.scope import Bindings
 from .state import WatchedState
@@ -50,7 +49,7 @@ class Stopped(BaseException):
 
 
 class WatchedLoop(Loop):
-    """After ``launch`` come ``open``, the boundaries and ``close``."""
+    """After ``launch``, an integration calls ``open``, ``boundaries.reach`` and ``close``."""
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class WatchedLoop(Loop):
         self.knobs = UserKnobs(options.knobs)
         self.subject = WatchedSubject(model, optimizers["lr"], self.knobs, info.valid)
         self.scores = Scores(self.record, self.state.weights, goal_of(options))
-        self.job = WatchedJob(self.state, dict(optimizers), info, self._take_folder)
+        self.job = WatchedJob(self.state, dict(optimizers), info, self._on_folder_loaded)
         self.record.monitor, self.seeker = self.scores.goal.name, Seeker(self, self.state, self.job)
         self.state.rank, self.job.ranks = self.rank, self.ranks
         self._shared: SharedValues | None = None
@@ -82,19 +81,20 @@ class WatchedLoop(Loop):
             self._shared = SharedValues(self.peers, self.control, self.log)
             self.tracker.share_values = self._shared.share
         self.job.has_model = self.state.variables.is_on = self.given_model is not None
-        self.attached, self.interrupts = ExitStack(), Interrupts()  # for as long as it runs
+        self.attached = ExitStack()  # our hooks and patches, for as long as the loop runs
+        self.interrupts = Interrupts()
         self.boundaries = Boundaries(
             self, self.state, self.tracker, self.interrupts, self._shared, leave=self.leave
         )
-        self.thread_id: int | None = None  # likewise
-        self.function: object = None  # the user's, if we call it
+        self.thread_id: int | None = None  # of the thread that runs the loop, while it does
+        self.function: object = None  # the user's loop, if it is we who call it
         self.edits_at_start = 0  # to the weights, to tell if the loop loads a checkpoint of its own
         self._updated = set(self.rates)  # the optimizers that have stepped in this step
 
     # The start.
 
     def setup(self) -> None:
-        """Take up the record where it stands."""
+        """Start the position where the record or the framework stands, and register the state."""
         at, info = self.position, self.info
         begun = max(self.record.progress, info.begun, key=lambda progress: progress.step)
         at.step, at.epoch = begun.step, begun.epoch
@@ -103,8 +103,8 @@ class WatchedLoop(Loop):
         own = {**self.plugins.stateful, **own, "timing": self.timing}
         self.state.register_with(at, own, self.randomness, self.tracker.show)
 
-    def _take_folder(self, state: dict[str, Any] | None) -> None:
-        """The folder has filled the record. ``state`` is None if the loop has loaded its own."""
+    def _on_folder_loaded(self, state: dict[str, Any] | None) -> None:
+        """Go on from the folder's history, and seek ``state`` unless the loop has its own."""
         self.setup()
         if state is not None:
             self.state.awaited = state
@@ -121,7 +121,7 @@ class WatchedLoop(Loop):
             rate.attach(self.attached, self._before_update, self._after_update)
 
     def open(self) -> None:
-        """On the thread that runs the loop. One that we iterate begins at its first batch."""
+        """Begin, on the loop's own thread. A loop that we iterate starts at its first batch."""
         state, variables = self.state, self.state.variables
         self.control.mailbox.become_reader()
         super().open()
@@ -139,13 +139,14 @@ class WatchedLoop(Loop):
             self.boundaries.reach("log")
 
     def _calls_an_iterator(self) -> bool:
+        """Whether the loop's code mentions ``run.steps``, ``run.batches`` or ``run.enumerate``."""
         scope = self.state.variables.scope()
         if self.function is not None:
             scope.add_function(self.function)
         return not scope.names.methods.isdisjoint({"steps", "batches", "enumerate"})
 
     def try_again(self, info: LoopInfo) -> None:
-        """The loop has begun anew, with the weights as they are."""
+        """Close the open epoch, since the loop has begun anew with the weights as they are."""
         self.position.epoch_open &= self.position.step_in_epoch > 0
         self.tracker.end_epoch()
         self.batches_a_step = info.batches_a_step
@@ -163,11 +164,12 @@ class WatchedLoop(Loop):
         self.drop_gradients()
 
     def drop_gradients(self) -> None:
+        """Clear the gradients, if the step that is under way is to be left out."""
         if self.boundaries.dropped:
             self.boundaries.dropped.drop_gradients()
 
     def _after_update(self, rate: SteeredRate, lr: float) -> None:
-        """With several optimizers, a new step begins when one of them makes a second update."""
+        """Count the step. With several optimizers, one begins at any optimizer's second update."""
         if self.control.ending or self.control.is_resuming:
             return
         if rate in self._updated:
@@ -193,7 +195,7 @@ class WatchedLoop(Loop):
     # Between two steps.
 
     def leave(self) -> None:
-        """This is the last place that the loop could resume from."""
+        """Write a checkpoint, since this is the last place that the loop could resume from."""
         self.tracker.share_values()
         if self.state.variables.is_on:
             self.state.variables.look()
@@ -239,7 +241,7 @@ class WatchedLoop(Loop):
     # The end.
 
     def close(self, error: BaseException | None = None, *, keep_frames: bool = True) -> None:
-        """The loop has been left, perhaps by ``error``. Take away all that we added.
+        """End the run once the loop has been left, perhaps by ``error``, and remove our hooks.
 
         ``keep_frames`` is for a loop on the user's stack, where a failure to close is raised too.
         """
@@ -270,7 +272,7 @@ class WatchedLoop(Loop):
             raise KeyboardInterrupt
 
     def end_trial(self) -> None:
-        """The loop ends by itself in the middle of one. Its code is to go on with the best."""
+        """Wind up a trial that the loop ends in, so that its code goes on with the best value."""
         control = self.control
         if control.busy:
             control.enter(Stage.LEAVING)
@@ -281,6 +283,7 @@ class WatchedLoop(Loop):
             control.resume()
 
     def _conclude(self, error: BaseException | None) -> None:
+        """Decide how the run has ended: finished, or stopped by an interrupt or an exit."""
         control = self.control
         if control.ending != "failed":
             self.tracker.share_values()
@@ -306,7 +309,7 @@ class WatchedLoop(Loop):
         self.pause_guard.let_go()
 
     def run(self) -> None:
-        """For a command that an ended run still takes. One that goes back calls the loop again."""
+        """Serve a command on the ended run. One that goes back calls the user's loop again."""
         self.pause_guard.take()
         if self.state.restart:
             self.scores.restore_last()
@@ -330,7 +333,7 @@ class WatchedLoop(Loop):
             self.record.has_epochs = self._may_have_epochs()
 
     def _may_have_epochs(self) -> bool:
-        """Before its first step, a loop that we do not iterate has had no chance to say."""
+        """True if it has epochs, or has had no chance to say so before its first step."""
         at = self.position
         is_early = not self.state.is_iterated and at.step == self.log.first_step
         return bool(at.epoch or at.epoch_open or is_early)
@@ -347,21 +350,23 @@ class WatchedLoop(Loop):
         return steps and steps - self.position.step_in_phase
 
     def epochs_passed(self) -> int:
-        return self.position.epoch + (self.state.point == "tail" and self.position.epoch_open)
+        is_at_its_end = self.state.point == "tail" and self.position.epoch_open
+        return self.position.epoch + 1 if is_at_its_end else self.position.epoch
 
     def refuse_to_hang(self) -> None:
         if self.control.paused:
             raise RuntimeError(f"paused=True cannot be used here. {refusals.STUCK}")
 
     def settings_ahead(self, offsets: Sequence[int]) -> list[dict[str, Any]] | None:
-        """The ticks that the loop's scheduler has had show whether it counts steps or epochs."""
+        """Project the loop's own scheduler. Its ticks so far show if it counts steps or epochs."""
         rate, at, per_epoch = self.rates[0], self.position, self.tracker.plan.steps_per_epoch
         may_count_steps = at.step or not self.info.schedules_by_epoch
         for each in self.state.variables.named(lambda x: issubclass(type(x), LRScheduler)).values():
             if may_count_steps and each.last_epoch in (at.step, at.step_in_phase):
                 ticks = offsets
             elif per_epoch and each.last_epoch in (at.epoch, at.epoch_in_phase):
-                ticks = [(at.step_in_epoch * at.epoch_open + x) // per_epoch for x in offsets]
+                done = at.step_in_epoch if at.epoch_open else 0
+                ticks = [(done + offset) // per_epoch for offset in offsets]
             else:
                 continue
             with self.randomness.untouched(), suppress(Exception):  # it calls the user's code

@@ -20,7 +20,7 @@ _SHARDING = {"FSDP": ("FullyShardedDataParallel", "FSDPModule"), "DeepSpeed": ("
 
 
 def refuse_sharding(model: nn.Module | None) -> None:
-    """By the names of the classes, so that neither library is imported."""
+    """Raise for FSDP or DeepSpeed. It goes by class names, so that neither is imported."""
     kinds = {
         x.__name__
         for each in (model.modules() if model is not None else ())
@@ -32,7 +32,7 @@ def refuse_sharding(model: nn.Module | None) -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """A call of the wrapper would wait for the other ranks, and its weights have other names."""
+    """The model inside DDP. A call of the wrapper would wait for the other ranks."""
     wrapper = getattr(model, "_orig_mod", model)
     return wrapper.module if isinstance(wrapper, DistributedDataParallel) else model
 
@@ -43,6 +43,8 @@ def peers_if_any() -> Peers | None:
 
 
 class SharedValues:
+    """Keeps what each rank logs until the ranks next speak."""
+
     def __init__(self, peers: Peers, control: SharedControl, log: MetricLog) -> None:
         self._peers, self._control, self._log = peers, control, log
         self._entries: list[Entry] = []

@@ -34,16 +34,18 @@ _SAVES = {
 
 
 class WatchedState(LoopState):
+    """The registry of a watched loop, with where its code stands and whether it can go back."""
+
     can_roll_back = is_optional = True
 
     def __init__(
-        self, model: nn.Module, rates: SteeredRates, info: LoopInfo, life: RunState
+        self, model: nn.Module, rates: SteeredRates, info: LoopInfo, run_state: RunState
     ) -> None:
         self._rates, (first, *more) = rates, [each.optimizer for each in rates]
         self.weights, self.driver = Weights(model, first, None, more), Driver()
-        self.gradients, self._life = Gradients(self.weights), life
+        self.gradients, self._run_state = Gradients(self.weights), run_state
         self.variables = Variables(model, [first, *more], info, lambda: self.attributes.large())
-        self.point: Point | None = None
+        self.point: Point | None = None  # where its code stands, while it is at a boundary
         self.is_iterated = False  # its last step was on data that passed through us
         self.restart: Callable[[], None] | None = None  # calls the loop again
         self.is_restarted = False  # that has been done, to go back after the end
@@ -61,6 +63,7 @@ class WatchedState(LoopState):
         random: Stateful,
         show: Callable[[], None],
     ) -> None:
+        """Register the pieces. ``show`` is called after each load, to update the record."""
         self._show = show
         first = {"freezer": Freezer(self.weights.model), "stepper": self.gradients}
         last = {"variables": self.variables, "random": random}
@@ -78,17 +81,18 @@ class WatchedState(LoopState):
         super().load_state_dict(upgraded := self._upgraded(self.own_part(state)))
         self.driver.loaded(upgraded)
         self._show()
-        self.awaited = state if self._life.has_ended else None
+        self.awaited = state if self._run_state.has_ended else None
         if self.point and state["place"]["point"]:
             self.point = state["place"]["point"]
 
     def resume(self, state: dict[str, Any]) -> None:
-        """In another process, whose code may have been edited, and its loops lengthened."""
+        """Load a state of another process, whose code may have been edited or lengthened."""
         self.variables.check_data(self.own_part(state)["variables"])
         self._sites[site_of(self.variables.frames())] = state["place"]["site"]
         self.load_state_dict(state)
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state in today's form, if it is from a folder of format 3."""
         if "scopes" not in state["variables"]:
             return state
         if self._start is None:
@@ -110,16 +114,18 @@ class WatchedState(LoopState):
         self.variables.roll_back(self._upgraded(self.own_part(state))["variables"])
 
     def notice_stop(self) -> bool:
-        """After a stop that the loop cannot obey at once, a step that slips in moves nothing."""
-        for rate in self._rates if self._life.ending else ():
+        """Whether the run is ending. If so, any step that still slips in has a rate of zero."""
+        if self._run_state.ending is None:
+            return False
+        for rate in self._rates:
             rate.forced = 0.0
-        return self._life.ending is not None
+        return True
 
     # Places.
 
     @contextmanager
     def standing_at(self, point: Point | None) -> Iterator[None]:
-        """For the block, the variables are those of the frames that have called."""
+        """For the block, the loop stands at ``point``, and the caller's frames can be read."""
         frame = inspect.currentframe()
         assert frame and frame.f_back
         before = self.point, self.variables.at
@@ -130,7 +136,9 @@ class WatchedState(LoopState):
             self.point, self.variables.at = before
 
     def place(self) -> dict[str, Any] | None:
-        is_between = self.point == "outer" or (self._life.has_ended and self.restart is not None)
+        is_between = self.point == "outer" or (
+            self._run_state.has_ended and self.restart is not None
+        )
         return None if self.is_iterated and is_between else self._place()
 
     def _place(self) -> dict[str, Any]:
@@ -141,19 +149,19 @@ class WatchedState(LoopState):
         return own | {
             "site": site,
             "is_iterated": self.is_iterated,
-            "has_finished": self._life.has_ended and self._life.ending == "finished",
+            "has_finished": self._run_state.has_ended and self._run_state.ending == "finished",
         }
 
     def obstacle(self, place: Any = None) -> str:
-        if self._life.stage is Stage.LEAVING:
+        if self._run_state.stage is Stage.LEAVING:
             return ""
         if not self.is_iterated:
             return refusals.OWN_DATA
-        if self._life.has_ended and self.restart:
+        if self._run_state.has_ended and self.restart:
             if names := self.bindings.changed():
                 return refusals.rebound(names)
             return refusals.OWN_DATA if place and not place["site"] else self.driver.obstacle(place)
-        if self._life.has_ended or (self.point == "outer" and not self.driver.has_more()):
+        if self._run_state.has_ended or (self.point == "outer" and not self.driver.has_more()):
             return refusals.ENDED
         if place and place["site"] != self._place()["site"]:
             return self.driver.obstacle() or refusals.ELSEWHERE
@@ -182,12 +190,12 @@ class WatchedState(LoopState):
         return self.variables.counters() if self.variables.at else {}
 
     def is_last_chance(self) -> bool:
-        return self._life.stage is Stage.LEAVING or (
+        return self._run_state.stage is Stage.LEAVING or (
             self.point != "outer" and not self.driver.has_more()
         )
 
     def pauses_between_epochs(self) -> bool:
-        return self._life.pace is Pace.ADVANCING and self.point == "tail"
+        return self._run_state.pace is Pace.ADVANCING and self.point == "tail"
 
     def begins_lap(self) -> bool:
         return self.point == "head" and self.driver.begins_lap()

@@ -17,7 +17,7 @@ from ..torchutil.randomness import Randomness
 
 
 class WatchedSubject:
-    """The loop keeps its loss to itself, so views get only outputs and targets."""
+    """A watched model, for views. They get outputs and targets, but not the loop's loss."""
 
     valid_forward: Forward | None = None
     shows_best = False

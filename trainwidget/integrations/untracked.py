@@ -8,7 +8,7 @@ _FIRST_STEPS = 2
 
 
 class Untracked(Plugin):
-    """It looks after 1, 2, 4, 8... steps, and at each pause. So does each snapshot."""
+    """Looks at the loop's variables after 1, 2, 4, 8... steps, and at each pause."""
 
     def __init__(self, loop: Loop, state: WatchedState) -> None:
         self._loop, self._state, self._variables = loop, state, state.variables
@@ -48,7 +48,7 @@ class Untracked(Plugin):
             self._warn_of_resuming()
 
     def _warn_of_resuming(self) -> None:
-        """Once, and again for a name that turns up later."""
+        """Warn that a resume would not be exact: once, and again for any new cause."""
         state, untracked = self._state, self._variables.untracked
         if not (self._loop.record.folder and state.is_iterated) or self._loop.control.busy:
             return

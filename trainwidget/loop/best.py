@@ -42,6 +42,7 @@ class Goal:
 
 
 def direction(argument: str, name: str, metric: Any = None) -> Mode:
+    """Whether lower or higher is better, from the metric or its name. It raises if unclear."""
     if (higher := getattr(metric, "higher_is_better", None)) is not None:
         return "max" if higher else "min"
     words = set(re.split(r"[^a-z0-9]+", (metric if isinstance(metric, str) else name).lower()))
@@ -72,12 +73,13 @@ class Scores:
         self._waited = 0
 
     def judge(self, value: float, *, epoch: int, step: int) -> None:
+        """Keep the value and the weights, if it is the best so far."""
         best = self._record.best
         if self.goal.beats(value, best.value if best else None):
             self._record.best, self._best = Best(epoch, step, value), self._copy()
 
     def judge_so_far(self, mean: float, *, epoch: int, step: int) -> None:
-        """A later mean at the same step takes this one's place."""
+        """Like ``judge``, for a mean that a later one at the same step may replace."""
         record, own = self._record, None
         if record.best and record.best.step == step:
             own, (record.best, self._best) = self._best, self._beaten
@@ -113,10 +115,11 @@ class Scores:
         return self._best[0] if self._best else None
 
     def last_weights(self) -> Frozen | None:
-        """None unless the best have taken their place in the model."""
+        """The last weights, while the best have taken their place in the model. Otherwise None."""
         return self._last[0] if self._last else None
 
     def restore_last(self) -> None:
+        """Undo ``restore_best``."""
         if self._last is not None:
             self._load(*self._last)
             self._last = None

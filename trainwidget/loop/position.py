@@ -33,7 +33,7 @@ class Position:
         self.step_in_phase = self.epoch_in_phase = 0
 
     def end_epoch(self, phase: str) -> dict[str, Any]:
-        """The first columns of its row."""
+        """Count the epoch, and return the first columns of its row."""
         steps, self.step_in_epoch, self.epoch_open = self.step_in_epoch, 0, False
         self.epoch, self.epoch_in_phase = self.epoch + 1, self.epoch_in_phase + 1
         return {"epoch": self.epoch, "phase": phase, "step": self.step, "steps": steps}

@@ -23,6 +23,8 @@ _LR = itemgetter("lr")
 
 
 class SteeredRate:
+    """One optimizer's rates, which hooks steer for the length of each step."""
+
     def __init__(self, name: str, optimizer: Optimizer) -> None:
         # A wrapper takes no hooks, and shares its groups with what it wraps.
         self.name, self.optimizer = name, [*layers_of(optimizer)][-1]
@@ -39,6 +41,8 @@ class SteeredRate:
     def attach(
         self, hooks: ExitStack, before: Callable[[], None], after: Callable[[Any, float], None]
     ) -> None:
+        """Hook the optimizer until ``hooks`` closes. ``after`` gets the largest rate in use."""
+
         def before_step() -> None:
             if not self._in_step:  # or else a subclass's step has called its parent's
                 before()
@@ -54,6 +58,7 @@ class SteeredRate:
         hooks.callback(self._leave_step)
 
     def set(self, rate: Rate, *, peak: bool = False) -> None:
+        """Use this rate at the next step, and scale the schedule by it from there."""
         self._typed, self._is_peak = self._steering.spread(rate, self.present), peak
 
     @property
@@ -61,6 +66,7 @@ class SteeredRate:
         return self._steering.typed is not None
 
     def read(self) -> float:
+        """The largest rate of the next step."""
         return max(self.present)
 
     def hold(self, rates: list[float] | None) -> None:
@@ -84,6 +90,7 @@ class SteeredRate:
 
     @property
     def present(self) -> list[float]:
+        """Each group's rate, as steered."""
         scheduled = self.scheduled if self._in_step else self._in_groups()
         if self._typed is None or self._steering.held is not None:
             return self._steering.rates(scheduled)
@@ -91,6 +98,7 @@ class SteeredRate:
         return ahead.rates(scheduled)
 
     def _anchor(self, scheduled: list[float], *, peak: bool) -> list[float]:
+        """The scheduled rates that a typed rate stands for: the present ones, or their peak."""
         rises = peak and max(scheduled) > max(self.scheduled, default=-1)
         return list(map(max, scheduled, self._planned)) if rises else scheduled
 
@@ -98,6 +106,7 @@ class SteeredRate:
         return list(map(float, map(_LR, self.optimizer.param_groups)))
 
     def _steer(self) -> None:
+        """Write the steered rates into the groups, as the step begins."""
         scheduled = self._in_use = self._in_groups()
         if self._typed is not None:
             self._steering.take(self._typed, self._anchor(scheduled, peak=self._is_peak))
@@ -111,12 +120,13 @@ class SteeredRate:
             self._put(self._in_use)
 
     def after_closure(self) -> None:
-        """Lightning runs the user's step inside ``optimizer.step()``, and that may write a rate."""
+        """Steer again if the closure has written a rate, as Lightning's ``training_step`` may."""
         if self._in_step and self._in_groups() != self._in_use:
             self._typed = self._just_typed
             self._steer()
 
     def _leave_step(self) -> None:
+        """Write the scheduled rates back."""
         if self._in_step and self._in_use is not self.scheduled:
             self._put(self.scheduled)
         self._in_step = False
@@ -136,12 +146,14 @@ class SteeredRate:
 
 
 def _uncompiled(hook: Callable[[], None]) -> Any:
-    """A compiled step would trace the hook, and be compiled again as its state changes."""
+    """Keep the hook out of a compiled step, which would recompile as its state changes."""
     disabled = torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
     return lambda *_: disabled() if torch.compiler.is_compiling() else hook()
 
 
 class SteeredRates(list[SteeredRate]):
+    """A ``SteeredRate`` for each optimizer, as one piece of the state."""
+
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         super().__init__(SteeredRate(name, each) for name, each in optimizers.items())
 

@@ -43,7 +43,7 @@ class LoopState:
     def register(
         self, position: Position, pieces: Mapping[str, Stateful], loss: object = None
     ) -> None:
-        """``pieces`` are loaded in their order, after those that every loop has."""
+        """Set the pieces. They are loaded in their order, after those that every loop has."""
         model = self.weights.model
         self.attributes = Attributes(model, loss, *self.weights.optimizers)
         self.lazy = LazyModules(model)
@@ -51,18 +51,18 @@ class LoopState:
         self.pieces = {**own, **pieces}  # type: ignore[dict-item]
 
     def state_dict(self) -> dict[str, Any]:
-        """It refers to live tensors: copy it, or write it out, before the next step."""
+        """The whole state. It refers to live tensors: copy or save it before the next step."""
         return {key: piece.state_dict() for key, piece in self.pieces.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The state is left as it is, and can be loaded again. A piece that it lacks stays."""
+        """Load each piece that the state has. The state is not changed, and can be loaded again."""
         self.lazy.unmake_all_but(state["weights"]["model"])
         for key, piece in self.pieces.items():
             if key in state:
                 piece.load_state_dict(state[key])
 
     def own_part(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A file holds rank 0's pieces, and beside them those in which each rank differs."""
+        """This rank's state, from a file with rank 0's pieces and those in which ranks differ."""
         return state | state["ranks"][self.rank] if "ranks" in state else state
 
     @contextmanager
@@ -91,39 +91,39 @@ class LoopState:
         return all(each.is_cpu for each in self.weights.parameters().values())
 
     def place(self) -> dict[str, Any] | None:
-        """Where its code stands, as plain data. None where a snapshot would be of no use."""
+        """Where the loop's code stands, as plain data. None where a snapshot would be of no use."""
         return {}
 
     def obstacle(self, place: Any = None) -> str:
-        """Why it cannot return to that place, or else to any. Empty if it can."""
+        """Why the loop cannot return to that place, or else to any. Empty if it can."""
         return ""
 
     def trial_obstacle(self) -> str:
-        """Why it must not take steps that may be discarded. Empty if it may."""
+        """Why the loop must not take steps that may be discarded. Empty if it may."""
         return ""
 
     def doubt(self) -> str:
-        """State that probably decides the next steps, and is out of reach, with the cure."""
+        """Names state that probably decides the next steps but cannot be saved, with the cure."""
         return ""
 
     def caveats(self) -> list[str]:
-        """All that it is known to leave as it is when it goes back, each with the cure."""
+        """All that is known to stay as it is when the loop goes back, each with its cure."""
         return []
 
     def counters(self) -> dict[str, Any]:
-        """The numbers in its variables, by name, that should repeat after going back."""
+        """The numbers in the loop's variables, by name, that should repeat after going back."""
         return {}
 
     def is_last_chance(self) -> bool:
-        """True if it may end before it can be sent back again."""
+        """True if the loop may end before it can be sent back again."""
         return False
 
     def pauses_between_epochs(self) -> bool:
-        """True if it is about to, and can take no snapshot there."""
+        """True if the loop is about to pause between epochs, where it can take no snapshot."""
         return False
 
     def begins_lap(self) -> bool:
-        """True if it has just left a stretch that it cannot return to, so no snapshot is of use."""
+        """True if the loop has just left a stretch that it cannot return to."""
         return False
 
     def roll_back(self, state: dict[str, Any]) -> None:
@@ -207,7 +207,7 @@ def _is_users_object(value: object) -> bool:
 
 
 class Gradients:
-    """For a loop whose next step may add to those that are there."""
+    """The gradients as a piece of the state, for a loop whose next step may add to them."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self.are_pending = weights, True

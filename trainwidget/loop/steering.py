@@ -19,7 +19,7 @@ def check_groups(rate: Rate, groups: int) -> None:
 
 
 class Steering:
-    """Rates are lists, with one for each parameter group."""
+    """Turns scheduled rates into steered ones. Rates are lists, with one for each group."""
 
     def __init__(self) -> None:
         self.typed: list[float] | None = None
@@ -29,7 +29,7 @@ class Steering:
         self._ratios: list[float] = []  # outlive a rate of zero
 
     def spread(self, rate: Rate, present: Sequence[float]) -> list[float]:
-        """One number sets the largest of the ``present`` rates; the others keep their ratios."""
+        """A rate for each group. One number sets the largest, and the others keep their ratios."""
         check_groups(rate, len(present))
         if (largest := max(present)) > 0:
             self._ratios = [each / largest for each in present]
@@ -38,18 +38,19 @@ class Steering:
         return list(rate) if isinstance(rate, list) else [rate * each for each in self._ratios]
 
     def take(self, typed: Sequence[float], anchor: Sequence[float]) -> None:
-        """The rates are to be ``typed`` where the schedule is at ``anchor``."""
+        """Steer so that the rates are ``typed`` where the schedule is at ``anchor``."""
         self.typed, self._anchor, self._highest = list(typed), list(anchor), list(anchor)
 
     def let_go(self) -> None:
         self.typed = None
 
     def follow(self, scheduled: Sequence[float]) -> list[float]:
-        """The schedule has come to these rates."""
+        """The steered rates, now that the schedule has come to these."""
         self._highest = list(map(max, self._highest, scheduled))
         return self.rates(scheduled)
 
     def rates(self, scheduled: Sequence[float]) -> list[float]:
+        """The steered rates for these scheduled ones. It changes nothing."""
         if self.held is not None:
             return self.held + list(scheduled[len(self.held) :])
         if self.typed is None:

@@ -25,6 +25,8 @@ _VALUES_A_BATCH = 2**18
 
 
 class Access:
+    """The ``ModelAccess`` of a Trainer's run."""
+
     def __init__(self, loop: TrainerLoop, hold: Callable[[], AbstractContextManager[None]]) -> None:
         self._loop, self._state, self.model, self.hold = loop, loop.state, loop.model, hold
 

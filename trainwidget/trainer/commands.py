@@ -9,6 +9,8 @@ from .state import TrainState
 
 
 class PlanCommands:
+    """Their handlers. Each ``_cannot_…`` returns why its command cannot apply, or None."""
+
     def __init__(self, loop: Loop, state: TrainState) -> None:
         self._loop, self._control, self._state = loop, loop.control, state
 

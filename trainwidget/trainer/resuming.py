@@ -40,6 +40,8 @@ _NAMES = {
 
 
 class TrainerJob(Job):
+    """What checkpoints need to know of Trainer."""
+
     loose_pieces = ("rates", "attributes")
     each_ranks_own = ("random", "data", "recorder", "callbacks", "attributes")
 
@@ -53,7 +55,7 @@ class TrainerJob(Job):
         return TrainerResumption(self._state, folder, self.read_checkpoint(folder))
 
     def weights_to_use(self) -> dict[str, Any] | None:
-        """A schedule-free optimizer trains at other weights than those that it gives."""
+        """The evaluation weights of a schedule-free optimizer, which trains at other ones."""
         if not in_training_mode(self._state.config.optimizer):
             return None
         with self._state.weights_to_use():
@@ -74,9 +76,7 @@ def description_of(state: TrainState) -> dict[str, Any]:
         },
         "monitor": [state.goal.name, state.goal.mode],
         "phases": [entry.described for entry in state.plan.entries],
-        "epochs": {
-            e.phase.name: _length(e.described)[1] for e in state.plan.entries
-        },  # see _length
+        "epochs": {e.phase.name: _length(e.described)[1] for e in state.plan.entries},
         "settings": {
             "accumulate": config.accumulate,
             "clip_norm": config.clip_norm,
@@ -98,6 +98,8 @@ def _length(phase: Mapping[str, Any]) -> tuple[str, int]:
 
 
 class TrainerResumption(FromCheckpoint):
+    """Checks the data and the plan too, and asks for any epochs or phases that were added."""
+
     def __init__(self, state: TrainState, folder: Path, checkpoint: dict[str, Any]) -> None:
         config, self._state = state.config, state
         weights = Weights(config.model, config.optimizer, config.loss, config.optimizers[1:])
@@ -118,7 +120,7 @@ class TrainerResumption(FromCheckpoint):
         return self._now | kept | {"epochs": asked | more, "meaning": schema}
 
     def load(self, control: Control) -> None:
-        """On the loop's thread."""
+        """Load the checkpoint, on the loop's thread, and warn if the resume cannot be exact."""
         state, saved = self._state, self._saved
         # The rest is found again by name: the saved lengths are not the ones that were asked for.
         state.plan.known |= {entry.phase.name: replace(entry) for entry in self._entries}
@@ -135,6 +137,7 @@ class TrainerResumption(FromCheckpoint):
             control.apply(each)
 
     def _check_meaning(self) -> None:
+        """Refuse other data, another split, or other batching."""
         then, now = self._then["meaning"], self._now["meaning"]
         for name, words in _NAMES.items():
             if name in then and name in now and then[name] != now[name]:
@@ -156,8 +159,9 @@ class TrainerResumption(FromCheckpoint):
         for name in _BATCHING:
             old, new = (each["settings"][name] for each in (self._then, self._now))
             if None not in (old, new) and old != new:
-                knob = ' To change it on the way, add knobs=["batch_size"].' * (name != "shuffle")
-                cure = f'Give that again, or pass if_exists="new".{knob}'
+                cure = 'Give that again, or pass if_exists="new".'
+                if name == "batch_size":
+                    cure += ' To change it on the way, add knobs=["batch_size"].'
                 raise self._refusal(f"of a run with {name}={old!r}, not {new!r}", cure)
 
     def _merged_plan(self, script: Sequence[ScheduledCommand]) -> list[PhaseState]:
@@ -207,6 +211,7 @@ class TrainerResumption(FromCheckpoint):
                 )
 
     def _ask_for(self, unit: str, length: int, index: int, saved: PhaseState) -> None:
+        """Queue the command that lengthens a phase to what this job asks."""
         at = self._saved["position"]
         if index < at["phase"]:
             name = saved.phase.name
@@ -219,6 +224,7 @@ class TrainerResumption(FromCheckpoint):
             self._commands.append(command(f"add_{unit}", "system", **more))
 
     def _differences(self) -> list[str]:
+        """Why this resume is not exact."""
         then, now = self._then["settings"], self._now["settings"]
         causes = [
             f"{name} was {then[name]!r} and is {value!r}"
@@ -234,7 +240,10 @@ class TrainerResumption(FromCheckpoint):
         return causes + [f"{what} was not saved" for what in self.checkpoint.get("left_out", ())]
 
     def _has_private_randomness(self) -> bool:
-        """A loader's pass checks itself by its first batch, which cannot judge the first pass."""
+        """Whether the data gives another batch from the same random state.
+
+        Later passes of a loader check that by themselves, so only the first is read here.
+        """
         state, source, data = self._state, self._state.current.source, self._saved["data"] or {}
         loader = getattr(source, "iterable", None)
         if isinstance(source, Samples):

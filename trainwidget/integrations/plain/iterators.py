@@ -33,6 +33,8 @@ def _is_scaler(value: object) -> bool:
 
 
 class Iterators(Driver):
+    """The driver of a plain loop. It keeps a ``Level`` for each running iterator."""
+
     def __init__(self, loop: WatchedLoop) -> None:
         super().__init__()
         self._loop, self._at = loop, loop.position
@@ -60,7 +62,7 @@ class Iterators(Driver):
         return getattr(self._cursor, "source", None)
 
     def _doubt_data(self, text: str) -> None:
-        """Samples that are in ``state=`` go back after the place in them has been found."""
+        """Warn that the batches did not repeat, unless ``state=`` is about to restore them."""
         samples = getattr(data := self._cursor.source.iterable, "dataset", data)
         if is_a(samples, IterableDataset) or not self._loop.state.variables.is_listed(samples):
             self._loop.record.doubt(text)
@@ -132,6 +134,7 @@ class Iterators(Driver):
 
     @contextmanager
     def _level(self, level: Level) -> Iterator[Level]:
+        """Surrounds an iterator's life: places it among the others, and cleans up after it."""
         loop, levels = self._loop, self._levels
         if get_ident() != loop.thread_id:
             raise CommandError(refusals.outside(f"run.{level.kind}"))
@@ -162,12 +165,13 @@ class Iterators(Driver):
                 del levels[levels.index(level) :]
 
     def _is_breaking(self) -> bool:
+        """Whether the user's code is leaving its ``for``, and not merely dropping the iterator."""
         with self._loop.state.standing_at("outer"):
             frames = self._loop.state.variables.frames()
         return any(each.flow.is_leaving_loop(each.at) for each in consumers_of(frames))
 
     def _leave_early(self, level: Level) -> None:
-        """A resume from here ends the iterator at once, and goes on with the code after it."""
+        """Note a ``break``. A resume from here ends the iterator, and runs the code after it."""
         loop = self._loop
         if not (loop.control.is_resuming or loop.control.ending or loop.control.busy):
             level.was_left = True
@@ -176,6 +180,7 @@ class Iterators(Driver):
                 loop.leave()
 
     def _begin(self) -> None:
+        """At the first iterator, give up seeking if the loop has loaded a checkpoint of its own."""
         loop = self._loop
         loop.state.variables.begin()
         if self._edits_before < 0:
@@ -186,6 +191,7 @@ class Iterators(Driver):
                 loop.state.weights.load_model(loop.seeker.target["weights"]["model"])
 
     def _follow_route(self, level: Level) -> None:
+        """While seeking, skip this iterator ahead to where the checkpoint had it."""
         if self._loop.seeker.target is None:
             return
         self._route = aligned(self._route, self._levels)
@@ -200,26 +206,26 @@ class Iterators(Driver):
             level.done = saved["done"] - 1
 
     def _resume_obstacle(self, level: Level, saved: dict[str, Any]) -> str:
-        """A loop of the user's begins anew, so the checkpoint must be of its first lap."""
+        """Why it cannot resume. A ``for`` of the user's begins anew, at its first lap."""
         if level.is_pinned and saved.get("lap", 1):
             return refusals.FOREIGN_LOOP
-        is_under_way = saved["done"] and not (
-            saved.get("was_left") or self._loop.state.is_restarted
-        )
+        begins_anew = saved.get("was_left") or self._loop.state.is_restarted
+        is_under_way = saved["done"] and not begins_anew
         is_over = self._loop.seeker.target and self._loop.seeker.target["place"]["point"] == "tail"
         if is_under_way and not (is_over and level.kind in INNER) and level.caveat:
             return level.caveat
         return level.obstacle if is_under_way else ""
 
     def _arrive_at(self, level: Level) -> None:
+        """While seeking, load the state if this is the iterator at which it was taken."""
         loop, levels = self._loop, self._levels
         is_there = level.kind in INNER or len(levels) == len(self._route)
         if loop.seeker.target and level.length and is_there:
             lengths = [each.length for each in levels]  # the loop may have been made longer
             loop.seeker.arrive("head" if level.kind in INNER else "outer")
-            for each, length in zip(
-                levels, () if loop.state.is_restarted else lengths, strict=False
-            ):
+            if loop.state.is_restarted:
+                return
+            for each, length in zip(levels, lengths, strict=False):
                 if each.kind == "epochs" and math.isfinite(length):
                     loop.tracker.plan.expect(int(length) - each.done + self._at.epoch_open, None)
                 each.length = length
@@ -242,6 +248,7 @@ class Iterators(Driver):
         return level.done < level.length and not (is_cut or level.was_left)
 
     def _next_item(self, level: Level) -> int:
+        """Count the iterator's next item, and return its index."""
         del self._levels[self._levels.index(level) + 1 :]
         level.done += 1
         level.children.clear()
@@ -311,10 +318,12 @@ class Iterators(Driver):
                 self._count_batch(level, step, cursor.source.length)
 
     def _point(self, level: Level, is_over: Callable[[], bool]) -> Point:
-        return "head" if not level.done else "tail" if is_over() else "step"
+        if not level.done:
+            return "head"
+        return "tail" if is_over() else "step"
 
     def _count_batch(self, level: Level, step: int, total: float | None) -> None:
-        """The first steps show how many batches are accumulated.
+        """Learn from the first steps how many batches are accumulated.
 
         The shortest of them counts, since a step that a scaler skips makes the next look longer.
         """
@@ -337,14 +346,16 @@ class Iterators(Driver):
             return bool(self._loop.state.variables.named(_is_scaler))
 
     def _expect(self, level: Level, total: float | None) -> None:
-        loop, frames = self._loop, self._levels
-        is_known = self._at.epoch_open or (level.kind == "steps" and len(frames) == 2)
+        """Tell the plan how many batches are left, for the progress bar."""
+        loop = self._loop
+        is_known = self._at.epoch_open or (level.kind == "steps" and len(self._levels) == 2)
         if total and is_known and not (loop.info.steps or loop.control.is_resuming):
             loop.tracker.plan.expect_batches(total - level.done, loop.batches_a_step)
 
     # Next phase.
 
     def cannot_cut(self) -> str | None:
+        """Why ``next_phase`` cannot apply now, or None if it can."""
         if self._loop.tracker.plan.phase.over:
             return "No phase is under way."
         if self._at.phase_cut:

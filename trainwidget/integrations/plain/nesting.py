@@ -34,7 +34,7 @@ class Level:
     children: Counter[object] = field(default_factory=Counter)  # by their lines
 
     def place_under(self, parent: "Level", frames: list[Frame]) -> None:
-        """Learn from the code that is asking for its first item."""
+        """Learn where it lies among the user's loops, from the code that starts it."""
         site, consumers = site_of(frames), consumers_of(frames)
         self.lap = parent.children[site]
         parent.children[site] += 1
@@ -49,6 +49,7 @@ class Level:
             self._read_for(frame)
 
     def _read_for(self, frame: Frame) -> None:
+        """Note what in that ``for`` would not go back: a wrapper, an index or a comprehension."""
         flow, wrapper = frame.flow, wrapper_in(frame)
         if wrapper == "enumerate":
             index = flow.targets_of(frame.at)[:1]

@@ -117,6 +117,7 @@ def _train(
     half: torch.dtype | None,
     default: torch.device,
 ) -> None:
+    """Call the user's loop on our thread, with the autocast and default device of the starter."""
     with ExitStack() as hosted:
         try:
             hosted.enter_context(loop.host.training())

@@ -108,7 +108,7 @@ class Peers:
             dist.monitored_barrier(self._spare, _ROLL_CALL, wait_all_ranks=True)
         except RuntimeError as absent:
             if found := _ABSENT.search(str(absent)):
-                who = f"rank{'s' * (',' in found[1])} {found[1]}"
+                who = f"ranks {found[1]}" if "," in found[1] else f"rank {found[1]}"
             elif self.size == 2:
                 who = f"rank {1 - self.rank}"
         lost = RankLostError(

@@ -100,7 +100,7 @@ class Meter:
             metric.reset()
 
     def read(self, outcome: Outcome, *, curve: bool = True) -> list[Reading]:
-        """The batch's readings. Without ``curve``, only the means will be asked for.
+        """The batch's readings. Without ``curve``, only their means will be asked for.
 
         Only then is the batch kept for the metrics of a whole set: an epoch would be too much.
         """
@@ -124,7 +124,7 @@ class Meter:
 
     @torch.no_grad()
     def _cross_entropy(self, outcome: Outcome) -> tuple[Number, Number, bool]:
-        """From the scores where there are any, since the loss may be smoothed or have a penalty."""
+        """The cross-entropy of the scores, since the loss may be smoothed or have a penalty."""
         if self._facts.task == "values":
             raise ValueError("perplexity is for classes or tokens, but the loss is a regression's.")
         if not outcome.classes:
@@ -135,6 +135,7 @@ class Meter:
 
     @torch.no_grad()
     def _read_asked(self, outcome: Outcome, curve: bool) -> list[Reading]:
+        """The readings of the metrics that ``metrics=`` has asked for."""
         output, target = outcome.output, outcome.target
         if output is None:
             raise ValueError(
@@ -166,6 +167,7 @@ class Meter:
         return readings
 
     def _accuracy(self, outcome: Outcome) -> tuple[Number, Number]:
+        """How many predictions are right, and of how many."""
         output, target, ignored = outcome.output, outcome.target, self._facts.ignore_index
         has_labels = outcome.classes and output.is_cpu and (output.ndim, target.ndim) == (2, 1)
         if has_labels and ignored < 0 and output.numel() <= _FEW_SCORES:
@@ -201,6 +203,7 @@ class Meter:
         return means
 
     def finish(self, means: dict[str, float]) -> dict[str, float]:
+        """Turn means into the metrics that are a root or a power of one."""
         for name in self._roots:
             if name in means:
                 means[name] = math.sqrt(means[name])

@@ -35,6 +35,8 @@ class PhaseState:
 
 
 class Plan:
+    """The list of phases. Each is checked as it is added."""
+
     def __init__(
         self, config: TrainerConfig, phases: Sequence[Phase], source_of: Callable[[Phase], Source]
     ) -> None:
@@ -55,7 +57,7 @@ class Plan:
             self.append(self.fit(phase, after=[*namesake, *self.entries[-1:]]))
 
     def recount(self) -> None:
-        """An earlier run may have had weights frozen while this plan was being checked."""
+        """Count the trainable parameters again. An earlier run may have had some frozen."""
         self._at_start = {name for name, each in self._parameters.items() if each.requires_grad}
         self._count_all()
 
@@ -65,7 +67,7 @@ class Plan:
             self._count(entry)
 
     def settle(self, entry: PhaseState) -> None:
-        """The phase begins, and its ``on_begin`` has run."""
+        """Count the phase's parameters for good, now that its ``on_begin`` has run."""
         for each in (entry, self.known.get(entry.phase.name, entry)):
             each.may_grow = False
             self._count(each)
@@ -180,7 +182,7 @@ class Plan:
         return batches and math.ceil(batches / self._config.accumulate)
 
     def length(self, entry: PhaseState) -> tuple[int | None, int | None]:
-        """In epochs and in steps, as far as it is known."""
+        """The phase's length in epochs and in steps, as far as it is known."""
         per_epoch = self.steps_per_epoch(entry)
         epochs, steps = entry.epochs, entry.steps
         if per_epoch and steps is None and epochs is not None:
@@ -190,7 +192,7 @@ class Plan:
         return epochs, steps
 
     def views(self, current: int, is_open: bool, batch_size: int) -> list[PhaseStatus]:
-        """Only those near the current phase are made anew, unless the plan itself has changed."""
+        """The phases for the record. Only those near the current one are usually made anew."""
         if not all(map(is_lazy, self._lazy)):
             self._count_all()
         entries, size, first = self._viewed

@@ -49,6 +49,8 @@ class _ScheduleState:
 
 
 class Rates:
+    """Builds each phase's scheduler, ticks it, and writes the steered rates to the groups."""
+
     def __init__(
         self, optimizer: Optimizer, warn: Callable[[str], None], phase: Callable[[], Phase]
     ) -> None:
@@ -85,6 +87,7 @@ class Rates:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
     def open(self) -> None:
+        """Remember the groups as the user has left them, for ``put_back``."""
         self._tensors = {}
         for index, group in enumerate(self._optimizer.param_groups):
             if isinstance(rate := group["lr"], Tensor):
@@ -115,6 +118,7 @@ class Rates:
             self.write(self._steering.spread(phase.lr, self.present))
 
     def begin(self, phase: Phase, epochs: int | None, steps: int | None) -> None:
+        """Build the phase's scheduler, given the phase's length as far as that is known."""
         schedule = self._schedule = schedule_of(phase.scheduler)
         ready, by_step = ready_scheduler(schedule), unit_of(schedule) == "step"
         if isinstance(phase.lr, list) and ready is None:
@@ -161,7 +165,7 @@ class Rates:
 
     @contextmanager
     def _scheduled_groups(self) -> Iterator[None]:
-        """Groups that were added since the scheduler was built would break it."""
+        """Hide the groups that were added since the scheduler was built, which would break it."""
         groups, known = self._optimizer.param_groups, len(self._at.before)
         added, groups[known:] = groups[known:], []
         try:
@@ -219,7 +223,7 @@ class Rates:
     # Steering.
 
     def set(self, rate: Rate, highest: float = 0.0) -> None:
-        """With the schedule's ``highest`` rate to come, ``rate`` takes the place of that."""
+        """Use this rate from now on, or in place of the schedule's ``highest`` rate to come."""
         self._notice_edits()
         typed = self._steering.spread(rate, self.present)
         now = self._warmed(self._at.scheduled, self._at.steps)
@@ -233,7 +237,7 @@ class Rates:
         self._steer()
 
     def lengthen(self, steps: int | None) -> None:
-        """The phase has grown to this many steps. A named schedule is stretched over them."""
+        """Stretch a named schedule, since the phase has grown to this many steps."""
         at = self._at
         self._notice_edits()
         if not isinstance(self._schedule, str) or steps is None:
@@ -254,7 +258,7 @@ class Rates:
         self._steer()
 
     def refit(self, left: int) -> None:
-        """The rest of the phase now takes ``left`` steps. A named schedule goes on at that pace."""
+        """Fit the rest of a named schedule into the ``left`` steps that the phase now has."""
         at = self._at
         if not self._ticks_on("step") or at.total is None or at.ticks >= at.total:
             return
@@ -280,7 +284,7 @@ class Rates:
             )
 
     def _notice_edits(self, steps: int | None = None) -> None:
-        """A rate written straight into a group counts as typed. A new group keeps its rate."""
+        """Take a rate written straight into a group as typed. A new group keeps its rate."""
         at, present = self._at, self.present
         if present == self._written:
             return
@@ -347,7 +351,7 @@ class Rates:
         self.write([float(saved["lr"]) for saved in settings])
 
     def _state_of(self, scheduler: object) -> Any:
-        """A scheduler may hold another, which must stay the one that has the live optimizer."""
+        """A copy of a scheduler's state. One that it holds stays the live object."""
         return copied(self._objects.state_of(scheduler, "scheduler"))
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def finite_total(tensors: list[Tensor]) -> float | Tensor:
 
 
 def added(*numbers: float | Tensor) -> float | Tensor:
-    """They may be on several devices."""
+    """The sum of numbers and tensors, which may be on several devices."""
     total: float | Tensor = 0.0
     for each in numbers:
         both = isinstance(each, Tensor) and isinstance(total, Tensor)
@@ -60,7 +60,7 @@ def _is_dense(buffer: Tensor | None) -> TypeGuard[Tensor]:
 
 
 def _is_expanded(buffer: Tensor) -> bool:
-    """Then it cannot be written to."""
+    """Whether its elements share memory, so that it cannot be written to."""
     return any(n > 1 and not step for n, step in zip(buffer.shape, buffer.stride(), strict=True))
 
 
