@@ -19,6 +19,7 @@ from . import compat
 
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+_SCALARS = frozenset({type(None), bool, int, float, str})  # most of a loader's attributes
 _DEPTH = 7  # a loader's Subset's dataset's transform's list of steps' generator
 _MOST_SEARCHED = 64  # a longer list holds samples
 
@@ -27,7 +28,9 @@ def generators_in(value: Any) -> list[Any]:
     """The generators that a dataset, a sampler or a collator keeps to itself."""
     found, level, seen = list[Any](), [value], set[int]()
     for _ in range(_DEPTH + 1):
-        fresh = {id(each): each for each in level if id(each) not in seen}
+        fresh = {id(x): x for x in level if type(x) not in _SCALARS and id(x) not in seen}
+        if not fresh:
+            break
         seen, level = seen | fresh.keys(), []
         for each in fresh.values():
             held = each if isinstance(each, list | tuple | dict) else getattr(each, "__dict__", ())

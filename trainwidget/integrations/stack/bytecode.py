@@ -56,6 +56,7 @@ class Flow:
         }
         self._depths: dict[int, int] = {}  # of the stack, before each instruction
         self._loops: dict[int, tuple[int, ...]] = {}  # the ``for``s around each
+        self._collecting: set[int] = set()  # the ``for``s that fill a list, a set or a dict
         self._trace()
 
     def index_of(self, offset: int) -> int:
@@ -83,6 +84,8 @@ class Flow:
             # A loop lasts as long as its iterator is on the stack.
             loops = tuple(each for each in loops if self._depths[each] <= depth)
             loops = self._loops[index] = (*loops, index) if self.is_for(index) else loops
+            if op.opname in _COLLECTS:
+                self._collecting.update(loops[-1:])
             if handler := self._handlers.get(index):
                 kept = tuple(x for x in loops if self._depths[x] < handler[1] and x != index)
                 pending.insert(0, (*handler, kept))
@@ -99,8 +102,7 @@ class Flow:
         return self._loops.get(index, ())
 
     def is_comprehension(self, loop: int) -> bool:
-        own = (x.opname for i, x in enumerate(self.ops) if self.loops_around(i)[-1:] == (loop,))
-        return self.code.co_name in _COMPREHENSIONS or any(name in _COLLECTS for name in own)
+        return self.code.co_name in _COMPREHENSIONS or loop in self._collecting
 
     def iterable_of(self, loop: int) -> list[str]:
         """The names in what a ``for`` goes through, in order. An attribute has a dot in front."""

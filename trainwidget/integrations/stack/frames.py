@@ -5,9 +5,10 @@ import inspect
 import itertools
 import sys
 import traceback
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,14 +27,25 @@ def standing(frame: FrameType) -> dict[FrameType, int]:
     return {each: each.f_lasti for each in frames[max(entering, default=0) :]}
 
 
-@dataclass(frozen=True)
 class Frame:
-    """A running frame, ``at`` an instruction. It entered the run at ``start``, if it has."""
+    """A running frame. Its code is only read on demand, as most callers just want its line."""
 
-    own: FrameType
-    flow: Flow
-    at: int
-    start: int | None
+    def __init__(self, own: FrameType, start_offset: int | None) -> None:
+        self.own, self._offset, self._start_offset = own, own.f_lasti, start_offset
+
+    @cached_property
+    def flow(self) -> Flow:
+        return flow_of(self.own.f_code)
+
+    @cached_property
+    def at(self) -> int:
+        """The instruction that is running."""
+        return self.flow.index_of(self._offset)
+
+    @property
+    def start(self) -> int | None:
+        """The instruction at which it has entered the run, if it has."""
+        return None if self._start_offset is None else self.flow.index_of(self._start_offset)
 
     @property
     def is_users(self) -> bool:
@@ -52,7 +64,7 @@ class Frame:
 
     def loops(self) -> list[ForLoop]:
         """The ``for``s that it is in, less those that were under way when the run began."""
-        before = () if self.start is None else self.flow.loops_around(self.start)
+        before = () if (start := self.start) is None else self.flow.loops_around(start)
         return [(self.flow.code, x) for x in self.flow.loops_around(self.at) if x not in before]
 
     def read(self) -> dict[str, Any]:
@@ -83,19 +95,17 @@ class Frame:
 def frames_of(innermost: FrameType, at_start: dict[FrameType, int]) -> list[Frame]:
     """The frames from the run's beginning to ``innermost``, without our own."""
     found = []
-    for frame, _ in traceback.walk_stack(innermost):
+    frame: FrameType | None = innermost
+    while frame is not None:
         if not str(frame.f_globals.get("__name__")).startswith(("trainwidget.", "contextlib")):
-            flow, start = flow_of(frame.f_code), at_start.get(frame)
-            start = None if start is None else flow.index_of(start)
-            found.append(Frame(frame, flow, flow.index_of(frame.f_lasti), start))
-        if frame in at_start:
-            break
+            found.append(Frame(frame, at_start.get(frame)))
+        frame = None if frame in at_start else frame.f_back
     return found[::-1]
 
 
 def site_of(frames: list[Frame]) -> tuple[object, ...]:
     """Names the line that each frame is at."""
-    return tuple((each.flow.code, each.own.f_lineno) for each in frames)
+    return tuple((each.own.f_code, each.own.f_lineno) for each in frames)
 
 
 def consumers_of(frames: list[Frame]) -> list[Frame]:
@@ -107,7 +117,7 @@ def consumers_of(frames: list[Frame]) -> list[Frame]:
 def wrapper_in(frame: Frame) -> str:
     """The name of what counts or cuts the items on their way into the frame's ``for``, if any."""
     names, module = frame.flow.iterable_of(frame.at), None
-    space = frame.own.f_builtins | frame.own.f_globals | frame.read()
+    space = ChainMap(frame.read(), frame.own.f_globals, frame.own.f_builtins)
     for name in itertools.takewhile(lambda each: each not in _OUR_ITERATORS, names):
         value = getattr(module, name[1:], None) if name.startswith(".") else space.get(name)
         module = value if value is itertools else None
