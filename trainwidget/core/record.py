@@ -1,16 +1,13 @@
 """All that is known about a run. The loop writes it; handles, screens and files read it."""
 
-import inspect
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from .commands import Command
 from .display import Display
 from .facts import (
     ENDED,
@@ -61,9 +58,6 @@ class Record:
         self.knobs: tuple[KnobStatus, ...] = ()
         self.views: tuple[Scene, ...] = ()
         self.samples = SampleStore()
-        # Takes what is logged on the loop's own thread, and says False on any other.
-        self.log_here: Callable[[Command], bool] = lambda _: False
-        self.rank_here: Callable[[Command], Any] | None = None  # for whoever has the model still
         self.watched_until = 0.0  # a visible page moves it on; the one field that a screen writes
         self.display = Display()
         self.times = Times()
@@ -75,8 +69,6 @@ class Record:
         self.beats: Callable[[float, float], bool] = lambda value, best: False  # on the monitor
         self.sweep: Sweep | None = None
         self.report: Report | None = None  # the latest diagnosis
-        # Answers a watched loop's own code at once, and gives None on any other thread.
-        self.diagnose_here: Callable[[], Report | None] = lambda: None
         self.earliest: int | None = None  # how far back a rewind can go; None is not at all
         self.way_back: Literal["rewind", "inexact", "roll back", ""] = ""  # what undo does now
         self.inexact = ""  # why going back does not repeat the run
@@ -121,13 +113,10 @@ class Record:
         self.branch_number = past.branch_number
 
     def loosen(self) -> object:
-        """Refer to the loop only weakly, so that a screen can keep this without the model.
+        """Refer to the error only weakly, so that a screen can keep this without the model.
 
-        An error's frames lead to the loop too. It stays for as long as the result is kept.
+        The error's frames lead to the model. The error stays for as long as the result is kept.
         """
-        for name in ("log_here", "rank_here", "diagnose_here"):
-            if inspect.ismethod(method := getattr(self, name)):
-                setattr(self, name, partial(method.__func__, weakref.proxy(method.__self__)))
         reference = weakref.ref(get_error := self._error)
         self._error = lambda: get() if (get := reference()) else None
         return get_error

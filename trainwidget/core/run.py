@@ -351,8 +351,7 @@ class Run:
         ``report.skipped`` has the checks that could not run here, each with its reason. It takes
         at most 30 s, and Stop calls it off. From a ``tw.Callback`` it is queued, and gives None.
         """
-        if (report := self._record.diagnose_here()) is None:
-            report = self._do(command("diagnose", "code"))
+        report = self._do(command("diagnose", "code"))
         return None if report is None else bound(report, self._do)
 
     def log(
@@ -363,7 +362,7 @@ class Run:
         A bare name is a ``train/`` series; for others write ``log({"valid/bleu": value})``.
         Several values in one step give their mean, in which each weighs its ``count``.
         """
-        self._log(command("log", "code", values=logged.named_values(values, named), count=count))
+        self._do(command("log", "code", values=logged.named_values(values, named), count=count))
 
     def log_images(
         self, name: str, images: Any, *, value_range: tuple[float, float] | None = None
@@ -390,8 +389,7 @@ class Run:
         """
         import pandas
 
-        sent, here = command("suspects", "code", shown=0), self._record.rank_here
-        found = here(sent) if here and not self._link.can_block() else self._do(sent)
+        found = self._do(command("suspects", "code", shown=0))
         columns = {name: found[name] for name in ("score", "label", "predicted")}
         return pandas.DataFrame(columns, pandas.Index(found["index"], name="position"))
 
@@ -490,11 +488,7 @@ class Run:
 
     def _log_sample(self, name: str, kind: str, data: bytes) -> None:
         content: dict[str, Any] = {"as": kind, "data": base64.b64encode(data).decode()}
-        self._log(command("log_sample", "code", name=name, **content))
-
-    def _log(self, sent: Command) -> None:
-        if not self._record.log_here(sent):
-            self._do(sent)
+        self._do(command("log_sample", "code", name=name, **content))
 
     def _model_access(self) -> ModelAccess:
         if self._access is None:

@@ -13,11 +13,10 @@ class Logged(Plugin):
         self._loop, self._record = loop, loop.record
 
     def commands(self) -> dict[str, Handler]:
-        handler = Handler(self._serve, self._refusal, self._check, after_end=True)
+        handler = Handler(
+            self._serve, self._refusal, self._check, after_end=True, apply_at_once=self._log_at_once
+        )
         return {"log": handler, "log_sample": handler}
-
-    def setup(self) -> None:
-        self._record.log_here = self._log_here
 
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
@@ -31,11 +30,12 @@ class Logged(Plugin):
         for series in log.measured.intersection(map(log.series, sent.args["values"])):
             raise ValueError(f"The run measures {series!r} itself. Log under another name.")
 
-    def _log_here(self, sent: Command) -> bool:
-        if is_here := self._loop.control.mailbox.on_reader():
-            self._check(sent)
-            self._take(sent)
-        return is_here
+    def _log_at_once(self, sent: Command) -> object:
+        if not self._loop.control.mailbox.on_reader():  # only that thread writes the history
+            return NotImplemented
+        self._check(sent)
+        self._take(sent)
+        return None
 
     def _serve(self, sent: Command) -> None:
         self._take(sent)

@@ -106,14 +106,12 @@ class FrameworkRun(Run):
     def _on_loop(self) -> bool:
         return get_ident() == self._loop.thread_id
 
-    def _log(self, sent: Command) -> None:
-        if not (self._on_loop() and self._loop.control.is_resuming):
-            super()._log(sent)
-
     def _do(self, command: Command) -> Any:
         loop = self._loop
         if not self._on_loop():
             return super()._do(command)
+        if command.kind == "log_sample" and loop.control.is_resuming:
+            return None
         loop.state.variables.are_kept |= command.kind in GOING_BACK
         result = super()._do(command)
         loop.control.serve_callbacks()  # the next boundary may lie beyond the next step

@@ -69,7 +69,19 @@ class Control(RunState):
     # The link, for any thread.
 
     def submit(self, command: Command) -> Future[Any]:
-        """Queue a command. The future gets its result or its refusal."""
+        """Hand in a command. The future gets its result or its refusal."""
+        handler, answer = self._handlers.get(command.kind), Future[Any]()
+        if handler is None or command.source != "code" or self.can_block():
+            return self._enqueue(command)
+        try:
+            if (result := handler.apply_at_once(command)) is NotImplemented:
+                return self._enqueue(command)
+            answer.set_result(result)
+        except Exception as refusal:
+            answer.set_exception(refusal)
+        return answer
+
+    def _enqueue(self, command: Command) -> Future[Any]:
         self.mailbox.senders.add(threading.current_thread())
         own = self.mailbox.on_reader() and command.source == "code"
         request = Request(replace(command, source="callback") if own else command)

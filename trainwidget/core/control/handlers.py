@@ -19,6 +19,9 @@ class Handler:
     check: Callable[[Command], object] = lambda command: None
     # It also works on an ended run, for which the loop is run again.
     after_end: bool = False
+    # For the user's code where it cannot wait, as in a callback: applies the command at once, on
+    # that code's thread. It returns NotImplemented to have the command queued as usual.
+    apply_at_once: Callable[[Command], Any] = lambda command: NotImplemented
 
 
 class Steered:

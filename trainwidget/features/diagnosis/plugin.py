@@ -44,11 +44,10 @@ class Diagnosis(Plugin):
         self._change_before: list[Any] = []  # the last one before the latest report
 
     def commands(self) -> dict[str, Handler]:
-        return {"diagnose": Handler(self._diagnose, self._refusal, after_end=True)}
-
-    def setup(self) -> None:
-        if self._in_users_loop and self._loop.ranks == 1:
-            self._loop.record.diagnose_here = self._diagnose_here
+        handler = Handler(
+            self._diagnose, self._refusal, after_end=True, apply_at_once=self._diagnose_at_once
+        )
+        return {"diagnose": handler}
 
     def publish(self) -> None:
         """Mark the report as stale once the run has been changed or rewound."""
@@ -61,11 +60,12 @@ class Diagnosis(Plugin):
     def _refusal(self) -> str | None:
         return SUPERSEDED if self._loop.superseded else None
 
-    def _diagnose_here(self) -> Report | None:
-        """Answer the loop's own thread, which cannot wait for a boundary. None for any other."""
-        control = self._loop.control
-        if not control.mailbox.on_reader() or control.busy or self._loop.superseded:
-            return None
+    def _diagnose_at_once(self, sent: Command) -> object:
+        """Answer a watched loop's own code, which cannot wait for a boundary."""
+        loop = self._loop
+        is_own_code = self._in_users_loop and loop.control.mailbox.on_reader()
+        if not is_own_code or loop.ranks > 1 or loop.control.busy or loop.superseded:
+            return NotImplemented
         self._loop.publish()
         with suppress(CommandError):
             report = self._diagnose()

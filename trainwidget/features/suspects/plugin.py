@@ -56,12 +56,11 @@ class Suspects(Plugin):
 
     def commands(self) -> dict[str, Handler]:
         return {
-            "suspects": Handler(self._rank, self._cannot_rank, after_end=True),
+            "suspects": Handler(
+                self._rank, self._cannot_rank, after_end=True, apply_at_once=self._rank_at_once
+            ),
             "drop_samples": Handler(self._drop, self._cannot_drop, self._positions, True),
         }
-
-    def setup(self) -> None:
-        self._record.rank_here = self._rank_here
 
     def due(self, step: int) -> float:
         return self._due
@@ -97,7 +96,7 @@ class Suspects(Plugin):
             return "No step has been taken yet. Train for a while first."
         return self._obstacle()
 
-    def _rank_here(self, sent: Command) -> dict[str, Any]:
+    def _rank_at_once(self, sent: Command) -> dict[str, Any]:
         if reason := self._cannot_rank():
             raise CommandError(reason)
         return self._rank(sent)

@@ -53,7 +53,7 @@ class SharedControl(Control):
     def _has_mail(self) -> bool:
         return self.anyone_has_mail
 
-    def submit(self, command: Command) -> Future[Any]:
+    def _enqueue(self, command: Command) -> Future[Any]:
         answer: Future[Any] = Future()
         # Every rank runs the same script, and a command must apply once: rank 0's counts.
         if self._peers.rank and (command.kind, command.source) != ("stop", "system"):
@@ -64,7 +64,7 @@ class SharedControl(Control):
         except (TypeError, ValueError) as refusal:
             answer.set_exception(refusal)
             return answer
-        return super().submit(command)
+        return super()._enqueue(command)
 
     def _post_own(self, request: Request) -> None:
         self._unshared.append(request)
