@@ -26,11 +26,11 @@ class Comparison:
 
     def __init__(
         self,
-        collection: RunCollection,
+        gathering: RunCollection,
         group_by: tuple[str, ...] = (),
         display: Display | None = None,
     ) -> None:
-        self._collection, self._looking = collection, threading.Lock()
+        self._collection, self._looking = gathering, threading.Lock()
         self._group_by, self._display = group_by, display or Display()
         self._last_shown_by: object = None
 
