@@ -63,7 +63,7 @@ def one_case(make: Callable[[], nn.Module], x: Tensor, true: Tensor, lr: float, 
         model = make()
         trainer = tw.Trainer(model, torch.optim.Adam(model.parameters(), lr), cross_entropy)
         # A paired timing cannot resolve 1%, so the plugin's own calls are timed.
-        hooks = {n: _timed(getattr(Suspects, n), spent) for n in ("between_steps", "state_dict")}
+        hooks = {n: _timed(getattr(Suspects, n), spent) for n in ("on_boundary", "state_dict")}
         with mock.patch.multiple(Suspects, **hooks):
             run = trainer.fit((x, y), epochs=epochs, batch_size=BATCH, seed=seed, show=False)
         cost, began = sum(spent) / run.times.total, time.perf_counter()

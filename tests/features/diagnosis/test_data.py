@@ -155,3 +155,16 @@ def test_a_loop_that_picks_rows_of_all_its_data_is_not_accused_of_a_leak():
             run.log({"loss": loss, "valid/size": len(held)})
     report = run.diagnose()
     assert not report and "validation_leak" in report.checked
+
+
+def test_before_the_first_step_the_loader_that_shuffles_is_the_training_set():
+    model, a, b = network(), DataLoader(TensorDataset(X, Y), 32, shuffle=True), loader_of(X[:99])
+
+    def loop(run):
+        for _ in run.epochs(2):
+            for x, y in run.batches(a):
+                nn.functional.cross_entropy(model(x), y).backward()
+            run.log({"valid/size": len(b)})
+
+    run = tw.watch(adam(model), model=model, paused=True, show=False).start(loop)
+    assert "99 of 99 samples of b" in run.diagnose()[0].text

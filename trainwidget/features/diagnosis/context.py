@@ -129,7 +129,7 @@ class CheckContext:
                     call = replayer.replay(each).loss_call
                     each.loss_calls = [call.without_prediction(call.target.cpu())] if call else []
                 steps.append(step)
-                size += step.size()
+                size += step.size
                 if len(steps) > 1 and (perf_counter() > end or size > BYTES_TO_GATHER):
                     break
         return steps

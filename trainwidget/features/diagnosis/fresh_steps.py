@@ -84,7 +84,7 @@ def copy_of_loader(data: Any) -> Iterable[Any]:
         return list(data)
     shared = data.dataset, getattr(data.sampler, "data_source", None)
     samplers = {name: getattr(data, name) for name in ("sampler", "batch_sampler", "generator")}
-    twin = copy.copy(compat.apart(data))
+    twin: DataLoader[Any] = copy.copy(compat.apart(data))
     vars(twin).update(copy.deepcopy(samplers, {id(each): each for each in shared}))
     return twin
 

@@ -165,7 +165,7 @@ class StepRecorder(Plugin):
             self.look_for_data()
         for each in new:
             each.number = self._loop.position.step
-            self._budget -= each.size()
+            self._budget -= each.size
         self.steps += new
         if not self._has_checked and self._count() >= _FIRST_STEPS:
             tracer.copies.finish()
@@ -185,7 +185,7 @@ class StepRecorder(Plugin):
         elif count < self._wanted():
             self._due = newest  # a step that is taken again is not new
         elif self._wanted() == _STEPS_TO_KEEP and count < _MAX_KEPT:
-            fits = self._budget >= self.steps[-1].size() and self.steps[-1].can_replay()
+            fits = self._budget >= self.steps[-1].size and self.steps[-1].can_replay()
             age = newest - (self._first_step or 0)
             self._due = newest + age * (_SPACING - 1) if fits else math.inf
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -146,6 +146,7 @@ class RecordedStep:
         factors = [x.tensor for x in leaves if isinstance(x, Input) and x.tensor.numel() == 1]
         return float(factors[0]) if factors else 1.0
 
+    @cached_property
     def size(self) -> int:
         """The bytes that its copies take."""
         held = [x.target for loss in self.losses for x in loss.loss_calls]

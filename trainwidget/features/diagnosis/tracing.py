@@ -284,7 +284,7 @@ class StepTracer(TorchFunctionMode):
         if self._traces and step.with_gradient and not is_traced and self._adapt_to_miss():
             step = replace(step, losses=[], backwards=0)
         self.steps.append(step)
-        self.size += step.size()
+        self.size += step.size
         self.is_on = len(self.steps) < self._wanted
         self._begin_loss(self._budget - self.size)
         self._since, self._waited, self._batch = perf_counter(), 0.0, {}
