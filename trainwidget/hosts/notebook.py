@@ -72,10 +72,11 @@ class NotebookHost(PlottingHost):
                 self._hooks.close()
                 self._hooks = None
 
-    def steering(self) -> ExitStack:
-        following = ExitStack()
-        following.callback(cells.follow())
-        return following
+    @contextmanager
+    def steering(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(cells.follow())
+            yield
 
     def display(self, run: Run) -> None:
         request = jupyter.request()
