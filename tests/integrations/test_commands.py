@@ -11,8 +11,10 @@ from torch.nn.functional import cross_entropy
 import trainwidget as tw
 from tests.integrations.loops import Script, halving, hooks_of, on_a_thread, steered, told
 from tests.support import assert_same_weights, blobs, loader, wait_until, weights
+from trainwidget.core import timing
 from trainwidget.core.commands import command
 from trainwidget.core.run import record_of, send
+from trainwidget.loop.plugin import Plugins
 
 FOREVER = 10**6
 
@@ -341,3 +343,18 @@ def test_a_script_gets_a_bar_imports_no_framework_and_exits_with_a_loop_in_the_b
     assert done.returncode == 0, done.stderr
     assert "epoch 2" in done.stderr and "12/12" in done.stderr
     assert "pip install lightning" in done.stdout
+
+
+@pytest.mark.parametrize("iterates", [True, False])
+def test_most_steps_of_a_model_with_dropout_call_no_plugin(iterates, monkeypatch):
+    monkeypatch.setattr(timing, "PUBLISH_SECONDS", 1000)
+    boundaries, reach = [], Plugins.reach_boundary
+    monkeypatch.setattr(Plugins, "reach_boundary", lambda *x: boundaries.append(reach(*x)))
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with tw.watch(optimizer, model=model) as run:
+        for _ in run.steps(600) if iterates else range(600):
+            loss = model(torch.ones(8, 2)).square().mean()
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            run.log(loss=loss)
+    assert len(boundaries) < 150

@@ -179,6 +179,9 @@ class WatchedLoop(Loop):
             self.tracker.plan.saw_rate(lr, typed=rate.is_typed)
             if self.position.step >= self.plugins.next_step:
                 self.plugins.on_update(max(rate.scheduled))
+            else:
+                for on_update in self.plugins.on_every_update:
+                    on_update(max(rate.scheduled))
             self.job.is_complete = False
         self._updated.add(rate)
         self.log.add_point(rate.name, self.position.step, lr)

@@ -19,6 +19,7 @@ class Plugin:
     """
 
     key = ""
+    sees_every_update = False  # a watched loop calls its ``on_update`` even when it is not due
 
     def commands(self) -> dict[str, Handler]:
         """A handler for each kind of command that it adds."""
@@ -107,6 +108,7 @@ class Plugins(Plugin):
         self.next_step = 0.0  # the loop may leave out each step's hooks until then
         self.stateful = {each.key: each for each in members if each.key}
         self._stepwise = [x for x in members if any(_has(x, hook) for hook in _HOOKS_OF_A_STEP)]
+        self.on_every_update = [each.on_update for each in members if each.sees_every_update]
         for hook in _HOOKS:
             if methods := self.each(hook):
                 setattr(self, hook, methods[0] if len(methods) == 1 else _all_of(methods))

@@ -11,6 +11,11 @@ from .tracing import OutermostCalls
 _TRIES = 3
 
 
+def has_modes(layer: nn.Module) -> bool:
+    """Whether it is a dropout or a BatchNorm layer."""
+    return isinstance(layer, compat.Dropout | compat.BatchNorm)
+
+
 def layers_with_modes(model: nn.Module) -> dict[str, nn.Module]:
     """Dropout and BatchNorm, except in the frozen parts, which may be meant to be in eval mode."""
     found = {}
@@ -35,7 +40,7 @@ class ModeTracker:
         self._model, self.layers = model, layers_with_modes(model)
         self.in_eval_since: int | None = None  # every step since that one was in eval mode
         self.root_trains = self.validated_training = False
-        self._last_validation, self._expected_at, self._tries = 0, float("inf"), _TRIES
+        self._last_validation, self.expected_at, self._tries = 0, float("inf"), _TRIES
         self._hooks: OutermostCalls | None = None
         self._modes_seen: set[bool] = set()
 
@@ -48,11 +53,11 @@ class ModeTracker:
             self.in_eval_since, self.root_trains = self.in_eval_since or step, self._model.training
         if self._hooks:
             self._modes_seen.clear()
-            if step > self._expected_at + 2:
+            if step > self.expected_at + 2:
                 self.close()
 
     def between_steps(self, step: int) -> None:
-        if step >= self._expected_at and not self._hooks:
+        if step >= self.expected_at and not self._hooks:
             self._hooks = OutermostCalls(self._model, self._called, lambda *_: None)
             self._tries -= 1
 
@@ -68,11 +73,11 @@ class ModeTracker:
             self.validated_training, self._tries = all(self._modes_seen), 0
         self.close()
         if self._tries > 0 and self.layers:
-            self._expected_at = 2 * step - self._last_validation - 2
+            self.expected_at = 2 * step - self._last_validation - 2
         self._last_validation = step
 
     def close(self) -> None:
         if self._hooks:
             self._hooks.remove()
-            self._hooks, self._expected_at = None, float("inf")
+            self._hooks, self.expected_at = None, float("inf")
             self._modes_seen.clear()

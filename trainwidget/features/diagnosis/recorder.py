@@ -15,7 +15,7 @@ from ...torchutil.optimizers import layers_of
 from .checks import EARLY_CHECKS, run_checks
 from .context import CheckContext
 from .datasets import LoopData, is_data
-from .modes import ModeTracker, layers_with_modes
+from .modes import ModeTracker, has_modes, layers_with_modes
 from .recording import RecordedStep
 from .tracing import LoopTraits, StepTracer, has_unhooked_attention
 
@@ -35,6 +35,8 @@ class StepRecorder(Plugin):
         self.steps, self.traits = list[RecordedStep](), LoopTraits()
         self.data = LoopData()
         self.modes = ModeTracker(loop.model)
+        # The user's loop may switch modes after any step.
+        self.sees_every_update = not has_trials and any(map(has_modes, loop.model.modules()))
         self._tracer: StepTracer | None = None
         self._failure, self._has_checked, self._is_stale = "", False, False
         self._due, self._budget, self._collected, self._compilations = math.inf, _MAX_BYTES, 0, 0
@@ -77,10 +79,9 @@ class StepRecorder(Plugin):
             self._is_stale, self._due = True, 0
 
     def due(self, step: int) -> float:
-        # The user's loop may switch modes after any step.
-        if self._tracer or (self.modes.layers and not self._has_trials):
+        if self._tracer:
             return step + 1
-        return self._due if self._has_time() else math.inf
+        return min(self._due if self._has_time() else math.inf, self.modes.expected_at)
 
     def on_batch(self, batch: Any) -> None:
         if self._tracer and not self._has_trials:

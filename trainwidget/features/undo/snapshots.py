@@ -51,7 +51,7 @@ class SnapshotKeeper(Plugin):
     # When to take one.
 
     def due(self, step: int) -> float:
-        if self._last_only_rolls_back or step <= self._first_step:
+        if step <= self._first_step:
             return step + 1
         wanted = (each for each in self.wanted_steps if each > step)
         return min([next_multiple(step, self._steps_apart()), *wanted])
