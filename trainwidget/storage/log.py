@@ -39,42 +39,49 @@ class Mark:
 
 
 class LogWriter:
+    """Remembers how much of a record it has written, and appends the difference.
+
+    A record's history and journal only grow, until a rewind replaces them with other objects.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / files.LOG
         self.resume(Mark(), Record())
 
     def resume(self, mark: Mark, record: Record) -> None:
         """Take it that the log up to ``mark`` holds ``record``. The next append cuts it there."""
-        self.mark, self._history = mark, record.history
-        self._reach = history.cursor(record.history, times=True)
-        self._events, self._branches = record.events[:], record.branches
-        self._journal, self._number, self._is_truncated = record.events, record.branch_number, False
+        self.mark, self._is_truncated = mark, False
+        self._history, self._reach = record.history, history.cursor(record.history, times=True)
+        self._journal, self._written_events = record.events, record.events[:]
+        self._branches, self._number = record.branches, record.branch_number
 
     def append(self, record: Record, answers: Answers) -> None:
         """Write what is new as one line. After an error, the next call tries again."""
         curves, journal, others = record.history, record.events, record.branches
-        reach, known = self._reach, len(self._events)
+        reach, kept = self._reach, len(self._written_events)
+        # What a rewind or a switch has replaced.
         line: dict[str, Any] = {}
         if curves is not self._history:
             line["keep"] = reach = _shared_reach(self._history, reach, curves)
         if journal is not self._journal:
-            line["keep_events"] = known = _shared_length(self._events, journal)
+            line["keep_events"] = kept = _shared_length(self._written_events, journal)
         if (number := record.branch_number) != self._number:
             line["branch"] = number
         if others[: len(self._branches)] != self._branches:
             line["tree"] = [[b.number, b.parent_number, b.step, branches.cut_of(b)] for b in others]
-        fresh, reach = _points_since(curves, reach)
-        events, old = journal[known:], set(map(_curves_of, self._branches))
-        written = self._events[:known] + events if others is not self._branches else []
-        added = [
-            _saved_branch(b, curves, reach, written) for b in others if _curves_of(b) not in old
-        ]
-        fresh |= {"events": events, "branches": added, "answers": answers}
-        line |= {key: value for key, value in fresh.items() if value}
+        # What has been added.
+        added, reach = _points_since(curves, reach)
+        added["events"] = events = journal[kept:]
+        if others is not self._branches:
+            old, earlier = set(map(_curves_of, self._branches)), self._written_events[:kept]
+            new = [each for each in others if _curves_of(each) not in old]
+            added["branches"] = [_saved_branch(b, curves, reach, earlier + events) for b in new]
+        added["answers"] = answers
+        line |= {key: value for key, value in added.items() if value}
         if line or not self._is_truncated:
             self._write(files.as_json(line) + b"\n" if line else b"")
         self._history, self._reach, self._journal, self._branches = curves, reach, journal, others
-        self._events[known:], self._number = events, number
+        self._written_events[kept:], self._number = events, number
 
     def make_durable(self) -> None:
         with self._file.open("r+b") as stream:
