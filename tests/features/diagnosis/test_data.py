@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainwidget as tw
+from benchmarks import cases
 from benchmarks.diagnosis.data_faults import HEALTHY, TUNING
 from benchmarks.diagnosis.faults import on_both
 from benchmarks.diagnosis.jobs import job
@@ -168,3 +169,17 @@ def test_before_the_first_step_the_loader_that_shuffles_is_the_training_set():
 
     run = tw.watch(adam(model), model=model, paused=True, show=False).start(loop)
     assert "99 of 99 samples of b" in run.diagnose()[0].text
+
+
+def test_a_leak_into_x_test_is_found_though_no_validation_is_logged():
+    (x, y), _ = cases.digits()
+    X_test, model = x[:300].clone(), nn.Linear(64, 10)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with tw.watch(optimizer, model=model) as run:
+        for _ in run.steps(60):
+            rows = torch.randint(len(x), [32])
+            loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            run.log(loss=loss)
+            model(X_test)
+    assert "validation_leak" in [finding.kind for finding in run.diagnose()]

@@ -1,5 +1,6 @@
 """Reading a loop's data without its noticing, and telling training data from held-out data."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from ...torchutil.tensors import tensors_in
 
 BLOCKS = 8  # sample i is read from block i % 8 of its set
 _MAX_SAMPLES, _MAX_VALUES, _SECONDS = 5000, 2**23, 1.0  # that are read of each set
+_HELD_OUT_NAME = re.compile(r"(^[xy]?|_)(val|valid|validation|test)(_|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def find_splits(data: LoopData, recorded: list[Column], *, logs_validation: bool
             continue
         # A loop reads arrays for many reasons, such as a mask or a GAN's fixed noise.
         is_alike = bool(inputs) and rows[0].numel() == inputs[0].numel() and other not in targets
-        if other in loaders or (logs_validation and is_alike):
+        if other in loaders or (is_alike and (logs_validation or _HELD_OUT_NAME.search(other))):
             held_out[other] = found[other]
     if logs_validation and not held_out and "train" in data.given:
         # It may be validating on a second loader of its training set, by mistake.
