@@ -25,7 +25,7 @@ from .pairing import compare, report, spread, timed
 def mlp_and_loader(is_slow):
     """A slow one takes about 10 ms a step."""
     torch.manual_seed(0)
-    wide = nn.Sequential(nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.Linear(1024, 10))
+    wide = nn.Sequential(nn.Linear(64, 1408), nn.ReLU(), nn.Linear(1408, 1408), nn.Linear(1408, 10))
     return wide if is_slow else mlp(), row_loaders()[0]
 
 
@@ -95,7 +95,7 @@ def with_transformers(watched, epochs, is_slow, show):
     import transformers
 
     torch.manual_seed(0)
-    width = 96 if is_slow else 32
+    width = 192 if is_slow else 32
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=17, num_hidden_layers=2, num_labels=10, **sizes)
     model = transformers.BertForSequenceClassification(config)
@@ -129,6 +129,9 @@ _weights = {}
 def seconds(name, watched, epochs, is_slow, show):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    # Once a block this large has been freed, glibc keeps smaller ones. Until then it may hand the
+    # wide model's gradients back to the system at each step, or not, by chance of the heap's layout.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
     model, train = LOOPS[name](watched, epochs, is_slow, show)
     taken, weights = timed(train)(), model and model.state_dict()
     if weights:
