@@ -130,7 +130,7 @@ def seconds(name, watched, epochs, is_slow, show):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     # Once a block this large has been freed, glibc keeps smaller ones. Until then it may hand the
-    # wide model's gradients back to the system at each step, or not, by chance of the heap's layout.
+    # wide model's gradients back to the system at each step or not, as the heap happens to lie.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     model, train = LOOPS[name](watched, epochs, is_slow, show)
     taken, weights = timed(train)(), model and model.state_dict()
