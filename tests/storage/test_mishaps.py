@@ -39,6 +39,7 @@ def test_save_raises_on_a_full_disk_and_can_be_tried_again(tmp_path, monkeypatch
     assert saved_step(tmp_path / "a") == 6  # it is still kept there
     run.save(tmp_path / "b")
     assert saved_step(tmp_path / "b") == 6
+    run.stop()
 
 
 def test_an_ended_run_that_cannot_be_saved_stays_as_it_ended(tmp_path, monkeypatch):
