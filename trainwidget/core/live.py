@@ -35,7 +35,7 @@ def runs() -> list[Run]:
 
 @atexit.register
 def stop_all(timeout: float = 10) -> None:
-    """A thread that is still inside torch when the interpreter exits can abort the process."""
+    """Stop every run at exit. A thread that is still inside torch then can abort the process."""
     deadline = time.monotonic() + timeout
     ours = [run for run in runs() if run not in _outliving]
     wait([send(run, command("stop", "system")) for run in ours], timeout)

@@ -152,7 +152,7 @@ class Record:
         self.events.append({**details, "step": self.progress.step, "kind": kind, "source": source})
 
     def doubt(self, why: str) -> None:
-        """Going back has proved not to be exact. That is said once."""
+        """Record that going back has proved not to be exact, and warn the first time."""
         known, self.inexact = "is not exact" in self.inexact, why
         if not known:
             self.warn(why)

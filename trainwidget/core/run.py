@@ -507,7 +507,7 @@ def record_of(run: Run) -> Record:
 
 
 def loosen(run: Run) -> None:
-    """From now on only the handle keeps the model alive, and its record does not."""
+    """Let only the handle keep the model alive from now on, and not its record."""
     run._kept.append(run._record.loosen())
 
 

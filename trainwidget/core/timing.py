@@ -17,6 +17,8 @@ PERIODS_ON_A_DEVICE = 8
 
 
 class Clock:
+    """Counts the seconds of training, and says when it is time to publish."""
+
     def __init__(self) -> None:
         self._counted = 0.0
         self._since: float | None = None
@@ -42,6 +44,7 @@ class Clock:
         self._counted += seconds
 
     def publish_is_due(self, periods: int = 1) -> bool:
+        """Whether it is time. If so, the next time is ``periods`` of ``PUBLISH_SECONDS`` away."""
         if (now := perf_counter()) < self.publish_at:
             return False
         self.publish_at = now + periods * PUBLISH_SECONDS
@@ -61,6 +64,8 @@ class Clock:
 
 
 class Timing:
+    """The clock, with the means for an epoch and a batch. It is a piece of the loop's state."""
+
     def __init__(self) -> None:
         self.clock = Clock()
         self._epoch_began = self._noted_at = 0.0

@@ -46,7 +46,7 @@ R = TypeVar("R", bound=Run)
 def _features(
     loop: Loop, has: LoopCapabilities, options: RunOptions, replay: list[ScheduledCommand]
 ) -> Iterator[Plugin]:
-    """In the order in which they hear each hook."""
+    """The run's plugins, in the order in which their hooks are called."""
     yield Logged(loop)
     yield Configuration(loop.record, loop.model, has.origin, options)
     yield (knobs := KnobSet(loop.control, has.knobs, replay, loop.randomness))

@@ -129,7 +129,7 @@ class RunOptions:
 
     @classmethod
     def among(cls: type[T], arguments: Mapping[str, Any]) -> T:
-        """From the ``locals()`` of a function that lists them."""
+        """The options among the ``locals()`` of a function that lists them."""
         return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def rescues(self) -> int:
@@ -151,7 +151,7 @@ class RunOptions:
 
 
 def _check_notify(notify: Any) -> None:
-    """The error does not quote it, since it may be a URL with a secret."""
+    """Refuse what cannot take a line of text, without quoting it: a URL may hold a secret."""
     cure = "Give a plain function that takes one line of text, such as print."
     if not callable(notify):
         raise TypeError(f"notify is a {type(notify).__name__}, which cannot be called. {cure}")
@@ -168,7 +168,7 @@ def _check_notify(notify: Any) -> None:
 
 
 def with_run_options(function: F) -> F:
-    """Its ``**options`` are those of ``RunOptions``. Shift-Tab lists them. Others are refused."""
+    """Give the function's ``**options`` the signature of ``RunOptions``, for Shift-Tab too."""
     own = inspect.signature(function)
     shared = inspect.signature(RunOptions).parameters.values()
     signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *shared])

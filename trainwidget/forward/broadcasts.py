@@ -10,7 +10,7 @@ from .losses import facts_of
 
 
 def may_broadcast(output: Any, target: Any) -> bool:
-    """One is (N, 1) and the other (N,)."""
+    """Whether one has the shape (N, 1) and the other (N,)."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.requires_grad):
         return False
     count = output.numel()
@@ -18,7 +18,7 @@ def may_broadcast(output: Any, target: Any) -> bool:
 
 
 class BroadcastWatch(TorchFunctionMode):
-    """Such a loss cannot be aligned from outside: it may squeeze the output by itself."""
+    """Raises if the loss subtracts such a pair. It may squeeze them, so we cannot align them."""
 
     def __init__(self, output: Tensor, target: Tensor) -> None:
         self._output, self._target = output, target

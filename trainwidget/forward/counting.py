@@ -21,7 +21,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "ToCopy")
 
 
 def denominators_behind(loss: Tensor) -> list[Number]:
-    """Those of torch's own loss functions among the terms of a loss, read from its graph."""
+    """What each of torch's loss functions in a loss has divided by, read from its graph."""
     found, pending, seen = [], [loss.grad_fn], set()
     while pending:
         node = pending.pop()
@@ -36,7 +36,7 @@ def denominators_behind(loss: Tensor) -> list[Number]:
 
 
 class DenominatorWatch(TorchFunctionMode):
-    """The same where there is no graph. It costs each call of torch a little."""
+    """Finds those denominators where there is no graph. It costs each call of torch a little."""
 
     def __init__(self) -> None:
         self.found: list[Number] = []
@@ -53,7 +53,10 @@ class DenominatorWatch(TorchFunctionMode):
 
 
 def samples_in(batch: Any, loaded: int | None) -> int:
-    """``loaded`` is how many the loader took, of which its collate_fn may have dropped some."""
+    """How many samples the batch has.
+
+    ``loaded`` is how many the loader took, of which its collate_fn may have dropped some.
+    """
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     shapes = [each.shape for each in tensors_in(batch, in_objects=True) if each.ndim]
@@ -66,7 +69,7 @@ def samples_in(batch: Any, loaded: int | None) -> int:
 
 
 def _rows_in(batch: Any) -> int:
-    """Of a batch without tensors, such as a list of texts."""
+    """How many samples a batch without tensors has, such as a list of texts."""
     columns = list(batch.values()) if isinstance(batch, dict) else batch
     if not isinstance(columns, list | tuple) or not columns:
         return 1

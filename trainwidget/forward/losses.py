@@ -26,13 +26,14 @@ FUNCTIONS = frozenset(each for _, functions in _TASKS.values() for each in funct
 
 
 def quick(tensor: Tensor) -> Any:
-    """On the CPU a NumPy view: its small reductions take a third of the time that torch's do."""
+    """A NumPy view on the CPU, where small reductions take a third of the time of torch's."""
     if not tensor.is_cpu:
         return tensor
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def number(value: Any) -> Number:
+    """A float, or on a device a tensor of one element, which is fetched later."""
     if not isinstance(value, Tensor):
         return float(value)
     # A copy, since it may be a parameter, or memory that the next step writes to.
@@ -40,7 +41,7 @@ def number(value: Any) -> Number:
 
 
 def true_count(flags: Any) -> Number:
-    """Of a comparison of ``quick`` values."""
+    """How many are true, in a comparison of ``quick`` values."""
     return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
 
 
@@ -58,12 +59,15 @@ def same_shape(output: Tensor, target: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LossFacts:
+    """What is known of the loss function, if it is one of torch's."""
+
     task: Task = "unknown"
     ignore_index: int = -100
     class_weights: Tensor | None = None
     summed: bool = False
 
     def align(self, output: Tensor, target: Tensor) -> Tensor:
+        """The target in the shape and type that the loss needs."""
         if self.task == "classes":
             if target.shape == output.shape and output.shape[1:2] != (1,):
                 return target if target.is_floating_point() else target.float()

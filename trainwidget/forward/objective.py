@@ -26,6 +26,8 @@ _ROLES = ("loss", "output", "target", "count")
 
 @dataclass(slots=True)
 class Outcome:
+    """What came of one batch's forward pass."""
+
     loss: Tensor
     count: Number  # what the loss is a mean, or a sum, over
     summed: bool
@@ -38,6 +40,8 @@ class Outcome:
 
 
 class Objective:
+    """Runs a batch through the model and the loss, on the run's device and in its precision."""
+
     def __init__(
         self, model: nn.Module, loss: Loss | None, device: torch.device, precision: str | None
     ) -> None:
@@ -53,7 +57,7 @@ class Objective:
         self._takes_pairs = is_known and not (self._half or self._default_device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The precision and the default device, for the user's code."""
+        """A block with the run's precision and default device, for the user's code."""
         if not (self._half or self._default_device):
             return nullcontext()
         stack = ExitStack()
@@ -84,7 +88,7 @@ class Objective:
         return self._of_any(model, batch, forward, loaded)
 
     def _of_pair(self, output: Tensor, target: Tensor) -> Outcome:
-        """With one of torch's losses, which leaves nothing to find out."""
+        """The usual case: an ``(x, y)`` batch and one of torch's losses, whose count is known."""
         facts, classes = self.facts, self.facts.task == "classes"
         loss = self._loss(output, target := facts.align(output, target))  # type: ignore[misc]
         if loss.numel() != 1:
@@ -93,6 +97,7 @@ class Objective:
         return Outcome(loss, count, facts.summed, output.detach(), target, classes, {}, count)
 
     def _of_any(self, model: Any, batch: Any, forward: Forward | None, loaded: Loaded) -> Outcome:
+        """Any other case. What the loss is a mean over has to be found out."""
         watch = None if torch.is_grad_enabled() else DenominatorWatch()
         with self.autocast(), hinted():
             parts = self._forward(model, batch, forward, watch)
@@ -133,7 +138,7 @@ class Objective:
         return given if isinstance(given, Mapping) else {"loss": given}
 
     def _apply_loss(self, parts: Mapping[str, Any], watch: DenominatorWatch | None) -> Any:
-        """The trainer's loss, and the target as that was given it."""
+        """The trainer's loss, and the target in the shape that the loss got."""
         output, target = parts.get("output"), parts.get("target")
         if self._loss is None or output is None:
             raise ValueError(_no_loss(parts, self._loss))
@@ -150,7 +155,7 @@ class Objective:
             return self._loss(output, target), target
 
     def beats_zero(self, loss: Tensor | None, target: Any) -> bool:
-        """It is a regression's, and within twice that of predicting zero."""
+        """Whether it is a regression's loss, and within twice that of predicting zero."""
         if self.facts.task != "values" or self._loss is None or not isinstance(target, Tensor):
             return False
         target = target.detach().float()

@@ -24,7 +24,7 @@ _ELSEWHERE = {
 
 
 def names_misplaced(method: Callable[P, R]) -> Callable[P, R]:
-    """For Trainer's methods. The signature stays the method's own."""
+    """Make one of Trainer's methods say where an unknown option belongs."""
     here, known = method.__name__.replace("__init__", "Trainer"), _parameters(method)
 
     @functools.wraps(method)
@@ -74,7 +74,7 @@ def _cure(name: str, known: list[str], trainer: Any) -> str:
 
 
 def check_pairing(method: str, train: Any, valid: Any, *, has_forward: bool) -> None:
-    """Only a ``forward`` can train on a bare array, and then ``valid`` is more of the same."""
+    """Refuse a bare array, unless a ``forward`` trains on it and ``valid`` is of its kind."""
     if not (is_array(train) or (isinstance(train, list) and is_numbers(train))):
         return
     axes = {getattr(each, "ndim", None) for each in (train, valid)} - {None}

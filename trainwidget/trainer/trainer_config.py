@@ -113,7 +113,7 @@ class TrainerConfig:
 
     @property
     def join_single(self) -> bool:
-        """BatchNorm refuses a lone sample, in an image model too once its map is one pixel."""
+        """Whether a last batch of one sample joins the one before, since BatchNorm refuses it."""
         return has_batch_norm(self.model)
 
     @property

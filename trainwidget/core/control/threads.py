@@ -27,7 +27,7 @@ class _Resident:
         self._job: _Job | None = None
 
     def take(self, job: _Job) -> bool:
-        """False if it is busy."""
+        """Give the job to the thread that stays. False if that is busy."""
         deadline = time.monotonic() + _PATIENCE
         with self._changed:
             # fit() returns a moment before its thread is free.

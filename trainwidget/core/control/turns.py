@@ -82,17 +82,18 @@ _changed = threading.Condition()
 
 
 def has_turn() -> bool:
-    """This thread has the generators, or had them until it was overtaken."""
+    """Whether this thread has the generators, or had them until it was overtaken."""
     with _changed:
         return here.turn in queue or here.turn in overtaken
 
 
 def is_over() -> bool:
-    """This thread has had its time, and another is waiting."""
+    """Whether this thread has had its time, and another is waiting."""
     return len(queue) > 1 and monotonic() > here.turn.began + _SLICE and here.turn in queue.copy()
 
 
 def line_up(turn: Turn) -> None:
+    """Join the queue for the generators, without waiting."""
     with _changed:
         overtaken.discard(turn)
         if turn not in queue:
@@ -104,6 +105,7 @@ def line_up(turn: Turn) -> None:
 
 
 def take() -> None:
+    """Wait until this thread has the generators."""
     turn, asked = here.turn, monotonic()
     line_up(turn)
     with ExitStack() as notice:
@@ -119,6 +121,7 @@ def take() -> None:
 
 
 def give(turn: Turn | None = None) -> None:
+    """Give up the generators, or the place in the queue for them."""
     turn = turn or here.turn
     with _changed:
         overtaken.discard(turn)
@@ -162,6 +165,7 @@ def _wait_behind(turn: Turn, asked: float) -> Turn | None:
 
 
 def _overtake(turn: Turn) -> None:
+    """Let the queue go on beside a thread that keeps the generators."""
     global _overtakings
     with _changed:
         give(turn)
@@ -199,6 +203,7 @@ def holding() -> Iterator[None]:
 
 @contextmanager
 def aside() -> Iterator[None]:
+    """Give up the generators for the block."""
     give()
     try:
         yield
@@ -208,7 +213,7 @@ def aside() -> Iterator[None]:
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """This thread waits for a run, which may need the generators to answer."""
+    """For a block that waits for a run, which may need the generators to answer."""
     turn = here.turn
     with ExitStack() as stack:
         if has_turn():
@@ -221,7 +226,7 @@ def waiting() -> Iterator[None]:
 
 
 def poll() -> None:
-    """A cell that asks how a run is doing may be waiting for it, so the run gets a turn."""
+    """Let a run have a turn, since a cell that asks how it is doing may be waiting for it."""
     turn = here.turn
     if not (turn.is_run or turn.loop) and is_over():
         held = monotonic() - turn.began

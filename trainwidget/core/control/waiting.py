@@ -47,6 +47,7 @@ def _waiting_for(link: Link) -> Iterator[None]:
 
 
 def until_applied(link: Link, sent: Command) -> Any:
+    """Send the command, and wait for its result where that is possible."""
     future = link.submit(sent)
     if not link.can_block():
         return future.result() if future.done() else None
@@ -55,6 +56,7 @@ def until_applied(link: Link, sent: Command) -> Any:
 
 
 def until_ended(record: Record, link: Link, host: Host, timeout: float | None) -> None:
+    """Wait for the run to end, and raise its error if it has one."""
     if not record.ended and not link.can_block():
         raise CommandError(
             "wait() cannot be called from a callback or inside hold(): the run would wait for "

@@ -46,7 +46,7 @@ class SharedState(TrainState):
 
     @property
     def is_exact(self) -> bool:
-        """A sum over more than two ranks depends on how DDP has bucketed the gradients."""
+        """False on more than two ranks, where a sum depends on how DDP has bucketed it."""
         return super().is_exact and self.peers.size <= 2
 
     def _source(self, name: str, data: Any, batching: Batching) -> Source:

@@ -16,6 +16,8 @@ MAX_READINGS = 62
 
 
 class ShardObjective(Objective):
+    """Runs a filler like any batch, and gives it a count of zero."""
+
     def __call__(
         self,
         model: Callable[..., Any],
@@ -29,7 +31,7 @@ class ShardObjective(Objective):
 
 
 class ShardMeter(Meter):
-    """torchmetrics objects would sync on a group of their own. Here they are merged by hand."""
+    """A meter whose means are over all ranks. It has torchmetrics sync through our own group."""
 
     def connect(self, peers: Peers | None, *, sums_are_shared: bool) -> "ShardMeter":
         self._peers, self._sums_are_shared = peers, sums_are_shared

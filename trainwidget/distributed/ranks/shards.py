@@ -32,11 +32,13 @@ _LOADER_OPTIONS = (
 
 @dataclass(frozen=True)
 class Filler:
+    """A batch that only keeps this rank in step with the others."""
+
     batch: Any
 
 
 def shard_of(source: Source, peers: Peers) -> Source:
-    """It keeps the ``whole`` for the views, which rank 0 draws without the others."""
+    """This rank's share. It keeps the ``whole`` for the views, which rank 0 draws alone."""
     shard = _shard_of(source, peers)
     shard.epochs, shard.whole = source.epochs, source
     return shard

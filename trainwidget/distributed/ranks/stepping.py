@@ -61,11 +61,13 @@ class _SharedWindow(Window):
         return outcome.loss if self.size == 1 else outcome.loss / self.size
 
     def correction(self) -> float:
-        """Once ``counted`` is that of all ranks."""
+        """The factor for the gradients, once ``counted`` is that of all ranks."""
         return self._scale / self.counted if self.counted else 1.0
 
 
 class SharedStepper(Stepper):
+    """The stepper under DDP. The ranks also exchange their readings in each step."""
+
     def __init__(
         self,
         config: TrainerConfig,
@@ -91,7 +93,7 @@ class SharedStepper(Stepper):
         self._wrapper = None
 
     def _wrapped(self) -> DistributedDataParallel:
-        """DDP averages only what was trainable when it was built, and says nothing of the rest."""
+        """The DDP wrapper. It is built anew when other weights train, or it would ignore them."""
         trainable = [each.requires_grad for each in self._parameters]
         if trainable != self._trainable:
             self._trainable, self._probes_left = trainable, _PROBING_STEPS
@@ -101,7 +103,7 @@ class SharedStepper(Stepper):
         return self._wrapper
 
     def _new_window(self, data: Pass) -> Window:
-        return _SharedWindow(self._window_size(data), self._peers.size, self._usual)
+        return _SharedWindow(super()._new_window(data).size, self._peers.size, self._usual)
 
     def _usual(self, count: float) -> float:
         self._usual_count = self._usual_count or self._peers.agree(count) or 1.0
@@ -137,7 +139,7 @@ class SharedStepper(Stepper):
         torch.autograd.backward([loss, carrier], [torch.ones_like(loss), numbers])
 
     def _reaching_all(self, loss: Tensor) -> Tensor:
-        """DDP waits for a gradient of every parameter, so an unused one is given zeros."""
+        """The loss plus zero times each unused parameter, since DDP waits for every gradient."""
         nodes: set[Any] = set()
         count_nodes([loss], nodes)
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
@@ -147,7 +149,7 @@ class SharedStepper(Stepper):
         return sum((each.flatten()[:0].sum() for each in unused), loss)
 
     def _drop_unused_gradients(self) -> None:
-        """What no rank used is left alone by the optimizer, as in one process."""
+        """Clear the gradients that no rank has used, so that the optimizer leaves them alone."""
         used = [float(id(each) in self._used) for each in self._parameters]
         *users, left_one_out = self._peers.sum([*used, self._left_one_out])
         self._used, self._left_one_out = set(), False

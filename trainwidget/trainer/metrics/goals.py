@@ -17,7 +17,10 @@ def goal_of(
     splits: Mapping[str, str],
     may_log: bool,
 ) -> Goal:
-    """``splits`` has the validation sets' prefixes, by name. "valid" stands for the first."""
+    """The curve and the direction that ``name`` means.
+
+    ``splits`` has the validation sets' prefixes, by name. "valid" stands for the first.
+    """
     given, _, metric = name.partition("/")
     first, validates = next(iter(splits.values()), "valid"), bool(splits)
     prefixes = {**splits, "train": "train", "valid": first}

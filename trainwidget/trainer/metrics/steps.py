@@ -47,7 +47,8 @@ class StepMetrics:
             self._fetch()  # so that an alarm comes at its own step
         if self._log_every and due(self._log_every, step=number):
             self._fetch()
-            self._log(f"step {number:,} · {text.values_text(self._last | {'lr': lr})}")
+            values = _of_training(self._last) | {"lr": lr}
+            self._log(f"step {number:,} · {text.values_text(values)}")
 
     def _fetch(self) -> None:
         """Turn the waiting readings into points of the curves, and tell the alarm of each loss."""
@@ -58,26 +59,28 @@ class StepMetrics:
             if readings[-1][0] == _IS_FINITE and not readings.pop()[1]:
                 self._metric_log.on_loss(number, math.nan, 0)
                 continue
-            self._last = _named("train", self.meter.add(readings))
-            for series, value in self._last.items():
-                add_point(series, number, value)
+            self._last = self.meter.add(readings)
+            for name, value in self._last.items():
+                add_point(f"train/{name}", number, value)
             loss, targets = mean_loss(readings)
             if targets:
                 self._metric_log.on_loss(number, loss, targets)
-        self._metric_log.measured.update(self._last)
+        self._metric_log.measured.update(_of_training(self._last))
 
     def flush(self) -> None:
         self._fetch()
         self._metric_log.flush()
 
     def values_of(self, readings: list[Reading]) -> dict[str, float]:
-        return _named("train", self.meter.finish(means_of(fetched([readings])[0])))
+        """The metrics of those batches, by the names of their curves."""
+        return _of_training(self.meter.finish(means_of(fetched([readings])[0])))
 
     def train_means(self) -> dict[str, float]:
+        """The means of the epoch so far, by the names of their curves."""
         self.flush()
         means = self.meter.means()
         means.pop("grad_norm", None)
-        return _named("train", means)
+        return _of_training(means)
 
     def add_validation(self, step: int, means: Mapping[str, float]) -> None:
         self.flush()
@@ -115,5 +118,5 @@ class StepMetrics:
         self.latest, self._validated = dict(state["latest"]), dict(state["valid"])
 
 
-def _named(split: str, values: Mapping[str, float]) -> dict[str, float]:
-    return {f"{split}/{name}": value for name, value in values.items()}
+def _of_training(values: Mapping[str, float]) -> dict[str, float]:
+    return {f"train/{name}": value for name, value in values.items()}

@@ -65,7 +65,7 @@ def _is_expanded(buffer: Tensor) -> bool:
 
 
 class BufferBackup:
-    """A forward pass writes to buffers, such as BatchNorm's, before the loss is known."""
+    """A copy of the buffers, to which a forward pass writes before its loss is known."""
 
     def __init__(self, model: nn.Module) -> None:
         homes = map(compat.buffer_slots, model.modules())
@@ -90,12 +90,12 @@ class BufferBackup:
             compat.copy_each(copies, buffers)
 
     def is_in_place(self) -> bool:
-        """The model still has the very buffers that were saved."""
+        """Whether the model still has the very buffers that were saved."""
         live = [id(buffers[name]) for buffers, name in self.slots]
         return not self._lazy and live == list(map(id, self._live))
 
     def variances(self) -> list[Tensor]:
-        """They can overflow while the loss is still finite."""
+        """BatchNorm's running variances, which can overflow while the loss is still finite."""
         return [each for slots, name in self._variances if _is_dense(each := slots[name])]
 
     def restore(self) -> None:
@@ -105,7 +105,7 @@ class BufferBackup:
             compat.copy_each(buffers, copies)
 
     def restore_unless(self, is_finite: Tensor) -> None:
-        """Without asking the device. They must be in place."""
+        """Restore them unless ``is_finite``, without asking the device. They must be in place."""
         for group in self._groups:
             buffers, copies = ([*map(_bits, each)] for each in group)
             kept = list(compat.differences(buffers, copies))  # apart, since two may share memory

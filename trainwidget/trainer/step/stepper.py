@@ -102,11 +102,9 @@ class Stepper:
         return step
 
     def _new_window(self, data: Pass) -> "Window":
-        return Window(self._window_size(data))
-
-    def _window_size(self, data: Pass) -> int:
+        """The next step's batches: ``accumulate`` of them, or as many as the pass has left."""
         most = self._config.accumulate
-        return 1 if most == 1 else min(most, data.left or most)
+        return Window(1 if most == 1 else min(most, data.left or most))
 
     def _forward(self, batch: Any, loaded: Loaded, *, may_be_last: bool) -> Outcome:
         return self._objective(self._config.model, batch, self._config.forward, loaded)
