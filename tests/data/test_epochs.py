@@ -2,11 +2,21 @@
 
 import pytest
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
 
 import trainwidget as tw
-from tests.support import assert_same_weights, batches, blobs, loader, plain_loop, trainer
+from tests.support import (
+    adam,
+    assert_same_weights,
+    batches,
+    blobs,
+    loader,
+    network,
+    plain_loop,
+    trainer,
+)
 
 X, Y = blobs(40)
 
@@ -86,3 +96,48 @@ def test_a_batch_size_that_some_data_uses_does_not():
     phases = [tw.Phase("own", epochs=1, data=blobs(128))]
     assert trainer().fit(loader(), phases=phases, batch_size=64).progress.step == 2
     assert run.progress.step == 7
+
+
+class SelfAdvancing(torch_data.Sampler):
+    """It counts its own epochs as each pass ends, as accelerate's loaders and samplers do."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(Y)
+
+    def __iter__(self):
+        yield from torch.randperm(40, generator=torch.Generator().manual_seed(self.epoch)).tolist()
+        self.epoch += 1
+
+
+def counting_its_epochs():
+    return DataLoader(torch_data.TensorDataset(X, Y), 10, sampler=SelfAdvancing())
+
+
+def with_a_generator_deep_inside():
+    """As when accelerate wraps a loader's batch sampler in one of its own."""
+    data = torch_data.TensorDataset(X, Y)
+    rows = torch_data.RandomSampler(data, generator=torch.Generator().manual_seed(0))
+    shard = BatchSamplerShard(torch_data.BatchSampler(rows, 10, drop_last=False))
+    return DataLoader(data, batch_sampler=shard)
+
+
+@pytest.mark.parametrize("make", [counting_its_epochs, with_a_generator_deep_inside])
+@pytest.mark.parametrize("stop_at", [3, 4, 5, 8])
+def test_a_watched_loader_goes_on_with_its_order_from_any_step(make, stop_at, tmp_path):
+    def train(**options):
+        model, data = network(), make()
+        optimizer = adam(model)
+        with tw.watch(optimizer, model=model, **options) as run:
+            for _ in run.epochs(3):
+                for x, y in run.batches(data):
+                    loss = torch.nn.functional.cross_entropy(model(x), y)
+                    optimizer.zero_grad(), loss.backward(), optimizer.step()
+        return model
+
+    train(folder=tmp_path / "run", replay=[tw.at(stop_at).stop()])
+    assert_same_weights(train(folder=tmp_path / "run", if_exists="resume"), train())

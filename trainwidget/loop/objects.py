@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.sources import Batches
-from ..torchutil.randomness import GENERATORS, state_of
+from ..data.epochs import EpochSetter
+from ..torchutil.randomness import GENERATORS, generators_in, state_of, states_of
 from ..torchutil.tensors import InMemory, is_overwritten
 from ..torchutil.weights import Weights
 from . import inspection
@@ -267,7 +267,8 @@ class _Saver:
 
     def own_state(self, value: Any, path: str | None) -> Node:
         if inspection.is_loader(value):
-            return list(map(state_of, Batches(value).generators))
+            generators, epochs = states_of(generators_in(value)), EpochSetter(value).epochs()
+            return {"generators": generators, "epochs": epochs}
         if is_a(value, GENERATORS):
             return state_of(value)
         if is_a(value, nn.Module):

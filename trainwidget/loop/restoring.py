@@ -19,8 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.epochs import EpochSetter
 from ..data.sources import Batches
-from ..torchutil.randomness import GENERATORS, set_state
+from ..torchutil.randomness import GENERATORS, generators_in, set_state, set_states
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
 from .inspection import CONTAINERS, attributes_of, dict_of, is_a, is_loader, is_users, slots_of
@@ -128,7 +129,10 @@ class Restorer:
     def load_own_state(self, value: Any, state: Node) -> None:
         if state is None:
             return
-        if is_loader(value):
+        if is_loader(value) and isinstance(state, dict):
+            set_states(generators_in(value), state["generators"])
+            EpochSetter(value).restore(state["epochs"])
+        elif is_loader(value):  # an earlier folder has only its own generator and its samplers'
             for generator, own in zip(Batches(value).generators, state, strict=False):
                 set_state(generator, own)
         elif is_a(value, GENERATORS):

@@ -62,6 +62,19 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state if isinstance(state, Tensor) else json.loads(state))
 
 
+def states_of(generators: Sequence[Any]) -> list[Any]:
+    """Each one's state, with the name of its type."""
+    return [[type(each).__name__, state_of(each)] for each in generators]
+
+
+def set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    """Load what ``states_of`` gave, where it fits: the data's code may have been edited since."""
+    for each, (name, saved) in zip(generators, states, strict=False):
+        with suppress(ValueError, TypeError):
+            if name == type(each).__name__:
+                set_state(each, saved)
+
+
 @dataclass(frozen=True)
 class RandomState:
     """What ``Randomness.capture`` returns. The fields' names are the stored keys."""
@@ -159,7 +172,7 @@ class Randomness:
             python=random.getstate(),
             loaders=[each.get_state() for each in self._loaders],
             workers=[each.get_state() for each in self._workers],
-            private=[[type(each).__name__, state_of(each)] for each in self._private],
+            private=states_of(self._private),
             devices=[module.get_rng_state(each) for module, each in _devices_in_use()],
             bit_generator=mtrand.get_bit_generator(),
         )
@@ -175,11 +188,7 @@ class Randomness:
         for kind, states in ((self._loaders, state.loaders), (self._workers, state.workers)):
             for each, saved in zip(kind, states, strict=False):
                 each.set_state(saved)
-        for each, (name, saved) in zip(self._private, state.private, strict=False):
-            # The data's code may have been edited before a resume.
-            with suppress(ValueError, TypeError):
-                if name == type(each).__name__:
-                    set_state(each, saved)
+        set_states(self._private, state.private)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

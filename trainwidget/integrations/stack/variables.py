@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from ...data.identity import OTHER_DATA, Identity, data_among, differs, identity_of
 from ...loop import inspection
-from ...loop.inspection import attributes_of, has_state, is_a, is_scalar
+from ...loop.inspection import attributes_of, has_state, is_a, is_loader, is_scalar
 from ...loop.objects import Objects
 from ...loop.restoring import name_of
 from ...loop.state import parts_of
@@ -345,11 +345,11 @@ def _name_in(key: str) -> str:
 
 
 def _rolls_back(value: object) -> bool:
-    """False for a scheduler and a generator, which go on in a roll-back."""
+    """False for a scheduler, a generator and a loader, which go on in a roll-back."""
     if not has_state(value):
         return True
     is_schedule = hasattr(value, "get_last_lr") or hasattr(value, "optimizer")
-    return hasattr(value, "load_state_dict") and not is_schedule
+    return hasattr(value, "load_state_dict") and not (is_schedule or is_loader(value))
 
 
 def _only_read(scope: Scope) -> dict[str, Any]:
