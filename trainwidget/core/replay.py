@@ -2,22 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from . import checks
+from .changes import Changes
 from .commands import ARGUMENTS, Command, arguments_in, command
 from .journal import DISTURBED, Event, must_repeat
-
-
-@runtime_checkable
-class PhaseLike(Protocol):
-    def _describe(self) -> dict[str, Any]: ...
-
-
-def add_phase_command(phase: object, source: str) -> Command:
-    if not isinstance(phase, PhaseLike):
-        raise TypeError(f'add_phase takes a phase, such as tw.Phase("more", epochs=5): {phase!r}')
-    return command("add_phase", source, attachment=phase, phase=phase._describe())  # noqa: SLF001
 
 
 @dataclass(frozen=True)
@@ -33,7 +23,7 @@ def _skip_batch(step: int, source: str) -> ScheduledCommand:
     return ScheduledCommand(step, Command("skip_batch", {}, source))
 
 
-class at:
+class at(Changes[ScheduledCommand]):
     """An intervention for ``replay=``, made after ``step`` steps: ``at(210).set_lr(3e-4)``.
 
     A journal cannot hold functions or data. For a phase that was added with ``on_begin``, ``data``
@@ -41,52 +31,21 @@ class at:
     writes ``...`` where you fill them in.
     """
 
+    _source = "replay"
+
     def __init__(self, step: int) -> None:
         self._step = checks.whole("step", step, least=0)
 
-    def set_lr(self, lr: float | Sequence[float], *, peak: bool = False) -> ScheduledCommand:
-        """Set the rate of the steps that follow."""
-        return ScheduledCommand(self._step, command("set_lr", "replay", lr=lr, peak=peak))
-
-    def set_knob(self, name: str, value: checks.Scalar) -> ScheduledCommand:
-        """Turn a knob at this step."""
-        return ScheduledCommand(self._step, command("set_knob", "replay", name=name, value=value))
-
-    def next_phase(self) -> ScheduledCommand:
-        """End the phase at this step."""
-        return ScheduledCommand(self._step, command("next_phase", "replay"))
-
-    def add_epochs(self, n: int) -> ScheduledCommand:
-        """Lengthen the phase that is under way at this step."""
-        return ScheduledCommand(self._step, command("add_epochs", "replay", epochs=n))
-
-    def add_steps(self, n: int) -> ScheduledCommand:
-        """Lengthen the phase that is under way at this step, by a number of steps."""
-        return ScheduledCommand(self._step, command("add_steps", "replay", steps=n))
-
-    def add_phase(self, phase: PhaseLike) -> ScheduledCommand:
-        """Append a phase to the plan."""
-        return ScheduledCommand(self._step, add_phase_command(phase, "replay"))
-
-    def cool_down(self, steps: int | None = None) -> ScheduledCommand:
-        """From this step the rate falls to zero, and the run finishes."""
-        return ScheduledCommand(self._step, command("cool_down", "replay", steps=steps))
-
-    def stop(self) -> ScheduledCommand:
-        """End the run at this step."""
-        return ScheduledCommand(self._step, command("stop", "replay"))
+    def _send(self, change: Command) -> ScheduledCommand:
+        return ScheduledCommand(self._step, change)
 
     def roll_back(self, to: int, after: int = 0) -> ScheduledCommand:
         """Take back the weights of step ``to``, ``after`` that many of the changes made there."""
-        return ScheduledCommand(self._step, command("roll_back", "replay", to=to, after=after))
+        return self._send(command("roll_back", "replay", to=to, after=after))
 
     def drop_batch(self) -> ScheduledCommand:
         """Pass over the next step's data without training on it."""
-        return ScheduledCommand(self._step, command("drop_batch", "replay"))
-
-    def drop_samples(self, indices: Iterable[int]) -> ScheduledCommand:
-        """Train without the samples at these positions from this step on."""
-        return ScheduledCommand(self._step, command("drop_samples", "replay", indices=indices))
+        return self._send(command("drop_batch", "replay"))
 
     def skip_batch(self) -> ScheduledCommand:
         """Expect a non-finite batch here: leave it out and go on without an alarm."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from . import branches, replay
+from .changes import Changes
 from .checks import Scalar
 from .commands import Command, CommandError, Link, command
 from .control import turns, waiting
@@ -44,7 +45,7 @@ class ModelAccess(Protocol):
     def save_weights(self, file: Path, best: bool) -> None: ...
 
 
-class Run:
+class Run(Changes[None]):
     """A training run: its commands, and what has happened so far.
 
     A command is applied between two steps, after any validation and any change of epoch or phase
@@ -56,6 +57,8 @@ class Run:
     Pause, stop and ``hold`` also answer between the batches of a long validation. Other commands
     wait for the validation to end, and a stop that overtakes a waiting change cancels it.
     """
+
+    _source = "code"
 
     def __init__(self, record: Record, link: Link, host: Host, access: ModelAccess | None) -> None:
         self._record, self._link, self._host, self._access = record, link, host, access
@@ -223,74 +226,15 @@ class Run:
         """Go on after a pause."""
         self._do(command("resume", "code"))
 
-    def stop(self) -> None:
-        """End the run. The weights and the history are kept."""
-        self._do(command("stop", "code"))
-
-    def cool_down(self, steps: int | None = None) -> None:
-        """Let the rate fall in a line to zero, and finish. A paused run goes on for that.
-
-        By default it takes a fifth of the steps so far, and never more than the run has left. A
-        rate that is typed on the way calls it off. ``undo()`` returns to before it.
-        """
-        self._do(command("cool_down", "code", steps=steps))
-
     def advance(self, steps: int | None = None, *, epochs: int | None = None) -> None:
         """Go on that far, by default one step, then pause."""
         given = {"steps": steps, "epochs": epochs}
         distance: dict[str, Any] = {unit: n for unit, n in given.items() if n is not None}
         self._do(command("advance", "code", **(distance or {"steps": 1})))
 
-    def set_lr(self, lr: float | Sequence[float] | None, *, peak: bool = False) -> None:
-        """Set the largest group's rate and keep the ratios, or give one rate per group.
-
-        The next step uses exactly the typed rate, and the scheduler never sees it. From there the
-        rate is typed × (schedule now ÷ schedule when typed). While the schedule rises, as in a
-        warm-up, a raised rate is held until the schedule passes it: no step uses more than the
-        higher of the typed rate and the planned peak. Where the schedule has ended, the typed rate
-        is held. The dashboard draws the projected curve. For that a schedule's function is called
-        ahead of time, and an error from it counts only when its step comes.
-
-        One number sets the group with the largest rate, and the others keep their ratios. A rate
-        that you write into ``optimizer.param_groups`` acts like a typed one, and is journalled if
-        a cell writes it, or the run is paused or held. A rate held in a tensor is filled in place.
-
-        With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
-        None, as from a sweep that offers nothing, leaves the rate as it is.
-        """
-        if lr is not None:
-            self._do(command("set_lr", "code", lr=lr, peak=peak))
-
-    def set_knob(self, name: str, value: Scalar) -> None:
-        """Turn a knob. Like a change of rate, it is in the journal and can be undone."""
-        self._do(command("set_knob", "code", name=name, value=value))
-
     def set_speed_limit(self, limit: float | None) -> None:
         """Take at most ``limit`` steps a second, so that a quick run can be watched."""
         self._do(command("set_speed_limit", "code", limit=limit))
-
-    def next_phase(self) -> None:
-        """End this phase now. The next starts with a new epoch."""
-        self._do(command("next_phase", "code"))
-
-    def add_epochs(self, n: int) -> None:
-        """Lengthen the current phase. An ended run goes on for ``n`` more epochs.
-
-        On a finished or stopped run, ``add_epochs(n)`` completes ``n`` more epochs of the phase in
-        which it ended, and any later phases follow. An epoch that was stopped half way is the first
-        of the ``n``. ``add_steps(n)`` goes on with the batch that was next, and ``add_phase`` with
-        the new phase in place of the rest. All reset the patience, and start from the last weights,
-        even with ``restore_best``. None works once a later run has trained the model.
-        """
-        self._do(command("add_epochs", "code", epochs=n))
-
-    def add_steps(self, n: int) -> None:
-        """Like ``add_epochs``, in steps. An ended run goes on with the batch that was next."""
-        self._do(command("add_steps", "code", steps=n))
-
-    def add_phase(self, phase: replay.PhaseLike) -> None:
-        """Append a phase to the plan. An ended run goes on with it."""
-        self._do(replay.add_phase_command(phase, "code"))
 
     def undo(self) -> None:
         """Go back to just before the last intervention that changed the training, and pause.
@@ -393,13 +337,6 @@ class Run:
         columns = {name: found[name] for name in ("score", "label", "predicted")}
         return pandas.DataFrame(columns, pandas.Index(found["index"], name="position"))
 
-    def drop_samples(self, indices: Iterable[int]) -> None:
-        """Train without the samples at these positions from the next step on. It can be undone.
-
-        Their batches get smaller, so an epoch keeps its steps, and the schedule its course.
-        """
-        self._do(command("drop_samples", "code", indices=indices))
-
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a new folder, and keep it up to date there from now on."""
         self._do(command("save", "code", folder=os.path.abspath(os.path.expanduser(folder))))
@@ -481,6 +418,9 @@ class Run:
 
     def _ipython_display_(self) -> None:
         self._host.display(self)
+
+    def _send(self, change: Command) -> None:
+        self._do(change)
 
     def _do(self, command: Command) -> Any:
         with self._host.steering():

@@ -51,6 +51,7 @@ class Boundaries:
 
     So commands never fall inside an accumulation window, and a replay applies them at the very same
     place. In a loop that we iterate, that is left to the iterator, where a rewind can return to.
+    ``Point`` in ``driver.py`` explains "head", "tail" and the other places that call.
     """
 
     def __init__(
@@ -60,12 +61,11 @@ class Boundaries:
         tracker: ProgressTracker,
         interrupts: Interrupts,
         shared: SharedValues | None,
-        *,
-        leave: Action,
+        write_last_checkpoint: Action,
     ) -> None:
         self._loop, self._control, self._at = loop, loop.control, loop.position
         self._state, self._tracker, self._interrupts = state, tracker, interrupts
-        self._shared, self._leave = shared, leave
+        self._shared, self._write_last_checkpoint = shared, write_last_checkpoint
         self.dropped: DroppedStep | None = None  # the step that is under way, if it must not count
         self.tick: Callable[[], float] = lambda: PUBLISH_SECONDS  # polls a blocked kernel
         self._device_clock = Clock()  # controls are polled more often than a device is asked
@@ -102,8 +102,8 @@ class Boundaries:
         may_serve = self._may_serve(point) or starts_iterating
         if loop.timing.clock.publish_is_due():
             self.tick()
-            is_free = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
-            if is_free or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
+            needs_no_wait = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
+            if needs_no_wait or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
                 loop.report()
             if not may_serve and self._stop_has_waited():
                 self._control.serve_stop()
@@ -121,8 +121,8 @@ class Boundaries:
         """``_has_work`` on several ranks, where what one of them needs is done by all."""
         if self._control.is_resuming or self._control.ending:
             return False
-        wants = point != "step" or self._loop.timing.clock.publish_is_due(_PERIODS_ON_RANKS)
-        if shared.any_wants_to_stop(wants=wants or not self._is_quiet()):
+        has_work = point != "step" or self._loop.timing.clock.publish_is_due(_PERIODS_ON_RANKS)
+        if shared.any_has_work(has_work=has_work or not self._is_quiet()):
             self._loop.report()
             return self._may_serve(point)
         if self._may_serve(point):
@@ -186,7 +186,7 @@ class Boundaries:
         self._state.served_step, loop.log.bad_without_step, self._stalled = at.step, 0, (-1, 0.0)
         state.variables.are_kept = False
         if control.ending:
-            self._leave()
+            self._write_last_checkpoint()
         elif at.dropping and not state.driver.skips_batches:
             at.dropping, self.dropped = False, DroppedStep(state.weights, loop.batches_a_step)
 

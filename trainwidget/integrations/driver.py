@@ -12,9 +12,14 @@ from ..loop.state import Stateful
 
 # Plain data that a framework keeps for us in its checkpoint: what was set by hand, and when.
 CallbackState = dict[str, Any]
-# Where a loop has called us. It can go back from the first three, which are one line of its code:
-# before a pass's first batch, between two, and after its last. Then: between epochs, and in a log.
-Point = Literal["head", "step", "tail", "outer", "log"]
+# Where a loop has called us. It can go back from the first three, which are one line of its code.
+Point = Literal[
+    "head",  # before a pass's first batch
+    "step",  # between two batches
+    "tail",  # after a pass's last batch
+    "outer",  # between two epochs or phases
+    "log",  # in ``run.log``
+]
 
 
 class Driver:

@@ -84,7 +84,12 @@ class WatchedLoop(Loop):
         self.attached = ExitStack()  # our hooks and patches, for as long as the loop runs
         self.interrupts = Interrupts()
         self.boundaries = Boundaries(
-            self, self.state, self.tracker, self.interrupts, self._shared, leave=self.leave
+            self,
+            self.state,
+            self.tracker,
+            self.interrupts,
+            self._shared,
+            self.write_last_checkpoint,
         )
         self.thread_id: int | None = None  # of the thread that runs the loop, while it does
         self.function: object = None  # the user's loop, if it is we who call it
@@ -169,7 +174,7 @@ class WatchedLoop(Loop):
             self.boundaries.dropped.drop_gradients()
 
     def _after_update(self, rate: SteeredRate, lr: float) -> None:
-        """Count the step. With several optimizers, one begins at any optimizer's second update."""
+        """Count the step. With several optimizers, a step ends when one of them updates again."""
         if self.control.ending or self.control.is_resuming:
             return
         if rate in self._updated:
@@ -182,7 +187,7 @@ class WatchedLoop(Loop):
             else:
                 for on_update in self.plugins.on_every_update:
                     on_update(max(rate.scheduled))
-            self.job.is_complete = False
+            self.job.keeps_latest = False
         self._updated.add(rate)
         self.log.add_point(rate.name, self.position.step, lr)
 
@@ -197,13 +202,13 @@ class WatchedLoop(Loop):
 
     # Between two steps.
 
-    def leave(self) -> None:
+    def write_last_checkpoint(self) -> None:
         """Write a checkpoint, since this is the last place that the loop could resume from."""
         self.tracker.share_values()
         if self.state.variables.is_on:
             self.state.variables.look()
         self.checkpoint()
-        self.job.is_complete = True
+        self.job.keeps_latest = True
 
     def postpones(self, sent: Command) -> bool:
         return self.boundaries.postpones(sent)
@@ -297,7 +302,7 @@ class WatchedLoop(Loop):
             control.end("finished")
             self.tracker.finish()
         if control.ending != "finished":
-            self.job.is_complete = True  # a step may be half done
+            self.job.keeps_latest = True  # the present state may be of half a step
             self.job.note_cut_short()
 
     def cleanups(self) -> list[Action]:
@@ -321,7 +326,7 @@ class WatchedLoop(Loop):
             self.shut_down(self.publish)
             return
         self.control.enter(Stage.RESUMING)
-        self.job.is_complete, self.state.is_restarted = False, True
+        self.job.keeps_latest, self.state.is_restarted = False, True
         for rate in self.rates:
             rate.forced = None
         self.record.set_state("running")

@@ -57,10 +57,13 @@ class SharedValues:
         is_unusual = not isinstance(value, Tensor) and not math.isfinite(value)
         self._is_urgent |= is_unusual or not self._log.is_of_training(name)
 
-    def any_wants_to_stop(self, *, wants: bool) -> bool:
-        """The one collective of an ordinary step. If it returns True, the values are shared."""
+    def any_has_work(self, *, has_work: bool) -> bool:
+        """Whether any rank needs this boundary served. If so, the values are shared too.
+
+        It is the one collective of an ordinary step.
+        """
         has_mail = self._control.has_own_mail()
-        anyone, mail = self._peers.sum([wants or has_mail or self._is_urgent, has_mail])
+        anyone, mail = self._peers.sum([has_work or has_mail or self._is_urgent, has_mail])
         self._control.anyone_has_mail = bool(mail)
         if anyone:
             self.share()

@@ -47,7 +47,7 @@ class WatchedJob(Job):
         if info.is_framework:  # what it has logged or fetched may be of any type
             self.loose_pieces = (*self.loose_pieces, "framework")
         self.has_model = True
-        self.is_complete = True  # the latest checkpoint needs no other after it
+        self.keeps_latest = True  # no checkpoint at the end is to replace the latest one
 
     def edits(self) -> int:
         """A count that grows whenever the weights are written to."""
@@ -95,7 +95,7 @@ class WatchedJob(Job):
         return now["weights"] != then["weights"] and was_loaded
 
     def replaces_latest(self) -> bool:
-        return self._state.point is not None or not self.is_complete
+        return self._state.point is not None or not self.keeps_latest
 
 
 class _FromOurCheckpoint(FromCheckpoint):
@@ -193,7 +193,7 @@ class Seeker:
     def _load_at_once(self, saved: dict[str, Any]) -> None:
         """Load a checkpoint that is of no line: the loop had ended, or has no iterator of ours."""
         loop, state = self._loop, self._state
-        self._job.is_complete = True
+        self._job.keeps_latest = True
         state.variables.begin()
         state.roll_back(saved)
         for key in ("scores", "timing"):

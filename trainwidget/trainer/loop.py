@@ -127,7 +127,7 @@ class TrainerLoop(Loop):
     def _after_step(self, step: Step) -> None:
         state, at = self.state, self.position
         at.validation_due = bool(state.valid) and due(state.fit.validate_every, step=at.step)
-        self.plugins.on_update(0.0)
+        self.plugins.on_update(0.0)  # only a watched loop has a schedule of its own to report
         self.plugins.on_step_end(step.loss, step.target)
         self.hooks.call("on_batch_end", step.last_readings)
         self.hooks.call("on_step_end", step.readings)
@@ -138,8 +138,8 @@ class TrainerLoop(Loop):
         # On several ranks a hook may speak to the others, so it cannot wait for a clock.
         due_step = self._plan_runner.next_due_step() if self.ranks == 1 else 0
         self.plugins.next_step = min(self.plugins.next_step, due_step)
-        is_free = self.state.step_metrics.on_cpu or self.record.speed_limit
-        if self.timing.clock.publish_is_due(1 if is_free else PERIODS_ON_A_DEVICE):
+        needs_no_wait = self.state.step_metrics.on_cpu or self.record.speed_limit
+        if self.timing.clock.publish_is_due(1 if needs_no_wait else PERIODS_ON_A_DEVICE):
             self.report()
 
     def settle(self) -> None:
@@ -241,7 +241,7 @@ class TrainerLoop(Loop):
 
     def before_change(self, command: Command) -> None:
         if self.validator.was_abandoned and self.control.ending == "stopped":
-            # The run goes on from where a replay of that stop would stand.
+            # A replay of that stop would have finished the validation, so do that first.
             self.control.reopen()
             self.settle()
             self.control.end(self.control.ending or "stopped")

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..core.changes import add_phase_command
 from ..core.commands import Command, command
 from ..core.control.control import Control
-from ..core.replay import ScheduledCommand, add_phase_command, read_replay
+from ..core.replay import ScheduledCommand, read_replay
 from ..data.identity import OTHER_DATA, differs, identity_of
 from ..data.passes import fingerprint
 from ..data.sources import Samples

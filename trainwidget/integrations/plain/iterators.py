@@ -177,7 +177,7 @@ class Iterators(Driver):
             level.was_left = True
             del self._levels[2:]
             with loop.state.standing_at("outer"):
-                loop.leave()
+                loop.write_last_checkpoint()
 
     def _begin(self) -> None:
         """At the first iterator, give up seeking if the loop has loaded a checkpoint of its own."""
@@ -233,7 +233,7 @@ class Iterators(Driver):
     def _leave(self) -> None:
         with self._loop.state.standing_at("outer" if self._levels[1].kind not in INNER else "tail"):
             if not self.has_more():
-                self._loop.leave()
+                self._loop.write_last_checkpoint()
 
     def _reach(self, level: Level, point: Point) -> bool:
         """Serve commands. False if the iterator is to end."""

@@ -31,7 +31,8 @@ class Step:
     grad_norm: Number | None = None
     overflowed: bool = False  # the scaler left the weights alone, which is no alarm
     nonfinite_source: str = ""  # what was not finite, such as "loss"; then nothing has changed
-    is_finite: Tensor | None = None  # on a device, which tells later. If false, it had no gradient
+    # On a device this is read later. If it is false, the step was taken with zeroed gradients.
+    is_finite: Tensor | None = None
 
 
 class BatchHooks:
@@ -135,13 +136,12 @@ class Stepper:
         variances = self._running_variances() if self._buffers.slots else 0.0
         if self._scaler:
             self._scaler.unscale_(self._optimizer)
-        size = (
-            finite_total(gradients)
-            if self._config.clip_norm is None
-            else self._clip(step, gradients)
-        )
-        is_fetched = type(losses) is type(variances) is type(size) is float
-        total = losses + variances + size if is_fetched else added(losses, variances, size)
+        if self._config.clip_norm is None:
+            norm = finite_total(gradients)  # cheaper than a true norm, and as finite
+        else:
+            norm = self._clip(step, gradients)
+        is_fetched = type(losses) is type(variances) is type(norm) is float
+        total = losses + variances + norm if is_fetched else added(losses, variances, norm)
         if isinstance(total, Tensor) and self._may_ask_later():
             step.is_finite = total.isfinite()
             keep_if(step.is_finite, gradients)
