@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -227,3 +228,20 @@ def test_taking_calm_losses_in_batches_does_not_delay_an_alarm(kind, accumulate,
         one_by_one = spiked_from_step_150(kind, accumulate)
     assert in_batches == one_by_one
     assert 150 <= in_batches[0] <= 152
+
+
+def test_after_a_rewind_into_a_streak_the_alarm_comes_at_the_same_step():
+    losses = torch.linspace(0.1, 0.01, 600)
+    losses[44:48] = 0.9  # too high just after a raised rate, and harmless at any other time
+    data = [(torch.zeros(32, 2), torch.full((32, 1), each.item())) for each in losses]
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    trainer = tw.Trainer(model, optimizer, lambda output, y: (output * 0).sum() + y.mean())
+    snapshots = tw.Snapshots(every=tw.Every(steps=47))
+    run = trainer.start(data, epochs=1, paused=True, snapshots=snapshots)
+    run.advance(38), run.set_lr(2e-3), run.advance(9), run.set_lr(1.9e-3)
+    for steps in (400, 20):
+        with pytest.warns(RuntimeWarning) if steps == 400 else nullcontext():
+            run.advance(steps)
+        assert [event["step"] for event in run.events if event["kind"] == "alarm"] == [48]
+        run.rewind(47)

@@ -358,3 +358,16 @@ def test_most_steps_of_a_model_with_dropout_call_no_plugin(iterates, monkeypatch
             optimizer.zero_grad(), loss.backward(), optimizer.step()
             run.log(loss=loss)
     assert len(boundaries) < 150
+
+
+def test_an_epochs_checkpoint_is_written_before_its_validation(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "PUBLISH_SECONDS", 1000)
+    model, data = torch.nn.Linear(2, 1), [torch.ones(4, 2)] * 37
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    watch = tw.watch(optimizer, model=model, folder=tmp_path, checkpoint_every=tw.Every(epochs=1))
+    with pytest.raises(ZeroDivisionError), watch as run:
+        for _ in run.epochs(2):
+            for x in run.batches(data):
+                optimizer.zero_grad(), model(x).square().mean().backward(), optimizer.step()
+            run.log({"valid/loss": 1 / 0})
+    assert torch.load(tmp_path / "latest.pt")["progress"]["step"] == 37

@@ -20,7 +20,7 @@ from .state import WatchedState
 
 GOING_BACK = frozenset({"undo", "rewind", "rescue", "switch", "try_out"})
 STALL_SECONDS = 2.0  # when no step has come for this long, Stop no longer waits for one
-_IN_A_PASS = ("step", "tail", "log")  # the points at which usually nothing is due
+_IN_A_PASS = ("step", "log")  # where only a plugin's ``due`` or a command makes work
 _SKIPPED_STEPS = 3  # in a row, for losses that are not finite: the weights are the cause
 _PERIODS_ON_RANKS = 5  # sharing the values fetches them from the device
 _COOLED = "Cooled down. Resume ends the loop here, and Undo trains on from before the cool-down."

@@ -88,6 +88,7 @@ class Alarms(Plugin):
     def before_change(self, command: Command) -> None:
         record, step = self._record, self._record.progress.step
         by_hand = command.source not in AUTOMATIC_SOURCES
+        self._loop.log.loss_limit = -math.inf  # until the next boundary works it out again
         if command.kind == "set_knob" and not self._detector.is_wary(step):
             self._detector.restart()
         if self._death and by_hand:
@@ -376,6 +377,7 @@ class Alarms(Plugin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
+        self._loop.log.loss_limit = -math.inf
         self._raised_at, self._last_loss_at = state.get("raised_at", -1), state.get("heard_at", 0)
         self._healthy_at, self._checked_end_at = state.get("sound_at", 0), -1
         self._active = Anomaly(**saved) if (saved := state.get("standing")) else None

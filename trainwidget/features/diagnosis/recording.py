@@ -191,7 +191,7 @@ class LossTracer:
         self._results: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
         self._copies: dict[tuple[int, int], tuple[weakref.ref[Tensor], Tensor]] = {}
         self._variables: dict[Tensor, Input] = {}  # inputs that the loss is differentiated by
-        self._untraced: set[Input] = set()  # inputs that were have a graph which was not recorded
+        self._untraced: set[Input] = set()  # inputs with a graph that was not recorded
 
     def _result_of(self, tensor: Tensor) -> Result | None:
         alive, result = self._results.get(id(tensor), (None, None))
