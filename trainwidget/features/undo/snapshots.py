@@ -23,7 +23,7 @@ from .store import Reason, Snapshot, SnapshotStore, checksum
 
 _SHARE_OF_TIME, _SHARE_FOR_LAPS = 0.012, 0.03
 _SECONDS_APART = 0.5  # of training, which a rewind retrains without a noticeable wait
-_BYTES_A_SECOND = 1e9  # a cautious guess at copying, before any has been timed
+_BYTES_A_SECOND = 1e9  # a cautious guess at copying into new memory
 _SMALL, _LARGE = 2**20, 32 * 2**20  # bytes
 _STEPS_APART = 200
 _STEPS_APART_TO_ROLL_BACK = 10  # nothing is retrained, so all since the snapshot is lost
@@ -95,9 +95,14 @@ class SnapshotKeeper(Plugin):
         return in_share and self._loop.agree(not self.store.is_writing)
 
     def _least_cost(self) -> float:
-        """What a snapshot is charged at least, so that a tiny model takes only those it needs."""
-        can_retrain = self._record.way_back == "rewind"
-        return _SECONDS_APART * _SHARE_OF_TIME if can_retrain and not self._options.every else 0
+        """The seconds that a snapshot is charged at least, where a rewind can retrain.
+
+        A tiny model then takes only those that it needs. And a copy into memory that the steps
+        were reusing looks quick, but the next step pays for new memory in its place.
+        """
+        if self._record.way_back != "rewind" or self._options.every:
+            return 0
+        return max(_SECONDS_APART * _SHARE_OF_TIME, self._size / _BYTES_A_SECOND)
 
     def _timed_take(self, reason: Reason) -> float:
         began = perf_counter()
