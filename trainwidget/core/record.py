@@ -136,7 +136,7 @@ class Record:
         return unsubscribe
 
     def announce(self) -> None:
-        """Say that something is new: after a command, an epoch or a stretch of steps."""
+        """Say that something is new: after a command, an epoch or about 40 ms of steps."""
         self.version += 1
         for listener in self._listeners:
             listener()

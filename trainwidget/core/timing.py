@@ -9,20 +9,11 @@ from .history import SECONDS, extend
 from .present.axes import MAX_POINTS, times_of
 from .record import Record
 
-# The shortest time between two updates of the record while a loop runs.
+# How often the record is brought up to date while a loop runs.
 PUBLISH_SECONDS = 0.04
-# At full speed the dashboard needs no more than one in this many.
-_PERIODS_ON_THE_CPU = 2
 # Publishing waits for a device. That leaves room for validation's and snapshots' waits within five
 # a second.
-_PERIODS_ON_A_DEVICE = 8
-
-
-def publish_periods(record: Record, *, on_cpu: bool) -> int:
-    """How many times ``PUBLISH_SECONDS`` a loop trains between two updates of its record."""
-    if record.speed_limit or (on_cpu and record.views):  # it has time to spare, or moving pictures
-        return 1
-    return _PERIODS_ON_THE_CPU if on_cpu else _PERIODS_ON_A_DEVICE
+PERIODS_ON_A_DEVICE = 8
 
 
 class Clock:

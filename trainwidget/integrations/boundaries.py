@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.commands import Command, command
 from ..core.control.state import Stage
 from ..core.facts import Notice
-from ..core.timing import PUBLISH_SECONDS, Clock, publish_periods
+from ..core.timing import PERIODS_ON_A_DEVICE, PUBLISH_SECONDS, Clock
 from ..loop.loop import Action, Loop
 from ..torchutil.tensors import copied
 from ..torchutil.weights import Weights
@@ -68,7 +68,7 @@ class Boundaries:
         self._shared, self._write_last_checkpoint = shared, write_last_checkpoint
         self.dropped: DroppedStep | None = None  # the step that is under way, if it must not count
         self.tick: Callable[[], float] = lambda: PUBLISH_SECONDS  # polls a blocked kernel
-        self._report_clock = Clock()  # the controls are polled more often than the loop reports
+        self._device_clock = Clock()  # controls are polled more often than a device is asked
         self._stalled = -1, 0.0  # at which step, and since when
 
     def reach(self, point: Point) -> bool:
@@ -102,8 +102,8 @@ class Boundaries:
         may_serve = self._may_serve(point) or starts_iterating
         if loop.timing.clock.publish_is_due():
             self.tick()
-            periods = publish_periods(loop.record, on_cpu=next(loop.model.parameters()).is_cpu)
-            if periods == 1 or self._report_clock.publish_is_due(periods):
+            needs_no_wait = next(loop.model.parameters()).is_cpu or loop.record.speed_limit
+            if needs_no_wait or self._device_clock.publish_is_due(PERIODS_ON_A_DEVICE):
                 loop.report()
             if not may_serve and self._stop_has_waited():
                 self._control.serve_stop()

@@ -11,7 +11,7 @@ from ..core.control import waiting
 from ..core.control.handlers import Handler
 from ..core.every import due
 from ..core.host import Host
-from ..core.timing import publish_periods
+from ..core.timing import PERIODS_ON_A_DEVICE
 from ..features.capabilities import LoopCapabilities
 from ..loop.loop import Action, Loop
 from ..loop.ranks.peers import Peers
@@ -138,8 +138,8 @@ class TrainerLoop(Loop):
         # On several ranks a hook may speak to the others, so it cannot wait for a clock.
         due_step = self._plan_runner.next_due_step() if self.ranks == 1 else 0
         self.plugins.next_step = min(self.plugins.next_step, due_step)
-        periods = publish_periods(self.record, on_cpu=self.state.step_metrics.on_cpu)
-        if self.timing.clock.publish_is_due(periods):
+        needs_no_wait = self.state.step_metrics.on_cpu or self.record.speed_limit
+        if self.timing.clock.publish_is_due(1 if needs_no_wait else PERIODS_ON_A_DEVICE):
             self.report()
 
     def settle(self) -> None:
