@@ -8,15 +8,16 @@ NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 STACKS := $(patsubst tests/jupyter/stacks/%.txt,$(VENV)/stacks/%/.done,\
 	$(wildcard tests/jupyter/stacks/*.txt))
 
-.PHONY: lab test test-all test-gpu test-oldest test-newest notebooks lint docs images pins dev chromium
+.PHONY: lab test test-frontends test-all test-gpu test-oldest test-newest notebooks lint docs images pins dev chromium
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01-quickstart.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 # In their own order, the browser's files follow each other and share one JupyterLab.
-test: MARKS := not slow
-test test-all: dev chromium $(STACKS)
+test: MARKS := not slow and not frontend
+test-frontends: MARKS := frontend and not slow
+test test-frontends test-all: dev chromium $(STACKS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder \
 		-m '$(MARKS)' $(ARGS)
 

@@ -15,6 +15,8 @@ from mozprofile import Profile
 from harness.jupyter import PATIENCE, Server
 from tests.jupyter.client import SETUP
 
+pytestmark = pytest.mark.frontend
+
 FIT = "run = make().fit(data, data, epochs=100, paused=True)"
 CONNECTED = """return window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel
     ?.connectionStatus === "connected" && !document.querySelector("#jupyterlab-splash")"""

@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from harness.jupyter import REPO, Notebook, Server
 from tests.jupyter.client import SETUP, stack_folder
 
+pytestmark = pytest.mark.frontend
+
 ARGUMENTS = "(data, data, epochs=FOREVER, paused=True)"
 
 
