@@ -261,3 +261,8 @@ def test_a_repeated_resume_is_harmless_though_the_run_has_finished_meanwhile():
     run = trainer().start(blobs(), epochs=1, paused=True, show=False)
     run.resume(), run.wait(), run.resume()
     assert (run.state, kinds(run)) == ("finished", ["resume"])
+
+
+def test_a_planned_rate_of_none_is_refused():
+    with pytest.raises(TypeError, match="lr"):
+        tw.at(5).set_lr(None)

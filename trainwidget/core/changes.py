@@ -49,7 +49,7 @@ class Changes(Generic[T]):
         With ``peak``, ``lr`` is not the next step's rate but the highest that the schedule reaches.
         None, as from a sweep that offers nothing, leaves the rate as it is.
         """
-        if lr is None:
+        if lr is None and self._source == "code":  # a replay has no use for None, and refuses it
             return cast(T, None)
         return self._send(command("set_lr", self._source, lr=lr, peak=peak))
 
